@@ -1,0 +1,1 @@
+"""Kernels fill a slot from one contiguous tensor. ``choice`` picks one for each device."""

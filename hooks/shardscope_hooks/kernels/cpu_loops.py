@@ -1,0 +1,237 @@
+"""The loops that numba compiles for the CPU kernel. They take raw addresses and drop the GIL.
+
+numba widens integer arithmetic to 64 bits, which halves the lanes of a vector; the ``np.int32``
+and ``np.uint32`` casts narrow it again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.extending import intrinsic
+
+from shardscope_hooks import columns as c
+from shardscope_hooks.kernels.portable import SAFE_MAGNITUDES
+
+FLOAT32, BFLOAT16, LOOKUP16, LOOKUP8 = range(4)
+
+# A block is summed in float32 and blocks are added up in float64. With eight lanes, each lane
+# adds 128 values, and several accumulators shorten that further.
+_BLOCK = 1024
+_LARGEST_VALUES = tuple(largest for _, largest in c.FORMATS.values())
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _compiled(function: _Function) -> _Function:
+    # Only reassociation: the other fast-math flags would assume that NaN does not exist.
+    options = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+    try:
+        return cast(_Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # There is no writable folder for the cache.
+        return cast(_Function, numba.njit(**options)(function))
+
+
+def _inlined(function: _Function) -> _Function:
+    return cast(_Function, numba.njit(inline="always")(function))
+
+
+def _reinterpreting(emit: Callable[..., Any], result: Callable[[Any], Any]) -> Any:
+    """A compiled ``f(value, dtype)`` that emits one instruction to change the value's type."""
+
+    def typed(typing_context: Any, value: Any, like: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return emit(builder)(args[0], context.get_value_type(signature.return_type))
+
+        return result(like.dtype)(value, like), generate
+
+    return intrinsic(typed)
+
+
+_pointer = _reinterpreting(lambda builder: builder.inttoptr, numba.types.CPointer)
+_bitcast = _reinterpreting(lambda builder: builder.bitcast, lambda dtype: dtype)
+
+
+@_inlined
+def _array(address: int, count: int, dtype: Any) -> Any:
+    return numba.carray(_pointer(address, dtype), count)
+
+
+@_inlined
+def _ordered(bits: Any) -> Any:
+    """Map a float's bits to an integer that sorts like the float, or back again."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@_inlined
+def _quick_block(words: Any, shift: int, out: Any) -> bool:
+    """Add a block of ordinary values to ``out``, or return False and leave it as it was."""
+    total = squares = np.float32(0)
+    high, low, zeros = np.int32(-(2**31)), np.int32(2**31 - 1), np.int32(0)
+    for index in range(words.size):
+        bits = np.int32(words[index] << shift)
+        value = _bitcast(bits, np.float32)
+        total += value
+        squares += value * value
+        key = _ordered(bits)  # Float max does not vectorise; integer max does.
+        high, low = max(high, key), min(low, key)
+        zeros = np.int32(zeros + (value == 0))
+    largest, smallest = _bitcast(_ordered(high), np.float32), _bitcast(_ordered(low), np.float32)
+    size = max(abs(largest), abs(smallest))
+    if math.isnan(total) or not (SAFE_MAGNITUDES[0] < size < SAFE_MAGNITUDES[1] or size == 0):
+        return False
+    out[c.SUM] += total
+    out[c.SQUARES] += squares
+    out[c.ZEROS] += zeros
+    out[c.MAX] = max(out[c.MAX], largest)
+    out[c.NEGMIN] = max(out[c.NEGMIN], -smallest)
+    return True
+
+
+@_compiled
+def _careful_block(values: Any, out: Any) -> None:
+    """Add a block with non-finite, huge or tiny values to ``out``, in float64."""
+    total = squares = 0.0
+    high, low = np.int32(-(2**31)), np.int32(2**31 - 1)
+    nans = posinfs = neginfs = zeros = 0
+    for index in range(values.size):
+        value = values[index]
+        finite = abs(value) < np.inf
+        wide = np.float64(value) if finite else 0.0
+        total += wide
+        squares += wide * wide
+        key = _ordered(_bitcast(value, np.int32))
+        high, low = max(high, key if finite else high), min(low, key if finite else low)
+        nans += value != value
+        posinfs += value == np.inf
+        neginfs += value == -np.inf
+        zeros += value == 0
+    out[c.SUM] += total
+    out[c.SQUARES] += squares
+    out[c.NANS] += nans
+    out[c.POSINFS] += posinfs
+    out[c.NEGINFS] += neginfs
+    out[c.ZEROS] += zeros
+    if nans + posinfs + neginfs < values.size:
+        out[c.MAX] = max(out[c.MAX], _bitcast(_ordered(high), np.float32))
+        out[c.NEGMIN] = max(out[c.NEGMIN], -_bitcast(_ordered(low), np.float32))
+
+
+@_compiled
+def _decoded(address: int, encoding: int, lookup: Any, start: int, size: int, buffer: Any) -> Any:
+    """A block as float32: in place if it already is, else in ``buffer``."""
+    if encoding == FLOAT32:
+        return _array(address + 4 * start, size, np.float32)
+    if encoding == LOOKUP8:
+        octets = _array(address + start, size, np.uint8)
+        for index in range(size):
+            buffer[index] = lookup[octets[index]]
+        return buffer[:size]
+    halves = _array(address + 2 * start, size, np.uint16)
+    if encoding == BFLOAT16:
+        for index in range(size):
+            buffer[index] = _bitcast(np.uint32(halves[index] << 16), np.float32)
+    else:
+        for index in range(size):
+            buffer[index] = lookup[halves[index]]
+    return buffer[:size]
+
+
+@_inlined
+def _mixed_sum(words: Any, start: int) -> Any:
+    total = np.uint32(0)
+    position = np.uint32(start * c.POSITION_FACTOR)
+    for index in range(words.size):
+        mixed = np.uint32(np.uint32(words[index] ^ position) * np.uint32(c.MIX_FACTOR))
+        total = np.uint32(total + np.uint32(mixed ^ (mixed >> np.uint32(c.MIX_SHIFT))))
+        position = np.uint32(position + np.uint32(c.POSITION_FACTOR))
+    return total
+
+
+@_compiled
+def _block_checksum(address: int, encoding: int, start: int, size: int) -> Any:
+    if encoding == FLOAT32:
+        return _mixed_sum(_array(address + 4 * start, size, np.uint32), start)
+    if encoding == LOOKUP8:
+        return _mixed_sum(_array(address + start, size, np.uint8), start)
+    return _mixed_sum(_array(address + 2 * start, size, np.uint16), start)
+
+
+@_compiled
+def measure(
+    address: int, encoding: int, lookup: Any, first: int, stop: int, checksum: bool, slot: int
+) -> None:
+    """Write the slot at address ``slot`` for elements ``first`` to ``stop``."""
+    out = _array(slot, c.SLOT_WIDTH, np.float64)
+    out[: c.MAX] = 0.0
+    out[c.MAX :] = -np.inf
+    out[c.COUNT] = stop - first
+    buffer = np.empty(_BLOCK, np.float32)
+    words = np.uint32(0)
+    for start in range(first, stop, _BLOCK):
+        size = min(_BLOCK, stop - start)
+        if encoding == FLOAT32:
+            done = _quick_block(_array(address + 4 * start, size, np.int32), 0, out)
+        elif encoding == BFLOAT16:
+            done = _quick_block(_array(address + 2 * start, size, np.int16), 16, out)
+        else:
+            values = _decoded(address, encoding, lookup, start, size, buffer)
+            done = _quick_block(values.view(np.int32), 0, out)
+        if not done:
+            _careful_block(_decoded(address, encoding, lookup, start, size, buffer), out)
+        if checksum:  # The block is in the first-level cache by now.
+            words = np.uint32(words + _block_checksum(address, encoding, start, size))
+    out[c.CHECKSUM] = words
+
+
+@_compiled
+def moments(address: int, encoding: int, lookup: Any, count: int, out: Any) -> None:
+    pivot = out[c.SUM] / out[c.COUNT]
+    first = second = third = fourth = 0.0
+    buffer = np.empty(_BLOCK, np.float32)
+    for start in range(0, count, _BLOCK):
+        values = _decoded(address, encoding, lookup, start, min(_BLOCK, count - start), buffer)
+        for index in range(values.size):
+            value = values[index]
+            offset = np.float64(value) - pivot if abs(value) < np.inf else 0.0
+            square = offset * offset
+            first += offset
+            second += square
+            third += square * offset
+            fourth += square * square
+    out[c.PIVOT] = pivot
+    out[-4], out[-3], out[-2], out[-1] = first, second, third, fourth
+
+
+@_compiled
+def histogram(
+    address: int, encoding: int, lookup: Any, count: int, divisor: float, bins: Any
+) -> None:
+    buffer = np.empty(_BLOCK, np.float32)
+    places = np.empty(_BLOCK, np.uint16)
+    # Neighbours often share a bin; with four copies, their increments do not wait on each other.
+    counts = np.zeros((4, c.BIN_COUNT + 1), np.int64)
+    for start in range(0, count, _BLOCK):
+        values = _decoded(address, encoding, lookup, start, min(_BLOCK, count - start), buffer)
+        first = second = third = 0
+        for index in range(values.size):
+            value = np.float64(values[index]) / divisor
+            size = abs(value) if abs(value) < np.inf else 0.0
+            exponent = (_bitcast(size, np.int64) >> 52) - 1022
+            step = min(max(exponent, c.LOWEST_EXPONENT), c.HIGHEST_EXPONENT) - c.LOWEST_EXPONENT + 1
+            place = c.ZERO_BIN + (step if value > 0 else -step if value < 0 else 0)
+            places[index] = place if abs(value) < np.inf else c.BIN_COUNT
+            first += size > _LARGEST_VALUES[0]
+            second += size > _LARGEST_VALUES[1]
+            third += size > _LARGEST_VALUES[2]
+        for index in range(values.size):
+            counts[index & 3, places[index]] += 1
+        bins[c.BIN_COUNT] += first
+        bins[c.BIN_COUNT + 1] += second
+        bins[c.BIN_COUNT + 2] += third
+    for place in range(c.BIN_COUNT):
+        bins[place] += counts[0, place] + counts[1, place] + counts[2, place] + counts[3, place]

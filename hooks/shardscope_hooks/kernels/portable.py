@@ -1,0 +1,132 @@
+"""The kernel for any device, made of torch operations. The fused ones are checked against it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from shardscope_hooks import columns as c
+
+# Work is done in chunks, which bounds temporaries, and on a CPU keeps a chunk in the cache.
+_CPU_CHUNK = 1 << 17
+_DEVICE_CHUNK = 1 << 22
+
+SAFE_MAGNITUDES = (1e-15, 1e15)
+"""A block whose largest magnitude lies within these can be squared and summed in float32."""
+
+_WORD_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+
+
+class TorchKernel:
+    """Measures without synchronising with the device. Tensors are contiguous and not empty."""
+
+    name = "torch"
+
+    def measure(self, tensor: torch.Tensor, table: torch.Tensor, slot: int, checksum: bool) -> None:
+        """Write the first ``SLOT_WIDTH`` columns of ``table[slot]``."""
+        out = table[slot, : c.SLOT_WIDTH]
+        if tensor.is_cpu:
+            parts = np.array([_on_host(chunk) for chunk in _chunks(tensor)])
+            with np.errstate(over="ignore", invalid="ignore"):
+                out.numpy()[:] = np.append(parts[:, : c.MAX].sum(0), parts[:, c.MAX :].max(0))
+        else:
+            stacked = torch.stack([branchless(chunk) for chunk in _chunks(tensor)])
+            out.copy_(torch.cat([stacked[:, : c.MAX].sum(0), stacked[:, c.MAX :].amax(0)]))
+        if checksum:
+            out[c.CHECKSUM].copy_(_checksum(tensor))
+
+    def measure_many(
+        self, tensors: Sequence[torch.Tensor], table: torch.Tensor, slot: int, checksum: bool
+    ) -> None:
+        """Measure tensors of one dtype into consecutive slots."""
+        for offset, tensor in enumerate(tensors):
+            self.measure(tensor, table, slot + offset, checksum)
+
+    def add_moments(self, tensor: torch.Tensor, table: torch.Tensor, slot: int) -> None:
+        """Write the moment columns of a slot that has been measured."""
+        out = table[slot]
+        out[c.PIVOT].copy_(out[c.SUM] / out[c.COUNT])
+        out[c.POWERS].zero_()
+        for chunk in _chunks(tensor):
+            first = (chunk.double() - out[c.PIVOT]).nan_to_num_(0.0, 0.0, 0.0)
+            second = first * first
+            powers = (first.sum(), second.sum(), second.dot(first), second.dot(second))
+            out[c.POWERS].add_(torch.stack(powers))
+
+    def add_histogram(
+        self, tensor: torch.Tensor, bins: torch.Tensor, divisor: float | torch.Tensor
+    ) -> None:
+        """Count the finite elements of ``tensor / divisor`` into ``bins``."""
+        for chunk in _chunks(tensor):
+            values = chunk.double() / divisor
+            finite = values.isfinite()
+            values.nan_to_num_(0.0, 0.0, 0.0)
+            exponents = torch.frexp(values).exponent.clamp_(c.LOWEST_EXPONENT, c.HIGHEST_EXPONENT)
+            index = c.ZERO_BIN + values.sign().long() * (exponents - (c.LOWEST_EXPONENT - 1))
+            bins.index_add_(0, index, finite.double())
+            values.abs_()
+            beyond = [(values > largest).sum() for _, largest in c.FORMATS.values()]
+            bins[c.BIN_COUNT :].add_(torch.stack(beyond))
+
+    def close(self) -> None:
+        """Release whatever the kernel holds."""
+
+
+def branchless(chunk: torch.Tensor) -> torch.Tensor:
+    """A chunk's slot, computed in float64 without looking at any value from the host."""
+    values = chunk.double()
+    finite = values.nan_to_num(0.0, 0.0, 0.0)
+    slot = [
+        values.new_full((), len(values)),
+        finite.sum(),
+        finite.dot(finite),
+        values.isnan().sum(),
+        values.isposinf().sum(),
+        values.isneginf().sum(),
+        (values == 0).sum(),
+        values.new_zeros(()),
+        values.nan_to_num(-math.inf, -math.inf, -math.inf).max(),
+        -values.nan_to_num(math.inf, math.inf, math.inf).min(),
+    ]
+    return torch.stack([value.double() for value in slot])
+
+
+def _on_host(chunk: torch.Tensor) -> list[float]:
+    """A CPU chunk's slot. Ordinary values take a short cut in float32, at a tenth of the cost."""
+    if chunk.dtype is not torch.float64:
+        chunk = chunk.float()
+    array = chunk.numpy()
+    high, low = float(array.max()), float(array.min())
+    size = max(high, -low)
+    if not (SAFE_MAGNITUDES[0] < size < SAFE_MAGNITUDES[1] or size == 0):
+        return branchless(chunk).tolist()
+    zeros = np.count_nonzero(array == 0) if low <= 0 <= high else 0
+    # torch sums pairwise, which keeps a chunk within 1e-7; its dot and norm do not.
+    total, squares = chunk.sum().item(), chunk.square().sum().item()
+    return [len(array), total, squares, 0, 0, 0, float(zeros), 0, high, -low]
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    # int32 arithmetic wraps like uint32; only the shift has to be masked to match it.
+    words = tensor.detach().reshape(-1).view(_WORD_TYPES[tensor.element_size()])
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    start = 0
+    for chunk in _chunks(words):
+        mixed = torch.arange(len(chunk), dtype=torch.int32, device=tensor.device)
+        mixed.add_((start + 2**31) % 2**32 - 2**31).mul_(c.POSITION_FACTOR)
+        mixed.bitwise_xor_(chunk.int() & 0xFFFF if chunk.dtype is torch.int16 else chunk)
+        mixed.mul_(c.MIX_FACTOR)
+        mixed.bitwise_xor_((mixed >> c.MIX_SHIFT).bitwise_and_((1 << 32 - c.MIX_SHIFT) - 1))
+        total += mixed.sum(dtype=torch.int32)
+        start += len(chunk)
+    return total % c.CHECKSUM_MODULUS
+
+
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    flat = tensor.detach().reshape(-1)
+    size = _CPU_CHUNK if flat.is_cpu else _DEVICE_CHUNK
+    for start in range(0, len(flat), size):
+        yield flat[start : start + size]

@@ -1,0 +1,109 @@
+"""Find what is computed between a column-parallel layer and the row-parallel layer after it.
+
+Such tensors are sharded even when the shards happen to look alike. "Computed from" is read off
+the autograd graph, so something unrelated that merely runs in between is not caught up in it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+from shardscope_hooks import private
+
+# Behind one of these, a tensor is no longer the column's shard.
+_COLLECTIVE_WORDS = ("gather", "reduce", "alltoall", "all_to_all", "redistribute")
+
+Columns = frozenset[Hashable]
+_NONE: Columns = frozenset()
+
+
+class Lineage:
+    """Follows each column-parallel layer through the first step in which it has a graph."""
+
+    def __init__(self, found: Callable[[int], None]) -> None:
+        """``found`` is given each row that proves to lie between two such layers."""
+        self._found = found
+        self._traced: set[Hashable] = set()
+        self._started: set[Hashable] = set()
+        self._sources: dict[Node, Columns] = {}
+        self._candidates: list[tuple[int, Columns]] = []
+        self.open: set[Hashable] = set()
+        """The columns whose row-parallel layer has not run yet."""
+
+    def column_output(self, column: Hashable, tensor: torch.Tensor) -> None:
+        if tensor.grad_fn is not None and column not in self._traced:
+            self._started.add(column)
+            self.open.add(column)
+            self._mark(tensor, frozenset([column]))
+        else:
+            self.boundary(tensor)
+
+    def boundary(self, tensor: torch.Tensor) -> None:
+        """The tensor is whole again, whatever it came from."""
+        if self.open:
+            self._mark(tensor, _NONE)
+
+    def candidate(self, row: int, tensor: torch.Tensor) -> None:
+        if columns := self._columns_behind(tensor.grad_fn):
+            self._candidates.append((row, columns))
+
+    def row_input(self, tensor: torch.Tensor) -> None:
+        """A row-parallel layer takes this shard, which settles everything on the way to it."""
+        consumed = self._columns_behind(tensor.grad_fn)
+        for row, columns in self._candidates:
+            if columns & consumed:
+                self._found(row)
+        self._candidates = [entry for entry in self._candidates if not entry[1] & consumed]
+        self.open -= consumed
+        if not self.open:
+            self.forget_graph()
+
+    def forget_graph(self) -> None:
+        """Let go of the graph, whose nodes keep activations alive."""
+        self.open.clear()
+        self._sources.clear()
+        self._candidates.clear()
+
+    def end_step(self) -> None:
+        self.forget_graph()
+        self._traced |= self._started
+
+    def _mark(self, tensor: torch.Tensor, columns: Columns) -> None:
+        if tensor.grad_fn is not None:
+            self._sources[tensor.grad_fn] = columns
+        # An in-place operation on a view continues from the node of its base.
+        base = private.view_base(tensor)
+        if base is not None and base.grad_fn is not None and not _is_custom(tensor.grad_fn):
+            self._sources[base.grad_fn] = columns
+
+    def _columns_behind(self, start: Node | None) -> Columns:
+        if start is None:
+            return _NONE
+        sources, stack = self._sources, [start]
+        while stack:
+            node = stack[-1]
+            if node not in sources:
+                parents = [] if _is_collective(node) else [n for n, _ in node.next_functions if n]
+                if unvisited := [parent for parent in parents if parent not in sources]:
+                    stack.extend(unvisited)
+                    continue
+                sources[node] = _NONE.union(*(sources[parent] for parent in parents))
+            stack.pop()
+        return sources[start]
+
+
+def is_gathered(tensor: torch.Tensor) -> bool:
+    """Whether the last thing done to the tensor was a gather across ranks."""
+    return _is_custom(tensor.grad_fn) and "gather" in type(tensor.grad_fn).__name__.lower()
+
+
+def _is_custom(node: object) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def _is_collective(node: Node) -> bool:
+    return _is_custom(node) and any(word in node.name().lower() for word in _COLLECTIVE_WORDS)

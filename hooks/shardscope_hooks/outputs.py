@@ -1,0 +1,59 @@
+"""Find the tensors in whatever a module takes or returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+_MAX_DEPTH = 8  # Also ends the walk of a container that holds itself.
+
+Found = list[tuple[str, torch.Tensor]]
+
+
+def output_tensors(output: object) -> Found:
+    """Each tensor worth a row, with the suffix of that row's name.
+
+    The first floating-point tensor has none; the others have their path, such as ``:1.0`` or
+    ``:logits``. Complex tensors are listed too, so that the user learns why they have no values.
+    """
+    if type(output) is torch.Tensor and output.is_floating_point():
+        return [("", output)]
+    found: Found = []
+    _collect(output, "", 0, found)
+    reals = [index for index, (_, tensor) in enumerate(found) if tensor.is_floating_point()]
+    first = reals[0] if reals else 0
+    return [
+        ("" if index == first else ":" + path[1:], tensor)
+        for index, (path, tensor) in enumerate(found)
+    ]
+
+
+def first_input(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Found:
+    """The first floating-point argument, positional or keyword, if there is one."""
+    found: Found = []
+    _collect((*args, *kwargs.values()), "", 0, found)
+    return [("", tensor) for _, tensor in found if tensor.is_floating_point()][:1]
+
+
+def _collect(value: object, path: str, depth: int, found: Found) -> None:
+    if isinstance(value, torch.Tensor):
+        wanted = value.is_floating_point() or value.is_complex()
+        if wanted and not isinstance(value, torch.nn.Parameter):
+            found.append((path, value))
+    elif value is not None and depth < _MAX_DEPTH:
+        for key, item in _items(value):
+            _collect(item, f"{path}.{key}", depth + 1, found)
+
+
+def _items(value: Any) -> Iterable[tuple[object, object]]:
+    if isinstance(value, (tuple, list)):
+        fields = getattr(value, "_fields", None)
+        return zip(fields, value, strict=False) if fields else enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if hasattr(type(value), "__dataclass_fields__"):
+        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    return ()

@@ -1,0 +1,70 @@
+"""Every private torch API that the hooks need, so that a torch upgrade breaks one file."""
+
+from __future__ import annotations
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+_NOTHING = contextlib.nullcontext()
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running, which makes a forward call a checkpoint's replay."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_full_backward() -> bool:
+    """Whether the running pass is ``backward()``, not ``autograd.grad`` for chosen inputs."""
+    return bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
+
+
+def outside_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hide operations from dispatch modes.
+
+    Selective checkpointing would cache them and hand them to the replay in place of the model's.
+    """
+    if torch._C._len_torch_dispatch_stack():
+        return _disable_current_modes()  # type: ignore[no-untyped-call]
+    return _NOTHING
+
+
+def in_functional_transform() -> bool:
+    """Whether ``vmap``, ``torch.func.grad`` or one of their relatives is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """How often autograd has seen the tensor changed in place. Inference tensors keep no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def is_lazy_zero(tensor: torch.Tensor) -> bool:
+    """Whether this is one of autograd's all-zero tensors, which have no memory."""
+    return tensor._is_zerotensor()
+
+
+def finished(tensor: torch.Tensor) -> torch.Tensor:
+    """Unwrap the result of a functional collective, which has no data until it is awaited."""
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        result: torch.Tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
+        return result
+    return tensor
+
+
+def keep_in_order(operator: Any) -> bool:
+    """Stop the compiler from dropping or moving an operator that returns nothing, if torch can."""
+    if not hasattr(operator, "register_effect"):
+        return False
+    from torch._library.effects import EffectType
+
+    operator.register_effect(EffectType.ORDERED)
+    return True

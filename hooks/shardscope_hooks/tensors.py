@@ -1,0 +1,88 @@
+"""Turn any tensor into dense pieces that a kernel can read, or say why it cannot be read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from shardscope_hooks import private
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+_CPU_PIECE = 1 << 18
+_DEVICE_PIECE = 1 << 24
+
+
+class Unmeasurable(Exception):
+    """A tensor has no statistics that can be trusted. The message completes "left out: ..."."""
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values as an ordinary tensor: a subclass may keep them anywhere, or nowhere."""
+    tensor = private.finished(tensor)
+    cls = type(tensor)
+    if cls in PLAIN_TYPES:
+        return tensor
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Unmeasurable("it is not initialised yet")
+    if tensor.is_nested:
+        raise Unmeasurable("it is a nested tensor")
+    if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        with torch.no_grad():
+            return torch.Tensor.as_subclass(tensor, torch.Tensor)
+    if cls.dequantize is not torch.Tensor.dequantize:
+        with torch.no_grad():
+            values = tensor.dequantize()
+        if type(values) in PLAIN_TYPES:
+            return values
+    raise Unmeasurable(f"it is a {cls.__name__}, a tensor subclass with no dequantize()")
+
+
+def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """A strided tensor with the values that a plain tensor stores, and how many zeros it omits."""
+    if not tensor.is_floating_point():
+        raise Unmeasurable(f"its dtype is {dtype_name(tensor)}, not a real floating-point type")
+    if tensor.is_meta:
+        raise Unmeasurable("it is on the meta device")
+    if tensor.is_nested:
+        raise Unmeasurable("it is a nested tensor")
+    if tensor.layout is not torch.strided:
+        if tensor.is_mkldnn:
+            return tensor.detach().to_dense(), 0
+        sparse = tensor.detach()
+        values = (sparse.coalesce() if sparse.is_sparse else sparse).values()
+        return values, tensor.numel() - values.numel()
+    if tensor.is_neg() or private.is_lazy_zero(tensor):
+        return tensor.detach().clone(), 0
+    if tensor.is_mps:  # No float64 there.
+        return tensor.detach().cpu(), 0
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise Unmeasurable("its memory has been freed")
+    return tensor, 0
+
+
+def dense_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Contiguous tensors that together hold each element once. Any copy is of bounded size."""
+    if not tensor.is_contiguous():
+        by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        tensor = tensor.detach().permute(by_stride)
+    if tensor.is_contiguous():
+        yield tensor
+    else:
+        yield from _copies(tensor, _CPU_PIECE if tensor.is_cpu else _DEVICE_PIECE)
+
+
+def _copies(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
+    per_slice = tensor.numel() // len(tensor)
+    if per_slice > limit:
+        for part in tensor:
+            yield from _copies(part, limit)
+    else:
+        step = limit // per_slice
+        for start in range(0, len(tensor), step):
+            yield tensor[start : start + step].contiguous()
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

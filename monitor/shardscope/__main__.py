@@ -1,0 +1,5 @@
+import sys
+
+from shardscope.cli import main
+
+sys.exit(main())

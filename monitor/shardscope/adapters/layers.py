@@ -1,0 +1,176 @@
+"""Column- and row-parallel layers of any library, recognised by the names of their classes."""
+
+from __future__ import annotations
+
+import enum
+import re
+import sys
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardscope import kinds
+from shardscope.adapters.base import Adapter, Passage, is_a
+from shardscope.capture.model import Chunk, Node, Weight
+from shardscope.group import Axes, ProcessGroup, degrees_of, ranks_of, world
+from shardscope.messages import name_ranks
+from shardscope.placement import Claim, Placement, Source, Spread
+from shardscope_hooks.lineage import is_gathered
+from shardscope_hooks.probes import Role
+
+
+class Layer(enum.Enum):
+    COLUMN = re.compile(r"Col(umn)?\w*Parallel\w*(Linear|Conv)|_Col$|VocabParallel(LM)?Head")
+    ROW = re.compile(r"Row\w*Parallel\w*(Linear|Conv)|_Row$")
+    EMBEDDING = re.compile(r"^(Vocab)?ParallelEmbedding")
+    DUPLICATED = enum.auto()
+    """One of TransformerEngine's that is the same on all ranks."""
+
+
+_MODES = {"column": Layer.COLUMN, "row": Layer.ROW, None: Layer.DUPLICATED}
+_OWN_TENSOR = re.compile(r"(weight|bias)\d*")  # Grouped layers number theirs by expert.
+_GROUP_ATTRIBUTES = ("tp_group", "_tp_group", "tensor_parallel_group", "model_parallel_group")
+_GLOBAL_GROUPS = {
+    "megatron.core.parallel_state": "get_tensor_model_parallel_group",
+    "megatron.mpu": "get_model_parallel_group",
+    "apex.transformer.parallel_state": "get_tensor_model_parallel_group",
+    "fairscale.nn.model_parallel.initialize": "get_model_parallel_group",
+}
+
+
+def layer_of(module: nn.Module) -> Layer | None:
+    for cls in type(module).__mro__:
+        for layer in (Layer.COLUMN, Layer.ROW, Layer.EMBEDDING):
+            if layer.value.search(cls.__name__):
+                return layer
+    if is_a(module, "TELinear") or is_a(
+        module, "Linear", "LayerNormLinear", package="transformer_engine"
+    ):
+        return _MODES.get(getattr(module, "parallel_mode", None))
+    return None
+
+
+def tensor_placement(module: nn.Module, attribute: str) -> Placement | None:
+    """Of a parallel layer's own parameter. A norm that is fused into the layer is replicated."""
+    layer = layer_of(module)
+    if layer is Layer.DUPLICATED or (layer and attribute.startswith("layer_norm_")):
+        return Placement.REPLICATED
+    if layer is None or not _OWN_TENSOR.fullmatch(attribute):
+        return None
+    replicated = layer is Layer.ROW and attribute.startswith("bias")
+    return Placement.REPLICATED if replicated else Placement.SHARDED
+
+
+class LayersAdapter(Adapter):
+    def inspect(self, chunks: Sequence[Chunk]) -> None:
+        self._nodes = [node for chunk in chunks for node in chunk.nodes]
+        found = ((node, layer_of(node.module)) for node in self._nodes)
+        self._layers = {node: layer for node, layer in found if layer not in (None, Layer.DUPLICATED)}
+
+    def axes(self) -> Axes:
+        groups = {ranks_of(group) for node in self._nodes if (group := self._carried_group(node))}
+        if not groups and self._layers:
+            groups = _global_groups()
+        self._found = groups
+        # Expert and duplicated layers have groups of their own, which are no larger.
+        return {"tp": max(groups, key=len)} if groups else {}
+
+    def check(self, group: ProcessGroup, *, given: bool) -> None:
+        if given or world()[1] == 1:
+            return
+        if self._layers and not self._found and degrees_of(group)["tp"] == 1:
+            name = next(iter(self._layers)).name
+            raise ValueError(
+                f"the model has tensor-parallel layers, such as {name}, but their process group"
+                " cannot be found; pass group=shardscope.ProcessGroup(tp_degree=...), or"
+                " group=shardscope.ProcessGroup.from_groups(tp=...)"
+            )
+        widest = [ranks for ranks in self._found if len(ranks) > 1]
+        if len(widest) > 1 and not any(is_a(n.module, "MegatronModule") for n in self._nodes):
+            listing = " and ".join(map(name_ranks, sorted(widest)))
+            raise ValueError(
+                f"the model's parallel layers carry different groups ({listing}); say which is"
+                " tensor-parallel with group=shardscope.ProcessGroup.from_groups(tp=...)"
+            )
+
+    def role(self, passage: Passage) -> Role | None:
+        layer, module = self._layers.get(passage.node), passage.node.module
+        if layer is None or getattr(module, "is_expert", False):
+            return None
+        if passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
+            return Role.ROW_INPUT if layer is Layer.ROW and _takes_shard(module) else None
+        sharded = layer is Layer.COLUMN and not _gathers(module, passage.tensor)
+        return Role.COLUMN_OUTPUT if sharded else Role.WHOLE
+
+    def flow_spread(self, passage: Passage) -> Spread | None:
+        if passage.suffix:
+            return None
+        if self.role(passage) in (Role.COLUMN_OUTPUT, Role.ROW_INPUT):
+            return _structural(Placement.SHARDED)
+        node = passage.node
+        layer = self._layer_around(node)
+        if passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
+            return _structural(Placement.SHARDED) if layer is Layer.ROW else None
+        if layer is not None:
+            return _structural(Placement.SHARDED if layer is Layer.COLUMN else Placement.PARTIAL)
+        if self._layers.get(node) is Layer.ROW and not _reduces(node.module):
+            return _structural(Placement.PARTIAL)
+        return None
+
+    def weight_spread(self, weight: Weight, kind: str) -> Spread | None:
+        placement = tensor_placement(weight.owner.module, weight.attribute)
+        if placement is None and (layer := self._layer_around(weight.owner)):
+            replicated = layer is Layer.ROW and weight.attribute == "bias"
+            placement = Placement.REPLICATED if replicated else Placement.SHARDED
+        return placement and _structural(placement)
+
+    def _layer_around(self, node: Node) -> Layer | None:
+        """The parallel layer that does its work through this plain ``Linear`` or ``Embedding``."""
+        outer = node.parent
+        if outer is None or outer not in self._layers or node in self._layers:
+            return None
+        working = [child for child in outer.module.children() if hasattr(child, "weight")]
+        has_own = "weight" in dict(outer.module.named_parameters(recurse=False))
+        return self._layers[outer] if working == [node.module] and not has_own else None
+
+    def _carried_group(self, node: Node) -> dist.ProcessGroup | None:
+        attributes = vars(node.module)
+        names = [*_GROUP_ATTRIBUTES, *(attributes if node in self._layers else ())]
+        values = (attributes.get(name) for name in names)
+        return next((value for value in values if isinstance(value, dist.ProcessGroup)), None)
+
+
+def _global_groups() -> set[tuple[int, ...]]:
+    for module, function in _GLOBAL_GROUPS.items():
+        try:
+            return {ranks_of(getattr(sys.modules[module], function)())}
+        except (KeyError, AttributeError, AssertionError, RuntimeError, ValueError):
+            continue  # Not imported, or not initialised.
+    return set()
+
+
+def _structural(placement: Placement) -> Spread:
+    return Spread(Claim(placement, Source.STRUCTURE))
+
+
+def _takes_shard(row: nn.Module) -> bool:
+    return all(getattr(row, flag, True) for flag in ("input_is_parallel", "parallel_input"))
+
+
+def _reduces(row: nn.Module) -> bool:
+    return getattr(row, "reduce_results", True) and not getattr(row, "parallel_output", False)
+
+
+def _gathers(column: nn.Module, output: torch.Tensor | None) -> bool:
+    if getattr(column, "gather_output", False):
+        return True
+    if output is None:
+        return False
+    # Megatron can be told to gather call by call.
+    width = getattr(column, "output_size_per_partition", None)
+    weight = getattr(column, "weight", None)
+    if width is None and isinstance(weight, torch.Tensor) and weight.dim() == 2:
+        width = len(weight) if output.shape[-1:] != weight.shape[1:] else None
+    return is_gathered(output) or (width is not None and output.dim() > 0 and output.shape[-1] > width)

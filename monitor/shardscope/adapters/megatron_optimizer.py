@@ -1,0 +1,115 @@
+"""Megatron's optimizers, and the private API by which its distributed one tells its slices."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from shardscope.adapters.base import Removable
+from shardscope.adapters.megatron import NEEDS_OPTIMIZER
+from shardscope.adapters.optimizers import Driver, Listener, expected_keys, per_element
+from shardscope.group import ranks_of
+from shardscope.placement import Copies, Spread
+from shardscope_hooks.attachments import MethodWrapper
+
+
+class MegatronDriver(Driver):
+    """Wraps ``step``: the inner optimizers' hooks fire after clipping, and not on an overflow."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._parts = [part for part in _leaves(optimizer) if not _is_stub(part)]
+        self.skips_overflows = any(getattr(p, "grad_scaler", None) for p in self._parts)
+        self._owners: dict[int, tuple[torch.Tensor, Any]] = {
+            id(parameter): (parameter, part) for part in self._parts for parameter in _trained(part)
+        }
+
+    def attach(self, listener: Listener) -> list[Removable]:
+        def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            listener.begin(self)
+            listener.gradients_ready(self)
+            result = method(*args, **kwargs)
+            listener.end(self)
+            return result
+
+        return [MethodWrapper(self.optimizer, "step", step)]
+
+    def parameters(self) -> Iterable[torch.Tensor]:
+        return (parameter for parameter, _ in self._owners.values())
+
+    def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        gradient = getattr(parameter, "main_grad", parameter.grad)
+        part = self._owners[id(parameter)][1]
+        if gradient is None or not _is_distributed(part):
+            return gradient
+        if parameter not in part.model_param_gbuf_map:
+            return None
+        # The rest of the buffer looks plausible, but was never reduced.
+        valid = part._get_model_param_range_map(parameter)["param"]
+        return gradient.view(-1)[valid.start : valid.end]
+
+    def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        part = self._owners[id(parameter)][1]
+        if _is_distributed(part):
+            return self._shard_state(part, parameter).get("param")
+        return getattr(parameter, "main_param", parameter)
+
+    def state(self, parameter: torch.Tensor) -> Mapping[str, torch.Tensor]:
+        part, master = self._owners[id(parameter)][1], self.master(parameter)
+        if master is None:
+            return {}
+        if _is_distributed(part):
+            state = per_element(self._shard_state(part, parameter), master)
+            return {key: value for key, value in state.items() if key != "param"}
+        return per_element(part.optimizer.state.get(master, {}), master)
+
+    def spread(self, parameter: torch.Tensor, usual: Spread) -> Spread:
+        part = self._owners[id(parameter)][1]
+        if not _is_distributed(part):
+            return usual
+        # Each optimizer instance splits the tensor among so many consecutive copies.
+        ranks = ranks_of(part.data_parallel_group)
+        whole = usual.copies or self.position.whole_copy()
+        number = whole.number // len(ranks)
+        copies = Copies(number, whole.total // len(ranks), self.position.rank, spare=number > 0)
+        unknowable = None if usual.unknowable == NEEDS_OPTIMIZER else usual.unknowable
+        return dataclasses.replace(usual, copies=whole if len(ranks) == 1 else copies, unknowable=unknowable)
+
+    def loss_scale(self) -> torch.Tensor | None:
+        scale: torch.Tensor = self.optimizer.get_loss_scale()
+        return scale
+
+    def expected_keys(self) -> set[str] | None:
+        keys = [expected_keys(part.optimizer) for part in self._parts]
+        return None if None in keys or not keys else {key for own in keys for key in own or ()}
+
+    @staticmethod
+    def _shard_state(part: Any, parameter: torch.Tensor) -> Mapping[str, torch.Tensor]:
+        if parameter not in part.model_param_gbuf_map:
+            return {}
+        state: Mapping[str, torch.Tensor] = part._get_main_param_and_optimizer_states(parameter)
+        return state
+
+
+def _leaves(optimizer: Any) -> list[Any]:
+    chained = getattr(optimizer, "chained_optimizers", None)
+    return [optimizer] if chained is None else [leaf for o in chained for leaf in _leaves(o)]
+
+
+def _is_stub(part: Any) -> bool:
+    return getattr(part, "is_stub_optimizer", False) or part.optimizer is None
+
+
+def _is_distributed(part: Any) -> bool:
+    return hasattr(part, "model_param_gbuf_map")
+
+
+def _trained(part: Any) -> list[torch.Tensor]:
+    """The model's own parameters, including those of which this rank has no slice."""
+    if _is_distributed(part):
+        return [parameter for buffer in part.buffers for parameter in buffer.params]
+    groups = [group["params"] for group in part.optimizer.param_groups]
+    return [p for group in [*getattr(part, "float16_groups", ()), *groups] for p in group]

@@ -1,0 +1,1 @@
+"""Rules that say where a run went wrong. They run on the logging rank."""

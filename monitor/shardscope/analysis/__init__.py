@@ -1,0 +1,1 @@
+"""Questions about stored runs, shared by the command line and the TensorBoard tab."""

@@ -1,0 +1,147 @@
+"""Find where two runs differ, whatever their layouts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from shardscope import kinds
+from shardscope.layout import Row
+from shardscope.merge.rows import Floats, Ints, Mask
+from shardscope.statistics import STATISTICS, Columns
+from shardscope.storage.reader import Progress, RunError, Store
+from shardscope_hooks import columns as c
+
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 2**-7, "bfloat16": 2**-4}
+"""Relative to a tensor's scale. Layouts sum in different orders, so they round differently."""
+_FLOAT8 = 2**-2
+
+# A tensor that is zero on paper, like the gradient of a key bias, is all rounding noise. So a
+# scale counts as at least this share of the median scale of its kind.
+_FLOOR = 1e-2
+
+_STATS = ("rms", "max", "min", "mean")
+
+
+class Difference(NamedTuple):
+    step: int
+    kind: str
+    name: str
+    stat: str
+    a: float
+    b: float
+    error: float
+    """Relative to the tensor's scale."""
+
+
+@dataclass
+class Comparison:
+    first_few: list[Difference] = field(default_factory=list)
+    """In order of step, then of execution."""
+    compared: int = 0
+    different: int = 0
+    steps_different: int = 0
+    largest_error: float = 0.0
+    unpaired: int = 0
+    """Points of common rows and steps that only one run has."""
+
+
+class Pair:
+    """Two runs, aligned by global name and step."""
+
+    def __init__(self, a: Store, b: Store, tolerance: float | None = None) -> None:
+        self.a, self.b = a, b
+        in_b = {row[:2]: index for index, row in enumerate(b.rows)}
+        common = [index for index, row in enumerate(a.rows) if row[:2] in in_b]
+        self.rows = [a.rows[index] for index in common]
+        self._rows = np.array(common, np.int64), np.array([in_b[r[:2]] for r in self.rows], np.int64)
+        self.steps, *self._steps = np.intersect1d(a.steps, b.steps, return_indices=True)
+        names = f"{a.folder.label} and {b.folder.label}"
+        if not self.rows:
+            raise RunError(f"{names} have no row in common; are they runs of the same model?")
+        if not len(self.steps):
+            spans = " and ".join(f"{run.steps[0]} to {run.steps[-1]}" for run in (a, b))
+            raise RunError(f"{names} have no step in common: they cover {spans}")
+        # Errors of the coarsest type reach every tensor, including float32 gradients.
+        dtypes = {row.dtype for row in (*a.rows, *b.rows)} - {""}
+        self.dtype = max(dtypes, key=lambda name: TOLERANCES.get(name, _FLOAT8), default="float32")
+        self.tolerance = TOLERANCES.get(self.dtype, _FLOAT8) if tolerance is None else tolerance
+        self._kinds = np.array([row.kind for row in self.rows], object)
+
+    def only_in(self, run: Store) -> tuple[list[Row], list[int]]:
+        """The rows and the steps that the other run lacks."""
+        common = {row[:2] for row in self.rows}
+        steps: list[int] = np.setdiff1d(run.steps, self.steps).tolist()
+        return [row for row in run.rows if row[:2] not in common], steps
+
+    def read(self, steps: Ints, rows: Ints) -> tuple[Columns, Columns]:
+        """By position in ``steps`` and ``rows``."""
+        a, b = (
+            run.read(self._steps[side][steps], self._rows[side][rows])
+            for side, run in enumerate((self.a, self.b))
+        )
+        return a, b
+
+    def errors(self, steps: Ints, rows: Ints) -> tuple[dict[str, Floats], Mask, Mask]:
+        """Each statistic's relative error, and where both runs, or only one, have the row.
+
+        ``rows`` must hold all or none of each kind, whose median sets a floor under the scale.
+        """
+        a, b = self.read(steps, rows)
+        has_a, has_b = a[c.COUNT] > 0, b[c.COUNT] > 0
+        both, errors = has_a & has_b, {}
+        with np.errstate(all="ignore"):
+            size = np.fmax(*(np.sqrt(run[c.SQUARES] / run[c.COUNT]) for run in (a, b)))
+            size[~both] = 0
+            for kind in set(self._kinds[rows]) - {*kinds.FORWARD}:
+                members = np.flatnonzero(self._kinds[rows] == kind)
+                sizes = size[:, members]
+                typical = np.partition(sizes, len(members) // 2, axis=1)[:, len(members) // 2, None]
+                size[:, members] = np.maximum(sizes, _FLOOR * typical)
+            reach = np.maximum.reduce([size, a[c.MAX], a[c.NEGMIN], b[c.MAX], b[c.NEGMIN]])
+            for stat in _STATS:
+                one, other = STATISTICS[stat](a)[0], STATISTICS[stat](b)[0]
+                error = abs(one - other) / (reach if stat in ("max", "min") else size)
+                odd = np.nonzero(~np.isfinite(error))
+                same = (one[odd] == other[odd]) | (np.isnan(one[odd]) & np.isnan(other[odd]))
+                error[odd] = np.where(same, 0, np.inf)
+                error[~both] = 0
+                errors[stat] = error
+        return errors, both, has_a != has_b
+
+    def compare(
+        self, *, few: int = 5, stop_early: bool = False, start: int = 0, progress: Progress | None = None
+    ) -> Comparison:
+        """From position ``start`` on. With ``stop_early``, only until something differs."""
+        result, rows = Comparison(), np.arange(len(self.rows))
+        size = max((1 << 16) // len(rows), 1)
+        for first in range(start, len(self.steps), size):
+            steps = np.arange(first, min(first + size, len(self.steps)))
+            errors, both, lone = self.errors(steps, rows)
+            worst = np.maximum.reduce(list(errors.values()))
+            differing = worst > self.tolerance
+            result.compared += int(both.sum())
+            result.unpaired += int(lone.sum())
+            result.different += int(differing.sum())
+            result.steps_different += int(differing.any(axis=1).sum())
+            result.largest_error = max(result.largest_error, float(worst.max()))
+            if len(result.first_few) < few:
+                for step, row in np.argwhere(differing)[: few - len(result.first_few)]:
+                    stat = next(s for s in _STATS if errors[s][step, row] > self.tolerance)
+                    error = float(errors[stat][step, row])
+                    result.first_few.append(self._difference(steps[step], row, stat, error))
+            if progress is not None:
+                progress((steps[-1] + 1) / len(self.steps))
+            if stop_early and result.different:
+                break
+        return result
+
+    def _difference(self, step: int, row: int, stat: str, error: float) -> Difference:
+        a, b = self.read(np.array([step]), np.array([row]))
+        # The norm is the familiar one, but grows with how often a table is computed per step.
+        if stat == "rms" and a[c.COUNT] == b[c.COUNT]:
+            stat = "norm"
+        values = (float(STATISTICS[stat](run)[0][0, 0]) for run in (a, b))
+        return Difference(int(self.steps[step]), *self.rows[row][:2], stat, *values, error)  # type: ignore[call-arg]

@@ -1,0 +1,59 @@
+"""The largest and the fastest-growing layers of a run."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardscope import kinds
+from shardscope.layout import Row
+from shardscope.merge.rows import Floats, Ints
+from shardscope.patterns import is_layer
+from shardscope.statistics import STATISTICS
+from shardscope.storage.reader import Store
+
+_SPAN = 20
+"""Steps at each end of the run, whose medians are compared; a single step is too noisy."""
+
+
+class Trend(NamedTuple):
+    row: Row
+    early: float
+    late: float
+    """The rms, at the run's last steps that were finite."""
+
+    @property
+    def growth(self) -> float:
+        return self.late / self.early if self.early > 0 else float("nan")
+
+
+def layer_rows(rows: list[Row], kind: str) -> list[int]:
+    """Of one kind, the numbered layers if there are several, or else all rows."""
+    of_kind = [index for index, row in enumerate(rows) if row.kind == kind]
+    layers = [index for index in of_kind if is_layer(rows[index].name)]
+    return layers if len(layers) > 1 and kind in kinds.FLOWING else of_kind
+
+
+def trends(store: Store, kind: str) -> list[Trend]:
+    rows = np.array(layer_rows(store.rows, kind), np.int64)
+    if not len(rows):
+        return []
+    # After a divergence every value is NaN, and what came before it is what matters.
+    fatal = [a.step for a in store.alerts if a.rule == "nonfinite" and not a.handled]
+    positions = np.arange(len(store.steps))
+    if fatal and np.isnan(_typical(store, positions[-1:], rows)).any():
+        positions = positions[: max(int(np.searchsorted(store.steps, fatal[-1])), 1)]
+    span = int(np.clip(len(positions) // 10, 1, _SPAN))
+    early, late = _typical(store, positions[:span], rows), _typical(store, positions[-span:], rows)
+    return [
+        Trend(store.rows[index], float(first), float(last))
+        for index, first, last in zip(rows, early, late, strict=True)
+        if np.isfinite(last)
+    ]
+
+
+def _typical(store: Store, steps: Ints, rows: Ints) -> Floats:
+    values, present = STATISTICS["rms"](store.read(steps, rows))
+    usable = np.ma.masked_array(values, ~(present & np.isfinite(values)))
+    return np.asarray(np.ma.median(usable, axis=0).filled(np.nan))

@@ -1,0 +1,1 @@
+"""One rank's side of a step: which tensors to measure, when, and what to say about them."""

@@ -1,0 +1,36 @@
+"""The ``shardscope`` command. It does not import torch."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import shardscope
+from shardscope.cli import compare, export, report
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, or 1 for runs that differ, or 2 for bad input."""
+    parser = argparse.ArgumentParser(prog="shardscope", description="Look into stored runs.")
+    parser.add_argument("--version", action="version", version=shardscope.__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for command in (compare, report, export):
+        summary = (command.__doc__ or "").strip()
+        own = commands.add_parser(command.__name__.rpartition(".")[2], help=summary, description=summary)
+        command.add_arguments(own)
+        own.set_defaults(run=command.run)
+    options = parser.parse_args(arguments)
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As with `| head`. Python would complain again while it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (OSError, ValueError) as error:
+        print(f"shardscope: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,96 @@
+"""Find the first tensor that differs between two runs, whatever their layouts."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from typing import Any
+
+from shardscope.analysis.compare import Comparison, Pair
+from shardscope.cli import terminal
+from shardscope.cli.terminal import say
+from shardscope.messages import count_of
+from shardscope.storage.reader import RunError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a run's logdir")
+    parser.add_argument("b", metavar="B", help="another run's logdir")
+    parser.add_argument(
+        "--tolerance", type=float, help="relative to a tensor's scale (default: by dtype)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
+        raise ValueError(f"--tolerance {options.tolerance} must be 0 or more, such as 1e-3")
+    pair = Pair(terminal.open_run(options.a), terminal.open_run(options.b), options.tolerance)
+    with terminal.progress("comparing") as update:
+        result = pair.compare(progress=update)
+    if not result.compared:
+        raise RunError(f"{options.a} and {options.b} have no value in common at any step")
+    if options.json:
+        print(json.dumps(_as_json(pair, result), indent=2))
+    else:
+        _print(pair, result)
+    return int(result.different > 0)
+
+
+def _print(pair: Pair, result: Comparison) -> None:
+    say("A  " + terminal.describe(pair.a))
+    say("B  " + terminal.describe(pair.b))
+    say()
+    scope = f"{count_of(len(pair.rows), 'row')} over {count_of(len(pair.steps), 'step')}"
+    if result.first_few:
+        first = result.first_few[0]
+        say(f"DIFFERENT, first at step {first.step}, in {first.kind} {first.name}")
+        say()
+        lines = [
+            (str(d.step), d.kind, d.name, d.stat, f"{d.a:.6g}", f"{d.b:.6g}", f"{d.error:.1e}")
+            for d in result.first_few
+        ]
+        terminal.table([("step", "kind", "name", "stat", "A", "B", "error"), *lines])
+        say()
+        say(
+            f"Of {scope}, {result.different:,} of {result.compared:,} tensors differ, in"
+            f" {count_of(result.steps_different, 'step')}."
+        )
+    else:
+        say(f"SAME: {scope}.")
+    say(f"The largest error is {result.largest_error:.1e} of a tensor's scale; the tolerance is {pair.tolerance:.1e}.")
+    for label, store in (("A", pair.a), ("B", pair.b)):
+        rows, steps = pair.only_in(store)
+        for noun, items in (("row", [f"{r.kind} {r.name}" for r in rows]), ("step", steps)):
+            if items:
+                listing = ", ".join(map(str, items[:8])) + (", ..." if len(items) > 8 else "")
+                say(f"Only in {label}: {count_of(len(items), noun)}: {listing}")
+    if result.unpaired:
+        say(f"At common steps, only one run has a value for {count_of(result.unpaired, 'tensor')}.")
+
+
+def _as_json(pair: Pair, result: Comparison) -> dict[str, Any]:
+    differences = [
+        {key: _number(value) for key, value in difference._asdict().items()}
+        for difference in result.first_few
+    ]
+    only = {}
+    for label, store in (("only_in_a", pair.a), ("only_in_b", pair.b)):
+        rows, steps = pair.only_in(store)
+        only[label] = {"rows": [{"kind": r.kind, "name": r.name} for r in rows], "steps": steps}
+    return {
+        "first": differences[0] if differences else None,
+        "next": differences[1:],
+        "tolerance": pair.tolerance,
+        "largest_error": _number(result.largest_error),
+        "compared": result.compared,
+        "different": result.different,
+        "unpaired": result.unpaired,
+        **only,
+    }
+
+
+def _number(value: object) -> object:
+    """JSON has no NaN or infinity, so those become strings."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,47 @@
+"""Show a run's layout, its alerts, and its largest and fastest-growing layers."""
+
+from __future__ import annotations
+
+import argparse
+
+from shardscope import kinds
+from shardscope.analysis.overview import trends
+from shardscope.cli import terminal
+from shardscope.cli.terminal import say
+
+_ALERTS = 6
+_LAYERS = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logdir", metavar="RUN", help="a run's logdir")
+
+
+def run(options: argparse.Namespace) -> int:
+    store = terminal.open_run(options.logdir)
+    say(terminal.describe(store))
+    say()
+    alerts = sorted(store.alerts, key=lambda alert: alert.handled)
+    say(f"Alerts: {len(alerts) or 'none'}")
+    for alert in sorted(alerts[:_ALERTS], key=lambda alert: alert.step):
+        say(f"  {alert}")
+    if len(alerts) > _ALERTS:
+        say(f"  and {len(alerts) - _ALERTS:,} more, in alerts.jsonl")
+    present = dict.fromkeys(row.kind for row in store.rows)
+    shown = [kind for kind in kinds.DEFAULT if kind in present] or list(present)
+    by_kind = [trends(store, kind) for kind in shown]
+    largest = [
+        (trend.row.kind, trend.row.name, f"{trend.late:.3g}")
+        for own in by_kind
+        for trend in sorted(own, key=lambda trend: -trend.late)[: _LAYERS - 1]
+    ]
+    growing = sorted((t for own in by_kind for t in own if t.growth > 1), key=lambda t: -t.growth)
+    fastest = [
+        (t.row.kind, t.row.name, f"x{t.growth:.3g}", f"from {t.early:.3g} to {t.late:.3g}")
+        for t in growing[: 2 * _LAYERS]
+    ]
+    for title, lines in (("Largest, by recent rms", largest), ("Fastest-growing, by rms", fastest)):
+        say()
+        say(f"{title}:{'' if lines else ' none'}")
+        terminal.table(lines)
+    return 0

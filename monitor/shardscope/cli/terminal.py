@@ -1,0 +1,59 @@
+"""What the commands share: opening a run, showing progress, and laying out text."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from shardscope.storage.reader import Progress, Store
+
+_QUIET_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def progress(label: str) -> Iterator[Progress]:
+    """Shown on stderr once the work has taken a while: in place on a terminal, else by lines."""
+    live = sys.stderr.isatty()
+    due, shown = time.monotonic() + _QUIET_SECONDS, False
+
+    def update(share: float) -> None:
+        nonlocal due, shown
+        if time.monotonic() >= due:
+            due, shown = time.monotonic() + (0.1 if live else 5.0), True
+            print(f"{label} {share:.0%}", end="\r" if live else "\n", file=sys.stderr, flush=True)
+
+    try:
+        yield update
+    finally:
+        if live and shown:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def open_run(location: str) -> Store:
+    with progress(f"reading {location}") as update:
+        store = Store.open(location, update)
+    if store.damage:
+        print(f"shardscope: {location} is damaged: {store.damage[0]}", file=sys.stderr)
+    return store
+
+
+def describe(store: Store) -> str:
+    return (
+        f"{store.folder.label}: {store.layout}, {len(store.rows):,} rows,"
+        f" {len(store.steps):,} steps from {store.steps[0]} to {store.steps[-1]}"
+    )
+
+
+def say(text: str = "") -> None:
+    """Print a line. Names come from files, so their control characters are spelled out."""
+    safe = "".join(ch if ch.isprintable() else ch.encode("unicode_escape").decode() for ch in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(safe.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def table(lines: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say("  " + "  ".join(cell.ljust(w) for cell, w in zip(line, widths, strict=True)).rstrip())

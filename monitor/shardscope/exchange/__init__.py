@@ -1,0 +1,1 @@
+"""Getting every rank's rows to the logging rank, on connections that training never uses."""

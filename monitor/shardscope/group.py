@@ -1,0 +1,249 @@
+"""How ranks are arranged, as one rank sees it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from shardscope.layout import describe_degrees
+from shardscope.messages import name_ranks
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+AXES = ("tp", "cp", "dp", "pp")
+
+Axes = dict[str, tuple[int, ...]]
+"""For each known axis, the global ranks along it through this rank, in order."""
+
+_MESH_NAMES = {
+    "tp": ("tp", "mp", "sp", "tensor", "model", "tensor_parallel", "model_parallel"),
+    "cp": ("cp", "context", "context_parallel"),
+    "dp": ("dp", "ddp", "fsdp", "hsdp", "efsdp", "ep", "data", "batch", "replicate", "shard"),
+    "pp": ("pp", "pipe", "pipeline", "pipeline_parallel"),
+}
+
+
+class ProcessGroup:
+    """Describes how ranks are arranged. It holds no communicator, and making one is local.
+
+    Args:
+        rank: The caller's global rank. It is only checked.
+        ranks: The global ranks that call ``watch``; by default all. The lowest logs.
+        tp_degree: The number of tensor-parallel ranks.
+        dp_degree: The number of data-parallel replicas. One of these two is derived if it is
+            missing; with neither, there is no tensor parallelism.
+        pp_degree: The number of pipeline ranks.
+        cp_degree: The number of context-parallel ranks.
+        order: The axes, of which the first varies fastest along ``ranks``. Those of degree 1
+            may be left out.
+    """
+
+    def __init__(
+        self,
+        rank: int | None = None,
+        ranks: Iterable[int] | None = None,
+        tp_degree: int | None = None,
+        dp_degree: int | None = None,
+        *,
+        pp_degree: int = 1,
+        cp_degree: int = 1,
+        order: str = "tp-cp-dp-pp",
+    ) -> None:
+        self._rank, self._ranks = _membership(rank, ranks)
+        given = {"tp": tp_degree, "cp": cp_degree, "dp": dp_degree, "pp": pp_degree}
+        self._degrees = _degrees(given, len(self._ranks))
+        self._coordinates: dict[str, int | None] = dict.fromkeys(AXES, 0)
+        position = self._ranks.index(self._rank)
+        for axis in _axis_order(order, self._degrees):
+            position, self._coordinates[axis] = divmod(position, self._degrees[axis])
+
+    @classmethod
+    def from_groups(
+        cls,
+        *,
+        tp: dist.ProcessGroup | None = None,
+        dp: dist.ProcessGroup | None = None,
+        pp: dist.ProcessGroup | None = None,
+        cp: dist.ProcessGroup | None = None,
+    ) -> ProcessGroup:
+        """From the torch process groups that this rank is in.
+
+        Without ``dp``, what the other groups leave of the world is data-parallel.
+        """
+        groups = {"tp": tp, "cp": cp, "dp": dp, "pp": pp}
+        for axis, group in groups.items():
+            if group is not None and not isinstance(group, dist.ProcessGroup):
+                raise ValueError(
+                    f"{axis}={group!r} is not a process group that this rank is in; pass what"
+                    " dist.new_group() returned for this rank's own ranks"
+                )
+        return from_axes({axis: ranks_of(g) for axis, g in groups.items() if g is not None})
+
+    @classmethod
+    def from_mesh(cls, mesh: DeviceMesh) -> ProcessGroup:
+        """From a ``DeviceMesh`` whose dimensions have names such as tp, dp_shard, cp and pp."""
+        names = getattr(mesh, "mesh_dim_names", None)
+        if not names or None in map(axis_named, names):
+            raise ValueError(
+                f"cannot tell the axes of a mesh with mesh_dim_names={names}; name them tp, cp,"
+                " pp, and dp or dp_*, or use ProcessGroup.from_groups"
+            )
+        return from_axes(mesh_axes(mesh, [axis_named(name) for name in names]))
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(self._ranks)
+
+    @property
+    def tp_degree(self) -> int:
+        return self._degrees["tp"]
+
+    @property
+    def dp_degree(self) -> int:
+        return self._degrees["dp"]
+
+    @property
+    def pp_degree(self) -> int:
+        return self._degrees["pp"]
+
+    @property
+    def cp_degree(self) -> int:
+        return self._degrees["cp"]
+
+    def __repr__(self) -> str:
+        place = ", ".join(
+            f"{axis} index {index}"
+            for axis, index in self._coordinates.items()
+            if self._degrees[axis] > 1 and index is not None
+        )
+        arrangement = f"{name_ranks(self._ranks)} as {describe_degrees(**self._degrees) or 'dp=1'}"
+        return f"<ProcessGroup of {arrangement}" + (f"; rank {self._rank} at {place}>" if place else ">")
+
+
+def degrees_of(group: ProcessGroup) -> dict[str, int]:
+    return dict(group._degrees)
+
+
+def coordinates_of(group: ProcessGroup) -> dict[str, int | None]:
+    """This rank's index on each axis. The dp index is None if only all ranks together can tell."""
+    return dict(group._coordinates)
+
+
+def world() -> tuple[int, int]:
+    """This process's rank and the number of ranks."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(group))
+
+
+def axis_named(name: str) -> str | None:
+    """The axis that a mesh dimension's name usually stands for."""
+    name = name.lower()
+    if name.startswith(("dp_", "data_")):
+        return "dp"
+    return next((axis for axis, names in _MESH_NAMES.items() if name in names), None)
+
+
+def mesh_axes(mesh: DeviceMesh, axes: list[str | None]) -> Axes:
+    """The ranks along each axis, given the axis of each of the mesh's dimensions."""
+    here = mesh.get_coordinate()
+    if here is None:
+        raise ValueError(f"rank {world()[0]} is not in {mesh}; only its members call watch")
+    found = {}
+    for axis in filter(None, axes):
+        index = tuple(slice(None) if a == axis else i for a, i in zip(axes, here, strict=True))
+        found[axis] = tuple(mesh.mesh[index].flatten().tolist())
+    return found
+
+
+def from_axes(axes: Mapping[str, tuple[int, ...]]) -> ProcessGroup:
+    rank, size = world()
+    for (one, these), (other, those) in itertools.combinations(axes.items(), 2):
+        if len({*these} & {*those}) > 1:
+            raise ValueError(
+                f"the {one} group ({name_ranks(these)}) and the {other} group"
+                f" ({name_ranks(those)}) overlap; two axes may share only this rank"
+            )
+    degrees = {axis: len(axes.get(axis, [rank])) for axis in AXES}
+    ranks = None
+    if "dp" in axes and math.prod(degrees.values()) < size:
+        # Part of the world. The rest of its grid is taken to repeat this rank's own steps.
+        steps = itertools.product(*([other - rank for other in line] for line in axes.values()))
+        ranks = [rank + sum(step) for step in steps]
+    dp = degrees["dp"] if "dp" in axes else None
+    group = ProcessGroup(
+        None, ranks, degrees["tp"], dp, pp_degree=degrees["pp"], cp_degree=degrees["cp"]
+    )
+    group._coordinates = {axis: axes.get(axis, [rank]).index(rank) for axis in AXES}
+    if dp is None:
+        group._coordinates["dp"] = None
+    return group
+
+
+def _membership(rank: int | None, ranks: Iterable[int] | None) -> tuple[int, tuple[int, ...]]:
+    actual, size = world()
+    if rank is not None and rank != actual:
+        raise ValueError(f"rank={rank!r}, but this process is rank {actual}; leave rank out")
+    try:
+        members = tuple(sorted(map(operator.index, range(size) if ranks is None else ranks)))
+    except TypeError:
+        raise ValueError(f"ranks={ranks!r} is not a list of global ranks") from None
+    if len(set(members)) < len(members) or not all(0 <= member < size for member in members):
+        advice = "" if size > 1 else "; call torch.distributed.init_process_group() first"
+        raise ValueError(f"ranks={list(members)} must be distinct ranks from 0 to {size - 1}{advice}")
+    if actual not in members:
+        raise ValueError(f"rank {actual} is not in ranks={list(members)}; only members call watch")
+    return actual, members
+
+
+def _degrees(given: Mapping[str, Any], count: int) -> dict[str, int]:
+    known = {}
+    for axis, degree in given.items():
+        if degree is None and axis in ("tp", "dp"):
+            continue
+        if isinstance(degree, bool) or not hasattr(degree, "__index__") or degree < 1:
+            raise ValueError(f"{axis}_degree={degree!r} must be a whole number, 1 or more")
+        if count % degree:
+            divisors = ", ".join(str(n) for n in range(1, count + 1) if count % n == 0)
+            ranks = f"{count} ranks" if count > 1 else "1 rank (is torch.distributed initialised?)"
+            raise ValueError(
+                f"{axis}_degree={degree} does not divide the {ranks}; pass one of {divisors}"
+            )
+        known[axis] = int(degree)
+    product = math.prod(known.values())
+    missing = [axis for axis in ("dp", "tp") if axis not in known]
+    if count % product or (product != count and not missing):
+        factors = " x ".join(f"{axis}_degree={degree}" for axis, degree in known.items())
+        raise ValueError(
+            f"{factors} is {product}, which does not fit the {count} ranks; pass degrees that"
+            f" multiply to {count}"
+        )
+    known.update(zip(missing, [count // product, 1], strict=False))
+    return {axis: known[axis] for axis in AXES}
+
+
+def _axis_order(order: str, degrees: Mapping[str, int]) -> list[str]:
+    names = str(order).lower().split("-")
+    # Megatron's own order string works too: its expert axis lies within the data-parallel one.
+    axes = [name for name in names if name != "ep"]
+    needed = [axis for axis in AXES if degrees[axis] > 1]
+    if len(set(names)) < len(names) or not {*needed} <= {*axes} <= {*AXES}:
+        raise ValueError(
+            f"order={order!r} must name each of {', '.join(needed or AXES)} once and no unknown"
+            " axis, as in 'tp-cp-dp-pp'"
+        )
+    return axes

@@ -1,0 +1,76 @@
+"""What a rank tells the others about a row, once, and again only if it changes."""
+
+from __future__ import annotations
+
+import json
+import sys
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from shardscope import kinds
+from shardscope.placement import Claim, Placement, Source, strongest
+
+Key = tuple[str, str, int, int]
+"""Kind, name, stage and call."""
+
+
+class RowSpec(NamedTuple):
+    kind: str
+    name: str
+    stage: int
+    call: int = 0
+    """Which of a module's calls within a microbatch, where they are told apart."""
+    order: int = 0
+    """Where its tensor comes in the stage's forward pass, or among the stage's weights."""
+    dtype: str = ""
+    scalar: bool = False
+    binned: bool = False
+    claim: Claim | None = None
+    data_placement: str = ""
+    reason: str = ""
+    """Why it last could not be measured."""
+    role: str = ""
+    """One of the constants below, if it needs special treatment."""
+
+    @property
+    def key(self) -> Key:
+        return self.kind, self.name, self.stage, self.call
+
+    @property
+    def parent_key(self) -> Key | None:
+        parent = kinds.parent(self.kind)
+        return None if parent is None else (parent, self.name, self.stage, self.call)
+
+    def updated(self, news: RowSpec) -> RowSpec:
+        """This spec, with what another rank says, or this one says later."""
+        return self._replace(
+            dtype=self.dtype or news.dtype,
+            claim=strongest(self.claim, news.claim),
+            data_placement=news.data_placement,
+            reason=news.reason or self.reason,
+        )
+
+
+OBSERVED = "observed"
+"""Named by the user, so that the calls of all stages merge."""
+PLACEHOLDER = "placeholder"
+"""An ``nn.Identity``, which may only stand in for a module of another stage."""
+CONSTANT = "constant"
+"""Without a gradient, so perhaps the same on all context-parallel ranks."""
+TIED = "tied"
+"""Known to be a copy of an earlier stage's weight of the same name."""
+
+
+def encode(specs: Iterable[RowSpec]) -> bytes:
+    listed = list(specs)
+    return zlib.compress(json.dumps(listed).encode(), 1) if listed else b""
+
+
+def decode(data: bytes) -> list[RowSpec]:
+    specs = []
+    for fields in json.loads(zlib.decompress(data)) if data else ():
+        spec = RowSpec(*(sys.intern(f) if isinstance(f, str) else f for f in fields))
+        claim = spec.claim and Claim(Placement(spec.claim[0]), Source(spec.claim[1]))
+        specs.append(spec._replace(claim=claim))
+    return specs

@@ -1,0 +1,183 @@
+"""The options of ``watch``, checked."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardscope import kinds as kinds_
+from shardscope import statistics
+from shardscope.alerts import rules
+from shardscope.patterns import Globs, module_of, require_match, split_kind
+from shardscope.placement import Claim, Placement, Source
+from shardscope.report import Report
+
+
+@dataclass(frozen=True)
+class Options:
+    """See :func:`shardscope.watch` for what each means."""
+
+    logdir: str | None
+    every: int
+    start_step: int
+    include: Globs | None
+    exclude: Globs
+    kinds: tuple[str, ...]
+    stats: tuple[str, ...]
+    charts: Globs | None
+    histograms: Globs
+    placements: tuple[tuple[str | None, Globs, Placement], ...]
+    """The kind, if one was named, the glob and its placement, with the most specific first."""
+    grad_scale: Any
+    grad_reduction: str | None
+    per_replica: bool
+    alerts: rules.Settings
+    on_report: Callable[[Report], object] | None
+    timeout: float
+
+    @property
+    def moments(self) -> bool:
+        return any(statistics.STATISTICS[name].moments for name in self.stats)
+
+    def watches(self, name: str) -> bool:
+        return (self.include is None or name in self.include) and name not in self.exclude
+
+    def claim(self, kind: str, name: str) -> Claim | None:
+        """The user's word on a row. A glob without a kind speaks of the tensor itself."""
+        for only, glob, placement in self.placements:
+            if only in (kind, None) and name in glob:
+                claim = Claim(placement, Source.USER)
+                return claim if only else claim.inherited_by(kind)
+        return None
+
+    def shared(self) -> dict[str, object]:
+        """What all ranks must agree on, as the user would write it."""
+        return {
+            "every": self.every,
+            "start_step": self.start_step,
+            "include": self.include and sorted(self.include.patterns),
+            "exclude": sorted(self.exclude.patterns),
+            "kinds": sorted(self.kinds),
+            "stats": sorted(self.stats),
+            "histograms": sorted(self.histograms.patterns),
+            "placements": {
+                (f"{kind}:" if kind else "") + glob.patterns[0]: placement.value
+                for kind, glob, placement in self.placements
+            },
+            "grad_reduction": self.grad_reduction,
+            "per_replica": self.per_replica,
+            "alerts": [name for name in rules.BUILT_IN if name in self.alerts],
+        }
+
+    def check_patterns(self, names: Collection[str]) -> None:
+        """Raise unless every pattern matches one of the names of all ranks together."""
+        globs = [(option, getattr(self, option)) for option in ("include", "exclude", "charts")]
+        globs += [("placements", glob) for _, glob, _ in self.placements]
+        for option, glob in globs:
+            for pattern in glob.patterns if glob else ():
+                require_match(option, pattern, names)
+        included = self.include.modules() if self.include else names
+        watched = [name for name in names if name in included and name not in self.exclude]
+        if not watched:
+            raise ValueError(
+                f"exclude={list(self.exclude.patterns)} leaves nothing to watch; narrow it"
+            )
+        for pattern in self.histograms.patterns:
+            require_match("histograms", module_of(split_kind(pattern, self.kinds)[1]), watched)
+
+    def has_histogram(self, kind: str, name: str) -> bool:
+        for pattern in self.histograms.patterns:
+            only, glob = split_kind(pattern, self.kinds)
+            if only in (kind, None) and name in Globs([glob]):
+                return True
+        return False
+
+
+def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
+    """Raise ``ValueError`` for the first bad option. ``logs`` is true on the logging rank."""
+    kinds = _strings("kinds", given["kinds"])
+    stats = _strings("stats", given["stats"], may_be_empty=True)
+    statistics.require_known("stats", stats)
+    logdir, on_report = (given["logdir"], given["on_report"]) if logs else (None, None)
+    if not (logdir is None or (isinstance(logdir, (str, os.PathLike)) and os.fspath(logdir))):
+        raise ValueError(f"logdir={logdir!r} is not a path; pass a folder such as 'runs/gpt'")
+    if on_report is not None and not callable(on_report):
+        raise ValueError(f"on_report={on_report!r} is not callable; pass a function of the report")
+    if given["grad_reduction"] not in (None, "mean", "sum"):
+        raise ValueError(f"grad_reduction={given['grad_reduction']!r} must be 'mean' or 'sum'")
+    scale = given["grad_scale"]
+    if not (scale is None or callable(scale) or hasattr(scale, "unscale_") or is_positive(scale)):
+        raise ValueError(f"grad_scale={scale!r} must be a positive number, a callable or a GradScaler")
+    if not is_positive(given["timeout"]):
+        raise ValueError(f"timeout={given['timeout']!r} must be a positive number of seconds")
+    return Options(
+        logdir=None if logdir is None else os.fspath(logdir),
+        every=whole_number("every", given["every"], 1),
+        start_step=whole_number("start_step", given["start_step"], 0),
+        include=None if given["include"] is None else Globs(_strings("include", given["include"])),
+        exclude=_globs("exclude", given["exclude"]),
+        kinds=kinds,
+        stats=stats,
+        charts=None if given["charts"] is None else _globs("charts", given["charts"]),
+        histograms=_globs("histograms", given["histograms"]),
+        placements=_placements(given["placements"], {*kinds, *kinds_.BUILT_IN}),
+        grad_scale=scale,
+        grad_reduction=given["grad_reduction"],
+        per_replica=bool(given["per_replica"]),
+        alerts=rules.parse(given["alerts"]),
+        on_report=on_report,
+        timeout=float(given["timeout"]),
+    )
+
+
+def whole_number(option: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{option}={value!r} must be a whole number, {least} or more")
+    return int(value)
+
+
+def is_positive(value: Any) -> bool:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return real and 0 < float(value) < math.inf
+
+
+def parse_placement(option: str, value: object) -> Placement:
+    try:
+        return Placement(value)
+    except ValueError:
+        raise ValueError(
+            f"{option}={value!r} must be 'sharded', 'replicated' or 'partial'"
+        ) from None
+
+
+def _strings(option: str, value: Any, *, may_be_empty: bool = False) -> tuple[str, ...]:
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(f"{option}={value!r} must be a string or a list of strings")
+    if not (items or may_be_empty):
+        raise ValueError(f"{option}={value!r} leaves nothing to watch; name at least one")
+    return tuple(dict.fromkeys(items))
+
+
+def _globs(option: str, value: Any) -> Globs:
+    return Globs(() if value is None else _strings(option, value, may_be_empty=True))
+
+
+def _placements(
+    value: Any, kinds: Collection[str]
+) -> tuple[tuple[str | None, Globs, Placement], ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError(f"placements={value!r} must be a dict such as {{'*.qkv': 'sharded'}}")
+    entries = []
+    for pattern, placement in value.items():
+        kind, glob = split_kind(pattern, kinds)
+        entries.append((kind, Globs([glob]), parse_placement(f"placements[{pattern!r}]", placement)))
+    # The more a glob spells out, the more it is about this very row.
+    entries.sort(key=lambda e: (e[0] is None, -len(e[1].patterns[0].replace("*", ""))))
+    return tuple(entries)

@@ -1,0 +1,71 @@
+"""Globs on the names of rows."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Collection, Iterable
+
+_NUMBERED = re.compile(r"((?:[^.:]+\.)*?)([0-9]+)([.:].*)?", re.DOTALL)
+
+
+class Globs:
+    """Matches a name if any pattern does. A module's pattern covers all of its outputs."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.patterns = tuple(patterns)
+        expressions = [fnmatch.translate(pattern) for pattern in self.patterns]
+        self._match = re.compile("|".join(expressions) or "(?!)").match
+
+    def __contains__(self, name: str) -> bool:
+        if name in self.patterns:  # Even one with brackets in it.
+            return True
+        return bool(self._match(name) or (":" in name and self._match(module_of(name))))
+
+    def modules(self) -> Globs:
+        """The patterns of the modules that these select outputs of."""
+        return Globs({*self.patterns, *map(module_of, self.patterns)})
+
+
+def module_of(name: str) -> str:
+    """``attention:1`` is an output of ``attention``."""
+    return name.partition(":")[0]
+
+
+def split_number(name: str) -> tuple[str, int, str] | None:
+    """``layers.3.mlp`` is ``("layers.", 3, ".mlp")``: the first number is the layer's."""
+    match = _NUMBERED.fullmatch(name)
+    return match and (match[1], int(match[2]), match[3] or "")
+
+
+def is_layer(name: str) -> bool:
+    parts = split_number(name)
+    return parts is not None and not parts[2]
+
+
+def split_kind(pattern: str, kinds: Collection[str]) -> tuple[str | None, str]:
+    """Take a leading ``kind:`` off a pattern."""
+    kind, colon, rest = pattern.partition(":")
+    return (kind, rest) if colon and kind in kinds else (None, pattern)
+
+
+def require_match(option: str, pattern: str, names: Collection[str]) -> None:
+    """Raise ``ValueError``, with the nearest names, unless the pattern matches one of them."""
+    globs = Globs([pattern]).modules()
+    if not any(name in globs for name in names):
+        raise ValueError(f"{option}={pattern!r} matches nothing; {suggestion(pattern, names)}")
+
+
+def suggestion(pattern: str, names: Collection[str]) -> str:
+    """Advice for someone who asked for ``pattern`` and got none of ``names``."""
+    text = pattern.replace("*", "").strip(".")
+    near = [name for name in names if text and text in name][:3]
+    near = near or difflib.get_close_matches(text, names, n=3, cutoff=0.5)
+    if not near:
+        endings = {name.rpartition(".")[2]: name for name in names}
+        close = difflib.get_close_matches(text.rpartition(".")[2], endings, n=3)
+        near = [endings[ending] for ending in close]
+    if near:
+        return "the nearest names are " + ", ".join(map(repr, near))
+    return "names look like " + ", ".join(repr(name) for name in list(names)[:4])

@@ -1,0 +1,129 @@
+"""``load``: a stored run as numpy arrays. It does not import torch."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardscope import statistics
+from shardscope.layout import Layout, Row
+from shardscope.merge.rows import Floats, Ints, Mask
+from shardscope.patterns import Globs, require_match, suggestion
+from shardscope.report import Alert
+from shardscope.statistics import STATISTICS
+from shardscope.storage.reader import Store
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """Some statistics of some rows of a stored run."""
+
+    steps: Ints
+    rows: tuple[Row, ...]
+    """In order of execution."""
+    values: Mapping[str, Floats]
+    """For each statistic, ``[step, row]``. NaN also where there is no value."""
+    present: Mask
+    """``[step, row]``: whether the row had any elements, which tells a gap from a real NaN."""
+    alerts: tuple[Alert, ...]
+    layout: Layout
+
+    def series(self, tag: str) -> tuple[Ints, Floats]:
+        """The steps and values of one chart, such as ``activation.norm/layers.3``."""
+        head, _, name = tag.partition("/")
+        kind, _, stat = head.rpartition(".")
+        for index, row in enumerate(self.rows):
+            if row[:2] == (kind, name) and stat in self.values:
+                present = self.present[:, index]
+                return self.steps[present], self.values[stat][present, index]
+        tags = [f"{row.kind}.{stat}/{row.name}" for row in self.rows for stat in self.values]
+        raise KeyError(f"{tag!r} was not loaded; {suggestion(tag, tags)}")
+
+    def __repr__(self) -> str:
+        return f"<Run of {len(self.steps)} steps x {len(self.rows)} rows: {', '.join(self.values)}>"
+
+
+def load(
+    logdir: str | os.PathLike[str],
+    *,
+    names: str | Iterable[str] | None = None,
+    kinds: str | Iterable[str] | None = None,
+    stats: str | Iterable[str] = statistics.DEFAULT,
+    steps: Iterable[int] | slice | None = None,
+) -> Run:
+    """Read a run, which may still be going, or may have crashed or been resumed.
+
+    Args:
+        logdir: The folder or URL that was given to ``watch``.
+        names: Globs on the names of rows; by default all.
+        kinds: The kinds of rows; by default all.
+        stats: Any statistics, whether or not they were charted. Only ``std`` and ``kurtosis``
+            need one of the two to have been among the run's ``stats``.
+        steps: Step numbers, such as ``range(100, 200)`` or ``slice(100, None)``; by default all.
+
+    Raises:
+        FileNotFoundError: There is no such folder.
+        ValueError: It holds no readable run, or the selection matches nothing.
+    """
+    store = Store.open(logdir)
+    for problem in store.damage[:1]:
+        warnings.warn(f"{store.folder.label} is damaged: {problem}", stacklevel=2)
+    rows = select_rows(store, _listed(names), _listed(kinds))
+    positions = select_steps(store, steps)
+    chosen = select_stats(store, _listed(stats))
+    shape = (len(positions), len(rows))
+    values = {name: np.empty(shape) for name in chosen}
+    present = np.empty(shape, bool)
+    for part, columns in store.blocks(positions, rows):
+        present[part] = STATISTICS["count"](columns)[1]
+        for name in chosen:
+            value, exists = STATISTICS[name](columns)
+            values[name][part] = np.where(exists, value, np.nan)
+    loaded = store.steps[positions]
+    alerts = tuple(alert for alert in store.alerts if alert.step in loaded)
+    assert store.layout is not None
+    return Run(loaded, tuple(store.rows[i] for i in rows), values, present, alerts, store.layout)
+
+
+def select_rows(store: Store, names: Sequence[str], kinds: Sequence[str]) -> Ints:
+    """The positions of the matching rows. An empty list of either selects all."""
+    known = list(dict.fromkeys(row.kind for row in store.rows))
+    for kind in kinds:
+        if kind not in known:
+            raise ValueError(f"the run has no kind {kind!r}; it has {', '.join(known)}")
+    candidates = {i: row.name for i, row in enumerate(store.rows) if row.kind in (kinds or known)}
+    for pattern in names:
+        require_match("names", pattern, dict.fromkeys(candidates.values()))
+    globs = Globs(names or ["*"])
+    return np.array([index for index, name in candidates.items() if name in globs], np.int64)
+
+
+def select_steps(store: Store, steps: Iterable[int] | slice | None) -> Ints:
+    if steps is None:
+        return np.arange(len(store.steps))
+    if isinstance(steps, slice):
+        stop = int(store.steps[-1]) + 1 if steps.stop is None else steps.stop
+        steps = range(steps.start or 0, stop, steps.step or 1)
+    wanted = steps if isinstance(steps, range) else {steps} if isinstance(steps, int) else {*steps}
+    positions = np.flatnonzero([step in wanted for step in store.steps.tolist()])
+    if not len(positions):
+        raise ValueError(
+            f"the run has none of those steps; it has {store.steps[0]} to {store.steps[-1]}"
+        )
+    return positions
+
+
+def select_stats(store: Store, stats: Sequence[str]) -> Sequence[str]:
+    statistics.require_known("stats", stats)
+    for name in stats:
+        if STATISTICS[name].moments and not store.has_moments:
+            raise ValueError(f"the run has no {name}; it is measured only if watch() has it in stats")
+    return stats
+
+
+def _listed(value: str | Iterable[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else list(value or ())

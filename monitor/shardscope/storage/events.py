@@ -1,0 +1,129 @@
+"""TensorBoard's event files, encoded directly.
+
+The stock writer builds a message for each scalar and checksums it in pure Python, holding the GIL
+throughout. Here a step's scalars are poked into a template that is built once.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterable, Sequence
+
+import google_crc32c
+import numpy as np
+from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
+
+from shardscope import statistics
+from shardscope.merge.rows import Floats, Mask
+from shardscope_hooks import columns as c
+
+HEAD = struct.Struct("<QI")
+"""A record starts with the length of its data and that length's checksum."""
+TAIL = struct.Struct("<I")
+
+
+def masked_crc(data: bytes) -> int:
+    crc = google_crc32c.value(data)
+    return int((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def record(data: bytes) -> bytes:
+    head = HEAD.pack(len(data), masked_crc(struct.pack("<Q", len(data))))
+    return b"".join([head, data, TAIL.pack(masked_crc(data))])
+
+
+def file_start(wall_time: float) -> bytes:
+    event = event_pb2.Event(wall_time=wall_time, file_version="brain.Event:2")
+    return record(event.SerializeToString())
+
+
+def restart(wall_time: float, step: int) -> bytes:
+    """Makes TensorBoard's Python loader forget this step and all later ones."""
+    log = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+    event = event_pb2.Event(wall_time=wall_time, step=step, session_log=log)
+    return 2 * record(event.SerializeToString())  # It takes the first for the run's own start.
+
+
+def summary(wall_time: float, step: int, values: bytes) -> bytes:
+    """A record with these encoded values."""
+    start = event_pb2.Event(wall_time=wall_time, step=step).SerializeToString()
+    return record(start + _field(5, values))
+
+
+class ScalarTemplate:
+    """The encoded values of a fixed list of tags, with holes for the numbers."""
+
+    def __init__(self, tags: Sequence[str]) -> None:
+        # Value.tag is field 1, and Value.simple_value, a 32-bit float, is field 2.
+        values = [_field(1, _field(1, _utf8(tag)) + b"\x15\0\0\0\0") for tag in tags]
+        self._lengths = np.array([len(value) for value in values], np.int32)
+        self._bytes = np.frombuffer(bytearray(b"".join(values)), np.uint8)
+        self._holes = np.cumsum(self._lengths) - 4
+        # A float at every byte offset, so that one assignment fills all the holes.
+        count = max(len(self._bytes) - 3, 0)
+        self._floats = np.ndarray((count,), "<f4", self._bytes, strides=(1,))
+
+    def fill(self, values: Floats, present: Mask) -> bytes:
+        with np.errstate(over="ignore"):
+            self._floats[self._holes] = values
+        kept = self._bytes if present.all() else self._bytes[np.repeat(present, self._lengths)]
+        return kept.tobytes()
+
+
+def histogram(tag: str, bins: Floats, row: Floats) -> bytes:
+    counts, edges = bins[: c.BIN_COUNT], statistics.bin_edges()
+    used = np.flatnonzero(counts)
+    if not len(used):
+        return b""
+    span = slice(used[0], used[-1] + 1)
+    limits = edges[span].copy()
+    limits[-1] = row[c.MAX]
+    proto = summary_pb2.HistogramProto(
+        min=-row[c.NEGMIN],
+        max=row[c.MAX],
+        num=counts.sum(),
+        sum=row[c.SUM],
+        sum_squares=row[c.SQUARES],
+        bucket_limit=limits,
+        bucket=counts[span],
+    )
+    return _value(summary_pb2.Summary.Value(tag=_utf8(tag), histo=proto))
+
+
+def text(tag: str, lines: Iterable[str]) -> bytes:
+    """For the Text tab, which renders Markdown; nothing in the lines is taken for markup."""
+    escaped = (re.sub(r"[^\w ,;:=']|_", lambda m: f"&#{ord(m[0])};", line) for line in lines)
+    tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[_utf8("\n\n".join(escaped))])
+    return _tensor_value(tag, "text", tensor)
+
+
+def blob(tag: str, payload: bytes) -> bytes:
+    """Bytes with no data class, which TensorBoard's loaders pass over instead of keeping."""
+    tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_UINT8, tensor_content=payload)
+    tensor.tensor_shape.dim.add(size=len(payload))
+    return _tensor_value(tag, "shardscope", tensor)
+
+
+def _tensor_value(tag: str, plugin: str, tensor: tensor_pb2.TensorProto) -> bytes:
+    value = summary_pb2.Summary.Value(tag=tag, tensor=tensor)
+    value.metadata.plugin_data.plugin_name = plugin
+    return _value(value)
+
+
+def _value(value: summary_pb2.Summary.Value) -> bytes:
+    return _field(1, value.SerializeToString())
+
+
+def _utf8(string: str) -> bytes:
+    return string.encode(errors="backslashreplace")
+
+
+def _field(number: int, data: bytes) -> bytes:
+    """A length-delimited protobuf field."""
+    length, encoded = len(data), bytearray([number << 3 | 2])
+    while length > 0x7F:
+        encoded.append(length & 0x7F | 0x80)
+        length >>= 7
+    encoded.append(length)
+    return bytes(encoded) + data

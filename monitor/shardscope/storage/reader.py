@@ -1,0 +1,257 @@
+"""Read a stored run: index its event files once, then fetch only the columns that are asked for."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from shardscope.layout import Layout, Row
+from shardscope.merge.rows import Floats, Ints
+from shardscope.messages import count_of
+from shardscope.report import Alert
+from shardscope.storage import events
+from shardscope.storage import format as stored
+from shardscope.storage.files import Folder
+
+_LEAD = 160  # A record's first bytes hold its tag and the header of its payload, if it is ours.
+_TAG_END = 64
+_BLOCK_VALUES = 1 << 19
+
+Progress = Callable[[float], None]
+"""Is told the share of the work that is done."""
+
+
+class RunError(ValueError):
+    """A folder holds no run that can be read. The message is one line."""
+
+
+@dataclass(eq=False)
+class _RowList:
+    ids: Ints
+    """Each row's number among all rows that the run has ever had."""
+    moments: bool
+
+
+class _Entry(NamedTuple):
+    step: int
+    file: str
+    offset: int
+    """Of the first column."""
+    rows: _RowList
+    encodings: bytes
+
+
+@dataclass
+class _Cursor:
+    offset: int = 0
+    rows: _RowList | None = None
+    stuck: bool = False
+
+
+class Store:
+    """The steps of one run. A step that is written again, on a resume, replaces all from it on."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.folder = Folder(location)
+        self._forget()
+
+    @classmethod
+    def open(cls, location: str | os.PathLike[str], progress: Progress | None = None) -> Store:
+        """Index a run, or raise an error that says why this is none."""
+        store = cls(location)
+        folder = store.folder
+        if not folder.exists():
+            raise FileNotFoundError(f"{folder.label} is not a folder; pass the logdir of a run")
+        store.refresh(progress)
+        if len(store.steps):
+            return store
+        if store.damage:
+            raise RunError(f"{folder.label} is damaged: {store.damage[0]}")
+        if runs := [name for name in find_runs(folder) if name != "."]:
+            raise RunError(
+                f"{folder.label} is not a run, but holds {count_of(len(runs), 'run')}; pass one,"
+                f" such as {' or '.join(os.path.join(folder.label, name) for name in runs[:3])}"
+            )
+        if store._cursors:
+            raise RunError(
+                f"{folder.label} has event files but no shardscope tables: another tool wrote them,"
+                " or the run has not finished a step"
+            )
+        raise RunError(f"{folder.label} has no event files; pass the logdir of a run")
+
+    def refresh(self, progress: Progress | None = None) -> None:
+        """Index what has been written since the last call."""
+        sizes = {name: size for name, size in sorted(self.folder.sizes().items()) if "tfevents" in name}
+        if any(sizes.get(name, -1) < cursor.offset for name, cursor in self._cursors.items()):
+            self._forget()  # Files were replaced.
+        done, total = 0, sum(sizes.values())
+        for name, size in sizes.items():
+            cursor = self._cursors.setdefault(name, _Cursor())
+            if cursor.offset < size and not cursor.stuck:
+                with self.folder.open(name) as file:
+                    for _ in self._scan(file, name, size, cursor):
+                        if progress is not None:
+                            progress((done + cursor.offset) / total)
+            done += size
+        self.steps: Ints = np.array([entry.step for entry in self._entries], np.int64)
+        self._order_rows()
+
+    def read(self, steps: Ints, rows: Ints) -> Selection:
+        """By position in ``steps`` and ``rows``. Nothing is read until a column is asked for."""
+        return Selection(self.folder, [self._entries[i] for i in steps], self._ids_in_order[rows])
+
+    def blocks(self, steps: Ints, rows: Ints) -> Iterator[tuple[slice, Selection]]:
+        """The same in bounded memory: each part of ``steps``, and its selection."""
+        size = max(_BLOCK_VALUES // max(len(rows), 1), 1)
+        for start in range(0, len(steps), size):
+            yield slice(start, start + size), self.read(steps[start : start + size], rows)
+
+    def _forget(self) -> None:
+        self._cursors: dict[str, _Cursor] = {}
+        self._entries: list[_Entry] = []
+        self._ids: dict[tuple[str, str], int] = {}
+        self._described: list[Row] = []
+        self.alerts: list[Alert] = []
+        self.layout: Layout | None = None
+        self.damage: list[str] = []
+        """What had to be skipped. A torn last record is not damage: it may still be growing."""
+
+    def _scan(self, file: BinaryIO, name: str, size: int, cursor: _Cursor) -> Iterator[None]:
+        frame = events.HEAD.size + events.TAIL.size
+        while cursor.offset + frame <= size:
+            file.seek(cursor.offset)
+            lead = file.read(_LEAD)
+            length, crc = events.HEAD.unpack_from(lead)
+            if crc != events.masked_crc(lead[:8]):
+                cursor.stuck = True
+                if lead.strip(b"\0"):  # A crash can leave zeros where the last write should be.
+                    self.damage.append(f"{name} cannot be read beyond byte {cursor.offset:,}")
+                return
+            if cursor.offset + frame + length > size:
+                return
+            lead = lead[events.HEAD.size :][:length]
+            tag = lead.find(stored.TAG_PREFIX.encode(), 0, _TAG_END)
+            if tag >= 0 and (start := lead.find(stored.MAGIC, tag)) >= 0:
+                file.seek(cursor.offset + events.HEAD.size)
+                data, tail = file.read(length), file.read(events.TAIL.size)
+                self._take(data, tail, start, name, cursor)
+            cursor.offset += frame + length
+            yield
+
+    def _take(self, data: bytes, tail: bytes, start: int, name: str, cursor: _Cursor) -> None:
+        try:
+            if events.TAIL.unpack(tail)[0] != events.masked_crc(data):
+                if stored.TAGS[stored.ROWS].encode() in data[:_TAG_END]:
+                    cursor.rows = None
+                raise ValueError("its checksum is wrong")
+            _, version, kind, step, length = stored.HEADER.unpack_from(data, start)
+            if version > stored.VERSION:
+                raise RunError(
+                    f"{self.folder.label} is in format {version}, which is newer than the format"
+                    f" {stored.VERSION} that this shardscope reads; upgrade shardscope"
+                )
+            start += stored.HEADER.size
+            if kind == stored.TABLE:
+                self._take_table(step, data, start, name, cursor)
+            elif kind == stored.ROWS:
+                cursor.rows = self._take_rows(data[start : start + length])
+            elif kind == stored.ALERTS:
+                self.alerts += stored.parse_alerts(data[start : start + length])
+        except RunError:
+            raise
+        except (ValueError, KeyError, TypeError, struct.error, zlib.error) as error:
+            self.damage.append(f"the record at byte {cursor.offset:,} of {name} is skipped: {error}")
+
+    def _take_rows(self, body: bytes) -> _RowList:
+        rows, self.layout, moments = stored.parse_rows(body)
+        ids = [self._ids.setdefault(row[:2], len(self._ids)) for row in rows]
+        self._described += rows[: len(self._ids) - len(self._described)]
+        for number, row in zip(ids, rows, strict=True):
+            self._described[number] = row
+        return _RowList(np.array(ids, np.int64), moments)
+
+    def _take_table(self, step: int, data: bytes, start: int, name: str, cursor: _Cursor) -> None:
+        count, encodings = stored.TABLE_HEADER.unpack_from(data, start)
+        start += stored.TABLE_HEADER.size
+        if cursor.rows is None or count != len(cursor.rows.ids):
+            raise ValueError("its list of rows is missing")
+        if start + count * sum(stored.ENCODINGS[e].itemsize for e in encodings if e) > len(data):
+            raise ValueError("it is too short")
+        if self._entries and self._entries[-1].step >= step:
+            self._entries = [entry for entry in self._entries if entry.step < step]
+            self.alerts = [alert for alert in self.alerts if alert.step < step]
+        offset = cursor.offset + events.HEAD.size + start
+        self._entries.append(_Entry(step, name, offset, cursor.rows, encodings))
+
+    def _order_rows(self) -> None:
+        """The latest step's order of execution, then the rows that only earlier steps have."""
+        lists = list(dict.fromkeys(entry.rows for entry in reversed(self._entries)))
+        ids = dict.fromkeys(itertools.chain.from_iterable(rows.ids.tolist() for rows in lists))
+        self._ids_in_order = np.array(list(ids), np.int64)
+        self.rows: list[Row] = [self._described[number] for number in ids]
+        self.has_moments = bool(lists) and all(rows.moments for rows in lists)
+
+
+class Selection:
+    """Implements :class:`shardscope.statistics.Columns`, as ``[step, row]``. Absent rows are 0."""
+
+    def __init__(self, folder: Folder, entries: Sequence[_Entry], ids: Ints) -> None:
+        self._folder = folder
+        self._entries = entries
+        self._ids = ids
+        self._columns: dict[int, Floats] = {}
+
+    def __getitem__(self, column: int) -> Floats:
+        if column not in self._columns:
+            self._columns[column] = self._read(stored.COLUMNS.index(column))
+        return self._columns[column]
+
+    def _read(self, position: int) -> Floats:
+        shape = (len(self._entries), len(self._ids))
+        if not any(entry.encodings[position] for entry in self._entries):
+            return np.broadcast_to(0.0, shape)
+        values, done = np.zeros(shape), 0
+        for (name, rows, code), alike in itertools.groupby(
+            self._entries, lambda entry: (entry.file, entry.rows, entry.encodings[position])
+        ):
+            entries = list(alike)
+            places = np.full(max(rows.ids.max(initial=0), self._ids.max(initial=0)) + 1, -1)
+            places[rows.ids] = np.arange(len(rows.ids))
+            places = places[self._ids]
+            held = places >= 0
+            if code and held.any():
+                first, stop = places[held].min(), places.max() + 1
+                span = np.empty((len(entries), stop - first), stored.ENCODINGS[code])
+                self._fill(span, name, entries, position, int(first))
+                target = values[done : done + len(entries)]
+                target[:, slice(None) if held.all() else held] = span.take(places[held] - first, 1)
+            done += len(entries)
+        return values
+
+    def _fill(self, span: Floats, name: str, entries: list[_Entry], position: int, first: int) -> None:
+        starts = {
+            encodings: sum(stored.ENCODINGS[e].itemsize for e in encodings[:position] if e)
+            for encodings in {entry.encodings for entry in entries}
+        }
+        count, skipped = len(entries[0].rows.ids), first * span.itemsize
+        with self._folder.open(name) as file:
+            for line, entry in zip(span, entries, strict=True):
+                file.seek(entry.offset + count * starts[entry.encodings] + skipped)
+                if file.readinto(line) != line.nbytes:  # type: ignore[attr-defined]
+                    raise RunError(f"{name} in {self._folder.label} has shrunk while it was read")
+
+
+def find_runs(parent: Folder) -> list[str]:
+    """The relative paths of the folders that shardscope has written to."""
+    return [
+        name
+        for name in parent.descendants()
+        if any(file.endswith(".shardscope") for file in parent.child(name).sizes())
+    ]

@@ -1,0 +1,209 @@
+"""Real megatron-core, under every layout, gives the one-process numbers."""
+
+import functools
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardscope
+from reference import FORMULAS, Reference, assert_matches, read_scalars
+from shardscope.cli import main
+
+STEPS = 2
+MODEL_FIELDS = ["gated_mlp", "gqa", "moe", "rope", "qk_layernorm", "tied_embeddings", "bf16", "fp16"]
+MODEL_FIELDS += ["initial_loss_scale"]
+EXTRA_KINDS = ["input", "input_grad", "update", "exp_avg", "exp_avg_sq"]
+
+
+def build(**fields):
+    import megatron_gpt  # Only ever in the ranks: it patches torch.
+
+    return megatron_gpt.build(megatron_gpt.Layout(**fields))
+
+
+def unsharded(steps, extras, **fields):
+    run = build(**fields)
+    gpt = run.model[0].module
+    expected = Reference(getattr(gpt, "module", gpt), inputs=extras)
+    parameters = dict(expected.model.named_parameters())
+    for _ in range(steps):
+        run.forward_backward()
+        expected.weights(lambda parameter: parameter.main_grad)
+        scale = float(run.optimizer.get_loss_scale())
+        before = {name: parameter.double().clone() for name, parameter in parameters.items()}
+        run.optimizer.step()
+        run.step += 1
+        for name, parameter in parameters.items() if extras else ():
+            expected.add("update", name, parameter.double() - before[name])
+            for key in ("exp_avg", "exp_avg_sq"):
+                expected.add(key, name, run.optimizer.chained_optimizers[0].state[parameter][key])
+        expected.end_step({"activation_grad": scale, "weight_grad": scale})
+    return expected.steps
+
+
+def watched(logdir, steps=STEPS, options=None, **fields):
+    run, norms = build(**fields), []
+    with shardscope.watch(run.model, run.optimizer, logdir=logdir, **options or {}) as monitor:
+        for _ in range(steps):
+            run.train_step()
+            norms.append(run.grad_norm)
+    weights = [p.detach() for chunk in run.model for p in chunk.parameters()]
+    return norms, monitor.explain(), weights
+
+
+@pytest.fixture(scope="module")
+def expected(megatron_ranks):
+    @functools.cache
+    def compute(steps, extras, fields):
+        return megatron_ranks(1, unsharded, steps, extras, **dict(fields))[0].value
+
+    def for_layout(size, fields, steps=STEPS, extras=False):
+        replicas = size // (fields.get("tp", 1) * fields.get("pp", 1) * fields.get("cp", 1))
+        same = {key: value for key, value in fields.items() if key in MODEL_FIELDS}
+        same["microbatches"] = fields.get("microbatches", 2) * replicas
+        return compute(steps, extras, tuple(sorted(same.items())))
+
+    return for_layout
+
+
+def is_partial_expert_output(kind, name):
+    return kind == "activation" and re.search(r"experts(\.\d+(\.linear_fc2)?)?$", name)
+
+
+SP = {"sequence_parallel": True}
+DISTRIBUTED = {"distributed_optimizer": True}
+LAYOUTS = [
+    (1, {}),
+    (2, {"tp": 2}),
+    (4, {"tp": 4}),
+    (4, {"tp": 2}),
+    (2, {"tp": 2, **SP}),
+    (2, {"tp": 2, **SP, "rope": True, "gqa": True, "gated_mlp": True, "qk_layernorm": True}),
+    (2, {"pp": 2}),
+    (4, {"pp": 4, "tied_embeddings": False, "rope": True}),
+    (2, {"pp": 2, "first_stage_layers": 1}),
+    (2, {"pp": 2, "vpp": 2, "rope": True}),
+    (4, {"pp": 2, "order": "tp-cp-ep-pp-dp"}),
+    (2, {"cp": 2}),
+    (4, {"cp": 2, "tp": 2, "rope": True}),
+    (2, {**DISTRIBUTED, "overlap_grad_reduce": True}),
+    (4, {**DISTRIBUTED, "optimizer_instances": 2}),
+    (4, {**DISTRIBUTED, "cp": 2, "per_token_loss": True}),
+    (4, {"pp": 2, "per_token_loss": True}),
+    (2, {"tp": 2, "recompute": True}),
+    (2, {"tp": 2, **SP, "selective_recompute": True}),
+    (4, {"moe": True, "ep": 2, **DISTRIBUTED}),
+    (4, {"moe": True, "ep": 2, "tp": 2, **SP}),
+    (4, {"moe": True, "ep": 2, "tp": 2, "expert_tp": 1, **SP, **DISTRIBUTED}),
+    (4, {"moe": True, "ep": 2, "expert_tp": 2}),
+    (4, {"moe": True, "ep": 2, "pp": 2}),
+    (8, {"tp": 2, "pp": 2, "vpp": 2, **SP, **DISTRIBUTED}),
+]
+
+
+@pytest.mark.parametrize(("size", "fields"), LAYOUTS, ids=str)
+def test_every_row_equals_the_one_process_value(megatron_ranks, expected, tmp_path, size, fields):
+    outcomes = megatron_ranks(size, watched, tmp_path, **fields)
+    logged = read_scalars(tmp_path)
+    partial = fields.get("moe") and fields.get("expert_tp", fields.get("tp", 1)) > 1
+    assert_matches(logged, expected(size, fields), without=partial and is_partial_expert_output, noise=1e-7)
+    norms, explanation, _ = outcomes[0].value
+    assert [step["model/weight_grad.norm"] for step in logged.values()] == pytest.approx(norms, rel=1e-5)
+    warnings = [text for outcome in outcomes for text in outcome.warnings]
+    assert len(warnings) == bool(partial), warnings
+    assert ("left out: it is a partial sum" in explanation) == bool(partial)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 2**-4), ("fp16", 2**-7)])
+def test_low_precision_is_held_to_its_type(megatron_ranks, expected, tmp_path, dtype, tolerance):
+    """Eight units in the last place, of errors that four layers have added up."""
+    fields = {"tp": 2, dtype: True, **DISTRIBUTED}
+    norms = megatron_ranks(4, watched, tmp_path, steps=1, **fields)[0].value[0]
+    logged = read_scalars(tmp_path)
+    assert_matches(logged, expected(4, fields, steps=1), tolerance=tolerance)
+    assert logged[1]["model/weight_grad.norm"] == pytest.approx(norms[0], rel=1e-5)
+
+
+def test_a_step_skipped_for_overflow_is_logged_and_noted(megatron_ranks, tmp_path):
+    fields = {"pp": 2, "fp16": True, "initial_loss_scale": 2**22}
+    outcome = megatron_ranks(2, watched, tmp_path, steps=8, **fields)[0]
+    norms, logged = outcome.value[0], read_scalars(tmp_path)
+    assert norms[0] is None and norms[-1] is not None
+    for norm, step in zip(norms, logged.values(), strict=True):
+        total = torch.tensor(step["model/weight_grad.norm"])
+        assert not total.isfinite() if norm is None else total == pytest.approx(norm, rel=1e-5)
+    [alert] = shardscope.load(tmp_path).alerts
+    assert alert.handled and "loss scaler" in alert.message and not outcome.warnings
+
+
+def test_every_kind_and_statistic_equals_the_one_process_value(megatron_ranks, expected, tmp_path):
+    fields = {"tp": 2, "pp": 2, **DISTRIBUTED}
+    kinds = ["activation", "activation_grad", "weight", "weight_grad", *EXTRA_KINDS]
+    stats = [stat for stat in FORMULAS if stat != "zero_fraction"]  # Noise can round to zero.
+    options = {"kinds": kinds, "stats": stats, "strict": True}
+    megatron_ranks(8, watched, tmp_path, options=options, **fields)
+    reference = expected(8, fields, extras=True)
+    assert_matches(read_scalars(tmp_path), reference, stats=stats, tolerance=1e-3)
+
+
+def unwatched(**fields):
+    run = build(**fields)
+    for _ in range(STEPS):
+        run.train_step()
+    return [p.detach() for chunk in run.model for p in chunk.parameters()]
+
+
+def test_trained_weights_are_bitwise_the_same_without_the_monitor(megatron_ranks, tmp_path):
+    fields = {"tp": 2, "pp": 2, "recompute": True}
+    bare = megatron_ranks(4, unwatched, **fields)
+    for one, other in zip(megatron_ranks(4, watched, tmp_path, **fields), bare, strict=True):
+        torch.testing.assert_close(one.value[2], other.value, rtol=0, atol=0)
+
+
+def test_runs_with_different_layouts_compare_as_the_same(megatron_ranks, tmp_path, capsys):
+    model = {"steps": 4, "rope": True, "qk_layernorm": True}
+    megatron_ranks(1, watched, tmp_path / "one", **model)
+    megatron_ranks(8, watched, tmp_path / "many", tp=2, pp=2, **SP, **DISTRIBUTED, **model)
+    assert main(["compare", str(tmp_path / "one"), str(tmp_path / "many")]) == 0, capsys.readouterr()
+
+
+def test_healthy_steps_raise_no_alert(megatron_ranks, tmp_path):
+    outcome = megatron_ranks(2, watched, tmp_path, steps=200, tp=2, microbatches=1)[0]
+    assert len(shardscope.load(tmp_path).steps) == 200 and not outcome.warnings
+
+
+def misuse(logdir):
+    run, errors = build(pp=2, vpp=2), []
+    for model, group in [
+        (run.model, shardscope.ProcessGroup(tp_degree=2)),
+        (run.model[::-1], None),
+        (run.model[0], None),
+        ([run.model[0]] * 2 if dist.get_rank() else run.model, None),
+    ]:
+        with pytest.raises(ValueError) as error:
+            shardscope.watch(model, run.optimizer, logdir=logdir, group=group)
+        errors.append(str(error.value))
+    return errors
+
+
+def test_contradictions_raise_on_every_rank_with_both_descriptions(megatron_ranks, tmp_path):
+    for outcome in megatron_ranks(2, misuse, tmp_path):
+        group, *chunks = outcome.value
+        assert "tp=2" in group and "pp=2" in group
+        assert all("do not form a pipeline" in error for error in chunks)
+        assert "[1, 0]" in chunks[0] and "2 chunks with vp_stage 0 to 1" in chunks[0]
+
+
+def without_optimizer(logdir):
+    run = build(**DISTRIBUTED)
+    with shardscope.watch(run.model, logdir=logdir) as monitor:
+        run.forward_backward()
+        monitor.step()
+
+
+def test_unreduced_parts_of_the_gradient_buffer_are_never_logged(megatron_ranks, tmp_path):
+    [warning] = megatron_ranks(2, without_optimizer, tmp_path)[0].warnings
+    assert "distributed optimizer" in warning
+    assert not any("weight_grad" in tag for tag in read_scalars(tmp_path)[1])
