@@ -1,3 +1,7 @@
+import os
+import socket
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,6 +12,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @pytest.fixture(autouse=True)
@@ -28,3 +33,10 @@ def megatron_ranks():
     pool = Ranks("megatron_gpt")
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -9,7 +9,6 @@ import datetime
 import importlib
 import logging
 import multiprocessing
-import os
 import pathlib
 import pickle
 import tempfile
@@ -41,7 +40,7 @@ class Ranks:
         self._process.start()
         theirs.close()
 
-    def outcomes(self, size, function, *args, limit=120, **kwargs):
+    def outcomes(self, size, function, *args, limit=90, **kwargs):
         """What became of each rank, failures included."""
         self._pipe.send((size, pickle.dumps((function, args, kwargs)), limit))
         return self._pipe.recv()
@@ -61,7 +60,6 @@ class Ranks:
 
 def _serve(pipe, imports):
     torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     for name in ("torch._dynamo", "shardscope.monitor", *imports):
         importlib.import_module(name)
     from shardscope_hooks.kernels.choice import Kernels

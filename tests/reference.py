@@ -37,7 +37,7 @@ class Reference:
             module.register_forward_hook(lambda m, a, out, name=name: self._output(name, out))
             if inputs:
                 module.register_forward_pre_hook(
-                    lambda m, a, k, name=name: self._input(name, [*a, *k.values()]), with_kwargs=True
+                    lambda m, a, k, name=name: self._input(name, a, k), with_kwargs=True
                 )
 
     def add(self, kind, name, tensor):
@@ -72,18 +72,26 @@ class Reference:
                 self.add(key, name, optimizer.state[parameter].get(key))
         self.end_step()
 
-    def _input(self, name, arguments):
-        for _, tensor in list(_floats(arguments))[:1]:
+    def _input(self, name, args, kwargs):
+        if args and _is_view(args[0]):
+            args = (args[0].clone(), *args[1:])
+        for _, tensor in list(_floats([*args, *kwargs.values()]))[:1]:
             self.observe(name, tensor, "input")
+        return args, kwargs
 
     def _output(self, name, output):
         if not self.model.training:
             return None
-        if isinstance(output, torch.Tensor) and output._base is not None and output.requires_grad:
-            output = output.clone()  # Or an in-place operation would lose the hook.
+        if _is_view(output):
+            output = output.clone()
         for index, (path, tensor) in enumerate(_floats(output)):
             self.observe(f"{name}:{'.'.join(path)}" if index else name, tensor)
         return output
+
+
+def _is_view(value):
+    """A hook on a view is lost if an in-place operation follows, so views are copied."""
+    return isinstance(value, torch.Tensor) and value._base is not None and value.requires_grad
 
 
 def _floats(value, path=()):

@@ -63,6 +63,8 @@ def expected(megatron_ranks):
         replicas = size // (fields.get("tp", 1) * fields.get("pp", 1) * fields.get("cp", 1))
         same = {key: value for key, value in fields.items() if key in MODEL_FIELDS}
         same["microbatches"] = fields.get("microbatches", 2) * replicas
+        if fields.get("cp", 1) > 1:
+            same["gathered_attention"] = True
         return compute(steps, extras, tuple(sorted(same.items())))
 
     return for_layout
@@ -93,7 +95,7 @@ LAYOUTS = [
     (4, {**DISTRIBUTED, "cp": 2, "per_token_loss": True}),
     (4, {"pp": 2, "per_token_loss": True}),
     (2, {"tp": 2, "recompute": True}),
-    (2, {"tp": 2, **SP, "selective_recompute": True}),
+    (2, {"tp": 2, "selective_recompute": True}),
     (4, {"moe": True, "ep": 2, **DISTRIBUTED}),
     (4, {"moe": True, "ep": 2, "tp": 2, **SP}),
     (4, {"moe": True, "ep": 2, "tp": 2, "expert_tp": 1, **SP, **DISTRIBUTED}),

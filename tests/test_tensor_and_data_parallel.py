@@ -39,7 +39,7 @@ def _widen(module, args, output):
 
 def run(logdir, tp, microbatches=1, ddp=True, watch=True, options=None, **variant):
     tp_group, dp_group = models.groups(tp)
-    net = Net(Split(tp_group if tp > 1 else None, **variant))
+    net = Net(Split(tp_group, **variant))
     model = DistributedDataParallel(net, process_group=dp_group) if ddp else net
     optimizer, options = adam(net), dict(options or {})
     if not variant.get("recognised", True):

@@ -7,11 +7,16 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from shardscope_hooks import private
+
 
 class Hook:
     """A module hook that is inert in a deep copy and needs no shardscope once pickled."""
 
     __slots__ = ("__weakref__",)
+
+    def __init_subclass__(cls) -> None:
+        private.never_compile_alone(cls.__call__)
 
     def __call__(self, *args: Any) -> None:
         """Do nothing. Subclasses do the work, and return nothing too."""

@@ -60,11 +60,14 @@ SUPPORTED = private.keep_in_order(_observe)
 """Whether this torch can keep the operator in a graph. If not, compiled modules have no rows."""
 
 
-def trace(handle: torch.Tensor, found: Found) -> None:
-    """Leave operators for these tensors and their gradients in the graph being traced."""
+def trace(handle: torch.Tensor, found: Found, *, owns_base: bool) -> None:
+    """Leave operators for these tensors and their gradients in the graph being traced.
+
+    ``owns_base`` says that if they are views, nothing else can reach what they are views of.
+    """
     if SUPPORTED and not torch.compiler.is_exporting():
         for index, (suffix, tensor) in enumerate(found):
-            _trace_one(handle, suffix, tensor, index == 0)
+            _trace_one(handle, suffix, tensor, index == 0, owns_base)
 
 
 def trace_entry(handle: torch.Tensor, with_graph: bool) -> None:
@@ -73,11 +76,17 @@ def trace_entry(handle: torch.Tensor, with_graph: bool) -> None:
         torch.ops.shardscope.observe(handle, handle, "", "", False, with_graph)
 
 
-def _trace_one(handle: torch.Tensor, suffix: str, tensor: torch.Tensor, first: bool) -> None:
+def _trace_one(
+    handle: torch.Tensor, suffix: str, tensor: torch.Tensor, first: bool, owns_base: bool
+) -> None:
     def on_gradient(gradient: torch.Tensor) -> None:
         _emit(gradient, handle, suffix, True, first)
 
     _emit(tensor, handle, suffix, False, first)
+    # A hook on a view is lost if an in-place operation follows.
+    base = private.view_base(tensor) if owns_base and type(tensor) is torch.Tensor else None
+    if base is not None and base.requires_grad and base.numel() == tensor.numel():
+        tensor = base
     if tensor.requires_grad:
         tensor.register_hook(on_gradient)  # type: ignore[no-untyped-call]
 

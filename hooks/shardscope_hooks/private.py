@@ -68,3 +68,14 @@ def keep_in_order(operator: Any) -> bool:
 
     operator.register_effect(EffectType.ORDERED)
     return True
+
+
+def never_compile_alone(function: Any) -> None:
+    """Let ``torch.compile`` inline the function, but run it eagerly when it is called from outside.
+
+    The hooks of a compiled module itself would otherwise become graphs of their own.
+    """
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

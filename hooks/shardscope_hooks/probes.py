@@ -70,10 +70,10 @@ class Probe(Hook):
         self._rows: dict[tuple[str, int], RowPair] = {}
         self._epoch = self._calls = self._replays = 0
 
-    def see(self, found: Found) -> None:
+    def see(self, found: Found, *, owns_base: bool = False) -> None:
         """Handle one call's tensors. Under ``torch.compile``, leave operators that will."""
         if torch.compiler.is_compiling():
-            compiled.trace(self.handle, found)
+            compiled.trace(self.handle, found, owns_base=owns_base)
             return
         context = self.context
         if context.paused or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -170,7 +170,7 @@ class OutputProbe(Probe):
 
     def __call__(self, *call: Any) -> None:
         if self._wanted(call[0]):
-            self.see(output_tensors(call[2]))
+            self.see(output_tensors(call[2]), owns_base=type(call[0]) is torch.nn.Linear)
 
 
 class InputProbe(Probe):

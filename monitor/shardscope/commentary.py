@@ -109,6 +109,7 @@ class Commentary:
 
     def _unreduced_gradients(self, merged: Merged) -> None:
         uneven = (merged.parts[:, arithmetic.IMBALANCE] != 0) & (merged.row_of >= 0)
+        uneven &= merged.parts[:, arithmetic.MISSED] == 0
         specs = (merged.specs[index] for index in np.flatnonzero(uneven))
         if names := [spec.name for spec in specs if spec.kind == kinds.WEIGHT_GRAD]:
             self._messages.warn(

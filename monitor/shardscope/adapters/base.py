@@ -92,8 +92,11 @@ class Adapter:
         """The groups that the model shows."""
         return {}
 
-    def check(self, group: ProcessGroup, *, given: bool) -> None:
-        """Raise ``ValueError`` if the model contradicts the arrangement."""
+    def check_found(self, axes: Axes) -> None:
+        """Raise ``ValueError`` if what all adapters have found is not enough."""
+
+    def check_given(self, group: ProcessGroup) -> None:
+        """Raise ``ValueError`` if the model contradicts the user's group."""
 
     def stage(self, chunk: Chunk) -> int | None:
         """The chunk's place in the pipeline, if it is not that of an interleaved one."""

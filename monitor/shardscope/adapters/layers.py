@@ -14,7 +14,7 @@ from torch import nn
 from shardscope import kinds
 from shardscope.adapters.base import Adapter, Passage, is_a
 from shardscope.capture.model import Chunk, Node, Weight
-from shardscope.group import Axes, ProcessGroup, degrees_of, ranks_of, world
+from shardscope.group import Axes, ranks_of
 from shardscope.messages import name_ranks
 from shardscope.placement import Claim, Placement, Source, Spread
 from shardscope_hooks.lineage import is_gathered
@@ -77,10 +77,9 @@ class LayersAdapter(Adapter):
         # Expert and duplicated layers have groups of their own, which are no larger.
         return {"tp": max(groups, key=len)} if groups else {}
 
-    def check(self, group: ProcessGroup, *, given: bool) -> None:
-        if given or world()[1] == 1:
-            return
-        if self._layers and not self._found and degrees_of(group)["tp"] == 1:
+    def check_found(self, axes: Axes) -> None:
+        # A data-parallel group that fills the world leaves no room for tensor parallelism.
+        if self._layers and not {"tp", "dp"} & axes.keys():
             name = next(iter(self._layers)).name
             raise ValueError(
                 f"the model has tensor-parallel layers, such as {name}, but their process group"

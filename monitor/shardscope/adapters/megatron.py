@@ -85,8 +85,8 @@ class MegatronAdapter(Adapter):
         groups = {axis: self._group(axis) for axis in ("tp", "cp", "dp", "pp")}
         return {axis: ranks_of(group) for axis, group in groups.items() if group is not None}
 
-    def check(self, group: ProcessGroup, *, given: bool) -> None:
-        if not given or "tp" not in (axes := self.axes()):
+    def check_given(self, group: ProcessGroup) -> None:
+        if "tp" not in (axes := self.axes()):
             return
         own = from_axes(axes)
         theirs, ours = coordinates_of(group), coordinates_of(own)
@@ -193,10 +193,9 @@ class MegatronAdapter(Adapter):
         at_edge = is_whole_expert or layer is (Layer.COLUMN if is_input else Layer.ROW)
         if len(ranks) == 1 or not at_edge:
             return _claim(Placement.SHARDED)
-        if passage.kind == kinds.ACTIVATION:
-            return _claim(Placement.PARTIAL)
-        if passage.kind == kinds.INPUT_GRAD:
-            return Spread(unknowable="it is a partial sum over the expert's tensor-parallel ranks")
+        if passage.kind in (kinds.ACTIVATION, kinds.INPUT_GRAD):
+            reason = "it is a partial sum over the expert's tensor-parallel ranks"
+            return Spread(Claim(Placement.PARTIAL, Source.MEGATRON), unknowable=reason)
         if ranks == self.position.tp_ranks:
             return _claim(Placement.REPLICATED)
         number = ranks.index(self.position.rank)

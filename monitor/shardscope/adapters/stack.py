@@ -69,10 +69,11 @@ class Stack:
 
     def arrangement(self, given: ProcessGroup | None) -> ProcessGroup:
         """The user's group if the model bears it out, or else the one that the model shows."""
-        group = self._discover() if given is None else given
+        if given is None:
+            return self._discover()
         for adapter in self.adapters:
-            adapter.check(group, given=given is not None)
-        return group
+            adapter.check_given(given)
+        return given
 
     def settle(self, position: Position) -> None:
         for adapter in self.adapters:
@@ -92,4 +93,6 @@ class Stack:
                 " with group=shardscope.ProcessGroup(tp_degree=..., pp_degree=...), or"
                 " ProcessGroup(ranks=...) to watch only some"
             )
+        for adapter in self.adapters if size > 1 else ():
+            adapter.check_found(axes)
         return from_axes(axes)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardscope import kinds
 from shardscope.alerts.situation import Situation
-from shardscope.merge.rows import IMBALANCE, PREFERENCE, Floats
+from shardscope.merge.rows import IMBALANCE, MISSED, PREFERENCE, Floats
 from shardscope.merge.spec import Key
 from shardscope.messages import count_of, name_ranks
 from shardscope.placement import Placement
@@ -74,7 +74,7 @@ class ReplicaDrift:
             one, other = (situation.catalog.index[kinds.WEIGHT, *w, 0] for w in (copy, original))
             if merged.parts[one, c.CHECKSUM] != merged.parts[other, c.CHECKSUM]:
                 found.append((other, _TIED))
-        return found
+        return [(index, axis) for index, axis in found if not merged.parts[index, MISSED]]
 
     def _odd_ranks(self, situation: Situation, index: int) -> tuple[tuple[int, ...], bool]:
         """The ranks that differ from their majority, or all that hold a piece that has none."""

@@ -41,11 +41,11 @@ class Merged:
 
     def why_left_out(self, row: int) -> str | None:
         for index in np.flatnonzero(self.row_of == row):
+            if self.parts[index, arithmetic.MISSED]:
+                return self.specs[index].reason or "a rank could not measure it"
             verdict = self.verdicts[index]
             if verdict is not None and verdict.placement is Placement.PARTIAL:
                 return verdict.reason
-            if self.parts[index, arithmetic.MISSED]:
-                return self.specs[index].reason or "a rank could not measure it"
         return None
 
 

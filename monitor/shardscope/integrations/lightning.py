@@ -1,0 +1,46 @@
+"""A callback for Lightning's ``Trainer``. It needs ``shardscope[lightning]``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from shardscope.integrations.arguments import checked
+from shardscope.monitor import Monitor, watch
+
+
+class ShardscopeCallback(Callback):
+    """Watches the module while it is fitted. It takes the options of :func:`shardscope.watch`.
+
+    ``logdir``, ``start_step`` and ``grad_scale`` default to the trainer's own.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._options = checked(options)
+        self.monitor: Monitor | None = None
+        """Set once training has begun."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        defaults = {
+            "logdir": trainer.log_dir,  # A broadcast, so every rank has to read it.
+            # Lightning counts each optimizer's step; the monitor counts a round of them as one.
+            "start_step": trainer.global_step // max(len(trainer.optimizers), 1),
+            "grad_scale": getattr(trainer.precision_plugin, "scaler", None),
+        }
+        model = trainer.strategy.model or pl_module
+        self.monitor = watch(model, trainer.optimizers, **{**defaults, **self._options})
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self.monitor is not None:
+            self.monitor.capture_grads()  # Clipping comes next.
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self.monitor is not None:
+            self.monitor.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "monitor": None}

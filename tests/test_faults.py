@@ -1,0 +1,266 @@
+"""Whatever goes wrong with the monitor, training goes on and the user is told."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardscope
+from reference import read_scalars
+from shardscope.exchange import backlog
+from shardscope.merge.merger import Merger
+from shardscope_hooks.kernels.cpu import NumbaKernel
+from test_steps import take_step, unit
+
+TAG = "activation.mean/(root)"
+
+
+def means(logdir):
+    return {step: scalars[TAG] for step, scalars in read_scalars(logdir).items()}
+
+
+def try_to_watch(logdir, per_rank, environment=None):
+    """Each rank adds its own options. Afterwards, a proper call must still work."""
+    model, optimizer = unit()
+    options = {"logdir": logdir, "timeout": 5, **per_rank[dist.get_rank()]}
+    if "group" in options:
+        options["group"] = shardscope.ProcessGroup(**options["group"])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises((ValueError, OSError)) as error:
+        if environment and dist.get_rank() == 1:
+            patch.setenv(*environment)
+        shardscope.watch(model, optimizer, **options)
+    with shardscope.watch(model, optimizer, logdir=logdir):
+        take_step(model, optimizer)
+    return error.type, str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("per_rank", "environment", "error", "words"),
+    [
+        ([{}, {"every": 2}], None, ValueError, "every=1 on rank 0, but every=2 on rank 1"),
+        ([{"kinds": "weight"}, {}], None, ValueError, "ranks disagree: kinds="),
+        ([{}, {"every": 0}], None, ValueError, "on rank 1: every=0"),
+        ([{"include": "wieght"}] * 2, None, ValueError, "nearest names are 'weight'"),
+        ([{"group": {"tp_degree": 2}}, {}], None, ValueError, "tp_degree=2 on rank 0"),
+        ([{"logdir": "/dev/null/run"}] * 2, None, OSError, "logdir='/dev/null/run' cannot be written"),
+        ([{}, {}], ("GLOO_SOCKET_IFNAME", "no-such"), ConnectionError, "set GLOO_SOCKET_IFNAME"),
+    ],
+)
+def test_watch_raises_the_same_error_on_every_rank(ranks, tmp_path, per_rank, environment, error, words):
+    first, second = (o.value for o in ranks(2, try_to_watch, tmp_path, per_rank, environment, limit=30))
+    assert first == second and first[0] is error and words in first[1]
+    assert means(tmp_path) == {1: 1}
+
+
+def watch_alone(logdir):
+    if dist.get_rank() == 0:
+        with pytest.raises(TimeoutError, match="rank 1 did not join"):
+            shardscope.watch(nn.Linear(1, 1), logdir=logdir, timeout=0.5)
+    dist.barrier()
+
+
+def test_watch_names_the_ranks_that_never_came(ranks, tmp_path):
+    ranks(2, watch_alone, tmp_path, limit=30)
+
+
+def hold_different_rows(logdir):
+    rank = dist.get_rank()
+    model = nn.ModuleDict({"both": nn.Identity(), "late": nn.Identity()})
+    if rank == 1:
+        model["extra"] = unit()[0]
+    with shardscope.watch(model, logdir=logdir, strict=True) as monitor:
+        for step in (1, 2, 3):
+            for _ in range(rank + 1):  # Ranks need not have as many microbatches.
+                model["both"](torch.tensor([3.0 * rank]))
+            if rank == 1:
+                model["extra"](torch.ones(1)).backward()
+            if rank == 1 and step == 2:
+                model["late"](torch.tensor([7.0]))
+            monitor.step()
+
+
+def test_rows_that_only_one_rank_has_are_logged(ranks, tmp_path):
+    ranks(2, hold_different_rows, tmp_path, limit=30)
+    steps = read_scalars(tmp_path).values()
+    assert [step.get("activation.mean/late") for step in steps] == [None, 7, None]
+    assert [(step["activation.mean/both"], step["weight.norm/extra.weight"]) for step in steps] == [(2, 1)] * 3
+
+
+def misbehave(logdir, how, culprit):
+    """At step n the input is n on every rank, so a mean that is not its step was paired wrongly."""
+    model, optimizer = unit()
+    monitor = shardscope.watch(model, optimizer, logdir=logdir, group=shardscope.ProcessGroup(tp_degree=2))
+    for step in range(1, 7):
+        if step == 3 and dist.get_rank() == culprit:
+            if how == "skips":
+                model(torch.tensor([3.0])).backward()
+                continue
+            monitor.flush()
+            if how == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            monitor.close()
+        take_step(model, optimizer, float(step))
+    monitor.flush()
+    if how != "dies":
+        dist.barrier()  # The others' flush did not have to wait for this rank to leave.
+    monitor.close()
+
+
+@pytest.mark.parametrize("culprit", [0, 3])
+@pytest.mark.parametrize(("how", "cause"), [("closes", "closed its monitor"), ("skips", "skipped a step"), ("dies", "died")])
+def test_the_others_train_on_when_a_rank_falls_out(ranks, tmp_path, how, cause, culprit):
+    outcomes = ranks.outcomes(4, misbehave, tmp_path, how, culprit, limit=30)
+    del outcomes[culprit]
+    for outcome in outcomes:
+        assert (outcome.error, outcome.status) == (None, 0)
+        [warning] = outcome.warnings
+        assert cause in warning and (how == "dies" or f"rank {culprit}" in warning)
+    assert means(tmp_path) == {1: 1, 2: 2}
+
+
+def be_slow(logdir, who):
+    backlog.MIN_BYTES = 0
+    model, optimizer = unit()
+    released = threading.Event()
+    on_report = (lambda report: released.wait()) if who == "on_report" else None
+    with shardscope.watch(model, optimizer, logdir=logdir, on_report=on_report) as monitor:
+        late = who == "peer" and dist.get_rank() == 1
+        if late:
+            dist.barrier()
+        for step in range(1, 31):  # If training waited, this would never end.
+            take_step(model, optimizer, float(step))
+        if not late:
+            dist.barrier()
+        released.set()
+        time.sleep(0.5)
+        dist.barrier()
+        for step in range(31, 34):
+            take_step(model, optimizer, float(step))
+        monitor.flush()
+
+
+@pytest.mark.parametrize("who", ["on_report", "peer"])
+def test_when_something_is_slow_steps_are_dropped_on_all_ranks_and_counted(ranks, tmp_path, who):
+    warnings = ranks(2, be_slow, tmp_path, who, limit=30)[0].warnings
+    logged = means(tmp_path)
+    assert all(step == mean for step, mean in logged.items())
+    assert {1, 2, 3, 4, 5} <= logged.keys() and max(logged) > 30 and len(logged) < 12
+    assert f"dropped {33 - len(logged)} steps in all" in warnings[-1] and len(warnings) == 2
+
+
+def test_nothing_is_dropped_while_the_backlog_is_small(tmp_path):
+    (model, optimizer), released = unit(), threading.Event()
+    with shardscope.watch(model, optimizer, logdir=tmp_path, on_report=lambda report: released.wait()):
+        for _ in range(300):
+            take_step(model, optimizer)
+        released.set()
+    assert len(means(tmp_path)) == 300
+
+
+def lose_the_disk(logdir, how):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    model, optimizer = unit()
+    with shardscope.watch(model, optimizer, logdir=logdir) as monitor:
+        for step in range(1, 9):
+            if step == 3 and how == "full":  # The next record is torn, and later ones refused.
+                [file] = logdir.iterdir()
+                resource.setrlimit(resource.RLIMIT_FSIZE, (file.stat().st_size + 20, limits[1]))
+            elif step == 4 and how == "full":
+                resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+            elif step == 3:
+                shutil.move(logdir, f"{logdir}.away")
+            elif step == 6 and how == "full":
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            elif step == 6:
+                os.rename(f"{logdir}.away", logdir)
+            take_step(model, optimizer, float(step))
+            monitor.flush()
+
+
+@pytest.mark.parametrize("how", ["full", "vanished"])
+def test_logging_resumes_in_a_new_file_when_the_disk_comes_back(ranks, tmp_path, how):
+    [warning] = ranks(1, lose_the_disk, tmp_path / "run", how, limit=30)[0].warnings
+    assert "cannot write" in warning and len(list((tmp_path / "run").iterdir())) == 2
+    assert means(tmp_path / "run") == {step: step for step in range(1, 9)}
+    assert shardscope.load(tmp_path / "run").steps.tolist() == list(range(1, 9))
+
+
+def fail(*args, **kwargs):
+    raise ZeroDivisionError("planted")
+
+
+def raise_inside(logdir, where, strict):
+    model, optimizer = unit()
+    on_report = fail if where == "on_report" else None
+    with shardscope.watch(model, optimizer, logdir=logdir, on_report=on_report, strict=strict) as monitor:
+        for step in range(1, 5):
+            with pytest.MonkeyPatch.context() as patch:
+                if step in (2, 3) and where == "kernel" and (strict or dist.get_rank() == 1):
+                    patch.setattr(NumbaKernel, "measure", fail)
+                if step in (2, 3) and where == "merge":
+                    patch.setattr(Merger, "merge", fail)
+                take_step(model, optimizer, float(step))
+                monitor.flush()
+
+
+@pytest.mark.parametrize(("where", "logged"), [("on_report", 4), ("kernel", 2), ("merge", 2)])
+def test_an_exception_is_logged_once_with_its_traceback(ranks, tmp_path, where, logged):
+    outcomes = ranks(2, raise_inside, tmp_path, where, False, limit=30)
+    assert sum("ZeroDivisionError: planted" in text for o in outcomes for text in o.warnings) == 1
+    values = [step.get(TAG) for step in read_scalars(tmp_path).values()]
+    assert [value for value in values if value] == ([1, 2, 3, 4] if logged == 4 else [1, 4])
+
+
+@pytest.mark.parametrize("where", ["on_report", "kernel", "merge"])
+def test_strict_raises_it(ranks, tmp_path, where):
+    [outcome] = ranks.outcomes(1, raise_inside, tmp_path, where, True, limit=30)
+    assert outcome.error.endswith("ZeroDivisionError: planted\n")
+
+
+SCRIPT = """
+import os, signal, sys, time, torch, torch.distributed as dist, shardscope
+ending, logdir, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
+dist.init_process_group("gloo", init_method=sys.argv[4], rank=rank, world_size=2)
+model = torch.nn.Identity()
+monitor = shardscope.watch(model, logdir=logdir)
+for step in range(1, 4):
+    model(torch.tensor([float(step)]))
+    monitor.step()
+if ending == "destroys":
+    dist.destroy_process_group()
+    sys.exit(7)
+if ending == "is killed":
+    time.sleep(2)
+    os.kill(os.getpid(), signal.SIGKILL)
+if ending == "raises" and rank == 0:
+    monitor.step()  # The other rank never finishes this one.
+    raise KeyError("the script's own")
+if ending == "raises":
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("ends", 0), ("destroys", 7), ("raises", 1), ("is killed", -9)])
+def test_however_a_script_ends_its_steps_are_on_disk_and_its_status_is_its_own(tmp_path, free_port, ending, status):
+    command = [sys.executable, "-c", textwrap.dedent(SCRIPT), ending, tmp_path]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([*command, rank, f"tcp://127.0.0.1:{free_port}"], **pipes) for rank in "01"]
+    try:
+        errors = [process.communicate(timeout=60)[1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [status, 0 if ending == "raises" else status]
+    assert means(tmp_path) == {1: 1, 2: 2, 3: 3}
+    assert errors[0].count("Traceback") == (ending == "raises") and "Traceback" not in errors[1]

@@ -1,0 +1,335 @@
+"""DTensor, FSDP, pipelining and torch.compile give the one-process numbers, with no ``group=``."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed import pipelining
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    loss_parallel,
+    parallelize_module,
+)
+
+import shardscope
+from reference import Reference, assert_matches, read_scalars
+
+STEPS, WIDTH, TOKENS, VOCABULARY = 3, 8, 4, 10
+STATE_KINDS = ["activation", "activation_grad", "weight", "weight_grad", "update", "exp_avg"]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 12)
+        self.act, self.down = nn.GELU(), nn.Linear(12, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.act(self.up(self.norm(x))))
+
+
+class Net(nn.Module):
+    def __init__(self, layers=2, gain=True):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.layers = nn.ModuleDict({str(number): Block() for number in range(layers)})
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+        self.gain = nn.Parameter(torch.tensor([1.5])) if gain else None  # Some shards are empty.
+
+    def forward(self, x):
+        x = self.embed(x) if self.embed else x
+        x = x if self.gain is None else x * self.gain
+        for layer in self.layers.values():
+            x = layer(x)
+        return self.head(x) if self.head else x
+
+
+def batch(step, index):
+    generator = torch.Generator().manual_seed(100 * step + index)
+    return torch.randint(VOCABULARY, (2, 2, TOKENS), generator=generator)
+
+
+def loss_of(logits, targets):
+    return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters, lr=0.01, eps=1e-3, foreach=False)
+
+
+@functools.cache
+def reference(microbatches, state=(), loss_factor=1, **shape):
+    net = Net(**shape).double()
+    expected, optimizer = Reference(net), adam(net.parameters())
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        for index in range(microbatches):
+            tokens, targets = batch(step, index)
+            (loss_of(net(tokens), targets) * loss_factor / microbatches).backward()
+        expected.step(optimizer, state)
+    return expected.steps
+
+
+def train(logdir, model, optimizer=None, *, replica=0, microbatches=1, steps=STEPS, **options):
+    optimizer = optimizer or adam(model.parameters())
+    with shardscope.watch(model, optimizer, logdir=logdir, strict=True, **options) as monitor:
+        for step in range(1, steps + 1):
+            optimizer.zero_grad()
+            for index in range(microbatches):
+                if hasattr(model, "set_requires_gradient_sync"):
+                    model.set_requires_gradient_sync(index == microbatches - 1)
+                tokens, targets = batch(step, replica * microbatches + index)
+                (loss_of(model(tokens), targets) / microbatches).backward()
+            optimizer.step()
+            with torch.no_grad():  # This leaves FSDP2's root unsharded.
+                model.eval()(tokens)
+            model.train()
+    return monitor.explain()
+
+
+def split_tensors(net, mesh, local=True, sequence=False):
+    stream = Shard(1) if sequence else Replicate()
+    plan = {
+        "embed": RowwiseParallel(input_layouts=Replicate(), output_layouts=stream),
+        "layers.*.up": ColwiseParallel(input_layouts=stream, use_local_output=local),
+        "layers.*.down": RowwiseParallel(output_layouts=stream),
+        "head": ColwiseParallel(input_layouts=stream, output_layouts=Replicate()),
+    }
+    if sequence:
+        plan["layers.*.norm"] = SequenceParallel(use_local_output=local)
+    return parallelize_module(net, mesh, plan)
+
+
+def shard_fully(net, **settings):
+    for layer in net.layers.values():
+        fully_shard(layer, **settings)
+    return fully_shard(net, **settings)
+
+
+def tensor_parallel(logdir, **settings):
+    return train(logdir, split_tensors(Net(gain=False), init_device_mesh("cpu", (2,)), **settings))
+
+
+@pytest.mark.parametrize("local", [True, False])
+def test_dtensor_tensor_parallelism(ranks, tmp_path, local):
+    outcome = ranks(2, tensor_parallel, tmp_path, local=local)[0]
+    assert_matches(read_scalars(tmp_path), reference(1, gain=False))
+    assert "DTensor placements" in outcome.value and not outcome.warnings
+
+
+@pytest.mark.parametrize("local", [True, False])
+def test_a_partial_gradient_is_never_taken_for_a_shard(ranks, tmp_path, local):
+    outcome = ranks(2, tensor_parallel, tmp_path, local=local, sequence=True)[0]
+    assert_matches(
+        read_scalars(tmp_path),
+        reference(1, gain=False),
+        without=lambda kind, name: kind == "weight_grad" and ".norm." in name,
+    )
+    [warning] = outcome.warnings
+    assert "partial sum" in warning
+
+
+def with_loss_parallel(logdir):
+    net = parallelize_module(
+        Net(), init_device_mesh("cpu", (2,)), {"head": ColwiseParallel(use_local_output=False)}
+    )
+    with loss_parallel():
+        train(logdir, net)
+
+
+def test_loss_parallel(ranks, tmp_path):
+    ranks(2, with_loss_parallel, tmp_path)
+    assert_matches(read_scalars(tmp_path), reference(1))
+
+
+def fsdp2(logdir, shape, names, microbatches=1, summed=False, steps=STEPS, options=None, **settings):
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    net = Net(gain="tp" not in names)
+    if "tp" in names:
+        split_tensors(net, mesh["tp"], sequence=True)
+    shard_fully(net, mesh=mesh[tuple(name for name in names if name != "tp")], **settings)
+    for module in [*net.layers.values(), net] if summed else ():
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+    replica = dist.get_rank() // (2 if "tp" in names else 1)
+    return train(logdir, net, replica=replica, microbatches=microbatches, steps=steps, **options or {})
+
+
+@pytest.mark.parametrize(
+    ("shape", "names", "microbatches"),
+    [((3,), ("dp",), 2), ((2, 2), ("dp_replicate", "dp_shard"), 1), ((2, 2), ("x", "y"), 1), ((2, 2), ("dp", "tp"), 2)],
+    ids=str,
+)
+def test_fsdp2(ranks, tmp_path, shape, names, microbatches):
+    size, options = shape[0] * (2 if len(shape) > 1 else 1), {"kinds": STATE_KINDS}
+    outcomes = ranks(size, fsdp2, tmp_path, shape, names, microbatches, options=options)
+    replicas = size // (2 if "tp" in names else 1)
+    expected = reference(replicas * microbatches, ("exp_avg",), gain="tp" not in names)
+    assert_matches(read_scalars(tmp_path), expected)
+    assert not any(outcome.warnings for outcome in outcomes)
+
+
+def test_fsdp2_says_that_it_adds_gradients(ranks, tmp_path):
+    ranks(2, fsdp2, tmp_path, (2,), ("dp",), summed=True)
+    assert_matches(read_scalars(tmp_path), reference(2, loss_factor=2))
+
+
+def test_fsdp2_with_mixed_precision(ranks, tmp_path):
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    ranks(2, fsdp2, tmp_path, (2,), ("dp",), steps=1, mp_policy=policy)
+    assert_matches(read_scalars(tmp_path), {1: reference(2)[1]}, tolerance=2**-5)
+
+
+def fsdp1(logdir, use_orig_params):
+    model = FullyShardedDataParallel(
+        Net(),
+        auto_wrap_policy=ModuleWrapPolicy([Block]),
+        use_orig_params=use_orig_params,
+        device_id=torch.device("cpu"),
+    )
+    return train(logdir, model, replica=dist.get_rank())
+
+
+def test_fsdp1(ranks, tmp_path):
+    assert not ranks(3, fsdp1, tmp_path, True)[0].warnings
+    assert_matches(read_scalars(tmp_path), reference(3))
+
+
+def test_fsdp1_with_flat_parameters_logs_activations_and_says_why_not_weights(ranks, tmp_path):
+    [warning] = ranks(2, fsdp1, tmp_path, False)[0].warnings
+    assert "use_orig_params=True" in warning
+    assert_matches(read_scalars(tmp_path), reference(2), without=lambda kind, _: "weight" in kind)
+
+
+def zero(logdir):
+    model = nn.parallel.DistributedDataParallel(Net())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01, eps=1e-3)
+    train(logdir, model, optimizer, replica=dist.get_rank(), kinds=STATE_KINDS)
+
+
+def test_zero_redundancy_optimizer(ranks, tmp_path):
+    ranks(2, zero, tmp_path)
+    assert_matches(read_scalars(tmp_path), reference(2, ("exp_avg",)))
+
+
+def on_a_strange_mesh(logdir):
+    net, mesh = Net(), init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
+    net.odd = nn.Parameter(distribute_tensor(torch.randn(4, 4), mesh, [Shard(0), Replicate()]))
+    return train(logdir, net)
+
+
+def test_placements_that_are_not_understood_are_left_out_with_a_reason(ranks, tmp_path):
+    outcome = ranks(4, on_a_strange_mesh, tmp_path)[0]
+    [warning] = outcome.warnings
+    assert "weight odd" in warning and "are not understood" in outcome.value
+    logged = read_scalars(tmp_path)[1]
+    assert "weight.norm/odd" not in logged and "weight.norm/head.weight" in logged
+
+
+def stage_module(number, count):
+    net = Net(layers=4)
+    for key in list(net.layers):
+        if int(key) * count // 4 != number:
+            del net.layers[key]
+    if number > 0:
+        net.embed = net.gain = None
+    if number < count - 1:
+        net.head = None
+    return net
+
+
+def pipeline(logdir, schedule_name, numbers, fsdp=False):
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("pp", "dp"))
+    own, count = numbers[mesh["pp"].get_local_rank()], sum(map(len, numbers))
+    parts = [stage_module(number, count) for number in own]
+    for part in parts if fsdp else ():
+        shard_fully(part, mesh=mesh["dp"])
+    stages = [
+        pipelining.PipelineStage(part, number, count, torch.device("cpu"), group=mesh["pp"].get_group())
+        for part, number in zip(parts, own, strict=True)
+    ]
+    schedule = getattr(pipelining, schedule_name)(stages if count > 2 else stages[0], 4, loss_of)
+    optimizers = [adam(part.parameters()) for part in parts]
+    with shardscope.watch(parts, optimizers, logdir=logdir, strict=True):
+        for step in range(1, STEPS + 1):
+            first = 4 * mesh["dp"].get_local_rank()
+            tokens, targets = torch.cat([batch(step, first + index) for index in range(4)], dim=1)
+            schedule.step(*([tokens] if 0 in own else []), target=targets)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("size", "schedule", "numbers"),
+    [
+        (2, "ScheduleGPipe", [[0], [1]]),
+        (2, "Schedule1F1B", [[0], [1]]),
+        (4, "Schedule1F1B", [[0], [1]]),
+        (2, "ScheduleInterleaved1F1B", [[0, 2], [1, 3]]),
+        (2, "ScheduleInterleavedZeroBubble", [[0, 2], [1, 3]]),
+        (2, "ScheduleZBVZeroBubble", [[0, 3], [1, 2]]),
+    ],
+    ids=str,
+)
+def test_pipelining(ranks, tmp_path, size, schedule, numbers):
+    outcomes = ranks(size, pipeline, tmp_path, schedule, numbers, fsdp=size > 2)
+    assert_matches(read_scalars(tmp_path), reference(2 * size, layers=4))
+    assert not any(outcome.warnings for outcome in outcomes)
+
+
+def compiled(logdir, backend, by_block=False, checkpointing=False, parallel=False, **options):
+    counter, net = CompileCounterWithBackend(backend), Net(gain=False)
+    if parallel:
+        plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
+        for layer in net.layers.values():
+            parallelize_module(layer, init_device_mesh("cpu", (2,)), plan)
+    for key, layer in net.layers.items():
+        layer = checkpoint_wrapper(layer) if checkpointing else layer
+        net.layers[key] = torch.compile(layer, backend=counter, fullgraph=True) if by_block else layer
+    model = net if by_block else torch.compile(net, backend=counter, fullgraph=True)
+    train(logdir, model, **options)
+    return counter.frame_count
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (1, {"backend": "aot_eager"}),
+        (1, {"backend": "aot_eager", "by_block": True}),
+        (1, {"backend": "aot_eager", "by_block": True, "checkpointing": True}),
+        (2, {"backend": "aot_eager", "by_block": True, "parallel": True}),
+        (1, {"backend": "inductor"}),
+    ],
+    ids=str,
+)
+def test_compiled_models_give_eager_values_from_one_graph(ranks, tmp_path, size, settings):
+    outcome = ranks(size, compiled, tmp_path, every=3, limit=240, **settings)[0]
+    expected = reference(1, gain=False)
+    assert_matches(read_scalars(tmp_path), {step: expected[step] for step in (1, 3)})
+    assert outcome.value == 2  # One for training and one for evaluation, whatever the block or step.
+    assert not outcome.warnings
+
+
+def compiled_and_run_first(logdir):
+    model = torch.compile(Net(), backend="aot_eager", fullgraph=True)
+    model(batch(0, 0)[0]).sum().backward()
+    train(logdir, model)
+
+
+def test_a_model_that_was_compiled_before_watch_is_never_silently_empty(ranks, tmp_path):
+    warnings = ranks(1, compiled_and_run_first, tmp_path)[0].warnings
+    watched = "activation.norm/layers.0" in read_scalars(tmp_path)[1]
+    assert watched or any("compiled and run before watch()" in warning for warning in warnings)
