@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 import numpy as np
 
@@ -24,12 +25,19 @@ class Spike:
     A spike is ``factor`` times the median of the last ``window`` measured steps, six robust
     standard deviations from it, and twice as far out as all of them but one. So a row that is
     always noisy, or that grows steadily through warm-up, raises nothing.
+
+    Gradients, and what an optimizer derives from them, swing more than tenfold in healthy runs,
+    most of all at the start. They need ``gradient_factor``, and twice that until the window fills.
     """
 
-    def __init__(self, factor: float = 10.0, window: int = 32, warmup: int = 8) -> None:
-        if not (factor > 1 and 3 <= warmup <= window):
-            raise ValueError("factor must be above 1, and warmup between 3 and window")
+    def __init__(
+        self, factor: float = 10.0, gradient_factor: float | None = None, window: int = 32, warmup: int = 8
+    ) -> None:
+        gradient_factor = 3 * factor if gradient_factor is None else gradient_factor
+        if not (factor > 1 and gradient_factor > 1 and 3 <= operator.index(warmup) <= operator.index(window)):
+            raise ValueError("factors must be above 1, and warmup between 3 and window")
         self._threshold = math.log(factor)
+        self._gradient_threshold = math.log(gradient_factor)
         self._warmup = warmup
         self._sizes = ByKey(np.full(window, np.nan, np.float32))
         self._cursors = ByKey(np.zeros((), np.int64))
@@ -49,8 +57,8 @@ class Spike:
         suspects = usable & (seen >= self._warmup) & (abs(sizes - recent) > _MARGIN).any(axis=0)
         for index in np.flatnonzero(suspects):
             past = history[index, : seen[index]]
-            may_fall = merged.specs[index].kind in (*kinds.FORWARD, kinds.WEIGHT)
-            if (usual := self._left_behind(sizes[index], past, may_fall)) is not None:
+            kind = merged.specs[index].kind
+            if (usual := self._left_behind(sizes[index], past, kind, len(past) == window)) is not None:
                 spikes.append((int(index), usual))
         history[usable, seen[usable] % window] = sizes[usable]
         seen[usable] += 1
@@ -64,12 +72,17 @@ class Spike:
             return []
         return [self._alert(situation, *spikes[0], len(spikes) - 1)]
 
-    def _left_behind(self, size: float, past: Floats, may_fall: bool) -> float | None:
+    def _left_behind(self, size: float, past: Floats, kind: str, full: bool) -> float | None:
         """The usual size, if this one is a spike. Gradients may fall by any amount."""
         ordered = np.sort(past)
         usual = float(ordered[len(ordered) // 2])
         jump = abs(size - usual)
-        if jump < self._threshold or (size < usual and not may_fall):
+        threshold = self._threshold
+        if kind not in (*kinds.FORWARD, kinds.WEIGHT):
+            threshold = self._gradient_threshold + (0 if full else _MARGIN)
+            threshold *= 2 if "sq" in kind else 1  # Such as exp_avg_sq, a square of gradients.
+            jump = size - usual
+        if jump < threshold:
             return None
         deviation = 1.48 * np.median(abs(ordered - usual))
         outside = size > ordered[-2] + _MARGIN or size < ordered[1] - _MARGIN

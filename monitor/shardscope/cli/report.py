@@ -10,7 +10,7 @@ from shardscope.cli import terminal
 from shardscope.cli.terminal import say
 
 _ALERTS = 6
-_LAYERS = 3
+_LAYERS = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,12 +33,14 @@ def run(options: argparse.Namespace) -> int:
     largest = [
         (trend.row.kind, trend.row.name, f"{trend.late:.3g}")
         for own in by_kind
-        for trend in sorted(own, key=lambda trend: -trend.late)[: _LAYERS - 1]
+        for trend in sorted(own, key=lambda trend: -trend.late)[:_LAYERS]
     ]
-    growing = sorted((t for own in by_kind for t in own if t.growth > 1), key=lambda t: -t.growth)
+    # By kind, or biases that start at zero would fill the list.
+    growing = (sorted((t for t in own if t.growth > 1), key=lambda t: -t.growth) for own in by_kind)
     fastest = [
         (t.row.kind, t.row.name, f"x{t.growth:.3g}", f"from {t.early:.3g} to {t.late:.3g}")
-        for t in growing[: 2 * _LAYERS]
+        for own in growing
+        for t in own[:_LAYERS]
     ]
     for title, lines in (("Largest, by recent rms", largest), ("Fastest-growing, by rms", fastest)):
         say()

@@ -60,6 +60,10 @@ class Store:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.folder = Folder(location)
+        self.revision = 0
+        """Changes whenever a step is added."""
+        self.rewrites = 0
+        """Changes whenever steps are replaced."""
         self._forget()
 
     @classmethod
@@ -114,6 +118,7 @@ class Store:
             yield slice(start, start + size), self.read(steps[start : start + size], rows)
 
     def _forget(self) -> None:
+        self.rewrites += 1
         self._cursors: dict[str, _Cursor] = {}
         self._entries: list[_Entry] = []
         self._ids: dict[tuple[str, str], int] = {}
@@ -185,8 +190,10 @@ class Store:
         if start + count * sum(stored.ENCODINGS[e].itemsize for e in encodings if e) > len(data):
             raise ValueError("it is too short")
         if self._entries and self._entries[-1].step >= step:
+            self.rewrites += 1
             self._entries = [entry for entry in self._entries if entry.step < step]
             self.alerts = [alert for alert in self.alerts if alert.step < step]
+        self.revision += 1
         offset = cursor.offset + events.HEAD.size + start
         self._entries.append(_Entry(step, name, offset, cursor.rows, encodings))
 

@@ -1,0 +1,194 @@
+"""How cost grows with rows, steps and ranks."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import tracemalloc
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardscope
+from shardscope.exchange import algorithms
+from shardscope.exchange.network import Network, Seat
+from shardscope.layout import Layout
+from shardscope.merge import rows as arithmetic
+from shardscope.merge.catalog import Catalog
+from shardscope.merge.merger import Merger
+from shardscope.merge.spec import RowSpec
+from shardscope_hooks import columns as c
+
+ROWS_PER_LAYER = 6  # A Linear's output, weight and bias, and their gradients.
+
+
+def on_ranks(size, function, *args):
+    """Rank 0's result."""
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+
+    def rank(number, path):
+        dist.init_process_group("gloo", store=dist.FileStore(path, size), rank=number, world_size=size)
+        result = function(*args)
+        dist.barrier()
+        if number == 0:
+            results.put(result)
+
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [context.Process(target=rank, args=(n, f"{folder}/store")) for n in range(size)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+    return results.get()
+
+
+def tiny_layers(rows):
+    """Its tensors are so small that all of the monitor's time is the host's."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(rows // ROWS_PER_LAYER)))
+    for layer in model:
+        nn.init.orthogonal_(layer.weight)
+
+    def step(monitor=None):
+        start = time.process_time()
+        model.zero_grad()
+        model(torch.ones(2, 4)).sum().backward()
+        if monitor is not None:
+            monitor.step()
+            monitor.flush()
+        return time.process_time() - start
+
+    return model, step
+
+
+def host_time(rows, every=1):
+    """Added seconds, and collectives, per step."""
+    (model, step), (_, bare_step) = tiny_layers(rows), tiny_layers(rows)
+    with tempfile.TemporaryDirectory() as folder, shardscope.watch(model, logdir=folder, every=every) as monitor:
+        network = monitor._wiring.worker._network
+        for _ in range(3):
+            step(monitor)
+        before = network.data.collectives + network.model.collectives
+        own, bare = np.min([(step(monitor), bare_step()) for _ in range(20)], axis=0)
+        return own - bare, (network.data.collectives + network.model.collectives - before) / 20
+
+
+def memory(rows, steps):
+    """Bytes that the monitor keeps in Python and numpy, after some of the steps, and their peak."""
+    model, step = tiny_layers(rows)
+    with tempfile.TemporaryDirectory() as folder:
+        with shardscope.watch(warm := nn.Identity(), logdir=folder) as monitor:  # Loads the code.
+            warm(torch.ones(1))
+            monitor.step()
+        step()
+        tracemalloc.start()
+        step()
+        start, kept = tracemalloc.get_traced_memory()[0], []
+        with shardscope.watch(model, logdir=folder) as monitor:
+            for number in range(1, steps[-1] + 1):
+                step(monitor)
+                if number in steps:
+                    gc.collect()
+                    kept.append(tracemalloc.get_traced_memory()[0] - start)
+    return kept, tracemalloc.get_traced_memory()[1] - start
+
+
+def random_rows(*shape):
+    slots = np.random.default_rng(0).uniform(1, 2, (int(np.prod(shape)), c.SLOT_WIDTH))
+    slots[:, arithmetic.NONFINITE] = 0
+    rows = arithmetic.from_slots(slots, np.zeros(len(slots)))
+    rows[:, arithmetic.PREFERENCE] = 0
+    return rows.reshape(*shape, -1)
+
+
+def exchange_times(sizes):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    store = dist.PrefixStore("bench", dist.distributed_c10d._get_default_store())
+    network, results = Network(store, Seat(rank, 0, rank, 1, size, 0, 0), 60), []
+    for rows in sizes:
+        table = arithmetic.Table(random_rows(rows), np.zeros((0, c.HISTOGRAM_WIDTH)), np.zeros(0, int))
+        times = {algorithms.by_gather: [], algorithms.by_all_reduce: []}
+        for _ in range(15):
+            for algorithm, own in times.items():
+                dist.barrier()
+                start = time.thread_time(), time.perf_counter()
+                algorithm(network, table, 0)
+                own.append((time.thread_time() - start[0], time.perf_counter() - start[1]))
+        results.append([np.median(own, axis=0) for own in times.values()])
+    network.close()
+    return results
+
+
+def merge_time(tp, pp, rows):
+    """Seconds for the logging rank to merge its gathered tables."""
+    catalog = Catalog(Layout(tp, 1, 1, pp, tuple((rank,) for rank in range(tp * pp))))
+    own = rows // pp
+    catalog.add([[RowSpec("activation", f"{line // tp}.{n}", line // tp) for n in range(own)] for line in range(tp * pp)])
+    merger, tables, times = Merger(catalog, ["activation"]), random_rows(tp * pp, own), []
+    for _ in range(9):
+        start = time.process_time()
+        merger.merge(tables, np.zeros((tp * pp, 0, c.HISTOGRAM_WIDTH)))
+        times.append(time.process_time() - start)
+    return statistics.median(times)
+
+
+def publish_time(rows):
+    """Seconds of the background thread on one rank: folding, alerts, encoding and writing."""
+    model, step = tiny_layers(rows)
+    marks = []
+    with tempfile.TemporaryDirectory() as folder:
+        on_report = lambda report: marks.append(time.thread_time())  # noqa: E731
+        with shardscope.watch(model, logdir=folder, on_report=on_report) as monitor:
+            for _ in range(20):
+                step(monitor)
+    return float(np.median(np.diff(marks)))
+
+
+def main():
+    torch.set_num_threads(1)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    logging.getLogger("shardscope").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:  # Compiles the kernel once, before any fork.
+        shardscope.watch(nn.Identity(), logdir=folder).close()
+
+    print("\nHost time and collectives per step, on the logging rank of two")
+    for rows in (1_000, 10_000):
+        seconds, collectives = on_ranks(2, host_time, rows)
+        print(f"{rows:7,} rows: {1e3 * seconds:6.1f} ms, {1e6 * seconds / rows:.1f} us a row, {collectives:g} collectives")
+    seconds, collectives = on_ranks(2, host_time, 10_000, 10**9)
+    print(f"Unmeasured: {1e6 * seconds * ROWS_PER_LAYER / 10_000:.1f} us a module, {collectives:g} collectives")
+
+    [kept], peak = on_ranks(1, memory, 10_000, [5])
+    print(f"\nMemory for 10,000 rows: {kept / 1e6:.1f} MB kept, {peak / 1e6:.1f} MB at the peak")
+    kept, _ = on_ranks(1, memory, 60, [1_000, 10_000])
+    print(f"Memory for 60 rows after 1,000 and 10,000 steps: {kept[0] / 1e3:.0f} and {kept[1] / 1e3:.0f} kB")
+
+    print("\nExchange on the logging rank, gather against all-reduce, in ms")
+    print(f"{'ranks':>6}{'rows':>8}{'kB gathered':>13}{'processor':>18}{'wall':>18}")
+    for size in (2, 4, 8):
+        sizes = (100, 1_000, 3_000, 10_000, 30_000)
+        for rows, (one, other) in zip(sizes, on_ranks(size, exchange_times, sizes), strict=True):
+            pairs = "".join(f"{f'{1e3 * a:.2f} / {1e3 * b:.2f}':>18}" for a, b in zip(one, other, strict=True))
+            print(f"{size:6}{rows:8,}{(size - 1) * rows * arithmetic.WIDTH * 8 // 1000:13,}{pairs}")
+
+    rows, publishing = 10_000, on_ranks(1, publish_time, 10_000)
+    print(f"\nComputed from measured parts, for a model of {rows:,} rows")
+    for tp, pp, dp in ((2, 2, 2), (8, 4, 16), (8, 16, 128)):
+        table = rows // pp * arithmetic.WIDTH * 8
+        gathers = (dp - 1) * table <= algorithms.GATHER_LIMIT
+        sent = table if gathers else 2 * table * (1 + 5 / arithmetic.WIDTH) * (dp - 1) / dp
+        print(
+            f"{tp * pp * dp:6,} ranks (tp={tp}, pp={pp}, dp={dp}): {sent / 1e3:,.0f} kB sent by a rank,"
+            f" {(tp * pp - 1) * table / 1e6:.1f} MB gathered, {6 if gathers else 7} collectives,"
+            f" {1e3 * (merge_time(tp, pp, rows) + publishing):.0f} ms on the logging rank"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+// Requests to the plugin. URLs are relative to this file, so they survive --path_prefix.
+
+export async function ask(route, parameters = {}) {
+  const url = new URL(route, import.meta.url);
+  for (const [name, value] of Object.entries(parameters)) {
+    if (value != null && value !== false && value !== "") url.searchParams.set(name, value);
+  }
+  const response = await fetch(url).catch(() => null);
+  if (!response?.ok) throw new Error("TensorBoard does not answer. Is it still running?");
+  const answer = await response.json();
+  if (answer.error) throw new Error(answer.error);
+  return answer;
+}
+
+export function unpack(text) {
+  const binary = atob(text);
+  const bytes = new Uint8Array(binary.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
+  return new Float64Array(bytes.buffer);
+}
