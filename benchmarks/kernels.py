@@ -58,7 +58,10 @@ def main():
         for size in (1 << 22, 1 << 24, 1 << 26):
             speed(fused, table, dtype, size)
 
-    print(f"\nThe larger error of norm and mean, on 64M float32 elements\n{'':24}{fused.name:>16}{'torch path':>16}")
+    print(
+        f"\nThe larger error of norm and mean, on 64M float32 elements\n"
+        f"{'':24}{fused.name:>16}{'torch path':>16}"
+    )
     noise = torch.randn(1 << 26, device=DEVICE)
     inputs = {
         "noise": lambda: noise,

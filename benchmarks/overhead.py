@@ -38,7 +38,9 @@ class Layer(nn.Module):
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x):
         heads = self.qkv(self.norm1(x)).unflatten(-1, (-1, 192)).transpose(1, 2)
@@ -97,7 +99,9 @@ def textbook(model, optimizer, folder):
     with contextlib.ExitStack() as stack:
         stack.callback(writer.close)
         for name, module in model.named_modules():
-            stack.enter_context(module.register_forward_hook(lambda m, a, out, name=name: hook(name, out)))
+            stack.enter_context(
+                module.register_forward_hook(lambda m, a, out, name=name: hook(name, out))
+            )
         yield weights, writer.flush
 
 
@@ -112,7 +116,9 @@ EXTRAS = {
     "with input, input_grad": ours(kinds=[*DEFAULT_KINDS, "input", "input_grad"]),
     "with exp_avg, exp_avg_sq": ours(kinds=[*DEFAULT_KINDS, "exp_avg", "exp_avg_sq"]),
     "with update": ours(kinds=[*DEFAULT_KINDS, "update"]),
-    "with rms, absmax, counts": ours(stats=["rms", "absmax", "zero_fraction", "nan_count", "count"]),
+    "with rms, absmax, counts": ours(
+        stats=["rms", "absmax", "zero_fraction", "nan_count", "count"]
+    ),
     "with std, kurtosis": ours(stats=["max", "min", "mean", "norm", "std", "kurtosis"]),
     "with histograms of all rows": ours(histograms="*"),
 }
@@ -178,7 +184,10 @@ def run(shape, contenders, rounds):
     print(f"{'':32}{'added':>8}{'quartiles':>20}{'of textbook':>13}")
     for name, times in added.items():
         low, median, high = (time / base for time in statistics.quantiles(times))
-        print(f"{name:32}{median:+8.1%}{f'{low:+.1%} to {high:+.1%}':>20}{median * base / usual:13.2f}")
+        print(
+            f"{name:32}{median:+8.1%}{f'{low:+.1%} to {high:+.1%}':>20}"
+            f"{median * base / usual:13.2f}"
+        )
     if CUDA:
         ratio = statistics.median(added["shardscope"]) / bandwidth_floor(model, tokens)
         print(f"shardscope adds {ratio:.2f} x (bytes read / memory bandwidth)")
@@ -202,7 +211,9 @@ def main():
     torch.set_num_threads(1)
     logging.getLogger("shardscope").setLevel(logging.WARNING)
     keep_freed_memory()
-    installed = {name: own for name, (module, own) in peers.PEERS.items() if importlib.util.find_spec(module)}
+    installed = {
+        name: own for name, (module, own) in peers.PEERS.items() if importlib.util.find_spec(module)
+    }
     for index, shape in enumerate(arguments.shapes):
         extras = {} if index or arguments.no_extras or CUDA else EXTRAS
         run(shape, CONTENDERS | installed | extras, arguments.rounds)

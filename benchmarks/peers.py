@@ -1,6 +1,6 @@
 """Other monitors, set up to log the same four statistics. They are optional:
 
-    pip install nvdlfw-inspect torch-module-monitor
+pip install nvdlfw-inspect torch-module-monitor
 """
 
 import contextlib
@@ -31,7 +31,9 @@ def nvdlfw_inspect(model, optimizer, folder):
     api.initialize(str(config), log_dir=folder, tb_writer=writer, default_logging_enabled=False)
 
     def log(kind, name, tensor):
-        api.base.log_tensor_stats(name, tensor=tensor.detach(), tensor_name=kind, skip_reduction=True)
+        api.base.log_tensor_stats(
+            name, tensor=tensor.detach(), tensor_name=kind, skip_reduction=True
+        )
 
     def hook(name, output):
         log("activation", name, output)
@@ -58,7 +60,11 @@ def torch_module_monitor(model, optimizer, folder):
     monitor = ModuleMonitor(monitor_step_fn=lambda step: True, logger=logging.getLogger(__name__))
     monitor.set_module(model)
     for stat in ("max", "min", "mean", "norm"):
-        for add in (monitor.add_activation_metric, monitor.add_parameter_metric, monitor.add_gradient_metric):
+        for add in (
+            monitor.add_activation_metric,
+            monitor.add_parameter_metric,
+            monitor.add_gradient_metric,
+        ):
             add(stat, lambda tensor, stat=stat: getattr(tensor, stat)())
     steps, writer = itertools.count(2), SummaryWriter(folder)
 

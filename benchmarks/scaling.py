@@ -27,16 +27,18 @@ from shardscope_hooks import columns as c
 ROWS_PER_LAYER = 6  # A Linear's output, weight and bias, and their gradients.
 
 
-def on_ranks(size, function, *args):
-    """Rank 0's result."""
+def on_ranks(size, function, *args, reporter=0):
+    """One rank's result."""
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
 
     def rank(number, path):
-        dist.init_process_group("gloo", store=dist.FileStore(path, size), rank=number, world_size=size)
+        dist.init_process_group(
+            "gloo", store=dist.FileStore(path, size), rank=number, world_size=size
+        )
         result = function(*args)
         dist.barrier()
-        if number == 0:
+        if number == reporter:
             results.put(result)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +72,10 @@ def tiny_layers(rows):
 def host_time(rows, every=1):
     """Added seconds, and collectives, per step."""
     (model, step), (_, bare_step) = tiny_layers(rows), tiny_layers(rows)
-    with tempfile.TemporaryDirectory() as folder, shardscope.watch(model, logdir=folder, every=every) as monitor:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        shardscope.watch(model, logdir=folder, every=every) as monitor,
+    ):
         network = monitor._wiring.worker._network
         for _ in range(3):
             step(monitor)
@@ -112,7 +117,9 @@ def exchange_times(sizes):
     store = dist.PrefixStore("bench", dist.distributed_c10d._get_default_store())
     network, results = Network(store, Seat(rank, 0, rank, 1, size, 0, 0), 60), []
     for rows in sizes:
-        table = arithmetic.Table(random_rows(rows), np.zeros((0, c.HISTOGRAM_WIDTH)), np.zeros(0, int))
+        table = arithmetic.Table(
+            random_rows(rows), np.zeros((0, c.HISTOGRAM_WIDTH)), np.zeros(0, int)
+        )
         times = {algorithms.by_gather: [], algorithms.by_all_reduce: []}
         for _ in range(15):
             for algorithm, own in times.items():
@@ -129,7 +136,12 @@ def merge_time(tp, pp, rows):
     """Seconds for the logging rank to merge its gathered tables."""
     catalog = Catalog(Layout(tp, 1, 1, pp, tuple((rank,) for rank in range(tp * pp))))
     own = rows // pp
-    catalog.add([[RowSpec("activation", f"{line // tp}.{n}", line // tp) for n in range(own)] for line in range(tp * pp)])
+    catalog.add(
+        [
+            [RowSpec("activation", f"{line // tp}.{n}", line // tp) for n in range(own)]
+            for line in range(tp * pp)
+        ]
+    )
     merger, tables, times = Merger(catalog, ["activation"]), random_rows(tp * pp, own), []
     for _ in range(9):
         start = time.process_time()
@@ -160,21 +172,34 @@ def main():
     print("\nHost time and collectives per step, on the logging rank of two")
     for rows in (1_000, 10_000):
         seconds, collectives = on_ranks(2, host_time, rows)
-        print(f"{rows:7,} rows: {1e3 * seconds:6.1f} ms, {1e6 * seconds / rows:.1f} us a row, {collectives:g} collectives")
+        print(
+            f"{rows:7,} rows: {1e3 * seconds:6.1f} ms, {1e6 * seconds / rows:.1f} us a row,"
+            f" {collectives:g} collectives"
+        )
     seconds, collectives = on_ranks(2, host_time, 10_000, 10**9)
-    print(f"Unmeasured: {1e6 * seconds * ROWS_PER_LAYER / 10_000:.1f} us a module, {collectives:g} collectives")
+    print(
+        f"Unmeasured: {1e6 * seconds * ROWS_PER_LAYER / 10_000:.1f} us a module,"
+        f" {collectives:g} collectives"
+    )
 
-    [kept], peak = on_ranks(1, memory, 10_000, [5])
-    print(f"\nMemory for 10,000 rows: {kept / 1e6:.1f} MB kept, {peak / 1e6:.1f} MB at the peak")
+    print("\nMemory for 10,000 rows, on two ranks")
+    for name, rank in (("the logging rank", 0), ("the other", 1)):
+        [kept], peak = on_ranks(2, memory, 10_000, [4], reporter=rank)
+        print(f"{name}: {kept / 1e6:.1f} MB kept, {peak / 1e6:.1f} MB at the peak")
     kept, _ = on_ranks(1, memory, 60, [1_000, 10_000])
-    print(f"Memory for 60 rows after 1,000 and 10,000 steps: {kept[0] / 1e3:.0f} and {kept[1] / 1e3:.0f} kB")
+    print(
+        f"Memory for 60 rows after 1,000 and 10,000 steps:"
+        f" {kept[0] / 1e3:.0f} and {kept[1] / 1e3:.0f} kB"
+    )
 
     print("\nExchange on the logging rank, gather against all-reduce, in ms")
     print(f"{'ranks':>6}{'rows':>8}{'kB gathered':>13}{'processor':>18}{'wall':>18}")
     for size in (2, 4, 8):
         sizes = (100, 1_000, 3_000, 10_000, 30_000)
         for rows, (one, other) in zip(sizes, on_ranks(size, exchange_times, sizes), strict=True):
-            pairs = "".join(f"{f'{1e3 * a:.2f} / {1e3 * b:.2f}':>18}" for a, b in zip(one, other, strict=True))
+            pairs = "".join(
+                f"{f'{1e3 * a:.2f} / {1e3 * b:.2f}':>18}" for a, b in zip(one, other, strict=True)
+            )
             print(f"{size:6}{rows:8,}{(size - 1) * rows * arithmetic.WIDTH * 8 // 1000:13,}{pairs}")
 
     rows, publishing = 10_000, on_ranks(1, publish_time, 10_000)
@@ -184,7 +209,8 @@ def main():
         gathers = (dp - 1) * table <= algorithms.GATHER_LIMIT
         sent = table if gathers else 2 * table * (1 + 5 / arithmetic.WIDTH) * (dp - 1) / dp
         print(
-            f"{tp * pp * dp:6,} ranks (tp={tp}, pp={pp}, dp={dp}): {sent / 1e3:,.0f} kB sent by a rank,"
+            f"{tp * pp * dp:6,} ranks (tp={tp}, pp={pp}, dp={dp}):"
+            f" {sent / 1e3:,.0f} kB sent by a rank,"
             f" {(tp * pp - 1) * table / 1e6:.1f} MB gathered, {6 if gathers else 7} collectives,"
             f" {1e3 * (merge_time(tp, pp, rows) + publishing):.0f} ms on the logging rank"
         )

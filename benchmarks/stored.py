@@ -28,26 +28,48 @@ LAYERS, SPIKE_LAYER = 80, 57
 
 
 def write_run(logdir, steps):
-    modules = [f"layers.{n}{part}" for n in range(LAYERS) for part in (*(f".part{i}" for i in range(6)), "")]
+    modules = [
+        f"layers.{n}{part}"
+        for n in range(LAYERS)
+        for part in (*(f".part{i}" for i in range(6)), "")
+    ]
     weights = [f"layers.{n}.part{i}.weight" for n in range(LAYERS) for i in range(6)][:440]
     rows = tuple(
         Row(kind, name, "bfloat16")
-        for kind, names in [("weight", weights), ("activation", modules), ("activation_grad", modules[::-1]), ("weight_grad", weights[::-1])]
+        for kind, names in [
+            ("weight", weights),
+            ("activation", modules),
+            ("activation_grad", modules[::-1]),
+            ("weight_grad", weights[::-1]),
+        ]
         for name in names
     )
-    writer = RunWriter(Folder.for_writing(str(logdir)), Layout(1, 1, 1, 1, ((0,),)), False, Messages(strict=True))
-    tags, rng, table = Tags(rows, DEFAULT), np.random.default_rng(0), arithmetic.blank(len(rows), arithmetic.WIDTH)
+    writer = RunWriter(
+        Folder.for_writing(str(logdir)), Layout(1, 1, 1, 1, ((0,),)), False, Messages(strict=True)
+    )
+    tags, rng, table = (
+        Tags(rows, DEFAULT),
+        np.random.default_rng(0),
+        arithmetic.blank(len(rows), arithmetic.WIDTH),
+    )
     table[:, c.COUNT] = 2**24
     charted = Charts(None).select(rows, table)
     for step in range(1, steps + 1):
         rms = np.linspace(1, 3, len(rows)) * (1 + step / steps) * rng.lognormal(0, 0.05, len(rows))
-        rms[rows.index(Row("activation", f"layers.{SPIKE_LAYER}", "bfloat16")) if step == steps * 2 // 3 else []] = 1234.5
+        rms[
+            rows.index(Row("activation", f"layers.{SPIKE_LAYER}", "bfloat16"))
+            if step == steps * 2 // 3
+            else []
+        ] = 1234.5
         table[:, c.SUM], table[:, c.SQUARES] = rms * rng.normal(0, 4e3, len(rows)), rms**2 * 2**24
         table[:, c.MAX] = table[:, c.NEGMIN] = (5 * rms).astype(np.float32)
         table[:, c.ZEROS] = rng.integers(100, size=len(rows))
         whole = arithmetic.Table(table, np.zeros((0, c.HISTOGRAM_WIDTH)), np.zeros(0, int))
         writer.write(step, time.time(), tags, charted, whole, ())
-    print(f"\n{len(rows):,} rows x {steps:,} steps: {sum(f.stat().st_size for f in logdir.iterdir()) / 1e6:.0f} MB")
+    print(
+        f"\n{len(rows):,} rows x {steps:,} steps:"
+        f" {sum(f.stat().st_size for f in logdir.iterdir()) / 1e6:.0f} MB"
+    )
 
 
 def command(*words):
@@ -56,7 +78,10 @@ def command(*words):
     process = subprocess.Popen([sys.executable, "-m", "shardscope", *map(str, words)], **quiet)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    print(f"shardscope {words[0]:10}{time.perf_counter() - start:6.1f} s{usage.ru_maxrss / 1e3:7.0f} MB")
+    print(
+        f"shardscope {words[0]:10}{time.perf_counter() - start:6.1f} s"
+        f"{usage.ru_maxrss / 1e3:7.0f} MB"
+    )
 
 
 def megabytes(process, field):
@@ -79,14 +104,25 @@ def tab(logdir, steps):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    words = ["-m", "tensorboard.main", "--logdir", logdir, "--host", "127.0.0.1", "--port", str(port)]
+    words = [
+        "-m",
+        "tensorboard.main",
+        "--logdir",
+        logdir,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     server = subprocess.Popen([sys.executable, *words], stderr=subprocess.DEVNULL)
     try:
         wait_until_loaded(f"http://127.0.0.1:{port}", steps)
         before = megabytes(server, "VmRSS")
         with sync_playwright() as playwright:
             path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-            browser = playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+            browser = playwright.chromium.launch(
+                executable_path=path, args=["--disable-background-networking"]
+            )
             page = browser.new_page(viewport={"width": 1440, "height": 900})
             page.goto(f"http://127.0.0.1:{port}/#text")
             page.wait_for_timeout(3000)
@@ -99,7 +135,11 @@ def tab(logdir, steps):
 
 def use_tab(page, steps):
     frame = page.frame_locator("iframe[src*=shardscope]")
-    settled = "() => new Promise((done) => { const look = () => document.querySelector('body:not([aria-busy]) .label') ? done() : setTimeout(look, 5); look(); })"
+    settled = """async () => {
+        while (!document.querySelector("body:not([aria-busy]) .label")) {
+            await new Promise((done) => setTimeout(done, 5));
+        }
+    }"""
 
     def timed(name, action):
         start = time.perf_counter()
@@ -109,7 +149,9 @@ def use_tab(page, steps):
 
     def near_spike(shift=0):
         box = frame.locator(".plot canvas").first.bounding_box()
-        return box["x"] + box["width"] * 2 / 3 + shift, box["y"] + box["height"] * (SPIKE_LAYER + 0.5) / LAYERS
+        return box["x"] + box["width"] * 2 / 3 + shift, box["y"] + box["height"] * (
+            SPIKE_LAYER + 0.5
+        ) / LAYERS
 
     def drag():
         page.mouse.move(*near_spike(-6))
@@ -125,8 +167,17 @@ def use_tab(page, steps):
     assert f"step {steps * 2 // 3}: rms 1234.5" in tips, tips
     timed("zoom", drag)
     timed("zoom out", lambda: frame.locator("#reset").dispatch_event("click"))
-    for menu, choice in [("stat", "max"), ("relative", "yes"), ("stat", "rms"), ("kind", "weight_grad"), ("kind", "activation"), ("all", "yes")]:
-        timed(f"{menu} = {choice}", lambda m=menu, v=choice: frame.locator(f"#{m}").select_option(v))
+    for menu, choice in [
+        ("stat", "max"),
+        ("relative", "yes"),
+        ("stat", "rms"),
+        ("kind", "weight_grad"),
+        ("kind", "activation"),
+        ("all", "yes"),
+    ]:
+        timed(
+            f"{menu} = {choice}", lambda m=menu, v=choice: frame.locator(f"#{m}").select_option(v)
+        )
 
 
 def main():

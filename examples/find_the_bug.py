@@ -44,7 +44,9 @@ def train(logdir: str, bug: str | None, layers: int, steps: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("bug", choices=["bias", "drift", "nan", "spike"])
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=45)

@@ -1,4 +1,4 @@
-"""The statistics of an unsharded model, the slow and obvious way. It shares no code with shardscope."""
+"""The statistics of an unsharded model, the slow and obvious way, without shardscope."""
 
 import collections
 import dataclasses
@@ -57,7 +57,9 @@ class Reference:
 
     def end_step(self, divisors=None):
         """``divisors`` gives, by kind, what the tensors are to be divided by."""
-        joined = {key: torch.cat(v) / (divisors or {}).get(key[0], 1) for key, v in self._seen.items()}
+        joined = {
+            key: torch.cat(v) / (divisors or {}).get(key[0], 1) for key, v in self._seen.items()
+        }
         self.steps[len(self.steps) + 1] = {key: x for key, x in joined.items() if x.numel()}
         self._seen.clear()
 

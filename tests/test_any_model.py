@@ -41,7 +41,9 @@ def one_step(tmp_path):
 
     def run(model, work, **options):
         reports = []
-        with shardscope.watch(model, logdir=tmp_path, on_report=reports.append, strict=True, **options) as monitor:
+        with shardscope.watch(
+            model, logdir=tmp_path, on_report=reports.append, strict=True, **options
+        ) as monitor:
             work()
             monitor.step()
         return reports[0].scalars(), monitor.explain()
@@ -77,8 +79,12 @@ _LEAVES = {
     "slice": lambda: Lambda(lambda m, x: torch.cat([x, x * x], -1)[..., 2:6]),
 }
 _IN_PLACE = {
-    "relu_": lambda a, b: nn.Sequential(Lambda(lambda m, x: m.a(x) * 1, a=a), nn.Linear(4, 4), nn.ReLU(True)),
-    "edited view": lambda a, b: Lambda(lambda m, x: m.cut(m.a(x)).mul_(2), a=a, cut=_LEAVES["slice"]()),
+    "relu_": lambda a, b: nn.Sequential(
+        Lambda(lambda m, x: m.a(x) * 1, a=a), nn.Linear(4, 4), nn.ReLU(True)
+    ),
+    "edited view": lambda a, b: Lambda(
+        lambda m, x: m.cut(m.a(x)).mul_(2), a=a, cut=_LEAVES["slice"]()
+    ),
 }
 _JOINS = {
     "sequence": nn.Sequential,
@@ -88,7 +94,9 @@ _JOINS = {
     "keyword": lambda a, b: Lambda(lambda m, x: m.a(y=x), a=Lambda(lambda m, *, y: m.a(y), a=a)),
     "nested output": lambda a, b: Lambda(
         lambda m, x: (lambda out: out[1].first + out[1].rest["b"][0])(m.inner(x)),
-        inner=Lambda(lambda m, x: (None, Pair(m.a(x), {"n": 3, "b": [m.b(x)], "unused": x * 3})), a=a, b=b),
+        inner=Lambda(
+            lambda m, x: (None, Pair(m.a(x), {"n": 3, "b": [m.b(x)], "unused": x * 3})), a=a, b=b
+        ),
     ),
 }
 
@@ -107,7 +115,9 @@ def random_model(rng, checkpoints, depth=3, cached=False):
     inner = Lambda(lambda m, x: m.inner(x * 1) * 1, inner=inner)
     if not checkpoints:
         return Lambda(lambda m, x: m.inner(x) * 1, inner=inner)
-    return Lambda(lambda m, x: checkpointing.checkpoint(m.inner, x, **_CHECKPOINTS[mode]) * 1, inner=inner)
+    return Lambda(
+        lambda m, x: checkpointing.checkpoint(m.inner, x, **_CHECKPOINTS[mode]) * 1, inner=inner
+    )
 
 
 def train_random_model(seed, checkpoints, observe):
@@ -120,7 +130,10 @@ def train_random_model(seed, checkpoints, observe):
         for _ in range(2):
             loss = model(torch.randn(2, 3, 4)).tanh().sum()
             loss.backward()
-        trace += [loss.detach(), *(p.grad.clone() for p in model.parameters() if p.grad is not None)]
+        trace += [
+            loss.detach(),
+            *(p.grad.clone() for p in model.parameters() if p.grad is not None),
+        ]
         step()
     return [*trace, torch.get_rng_state()]
 
@@ -167,7 +180,9 @@ def test_a_view_gets_its_own_gradient_and_not_that_of_its_base(one_step):
 
 def test_hooks_on_a_leaf_do_not_pile_up(tmp_path):
     model, leaf, reports = nn.Identity(), torch.ones(4, requires_grad=True), []
-    with shardscope.watch(model, logdir=tmp_path, on_report=reports.append, stats="count") as monitor:
+    with shardscope.watch(
+        model, logdir=tmp_path, on_report=reports.append, stats="count"
+    ) as monitor:
         for _ in range(3):
             for _ in range(2):
                 model(leaf).sum().backward()
@@ -223,7 +238,9 @@ TENSORS = {
     "float8": lambda: torch.randn(50).to(torch.float8_e4m3fn),
     "float64": lambda: torch.randn(50, dtype=torch.float64) * 1e100,
     "negated view": lambda: torch.randn(5, dtype=torch.complex64).conj().imag,
-    "sparse": lambda: torch.sparse_coo_tensor([[0, 0, 3]], [1.0, 2.0, 4.0], (6,), check_invariants=True),
+    "sparse": lambda: torch.sparse_coo_tensor(
+        [[0, 0, 3]], [1.0, 2.0, 4.0], (6,), check_invariants=True
+    ),
     "compressed": lambda: torch.eye(3).to_sparse_csr(),
     "subclass": lambda: torch.randn(5).as_subclass(type("Tagged", (torch.Tensor,), {})),
     "huge": lambda: torch.tensor([8e23]),
@@ -259,8 +276,12 @@ def test_what_cannot_be_measured_is_skipped_with_one_warning(one_step, caplog, n
 def test_empty_tensors_and_missing_gradients_have_no_point(one_step):
     model = nn.ModuleDict({"used": nn.Linear(2, 2), "unused": nn.Linear(2, 2)})
     scalars, explanation = one_step(model, lambda: model["used"](torch.ones(0, 2)).sum().backward())
-    assert not any("activation" in tag or tag.startswith("weight_grad.norm/unused") for tag in scalars)
-    assert scalars["weight_grad.norm/used.bias"] == 0 and "activation unused\n  missing" in explanation
+    assert not any(
+        "activation" in tag or tag.startswith("weight_grad.norm/unused") for tag in scalars
+    )
+    assert (
+        scalars["weight_grad.norm/used.bias"] == 0 and "activation unused\n  missing" in explanation
+    )
 
 
 def test_a_sparse_gradient_is_coalesced(one_step):
@@ -270,17 +291,27 @@ def test_a_sparse_gradient_is_coalesced(one_step):
 
 
 def test_names_are_those_of_the_plain_model(one_step):
-    inner = Lambda(lambda m, x: (m.weight, x * m.weight, {"aux": x}), weight=nn.Parameter(torch.ones(1)))
+    inner = Lambda(
+        lambda m, x: (m.weight, x * m.weight, {"aux": x}), weight=nn.Parameter(torch.ones(1))
+    )
     model = Lambda(lambda m, x: m.module(x)[1], module=inner, tied=nn.Linear(1, 1, bias=False))
     model.tied.weight = inner.weight
-    scalars, _ = one_step(model, lambda: model(torch.ones(1)), kinds=["activation", "weight"], stats="max")
+    scalars, _ = one_step(
+        model, lambda: model(torch.ones(1)), kinds=["activation", "weight"], stats="max"
+    )
     names = ["module", "module:2.aux", "(root)"]
-    assert {*scalars} == {"weight.max/module.weight", "model/weight.norm", *(f"activation.max/{n}" for n in names)}
+    assert {*scalars} == {
+        "weight.max/module.weight",
+        "model/weight.norm",
+        *(f"activation.max/{n}" for n in names),
+    }
 
 
 def test_a_tensor_that_several_modules_return_is_read_once(tmp_path, monkeypatch):
     model, reads = nn.Sequential(nn.Sequential(nn.Linear(3, 3), nn.Identity())), []
-    with shardscope.watch(model, logdir=tmp_path, kinds=["activation", "activation_grad"]) as monitor:
+    with shardscope.watch(
+        model, logdir=tmp_path, kinds=["activation", "activation_grad"]
+    ) as monitor:
         measure = NumbaKernel.measure
         monkeypatch.setattr(NumbaKernel, "measure", lambda *args: (reads.append(1), measure(*args)))
         for _ in range(2):
@@ -327,11 +358,14 @@ def test_copies_and_saved_models_carry_nothing_of_the_monitor(one_step, tmp_path
         torch.save([model, twin], tmp_path / "model.pt")
         assert list(model.state_dict()) == keys
 
-    scalars, _ = one_step(model, work, stats="count", kinds=["activation", "activation_grad", "input"])
+    scalars, _ = one_step(
+        model, work, stats="count", kinds=["activation", "activation_grad", "input"]
+    )
     assert scalars["activation.count/0"] == 2
     script = (
         "import sys, torch; sys.modules['shardscope'] = sys.modules['shardscope_hooks'] = None\n"
-        "for model in torch.load(sys.argv[1], weights_only=False): assert model(torch.ones(2)).shape == (2,)"
+        "for model in torch.load(sys.argv[1], weights_only=False):\n"
+        "    assert model(torch.ones(2)).shape == (2,)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
 
@@ -340,7 +374,9 @@ def test_close_leaves_no_hook_thread_or_reference(tmp_path):
     threads, model = threading.enumerate(), nn.Sequential(nn.Linear(2, 1 << 21))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     before = {*vars(optimizer)}
-    monitor = shardscope.watch(model, optimizer, logdir=tmp_path, kinds=["activation_grad", "input", "update"])
+    monitor = shardscope.watch(
+        model, optimizer, logdir=tmp_path, kinds=["activation_grad", "input", "update"]
+    )
     model(torch.ones(2)).sum().backward()
     optimizer.step()
     monitor.close()

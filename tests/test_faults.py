@@ -52,12 +52,21 @@ def try_to_watch(logdir, per_rank, environment=None):
         ([{}, {"every": 0}], None, ValueError, "on rank 1: every=0"),
         ([{"include": "wieght"}] * 2, None, ValueError, "nearest names are 'weight'"),
         ([{"group": {"tp_degree": 2}}, {}], None, ValueError, "tp_degree=2 on rank 0"),
-        ([{"logdir": "/dev/null/run"}] * 2, None, OSError, "logdir='/dev/null/run' cannot be written"),
+        (
+            [{"logdir": "/dev/null/run"}] * 2,
+            None,
+            OSError,
+            "logdir='/dev/null/run' cannot be written",
+        ),
         ([{}, {}], ("GLOO_SOCKET_IFNAME", "no-such"), ConnectionError, "set GLOO_SOCKET_IFNAME"),
     ],
 )
-def test_watch_raises_the_same_error_on_every_rank(ranks, tmp_path, per_rank, environment, error, words):
-    first, second = (o.value for o in ranks(2, try_to_watch, tmp_path, per_rank, environment, limit=30))
+def test_watch_raises_the_same_error_on_every_rank(
+    ranks, tmp_path, per_rank, environment, error, words
+):
+    first, second = (
+        o.value for o in ranks(2, try_to_watch, tmp_path, per_rank, environment, limit=30)
+    )
     assert first == second and first[0] is error and words in first[1]
     assert means(tmp_path) == {1: 1}
 
@@ -93,13 +102,17 @@ def test_rows_that_only_one_rank_has_are_logged(ranks, tmp_path):
     ranks(2, hold_different_rows, tmp_path, limit=30)
     steps = read_scalars(tmp_path).values()
     assert [step.get("activation.mean/late") for step in steps] == [None, 7, None]
-    assert [(step["activation.mean/both"], step["weight.norm/extra.weight"]) for step in steps] == [(2, 1)] * 3
+    assert [(step["activation.mean/both"], step["weight.norm/extra.weight"]) for step in steps] == [
+        (2, 1)
+    ] * 3
 
 
 def misbehave(logdir, how, culprit):
     """At step n the input is n on every rank, so a mean that is not its step was paired wrongly."""
     model, optimizer = unit()
-    monitor = shardscope.watch(model, optimizer, logdir=logdir, group=shardscope.ProcessGroup(tp_degree=2))
+    monitor = shardscope.watch(
+        model, optimizer, logdir=logdir, group=shardscope.ProcessGroup(tp_degree=2)
+    )
     for step in range(1, 7):
         if step == 3 and dist.get_rank() == culprit:
             if how == "skips":
@@ -117,7 +130,10 @@ def misbehave(logdir, how, culprit):
 
 
 @pytest.mark.parametrize("culprit", [0, 3])
-@pytest.mark.parametrize(("how", "cause"), [("closes", "closed its monitor"), ("skips", "skipped a step"), ("dies", "died")])
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [("closes", "closed its monitor"), ("skips", "skipped a step"), ("dies", "died")],
+)
 def test_the_others_train_on_when_a_rank_falls_out(ranks, tmp_path, how, cause, culprit):
     outcomes = ranks.outcomes(4, misbehave, tmp_path, how, culprit, limit=30)
     del outcomes[culprit]
@@ -160,7 +176,9 @@ def test_when_something_is_slow_steps_are_dropped_on_all_ranks_and_counted(ranks
 
 def test_nothing_is_dropped_while_the_backlog_is_small(tmp_path):
     (model, optimizer), released = unit(), threading.Event()
-    with shardscope.watch(model, optimizer, logdir=tmp_path, on_report=lambda report: released.wait()):
+    with shardscope.watch(
+        model, optimizer, logdir=tmp_path, on_report=lambda report: released.wait()
+    ):
         for _ in range(300):
             take_step(model, optimizer)
         released.set()
@@ -203,7 +221,9 @@ def fail(*args, **kwargs):
 def raise_inside(logdir, where, strict):
     model, optimizer = unit()
     on_report = fail if where == "on_report" else None
-    with shardscope.watch(model, optimizer, logdir=logdir, on_report=on_report, strict=strict) as monitor:
+    with shardscope.watch(
+        model, optimizer, logdir=logdir, on_report=on_report, strict=strict
+    ) as monitor:
         for step in range(1, 5):
             with pytest.MonkeyPatch.context() as patch:
                 if step in (2, 3) and where == "kernel" and (strict or dist.get_rank() == 1):
@@ -251,16 +271,25 @@ if ending == "raises":
 """
 
 
-@pytest.mark.parametrize(("ending", "status"), [("ends", 0), ("destroys", 7), ("raises", 1), ("is killed", -9)])
-def test_however_a_script_ends_its_steps_are_on_disk_and_its_status_is_its_own(tmp_path, free_port, ending, status):
+@pytest.mark.parametrize(
+    ("ending", "status"), [("ends", 0), ("destroys", 7), ("raises", 1), ("is killed", -9)]
+)
+def test_however_a_script_ends_its_steps_are_on_disk_and_its_status_is_its_own(
+    tmp_path, free_port, ending, status
+):
     command = [sys.executable, "-c", textwrap.dedent(SCRIPT), ending, tmp_path]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([*command, rank, f"tcp://127.0.0.1:{free_port}"], **pipes) for rank in "01"]
+    processes = [
+        subprocess.Popen([*command, rank, f"tcp://127.0.0.1:{free_port}"], **pipes) for rank in "01"
+    ]
     try:
         errors = [process.communicate(timeout=60)[1] for process in processes]
     finally:
         for process in processes:
             process.kill()
-    assert [process.returncode for process in processes] == [status, 0 if ending == "raises" else status]
+    assert [process.returncode for process in processes] == [
+        status,
+        0 if ending == "raises" else status,
+    ]
     assert means(tmp_path) == {1: 1, 2: 2, 3: 3}
     assert errors[0].count("Traceback") == (ending == "raises") and "Traceback" not in errors[1]

@@ -12,7 +12,16 @@ from reference import FORMULAS, Reference, assert_matches, read_scalars
 from shardscope.cli import main
 
 STEPS = 2
-MODEL_FIELDS = ["gated_mlp", "gqa", "moe", "rope", "qk_layernorm", "tied_embeddings", "bf16", "fp16"]
+MODEL_FIELDS = [
+    "gated_mlp",
+    "gqa",
+    "moe",
+    "rope",
+    "qk_layernorm",
+    "tied_embeddings",
+    "bf16",
+    "fp16",
+]
 MODEL_FIELDS += ["initial_loss_scale"]
 EXTRA_KINDS = ["input", "input_grad", "update", "exp_avg", "exp_avg_sq"]
 
@@ -110,9 +119,13 @@ def test_every_row_equals_the_one_process_value(megatron_ranks, expected, tmp_pa
     outcomes = megatron_ranks(size, watched, tmp_path, **fields)
     logged = read_scalars(tmp_path)
     partial = fields.get("moe") and fields.get("expert_tp", fields.get("tp", 1)) > 1
-    assert_matches(logged, expected(size, fields), without=partial and is_partial_expert_output, noise=1e-7)
+    assert_matches(
+        logged, expected(size, fields), without=partial and is_partial_expert_output, noise=1e-7
+    )
     norms, explanation, _ = outcomes[0].value
-    assert [step["model/weight_grad.norm"] for step in logged.values()] == pytest.approx(norms, rel=1e-5)
+    assert [step["model/weight_grad.norm"] for step in logged.values()] == pytest.approx(
+        norms, rel=1e-5
+    )
     warnings = [text for outcome in outcomes for text in outcome.warnings]
     assert len(warnings) == bool(partial), warnings
     assert ("left out: it is a partial sum" in explanation) == bool(partial)
@@ -168,7 +181,9 @@ def test_runs_with_different_layouts_compare_as_the_same(megatron_ranks, tmp_pat
     model = {"steps": 4, "rope": True, "qk_layernorm": True}
     megatron_ranks(1, watched, tmp_path / "one", **model)
     megatron_ranks(8, watched, tmp_path / "many", tp=2, pp=2, **SP, **DISTRIBUTED, **model)
-    assert main(["compare", str(tmp_path / "one"), str(tmp_path / "many")]) == 0, capsys.readouterr()
+    assert main(["compare", str(tmp_path / "one"), str(tmp_path / "many")]) == 0, (
+        capsys.readouterr()
+    )
 
 
 def test_healthy_steps_raise_no_alert(megatron_ranks, tmp_path):

@@ -19,7 +19,9 @@ def reports():
 @pytest.fixture
 def watch(tmp_path, reports):
     def start(*args, **options):
-        return shardscope.watch(*args, logdir=tmp_path, on_report=reports.append, strict=True, **options)
+        return shardscope.watch(
+            *args, logdir=tmp_path, on_report=reports.append, strict=True, **options
+        )
 
     return start
 
@@ -64,7 +66,9 @@ def test_an_unmeasured_step_does_no_tensor_work(watch):
         return [event.name for event in profiler.events()]
 
     bare = operations()
-    with watch(model, optimizer, every=100, kinds=["activation", "weight_grad", "update"]) as monitor:
+    with watch(
+        model, optimizer, every=100, kinds=["activation", "weight_grad", "update"]
+    ) as monitor:
         take_step(model, optimizer)
         monitor.flush()
         assert operations(monitor.observe) == bare
@@ -90,7 +94,11 @@ def test_a_loss_scale_is_divided_out(watch, reports, scale):
     model, optimizer = unit()
     with watch(model, optimizer, grad_scale=scale):
         take_step(model, optimizer, scale=1024)
-    assert series(reports, "weight_grad.norm/weight") == series(reports, "activation_grad.norm/(root)") == [1]
+    assert (
+        series(reports, "weight_grad.norm/weight")
+        == series(reports, "activation_grad.norm/(root)")
+        == [1]
+    )
 
 
 @pytest.mark.parametrize("unscale", [False, True])
@@ -124,7 +132,9 @@ def test_fp16_gradients_with_no_known_scale_get_a_warning(watch, caplog):
 
 
 @pytest.mark.parametrize("optimizer_class", [torch.optim.SGD, torch.optim.LBFGS])
-def test_a_closure_gives_the_gradient_of_the_weights_that_are_logged(watch, reports, optimizer_class):
+def test_a_closure_gives_the_gradient_of_the_weights_that_are_logged(
+    watch, reports, optimizer_class
+):
     model, _ = unit()
     optimizer = optimizer_class(model.parameters(), 0.1)
 
@@ -154,7 +164,9 @@ def test_an_optimizer_that_calls_its_parents_step_counts_once(watch, reports):
     assert series(reports, "weight_grad.max/weight") == [2, 3]
 
 
-def test_with_several_optimizers_a_step_ends_when_all_have_stepped_or_one_steps_again(watch, reports):
+def test_with_several_optimizers_a_step_ends_when_all_have_stepped_or_one_steps_again(
+    watch, reports
+):
     (first, often), (second, seldom) = unit(), unit()
     model = nn.Sequential(first, second)
     with watch(model, [often, seldom]):
@@ -207,7 +219,11 @@ def test_observe_records_a_tensor_and_its_gradient(watch, reports):
             assert monitor.observe("doubled", doubled) is None
             (5 * doubled).backward()
         optimizer.step()
-        for arguments, cause in [(("(root)", doubled), "module"), (("x", 1.0), "tensor"), (("x", doubled, "split"), "sharded")]:
+        for arguments, cause in [
+            (("(root)", doubled), "module"),
+            (("x", 1.0), "tensor"),
+            (("x", doubled, "split"), "sharded"),
+        ]:
             with pytest.raises(ValueError, match=cause):
                 monitor.observe(*arguments)
     assert series(reports, "activation.norm/doubled") == [10]
@@ -216,7 +232,10 @@ def test_observe_records_a_tensor_and_its_gradient(watch, reports):
 
 def test_the_update_of_low_precision_weights_is_exact(watch, reports):
     model = nn.Linear(64, 64, bias=False).bfloat16()
-    optimizer, before = torch.optim.SGD(model.parameters(), 0.3, momentum=0.9), model.weight.double()
+    optimizer, before = (
+        torch.optim.SGD(model.parameters(), 0.3, momentum=0.9),
+        model.weight.double(),
+    )
     with watch(model, optimizer, kinds=["update", "momentum_buffer"]):
         model(torch.randn(64).bfloat16()).square().sum().backward()
         optimizer.step()

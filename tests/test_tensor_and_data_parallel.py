@@ -22,7 +22,9 @@ def adam(model):
 
 def reference(microbatches=1, extras=False, loss_factor=1, **variant):
     net = Net(Split(**variant)).double()
-    net.layers.apply(lambda m: m.register_forward_hook(_widen) if isinstance(m, models.Table) else 0)
+    net.layers.apply(
+        lambda m: m.register_forward_hook(_widen) if isinstance(m, models.Table) else 0
+    )
     expected, optimizer = Reference(net, inputs=extras), adam(net)
     for step in range(1, STEPS + 1):
         optimizer.zero_grad()
@@ -52,7 +54,9 @@ def run(logdir, tp, microbatches=1, ddp=True, watch=True, options=None, **varian
 
     monitor = watch and shardscope.watch(model, optimizer, logdir=logdir, strict=True, **options)
     replica = dp_group.rank()
-    models.train(model, optimizer, STEPS, replica=replica, microbatches=microbatches, between=reduce_by_hand)
+    models.train(
+        model, optimizer, STEPS, replica=replica, microbatches=microbatches, between=reduce_by_hand
+    )
     if monitor:
         monitor.close()
     return net.state_dict(), monitor and monitor.explain()
@@ -89,11 +93,15 @@ def test_every_row_equals_the_one_process_value(ranks, tmp_path, size, tp, setti
     assert [outcome.warnings for outcome in outcomes] == [[]] * size
 
 
-@pytest.mark.parametrize("settings", [{}, {"sequence_parallel": True}, {"recognised": False}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"sequence_parallel": True}, {"recognised": False}], ids=str
+)
 def test_every_kind_and_statistic_equals_the_one_process_value(ranks, tmp_path, settings):
     options = {"kinds": ALL_KINDS, "stats": list(FORMULAS)}
     ranks(4, run, tmp_path, 2, options=options, **settings)
-    assert_matches(read_scalars(tmp_path), reference(2, extras=True), stats=FORMULAS, tolerance=1e-3)
+    assert_matches(
+        read_scalars(tmp_path), reference(2, extras=True), stats=FORMULAS, tolerance=1e-3
+    )
 
 
 def test_gradients_alone_still_get_their_tensors_placement(ranks, tmp_path):
@@ -116,7 +124,9 @@ def test_trained_weights_are_bitwise_the_same_without_the_monitor(ranks, tmp_pat
 def test_each_replica_can_be_a_run_of_its_own(ranks, tmp_path):
     ranks(4, run, tmp_path, 2, options={"per_replica": True})
     assert_matches(read_scalars(tmp_path), reference(2))
-    whole, *replicas = (read_scalars(tmp_path / name)[1] for name in (".", "replica_0", "replica_1"))
+    whole, *replicas = (
+        read_scalars(tmp_path / name)[1] for name in (".", "replica_0", "replica_1")
+    )
     own = [float(Net(Split()).embed(models.batch(1, index)).detach().norm()) for index in (0, 1)]
     assert [replica["activation.norm/embed"] for replica in replicas] == pytest.approx(own)
     tag = "activation_grad.norm/layers.0.up"
@@ -154,7 +164,9 @@ def hold(logdir, values_by_step, degrees, **options):
     """Each rank's weight takes the given values, step by step."""
     model, reports = Holder(values_by_step[0][dist.get_rank()]), []
     group = shardscope.ProcessGroup(**degrees)
-    with shardscope.watch(model, logdir=logdir, group=group, on_report=reports.append, **options) as monitor:
+    with shardscope.watch(
+        model, logdir=logdir, group=group, on_report=reports.append, **options
+    ) as monitor:
         for values in values_by_step:
             model.weight.data = torch.tensor(values[dist.get_rank()], dtype=torch.float32)
             model.zero_grad()

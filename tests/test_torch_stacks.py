@@ -154,7 +154,9 @@ def test_loss_parallel(ranks, tmp_path):
     assert_matches(read_scalars(tmp_path), reference(1))
 
 
-def fsdp2(logdir, shape, names, microbatches=1, summed=False, steps=STEPS, options=None, **settings):
+def fsdp2(
+    logdir, shape, names, microbatches=1, summed=False, steps=STEPS, options=None, **settings
+):
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
     net = Net(gain="tp" not in names)
     if "tp" in names:
@@ -164,12 +166,19 @@ def fsdp2(logdir, shape, names, microbatches=1, summed=False, steps=STEPS, optio
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
     replica = dist.get_rank() // (2 if "tp" in names else 1)
-    return train(logdir, net, replica=replica, microbatches=microbatches, steps=steps, **options or {})
+    return train(
+        logdir, net, replica=replica, microbatches=microbatches, steps=steps, **options or {}
+    )
 
 
 @pytest.mark.parametrize(
     ("shape", "names", "microbatches"),
-    [((3,), ("dp",), 2), ((2, 2), ("dp_replicate", "dp_shard"), 1), ((2, 2), ("x", "y"), 1), ((2, 2), ("dp", "tp"), 2)],
+    [
+        ((3,), ("dp",), 2),
+        ((2, 2), ("dp_replicate", "dp_shard"), 1),
+        ((2, 2), ("x", "y"), 1),
+        ((2, 2), ("dp", "tp"), 2),
+    ],
     ids=str,
 )
 def test_fsdp2(ranks, tmp_path, shape, names, microbatches):
@@ -257,7 +266,9 @@ def pipeline(logdir, schedule_name, numbers, fsdp=False):
     for part in parts if fsdp else ():
         shard_fully(part, mesh=mesh["dp"])
     stages = [
-        pipelining.PipelineStage(part, number, count, torch.device("cpu"), group=mesh["pp"].get_group())
+        pipelining.PipelineStage(
+            part, number, count, torch.device("cpu"), group=mesh["pp"].get_group()
+        )
         for part, number in zip(parts, own, strict=True)
     ]
     schedule = getattr(pipelining, schedule_name)(stages if count > 2 else stages[0], 4, loss_of)
@@ -298,7 +309,9 @@ def compiled(logdir, backend, by_block=False, checkpointing=False, parallel=Fals
             parallelize_module(layer, init_device_mesh("cpu", (2,)), plan)
     for key, layer in net.layers.items():
         layer = checkpoint_wrapper(layer) if checkpointing else layer
-        net.layers[key] = torch.compile(layer, backend=counter, fullgraph=True) if by_block else layer
+        net.layers[key] = (
+            torch.compile(layer, backend=counter, fullgraph=True) if by_block else layer
+        )
     model = net if by_block else torch.compile(net, backend=counter, fullgraph=True)
     train(logdir, model, **options)
     return counter.frame_count
@@ -319,7 +332,9 @@ def test_compiled_models_give_eager_values_from_one_graph(ranks, tmp_path, size,
     outcome = ranks(size, compiled, tmp_path, every=3, limit=240, **settings)[0]
     expected = reference(1, gain=False)
     assert_matches(read_scalars(tmp_path), {step: expected[step] for step in (1, 3)})
-    assert outcome.value == 2  # One for training and one for evaluation, whatever the block or step.
+    assert (
+        outcome.value == 2
+    )  # One for training and one for evaluation, whatever the block or step.
     assert not outcome.warnings
 
 

@@ -41,7 +41,9 @@ def gpt2():
     torch.manual_seed(0)
     sizes = {"vocab_size": 20, "n_positions": 6, "n_embd": 8, "n_layer": 2, "n_head": 2}
     dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-    return GPT2LMHeadModel(GPT2Config(**sizes, **dropouts, use_cache=False, bos_token_id=0, eos_token_id=0))
+    return GPT2LMHeadModel(
+        GPT2Config(**sizes, **dropouts, use_cache=False, bos_token_id=0, eos_token_id=0)
+    )
 
 
 def with_hugging_face(folder):
@@ -73,11 +75,15 @@ def with_hugging_face(folder):
             disable_tqdm=True,
         )
         callbacks = [ShardscopeCallback(strict=True)]
-        trainer = InOrder(gpt2(), arguments, train_dataset=data, eval_dataset=data[:2], callbacks=callbacks)
+        trainer = InOrder(
+            gpt2(), arguments, train_dataset=data, eval_dataset=data[:2], callbacks=callbacks
+        )
         trainer.train(resume_from_checkpoint=checkpoint)
     model = gpt2().train()
     # The trainer has the model divide each microbatch's loss by the tokens of the whole step.
-    counts = {"num_items_in_batch": trainer._get_num_items_in_batch([{"labels": TOKENS[:4]}], "cpu")}
+    counts = {
+        "num_items_in_batch": trainer._get_num_items_in_batch([{"labels": TOKENS[:4]}], "cpu")
+    }
     return by_hand(model, lambda tokens: 2 * model(tokens, labels=tokens, **counts).loss)
 
 
@@ -97,7 +103,9 @@ def lightning_module():
             self.embed, self.head = nn.Embedding(20, 4), nn.Linear(4, 20)
 
         def training_step(self, tokens, *_):
-            return nn.functional.cross_entropy(self.head(self.embed(tokens)).transpose(1, 2), tokens)
+            return nn.functional.cross_entropy(
+                self.head(self.embed(tokens)).transpose(1, 2), tokens
+            )
 
         validation_step = training_step
 

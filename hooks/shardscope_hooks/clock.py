@@ -22,6 +22,7 @@ class Clock:
 
     def __init__(self, stage: int) -> None:
         self.stage = stage
+        self._entered = False
         self.epoch = 0
         """Changes with every microbatch and never repeats, unlike ``microbatch``."""
         self.restart()

@@ -24,12 +24,12 @@ PIVOT: Final = -5
 POWERS: Final = slice(-4, None)
 
 # The checksum is the sum, modulo 2**32, of one mixed value per word of the tensor:
-#     m = (word ^ index * POSITION_FACTOR) * MIX_FACTOR;   m ^= m >> MIX_SHIFT
-# The mix is a bijection, so a change to any one word changes the sum. A word is an element's bits,
-# zero-extended to 32; a float64 element is two words.
-POSITION_FACTOR: Final = 0x2545F491
-MIX_FACTOR: Final = 0x45D9F3B1
-MIX_SHIFT: Final = 15
+#     m = (word ^ word >> MIX_SHIFT) * (FIRST_FACTOR + index * FACTOR_STEP);   m ^= m >> MIX_SHIFT
+# Every factor is odd, which makes the mix a bijection, so a change to any one word changes the
+# sum. A word is an element's bits, zero-extended to 32; a float64 element is two words.
+FIRST_FACTOR: Final = 0x45D9F3B1
+FACTOR_STEP: Final = 0x2545F492
+MIX_SHIFT: Final = 16
 CHECKSUM_MODULUS: Final = 2**32
 
 # A histogram counts finite elements by sign and binary exponent e, where 2**(e-1) <= |x| < 2**e.

@@ -48,7 +48,12 @@ def register(target: Target) -> torch.Tensor:
 
 @torch.library.custom_op("shardscope::observe", mutates_args=())
 def _observe(
-    tensor: torch.Tensor, handle: torch.Tensor, suffix: str, layout: str, gradient: bool, first: bool
+    tensor: torch.Tensor,
+    handle: torch.Tensor,
+    suffix: str,
+    layout: str,
+    gradient: bool,
+    first: bool,
 ) -> None:
     target = _targets.get(int(handle))
     if target is not None:
@@ -102,5 +107,9 @@ def _emit(
 
 def _layout(dtensor: Any) -> str:
     """For each dimension of the mesh, its size and Replicate, Partial or Shard: ``2S,4R``."""
-    letters = ["R" if p.is_replicate() else "P" if p.is_partial() else "S" for p in dtensor.placements]
-    return ",".join(f"{dtensor.device_mesh.size(dim)}{letter}" for dim, letter in enumerate(letters))
+    letters = [
+        "R" if p.is_replicate() else "P" if p.is_partial() else "S" for p in dtensor.placements
+    ]
+    return ",".join(
+        f"{dtensor.device_mesh.size(dim)}{letter}" for dim, letter in enumerate(letters)
+    )

@@ -28,7 +28,7 @@ def outside_dispatch_modes() -> AbstractContextManager[Any]:
     Selective checkpointing would cache them and hand them to the replay in place of the model's.
     """
     if torch._C._len_torch_dispatch_stack():
-        return _disable_current_modes()  # type: ignore[no-untyped-call]
+        return _disable_current_modes()
     return _NOTHING
 
 

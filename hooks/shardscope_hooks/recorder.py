@@ -50,6 +50,10 @@ class _Measured(NamedTuple):
     generation: int
     slot: int
 
+    def is_same(self, tensor: torch.Tensor, version: int | None, page: Page) -> bool:
+        unchanged = self.tensor() is tensor and self.version == version
+        return unchanged and self.page is page and self.generation == page.generation
+
 
 class Recorder:
     """Measures tensors into a table."""
@@ -134,19 +138,18 @@ class Recorder:
             self._record_pieces(row, tensor, time, checksum=False)
             return
         page, version, latest = self._table.page_for(tensor), private.version(tensor), self._latest
-        if latest is not None and latest.tensor() is tensor and latest.version == version:
-            if latest.page is page and latest.generation == page.generation:
-                # A write through .data or by a collective leaves the version as it was. So two
-                # rows share a slot only once measuring both has shown that they agree.
-                pair = (latest.row, row)
-                same = self.same_tensor.get(pair)
-                if same:
-                    page.enter(row, latest.slot, time)
-                    self._add_histogram(row, tensor, page)
-                    self._latest = latest._replace(row=row)
-                    return
-                if same is None:
-                    page.twins.append((pair, latest.slot, page.used))
+        if latest is not None and latest.is_same(tensor, version, page):
+            # A write through .data or by a collective leaves the version as it was. So two rows
+            # share a slot only once measuring both has shown that they agree.
+            pair = (latest.row, row)
+            same = self.same_tensor.get(pair)
+            if same:
+                page.enter(row, latest.slot, time)
+                self._add_histogram(row, tensor, page)
+                self._latest = latest._replace(row=row)
+                return
+            if same is None:
+                page.twins.append((pair, latest.slot, page.used))
         slot = page.used
         self._kernels[tensor.device].measure(tensor, page.values, slot, False)
         self._finish(row, tensor, page, time)

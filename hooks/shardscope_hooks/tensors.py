@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -57,7 +58,7 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         return tensor.detach().clone(), 0
     if tensor.is_mps:  # No float64 there.
         return tensor.detach().cpu(), 0
-    if not tensor.untyped_storage().nbytes() and tensor.numel():
+    if tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size()) and tensor.numel():
         raise Unmeasurable("its memory has been freed")
     return tensor, 0
 
@@ -85,4 +86,4 @@ def _copies(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return sys.intern(str(tensor.dtype).removeprefix("torch."))

@@ -64,7 +64,9 @@ class Commentary:
     def _bypassed_modules(self, merged: Merged) -> None:
         silent = self.silent(merged)
         if silent and len(silent) == len(self._modules):
-            self._messages.warn(f"no module's hook has fired, so no activation is logged. {_BYPASSED}")
+            self._messages.warn(
+                f"no module's hook has fired, so no activation is logged. {_BYPASSED}"
+            )
             return
         trained = {
             spec.name.rpartition(".")[0]
@@ -79,17 +81,19 @@ class Commentary:
 
     def _rows_left_out(self, merged: Merged) -> None:
         by_reason: dict[str, list[tuple[str, str]]] = {}
-        for index in np.flatnonzero(merged.table.rows[:, arithmetic.MISSED]):
+        for index in np.flatnonzero(merged.table.rows[:, arithmetic.MISSED]).tolist():
             identity = merged.rows[index][:2]
             if identity not in self._left_out:
                 self._left_out.add(identity)
-                by_reason.setdefault(merged.why_left_out(int(index)) or "", []).append(identity)
+                by_reason.setdefault(merged.why_left_out(index) or "", []).append(identity)
         for reason, rows in by_reason.items():
-            totals = [f"model/{k}.norm" for k in (kinds.WEIGHT, kinds.WEIGHT_GRAD) if k in dict(rows)]
+            totals = [
+                f"model/{k}.norm" for k in (kinds.WEIGHT, kinds.WEIGHT_GRAD) if k in dict(rows)
+            ]
             also = f", and so {' and '.join(totals)}" if totals else ""
             self._messages.warn(
-                f"left out {_some([' '.join(row) for row in rows])}{also}: {reason}. explain() lists"
-                " every such row",
+                f"left out {_some([' '.join(row) for row in rows])}{also}: {reason}."
+                " explain() lists every such row",
                 key=("left out", reason),
             )
 
@@ -110,7 +114,7 @@ class Commentary:
     def _unreduced_gradients(self, merged: Merged) -> None:
         uneven = (merged.parts[:, arithmetic.IMBALANCE] != 0) & (merged.row_of >= 0)
         uneven &= merged.parts[:, arithmetic.MISSED] == 0
-        specs = (merged.specs[index] for index in np.flatnonzero(uneven))
+        specs = (merged.specs[index] for index in np.flatnonzero(uneven).tolist())
         if names := [spec.name for spec in specs if spec.kind == kinds.WEIGHT_GRAD]:
             self._messages.warn(
                 f"the gradient of {_some(names)} differs between data-parallel replicas, so what is"

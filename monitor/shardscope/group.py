@@ -59,6 +59,7 @@ class ProcessGroup:
         given = {"tp": tp_degree, "cp": cp_degree, "dp": dp_degree, "pp": pp_degree}
         self._degrees = _degrees(given, len(self._ranks))
         self._coordinates: dict[str, int | None] = dict.fromkeys(AXES, 0)
+        self._anchor = self._rank
         position = self._ranks.index(self._rank)
         for axis in _axis_order(order, self._degrees):
             position, self._coordinates[axis] = divmod(position, self._degrees[axis])
@@ -127,7 +128,9 @@ class ProcessGroup:
             if self._degrees[axis] > 1 and index is not None
         )
         arrangement = f"{name_ranks(self._ranks)} as {describe_degrees(**self._degrees) or 'dp=1'}"
-        return f"<ProcessGroup of {arrangement}" + (f"; rank {self._rank} at {place}>" if place else ">")
+        return f"<ProcessGroup of {arrangement}" + (
+            f"; rank {self._rank} at {place}>" if place else ">"
+        )
 
 
 def degrees_of(group: ProcessGroup) -> dict[str, int]:
@@ -137,6 +140,11 @@ def degrees_of(group: ProcessGroup) -> dict[str, int]:
 def coordinates_of(group: ProcessGroup) -> dict[str, int | None]:
     """This rank's index on each axis. The dp index is None if only all ranks together can tell."""
     return dict(group._coordinates)
+
+
+def anchor_of(group: ProcessGroup) -> int:
+    """What to sort ranks by to number replicas, so that tensor-parallel peers stay together."""
+    return group._anchor
 
 
 def world() -> tuple[int, int]:
@@ -191,6 +199,7 @@ def from_axes(axes: Mapping[str, tuple[int, ...]]) -> ProcessGroup:
     group._coordinates = {axis: axes.get(axis, [rank]).index(rank) for axis in AXES}
     if dp is None:
         group._coordinates["dp"] = None
+        group._anchor = min(axes.get("tp", [rank]))
     return group
 
 
@@ -204,7 +213,9 @@ def _membership(rank: int | None, ranks: Iterable[int] | None) -> tuple[int, tup
         raise ValueError(f"ranks={ranks!r} is not a list of global ranks") from None
     if len(set(members)) < len(members) or not all(0 <= member < size for member in members):
         advice = "" if size > 1 else "; call torch.distributed.init_process_group() first"
-        raise ValueError(f"ranks={list(members)} must be distinct ranks from 0 to {size - 1}{advice}")
+        raise ValueError(
+            f"ranks={list(members)} must be distinct ranks from 0 to {size - 1}{advice}"
+        )
     if actual not in members:
         raise ValueError(f"rank {actual} is not in ranks={list(members)}; only members call watch")
     return actual, members

@@ -14,7 +14,7 @@ from shardscope.adapters.stack import Stack
 from shardscope.capture.stages import Offsets, layer_offsets, renumber
 from shardscope.exchange.network import Seat
 from shardscope.exchange.rendezvous import Message
-from shardscope.group import ProcessGroup, coordinates_of, degrees_of
+from shardscope.group import ProcessGroup, anchor_of, coordinates_of, degrees_of
 from shardscope.layout import Layout
 from shardscope.messages import name_ranks
 from shardscope.options import Options
@@ -47,7 +47,11 @@ def propose(options: Options, stack: Stack, group: ProcessGroup) -> Message:
             }
         )
     shared = {**options.shared(), **{f"{axis}_degree": n for axis, n in degrees.items()}}
-    return {"place": place, "bulk": {"shared": shared, "chunks": chunks}}
+    return {
+        "place": place,
+        "anchor": anchor_of(group),
+        "bulk": {"shared": shared, "chunks": chunks},
+    }
 
 
 def decide(proposals: Mapping[int, Message], options: Options) -> Plan:
@@ -70,7 +74,7 @@ def decide(proposals: Mapping[int, Message], options: Options) -> Plan:
     for number, stage in stages.items():
         repeated[number] = [name for name in stage["modules"] if name in seen]
         seen.update(name for name in stage["modules"] if name not in stage["placeholders"])
-    answers = {}
+    answers: dict[int, Message] = {}
     for rank, proposal in proposals.items():
         own = [chunk["stage"] for chunk in proposal["bulk"]["chunks"]]
         answers[rank] = {"bulk": {"chunks": [[offsets[n], repeated[n]] for n in own]}}
@@ -144,7 +148,7 @@ def _lay_out(proposals: Mapping[int, Message]) -> Layout:
     tp, cp, dp, pp = (shared[f"{axis}_degree"] for axis in ("tp", "cp", "dp", "pp"))
     seated: dict[tuple[int, int], int] = {}
     replicas_so_far: dict[tuple[int, int], int] = {}
-    for rank, proposal in sorted(proposals.items()):
+    for rank, proposal in sorted(proposals.items(), key=lambda item: item[1]["anchor"]):
         place = proposal["place"]
         line, replica = place["pp"] * tp + place["tp"], place["dp"]
         if replica is None:

@@ -42,7 +42,7 @@ class Messages:
         """Log a failure with its traceback. In strict mode, keep it for :meth:`raise_fault`."""
         if self.strict:
             self._unraised = self._unraised or error
-        elif self._is_new((what, type(error))):
+        elif self._is_new((what, type(error).__name__)):
             logger.error("shardscope: %s; training goes on", what, exc_info=error)
 
     def raise_fault(self) -> None:

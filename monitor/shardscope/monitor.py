@@ -112,7 +112,7 @@ class Monitor:
         if capture := self._wiring.capture:
             if capture.has_optimizer:
                 self._wiring.messages.warn_for_run(
-                    "monitor.step() is ignored, because the optimizer given to watch() ends each step"
+                    "monitor.step() is ignored: the optimizer given to watch() ends each step"
                 )
             else:
                 capture.stepper.step_now()

@@ -111,7 +111,9 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         raise ValueError(f"grad_reduction={given['grad_reduction']!r} must be 'mean' or 'sum'")
     scale = given["grad_scale"]
     if not (scale is None or callable(scale) or hasattr(scale, "unscale_") or is_positive(scale)):
-        raise ValueError(f"grad_scale={scale!r} must be a positive number, a callable or a GradScaler")
+        raise ValueError(
+            f"grad_scale={scale!r} must be a positive number, a callable or a GradScaler"
+        )
     if not is_positive(given["timeout"]):
         raise ValueError(f"timeout={given['timeout']!r} must be a positive number of seconds")
     return Options(
@@ -177,7 +179,9 @@ def _placements(
     entries = []
     for pattern, placement in value.items():
         kind, glob = split_kind(pattern, kinds)
-        entries.append((kind, Globs([glob]), parse_placement(f"placements[{pattern!r}]", placement)))
+        entries.append(
+            (kind, Globs([glob]), parse_placement(f"placements[{pattern!r}]", placement))
+        )
     # The more a glob spells out, the more it is about this very row.
     entries.sort(key=lambda e: (e[0] is None, -len(e[1].patterns[0].replace("*", ""))))
     return tuple(entries)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 def own_store_connection() -> dist.Store:
     """The default group's store. A shared connection would make training wait for the monitor."""
-    store = dist.distributed_c10d._get_default_store()
+    store: Any = dist.distributed_c10d._get_default_store()
     try:
-        return store.clone()  # type: ignore[attr-defined,no-any-return,unused-ignore]
+        return cast(dist.Store, store.clone())
     except (AttributeError, RuntimeError):  # Older torch, or a store written in Python.
-        return store
+        return cast(dist.Store, store)
 
 
 def gloo_group(store: dist.Store, index: int, size: int, timeout: datetime.timedelta) -> Any:
@@ -55,4 +55,4 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a compiled ``optimizer.step`` from tracing its hooks."""
-    return torch.compiler.disable(function)  # type: ignore[no-any-return,unused-ignore]
+    return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]

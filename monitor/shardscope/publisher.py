@@ -52,7 +52,9 @@ class Publisher:
 
     def merge(self, step: Step, arrival: Arrival, inquire: Inquire) -> Callable[[], None]:
         merged = self._merger.merge(*arrival.lines)
-        replicas = [self._merger.merge(*lines, one_replica=True).table for lines in arrival.replicas]
+        replicas = [
+            self._merger.merge(*lines, one_replica=True).table for lines in arrival.replicas
+        ]
         situation = Situation(step.number, step.skips_overflows, merged, self._catalog, inquire)
         alerts = self._watchdog.check(situation)
         self._latest = step.number, merged
@@ -61,13 +63,21 @@ class Publisher:
             if merged.rows is not self._tags.rows:
                 self._tags = Tags(merged.rows, self._options.stats)
                 self._charted = self._charts.select(merged.rows, merged.table.rows)
-            report = self._watchdog.add_custom(Report(step.number, alerts, self._tags, merged.table))
+            report = self._watchdog.add_custom(
+                Report(step.number, alerts, self._tags, merged.table)
+            )
             self._commentary.on_step(merged, self._charts.note)
             for alert in report.alerts:
-                logger.log(logging.INFO if alert.handled else logging.WARNING, "shardscope: %s", alert)
-            for index, (writer, table) in enumerate(zip(self._writers, [merged.table, *replicas], strict=True)):
+                logger.log(
+                    logging.INFO if alert.handled else logging.WARNING, "shardscope: %s", alert
+                )
+            for index, (writer, table) in enumerate(
+                zip(self._writers, [merged.table, *replicas], strict=True)
+            ):
                 own_alerts = () if index else report.alerts
-                writer.write(step.number, step.wall_time, self._tags, self._charted, table, own_alerts)
+                writer.write(
+                    step.number, step.wall_time, self._tags, self._charted, table, own_alerts
+                )
             self._call_back(report)
 
         return publish

@@ -48,12 +48,15 @@ class Tags:
         self.rows = rows
         of_kind = np.array([row.kind for row in rows], dtype=object)
         self._totals = [(kind, of_kind == kind) for kind in _TOTALS]
+        every = np.arange(len(rows), dtype=np.int32)
         self._picks = [
-            (name, np.flatnonzero(of_kind == s.kind) if s.kind else np.arange(len(rows)))
+            (name, every[of_kind == s.kind] if s.kind else every)
             for name, s in STATISTICS.items()
             if s.kind or name in stats
         ]
-        self.row_of = np.concatenate([*(p for _, p in self._picks), np.full(len(_TOTALS), -1)])
+        self.row_of = np.concatenate(
+            [*(p for _, p in self._picks), np.full(len(_TOTALS), -1, np.int32)]
+        )
         """For each tag, the index of its row; -1 for the model's totals."""
 
     def names(self, wanted: Mask) -> list[str]:

@@ -121,7 +121,9 @@ def select_stats(store: Store, stats: Sequence[str]) -> Sequence[str]:
     statistics.require_known("stats", stats)
     for name in stats:
         if STATISTICS[name].moments and not store.has_moments:
-            raise ValueError(f"the run has no {name}; it is measured only if watch() has it in stats")
+            raise ValueError(
+                f"the run has no {name}; it is measured only if watch() has it in stats"
+            )
     return stats
 
 

@@ -50,7 +50,9 @@ class Capture:
         self._stack, self._drivers = stack, drivers
         self.has_optimizer = bool(drivers)
         self.kernels = Kernels(
-            moments=options.moments, histograms=bool(options.histograms.patterns), warn=messages.warn
+            moments=options.moments,
+            histograms=bool(options.histograms.patterns),
+            warn=messages.warn,
         )
         weights = (weight.parameter for chunk in stack.chunks for weight in chunk.weights)
         self.kernels.prepare({w.device for w in weights if w is not None} or {torch.device("cpu")})
@@ -111,7 +113,7 @@ def connect(given: Mapping[str, Any]) -> Wiring:
     setup = _Setup(given, meeting)
     with setup.undo:
         setup.answer = meeting.confer(setup.propose, setup.decide)
-        meeting.confer(setup.build, lambda ranks: dict.fromkeys(ranks, {}))
+        meeting.confer(setup.build, lambda ranks: {rank: {} for rank in ranks})
         setup.undo.pop_all()
     return setup.start()
 

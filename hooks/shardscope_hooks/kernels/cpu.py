@@ -14,7 +14,11 @@ from shardscope_hooks.kernels import cpu_loops
 from shardscope_hooks.kernels.portable import TorchKernel
 
 _ELEMENTS_PER_THREAD = 1 << 20  # Below this, handing work to a thread costs more than it saves.
-_NO_LOOKUP = np.zeros(1, np.float32)
+_ENCODINGS = {
+    torch.float32: cpu_loops.FLOAT32,
+    torch.bfloat16: cpu_loops.BFLOAT16,
+    torch.float16: cpu_loops.FLOAT16,
+}
 
 
 class NumbaKernel(TorchKernel):
@@ -78,13 +82,8 @@ class NumbaKernel(TorchKernel):
 
 @functools.cache
 def _decoding(dtype: torch.dtype) -> tuple[int, npt.NDArray[np.float32]]:
-    """How the loops get float32 from this type: an encoding, and every value by its bits."""
-    if dtype is torch.float32:
-        return cpu_loops.FLOAT32, _NO_LOOKUP
-    if dtype is torch.bfloat16:
-        return cpu_loops.BFLOAT16, _NO_LOOKUP
-    if dtype.itemsize == 2:
-        encoding, bits = cpu_loops.LOOKUP16, np.arange(1 << 16, dtype=np.uint16).view(np.int16)
-        return encoding, torch.from_numpy(bits).view(dtype).float().numpy()
+    """How the loops get float32 from this type: an encoding, and for float8 all its values."""
+    if dtype in _ENCODINGS:
+        return _ENCODINGS[dtype], np.zeros(1, np.float32)
     patterns = torch.arange(1 << 8, dtype=torch.uint8, device="cpu")
     return cpu_loops.LOOKUP8, patterns.view(dtype).float().numpy()

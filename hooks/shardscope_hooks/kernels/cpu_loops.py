@@ -17,10 +17,10 @@ from numba.extending import intrinsic
 from shardscope_hooks import columns as c
 from shardscope_hooks.kernels.portable import SAFE_MAGNITUDES
 
-FLOAT32, BFLOAT16, LOOKUP16, LOOKUP8 = range(4)
+FLOAT32, BFLOAT16, FLOAT16, LOOKUP8 = range(4)
 
-# A block is summed in float32 and blocks are added up in float64. With eight lanes, each lane
-# adds 128 values, and several accumulators shorten that further.
+# A block is summed in float32, spread over vector lanes, and blocks are added up in float64.
+# Twice this size is a little quicker, but a constant tensor's sum is then off by about 1e-6.
 _BLOCK = 1024
 _LARGEST_VALUES = tuple(largest for _, largest in c.FORMATS.values())
 
@@ -71,16 +71,20 @@ def _ordered(bits: Any) -> Any:
 def _quick_block(words: Any, shift: int, out: Any) -> bool:
     """Add a block of ordinary values to ``out``, or return False and leave it as it was."""
     total = squares = np.float32(0)
-    high, low, zeros = np.int32(-(2**31)), np.int32(2**31 - 1), np.int32(0)
+    zeros, signed_high = np.int32(0), np.int32(-(2**31))
+    high, low = np.uint32(0), np.uint32(2**32 - 1)
     for index in range(words.size):
         bits = np.int32(words[index] << shift)
         value = _bitcast(bits, np.float32)
         total += value
         squares += value * value
-        key = _ordered(bits)  # Float max does not vectorise; integer max does.
-        high, low = max(high, key), min(low, key)
+        # Float max does not vectorise. These three integer ones do, and between them hold both
+        # extremes: as unsigned integers, negative floats come last and grow with their size.
+        signed_high = max(signed_high, bits)
+        high, low = max(high, np.uint32(bits)), min(low, np.uint32(bits))
         zeros = np.int32(zeros + (value == 0))
-    largest, smallest = _bitcast(_ordered(high), np.float32), _bitcast(_ordered(low), np.float32)
+    largest = _bitcast(np.uint32(signed_high if signed_high >= 0 else low), np.float32)
+    smallest = _bitcast(np.uint32(high if high >= 2**31 else low), np.float32)
     size = max(abs(largest), abs(smallest))
     if math.isnan(total) or not (SAFE_MAGNITUDES[0] < size < SAFE_MAGNITUDES[1] or size == 0):
         return False
@@ -121,6 +125,16 @@ def _careful_block(values: Any, out: Any) -> None:
         out[c.NEGMIN] = max(out[c.NEGMIN], -_bitcast(_ordered(low), np.float32))
 
 
+@_inlined
+def _from_half(bits: Any) -> Any:
+    """numba has no float16, and not every processor can convert it."""
+    size = np.int32(bits & 0x7FFF)
+    normal = np.int32((size << 13) + ((112 if size < 0x7C00 else 224) << 23))
+    subnormal = _bitcast(np.float32(size) * np.float32(2.0**-24), np.int32)
+    wide = np.int32((subnormal if size < 0x400 else normal) | ((bits & 0x8000) << 16))
+    return _bitcast(wide, np.float32)
+
+
 @_compiled
 def _decoded(address: int, encoding: int, lookup: Any, start: int, size: int, buffer: Any) -> Any:
     """A block as float32: in place if it already is, else in ``buffer``."""
@@ -137,18 +151,19 @@ def _decoded(address: int, encoding: int, lookup: Any, start: int, size: int, bu
             buffer[index] = _bitcast(np.uint32(halves[index] << 16), np.float32)
     else:
         for index in range(size):
-            buffer[index] = lookup[halves[index]]
+            buffer[index] = _from_half(halves[index])
     return buffer[:size]
 
 
 @_inlined
 def _mixed_sum(words: Any, start: int) -> Any:
     total = np.uint32(0)
-    position = np.uint32(start * c.POSITION_FACTOR)
+    factor, shift = np.uint32(c.FIRST_FACTOR + start * c.FACTOR_STEP), np.uint32(c.MIX_SHIFT)
     for index in range(words.size):
-        mixed = np.uint32(np.uint32(words[index] ^ position) * np.uint32(c.MIX_FACTOR))
-        total = np.uint32(total + np.uint32(mixed ^ (mixed >> np.uint32(c.MIX_SHIFT))))
-        position = np.uint32(position + np.uint32(c.POSITION_FACTOR))
+        word = np.uint32(words[index])
+        mixed = np.uint32(np.uint32(word ^ (word >> shift)) * factor)
+        total = np.uint32(total + np.uint32(mixed ^ (mixed >> shift)))
+        factor = np.uint32(factor + np.uint32(c.FACTOR_STEP))
     return total
 
 

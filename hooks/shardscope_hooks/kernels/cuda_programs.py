@@ -22,7 +22,7 @@ MAX_PROGRAMS = tl.constexpr(1024)
 _STRIDE = tl.constexpr(8 * MAX_PROGRAMS.value)  # Between the columns of the partial slots.
 _RUN = tl.constexpr(16)  # Blocks that a lane adds up in float32 before float64 takes over.
 _SMALL, _LARGE = map(tl.constexpr, SAFE_MAGNITUDES)
-_POSITION_FACTOR, _MIX_FACTOR = tl.constexpr(c.POSITION_FACTOR), tl.constexpr(c.MIX_FACTOR)
+_FIRST_FACTOR, _FACTOR_STEP = tl.constexpr(c.FIRST_FACTOR), tl.constexpr(c.FACTOR_STEP)
 _MIX_SHIFT = tl.constexpr(c.MIX_SHIFT)
 _COUNT, _SUM, _SQUARES, _ZEROS = map(tl.constexpr, (c.COUNT, c.SUM, c.SQUARES, c.ZEROS))
 _NANS, _POSINFS, _NEGINFS = map(tl.constexpr, (c.NANS, c.POSINFS, c.NEGINFS))
@@ -31,7 +31,7 @@ _INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _typed(address: Any, ENCODING: tl.constexpr, ALIGNED: tl.constexpr) -> Any:
+def _typed(address: tl.tensor, ENCODING: tl.constexpr, ALIGNED: tl.constexpr) -> Any:
     if ENCODING == FLOAT32:
         words = address.to(tl.int64).to(tl.pointer_type(tl.uint32))
     elif ENCODING <= FLOAT16:
@@ -44,7 +44,7 @@ def _typed(address: Any, ENCODING: tl.constexpr, ALIGNED: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _load(words: Any, start: Any, count: Any, ENCODING: tl.constexpr) -> Any:
+def _load(words: tl.tensor, start: tl.tensor, count: tl.tensor, ENCODING: tl.constexpr) -> Any:
     """A block's bits and its values as float32, both zero past the end, and which lanes count."""
     lanes = tl.arange(0, BLOCK)
     left = tl.minimum(count - start, BLOCK).to(tl.int32)
@@ -72,7 +72,12 @@ def _load(words: Any, start: Any, count: Any, ENCODING: tl.constexpr) -> Any:
 
 @triton.jit
 def _quick_share(
-    words: Any, first: Any, step: Any, count: Any, ENCODING: tl.constexpr, CHECKSUM: tl.constexpr
+    words: tl.tensor,
+    first: tl.tensor,
+    step: tl.tensor,
+    count: tl.tensor,
+    ENCODING: tl.constexpr,
+    CHECKSUM: tl.constexpr,
 ) -> Any:
     """Read this program's blocks once. Sums and extremes hold only if all values are ordinary."""
     total = tl.zeros((), tl.float64)
@@ -95,8 +100,8 @@ def _quick_share(
             zeros += (inside & (values == 0)).to(tl.int32)
             if CHECKSUM:
                 position = start.to(tl.uint32) + tl.arange(0, BLOCK).to(tl.uint32)
-                mix = (bits ^ (position * _POSITION_FACTOR)) * _MIX_FACTOR
-                mixed += tl.where(inside, mix ^ (mix >> _MIX_SHIFT), 0)
+                mix = (bits ^ (bits >> _MIX_SHIFT)) * (position * _FACTOR_STEP + _FIRST_FACTOR)
+                mixed += mix ^ (mix >> _MIX_SHIFT)  # Zeros past the end add nothing.
             start += step
         total += tl.sum(run_total.to(tl.float64))
         squares += tl.sum(run_squares.to(tl.float64))
@@ -105,7 +110,9 @@ def _quick_share(
 
 
 @triton.jit
-def _careful_share(words: Any, first: Any, step: Any, count: Any, ENCODING: tl.constexpr) -> Any:
+def _careful_share(
+    words: tl.tensor, first: tl.tensor, step: tl.tensor, count: tl.tensor, ENCODING: tl.constexpr
+) -> Any:
     """Read the blocks again in float64, for non-finite, huge or tiny values."""
     total = tl.zeros((), tl.float64)
     squares = tl.zeros((), tl.float64)
@@ -131,7 +138,7 @@ def _careful_share(words: Any, first: Any, step: Any, count: Any, ENCODING: tl.c
 
 
 @triton.jit
-def _finish(partials: Any, programs: Any, count: Any, out: Any) -> None:
+def _finish(partials: tl.tensor, programs: tl.tensor, count: tl.tensor, out: tl.tensor) -> None:
     lanes = tl.arange(0, MAX_PROGRAMS)
     used = lanes < programs
     tl.store(out + _COUNT, count.to(tl.float64))
@@ -148,13 +155,13 @@ def _finish(partials: Any, programs: Any, count: Any, out: Any) -> None:
 
 @triton.jit
 def _measure(
-    words: Any,
-    count: Any,
-    program: Any,
-    programs: Any,
-    out: Any,
-    partials: Any,
-    ticket: Any,
+    words: tl.tensor,
+    count: tl.tensor,
+    program: tl.tensor,
+    programs: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    ticket: tl.tensor,
     ENCODING: tl.constexpr,
     CHECKSUM: tl.constexpr,
 ) -> None:
@@ -190,10 +197,10 @@ def _measure(
 def measure_one(
     address: tl.int64,
     count: tl.int64,
-    table: Any,
+    table: tl.tensor,
     offset: tl.int64,
-    partials: Any,
-    tickets: Any,
+    partials: tl.tensor,
+    tickets: tl.tensor,
     ENCODING: tl.constexpr,
     ALIGNED: tl.constexpr,
     CHECKSUM: tl.constexpr,
@@ -207,12 +214,12 @@ def measure_one(
 
 @triton.jit(do_not_specialize=["offset", "width"])
 def measure_batch(
-    plan: Any,
-    table: Any,
+    plan: tl.tensor,
+    table: tl.tensor,
     offset: tl.int64,
     width: tl.int64,
-    partials: Any,
-    tickets: Any,
+    partials: tl.tensor,
+    tickets: tl.tensor,
     ENCODING: tl.constexpr,
     ALIGNED: tl.constexpr,
     CHECKSUM: tl.constexpr,

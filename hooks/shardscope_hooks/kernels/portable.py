@@ -110,19 +110,21 @@ def _on_host(chunk: torch.Tensor) -> list[float]:
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    # int32 arithmetic wraps like uint32; only the shift has to be masked to match it.
     words = tensor.detach().reshape(-1).view(_WORD_TYPES[tensor.element_size()])
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     start = 0
     for chunk in _chunks(words):
         mixed = torch.arange(len(chunk), dtype=torch.int32, device=tensor.device)
-        mixed.add_((start + 2**31) % 2**32 - 2**31).mul_(c.POSITION_FACTOR)
-        mixed.bitwise_xor_(chunk.int() & 0xFFFF if chunk.dtype is torch.int16 else chunk)
-        mixed.mul_(c.MIX_FACTOR)
-        mixed.bitwise_xor_((mixed >> c.MIX_SHIFT).bitwise_and_((1 << 32 - c.MIX_SHIFT) - 1))
-        total += mixed.sum(dtype=torch.int32)
+        mixed.add_((start + 2**31) % 2**32 - 2**31).mul_(c.FACTOR_STEP).add_(c.FIRST_FACTOR)
+        mixed.mul_(_folded(chunk) if chunk.dtype is torch.int32 else chunk.int() & 0xFFFF)
+        total += _folded(mixed).sum(dtype=torch.int32)
         start += len(chunk)
     return total % c.CHECKSUM_MODULUS
+
+
+def _folded(words: torch.Tensor) -> torch.Tensor:
+    # int32 arithmetic wraps like uint32; only the shift has to be masked to match it.
+    return (words >> c.MIX_SHIFT).bitwise_and_((1 << 32 - c.MIX_SHIFT) - 1).bitwise_xor_(words)
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -30,7 +30,11 @@ def check_kinds(wanted: Sequence[str], drivers: Sequence[Driver]) -> None:
             raise ValueError("kinds has 'update', which needs the optimizer; pass it to watch()")
         if kind in kinds.BUILT_IN or kind in keys:
             continue
-        if None in expected and kind.isidentifier() and not difflib.get_close_matches(kind, kinds.BUILT_IN):
+        if (
+            None in expected
+            and kind.isidentifier()
+            and not difflib.get_close_matches(kind, kinds.BUILT_IN)
+        ):
             continue  # An unknown optimizer's first step will tell.
         state = ", ".join(sorted(keys)) or ("none" if drivers else "none without an optimizer")
         raise ValueError(

@@ -68,7 +68,9 @@ class DTensorAdapter(Adapter):
             return []
         nodes = (node for chunk in self.chunks for node in chunk.nodes)
         self._peeks = {node: _Peek() for node in nodes if _has_style(node.module)}
-        return [n.module.register_forward_hook(peek, prepend=True) for n, peek in self._peeks.items()]
+        return [
+            n.module.register_forward_hook(peek, prepend=True) for n, peek in self._peeks.items()
+        ]
 
     def role(self, passage: Passage) -> Role | None:
         weight: Any = getattr(passage.node.module, "weight", None)
@@ -78,7 +80,11 @@ class DTensorAdapter(Adapter):
         if not isinstance(passage.node.module, nn.Linear) or split is None:
             return None
         if passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
-            return Role.ROW_INPUT if split == 1 and not _is_whole(passage.tensor, weight.shape[1]) else None
+            return (
+                Role.ROW_INPUT
+                if split == 1 and not _is_whole(passage.tensor, weight.shape[1])
+                else None
+            )
         sharded = split == 0 and not _is_whole(passage.tensor, weight.shape[0])
         return Role.COLUMN_OUTPUT if sharded else Role.WHOLE
 

@@ -15,10 +15,12 @@ from shardscope.placement import Spread
 
 
 class Fsdp2Adapter(Adapter):
-    """``fully_shard``. Its parameters are DTensors, which say for themselves how they are spread."""
+    """``fully_shard``. Its parameters are DTensors, which tell how they are spread."""
 
     def inspect(self, chunks: Sequence[Chunk]) -> None:
-        modules: list[Any] = [m for c in chunks for m in (*c.wrappers, *(n.module for n in c.nodes))]
+        modules: list[Any] = [
+            m for c in chunks for m in (*c.wrappers, *(n.module for n in c.nodes))
+        ]
         states = [module._get_fsdp_state() for module in modules if is_a(module, "FSDPModule")]
         self._groups = [group for state in states for group in _parameter_groups(state)]
         self._sharded = {

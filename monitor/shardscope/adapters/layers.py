@@ -67,7 +67,9 @@ class LayersAdapter(Adapter):
     def inspect(self, chunks: Sequence[Chunk]) -> None:
         self._nodes = [node for chunk in chunks for node in chunk.nodes]
         found = ((node, layer_of(node.module)) for node in self._nodes)
-        self._layers = {node: layer for node, layer in found if layer not in (None, Layer.DUPLICATED)}
+        self._layers = {
+            node: layer for node, layer in found if layer not in (None, Layer.DUPLICATED)
+        }
 
     def axes(self) -> Axes:
         groups = {ranks_of(group) for node in self._nodes if (group := self._carried_group(node))}
@@ -123,7 +125,7 @@ class LayersAdapter(Adapter):
         if placement is None and (layer := self._layer_around(weight.owner)):
             replicated = layer is Layer.ROW and weight.attribute == "bias"
             placement = Placement.REPLICATED if replicated else Placement.SHARDED
-        return placement and _structural(placement)
+        return None if placement is None else _structural(placement)
 
     def _layer_around(self, node: Node) -> Layer | None:
         """The parallel layer that does its work through this plain ``Linear`` or ``Embedding``."""
@@ -172,4 +174,6 @@ def _gathers(column: nn.Module, output: torch.Tensor | None) -> bool:
     weight = getattr(column, "weight", None)
     if width is None and isinstance(weight, torch.Tensor) and weight.dim() == 2:
         width = len(weight) if output.shape[-1:] != weight.shape[1:] else None
-    return is_gathered(output) or (width is not None and output.dim() > 0 and output.shape[-1] > width)
+    return is_gathered(output) or (
+        width is not None and output.dim() > 0 and output.shape[-1] > width
+    )

@@ -54,7 +54,9 @@ class MegatronAdapter(Adapter):
             # A stack inside a layer, as in multi-token prediction, is numbered within it.
             nested = any(hasattr(node.module, "layer_number") for node in owner.ancestors())
             return None if number is None or nested else str(number - 1)
-        moe = next((n for n in owner.ancestors() if hasattr(n.module, "local_expert_indices")), None)
+        moe = next(
+            (n for n in owner.ancestors() if hasattr(n.module, "local_expert_indices")), None
+        )
         if moe is not None:
             experts: Any = moe.module.local_expert_indices
             if container == "local_experts" and key.isdigit():
@@ -68,7 +70,8 @@ class MegatronAdapter(Adapter):
         modules = [node.module for chunk in chunks for node in chunk.nodes]
         self._in_use = any(type(m).__module__.startswith("megatron.") for m in modules)
         self._config: Any = next(
-            (m.config for m in modules if is_a(getattr(m, "config", None), "ModelParallelConfig")), None
+            (m.config for m in modules if is_a(getattr(m, "config", None), "ModelParallelConfig")),
+            None,
         )
         wrappers = (wrapper for chunk in chunks for wrapper in chunk.wrappers)
         self._ddp: list[Any] = [w for w in wrappers if hasattr(w, "scale_gradients")]
@@ -76,7 +79,9 @@ class MegatronAdapter(Adapter):
         self._scaled_this_step = False
         for chunk in chunks:
             for weight in chunk.weights:
-                if _is_shared_copy(weight.parameter) and weight.name.endswith("output_layer.weight"):
+                if _is_shared_copy(weight.parameter) and weight.name.endswith(
+                    "output_layer.weight"
+                ):
                     prefix = weight.name.removesuffix("output_layer.weight")
                     weight.name = prefix + "embedding.word_embeddings.weight"
         self._check_chunks()
@@ -130,7 +135,9 @@ class MegatronAdapter(Adapter):
             and _is_norm(node.module)
         )
         if in_stream and not is_a(node.module, "SharedExpertMLP"):
-            return _claim(Placement.SHARDED if self._config.sequence_parallel else Placement.REPLICATED)
+            return _claim(
+                Placement.SHARDED if self._config.sequence_parallel else Placement.REPLICATED
+            )
         return None
 
     def weight_spread(self, weight: Weight, kind: str) -> Spread | None:
@@ -141,16 +148,20 @@ class MegatronAdapter(Adapter):
         placement = tensor_placement(module, weight.attribute)
         if placement is None and marked is not None:
             placement = Placement.SHARDED if marked else Placement.REPLICATED
-        elif placement is None and getattr(parameter, "sequence_parallel", False):
-            placement = Placement.REPLICATED
-        elif placement is None and self._config is not None and _is_norm(module):
+        elif (placement is None and getattr(parameter, "sequence_parallel", False)) or (
+            placement is None and self._config is not None and _is_norm(module)
+        ):
             placement = Placement.REPLICATED
         elif marked is None and not self._in_use:
             return None
         spread = _claim(placement) if placement else Spread()
         if _is_expert(weight.owner):
             spread = self._expert_weight(placement is Placement.REPLICATED) or spread
-        if kind == kinds.WEIGHT_GRAD and self._ddp and self._ddp[0].ddp_config.use_distributed_optimizer:
+        if (
+            kind == kinds.WEIGHT_GRAD
+            and self._ddp
+            and self._ddp[0].ddp_config.use_distributed_optimizer
+        ):
             spread |= Spread(unknowable=NEEDS_OPTIMIZER)
         return spread
 
@@ -203,7 +214,11 @@ class MegatronAdapter(Adapter):
 
     def _expert_weight(self, replicated: bool) -> Spread | None:
         """Expert groups cut across the others, so each rank says whether its copy is counted."""
-        tensor, data, rank = self._expert_ranks("expt_tp"), self._expert_ranks("expt_dp"), self.position.rank
+        tensor, data, rank = (
+            self._expert_ranks("expt_tp"),
+            self._expert_ranks("expt_dp"),
+            self.position.rank,
+        )
         if (tensor, {*data}) == (self.position.tp_ranks, {*self.position.data_ranks}):
             return None
         number, total, piece = data.index(rank), len(data), min(data)

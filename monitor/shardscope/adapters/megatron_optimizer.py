@@ -76,7 +76,9 @@ class MegatronDriver(Driver):
         number = whole.number // len(ranks)
         copies = Copies(number, whole.total // len(ranks), self.position.rank, spare=number > 0)
         unknowable = None if usual.unknowable == NEEDS_OPTIMIZER else usual.unknowable
-        return dataclasses.replace(usual, copies=whole if len(ranks) == 1 else copies, unknowable=unknowable)
+        return dataclasses.replace(
+            usual, copies=whole if len(ranks) == 1 else copies, unknowable=unknowable
+        )
 
     def loss_scale(self) -> torch.Tensor | None:
         scale: torch.Tensor = self.optimizer.get_loss_scale()

@@ -23,7 +23,11 @@ _STATE_KEYS = {
     "RMSprop": ("square_avg",),
     "SGD": (),
 }
-_OPTIONAL_KEYS = {"amsgrad": "max_exp_avg_sq", "momentum": "momentum_buffer", "centered": "grad_avg"}
+_OPTIONAL_KEYS = {
+    "amsgrad": "max_exp_avg_sq",
+    "momentum": "momentum_buffer",
+    "centered": "grad_avg",
+}
 
 
 class Listener(Protocol):
@@ -163,4 +167,7 @@ def expected_keys(optimizer: Any) -> set[str] | None:
     if keys is None:
         return None
     groups = optimizer.param_groups
-    return {*keys, *(key for flag, key in _OPTIONAL_KEYS.items() if any(g.get(flag) for g in groups))}
+    return {
+        *keys,
+        *(key for flag, key in _OPTIONAL_KEYS.items() if any(g.get(flag) for g in groups)),
+    }

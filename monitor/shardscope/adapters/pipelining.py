@@ -8,11 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from shardscope.adapters.base import Adapter, Removable
 from shardscope.capture.model import Chunk
-from shardscope.group import Axes, ranks_of
+from shardscope.group import Axes, ranks_of, world
 from shardscope_hooks.attachments import MethodWrapper
 from shardscope_hooks.probes import Context
 
@@ -43,7 +41,7 @@ class PipeliningAdapter(Adapter):
 
     def axes(self) -> Axes:
         for stage in self._stages.values():
-            return {"pp": ranks_of(stage.group or torch.distributed.group.WORLD)}
+            return {"pp": ranks_of(stage.group) if stage.group else tuple(range(world()[1]))}
         return {}
 
     def stage(self, chunk: Chunk) -> int | None:
@@ -65,7 +63,7 @@ class PipeliningAdapter(Adapter):
     def late_factor(self, final: bool) -> float | None:
         if final or not self._stages:
             return self._divided_by
-        return self._expected or next(iter(self._stages.values())).chunks  # type: ignore[no-any-return]
+        return self._expected or next(iter(self._stages.values())).chunks
 
     def end_step(self) -> None:
         self._divided_by = None

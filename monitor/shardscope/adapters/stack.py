@@ -41,7 +41,9 @@ class Stack:
         self.chunks: list[Chunk] = read_model(model, self)
         for adapter in self.adapters:
             adapter.inspect(self.chunks)
-        self._substituting = [a for a in self.adapters if type(a).parameter is not Adapter.parameter]
+        self._substituting = [
+            a for a in self.adapters if type(a).parameter is not Adapter.parameter
+        ]
 
     def first(self, ask: Callable[[Adapter], T | None]) -> T | None:
         for adapter in self.adapters:

@@ -55,14 +55,18 @@ class ReplicaDrift:
             if others := len(alike) + unexamined:
                 message += f"; {count_of(others, 'more weight')} drifted too"
             unexamined = 0
-            alerts.append(Alert(situation.step, "replica_drift", kinds.WEIGHT, name, ranks, message))
+            alerts.append(
+                Alert(situation.step, "replica_drift", kinds.WEIGHT, name, ranks, message)
+            )
         return alerts
 
     def _differences(self, situation: Situation) -> list[tuple[int, str]]:
         merged = situation.merged
         if merged.verdicts is not self._verdicts:
             self._verdicts = merged.verdicts
-            self._weights = sum(spec.kind == kinds.WEIGHT for spec in merged.specs)  # They come first.
+            self._weights = sum(
+                spec.kind == kinds.WEIGHT for spec in merged.specs
+            )  # They come first.
             placements = (v and v.placement for v in merged.verdicts[: self._weights])
             self._replicated = np.array([p is Placement.REPLICATED for p in placements], bool)
         shards = merged.shards[:, : self._weights]
@@ -71,7 +75,7 @@ class ReplicaDrift:
         found = [(int(i), _DATA) for i in np.flatnonzero(merged.parts[: self._weights, IMBALANCE])]
         found += [(int(index), _TENSOR) for index in np.flatnonzero(unequal)]
         for copy, original in merged.ties.items():
-            one, other = (situation.catalog.index[kinds.WEIGHT, *w, 0] for w in (copy, original))
+            one, other = (situation.catalog.index[(kinds.WEIGHT, *w, 0)] for w in (copy, original))
             if merged.parts[one, c.CHECKSUM] != merged.parts[other, c.CHECKSUM]:
                 found.append((other, _TIED))
         return [(index, axis) for index, axis in found if not merged.parts[index, MISSED]]
@@ -88,10 +92,14 @@ class ReplicaDrift:
         holders: dict[float, list[tuple[float, int]]] = {}
         for line, place, copy in np.argwhere(answers[..., c.COUNT] > 0):
             # Whoever holds the same piece as the original's holder in this position.
-            reference: Floats = answers[first_line + (0 if self._replicated[index] else line % tp), place, 0]
+            reference: Floats = answers[
+                first_line + (0 if self._replicated[index] else line % tp), place, 0
+            ]
             own = answers[line, place, copy]
             piece = (reference if reference[c.COUNT] else own)[PREFERENCE]
-            holders.setdefault(piece, []).append((own[c.CHECKSUM], int(situation.ranks[line, place])))
+            holders.setdefault(piece, []).append(
+                (own[c.CHECKSUM], int(situation.ranks[line, place]))
+            )
         odd, has_majority = set(), True
         for group in holders.values():
             [(usual, votes)] = collections.Counter(checksum for checksum, _ in group).most_common(1)

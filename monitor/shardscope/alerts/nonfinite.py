@@ -36,7 +36,7 @@ class NonFinite:
         parts, specs = merged.parts, merged.specs
         history = self._history.aligned(situation.catalog)
         bad, negative = parts[:, FIRST_BAD] > -np.inf, parts[:, FIRST_NEGINF] > -np.inf
-        for index in np.flatnonzero(negative):
+        for index in np.flatnonzero(negative).tolist():
             bad[index] |= specs[index].kind not in (*kinds.FORWARD, kinds.WEIGHT)
         if not bad.any():
             history[(parts[:, c.COUNT] > 0) & (history == _UNSEEN)] = _CLEAN
@@ -47,7 +47,7 @@ class NonFinite:
         blamed = negative & (history == _CLEAN)
         blamed |= negative & bad & (parts[:, FIRST_BAD] == -np.inf)
         times = _first_times(parts, blamed)
-        suspects = np.flatnonzero(bad | blamed)
+        suspects = np.flatnonzero(bad | blamed).tolist()
         first = min(suspects, key=lambda i: (_part_of_step(specs[i].kind), times[i], i))
         spec = specs[first]
         handled = situation.skips_overflows and spec.kind in kinds.GRADIENTS
@@ -56,7 +56,7 @@ class NonFinite:
         self._cause, self._handled = spec.key, handled
         if lasting:
             return []
-        return [self._alert(situation, int(first), blamed, len(suspects) - 1)]
+        return [self._alert(situation, first, blamed, len(suspects) - 1)]
 
     def _alert(self, situation: Situation, index: int, blamed: Mask, others: int) -> Alert:
         spec, name = situation.merged.specs[index], situation.name_of(index)
@@ -75,9 +75,18 @@ class NonFinite:
         if others:
             message += f"; {count_of(others, 'later tensor')} followed"
         if self._handled:
-            message = f"gradient overflow, which the loss scaler handles by skipping the step: {message}"
+            message = (
+                f"gradient overflow, which the loss scaler handles by skipping the step: {message}"
+            )
         return Alert(
-            situation.step, "nonfinite", spec.kind, name, tuple(ranks), message, microbatch, self._handled
+            situation.step,
+            "nonfinite",
+            spec.kind,
+            name,
+            tuple(ranks),
+            message,
+            microbatch,
+            self._handled,
         )
 
 

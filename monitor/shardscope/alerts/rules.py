@@ -34,7 +34,9 @@ def parse(option: object) -> Settings:
     if option is False or option is None:
         return {}
     if not (option is True or isinstance(option, Mapping)):
-        raise ValueError(f"alerts={option!r} must be True, False or a dict such as {{'spike': False}}")
+        raise ValueError(
+            f"alerts={option!r} must be True, False or a dict such as {{'spike': False}}"
+        )
     settings: dict[str, Any] = {name: {} for name in BUILT_IN}
     for name, value in ({} if option is True else option).items():
         if name not in BUILT_IN:
@@ -62,7 +64,9 @@ def parse(option: object) -> Settings:
 
 class Watchdog:
     def __init__(self, settings: Settings, messages: Messages) -> None:
-        self._rules = [rule(**settings[name]) for name, rule in BUILT_IN.items() if name in settings]
+        self._rules = [
+            rule(**settings[name]) for name, rule in BUILT_IN.items() if name in settings
+        ]
         self._custom = {name: rule for name, rule in settings.items() if name not in BUILT_IN}
         self._messages = messages
         self._was_nonfinite = False
@@ -90,8 +94,11 @@ class Watchdog:
         return dataclasses.replace(report, alerts=(*report.alerts, *found)) if found else report
 
 
-def _as_alerts(rule: str, step: int, result: Alert | str | Iterable[Alert | str] | None) -> list[Alert]:
+def _as_alerts(
+    rule: str, step: int, result: Alert | str | Iterable[Alert | str] | None
+) -> list[Alert]:
     items = [result] if isinstance(result, (Alert, str)) else result or []
     return [
-        item if isinstance(item, Alert) else Alert(step, rule, "", "", (), str(item)) for item in items
+        item if isinstance(item, Alert) else Alert(step, rule, "", "", (), str(item))
+        for item in items
     ]

@@ -31,15 +31,23 @@ class Spike:
     """
 
     def __init__(
-        self, factor: float = 10.0, gradient_factor: float | None = None, window: int = 32, warmup: int = 8
+        self,
+        factor: float = 10.0,
+        gradient_factor: float | None = None,
+        window: int = 32,
+        warmup: int = 8,
     ) -> None:
         gradient_factor = 3 * factor if gradient_factor is None else gradient_factor
-        if not (factor > 1 and gradient_factor > 1 and 3 <= operator.index(warmup) <= operator.index(window)):
+        if not (
+            factor > 1
+            and gradient_factor > 1
+            and 3 <= operator.index(warmup) <= operator.index(window)
+        ):
             raise ValueError("factors must be above 1, and warmup between 3 and window")
         self._threshold = math.log(factor)
         self._gradient_threshold = math.log(gradient_factor)
         self._warmup = warmup
-        self._sizes = ByKey(np.full(window, np.nan, np.float32))
+        self._sizes = ByKey(np.full(window, np.nan, np.float16))
         self._cursors = ByKey(np.zeros((), np.int64))
         self._spiking = False
 
@@ -55,11 +63,13 @@ class Spike:
         window, rows = history.shape[1], np.arange(len(sizes))
         recent = np.stack([history[rows, (seen - back) % window] for back in (1, 2)])
         suspects = usable & (seen >= self._warmup) & (abs(sizes - recent) > _MARGIN).any(axis=0)
-        for index in np.flatnonzero(suspects):
+        for index in np.flatnonzero(suspects).tolist():
             past = history[index, : seen[index]]
             kind = merged.specs[index].kind
-            if (usual := self._left_behind(sizes[index], past, kind, len(past) == window)) is not None:
-                spikes.append((int(index), usual))
+            if (
+                usual := self._left_behind(sizes[index], past, kind, len(past) == window)
+            ) is not None:
+                spikes.append((index, usual))
         history[usable, seen[usable] % window] = sizes[usable]
         seen[usable] += 1
 
@@ -74,7 +84,7 @@ class Spike:
 
     def _left_behind(self, size: float, past: Floats, kind: str, full: bool) -> float | None:
         """The usual size, if this one is a spike. Gradients may fall by any amount."""
-        ordered = np.sort(past)
+        ordered = np.sort(past.astype(np.float64))
         usual = float(ordered[len(ordered) // 2])
         jump = abs(size - usual)
         threshold = self._threshold
@@ -96,7 +106,7 @@ class Spike:
         ranks = sorted(situation.ranks[moved if moved.any() else ~np.isnan(own)].tolist())
         message = (
             f"{spec.kind} {name} is the first to jump: its rms is {math.exp(size):.3g}, or"
-            f" {math.exp(size - usual):.3g} times the usual {math.exp(usual):.3g}, on"
+            f" {math.exp(size - usual):.3g} times the usual {math.exp(usual):.2g}, on"
             f" {name_ranks(ranks)}"
         )
         if others:

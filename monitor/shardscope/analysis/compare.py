@@ -56,7 +56,10 @@ class Pair:
         in_b = {row[:2]: index for index, row in enumerate(b.rows)}
         common = [index for index, row in enumerate(a.rows) if row[:2] in in_b]
         self.rows = [a.rows[index] for index in common]
-        self._rows = np.array(common, np.int64), np.array([in_b[r[:2]] for r in self.rows], np.int64)
+        self._rows = (
+            np.array(common, np.int64),
+            np.array([in_b[r[:2]] for r in self.rows], np.int64),
+        )
         self.steps, *self._steps = np.intersect1d(a.steps, b.steps, return_indices=True)
         names = f"{a.folder.label} and {b.folder.label}"
         if not self.rows:
@@ -112,7 +115,12 @@ class Pair:
         return errors, both, has_a != has_b
 
     def compare(
-        self, *, few: int = 5, stop_early: bool = False, start: int = 0, progress: Progress | None = None
+        self,
+        *,
+        few: int = 5,
+        stop_early: bool = False,
+        start: int = 0,
+        progress: Progress | None = None,
     ) -> Comparison:
         """From position ``start`` on. With ``stop_early``, only until something differs."""
         result, rows = Comparison(), np.arange(len(self.rows))

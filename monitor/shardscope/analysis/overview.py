@@ -8,7 +8,7 @@ import numpy as np
 
 from shardscope import kinds
 from shardscope.layout import Row
-from shardscope.merge.rows import Floats, Ints
+from shardscope.merge.rows import Floats, Ints, Mask
 from shardscope.patterns import is_layer
 from shardscope.statistics import STATISTICS
 from shardscope.storage.reader import Store
@@ -54,6 +54,11 @@ def trends(store: Store, kind: str) -> list[Trend]:
 
 
 def _typical(store: Store, steps: Ints, rows: Ints) -> Floats:
-    values, present = STATISTICS["rms"](store.read(steps, rows))
-    usable = np.ma.masked_array(values, ~(present & np.isfinite(values)))
-    return np.asarray(np.ma.median(usable, axis=0).filled(np.nan))
+    return finite_median(*STATISTICS["rms"](store.read(steps, rows)))
+
+
+def finite_median(values: Floats, present: Mask) -> Floats:
+    """Along the first axis; NaN where there is no finite value."""
+    usable = present & np.isfinite(values)
+    ordered = np.sort(np.where(usable, values, np.nan), axis=0)  # NaN sorts last.
+    return np.take_along_axis(ordered, usable.sum(axis=0)[None] // 2, axis=0)[0]  # type: ignore[no-any-return]

@@ -31,6 +31,8 @@ class Cadence:
         self._sentinel = trained[-1] if trained else None
         self._manual = True
         self._has_stepped = False
+        self._seen: tuple[int, int | None] | None = None
+        """The sentinel's identity and version at the previous pass."""
         self.skips = 0
         self._restart()
 
@@ -46,15 +48,16 @@ class Cadence:
         return [MethodWrapper(only, "zero_grad", zero_grad)] if hasattr(only, "zero_grad") else []
 
     def on_pass(self) -> None:
-        parameter = self._sentinel and self._sentinel.parameter
-        version = None if parameter is None else (id(parameter), private.version(parameter))
-        updated = bool(version and self._version and version[0] == self._version[0]) and (
-            version != self._version
+        parameter = None if self._sentinel is None else self._sentinel.parameter
+        before, self._seen = self._seen, None
+        if parameter is not None:
+            self._seen = id(parameter), private.version(parameter)
+        updated = bool(
+            before and self._seen and before[0] == self._seen[0] and before != self._seen
         )
         self.skips += self._over or updated
         self._updates += updated
         self._passes += 1
-        self._version = version
         self._over = bool(self._stack.first(lambda adapter: adapter.reduces_gradients()))
         if self._updates == _TOO_MANY_UPDATES or self._passes == _TOO_MANY_PASSES:
             self._warn(f"the model has run {self._passes} training passes")
@@ -70,7 +73,7 @@ class Cadence:
     def _restart(self) -> None:
         self._passes = self._updates = 0
         self._over = False
-        self._version: tuple[int, int | None] | None = None
+        self._seen = None
 
     def _warn(self, situation: str) -> None:
         advice = (

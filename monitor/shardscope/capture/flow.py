@@ -21,7 +21,15 @@ from shardscope.placement import Claim, Placement, Source, Spread
 from shardscope_hooks.clock import Clock
 from shardscope_hooks.gradients import Gradients
 from shardscope_hooks.lineage import Lineage
-from shardscope_hooks.probes import Context, InputProbe, OutputProbe, Probe, Role, RootProbe, RowPair
+from shardscope_hooks.probes import (
+    Context,
+    InputProbe,
+    OutputProbe,
+    Probe,
+    Role,
+    RootProbe,
+    RowPair,
+)
 from shardscope_hooks.recorder import Recorder
 
 _DISTINCT_CALLS = 16
@@ -50,14 +58,18 @@ class Flow:
         self._lineage = Lineage(book.between_parallel_layers) if parallel else None
         calls = _DISTINCT_CALLS if parallel else 1
         self.contexts = [
-            Context(c.root, Clock(c.stage), recorder, self._gradients, self._lineage, calls, on_call)
+            Context(
+                c.root, Clock(c.stage), recorder, self._gradients, self._lineage, calls, on_call
+            )
             for c in chunks
         ]
         self.module_names = {node.name for chunk in chunks for node in chunk.nodes}
         self._observed: dict[str, tuple[Probe, Placement | None]] = {}
 
-    def attach(self, on_earlier_stage: Collection[tuple[int, str]], handles: list[Removable]) -> None:
-        """``on_earlier_stage`` holds the stages and names of modules whose input is not the first."""
+    def attach(
+        self, on_earlier_stage: Collection[tuple[int, str]], handles: list[Removable]
+    ) -> None:
+        """``on_earlier_stage`` lists, by stage and name, modules whose input is not the first."""
         options = self.options
         included = options.include and options.include.modules()
         sides = [
@@ -67,14 +79,18 @@ class Flow:
             for node in chunk.nodes:
                 if not node.is_callable or isinstance(node.module, torch.jit.ScriptModule):
                     continue
-                watched = (not included or node.name in included) and node.name not in options.exclude
+                watched = (
+                    not included or node.name in included
+                ) and node.name not in options.exclude
                 for side in kinds.FORWARD:
                     repeated = side == kinds.INPUT and (chunk.stage, node.name) in on_earlier_stage
                     site = _ModuleSite(self, node, side, watched and side in sides and not repeated)
                     if site.watched or (sides and self._lineage and site.guides_lineage()):
                         handles.append(_hook(node.module, side, context, site))
             if not isinstance(chunk.root, torch.jit.ScriptModule):
-                handles.append(chunk.root.register_forward_pre_hook(RootProbe(context), prepend=True))
+                handles.append(
+                    chunk.root.register_forward_pre_hook(RootProbe(context), prepend=True)
+                )
 
     def observe(self, name: str, tensor: torch.Tensor, placement: Placement | None) -> None:
         if not (self.contexts[-1].recorder.active or torch.compiler.is_compiling()):
@@ -114,7 +130,9 @@ class Flow:
             spread = spread_of(gradient_kind)
             gradient_row = self.book.add(spec._replace(kind=gradient_kind), tensor, spread)
             # A gradient inherits its placement, so the tensor may have to be compared after all.
-            evidence = self.position.tp > 1 and not self.book.claim(gradient_kind, spec.name, spread)
+            evidence = self.position.tp > 1 and not self.book.claim(
+                gradient_kind, spec.name, spread
+            )
         if spec.kind in wanted or evidence:
             spread = spread_of(spec.kind)
             if self.position.cp > 1 and not (spec.role or tensor.requires_grad):
@@ -164,7 +182,7 @@ class _ObservedSite:
     def __init__(self, flow: Flow, name: str, placement: Placement | None, stage: int) -> None:
         self._flow = flow
         self._name = name
-        self._spread = Spread(placement and Claim(placement, Source.USER))
+        self._spread = Spread(None if placement is None else Claim(placement, Source.USER))
         self._stage = stage
 
     def role(self, tensor: torch.Tensor) -> Role:
@@ -182,4 +200,6 @@ def _hook(module: nn.Module, side: str, context: Context, site: _ModuleSite) -> 
     if side == kinds.ACTIVATION:
         return module.register_forward_hook(OutputProbe(context, site))
     # First, to see the input as the caller passed it.
-    return module.register_forward_pre_hook(InputProbe(context, site), prepend=True, with_kwargs=True)
+    return module.register_forward_pre_hook(
+        InputProbe(context, site), prepend=True, with_kwargs=True
+    )

@@ -23,7 +23,7 @@ class Naming(Protocol):
         """The one-process model's name for a child or parameter, if it is another."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """A module, under its first name."""
 
@@ -48,7 +48,7 @@ class Node:
         return own or type(self.module).forward is not nn.Module.forward
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Weight:
     """A parameter, under its first name. It is looked up afresh, since it may get replaced."""
 
@@ -105,7 +105,9 @@ def _walk(
     if id(module) in seen:
         return
     seen.add(id(module))
-    if any(isinstance(hook, Hook) and type(hook) is not Hook for hook in private.forward_hooks(module)):
+    if any(
+        isinstance(hook, Hook) and type(hook) is not Hook for hook in private.forward_hooks(module)
+    ):
         raise ValueError(f"the module {name} is already watched; close() its monitor first")
     node = Node(module, name, parent, chunk)
     chunk.nodes.append(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -10,7 +11,7 @@ from shardscope import kinds
 from shardscope.adapters.base import Position
 from shardscope.adapters.optimizers import Driver
 from shardscope.adapters.stack import Stack
-from shardscope.capture.model import Chunk, Weight
+from shardscope.capture.model import Chunk
 from shardscope.capture.rowbook import RowBook
 from shardscope.capture.scales import Scales
 from shardscope.capture.tally import Tally
@@ -20,8 +21,8 @@ from shardscope.options import Options
 from shardscope_hooks import private, tensors
 from shardscope_hooks.recorder import Recorder
 
-Held = tuple[Weight, torch.Tensor]
-"""A weight, and the parameter that the optimizer knows it as."""
+Held = tuple[int, torch.Tensor]
+"""A weight's number, and the parameter that the optimizer knows it as."""
 
 
 class Parameters:
@@ -40,8 +41,8 @@ class Parameters:
         self._recorder = recorder
         self._scales = scales
         every = [weight for chunk in chunks for weight in chunk.weights]
-        self._order = {w: order for order, w in enumerate(every) if options.watches(w.name)}
-        self._rows: dict[str, dict[Weight, int]] = {}
+        self._weights = [weight for weight in every if options.watches(weight.name)]
+        self._rows: dict[str, array.array[int]] = {}
         self._before: dict[Driver, list[tuple[int, Held, torch.Tensor]]] = {}
         self.state_kinds = [kind for kind in options.kinds if kind not in kinds.BUILT_IN]
         self._kinds = set(options.kinds)
@@ -54,8 +55,8 @@ class Parameters:
                 self._kinds.add(kinds.WEIGHT_GRAD)
 
     def held(self) -> list[Held]:
-        found = ((weight, self._stack.parameter(weight)) for weight in self._order)
-        return [(weight, parameter) for weight, parameter in found if parameter is not None]
+        found = enumerate(map(self._stack.parameter, self._weights))
+        return [(number, parameter) for number, parameter in found if parameter is not None]
 
     def weights(self) -> list[Tally]:
         if kinds.WEIGHT not in self._kinds:
@@ -140,13 +141,18 @@ class Parameters:
         return tally
 
     def _row(self, kind: str, held: Held, tensor: torch.Tensor, driver: Driver | None) -> int:
-        weight, parameter = held
-        rows = self._rows.setdefault(kind, {})
-        if weight not in rows:
+        number, parameter = held
+        if kind not in self._rows:
+            self._rows[kind] = array.array("q", [-1] * len(self._weights))
+        rows = self._rows[kind]
+        if rows[number] < 0:
+            weight = self._weights[number]
             spread = self._stack.spread(lambda adapter: adapter.weight_spread(weight, kind))
             if driver is not None:
                 spread = driver.spread(parameter, spread)
             tied = self._stack.first(lambda adapter: adapter.is_tied_copy(weight))
-            spec = RowSpec(kind, weight.name, weight.owner.chunk.stage, 0, self._order[weight])
-            rows[weight] = self._book.add(spec._replace(role=roles.TIED if tied else ""), tensor, spread)
-        return rows[weight]
+            spec = RowSpec(kind, weight.name, weight.owner.chunk.stage, 0, number)
+            rows[number] = self._book.add(
+                spec._replace(role=roles.TIED if tied else ""), tensor, spread
+            )
+        return rows[number]

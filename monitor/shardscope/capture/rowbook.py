@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import collections
+import sys
 from collections.abc import Callable
 
 import torch
@@ -24,13 +26,18 @@ _OWN_TOKENS = Copies()
 class RowBook:
     """Implements :class:`shardscope_hooks.recorder.Rows`."""
 
-    def __init__(self, options: Options, stack: Stack, position: Position, messages: Messages) -> None:
+    def __init__(
+        self, options: Options, stack: Stack, position: Position, messages: Messages
+    ) -> None:
         self._options = options
         self._stack = stack
         self._position = position
         self._messages = messages
         self._whole = position.whole_copy()
+        # Rows differ in little but their names, so the rest of a spec is shared.
+        self._names: list[str] = []
         self._specs: list[RowSpec] = []
+        self._shared: dict[RowSpec, RowSpec] = {}
         self._copies: list[Copies] = []
         self._subclass_spreads: dict[int, Spread] = {}
         self._barred: set[int] = set()
@@ -38,14 +45,14 @@ class RowBook:
         self.changes: collections.deque[Change] = collections.deque()
         """The background thread takes these."""
         self.binned: set[int] = set()
-        self.gradient_rows: list[int] = []
+        self.gradient_rows = array.array("q")
         self.has_fp16_gradients = False
         self.gradient_divisor: Callable[[str], float | torch.Tensor] = lambda kind: 1.0
 
     def claim(self, kind: str, name: str, spread: Spread) -> Claim | None:
         """The best claim on a row, given what the adapters say of its tensor."""
         parent = kinds.parent(kind)
-        claims = (parent and self._options.claim(parent, name) or None, spread.claim)
+        claims = ((parent and self._options.claim(parent, name)) or None, spread.claim)
         inherited = (claim and claim.inherited_by(kind) for claim in claims)
         return self._options.claim(kind, name) or strongest(*inherited)
 
@@ -59,6 +66,7 @@ class RowBook:
             binned=shown and self._options.has_histogram(spec.kind, spec.name),
             claim=self.claim(spec.kind, spec.name, spread),
         )
+        self._names.append(sys.intern(spec.name))
         self._specs.append(spec)
         self._copies.append(copies)
         self._announce(row, spec, copies)
@@ -131,5 +139,6 @@ class RowBook:
     def _announce(self, row: int, spec: RowSpec, copies: Copies) -> None:
         split = Placement.SHARDED.value if copies.total == 1 else SHARDED_AND_REPLICATED
         spec = spec._replace(data_placement=Placement.REPLICATED.value if copies.whole else split)
-        self._specs[row], self._copies[row] = spec, copies
-        self.changes.append((row, spec, copies))
+        self.changes.append((row, spec._replace(name=self._names[row]), copies))
+        nameless = spec._replace(name="", order=0)  # The order counts only the first time.
+        self._specs[row], self._copies[row] = self._shared.setdefault(nameless, nameless), copies

@@ -18,7 +18,9 @@ from shardscope_hooks.attachments import MethodWrapper
 
 
 class Scales:
-    def __init__(self, options: Options, stack: Stack, drivers: Sequence[Driver], replicas: int) -> None:
+    def __init__(
+        self, options: Options, stack: Stack, drivers: Sequence[Driver], replicas: int
+    ) -> None:
         self._stack = stack
         self._drivers = drivers
         self._replicas = replicas
@@ -92,7 +94,7 @@ class Scales:
             if self._expected is None:
                 factors = self._activation_factors(final=False)
                 wide = [f.double() if isinstance(f, torch.Tensor) else f for f in factors]
-                self._expected = math.prod(wide), Divisor(factors)  # type: ignore[arg-type]
+                self._expected = math.prod(wide), Divisor(factors)
             factor = self._expected[0]
         return factor.reshape(()) if isinstance(factor, torch.Tensor) else factor
 

@@ -30,7 +30,9 @@ def layer_offsets(
             continue  # They are global already.
         firsts = {min(own) for own in held.values()}
         if len(firsts) > 1:
-            listing = "; ".join(f"stage {s} has {min(own)} to {max(own)}" for s, own in held.items())
+            listing = "; ".join(
+                f"stage {s} has {min(own)} to {max(own)}" for s, own in held.items()
+            )
             raise ValueError(
                 f"the stages do not form a pipeline: of {prefix}*, {listing}. Each stage must"
                 " either restart its numbers or hold numbers that no other stage has"

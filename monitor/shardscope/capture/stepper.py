@@ -120,7 +120,9 @@ class Stepper:
                 self._recorder.active = self._measured or self._is_measured(self.number + 1)
         self._messages.raise_fault()
 
-    def _scaler_step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scaler_step(
+        self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """A step that the scaler skips fires no optimizer hook, and is the one to be seen."""
         driver = next((driver for driver in self._drivers if driver.drives(optimizer)), None)
         before = (self.number, len(self._stepped))
@@ -178,12 +180,12 @@ class Stepper:
             self.submit(record)
 
     def _warn_of_fp16(self) -> None:
-        if self._measured and self._flow.book.has_fp16_gradients:
-            if self._scales.loss_scale() is None:
-                self._messages.warn_for_run(
-                    "gradients are fp16 but no loss scale is known, so they are logged as they"
-                    " are; pass grad_scale=scaler, or grad_scale=1 if the loss is not scaled"
-                )
+        fp16 = self._measured and self._flow.book.has_fp16_gradients
+        if fp16 and self._scales.loss_scale() is None:
+            self._messages.warn_for_run(
+                "gradients are fp16 but no loss scale is known, so they are logged as they are;"
+                " pass grad_scale=scaler, or grad_scale=1 if the loss is not scaled"
+            )
 
     def _warn_of_missing_state(self, driver: Driver) -> None:
         """For an optimizer whose keys could not be known before its first step."""

@@ -41,7 +41,9 @@ class Tally:
     early, on the training thread, so that memory does not grow with the number of microbatches.
     """
 
-    def __init__(self, same_tensor: dict[tuple[int, int], bool], *, reference: bool = False) -> None:
+    def __init__(
+        self, same_tensor: dict[tuple[int, int], bool], *, reference: bool = False
+    ) -> None:
         self.divisor = Divisor()
         self.binned_with: Divisor | None = None
         """What gradients were divided by for their histograms, if not ``divisor``."""
@@ -100,7 +102,7 @@ class StepRecord:
     number: int
     tallies: list[Tally]
     missed: list[int]
-    gradient_rows: list[int]
+    gradient_rows: Sequence[int]
     """It may have grown since, but only by later rows."""
     width: int
     skips: int

@@ -18,7 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     for command in (compare, report, export):
         summary = (command.__doc__ or "").strip()
-        own = commands.add_parser(command.__name__.rpartition(".")[2], help=summary, description=summary)
+        own = commands.add_parser(
+            command.__name__.rpartition(".")[2], help=summary, description=summary
+        )
         command.add_arguments(own)
         own.set_defaults(run=command.run)
     options = parser.parse_args(arguments)

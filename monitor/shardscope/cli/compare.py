@@ -59,7 +59,10 @@ def _print(pair: Pair, result: Comparison) -> None:
         )
     else:
         say(f"SAME: {scope}.")
-    say(f"The largest error is {result.largest_error:.1e} of a tensor's scale; the tolerance is {pair.tolerance:.1e}.")
+    say(
+        f"The largest error is {result.largest_error:.1e} of a tensor's scale;"
+        f" the tolerance is {pair.tolerance:.1e}."
+    )
     for label, store in (("A", pair.a), ("B", pair.b)):
         rows, steps = pair.only_in(store)
         for noun, items in (("row", [f"{r.kind} {r.name}" for r in rows]), ("step", steps)):

@@ -21,10 +21,14 @@ from shardscope.storage.reader import Store
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("logdir", metavar="RUN", help="a run's logdir")
     parser.add_argument("-o", "--output", help="a file (default: standard output)")
-    parser.add_argument("--stat", action="append", help="repeatable (default: max, min, mean, norm)")
+    parser.add_argument(
+        "--stat", action="append", help="repeatable (default: max, min, mean, norm)"
+    )
     parser.add_argument("--kind", action="append", default=[], help="repeatable (default: all)")
     parser.add_argument("--name", action="append", default=[], help="a glob; repeatable")
-    parser.add_argument("--steps", metavar="FIRST:LAST", help="both included; either may be left out")
+    parser.add_argument(
+        "--steps", metavar="FIRST:LAST", help="both included; either may be left out"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -59,8 +63,12 @@ def _write(
     file.write("step,kind,name,stat,value\n")
     for part, columns in store.blocks(steps, rows):
         results = [STATISTICS[stat](columns) for stat in stats]
-        values, present = (np.stack(a, -1).reshape(-1, len(labels)) for a in zip(*results, strict=True))
-        for step, own, exists in zip(store.steps[steps[part]].tolist(), values, present, strict=True):
+        values, present = (
+            np.stack(a, -1).reshape(-1, len(labels)) for a in zip(*results, strict=True)
+        )
+        for step, own, exists in zip(
+            store.steps[steps[part]].tolist(), values, present, strict=True
+        ):
             pairs = zip(labels[exists].tolist(), own[exists].tolist(), strict=True)
             file.write("".join([f"{step}{label}{value:.9g}\n" for label, value in pairs]))
         progress(min(part.stop / len(steps), 1))

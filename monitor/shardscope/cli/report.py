@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     if len(alerts) > _ALERTS:
         say(f"  and {len(alerts) - _ALERTS:,} more, in alerts.jsonl")
     present = dict.fromkeys(row.kind for row in store.rows)
-    shown = [kind for kind in kinds.DEFAULT if kind in present] or list(present)
+    shown: list[str] = [kind for kind in kinds.DEFAULT if kind in present] or list(present)
     by_kind = [trends(store, kind) for kind in shown]
     largest = [
         (trend.row.kind, trend.row.name, f"{trend.late:.3g}")

@@ -12,8 +12,9 @@ from shardscope.merge import rows as arithmetic
 from shardscope.merge.rows import Floats, Ints, Table
 from shardscope_hooks import columns as c
 
-GATHER_LIMIT = 1 << 18
-"""Bytes into one rank up to which a gather, with its single round, is the quicker of the two."""
+GATHER_LIMIT = 4 << 20
+"""Bytes into one rank up to which to gather. It lies between the two measured crossovers: a gather
+takes more of the receiver's processor from about 1 MB, but finishes sooner until about 25 MB."""
 
 
 class Lines(NamedTuple):

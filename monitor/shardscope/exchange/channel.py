@@ -40,7 +40,9 @@ class Channel:
         self._group: Any = None
         if size > 1:
             assert store is not None
-            self._group = private.gloo_group(store, index, size, datetime.timedelta(seconds=timeout))
+            self._group = private.gloo_group(
+                store, index, size, datetime.timedelta(seconds=timeout)
+            )
 
     def maximum(self, array: Array) -> Array:
         """The element-wise maximum, on all members. gloo gets it wrong if there is a NaN."""

@@ -10,7 +10,7 @@ import datetime
 import json
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -65,7 +65,7 @@ def connection_error(error: Exception) -> ConnectionError:
 class Network:
     def __init__(self, store: dist.Store | None, seat: Seat, timeout: float) -> None:
         self.seat = seat
-        self._store = store
+        self._store: Any = store
 
         def within(prefix: str) -> dist.Store | None:
             return None if store is None else dist.PrefixStore(prefix, store)

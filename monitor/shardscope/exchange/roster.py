@@ -12,7 +12,7 @@ from shardscope.exchange.network import Network
 from shardscope.merge import rows as arithmetic
 from shardscope.merge import spec as specs_
 from shardscope.merge.rows import Floats, Table
-from shardscope.merge.spec import Key, RowSpec
+from shardscope.merge.spec import Positions, RowSpec
 from shardscope.placement import Copies
 from shardscope_hooks import columns as c
 
@@ -26,10 +26,10 @@ class Roster:
     def __init__(self, network: Network, cp: int) -> None:
         self._network = network
         self._cp = cp
-        self.position: dict[Key, int] = {}
+        self.position = Positions()
         self._binned: list[int] = []
-        self._places = np.zeros(0, np.int64)
-        self.copies = np.zeros((0, len(Copies._fields)), np.int64)
+        self._places = np.zeros(0, np.int32)
+        self.copies = np.zeros((0, len(Copies._fields)), np.int32)
         """By agreed position."""
         self._checked = np.zeros(0, np.int8)
         self.sizes = (0, 0)
@@ -43,10 +43,8 @@ class Roster:
         shared = network.data.share_bytes(specs_.encode(spec for _, spec, _ in changes))
         news = [spec for message in shared for spec in specs_.decode(message)]
         for spec in news:
-            if spec.key not in self.position:
-                if spec.binned:
-                    self._binned.append(len(self.position))
-                self.position[spec.key] = len(self.position)
+            if self.position.add(spec.key) and spec.binned:
+                self._binned.append(self.position[spec.key])
         sizes = network.model.maximum(np.array([len(self.position), len(self._binned)]))
         self.sizes = (int(sizes[0]), int(sizes[1]))
         self.digest = zlib.crc32(sizes.tobytes(), self.digest)
@@ -67,7 +65,9 @@ class Roster:
         held = rows[:, c.COUNT] > 0
         # Of whole copies, one that has gone non-finite is the one to show.
         urgent = arithmetic.is_nonfinite(rows) & (whole == 1)
-        rows[:, arithmetic.PREFERENCE] = np.where(held & (spare == 0), urgent * total - number, -np.inf)
+        rows[:, arithmetic.PREFERENCE] = np.where(
+            held & (spare == 0), urgent * total - number, -np.inf
+        )
         rows[:, c.CHECKSUM] %= c.CHECKSUM_MODULUS
         rows[:, arithmetic.IMBALANCE] = np.where(held, self._imbalance(rows), 0)
         return Table(rows, bins, binned)

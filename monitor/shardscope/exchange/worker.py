@@ -189,7 +189,7 @@ class Worker:
         if header[6]:
             changes = [self._changes.popleft() for _ in range(len(self._changes))]
             self._local_rows = max([self._local_rows, *(row + 1 for row, _, _ in changes)])
-            news = self._roster.agree(list({change[0]: change for change in changes}.values()))
+            news = self._roster.agree(changes)
             if self._receiver is not None and news is not None:
                 self._receiver.add_specs(news)
         return True

@@ -10,7 +10,7 @@ from shardscope import kinds
 from shardscope.layout import Layout
 from shardscope.merge import rows as arithmetic
 from shardscope.merge.rows import Floats, Ints, Table
-from shardscope.merge.spec import Key, RowSpec
+from shardscope.merge.spec import Positions, RowSpec
 from shardscope_hooks import columns as c
 
 
@@ -23,25 +23,29 @@ class Catalog:
         """A new list whenever anything changes."""
         self.pipeline_rank: dict[int, int] = {}
         """For each stage."""
-        self._lines: list[list[Key]] = [[] for _ in layout.grid]
-        self.add([])
+        self._places: list[Ints] = [np.zeros(0, np.int64) for _ in layout.grid]
+        """For each line of the grid, where its rows are in ``specs``."""
+        self.add([[] for _ in layout.grid])
 
     def add(self, news: Sequence[Sequence[RowSpec]]) -> None:
         """Take in, for each line of the grid, the specs that its ranks have just agreed on."""
-        known = {spec.key: spec for spec in self.specs}
+        keys = [spec.key for spec in self.specs]
+        known = dict(zip(keys, self.specs, strict=True))
+        lines = [dict.fromkeys(keys[place] for place in places) for places in self._places]
         for number, specs in enumerate(news):
-            line = dict.fromkeys(self._lines[number])
             for spec in specs:
                 key = spec.key
                 known[key] = known[key].updated(spec) if key in known else spec
-                line[key] = None
+                lines[number][key] = None
                 self.pipeline_rank[spec.stage] = number // self.layout.tp
-            self._lines[number] = list(line)
-        self.specs = sorted(known.values(), key=_execution_order)
-        self.index: dict[Key, int] = {spec.key: index for index, spec in enumerate(self.specs)}
-        self._places = [
-            np.array([self.index[key] for key in line], np.int64) for line in self._lines
-        ]
+        # The sort is stable, so among equals the row that came first stays first, or for a
+        # gradient last.
+        old, new = list(known.values())[: len(keys)], list(known.values())[len(keys) :]
+        late = [spec for spec in new if spec.kind not in kinds.GRADIENTS]
+        early = [spec for spec in reversed(new) if spec.kind in kinds.GRADIENTS]
+        self.specs = sorted([*early, *old, *late], key=_execution_order)
+        self.index = Positions(spec.key for spec in self.specs)
+        self._places = [np.array([self.index[key] for key in line], np.int64) for line in lines]
         self._is_binned = np.array([spec.binned for spec in self.specs], bool)
         self.binned: Ints = np.flatnonzero(self._is_binned)
 
@@ -57,7 +61,6 @@ class Catalog:
         return Table(aligned, aligned_bins, self.binned)
 
 
-def _execution_order(spec: RowSpec) -> tuple[int, int, int, str, str, int]:
+def _execution_order(spec: RowSpec) -> tuple[int, int, int]:
     sign = -1 if spec.kind in kinds.GRADIENTS else 1
-    position = sign * spec.stage, sign * spec.order
-    return kinds.phase(spec.kind), *position, spec.name, spec.kind, spec.call
+    return kinds.phase(spec.kind), sign * spec.stage, sign * spec.order

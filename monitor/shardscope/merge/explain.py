@@ -55,7 +55,7 @@ def _lines(number: int, merged: Merged, layout: Layout) -> Iterator[str]:
         yield "no value at this step: it had no elements, no gradient, or was not computed"
         return
     counted, copies = [], []
-    for index in np.flatnonzero(merged.row_of == number):
+    for index in np.flatnonzero(merged.row_of == number).tolist():
         shards = merged.shards[:, index]
         shards = shards[shards[:, c.COUNT] > 0]
         verdict = merged.verdicts[index]

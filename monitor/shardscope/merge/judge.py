@@ -84,8 +84,9 @@ class Judge:
     ) -> Verdict | None:
         claim = spec.claim
         parent = self._catalog.index.get(spec.parent_key) if spec.parent_key else None
-        if claim is None and parent is not None and (inherited := verdicts[parent]):
-            if inherited.settled or self._specs[parent].claim:
+        if claim is None and parent is not None:
+            inherited = verdicts[parent]
+            if inherited and (inherited.settled or self._specs[parent].claim):
                 claim = Claim(inherited.placement, inherited.source).inherited_by(spec.kind)
         if claim is None:
             return self._compare(spec, evidence, place, may_settle=parent is None)
@@ -124,15 +125,15 @@ class _Evidence:
     def __init__(self, rows: Floats) -> None:
         held = rows[..., c.COUNT] > 0
         whole = ~rows[..., arithmetic.MISSED].any(axis=0)
-        self.seen = held.any(axis=0) & whole
-        self.everywhere = held.all(axis=0)
-        self.finite = ~arithmetic.is_nonfinite(rows).any(axis=0)
-        self.varied = arithmetic.is_varied(rows).any(axis=0)
+        self.seen = np.asarray(held.any(axis=0) & whole)
+        self.everywhere = np.asarray(held.all(axis=0))
+        self.finite = ~np.asarray(arithmetic.is_nonfinite(rows).any(axis=0))
+        self.varied = np.asarray(arithmetic.is_varied(rows).any(axis=0))
         first = rows[held.argmax(axis=0), np.arange(rows.shape[1])]
         exact = [c.COUNT, c.NANS, c.POSINFS, c.NEGINFS, c.MAX, c.NEGMIN]
         same = (rows[..., exact] == first[..., exact]).all(axis=-1)
         self.equal = (same & close(rows, first, _EQUAL)).all(axis=0)
-        self.alike = (~held | close(rows, first, _ALIKE)).all(axis=0)
+        self.alike = np.asarray((~held | close(rows, first, _ALIKE)).all(axis=0))
 
 
 def close(one: Floats, other: Floats, tolerance: float) -> Mask:
@@ -140,7 +141,7 @@ def close(one: Floats, other: Floats, tolerance: float) -> Mask:
     with np.errstate(all="ignore"):
         size = np.maximum(other[..., c.MAX], other[..., c.NEGMIN])
         squares = other[..., c.SQUARES]
-        scales = {
+        scales: dict[int, Floats | float] = {
             c.COUNT: 0.0,
             c.SUM: np.sqrt(squares * other[..., c.COUNT]),
             c.SQUARES: 2 * squares,

@@ -40,7 +40,7 @@ class Merged:
     """The one-process model's. A row that is left out is empty and marked as missed."""
 
     def why_left_out(self, row: int) -> str | None:
-        for index in np.flatnonzero(self.row_of == row):
+        for index in np.flatnonzero(self.row_of == row).tolist():
             if self.parts[index, arithmetic.MISSED]:
                 return self.specs[index].reason or "a rank could not measure it"
             verdict = self.verdicts[index]
@@ -59,6 +59,7 @@ class Merger:
         self._judged: object = None
         self._planned: tuple[object, ...] = ()
         self._rows: tuple[Row, ...] = ()
+        self._shared: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def merge(self, rows: Floats, bins: Floats, *, one_replica: bool = False) -> Merged:
         """Merge the tables of the grid's lines. One replica's tables decide nothing."""
@@ -93,6 +94,8 @@ class Merger:
             self._partial = np.array([p is Placement.PARTIAL for p in placements], bool)
 
     def _merge_shards(self, shards: Table) -> Table:
+        if len(shards.rows) == 1:
+            return Table(shards.rows[0], shards.bins[0], shards.binned)
         # Of replicas, one that has gone non-finite is the one to show.
         merit = (shards.rows[..., c.COUNT] > 0) * (1 + arithmetic.is_nonfinite(shards.rows))
         ranks = np.arange(len(shards.rows))[:, None]
@@ -111,10 +114,11 @@ class Merger:
         if decide:
             rows = parts.rows
             telling = arithmetic.is_varied(rows) & ~arithmetic.is_nonfinite(rows)
-            for index in np.flatnonzero(telling):
+            for index in np.flatnonzero(telling).tolist():
                 spec = specs[index]
                 if spec.role == roles.CONSTANT and spec.key not in self._over_cp:
-                    self._over_cp[spec.key] = bool(rows[index, arithmetic.IMBALANCE] == 0)
+                    is_repeated = bool(rows[index, arithmetic.IMBALANCE] == 0)
+                    self._over_cp = {**self._over_cp, spec.key: is_repeated}
         repeated = np.zeros(len(specs), bool)
         repeated[[self._catalog.index[key] for key, yes in self._over_cp.items() if yes]] = True
         arithmetic.count_once(parts.rows, repeated, cp)
@@ -122,10 +126,10 @@ class Merger:
 
     def _merge_parts(self, parts: Table, unknown: Mask) -> Table:
         shown, count = self._row_of >= 0, len(self._rows)
-        rows = arithmetic.merge_groups(parts.rows[shown], self._row_of[shown], count)
-        left_out = self._row_of[shown & unknown]
-        rows[left_out] = arithmetic.blank(1, rows.shape[1])
-        rows[left_out, arithmetic.MISSED] = 1
+        rows = parts.rows.view()
+        if count < len(rows) or unknown.any():
+            rows = arithmetic.merge_groups(rows[shown], self._row_of[shown], count)
+            rows[self._row_of[shown & unknown]] = arithmetic.all_missed(1, rows.shape[1]).rows
         owners = self._row_of[parts.binned]
         binned, which = np.unique(owners[owners >= 0], return_inverse=True)
         bins = np.zeros((len(binned), c.HISTOGRAM_WIDTH))
@@ -139,11 +143,10 @@ class Merger:
     def _plan_rows(self) -> None:
         """Work out which specs make up which of the one-process model's rows."""
         specs, verdicts, ties = self._catalog.specs, self._judge.verdicts, self._ties.original
-        basis = (specs, verdicts, ties)
-        if list(map(id, basis)) == list(map(id, self._planned[:3])):
-            if self._planned[3] == len(self._over_cp):
-                return
-        self._planned = (*basis, len(self._over_cp))
+        basis = (specs, verdicts, ties, self._over_cp)  # Each is replaced when it changes.
+        if list(map(id, basis)) == list(map(id, self._planned)):
+            return
+        self._planned = basis
         members: dict[tuple[str, str], list[int]] = {}
         for index, name in enumerate(_public_names(specs, ties)):
             if name is not None and specs[index].kind in self._shown_kinds:
@@ -162,13 +165,15 @@ class Merger:
         specs = [self._catalog.specs[index] for index in indices]
         verdicts = [v for index in indices if (v := self._judge.verdicts[index]) is not None]
         placements = dict.fromkeys(
-            "assumed sharded" if verdict.assumed else verdict.placement.value for verdict in verdicts
+            "assumed sharded" if verdict.assumed else verdict.placement.value
+            for verdict in verdicts
         )
+        stages = tuple(sorted({self._catalog.pipeline_rank[spec.stage] for spec in specs}))
         return Row(
             kind,
             name,
             specs[0].dtype,
-            tuple(sorted({self._catalog.pipeline_rank[spec.stage] for spec in specs})),
+            self._shared.setdefault(stages, stages),
             " in some calls, ".join(placements) + (" in others" if len(placements) > 1 else ""),
             Source(max(verdict.source for verdict in verdicts)).label if verdicts else "",
             REPLICATED_OVER_CP if self._over_cp.get(specs[0].key) else specs[0].data_placement,

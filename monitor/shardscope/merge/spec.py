@@ -52,6 +52,35 @@ class RowSpec(NamedTuple):
         )
 
 
+class Positions:
+    """A dict from keys to positions, which keeps no tuple for each of tens of thousands of rows."""
+
+    def __init__(self, keys: Iterable[Key] = ()) -> None:
+        self._by_name: dict[tuple[str, int, int], dict[str, int]] = {}
+        self._count = 0
+        for key in keys:
+            self.add(key)
+
+    def add(self, key: Key) -> bool:
+        """Give the key the next position, and say whether it was new."""
+        kind, name, stage, call = key
+        names = self._by_name.setdefault((kind, stage, call), {})
+        new = names.setdefault(name, self._count) == self._count
+        self._count += new
+        return new
+
+    def get(self, key: Key) -> int | None:
+        kind, name, stage, call = key
+        return self._by_name.get((kind, stage, call), {}).get(name)
+
+    def __getitem__(self, key: Key) -> int:
+        kind, name, stage, call = key
+        return self._by_name[kind, stage, call][name]
+
+    def __len__(self) -> int:
+        return self._count
+
+
 OBSERVED = "observed"
 """Named by the user, so that the calls of all stages merge."""
 PLACEHOLDER = "placeholder"
@@ -70,7 +99,7 @@ def encode(specs: Iterable[RowSpec]) -> bytes:
 def decode(data: bytes) -> list[RowSpec]:
     specs = []
     for fields in json.loads(zlib.decompress(data)) if data else ():
-        spec = RowSpec(*(sys.intern(f) if isinstance(f, str) else f for f in fields))
+        spec = RowSpec._make(sys.intern(f) if isinstance(f, str) else f for f in fields)
         claim = spec.claim and Claim(Placement(spec.claim[0]), Source(spec.claim[1]))
         specs.append(spec._replace(claim=claim))
     return specs

@@ -74,9 +74,10 @@ class Ties:
 
     def _gradients_agree(self, one: RowSpec, other: RowSpec, rows: Floats) -> bool | None:
         keys = [(kinds.WEIGHT_GRAD, spec.name, spec.stage, 0) for spec in (one, other)]
-        if not all(key in self._catalog.index for key in keys):
+        places = [place for key in keys if (place := self._catalog.index.get(key)) is not None]
+        if len(places) < 2:
             return None
-        pair = rows[[self._catalog.index[key] for key in keys]]
+        pair = rows[places]
         if arithmetic.is_nonfinite(pair).any() or not pair[:, c.SQUARES].all():
             return None
         if not close(pair[0], pair[1], 1e-6):

@@ -53,7 +53,9 @@ class Answers:
             "last": int(store.steps[-1]),
             "revision": [run.revision for run in self._stores(query)],
             "kinds": {kind: _stats_of(store, kind) for kind in [*ordered, *present]},
-            "alerts": [{**a.as_dict(), "layer": layer_of(a.name)} for a in store.alerts[:_MAX_ALERTS]],
+            "alerts": [
+                {**a.as_dict(), "layer": layer_of(a.name)} for a in store.alerts[:_MAX_ALERTS]
+            ],
             "alertCount": len(store.alerts),
             "damage": store.damage[:3],
         }
@@ -94,20 +96,26 @@ class Answers:
         exact = {}
         for name in _stats_of(store, query["kind"]):
             if len(line.members) == 1 or not STATISTICS[name].moments:
-                exact[name] = [_value_at(run, query, name, int(store.steps[at[0]])) for run in stores]
+                exact[name] = [
+                    _value_at(run, query, name, int(store.steps[at[0]])) for run in stores
+                ]
         profile, present = pictures.values_of(store, shown, stat)(at)
         assert store.layout is not None
         merging = [f"its {len(line.members)} weights, merged; expand the layer to see how each is"]
         if len(line.members) == 1:
             merging = describe_merge(store.rows[line.members[0]], store.layout)
-        charted = dict.fromkeys([stat, *(s for s in statistics.DEFAULT if {s, stat} != {"norm", "rms"})])
+        charted = dict.fromkeys(
+            [stat, *(s for s in statistics.DEFAULT if {s, stat} != {"norm", "rms"})]
+        )
         return {
             "step": int(store.steps[at[0]]),
             "exact": exact,
             "curves": {name: [_curve(run, query, name) for run in stores] for name in charted},
             "profile": {
                 "names": [other.name for other in shown],
-                "values": [_json(v) if p else None for v, p in zip(profile[0], present[0], strict=True)],
+                "values": [
+                    _json(v) if p else None for v, p in zip(profile[0], present[0], strict=True)
+                ],
             },
             "merging": merging,
             "formula": _FORMULAS,
@@ -123,7 +131,10 @@ class Answers:
             first = next(iter(pair.compare(few=1, stop_early=True, start=start).first_few), None)
         self._compared = identity, len(pair.steps), first
         found = first and {key: _json(value) for key, value in first._asdict().items()}
-        return {"first": first and {**(found or {}), "layer": layer_of(first.name)}, "tolerance": pair.tolerance}
+        return {
+            "first": first and {**(found or {}), "layer": layer_of(first.name)},
+            "tolerance": pair.tolerance,
+        }
 
     def _stores(self, query: Query) -> list[Store]:
         return [self._runs.get(query[key]) for key in ("run", "other") if query.get(key)]
@@ -182,8 +193,8 @@ def _curve(store: Store, query: Query, stat: str) -> list[tuple[int, object]]:
     source, (first, stop) = _source(store, query, stat), _window(store.steps, query)
     if source is None or first == stop:
         return []
-    values, present = (column[:, 0] for column in source(np.arange(first, stop)))
-    values, steps = values[present], store.steps[first:stop][present]
+    values, present = source(np.arange(first, stop))
+    values, steps = values[present], store.steps[first:stop][present[:, 0]]
     stretches = np.array_split(np.arange(len(values)), min(_CURVE_POINTS, len(values)) or 1)
     kept = {int(s[pick(values[s])]) for s in stretches if len(s) for pick in (np.argmin, np.argmax)}
     return [(int(steps[index]), _json(float(values[index]))) for index in sorted(kept)]

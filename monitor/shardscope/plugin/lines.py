@@ -84,6 +84,9 @@ class MergedColumns:
         if column not in self._merged:
             operation: np.ufunc = np.add
             if column in (c.MAX, c.NEGMIN):
-                values, operation = np.where(self._columns[c.COUNT] > 0, values, -np.inf), np.maximum
+                values, operation = (
+                    np.where(self._columns[c.COUNT] > 0, values, -np.inf),
+                    np.maximum,
+                )
             self._merged[column] = operation.reduceat(values, self._starts, axis=1)
         return self._merged[column]

@@ -9,6 +9,7 @@ import numpy as np
 
 from shardscope import kinds
 from shardscope.analysis.compare import Pair
+from shardscope.analysis.overview import finite_median
 from shardscope.merge.rows import Floats, Ints, Mask
 from shardscope.plugin.lines import Line, MergedColumns, members_of
 from shardscope.statistics import STATISTICS
@@ -56,8 +57,7 @@ def errors_of(pair: Pair, lines: Sequence[Line], kind: str) -> Source:
 def baselines(source: Source, steps: int) -> Floats:
     """Each line's usual magnitude: the median over the whole run, so that zooming keeps it."""
     values, present = source(np.unique(np.linspace(0, steps - 1, _BASELINE_STEPS).astype(np.int64)))
-    usable = np.ma.masked_array(abs(values), ~(present & np.isfinite(values)))
-    return np.asarray(np.ma.median(usable, axis=0).filled(np.nan))
+    return finite_median(abs(values), present)
 
 
 def reduce(source: Source, first: int, stop: int, columns: int, rows: int, stat: str) -> Picture:
@@ -69,7 +69,10 @@ def reduce(source: Source, first: int, stop: int, columns: int, rows: int, stat:
         values, present = source(np.arange(start, min(start + block, stop)))
         padding = ((0, -len(values) % per_column), (0, 0))
         shape = (-1, per_column, values.shape[1])
-        values, present = np.pad(values, padding).reshape(shape), np.pad(present, padding).reshape(shape)
+        values, present = (
+            np.pad(values, padding).reshape(shape),
+            np.pad(present, padding).reshape(shape),
+        )
         picks = _stand_out(values, present, dips=stat not in (*_SIGNED, "error"))
         chosen.append(np.take_along_axis(values, picks[:, None], axis=1)[:, 0])
         offsets = start + per_column * np.arange(len(picks))[:, None]

@@ -35,7 +35,10 @@ class Runs:
                     if files:
                         own = [file for file in files if file.endswith(".shardscope")]
                         is_replica = posixpath.basename(path).startswith("replica_")
-                        folders[name], started[name] = folder, (bool(own), not is_replica, max(own or [""]))
+                        folders[name], started[name] = (
+                            folder,
+                            (bool(own), not is_replica, max(own or [""])),
+                        )
         self._folders = folders
         return sorted(folders, key=started.__getitem__, reverse=True)
 

@@ -94,7 +94,9 @@ def histogram(tag: str, bins: Floats, row: Floats) -> bytes:
 def text(tag: str, lines: Iterable[str]) -> bytes:
     """For the Text tab, which renders Markdown; nothing in the lines is taken for markup."""
     escaped = (re.sub(r"[^\w ,;:=']|_", lambda m: f"&#{ord(m[0])};", line) for line in lines)
-    tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[_utf8("\n\n".join(escaped))])
+    tensor = tensor_pb2.TensorProto(
+        dtype=types_pb2.DT_STRING, string_val=[_utf8("\n\n".join(escaped))]
+    )
     return _tensor_value(tag, "text", tensor)
 
 

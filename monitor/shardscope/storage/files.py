@@ -42,7 +42,9 @@ class Folder:
             finally:
                 folder.remove(probe)
         except Exception as error:  # Remote file systems raise their own kinds.
-            raise OSError(f"logdir={logdir!r} cannot be written ({error}); choose another") from error
+            raise OSError(
+                f"logdir={logdir!r} cannot be written ({error}); choose another"
+            ) from error
         return folder
 
     @property

@@ -1,4 +1,4 @@
-"""The stored format of a run, as ``docs/format.md`` describes it. What is released stays readable."""
+"""The stored format, as ``docs/format.md`` describes it. What is released stays readable."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ VERSION: Final = 1
 TAG_PREFIX: Final = "shardscope/"
 MAGIC: Final = b"SSCP"
 ROWS, TABLE, ALERTS = 1, 2, 3
-TAGS: Final = {ROWS: TAG_PREFIX + "rows", TABLE: TAG_PREFIX + "table", ALERTS: TAG_PREFIX + "alerts"}
+TAGS: Final = {
+    ROWS: TAG_PREFIX + "rows",
+    TABLE: TAG_PREFIX + "table",
+    ALERTS: TAG_PREFIX + "alerts",
+}
 
 HEADER: Final = struct.Struct("<4sHHqI")
 """Magic, version, type of record, step, and the length of the body."""
@@ -32,7 +36,11 @@ COLUMNS: Final = (
 """The stored columns, in their stored order, by their numbers in memory."""
 TABLE_HEADER: Final = struct.Struct(f"<I{len(COLUMNS)}s")
 """The number of rows, and each column's encoding."""
-ENCODINGS: Final = {1: np.dtype("<u4"), 2: np.dtype("<f4"), 3: np.dtype("<f8")}
+ENCODINGS: Final[dict[int, np.dtype[Any]]] = {
+    1: np.dtype("<u4"),
+    2: np.dtype("<f4"),
+    3: np.dtype("<f8"),
+}
 """Encoding 0 stores nothing: the column is all zeros."""
 
 
@@ -50,7 +58,9 @@ def parse_rows(body: bytes) -> tuple[list[Row], Layout, bool]:
     content = json.loads(zlib.decompress(body))
     records = (dict(zip(content["fields"], row, strict=True)) for row in content["rows"])
     rows = [Row(**_known(Row._fields, record)) for record in records]
-    layout = Layout(**_known([field.name for field in dataclasses.fields(Layout)], content["layout"]))
+    layout = Layout(
+        **_known([field.name for field in dataclasses.fields(Layout)], content["layout"])
+    )
     return rows, layout, content["moments"]
 
 

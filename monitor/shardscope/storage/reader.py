@@ -92,7 +92,9 @@ class Store:
 
     def refresh(self, progress: Progress | None = None) -> None:
         """Index what has been written since the last call."""
-        sizes = {name: size for name, size in sorted(self.folder.sizes().items()) if "tfevents" in name}
+        sizes = {
+            name: size for name, size in sorted(self.folder.sizes().items()) if "tfevents" in name
+        }
         if any(sizes.get(name, -1) < cursor.offset for name, cursor in self._cursors.items()):
             self._forget()  # Files were replaced.
         done, total = 0, sum(sizes.values())
@@ -172,7 +174,9 @@ class Store:
         except RunError:
             raise
         except (ValueError, KeyError, TypeError, struct.error, zlib.error) as error:
-            self.damage.append(f"the record at byte {cursor.offset:,} of {name} is skipped: {error}")
+            self.damage.append(
+                f"the record at byte {cursor.offset:,} of {name} is skipped: {error}"
+            )
 
     def _take_rows(self, body: bytes) -> _RowList:
         rows, self.layout, moments = stored.parse_rows(body)
@@ -242,7 +246,9 @@ class Selection:
             done += len(entries)
         return values
 
-    def _fill(self, span: Floats, name: str, entries: list[_Entry], position: int, first: int) -> None:
+    def _fill(
+        self, span: Floats, name: str, entries: list[_Entry], position: int, first: int
+    ) -> None:
         starts = {
             encodings: sum(stored.ENCODINGS[e].itemsize for e in encodings[:position] if e)
             for encodings in {entry.encodings for entry in entries}

@@ -22,7 +22,7 @@ from shardscope.storage.files import Folder
 
 _OWN_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.\d+\.shardscope")
 _HELD_BYTES = 8 << 20  # Of steps that could not be written yet.
-_ABSENCE = 30.0  # Seconds that a vanished folder gets to come back, as a mount may, before it is made anew.
+_ABSENCE = 30.0  # Seconds that a vanished folder, or its mount, gets to come back by itself.
 _REMOTE_FILE_BYTES = 16 << 20  # An object store appends by copying the whole file.
 
 
@@ -49,7 +49,13 @@ class RunWriter:
         self._failing_since: float | None = None
 
     def write(
-        self, step: int, wall_time: float, tags: Tags, charted: Mask, table: Table, alerts: Sequence[Alert]
+        self,
+        step: int,
+        wall_time: float,
+        tags: Tags,
+        charted: Mask,
+        table: Table,
+        alerts: Sequence[Alert],
     ) -> None:
         """One write for the whole step."""
         if tags is not self._tags:
@@ -57,7 +63,9 @@ class RunWriter:
             self._wanted = np.append(charted, True)[tags.row_of]
             self._template = events.ScalarTemplate(tags.names(self._wanted))
             payload = stored.rows_payload(step, tags.rows, self._layout, self._moments)
-            self._rows = events.summary(wall_time, step, events.blob(stored.TAGS[stored.ROWS], payload))
+            self._rows = events.summary(
+                wall_time, step, events.blob(stored.TAGS[stored.ROWS], payload)
+            )
         values, present = tags.values(table.rows)
         charts = self._template.fill(values[self._wanted], present[self._wanted])
         summaries = [
@@ -69,7 +77,9 @@ class RunWriter:
                 events.blob(stored.TAGS[stored.ALERTS], stored.alerts_payload(step, alerts)),
                 events.text("alerts", map(str, alerts)),
             ]
-        records = b"".join(events.summary(wall_time, step, values) for values in summaries if values)
+        records = b"".join(
+            events.summary(wall_time, step, values) for values in summaries if values
+        )
         lines = "".join(json.dumps(alert.as_dict()) + "\n" for alert in alerts).encode()
         self._held.append(_Encoded(step, self._rows, records, lines))
         self._write_held(last_chance=False)
@@ -125,7 +135,9 @@ class RunWriter:
                 raise FileNotFoundError("the folder has vanished")
             folder.create()
         names = folder.sizes() if folder.exists() else ()
-        latest = max(filter(None, map(_OWN_FILE.fullmatch, names)), key=lambda m: m[0], default=None)
+        latest = max(
+            filter(None, map(_OWN_FILE.fullmatch, names)), key=lambda m: m[0], default=None
+        )
         stamp = time.time_ns() // 1000
         if latest is not None:
             stamp = max(stamp, int(latest[1]) * 10**6 + int(latest[2]) + 1)
@@ -145,5 +157,7 @@ def _histograms(tags: Tags, table: Table) -> bytes:
     encoded = [events.ScalarTemplate(list(fractions)).fill(values, np.ones(len(values), bool))]
     for bins, index in zip(table.bins, table.binned, strict=True):
         row = tags.rows[index]
-        encoded.append(events.histogram(f"{row.kind}.histogram/{row.name}", bins, table.rows[index]))
+        encoded.append(
+            events.histogram(f"{row.kind}.histogram/{row.name}", bins, table.rows[index])
+        )
     return b"".join(encoded)

@@ -1,0 +1,170 @@
+"""Merging any split of any tensor, in any order, gives the whole tensor's statistics."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+import shardscope
+from reference import FORMULAS, read_scalars
+from shardscope.exchange import algorithms
+from shardscope.merge import rows as arithmetic
+from shardscope.statistics import STATISTICS
+from shardscope_hooks import columns as c
+from shardscope_hooks.kernels.cpu import NumbaKernel
+from test_tensor_and_data_parallel import ALL_KINDS, run
+
+
+def row_of(tensor):
+    if not len(tensor):
+        return arithmetic.blank(1, arithmetic.width(moments=True))[0]
+    table, kernel = (
+        torch.zeros(1, c.SLOT_WIDTH + c.MOMENT_WIDTH, dtype=torch.float64),
+        NumbaKernel(),
+    )
+    kernel.measure(tensor, table, 0, False)
+    kernel.add_moments(tensor, table, 0)
+    return arithmetic.from_slots(table.numpy(), np.zeros(1))[0]
+
+
+def assert_statistics(row, tensor):
+    x = tensor.double()
+    scale = float(x.nan_to_num(0, 0, 0).abs().max())
+    for name, formula in FORMULAS.items():
+        [value], [present] = STATISTICS[name](row[:, None])
+        if name == "kurtosis" and not present:
+            assert x.std(correction=0) <= 1e-2 * scale  # Left out only if the values barely differ.
+        else:
+            slack = 1e-6 * scale if name == "mean" else 0
+            assert present and value == pytest.approx(
+                float(formula(x)), rel=1e-5, abs=slack, nan_ok=True
+            ), name
+
+
+@given(st.lists(st.floats(width=32), min_size=1, max_size=40), st.randoms())
+def test_any_split_in_any_order(values, random):
+    tensor = torch.tensor(values)
+    cuts = sorted(random.randint(0, len(values)) for _ in range(random.randint(0, 6)))
+    rows = [row_of(piece.contiguous()) for piece in tensor.tensor_split(cuts)]
+    while len(rows) > 1:
+        random.shuffle(rows)
+        count = random.randint(2, len(rows))
+        stack = np.stack(rows[:count])
+        grouped = arithmetic.merge_groups(stack, np.ones(count, np.int64), 2)[1]
+        rows = [random.choice([arithmetic.merge(stack), grouped]), *rows[count:]]
+    assert_statistics(rows[0], tensor)
+
+
+def test_the_spread_of_values_near_one_does_not_cancel():
+    tensor = 1 + 1e-5 * torch.randn(100_000)
+    row = arithmetic.merge(np.stack([row_of(piece) for piece in tensor.tensor_split([3, 60_000])]))
+    assert_statistics(row, tensor)
+    assert STATISTICS["kurtosis"](row[:, None])[1]
+
+
+def test_dividing_a_row_is_dividing_its_tensor():
+    tensor = torch.randn(100) + 2
+    rows = row_of(tensor * 3)[None]
+    arithmetic.divide(rows, np.array([True]), 3.0)
+    assert_statistics(rows[0], tensor)
+
+
+def with_limit(logdir, limit):
+    algorithms.GATHER_LIMIT = limit
+    run(logdir, 2, options={"kinds": ALL_KINDS, "stats": list(FORMULAS), "histograms": "*up*"})
+
+
+def test_both_exchange_algorithms_give_the_same_results(ranks, tmp_path):
+    ranks(6, with_limit, tmp_path / "gather", math.inf)
+    ranks(6, with_limit, tmp_path / "all-reduce", 0)
+    gathered, reduced = (read_scalars(tmp_path / name) for name in ("gather", "all-reduce"))
+    assert len(gathered) == 3
+    for step, scalars in gathered.items():
+        assert reduced[step] == pytest.approx(scalars, rel=1e-6, abs=1e-12)
+
+
+def count_collectives(logdir, layers):
+    model = nn.Sequential(*(nn.Identity() for _ in range(layers)))
+    group = shardscope.ProcessGroup(tp_degree=2)
+    with shardscope.watch(model, logdir=logdir, group=group, every=2) as monitor:
+        network, counts = monitor._wiring.worker._network, []
+        for _ in range(4):
+            model(torch.arange(3.0))
+            monitor.step()
+            monitor.flush()
+            counts.append(network.model.collectives + network.data.collectives)
+    return np.diff(counts).tolist()
+
+
+def test_the_number_of_collectives_does_not_depend_on_the_layers(ranks, tmp_path):
+    few, many = (ranks(4, count_collectives, tmp_path, layers)[0].value for layers in (2, 200))
+    assert few == many == [6, 0, 6]
+
+
+VALUES = [0.0, 0.75, 1.0, -1.0, -3.0, 2.0**-12, -(2.0**-30), 449.0, 6e4, 7e4, math.inf, 1.5]
+
+
+def with_histograms(logdir, fused):
+    if not fused:
+        del NumbaKernel.add_histogram
+    model = nn.ModuleDict(
+        {"shard": nn.Identity(), "replica": nn.Identity(), "other": nn.Identity()}
+    )
+    options = {"histograms": ["shard", "activation:replica"], "grad_scale": 3.0, "alerts": False}
+    placements = {"shard": "sharded", "replica": "replicated"}
+    group = shardscope.ProcessGroup(tp_degree=2)
+    with shardscope.watch(
+        model, logdir=logdir, group=group, placements=placements, **options
+    ) as monitor:
+        own = torch.tensor(VALUES).chunk(2)[dist.get_rank()].requires_grad_()
+        model["shard"](own).backward(3 * own.detach())
+        model["replica"](torch.tensor(VALUES))
+        model["other"](own.detach())
+        monitor.step()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_histograms_merge_exactly_and_give_the_range_of_narrow_formats(ranks, tmp_path, fused):
+    ranks(2, with_histograms, tmp_path, fused)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    rows = ["activation.{}/shard", "activation_grad.{}/shard", "activation.{}/replica"]
+    assert {*events.Tags()["histograms"]} == {row.format("histogram") for row in rows}
+    scalars, x = read_scalars(tmp_path)[1], torch.tensor(VALUES)
+    formats = {
+        "fp16": torch.float16,
+        "fp8_e4m3": torch.float8_e4m3fn,
+        "fp8_e5m2": torch.float8_e5m2,
+    }
+    for row in rows:
+        [event] = events.Histograms(row.format("histogram"))
+        histogram = event.histogram_value
+        bins = {
+            edge: n for edge, n in zip(histogram.bucket_limit, histogram.bucket, strict=True) if n
+        }
+        assert bins == {
+            -2: 1,
+            -1: 1,
+            -(2.0**-30): 1,
+            0: 1,
+            2.0**-11: 1,
+            1: 1,
+            2: 2,
+            512: 1,
+            2**16: 1,
+            7e4: 1,
+        }
+        for name, dtype in formats.items():
+            lost = (x.to(dtype).float() == 0) & (x != 0)
+            beyond = x.abs() > torch.finfo(dtype).max
+            assert scalars[row.format(f"underflow_{name}")] == pytest.approx(
+                lost.float().mean().item()
+            )
+            assert scalars[row.format(f"overflow_{name}")] == pytest.approx(
+                beyond.float().mean().item()
+            )

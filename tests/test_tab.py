@@ -1,0 +1,228 @@
+"""The tab, in a real TensorBoard and a real browser."""
+
+import contextlib
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from playwright.sync_api import expect, sync_playwright
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+import shardscope
+from shardscope import plugin
+from shardscope.storage import format as stored
+
+LAYERS, STEPS, SPIKE = 4, 1500, 1111
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.factor = nn.Parameter(torch.ones(1)), 1.0
+
+    def forward(self, x):
+        return x * self.weight * self.factor
+
+
+@contextlib.contextmanager
+def training(logdir):
+    """Yields a function that takes a step, in which layer 2 multiplies by its argument."""
+    layers = [nn.Sequential(*(Gain() for _ in range(2))) for _ in range(LAYERS)]
+    layers[0].add_module(MARKUP, nn.Identity())
+    model = nn.ModuleDict({"layers": nn.Sequential(*layers)})
+    with shardscope.watch(
+        model, logdir=logdir, charts="layers.0", kinds=["activation", "weight"]
+    ) as monitor:
+
+        def step(factor=1.0):
+            layers[2][1].factor = factor
+            model["layers"](torch.full([4], 2.0))
+            monitor.step()
+            monitor.flush()
+
+        yield step
+
+
+@pytest.fixture(scope="module")
+def logdir(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    with SummaryWriter(root / "foreign") as writer:
+        writer.add_scalar("loss", 1)
+    with pytest.MonkeyPatch.context() as patch, training(root / "newer") as step:
+        patch.setattr(stored, "VERSION", 2)
+        step()
+    with training(root / "damaged") as step:
+        step()
+    [file] = (root / "damaged").iterdir()
+    file.write_bytes(file.read_bytes()[:40] + b"?" * 400)
+    with training(root / "other") as step:
+        for number in range(1, 21):
+            step(math.nan if number == 20 else 1.5 if number >= 7 else 1)
+    with training(root / "spiky") as step:
+        for number in range(1, STEPS + 1):
+            step(617.25 if number == SPIKE else 1)
+    return root
+
+
+@contextlib.contextmanager
+def tensorboard(logdir, *flags):
+    words = ["-m", "tensorboard.main", "--logdir", logdir, "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen(
+        [sys.executable, *words, *flags], stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            yield next(
+                match[0] for line in server.stderr if (match := re.search(r"http://127\S+", line))
+            )
+        finally:
+            server.terminate()
+
+
+@pytest.fixture(scope="module", params=["fast", "python"])
+def url(request, logdir):
+    flags = {
+        "fast": ["--load_fast=true"],
+        "python": ["--load_fast=false", "--path_prefix=/some/where"],
+    }
+    with tensorboard(logdir, *flags[request.param]) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = ["chromium", "chromium-browser", "google-chrome"]
+    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
+    if path is None and not os.environ.get("CI"):
+        pytest.skip("Chromium is not on PATH; install it, or set CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-background-networking"]
+        )
+
+
+class Tab:
+    def __init__(self, page, url):
+        self.page = page
+        page.goto(url + "#shardscope")
+        self.find = page.frame_locator("iframe[src*=shardscope]").locator
+        self.canvas = self.find(".plot canvas").first
+
+    def point(self, share, row, rows=LAYERS):
+        expect(self.find("body[aria-busy]")).to_have_count(0)
+        box = self.canvas.bounding_box()
+        self.page.mouse.move(
+            box["x"] + share * box["width"], box["y"] + (row + 0.5) / rows * box["height"]
+        )
+
+    def colour(self, share, row):
+        script = """(c, [x, y]) =>
+            [...c.getContext("2d").getImageData(x * c.width, y * c.height, 1, 1).data]"""
+        return self.canvas.evaluate(script, [share, (row + 0.5) / LAYERS])
+
+
+@pytest.fixture
+def page(browser):
+    expect.set_options(timeout=20_000)
+    page, problems = browser.new_page(viewport={"width": 1280, "height": 800}), []
+    page.on(
+        "pageerror",
+        lambda error: problems.append(error) if "shardscope" in (error.stack or "") else None,
+    )
+    page.on("dialog", problems.append)
+    yield page
+    page.close()
+    assert not problems
+
+
+def test_opening_hovering_zooming_and_following_an_alert(page, url):
+    tab, at_spike = Tab(page, url), (SPIKE - 0.5) / STEPS
+    expect(tab.find(".label")).to_have_text([f"layers.{n}" for n in range(LAYERS)])
+    nearby = [at_spike + shift / 1000 for shift in range(-8, 9)]
+    assert all(tab.colour(share, 1) == tab.colour(0.2, 2) for share in nearby)
+    bright = [share for share in nearby if tab.colour(share, 2) != tab.colour(0.2, 2)]
+    tab.point(bright[len(bright) // 2], 2)
+    expect(tab.find(".tip")).to_contain_text(
+        f"layers.2step {SPIKE}: rms 1234.5the extreme of steps"
+    )
+
+    tab.point(at_spike - 0.01, 2)
+    page.mouse.down()
+    tab.point(at_spike + 0.01, 2)
+    page.mouse.up()
+    expect(tab.find("#reset")).to_be_visible()
+    tab.point(0.02, 2)
+    expect(tab.find(".tip")).to_have_text(re.compile(r"layers.2step 10\d\d: rms 2$"))
+    tab.find("#reset").click()
+
+    tab.find(".alerts button").click()
+    expect(tab.find("#details h2")).to_contain_text("activation layers.2.1")
+    expect(tab.find("#details")).to_contain_text("merged over: rank 0")
+    expect(tab.find("#details tr", has_text="norm")).to_contain_text("2469")
+    expect(tab.find(".label.current")).to_have_text("layers.2.1")
+
+    tab.canvas.focus()
+    page.keyboard.press("Home")
+    page.keyboard.press("Enter")
+    expect(tab.find("#details")).to_contain_text(f"At step {SPIKE - 60}")
+
+
+def test_views_and_comparing_two_runs(page, url):
+    tab = Tab(page, url)
+    tab.find("button.label").first.click()
+    expect(tab.find(".label.nested").last).to_have_text(f"layers.0.{MARKUP}")
+    expect(tab.find("img")).to_have_count(0)
+    tab.find("#pattern").fill("*.1.1")
+    expect(tab.find(".label")).to_have_text(["layers.1.1"])
+    tab.find("#pattern").fill("")
+    tab.find("button.label").first.click()
+    tab.find("#kind").select_option("weight")
+    tab.find("#stat").select_option("norm")
+    tab.point(0.5, 0)
+    expect(tab.find(".tip")).to_contain_text("norm 1.414214")  # A layer's two weights, merged.
+
+    tab.find("#kind").select_option("activation")
+    tab.find("#run").select_option("other")
+    tab.point(0.99, 3)
+    assert tab.colour(0.99, 3) == [255, 61, 213, 255]  # The colour of NaN.
+    tab.find("#other").select_option("spiky")
+    expect(tab.find(".alerts button").first).to_contain_text(
+        "step 7 · first divergenceactivation layers.2.1"
+    )
+    assert tab.colour(0.2, 2) == tab.colour(0.5, 1) != tab.colour(0.5, 2)
+
+
+def test_runs_that_cannot_be_read_give_a_message(page, url):
+    tab = Tab(page, url)
+    for run, words in {
+        "foreign": "no shardscope tables",
+        "newer": "upgrade",
+        "damaged": "is damaged",
+    }.items():
+        tab.find("#run").select_option(run)
+        expect(tab.find(".message")).to_contain_text(words)
+    answer = page.request.get(url + "data/plugin/shardscope/run?run=../..").json()
+    assert "no run" in answer["error"]
+
+
+def test_it_starts_empty_and_follows_a_live_run_and_dark_mode(page, tmp_path):
+    with tensorboard(tmp_path) as url, training(tmp_path / "live") as step:
+        tab = Tab(page, url)
+        expect(tab.find(".message")).to_contain_text("shardscope.watch(")
+        for last in (1, 2):
+            step()
+            expect(tab.find(".summary")).to_contain_text(f"steps 1 to {last}.")
+        page.get_by_label("Menu for changing light or dark theme").click()
+        page.get_by_role("menuitem", name="Dark").click()
+        expect(tab.find("body")).to_have_class("dark")
+
+
+def test_a_failure_to_load_does_not_stop_tensorboard(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "shardscope.plugin.server", None)
+    assert plugin.Loader().load(None) is None and "could not be loaded" in caplog.text
