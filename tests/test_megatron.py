@@ -22,14 +22,18 @@ MODEL_FIELDS = [
     "bf16",
     "fp16",
 ]
-MODEL_FIELDS += ["initial_loss_scale"]
+MODEL_FIELDS += ["initial_loss_scale", "idle_expert"]
 EXTRA_KINDS = ["input", "input_grad", "update", "exp_avg", "exp_avg_sq"]
 
 
-def build(**fields):
+def build(idle_expert=False, **fields):
     import megatron_gpt  # Only ever in the ranks: it patches torch.
 
-    return megatron_gpt.build(megatron_gpt.Layout(**fields))
+    run = megatron_gpt.build(megatron_gpt.Layout(**fields))
+    for layer in run.model[0].module.decoder.layers if idle_expert else ():
+        gating, penalty = layer.mlp.router.gating, torch.tensor([0, 0, -100, 0])
+        layer.mlp.router.gating = lambda x, gating=gating, penalty=penalty: gating(x) + penalty
+    return run
 
 
 def unsharded(steps, extras, **fields):
@@ -110,6 +114,7 @@ LAYOUTS = [
     (4, {"moe": True, "ep": 2, "tp": 2, "expert_tp": 1, **SP, **DISTRIBUTED}),
     (4, {"moe": True, "ep": 2, "expert_tp": 2}),
     (4, {"moe": True, "ep": 2, "pp": 2}),
+    (4, {"moe": True, "ep": 4, "idle_expert": True}),
     (8, {"tp": 2, "pp": 2, "vpp": 2, **SP, **DISTRIBUTED}),
 ]
 

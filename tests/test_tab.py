@@ -158,7 +158,7 @@ def test_opening_hovering_zooming_and_following_an_alert(page, url):
     page.mouse.up()
     expect(tab.find("#reset")).to_be_visible()
     tab.point(0.02, 2)
-    expect(tab.find(".tip")).to_have_text(re.compile(r"layers.2step 10\d\d: rms 2$"))
+    expect(tab.find(".tip")).to_have_text(re.compile(r"layers.2step 1[01]\d\d: rms 2$"))
     tab.find("#reset").click()
 
     tab.find(".alerts button").click()

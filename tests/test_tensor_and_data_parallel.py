@@ -273,3 +273,20 @@ def test_a_gradient_that_was_never_reduced_is_left_out_with_its_total(ranks, tmp
     assert "weight_grad.norm/layers.0.down.bias" not in logged
     assert "model/weight_grad.norm" not in logged and "model/weight_grad.norm" in warning
     assert "weight_grad.norm/layers.0.up.weight" in logged
+
+
+def reduce_in_the_parent(logdir):
+    net = Net(Split(dist.group.WORLD), layers=1)
+    block = net.layers[0]
+    block.down.forward = lambda x: nn.functional.linear(x, block.down.weight)
+    block.forward = lambda x: net.split.leave(block.down(block.act(block.up(x))))
+    optimizer = adam(net)
+    with shardscope.watch(net, optimizer, logdir=logdir):
+        models.train(net, optimizer, 1)
+
+
+def test_a_row_parallel_output_that_is_not_reduced_yet_is_left_out(ranks, tmp_path):
+    [warning] = ranks(2, reduce_in_the_parent, tmp_path)[0].warnings
+    logged = read_scalars(tmp_path)[1]
+    assert "activation layers.0.down" in warning and "activation.norm/layers.0.down" not in logged
+    assert logged["activation_grad.norm/layers.0.down"] == logged["activation_grad.norm/layers.0"]

@@ -348,3 +348,34 @@ def test_a_model_that_was_compiled_before_watch_is_never_silently_empty(ranks, t
     warnings = ranks(1, compiled_and_run_first, tmp_path)[0].warnings
     watched = "activation.norm/layers.0" in read_scalars(tmp_path)[1]
     assert watched or any("compiled and run before watch()" in warning for warning in warnings)
+
+
+def observe_when_compiled(logdir):
+    class Observing(nn.Sequential):
+        def forward(self, x):
+            doubled = 2 * super().forward(x)
+            self.monitor.observe("doubled", doubled, "replicated")
+            return 5 * doubled
+
+    model = Observing(nn.Linear(1, 2), nn.ReLU(inplace=True))
+    model[0].weight.data, model[0].bias.data = torch.tensor([[-1.0], [2.0]]), torch.zeros(2)
+    optimizer = adam(model.parameters())
+    with shardscope.watch(model, optimizer, logdir=logdir, strict=True) as model.monitor:
+        run = torch.compile(model, backend="aot_eager", fullgraph=True)
+        run(torch.ones(1, 1, 1)).sum().backward()
+        torch.compile(optimizer.step, backend="eager")()
+
+
+def test_observe_in_place_operations_and_the_optimizer_work_when_compiled(ranks, tmp_path):
+    ranks(1, observe_when_compiled, tmp_path)
+    logged = read_scalars(tmp_path)[1]
+    assert (logged["activation.max/doubled"], logged["activation_grad.mean/doubled"]) == (4, 5)
+    assert (logged["activation_grad.min/0"], logged["activation_grad.max/0"]) == (0, 10)
+
+
+def stages_without_a_group(logdir):
+    shardscope.watch(stage_module(dist.get_rank(), 2), logdir=logdir).close()
+
+
+def test_stages_that_are_taken_for_replicas_get_a_warning(ranks, tmp_path):
+    assert "no weight in common" in ranks(2, stages_without_a_group, tmp_path)[0].warnings[0]

@@ -11,7 +11,7 @@ from shardscope import kinds
 from shardscope.handshake import Plan
 from shardscope.merge import rows as arithmetic
 from shardscope.merge.merger import Merged
-from shardscope.messages import Messages, count_of
+from shardscope.messages import Messages, count_of, name_ranks
 from shardscope.options import Options
 from shardscope.patterns import module_of
 from shardscope.storage.files import Folder
@@ -34,6 +34,12 @@ class Commentary:
         self._messages = messages
         self._notes = notes
         self._started = False
+        if plan.strangers:
+            messages.warn(
+                f"{name_ranks(plan.strangers)} are taken for data-parallel replicas, but have no"
+                " weight in common. If they are pipeline stages, build the PipelineStages before"
+                " watch(), or pass group=shardscope.ProcessGroup(pp_degree=...)"
+            )
         self._left_out: set[tuple[str, str]] = set()
 
     def on_step(self, merged: Merged, chart_note: str) -> None:

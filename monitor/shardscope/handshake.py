@@ -28,6 +28,8 @@ class Plan:
     modules: list[str]
     """The global names of the watched modules that can be called."""
     answers: dict[int, Message]
+    strangers: list[int]
+    """Two data-parallel replicas that have no weight in common, if there are any."""
 
 
 def propose(options: Options, stack: Stack, group: ProcessGroup) -> Message:
@@ -91,7 +93,8 @@ def decide(proposals: Mapping[int, Message], options: Options) -> Plan:
     for answer in answers.values():
         answer["bulk"] |= {"root": root, "stages": len(stages)}
     callable_names = {name: None for stage in stages.values() for name in stage["callable"]}
-    return Plan(layout, [name for name in callable_names if options.watches(name)], answers)
+    watched = [name for name in callable_names if options.watches(name)]
+    return Plan(layout, watched, answers, _strangers(proposals, layout))
 
 
 def accept(
@@ -123,6 +126,15 @@ def accept(
         data_ranks,
     )
     return seat, position, repeated
+
+
+def _strangers(proposals: Mapping[int, Message], layout: Layout) -> list[int]:
+    ends = [layout.grid[0][0], layout.grid[0][-1]]
+    first, last = (
+        {name for chunk in proposals[rank]["bulk"]["chunks"] for name in chunk["weights"]}
+        for rank in ends
+    )
+    return ends if first and last and not first & last else []
 
 
 def _rename(things: list[Any], offsets: Offsets) -> None:

@@ -81,10 +81,13 @@ class Spread:
     copies: Copies | None = None
     unknowable: str | None = None
     """Why its statistics cannot be had."""
+    unsplit: bool = False
+    """Its shape shows that it is no shard. If ranks differ, it is a partial sum."""
 
     def __or__(self, other: Spread) -> Spread:
         return Spread(
             strongest(self.claim, other.claim),
             self.copies or other.copies,
             self.unknowable or other.unknowable,
+            self.unsplit or other.unsplit,
         )

@@ -70,6 +70,8 @@ class LayersAdapter(Adapter):
         self._layers = {
             node: layer for node, layer in found if layer not in (None, Layer.DUPLICATED)
         }
+        self._tokens: dict[Node, torch.Size] = {}
+        """For each row-parallel layer, the shape of its latest input without the features."""
 
     def axes(self) -> Axes:
         groups = {ranks_of(group) for node in self._nodes if (group := self._carried_group(node))}
@@ -101,6 +103,8 @@ class LayersAdapter(Adapter):
         if layer is None or getattr(module, "is_expert", False):
             return None
         if passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
+            if layer is Layer.ROW and passage.tensor is not None:
+                self._tokens[passage.node] = passage.tensor.shape[:-1]
             return Role.ROW_INPUT if layer is Layer.ROW and _takes_shard(module) else None
         sharded = layer is Layer.COLUMN and not _gathers(module, passage.tensor)
         return Role.COLUMN_OUTPUT if sharded else Role.WHOLE
@@ -116,9 +120,14 @@ class LayersAdapter(Adapter):
             return _structural(Placement.SHARDED) if layer is Layer.ROW else None
         if layer is not None:
             return _structural(Placement.SHARDED if layer is Layer.COLUMN else Placement.PARTIAL)
-        if self._layers.get(node) is Layer.ROW and not _reduces(node.module):
+        if self._layers.get(node) is not Layer.ROW or passage.tensor is None:
+            return None
+        if not _reduces(node.module):
             return _structural(Placement.PARTIAL)
-        return None
+        # With all its tokens and features, it has not been scattered, and may not be reduced yet.
+        weight = getattr(node.module, "weight", None)
+        whole = (*self._tokens.get(node, [-1]), *getattr(weight, "shape", ())[:1])
+        return Spread(unsplit=passage.tensor.shape == whole)
 
     def weight_spread(self, weight: Weight, kind: str) -> Spread | None:
         placement = tensor_placement(weight.owner.module, weight.attribute)

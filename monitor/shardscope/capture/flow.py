@@ -18,6 +18,7 @@ from shardscope.merge import spec as roles
 from shardscope.merge.spec import RowSpec
 from shardscope.options import Options
 from shardscope.placement import Claim, Placement, Source, Spread
+from shardscope_hooks import compiled
 from shardscope_hooks.clock import Clock
 from shardscope_hooks.gradients import Gradients
 from shardscope_hooks.lineage import Lineage
@@ -65,6 +66,7 @@ class Flow:
         ]
         self.module_names = {node.name for chunk in chunks for node in chunk.nodes}
         self._observed: dict[str, tuple[Probe, Placement | None]] = {}
+        self._handle = compiled.register(self)
 
     def attach(
         self, on_earlier_stage: Collection[tuple[int, str]], handles: list[Removable]
@@ -93,8 +95,21 @@ class Flow:
                 )
 
     def observe(self, name: str, tensor: torch.Tensor, placement: Placement | None) -> None:
-        if not (self.contexts[-1].recorder.active or torch.compiler.is_compiling()):
+        context = self.contexts[-1]
+        if not context.root.training:
             return
+        if torch.compiler.is_compiling():  # Its probe cannot be made until the graph runs.
+            label = ("" if placement is None else placement.value) + ":" + name
+            compiled.trace(self._handle, [(label, tensor)], owns_base=False)
+        elif context.recorder.active:
+            self._observer(name, placement).see([("", tensor)])
+
+    def run_compiled(self, sighting: compiled.Sighting) -> None:
+        word, _, name = sighting.suffix.partition(":")
+        observer = self._observer(name, Placement(word) if word else None)
+        observer.run_compiled(sighting._replace(suffix=""))
+
+    def _observer(self, name: str, placement: Placement | None) -> Probe:
         if name not in self._observed:
             site = _ObservedSite(self, name, placement, self._chunks[-1].stage)
             self._observed[name] = Probe(self.contexts[-1], site), placement
@@ -103,8 +118,7 @@ class Flow:
             raise ValueError(
                 f"observe({name!r}) was given another placement before; use one name for each"
             )
-        if probe.context.root.training:
-            probe.see([("", tensor)])
+        return probe
 
     def has_begun(self) -> bool:
         """Whether the model has been called in this step."""

@@ -62,7 +62,7 @@ class RowBook:
         shown = spec.kind in self._options.kinds
         spec = spec._replace(
             dtype=dtype_name(tensor),
-            scalar=tensor.dim() == 0,
+            unsplit=spread.unsplit or tensor.dim() == 0,
             binned=shown and self._options.has_histogram(spec.kind, spec.name),
             claim=self.claim(spec.kind, spec.name, spread),
         )

@@ -38,11 +38,11 @@ class Catalog:
                 known[key] = known[key].updated(spec) if key in known else spec
                 lines[number][key] = None
                 self.pipeline_rank[spec.stage] = number // self.layout.tp
-        # The sort is stable, so among equals the row that came first stays first, or for a
-        # gradient last.
+        # The sort is stable. A new row goes before the old one whose place in the forward pass it
+        # has taken, and gradients mirror that.
         old, new = list(known.values())[: len(keys)], list(known.values())[len(keys) :]
-        late = [spec for spec in new if spec.kind not in kinds.GRADIENTS]
-        early = [spec for spec in reversed(new) if spec.kind in kinds.GRADIENTS]
+        early = [spec for spec in new if spec.kind not in kinds.GRADIENTS]
+        late = [spec for spec in reversed(new) if spec.kind in kinds.GRADIENTS]
         self.specs = sorted([*early, *old, *late], key=_execution_order)
         self.index = Positions(spec.key for spec in self.specs)
         self._places = [np.array([self.index[key] for key in line], np.int64) for line in lines]

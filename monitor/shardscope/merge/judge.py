@@ -30,10 +30,10 @@ class Verdict(NamedTuple):
         return self.source is Source.COMPARISON and self.placement is Placement.SHARDED
 
 
-_UNEQUAL_SCALARS = Verdict(
+_UNEQUAL_WHOLES = Verdict(
     Placement.PARTIAL,
     Source.COMPARISON,
-    reason="it is a single number that differs between tensor-parallel ranks, so not a shard",
+    reason="it differs between tensor-parallel ranks but cannot be a shard, like a partial sum",
 )
 _UNEQUAL_REPLICAS = Verdict(
     Placement.PARTIAL,
@@ -112,8 +112,8 @@ class Judge:
         else:
             settled &= bool(evidence.finite[place])
             verdict = Verdict(Placement.SHARDED, Source.COMPARISON, settled)
-            if spec.scalar and evidence.everywhere[place]:
-                verdict = _UNEQUAL_SCALARS._replace(settled=settled)
+            if spec.unsplit and evidence.everywhere[place]:
+                verdict = _UNEQUAL_WHOLES._replace(settled=settled)
         if settled:
             self._compared[spec.key] = verdict
         return verdict

@@ -24,7 +24,8 @@ class RowSpec(NamedTuple):
     order: int = 0
     """Where its tensor comes in the stage's forward pass, or among the stage's weights."""
     dtype: str = ""
-    scalar: bool = False
+    unsplit: bool = False
+    """Its shape shows that it is no shard."""
     binned: bool = False
     claim: Claim | None = None
     data_placement: str = ""
