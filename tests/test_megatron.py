@@ -108,7 +108,7 @@ LAYOUTS = [
     (4, {**DISTRIBUTED, "cp": 2, "per_token_loss": True}),
     (4, {"pp": 2, "per_token_loss": True}),
     (2, {"tp": 2, "recompute": True}),
-    (2, {"tp": 2, "selective_recompute": True}),
+    (2, {"tp": 2, **SP, "selective_recompute": True}),
     (4, {"moe": True, "ep": 2, **DISTRIBUTED}),
     (4, {"moe": True, "ep": 2, "tp": 2, **SP}),
     (4, {"moe": True, "ep": 2, "tp": 2, "expert_tp": 1, **SP, **DISTRIBUTED}),

@@ -305,8 +305,9 @@ def compiled(logdir, backend, by_block=False, checkpointing=False, parallel=Fals
     counter, net = CompileCounterWithBackend(backend), Net(gain=False)
     if parallel:
         plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
+        mesh = init_device_mesh("cpu", (2,))
         for layer in net.layers.values():
-            parallelize_module(layer, init_device_mesh("cpu", (2,)), plan)
+            parallelize_module(layer, mesh, plan)
     for key, layer in net.layers.items():
         layer = checkpoint_wrapper(layer) if checkpointing else layer
         net.layers[key] = (

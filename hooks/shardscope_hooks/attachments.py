@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+from torch.utils.hooks import RemovableHandle
+
 from shardscope_hooks import private
 
 
 class Hook:
-    """A module hook that is inert in a deep copy and needs no shardscope once pickled."""
+    """A module hook of the monitor's. It returns nothing."""
 
     __slots__ = ("__weakref__",)
 
@@ -19,19 +23,47 @@ class Hook:
         private.never_compile_alone(cls.__call__)
 
     def __call__(self, *args: Any) -> None:
-        """Do nothing. Subclasses do the work, and return nothing too."""
+        raise NotImplementedError
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Hook:
-        return Hook()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A tuple's __init__ takes any arguments and returns None.
-        return getattr, ((), "__init__")
+class Attachment:
+    """Keeps a hook out of deep copies and pickles of its module, until it is removed."""
+
+    __slots__ = ("_handle", "_tables")
+
+    def __init__(self, handle: RemovableHandle, *tables: dict[int, Any]) -> None:
+        self._handle = handle
+        self._tables = tables
+        for table in tables:
+            # They are OrderedDicts, which can have attributes, and both protocols look for this.
+            vars(table)["__reduce_ex__"] = functools.partial(_without_hooks, table, tables[0])
+
+    def remove(self) -> None:
+        self._handle.remove()
+        for table in self._tables:
+            vars(table).pop("__reduce_ex__", None)
+
+
+def attach_after(module: torch.nn.Module, hook: Hook, *, prepend: bool = False) -> Attachment:
+    handle = module.register_forward_hook(hook, prepend=prepend)
+    return Attachment(handle, private.hook_tables(module)[0])
+
+
+def attach_before(module: torch.nn.Module, hook: Hook) -> Attachment:
+    """First, and with keyword arguments, to see a call as its caller made it."""
+    handle = module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    return Attachment(handle, *private.hook_tables(module)[1:])
+
+
+def _without_hooks(table: dict[int, Any], hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    kept = [item for item in table.items() if not isinstance(hooks.get(item[0]), Hook)]
+    return collections.OrderedDict, (), None, None, iter(kept)
 
 
 def stand_in(methods: Iterable[str]) -> tuple[Any, ...]:
     """A ``__reduce__`` value for a standard-library object whose methods all do nothing."""
-    return types.SimpleNamespace, (), dict.fromkeys(methods, Hook())
+    # A tuple's __init__ takes any arguments and returns None.
+    return types.SimpleNamespace, (), dict.fromkeys(methods, functools.partial(tuple.__init__, ()))
 
 
 class MethodWrapper:

@@ -24,8 +24,8 @@ class Sighting(NamedTuple):
     layout: str
     """For a DTensor, of which ``tensor`` is the local part: see :func:`_layout`."""
     is_gradient: bool
-    is_first: bool
-    """Whether it is the first tensor of a call. At a root, whether the pass builds a graph."""
+    with_graph: bool
+    """At a root: whether the pass builds a graph."""
 
 
 class Target(Protocol):
@@ -53,11 +53,11 @@ def _observe(
     suffix: str,
     layout: str,
     gradient: bool,
-    first: bool,
+    with_graph: bool,
 ) -> None:
     target = _targets.get(int(handle))
     if target is not None:
-        target.run_compiled(Sighting(tensor, suffix, layout, gradient, first))
+        target.run_compiled(Sighting(tensor, suffix, layout, gradient, with_graph))
 
 
 _observe.register_fake(lambda *args: None)
@@ -71,8 +71,8 @@ def trace(handle: torch.Tensor, found: Found, *, owns_base: bool) -> None:
     ``owns_base`` says that if they are views, nothing else can reach what they are views of.
     """
     if SUPPORTED and not torch.compiler.is_exporting():
-        for index, (suffix, tensor) in enumerate(found):
-            _trace_one(handle, suffix, tensor, index == 0, owns_base)
+        for suffix, tensor in found:
+            _trace_one(handle, suffix, tensor, owns_base)
 
 
 def trace_entry(handle: torch.Tensor, with_graph: bool) -> None:
@@ -81,13 +81,11 @@ def trace_entry(handle: torch.Tensor, with_graph: bool) -> None:
         torch.ops.shardscope.observe(handle, handle, "", "", False, with_graph)
 
 
-def _trace_one(
-    handle: torch.Tensor, suffix: str, tensor: torch.Tensor, first: bool, owns_base: bool
-) -> None:
+def _trace_one(handle: torch.Tensor, suffix: str, tensor: torch.Tensor, owns_base: bool) -> None:
     def on_gradient(gradient: torch.Tensor) -> None:
-        _emit(gradient, handle, suffix, True, first)
+        _emit(gradient, handle, suffix, True)
 
-    _emit(tensor, handle, suffix, False, first)
+    _emit(tensor, handle, suffix, False)
     # A hook on a view is lost if an in-place operation follows.
     base = private.view_base(tensor) if owns_base and type(tensor) is torch.Tensor else None
     if base is not None and base.requires_grad and base.numel() == tensor.numel():
@@ -96,13 +94,11 @@ def _trace_one(
         tensor.register_hook(on_gradient)  # type: ignore[no-untyped-call]
 
 
-def _emit(
-    tensor: torch.Tensor, handle: torch.Tensor, suffix: str, gradient: bool, first: bool
-) -> None:
+def _emit(tensor: torch.Tensor, handle: torch.Tensor, suffix: str, gradient: bool) -> None:
     tensor, layout = tensor.detach(), ""
     if hasattr(tensor, "placements"):
         tensor, layout = tensor.to_local(), _layout(tensor)  # type: ignore[attr-defined]
-    torch.ops.shardscope.observe(tensor, handle, suffix, layout, gradient, first)
+    torch.ops.shardscope.observe(tensor, handle, suffix, layout, gradient, False)
 
 
 def _layout(dtensor: Any) -> str:

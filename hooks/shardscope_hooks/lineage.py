@@ -31,6 +31,8 @@ class Lineage:
         self._started: set[Hashable] = set()
         self._sources: dict[Node, Columns] = {}
         self._candidates: list[tuple[int, Columns]] = []
+        self.after_column = False
+        """Whether the latest parallel layer to run, with a graph or without, was a column."""
         self.open: set[Hashable] = set()
         """The columns whose row-parallel layer has not run yet."""
 

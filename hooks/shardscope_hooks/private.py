@@ -79,3 +79,8 @@ def never_compile_alone(function: Any) -> None:
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """Forward hooks, forward pre-hooks, and which of the latter take keyword arguments."""
+    return module._forward_hooks, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs

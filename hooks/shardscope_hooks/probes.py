@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import sys
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -50,9 +52,6 @@ class Context:
     gradients: Gradients
     lineage: Lineage | None
     """None without tensor parallelism."""
-    distinct_calls: int
-    """A module that is used in several places may be sharded in only some of them. So this many
-    of its calls within a microbatch get rows of their own."""
     on_call: Callable[[], None]
     """Called for each training pass through the root, on unmeasured steps too."""
     paused: bool = field(default=False, init=False)
@@ -61,14 +60,17 @@ class Context:
 class Probe(Hook):
     """Records the tensors that pass one site, and arranges for their gradients."""
 
-    __slots__ = ("_calls", "_epoch", "_replays", "_rows", "context", "handle", "site")
+    __slots__ = ("_epoch", "_first_place", "_role", "_rows", "_shared", "context", "handle", "site")
 
     def __init__(self, context: Context, site: Site) -> None:
         self.context = context
         self.site = site
         self.handle = compiled.register(self)
         self._rows: dict[tuple[str, int], RowPair] = {}
-        self._epoch = self._calls = self._replays = 0
+        self._role: Role | None = None
+        self._first_place: tuple[str, int, bool] | None = None
+        self._epoch = 0
+        self._shared = False
 
     def see(self, found: Found, *, owns_base: bool = False) -> None:
         """Handle one call's tensors. Under ``torch.compile``, leave operators that will."""
@@ -82,8 +84,12 @@ class Probe(Hook):
         # replayed tensors that get the gradients.
         replay = private.in_backward()
         try:
-            for index, (suffix, tensor) in enumerate(found):
-                row, gradient_row = self._see(suffix, tensor, replay, new_call=index == 0)
+            call = 0
+            if found and context.lineage is not None:
+                self._role = self._role or self.site.role(found[0][1])
+                call = self._call_number(context.lineage, replay)
+            for suffix, tensor in found:
+                row, gradient_row = self._see(suffix, tensor, replay, call)
                 if not tensor.requires_grad or private.in_functional_transform():
                     continue
                 if gradient_row is not None:
@@ -96,16 +102,16 @@ class Probe(Hook):
 
     def run_compiled(self, sighting: compiled.Sighting) -> None:
         """The body of the operators that :meth:`see` left in a compiled graph."""
-        context, (tensor, suffix, layout, is_gradient, is_first) = self.context, sighting
+        context, (tensor, suffix, layout, is_gradient, _) = self.context, sighting
         if not context.recorder.active or context.paused:
             return
         try:
             if is_gradient:
-                _, row = self._rows_for(suffix, self._call_number(True, is_first), tensor)
+                _, row = self._rows_for(suffix, 0, tensor)
                 if row is not None:
                     context.recorder.record(row, tensor, context.clock.backward_time(None))
             else:
-                row, _ = self._see(suffix, tensor, private.in_backward(), is_first)
+                row, _ = self._see(suffix, tensor, private.in_backward(), 0)
             if layout and row is not None:
                 context.recorder.rows.declare_compiled(row, layout)
         except Exception as error:
@@ -118,27 +124,30 @@ class Probe(Hook):
         # A frozen part in eval mode counts, and so does a part trained inside a frozen whole.
         return self.context.root.training or (module.training and torch.is_grad_enabled())
 
-    def _see(self, suffix: str, tensor: torch.Tensor, replay: bool, new_call: bool) -> RowPair:
+    def _see(self, suffix: str, tensor: torch.Tensor, replay: bool, call: int) -> RowPair:
         time = 0 if replay else self.context.clock.forward_time()
-        rows = self._rows_for(suffix, self._call_number(replay, new_call), tensor)
+        rows = self._rows_for(suffix, call, tensor)
         if rows[0] is not None and not replay:
             self.context.recorder.record(rows[0], tensor, time)
         return rows
 
-    def _call_number(self, replay: bool, new_call: bool) -> int:
-        limit = self.context.distinct_calls
-        if limit == 1:
+    def _call_number(self, lineage: Lineage, replay: bool) -> int:
+        """A module that is used in several places may be sharded in only some of them. So each
+        place gets rows of its own, under a number that all ranks and all replays arrive at.
+        """
+        frame = sys._getframe(3)
+        while frame.f_back and frame.f_globals.get("__name__") == "torch.nn.modules.module":
+            frame = frame.f_back
+        place = (frame.f_code.co_name, frame.f_lineno, lineage.after_column)
+        if self._role is not Role.UNKNOWN:
+            lineage.after_column = self._role is Role.COLUMN_OUTPUT
             return 0
+        self._first_place = self._first_place or place
         if not replay:
-            if self._epoch != self.context.clock.epoch:
-                self._epoch, self._calls = self.context.clock.epoch, 0
-            self._calls += new_call
-            return min(self._calls, limit) - 1
-        if self._calls <= 1:
-            return 0
-        # Which call is being replayed is unknown, so replays are numbered apart, as they come.
-        self._replays += new_call
-        return limit + min((self._replays - 1) % self._calls, limit - 1)
+            self._shared |= self._epoch == self.context.clock.epoch
+            self._epoch = self.context.clock.epoch
+        elsewhere = self._shared and place != self._first_place
+        return zlib.crc32(repr(place).encode()) if elsewhere else 0
 
     def _rows_for(self, suffix: str, call: int, tensor: torch.Tensor) -> RowPair:
         rows = self._rows.get((suffix, call))
@@ -150,7 +159,7 @@ class Probe(Hook):
     def _follow(
         self, lineage: Lineage, suffix: str, tensor: torch.Tensor, *rows: int | None
     ) -> None:
-        role = Role.UNKNOWN if suffix else self.site.role(tensor)
+        role = Role.UNKNOWN if suffix else self._role
         if role is Role.COLUMN_OUTPUT:
             lineage.column_output(self, tensor)
         elif role is Role.WHOLE:
@@ -201,7 +210,7 @@ class RootProbe(Hook):
             self._enter(torch.is_grad_enabled())
 
     def run_compiled(self, sighting: compiled.Sighting) -> None:
-        self._enter(with_graph=sighting.is_first)
+        self._enter(with_graph=sighting.with_graph)
 
     def _enter(self, with_graph: bool) -> None:
         context = self.context
@@ -211,6 +220,7 @@ class RootProbe(Hook):
             context.clock.enter_root()
             if context.lineage is not None:
                 context.lineage.forget_graph()
+                context.lineage.after_column = False
             if with_graph:
                 context.on_call()
         except Exception as error:

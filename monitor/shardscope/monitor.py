@@ -8,9 +8,11 @@ logging rank merges them (``merge``) and publishes a report (``publisher``).
 from __future__ import annotations
 
 import atexit
+import dis
 import multiprocessing.util
 import os
 import sys
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -18,7 +20,6 @@ import torch
 
 from shardscope import kinds as kinds_
 from shardscope import statistics
-from shardscope.exchange.worker import HURRY
 from shardscope.group import ProcessGroup
 from shardscope.options import parse_placement, whole_number
 from shardscope.report import Report
@@ -26,6 +27,7 @@ from shardscope.wiring import Wiring, connect
 from shardscope_hooks.attachments import stand_in
 
 _EXPLAIN_PATIENCE = 5.0
+_HURRY = 9.0  # Seconds that a process which is exiting on an exception waits for other ranks.
 
 
 def watch(
@@ -92,9 +94,10 @@ class Monitor:
         self._wiring = wiring
         self._every = wiring.options.every
         self._pid = os.getpid()
-        atexit.register(self._close_at_exit)
+        self._script = _outermost_frame()
         # A child that multiprocessing has forked never runs atexit.
-        self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
+        self._finalizer = multiprocessing.util.Finalize(None, self._close_quietly, exitpriority=0)
+        atexit.register(self._close_at_exit)
 
     @property
     def every(self) -> int:
@@ -146,7 +149,7 @@ class Monitor:
     def flush(self) -> None:
         """Return once each finished step is written or given up."""
         if not self._wiring.worker.is_current_thread and self._wiring.capture:
-            self._wiring.worker.backlog.wait_until_empty(None)
+            self._wiring.worker.flush(self._wiring.options.timeout)
             self._wiring.messages.raise_fault()
 
     def close(self) -> None:
@@ -167,13 +170,29 @@ class Monitor:
         return stand_in(["observe", "step", "capture_grads", "flush", "close"])
 
     def _close_at_exit(self) -> None:
-        self._close(failing=hasattr(sys, "last_value") or sys.exc_info()[0] is not None)
+        # sys.exit() leaves no trace but this: the script's last instruction was not a return.
+        frame = self._script
+        returned = frame is None or "RETURN" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        self._close_quietly(cut_short=not returned)
+
+    def _close_quietly(self, cut_short: bool = False) -> None:
+        self._close(hasattr(sys, "last_value") or sys.exc_info()[0] is not None, cut_short)
         self._wiring.messages.log_unraised()
 
-    def _close(self, failing: bool) -> None:
+    def _close(self, failing: bool, cut_short: bool = False) -> None:
         if self._wiring.capture is None or os.getpid() != self._pid:
             return
         atexit.unregister(self._close_at_exit)
         self._finalizer.cancel()
+        self._script = None
         timeout = self._wiring.options.timeout
-        self._wiring.close(min(timeout, HURRY - 1) if failing else timeout, quietly=failing)
+        self._wiring.close(
+            min(timeout, _HURRY) if failing or cut_short else timeout, failing=failing
+        )
+
+
+def _outermost_frame() -> types.FrameType | None:
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame

@@ -56,3 +56,8 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a compiled ``optimizer.step`` from tracing its hooks."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def own_weight(module: torch.nn.Module) -> torch.Tensor | None:
+    """Not ``module.weight``, which runs a parametrization, with its state and random numbers."""
+    return module._parameters.get("weight")

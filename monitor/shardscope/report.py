@@ -35,7 +35,8 @@ class Alert:
 
     def as_dict(self) -> dict[str, Any]:
         """The object that ``alerts.jsonl`` holds."""
-        return {**dataclasses.asdict(self), "ranks": list(self.ranks)}
+        numbers = {"step": int(self.step), "ranks": sorted(map(int, self.ranks))}
+        return {**dataclasses.asdict(self), **numbers}
 
     def __str__(self) -> str:
         return f"step {self.step}, {self.rule}: {self.message}"

@@ -36,6 +36,10 @@ class Run:
         """The steps and values of one chart, such as ``activation.norm/layers.3``."""
         head, _, name = tag.partition("/")
         kind, _, stat = head.rpartition(".")
+        if head == "model":
+            raise KeyError(
+                f"{tag!r} is not a row; it is the root of its rows' summed squared norms"
+            )
         for index, row in enumerate(self.rows):
             if row[:2] == (kind, name) and stat in self.values:
                 present = self.present[:, index]
@@ -106,9 +110,12 @@ def select_steps(store: Store, steps: Iterable[int] | slice | None) -> Ints:
     if steps is None:
         return np.arange(len(store.steps))
     if isinstance(steps, slice):
+        if min(steps.start or 0, steps.stop or 0) < 0:
+            raise ValueError(f"steps={steps} must give step numbers, not places from the end")
         stop = int(store.steps[-1]) + 1 if steps.stop is None else steps.stop
         steps = range(steps.start or 0, stop, steps.step or 1)
-    wanted = steps if isinstance(steps, range) else {steps} if isinstance(steps, int) else {*steps}
+    listed = steps if isinstance(steps, Iterable) else [steps]
+    wanted = steps if isinstance(steps, range) else {*listed}
     positions = np.flatnonzero([step in wanted for step in store.steps.tolist()])
     if not len(positions):
         raise ValueError(

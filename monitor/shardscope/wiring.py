@@ -95,12 +95,13 @@ class Wiring:
     worker: Worker
     publisher: Publisher | None
 
-    def close(self, patience: float, *, quietly: bool) -> None:
+    def close(self, patience: float, *, failing: bool) -> None:
         capture, self.capture = self.capture, None
         if capture is not None:
             capture.stepper.finish_if_stepped()
-            capture.detach(quietly=quietly)
-            self.worker.close(patience)
+            capture.stepper.examine_unfinished_step()
+            capture.detach(quietly=failing)
+            self.worker.close(patience, in_all=failing)
 
 
 def connect(given: Mapping[str, Any]) -> Wiring:

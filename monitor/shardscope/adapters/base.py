@@ -109,6 +109,10 @@ class Adapter:
     def role(self, passage: Passage) -> Role | None:
         return None
 
+    def is_further_call(self, node: Node) -> bool | None:
+        """Whether the one-process model would make this stage's calls and an earlier stage's."""
+        return None
+
     def flow_spread(self, passage: Passage) -> Spread | None:
         return None
 

@@ -19,7 +19,7 @@ from shardscope.adapters.fsdp import Fsdp2Adapter
 from shardscope.capture.model import Chunk, Node
 from shardscope.group import Axes, axis_named, mesh_axes
 from shardscope.placement import Claim, Placement, Source, Spread
-from shardscope_hooks.attachments import Hook
+from shardscope_hooks.attachments import Hook, attach_after
 from shardscope_hooks.outputs import output_tensors
 from shardscope_hooks.probes import Context, Role
 
@@ -68,12 +68,10 @@ class DTensorAdapter(Adapter):
             return []
         nodes = (node for chunk in self.chunks for node in chunk.nodes)
         self._peeks = {node: _Peek() for node in nodes if _has_style(node.module)}
-        return [
-            n.module.register_forward_hook(peek, prepend=True) for n, peek in self._peeks.items()
-        ]
+        return [attach_after(n.module, peek, prepend=True) for n, peek in self._peeks.items()]
 
     def role(self, passage: Passage) -> Role | None:
-        weight: Any = getattr(passage.node.module, "weight", None)
+        weight: Any = private.own_weight(passage.node.module)
         if passage.node not in self._peeks or not is_dtensor(weight):
             return None
         split = self._tp_dimension(weight)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardscope import kinds
+from shardscope import kinds, private
 from shardscope.adapters.base import Adapter, Passage, is_a
 from shardscope.capture.model import Chunk, Node, Weight
 from shardscope.group import Axes, ranks_of
@@ -125,7 +125,7 @@ class LayersAdapter(Adapter):
         if not _reduces(node.module):
             return _structural(Placement.PARTIAL)
         # With all its tokens and features, it has not been scattered, and may not be reduced yet.
-        weight = getattr(node.module, "weight", None)
+        weight = private.own_weight(node.module)
         whole = (*self._tokens.get(node, [-1]), *getattr(weight, "shape", ())[:1])
         return Spread(unsplit=passage.tensor.shape == whole)
 
@@ -141,8 +141,8 @@ class LayersAdapter(Adapter):
         outer = node.parent
         if outer is None or outer not in self._layers or node in self._layers:
             return None
-        working = [child for child in outer.module.children() if hasattr(child, "weight")]
-        has_own = "weight" in dict(outer.module.named_parameters(recurse=False))
+        working = [child for child in outer.module.children() if _has_weight(child)]
+        has_own = _has_weight(outer.module)
         return self._layers[outer] if working == [node.module] and not has_own else None
 
     def _carried_group(self, node: Node) -> dist.ProcessGroup | None:
@@ -159,6 +159,10 @@ def _global_groups() -> set[tuple[int, ...]]:
         except (KeyError, AttributeError, AssertionError, RuntimeError, ValueError):
             continue  # Not imported, or not initialised.
     return set()
+
+
+def _has_weight(module: nn.Module) -> bool:
+    return private.own_weight(module) is not None
 
 
 def _structural(placement: Placement) -> Spread:
@@ -180,7 +184,7 @@ def _gathers(column: nn.Module, output: torch.Tensor | None) -> bool:
         return False
     # Megatron can be told to gather call by call.
     width = getattr(column, "output_size_per_partition", None)
-    weight = getattr(column, "weight", None)
+    weight = private.own_weight(column)
     if width is None and isinstance(weight, torch.Tensor) and weight.dim() == 2:
         width = len(weight) if output.shape[-1:] != weight.shape[1:] else None
     return is_gathered(output) or (

@@ -78,6 +78,10 @@ class MegatronAdapter(Adapter):
         self._scaling: float | torch.Tensor | None = None
         self._scaled_this_step = False
         for chunk in chunks:
+            root = chunk.root
+            if getattr(root, "mtp_process", False) and root.share_embeddings_and_output_weights:
+                # Such a stage computes logits with its embedding, and never uses this weight.
+                chunk.weights = [w for w in chunk.weights if w.name != "output_layer.weight"]
             for weight in chunk.weights:
                 if _is_shared_copy(weight.parameter) and weight.name.endswith(
                     "output_layer.weight"
@@ -114,27 +118,32 @@ class MegatronAdapter(Adapter):
 
         return [MethodWrapper(ddp, "scale_gradients", scale_gradients) for ddp in self._ddp[:1]]
 
+    def is_further_call(self, node: Node) -> bool | None:
+        """Multi-token prediction embeds its own tokens, with a copy of the embedding."""
+        root = node.chunk.root
+        predicts = getattr(root, "mtp_process", False) and not getattr(root, "pre_process", True)
+        return True if predicts and node.name.partition(".")[0] == "embedding" else None
+
     def flow_spread(self, passage: Passage) -> Spread | None:
         node = passage.node
         if self._config is None:
             return None
         if _is_expert(node):
             return self._expert_flow(passage)
-        if passage.suffix or passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
-            return None
+        is_output = passage.kind in (kinds.ACTIVATION, kinds.ACTIVATION_GRAD) and not passage.suffix
         attention = next((n for n in node.ancestors() if is_a(n.module, "Attention")), None)
         if attention is not None and not is_a(attention.module, "MultiLatentAttention"):
             member = node.name.removeprefix(attention.path_to("")).partition(".")[0]
             if member == "k_layernorm" and self._config.num_query_groups < self.position.tp:
                 return Spread(unknowable="some, but not all, tensor-parallel ranks share its keys")
-            if member in _PER_HEAD:
+            if member in _PER_HEAD and is_output:
                 return _claim(Placement.SHARDED)
         in_stream = is_a(node.module, *_RESIDUAL_STREAM, package="megatron") or (
             node.parent is not None
             and is_a(node.parent.module, *_RESIDUAL_STREAM[:2], package="megatron")
             and _is_norm(node.module)
         )
-        if in_stream and not is_a(node.module, "SharedExpertMLP"):
+        if is_output and in_stream and not is_a(node.module, "SharedExpertMLP"):
             return _claim(
                 Placement.SHARDED if self._config.sequence_parallel else Placement.REPLICATED
             )

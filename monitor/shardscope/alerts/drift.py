@@ -26,16 +26,18 @@ class ReplicaDrift:
         self._verdicts: object = None
 
     def check(self, situation: Situation) -> list[Alert]:
+        if situation.was_nonfinite:  # NaNs differ in their bits.
+            return []
         specs = situation.merged.specs
         found = self._differences(situation)
         known, self._drifting = self._drifting, {(specs[index].key, axis) for index, axis in found}
         # Once replicas within one model differ, their gradients do, and all the others follow.
         spreading = any(axis == _TENSOR for _, axis in known & self._drifting)
-        new: dict[int, list[str]] = {}
+        new: dict[int, dict[str, None]] = {}
         for index, axis in found:
             if (specs[index].key, axis) not in known and not (spreading and axis == _TENSOR):
-                new.setdefault(index, []).append(axis)
-        if not new or situation.was_nonfinite:
+                new.setdefault(index, {})[axis] = None
+        if not new:
             return []
 
         by_ranks: dict[tuple[int, ...], list[tuple[int, bool]]] = {}

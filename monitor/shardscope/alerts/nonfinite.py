@@ -13,6 +13,9 @@ from shardscope.report import Alert
 from shardscope_hooks import columns as c
 from shardscope_hooks.clock import microbatch_of
 
+_HOPELESS = 48
+"""Overflows in a row. A loss scale of 2**32 has been halved to nothing long before."""
+
 _UNSEEN, _CLEAN, _MASK = 0.0, 1.0, 2.0
 
 
@@ -25,6 +28,7 @@ class NonFinite:
         self._history = ByKey(np.array(_UNSEEN))
         self._cause: Key | None = None
         self._handled = False
+        self._overflows = 0
 
     @property
     def is_active(self) -> bool:
@@ -41,7 +45,7 @@ class NonFinite:
         if not bad.any():
             history[(parts[:, c.COUNT] > 0) & (history == _UNSEEN)] = _CLEAN
             history[negative] = _MASK
-            self._cause = None
+            self._cause, self._overflows = None, 0
             return []
 
         blamed = negative & (history == _CLEAN)
@@ -51,8 +55,10 @@ class NonFinite:
         first = min(suspects, key=lambda i: (_part_of_step(specs[i].kind), times[i], i))
         spec = specs[first]
         handled = situation.skips_overflows and spec.kind in kinds.GRADIENTS
+        self._overflows = self._overflows + 1 if handled else 0
+        handled &= self._overflows < _HOPELESS
         lasting = self._cause is not None and handled == self._handled
-        lasting &= handled or spec.key == self._cause or spec.kind not in kinds.FLOWING
+        lasting &= self._overflows > 0 or spec.key == self._cause or spec.kind not in kinds.FLOWING
         self._cause, self._handled = spec.key, handled
         if lasting:
             return []
@@ -74,7 +80,9 @@ class NonFinite:
         message = f"{spec.kind} {name} is the first to hold {what}, on {name_ranks(ranks)}{where}"
         if others:
             message += f"; {count_of(others, 'later tensor')} followed"
-        if self._handled:
+        if self._overflows >= _HOPELESS:
+            message = f"a lower loss scale has not helped in {self._overflows} steps: {message}"
+        elif self._handled:
             message = (
                 f"gradient overflow, which the loss scaler handles by skipping the step: {message}"
             )

@@ -11,12 +11,14 @@ from shardscope import kinds
 from shardscope.alerts.situation import ByKey, Situation
 from shardscope.merge import rows as arithmetic
 from shardscope.merge.rows import Floats
+from shardscope.merge.spec import Key
 from shardscope.messages import count_of, name_ranks
 from shardscope.report import Alert
 from shardscope_hooks import columns as c
 
 _DEVIATIONS = 6.0
 _MARGIN = math.log(2)
+_MASK = 9e3
 
 
 class Spike:
@@ -49,7 +51,7 @@ class Spike:
         self._warmup = warmup
         self._sizes = ByKey(np.full(window, np.nan, np.float16))
         self._cursors = ByKey(np.zeros((), np.int64))
-        self._spiking = False
+        self._spiking: list[Key] = []
 
     def check(self, situation: Situation) -> list[Alert]:
         merged = situation.merged
@@ -58,6 +60,9 @@ class Spike:
         sizes = _log_sizes(merged.parts)
         usable = np.isfinite(sizes) & (merged.row_of >= 0) & ~arithmetic.is_nonfinite(merged.parts)
         usable &= merged.parts[:, arithmetic.MISSED] == 0
+        # An attention mask may be a large negative number, in only some batches.
+        lowest = merged.parts[:, c.NEGMIN]
+        usable &= ~((lowest >= _MASK) & (lowest > 100 * abs(merged.parts[:, c.MAX])))
         spikes = []
         # A spike lies beyond at least one of any two earlier steps, which rules out most rows.
         window, rows = history.shape[1], np.arange(len(sizes))
@@ -70,11 +75,22 @@ class Spike:
                 usual := self._left_behind(sizes[index], past, kind, len(past) == window)
             ) is not None:
                 spikes.append((index, usual))
-        history[usable, seen[usable] % window] = sizes[usable]
+        # A lone spike stays out of the history, where it would hide the next. One that lasts is
+        # the new normal.
+        before, self._spiking = self._spiking, [merged.specs[index].key for index, _ in spikes]
+        remembered = sizes.copy()
+        for index, usual in spikes if not before else ():
+            remembered[index] = usual
+        history[usable, seen[usable] % window] = remembered[usable]
         seen[usable] += 1
 
-        lasting, self._spiking = self._spiking, bool(spikes)
-        if not spikes or lasting or situation.was_nonfinite:
+        if not spikes or situation.was_nonfinite:
+            return []
+        # The previous step's spike explains this one, unless this begins earlier in the pass.
+        first = spikes[0][0]
+        if before and (
+            merged.specs[first].kind == kinds.WEIGHT or first >= situation.catalog.index[before[0]]
+        ):
             return []
         # It explains nothing that an earlier rule has explained, but it may precede an overflow.
         phase = kinds.phase(merged.specs[spikes[0][0]].kind)

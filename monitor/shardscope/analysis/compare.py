@@ -22,7 +22,8 @@ _FLOAT8 = 2**-2
 # scale counts as at least this share of the median scale of its kind.
 _FLOOR = 1e-2
 
-_STATS = ("rms", "max", "min", "mean")
+_GROWTH = 10
+_STATS = ("rms", "max", "min", "mean", "count")
 
 
 class Difference(NamedTuple):
@@ -48,6 +49,20 @@ class Comparison:
     """Points of common rows and steps that only one run has."""
 
 
+class _Unmasked:
+    """A run's columns without the -inf that both runs have as many of, which would hide the rest."""
+
+    def __init__(self, own: Columns, other: Columns) -> None:
+        self._own = own
+        self._other = other
+
+    def __getitem__(self, column: int) -> Floats:
+        values: Floats = self._own[column]
+        if column == c.NEGINFS and values.any():
+            return np.where(values == self._other[column], 0, values)
+        return values
+
+
 class Pair:
     """Two runs, aligned by global name and step."""
 
@@ -67,10 +82,14 @@ class Pair:
         if not len(self.steps):
             spans = " and ".join(f"{run.steps[0]} to {run.steps[-1]}" for run in (a, b))
             raise RunError(f"{names} have no step in common: they cover {spans}")
-        # Errors of the coarsest type reach every tensor, including float32 gradients.
-        dtypes = {row.dtype for row in (*a.rows, *b.rows)} - {""}
-        self.dtype = max(dtypes, key=lambda name: TOLERANCES.get(name, _FLOAT8), default="float32")
-        self.tolerance = TOLERANCES.get(self.dtype, _FLOAT8) if tolerance is None else tolerance
+        self._given = tolerance
+        own = [
+            max(TOLERANCES.get(row.dtype, _FLOAT8) for row in (ours, b.rows[in_b[ours[:2]]]))
+            for ours in self.rows
+        ]
+        self._own = np.array(own)
+        # Errors of the coarsest working type reach every tensor, including float32 gradients.
+        self.tolerance = min(max(own), TOLERANCES["bfloat16"]) if tolerance is None else tolerance
         self._kinds = np.array([row.kind for row in self.rows], object)
 
     def only_in(self, run: Store) -> tuple[list[Row], list[int]]:
@@ -86,6 +105,19 @@ class Pair:
             for side, run in enumerate((self.a, self.b))
         )
         return a, b
+
+    def tolerances(self, steps: Ints, rows: Ints) -> Floats:
+        """As ``[step, row]``, by position."""
+        shape = (len(steps), len(rows))
+        if self._given is not None:
+            return np.full(shape, self._given)
+        # Rounding differences feed back through the weights, so they grow for a while.
+        growth = np.minimum(self.steps[steps] - self.steps[0] + 1, _GROWTH)[:, None]
+        grown = np.minimum(
+            self.tolerance * growth, max(self.tolerance, _GROWTH * TOLERANCES["float32"])
+        )
+        untrained = (self.steps[steps] == 1)[:, None] & (self._kinds[rows] == kinds.WEIGHT)
+        return np.where(untrained, self._own[rows], np.maximum(grown, self._own[rows]))
 
     def errors(self, steps: Ints, rows: Ints) -> tuple[dict[str, Floats], Mask, Mask]:
         """Each statistic's relative error, and where both runs, or only one, have the row.
@@ -104,8 +136,14 @@ class Pair:
                 typical = np.partition(sizes, len(members) // 2, axis=1)[:, len(members) // 2, None]
                 size[:, members] = np.maximum(sizes, _FLOOR * typical)
             reach = np.maximum.reduce([size, a[c.MAX], a[c.NEGMIN], b[c.MAX], b[c.NEGMIN]])
-            for stat in _STATS:
-                one, other = STATISTICS[stat](a)[0], STATISTICS[stat](b)[0]
+            # A table that is computed once per microbatch has a count that depends on the layout.
+            # Its gradient, or most other rows, would show a count that is really wrong.
+            recounted = both & (a[c.COUNT] != b[c.COUNT])
+            forward = np.isin(self._kinds[rows], kinds.FORWARD)
+            batch_differs = 2 * recounted[:, forward].sum(axis=1) > both[:, forward].sum(axis=1)
+            errors["count"] = np.where(recounted & (~forward | batch_differs[:, None]), np.inf, 0)
+            for stat in _STATS[:-1]:
+                one, other = (STATISTICS[stat](_Unmasked(*runs))[0] for runs in ((a, b), (b, a)))
                 error = abs(one - other) / (reach if stat in ("max", "min") else size)
                 odd = np.nonzero(~np.isfinite(error))
                 same = (one[odd] == other[odd]) | (np.isnan(one[odd]) & np.isnan(other[odd]))
@@ -129,7 +167,8 @@ class Pair:
             steps = np.arange(first, min(first + size, len(self.steps)))
             errors, both, lone = self.errors(steps, rows)
             worst = np.maximum.reduce(list(errors.values()))
-            differing = worst > self.tolerance
+            tolerances = self.tolerances(steps, rows)
+            differing = worst > tolerances
             result.compared += int(both.sum())
             result.unpaired += int(lone.sum())
             result.different += int(differing.sum())
@@ -137,7 +176,7 @@ class Pair:
             result.largest_error = max(result.largest_error, float(worst.max()))
             if len(result.first_few) < few:
                 for step, row in np.argwhere(differing)[: few - len(result.first_few)]:
-                    stat = next(s for s in _STATS if errors[s][step, row] > self.tolerance)
+                    stat = next(s for s in _STATS if errors[s][step, row] > tolerances[step, row])
                     error = float(errors[stat][step, row])
                     result.first_few.append(self._difference(steps[step], row, stat, error))
             if progress is not None:

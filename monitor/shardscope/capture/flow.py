@@ -19,6 +19,7 @@ from shardscope.merge.spec import RowSpec
 from shardscope.options import Options
 from shardscope.placement import Claim, Placement, Source, Spread
 from shardscope_hooks import compiled
+from shardscope_hooks.attachments import attach_after, attach_before
 from shardscope_hooks.clock import Clock
 from shardscope_hooks.gradients import Gradients
 from shardscope_hooks.lineage import Lineage
@@ -32,8 +33,6 @@ from shardscope_hooks.probes import (
     RowPair,
 )
 from shardscope_hooks.recorder import Recorder
-
-_DISTINCT_CALLS = 16
 
 
 class Flow:
@@ -57,11 +56,8 @@ class Flow:
         parallel = position.tp > 1
         self._gradients = Gradients(recorder)
         self._lineage = Lineage(book.between_parallel_layers) if parallel else None
-        calls = _DISTINCT_CALLS if parallel else 1
         self.contexts = [
-            Context(
-                c.root, Clock(c.stage), recorder, self._gradients, self._lineage, calls, on_call
-            )
+            Context(c.root, Clock(c.stage), recorder, self._gradients, self._lineage, on_call)
             for c in chunks
         ]
         self.module_names = {node.name for chunk in chunks for node in chunk.nodes}
@@ -90,9 +86,7 @@ class Flow:
                     if site.watched or (sides and self._lineage and site.guides_lineage()):
                         handles.append(_hook(node.module, side, context, site))
             if not isinstance(chunk.root, torch.jit.ScriptModule):
-                handles.append(
-                    chunk.root.register_forward_pre_hook(RootProbe(context), prepend=True)
-                )
+                handles.append(attach_before(chunk.root, RootProbe(context)))
 
     def observe(self, name: str, tensor: torch.Tensor, placement: Placement | None) -> None:
         context = self.contexts[-1]
@@ -178,6 +172,8 @@ class _ModuleSite:
         if not (self.watched and self._flow.options.watches(name)):
             return None, None
         role = roles.PLACEHOLDER if isinstance(node.module, nn.Identity) else ""
+        if self._flow.stack.first(lambda adapter: adapter.is_further_call(node)):
+            role = roles.ADDITIVE
         spec = RowSpec(self._side, name, node.chunk.stage, call, position, role=role)
         spread_of = functools.partial(self._spread, Passage(node, self._side, suffix, tensor))
         return self._flow.add_rows(spec, tensor, spread_of)
@@ -206,14 +202,11 @@ class _ObservedSite:
         if self._name in self._flow.options.exclude:
             return None, None
         spec = RowSpec(kinds.ACTIVATION, self._name, self._stage, call, position)
-        spec = spec._replace(role=roles.OBSERVED)
+        spec = spec._replace(role=roles.ADDITIVE)
         return self._flow.add_rows(spec, tensor, lambda kind: self._spread)
 
 
 def _hook(module: nn.Module, side: str, context: Context, site: _ModuleSite) -> Removable:
     if side == kinds.ACTIVATION:
-        return module.register_forward_hook(OutputProbe(context, site))
-    # First, to see the input as the caller passed it.
-    return module.register_forward_pre_hook(
-        InputProbe(context, site), prepend=True, with_kwargs=True
-    )
+        return attach_after(module, OutputProbe(context, site))
+    return attach_before(module, InputProbe(context, site))

@@ -105,9 +105,7 @@ def _walk(
     if id(module) in seen:
         return
     seen.add(id(module))
-    if any(
-        isinstance(hook, Hook) and type(hook) is not Hook for hook in private.forward_hooks(module)
-    ):
+    if any(isinstance(hook, Hook) for hook in private.forward_hooks(module)):
         raise ValueError(f"the module {name} is already watched; close() its monitor first")
     node = Node(module, name, parent, chunk)
     chunk.nodes.append(node)

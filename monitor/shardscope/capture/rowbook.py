@@ -79,6 +79,9 @@ class RowBook:
             self._bar(row, spread.unknowable)
         return row
 
+    def describe(self, row: int) -> str:
+        return f"{self._specs[row].kind} {self._names[row]}"
+
     def between_parallel_layers(self, row: int) -> None:
         self.revise(row, Spread(Claim(Placement.SHARDED, Source.STRUCTURE)))
 

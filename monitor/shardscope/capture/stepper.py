@@ -17,6 +17,7 @@ from shardscope.merge import rows as arithmetic
 from shardscope.messages import Messages
 from shardscope.options import Options
 from shardscope_hooks.attachments import MethodWrapper
+from shardscope_hooks.clock import microbatch_of
 from shardscope_hooks.recorder import Recorder
 
 
@@ -82,6 +83,21 @@ class Stepper:
         if self._stepped:
             with self._guard():
                 self._finish()
+
+    def examine_unfinished_step(self) -> None:
+        """A script that stops at a NaN loss never ends the step that matters most. The other ranks
+        may be anywhere by now, so each says only what it has seen itself.
+        """
+        if not (self._measured and "nonfinite" in self._options.alerts):
+            return
+        with self._guard():
+            self._recorder.flush()
+            if first := self._passes.first_nonfinite(patience=1.0):
+                self._messages.warn(
+                    f"step {self.number} was not finished. On rank {self._flow.position.rank},"
+                    f" {self._flow.book.describe(first[0])} is the first to hold NaN or +inf, in"
+                    f" microbatch {microbatch_of(first[1])}"
+                )
 
     def begin(self, driver: Driver) -> None:
         with self._guard():

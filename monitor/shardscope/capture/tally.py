@@ -72,6 +72,19 @@ class Tally:
         self._fold(self._sheets)
         return self._numbers, self._rows
 
+    def first_nonfinite(self, patience: float) -> tuple[int, float] | None:
+        """The row and time of the earliest NaN or +inf, if the device delivers in so many seconds."""
+        deadline = time.monotonic() + patience
+        while not self.ready():
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.01)
+        numbers, rows = self.result()
+        if rows is None or np.isneginf(rows[:, arithmetic.FIRST_BAD]).all():
+            return None
+        first = rows[:, arithmetic.FIRST_BAD].argmax()
+        return int(numbers[first]), -rows[first, arithmetic.FIRST_BAD]
+
     def _fold(self, sheets: list[Sheet]) -> None:
         for sheet in sheets:
             slots = sheet.values.numpy()

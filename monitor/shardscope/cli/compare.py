@@ -61,7 +61,7 @@ def _print(pair: Pair, result: Comparison) -> None:
         say(f"SAME: {scope}.")
     say(
         f"The largest error is {result.largest_error:.1e} of a tensor's scale;"
-        f" the tolerance is {pair.tolerance:.1e}."
+        f" the tolerance starts at {pair.tolerance:.1e}."
     )
     for label, store in (("A", pair.a), ("B", pair.b)):
         rows, steps = pair.only_in(store)

@@ -36,7 +36,9 @@ def run(options: argparse.Namespace) -> int:
         for trend in sorted(own, key=lambda trend: -trend.late)[:_LAYERS]
     ]
     # By kind, or biases that start at zero would fill the list.
-    growing = (sorted((t for t in own if t.growth > 1), key=lambda t: -t.growth) for own in by_kind)
+    growing = (
+        sorted((t for t in own if t.growth > 1.005), key=lambda t: -t.growth) for own in by_kind
+    )
     fastest = [
         (t.row.kind, t.row.name, f"x{t.growth:.3g}", f"from {t.early:.3g} to {t.late:.3g}")
         for own in growing

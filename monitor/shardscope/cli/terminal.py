@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
+from shardscope.messages import count_of
 from shardscope.storage.reader import Progress, Store
 
 _QUIET_SECONDS = 1.0
@@ -41,8 +42,8 @@ def open_run(location: str) -> Store:
 
 def describe(store: Store) -> str:
     return (
-        f"{store.folder.label}: {store.layout}, {len(store.rows):,} rows,"
-        f" {len(store.steps):,} steps from {store.steps[0]} to {store.steps[-1]}"
+        f"{store.folder.label}: {store.layout}, {count_of(len(store.rows), 'row')},"
+        f" {count_of(len(store.steps), 'step')} from {store.steps[0]} to {store.steps[-1]}"
     )
 
 

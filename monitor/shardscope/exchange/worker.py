@@ -22,9 +22,6 @@ from shardscope.merge.rows import Floats, Table
 from shardscope.merge.spec import Key, RowSpec
 from shardscope.messages import Messages, count_of
 
-HURRY = 10.0
-"""Seconds that a process which is exiting on an exception waits in all."""
-
 _PATIENCE = 0.25  # Seconds of waiting before a rank looks whether another has left.
 
 Inquire = Callable[[Sequence[Key]], Floats]
@@ -81,8 +78,16 @@ class Worker:
     def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def close(self, patience: float) -> None:
-        """Finish the waiting steps, for at most so many seconds without progress."""
+    def flush(self, patience: float) -> None:
+        """Wait for the finished steps, for at most so many seconds without progress."""
+        step = None
+        while step != self._step:
+            step = self._step
+            if self.backlog.wait_until_empty(patience):
+                return
+
+    def close(self, patience: float, *, in_all: bool) -> None:
+        """Finish the waiting steps, for so many seconds without progress, or ``in_all``."""
         rank, last = self._network.seat.rank, self.backlog.last_offered
         when = f"after step {last}" if last >= 0 else "before any step"
         cause = f"rank {rank} closed its monitor {when}"
@@ -94,7 +99,7 @@ class Worker:
             deadline, step = time.monotonic() + patience, self._step
             while self._thread.is_alive() and time.monotonic() < deadline:
                 self._thread.join(0.05)
-                if step != self._step and patience > HURRY:
+                if step != self._step and not in_all:
                     deadline, step = time.monotonic() + patience, self._step
         finally:
             self._abandon.set()

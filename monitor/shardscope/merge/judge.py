@@ -15,7 +15,9 @@ from shardscope.placement import Claim, Placement, Source
 from shardscope_hooks import columns as c
 
 _EQUAL = 1e-6  # Replicas may have been summed by different kernels.
-_ALIKE = 2e-2  # Replicas may have been computed by kernels that do not repeat, in bf16.
+# Replicas may have been computed by kernels that do not repeat, and differ in the last place.
+_ALIKE = {"float64": 1e-5, "float32": 1e-5, "float16": 2**-10}
+_ALIKE_OTHERWISE = 2**-7
 
 
 class Verdict(NamedTuple):
@@ -70,7 +72,7 @@ class Judge:
             ]
         if not self._open:
             return
-        evidence = _Evidence(rows[:, self._open])
+        evidence = _Evidence(rows[:, self._open], [specs[index].dtype for index in self._open])
         verdicts = list(self.verdicts)
         for place, index in enumerate(self._open):  # A tensor comes before what derives from it.
             if evidence.seen[place] or verdicts[index] is None:
@@ -122,7 +124,7 @@ class Judge:
 class _Evidence:
     """What comparing some rows across the tensor-parallel ranks shows."""
 
-    def __init__(self, rows: Floats) -> None:
+    def __init__(self, rows: Floats, dtypes: list[str]) -> None:
         held = rows[..., c.COUNT] > 0
         whole = ~rows[..., arithmetic.MISSED].any(axis=0)
         self.seen = np.asarray(held.any(axis=0) & whole)
@@ -133,10 +135,11 @@ class _Evidence:
         exact = [c.COUNT, c.NANS, c.POSINFS, c.NEGINFS, c.MAX, c.NEGMIN]
         same = (rows[..., exact] == first[..., exact]).all(axis=-1)
         self.equal = (same & close(rows, first, _EQUAL)).all(axis=0)
-        self.alike = np.asarray((~held | close(rows, first, _ALIKE)).all(axis=0))
+        tolerances = np.array([_ALIKE.get(dtype, _ALIKE_OTHERWISE) for dtype in dtypes])
+        self.alike = np.asarray((~held | close(rows, first, tolerances)).all(axis=0))
 
 
-def close(one: Floats, other: Floats, tolerance: float) -> Mask:
+def close(one: Floats, other: Floats, tolerance: float | Floats) -> Mask:
     """Whether rows have the same count, and statistics that agree relative to their scale."""
     with np.errstate(all="ignore"):
         size = np.maximum(other[..., c.MAX], other[..., c.NEGMIN])

@@ -187,12 +187,12 @@ def _public_names(specs: Sequence[RowSpec], ties: dict[Weight, Weight]) -> list[
         if (spec.name, spec.stage) not in ties or spec.kind in kinds.FLOWING:
             standing = (spec.role != roles.PLACEHOLDER, spec.stage)
             owner = (spec.kind in kinds.FLOWING, module_of(spec.name))
-            if spec.kind not in (kinds.INPUT, kinds.INPUT_GRAD):
+            if spec.role != roles.ADDITIVE and spec.kind not in (kinds.INPUT, kinds.INPUT_GRAD):
                 last[owner] = max(last.get(owner, standing), standing)
 
     def public(spec: RowSpec) -> str | None:
         flowing = spec.kind in kinds.FLOWING
-        if spec.role == roles.OBSERVED or spec.kind in (kinds.INPUT, kinds.INPUT_GRAD):
+        if spec.role == roles.ADDITIVE or spec.kind in (kinds.INPUT, kinds.INPUT_GRAD):
             return spec.name  # Only the first stage that has a module watches its input.
         if not flowing and (spec.name, spec.stage) in ties:
             return None

@@ -20,7 +20,7 @@ class RowSpec(NamedTuple):
     name: str
     stage: int
     call: int = 0
-    """Which of a module's calls within a microbatch, where they are told apart."""
+    """Where the module was called from, if it is called from several places."""
     order: int = 0
     """Where its tensor comes in the stage's forward pass, or among the stage's weights."""
     dtype: str = ""
@@ -82,8 +82,8 @@ class Positions:
         return self._count
 
 
-OBSERVED = "observed"
-"""Named by the user, so that the calls of all stages merge."""
+ADDITIVE = "additive"
+"""Merges with the calls of other stages instead of replacing them, as an observed name does."""
 PLACEHOLDER = "placeholder"
 """An ``nn.Identity``, which may only stand in for a module of another stage."""
 CONSTANT = "constant"

@@ -63,6 +63,8 @@ class Ties:
             if other.stage == spec.stage or not close(rows[index], rows[number], 1e-6):
                 continue
             tied = self._gradients_agree(spec, other, rows)
+            if tied and not arithmetic.is_varied(rows[index]):
+                tied = None  # Biases of residual branches that start at zero are alike at first.
             if tied is None:  # For example, after an overflow.
                 tied, certain = spec.name == other.name, False
             if tied:

@@ -47,7 +47,9 @@ def errors_of(pair: Pair, lines: Sequence[Line], kind: str) -> Source:
 
     def source(steps: Ints) -> tuple[Floats, Mask]:
         errors, both, _ = pair.errors(steps, rows)
-        worst = np.maximum.reduce(list(errors.values()))[:, places]
+        # In proportion to each cell's own tolerance, so that one colour marks the threshold.
+        stricter = pair.tolerance / pair.tolerances(steps, rows)
+        worst = (np.maximum.reduce(list(errors.values())) * stricter)[:, places]
         present = np.logical_or.reduceat(both[:, places], starts, axis=1)
         return np.maximum.reduceat(worst, starts, axis=1), present
 

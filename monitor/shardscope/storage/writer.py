@@ -142,6 +142,10 @@ class RunWriter:
         if latest is not None:
             stamp = max(stamp, int(latest[1]) * 10**6 + int(latest[2]) + 1)
             if not self._has_written:
+                if step == 1:
+                    self._messages.inform(
+                        f"this run replaces the one in {folder.label}; pass start_step to resume it"
+                    )
                 # In a file of its own that sorts before anything new, since it makes TensorBoard
                 # forget every tag, and the user's own writer may have started before this one.
                 marker = events.file_start(now) + events.restart(now, step)
