@@ -145,6 +145,7 @@ class Training:
         self.gpt = GPT(layers, tp_group).to(self.device)
         self.model = nn.parallel.DistributedDataParallel(self.gpt, process_group=self.dp_group)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-3, eps=1e-6)
+        self.warm_up = torch.optim.lr_scheduler.LinearLR(self.optimizer, 0.1, total_iters=30)
 
     def steps(self, count: int) -> Iterator[tuple[int, float]]:
         """Train, yielding each step's number and this replica's loss."""
@@ -158,6 +159,7 @@ class Training:
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
+            self.warm_up.step()
             yield step, loss.item()
 
 

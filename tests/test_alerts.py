@@ -224,3 +224,28 @@ def test_rules_can_be_tuned_switched_off_and_added(tmp_path):
     assert rules("off", False) == []
     changed = {"nonfinite": False, "spike": {"factor": 3}, "large": too_large}
     assert rules("changed", changed) == [(11, "spike"), (11, "large")]
+
+
+def test_a_script_that_stops_at_a_nan_is_still_told_where_it_began(tmp_path, caplog):
+    model = nn.Sequential(nn.Identity(), nn.Softmax(0), nn.Identity())
+    with pytest.raises(ArithmeticError), shardscope.watch(model, logdir=tmp_path):
+        if model(torch.full([2], -math.inf)).isnan().any():
+            raise ArithmeticError
+    assert "step 1 was not finished. On rank 0, activation 1 is the first" in caplog.text
+
+
+def test_an_overflow_that_no_loss_scale_cures_becomes_an_alarm(tmp_path):
+    (model, optimizer), scaler = unit(), torch.amp.GradScaler("cpu")
+    with shardscope.watch(model, optimizer, logdir=tmp_path, grad_scale=scaler):
+        for _ in range(60):
+            optimizer.zero_grad()
+            scaler.scale(Scaled.apply(model(torch.ones(1)), 1.0, math.nan)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert [(a["step"], a["handled"]) for a in alerts_in(tmp_path)] == [(1, True), (48, False)]
+
+
+def test_each_spike_is_reported_but_a_new_level_once_and_a_finite_mask_never(tmp_path):
+    inputs = {12: [100.0] * 2, 15: [100.0] * 2, 18: [100.0] * 2, 21: [1.0, -1e4]}
+    steps = [inputs.get(step, [1.0 if step < 24 else 500.0] * 2) for step in range(1, 30)]
+    assert masked_steps(tmp_path, steps) == [(12, "0"), (15, "0"), (18, "0"), (24, "0")]

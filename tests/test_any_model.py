@@ -349,14 +349,19 @@ def test_copies_and_saved_models_carry_nothing_of_the_monitor(one_step, tmp_path
     keys = list(model.state_dict())
 
     def work():
+        model.monitor = shardscope.watch(nn.Identity(), logdir=tmp_path / "kept")
         twin = copy.deepcopy(model)
+        assert not any(m._forward_hooks or m._forward_pre_hooks for m in twin.modules())
+        assert not twin._forward_pre_hooks_with_kwargs
         twin(torch.ones(50, 2))
+        twin.monitor.observe("extra", torch.ones(1))
         shardscope.watch(twin, logdir=tmp_path / "twin").close()
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             torch.save(model(torch.ones(1, 1, 2)), io.BytesIO())
         torch.save([model, twin], tmp_path / "model.pt")
         assert list(model.state_dict()) == keys
+        model.monitor.close()
 
     scalars, _ = one_step(
         model, work, stats="count", kinds=["activation", "activation_grad", "input"]
@@ -388,3 +393,17 @@ def test_close_leaves_no_hook_thread_or_reference(tmp_path):
     del model, optimizer
     gc.collect()
     assert weight() is None and "update 0.weight" in monitor.explain()
+
+
+def test_a_parametrization_is_never_evaluated_by_the_monitor(one_step):
+    def trained(watched):
+        torch.manual_seed(0)
+        model = nn.utils.parametrizations.spectral_norm(nn.Linear(30, 30))
+
+        def work():
+            model(torch.ones(30)).sum().backward()
+
+        one_step(model, work) if watched else work()
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)

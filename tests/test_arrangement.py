@@ -306,3 +306,21 @@ def test_what_is_whole_on_every_context_parallel_rank_counts_once(ranks, tmp_pat
         (model(models.batch(1, replica), slice(None)).square().mean() / 2).backward()
     expected.step(adam(model))
     assert_matches(read_scalars(tmp_path), expected.steps)
+
+
+def zero_biases(logdir):
+    """Both stages' biases start at zero, and get the same first gradient, as in a residual net."""
+    model, reports = nn.ModuleDict({str(dist.get_rank()): nn.Linear(1, 2)}), []
+    [layer] = model.values()
+    nn.init.zeros_(layer.bias)
+    optimizer, group = adam(model), ProcessGroup(pp_degree=2)
+    with shardscope.watch(model, optimizer, logdir=logdir, group=group, on_report=reports.append):
+        for step in range(2):
+            optimizer.zero_grad()
+            layer(torch.randn(1)).backward(torch.tensor([1.0, -2.0 - step * dist.get_rank()]))
+            optimizer.step()
+    return [report.scalars().get("weight_grad.min/1.bias") for report in reports]
+
+
+def test_constant_weights_with_equal_gradients_are_not_taken_for_tied(ranks, tmp_path):
+    assert ranks(2, zero_biases, tmp_path)[0].value == [-2, -3]

@@ -144,6 +144,27 @@ def test_the_others_train_on_when_a_rank_falls_out(ranks, tmp_path, how, cause, 
     assert means(tmp_path) == {1: 1, 2: 2}
 
 
+def skip_or_probe(logdir, how):
+    (first, one), (second, other) = unit(), unit()
+    model = nn.Sequential(first, second)
+    with shardscope.watch(model, [one, other], logdir=logdir):
+        for step in range(1, 6):
+            odd = step == 3 and dist.get_rank() == 1
+            if odd and how == "probes":  # A pass with no backward skips nothing.
+                model(torch.tensor([3.0]))
+            loss = model(torch.tensor([float(step)]))
+            model.zero_grad(set_to_none=how != "zeroes")
+            loss.backward()
+            for optimizer in () if odd and how != "probes" else (one, other):
+                optimizer.step()
+
+
+@pytest.mark.parametrize(("how", "steps"), [("clears", 2), ("zeroes", 2), ("probes", 5)])
+def test_a_skip_is_seen_however_gradients_are_cleared(ranks, tmp_path, how, steps):
+    ranks(2, skip_or_probe, tmp_path, how, limit=30)
+    assert means(tmp_path) == {step: step for step in range(1, steps + 1)}
+
+
 def be_slow(logdir, who):
     backlog.MIN_BYTES = 0
     model, optimizer = unit()
@@ -263,16 +284,17 @@ if ending == "destroys":
 if ending == "is killed":
     time.sleep(2)
     os.kill(os.getpid(), signal.SIGKILL)
-if ending == "raises" and rank == 0:
+if ending in ("raises", "exits") and rank == 0:
     monitor.step()  # The other rank never finishes this one.
-    raise KeyError("the script's own")
-if ending == "raises":
+    raise KeyError("the script's own") if ending == "raises" else SystemExit(3)
+if ending in ("raises", "exits"):
     sys.stdin.read()
 """
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"), [("ends", 0), ("destroys", 7), ("raises", 1), ("is killed", -9)]
+    ("ending", "status"),
+    [("ends", 0), ("destroys", 7), ("raises", 1), ("exits", 3), ("is killed", -9)],
 )
 def test_however_a_script_ends_its_steps_are_on_disk_and_its_status_is_its_own(
     tmp_path, free_port, ending, status
@@ -289,7 +311,7 @@ def test_however_a_script_ends_its_steps_are_on_disk_and_its_status_is_its_own(
             process.kill()
     assert [process.returncode for process in processes] == [
         status,
-        0 if ending == "raises" else status,
+        0 if ending in ("raises", "exits") else status,
     ]
     assert means(tmp_path) == {1: 1, 2: 2, 3: 3}
     assert errors[0].count("Traceback") == (ending == "raises") and "Traceback" not in errors[1]

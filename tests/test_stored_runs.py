@@ -270,3 +270,13 @@ def test_reading_never_imports_torch(tmp_path):
         "shardscope.load(sys.argv[1]); sys.exit(shardscope.cli.main(['report', sys.argv[1]]))"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+def test_compare_sees_past_a_mask_and_sees_a_repeated_batch(tmp_path, capsys):
+    for name, values in {"a": [1, 3], "b": [2, 3], "twice": [1, 3, -math.inf, 1, 3]}.items():
+        model = nn.Identity()
+        with shardscope.watch(model, logdir=tmp_path / name) as monitor:
+            model(torch.tensor([*values, -math.inf]))
+            monitor.step()
+    for other in ("b", "twice"):
+        assert main(["compare", str(tmp_path / "a"), str(tmp_path / other)]) == 1

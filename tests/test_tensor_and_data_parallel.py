@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import models
 import shardscope
@@ -290,3 +291,48 @@ def test_a_row_parallel_output_that_is_not_reduced_yet_is_left_out(ranks, tmp_pa
     logged = read_scalars(tmp_path)[1]
     assert "activation layers.0.down" in warning and "activation.norm/layers.0.down" not in logged
     assert logged["activation_grad.norm/layers.0.down"] == logged["activation_grad.norm/layers.0"]
+
+
+class Deep(nn.Module):
+    """One activation serves both regions of all blocks, of which some are dropped or replayed."""
+
+    def __init__(self, split):
+        super().__init__()
+        torch.manual_seed(0)
+        self.split, self.embed, self.act = split, nn.Linear(3, models.WIDTH), nn.Tanh()
+        self.ups = nn.ModuleList(models.Widen(split) for _ in range(10))
+        self.downs = nn.ModuleList(models.Narrow(split) for _ in range(10))
+
+    def block(self, x, number):
+        hidden = self.act(self.ups[number](x))
+        return self.act(self.downs[number](hidden)) / 2
+
+    def forward(self, step):
+        x = self.embed(models.batch(step))
+        for number in range(step % 2, 10):
+            if number == 4 and self.split.group is not None:
+                x = x + checkpoint(self.block, x, number, use_reentrant=True)
+            else:
+                x = x + self.block(x, number)
+        return x
+
+
+def run_deep(logdir):
+    net = Deep(Split(dist.group.WORLD))
+    optimizer, group = adam(net), shardscope.ProcessGroup(tp_degree=2)
+    with shardscope.watch(net, optimizer, logdir=logdir, group=group, strict=True):
+        for step in range(1, STEPS + 1):
+            optimizer.zero_grad()
+            net(step).square().sum().backward()
+            optimizer.step()
+
+
+def test_a_shared_module_is_judged_by_where_it_is_called_from(ranks, tmp_path):
+    ranks(2, run_deep, tmp_path)
+    net = Deep(Split())
+    expected, optimizer = Reference(net), adam(net)
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        net(step).square().sum().backward()
+        expected.step(optimizer)
+    assert_matches(read_scalars(tmp_path), expected.steps)

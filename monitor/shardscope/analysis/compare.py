@@ -50,7 +50,7 @@ class Comparison:
 
 
 class _Unmasked:
-    """A run's columns without the -inf that both runs have as many of, which would hide the rest."""
+    """A run's columns without the -inf that both have as many of, which would hide the rest."""
 
     def __init__(self, own: Columns, other: Columns) -> None:
         self._own = own

@@ -73,7 +73,7 @@ class Tally:
         return self._numbers, self._rows
 
     def first_nonfinite(self, patience: float) -> tuple[int, float] | None:
-        """The row and time of the earliest NaN or +inf, if the device delivers in so many seconds."""
+        """The row and time of the earliest NaN or +inf, if they arrive in so many seconds."""
         deadline = time.monotonic() + patience
         while not self.ready():
             if time.monotonic() > deadline:
