@@ -46,7 +46,13 @@ def register(target: Target) -> torch.Tensor:
         return torch.tensor([number], device="cpu")
 
 
-@torch.library.custom_op("shardscope::observe", mutates_args=())
+# Spelled out, since torch 2.4 cannot infer it from postponed annotations.
+_SCHEMA = (
+    "(Tensor tensor, Tensor handle, str suffix, str layout, bool gradient, bool with_graph) -> ()"
+)
+
+
+@torch.library.custom_op("shardscope::observe", mutates_args=(), schema=_SCHEMA)
 def _observe(
     tensor: torch.Tensor,
     handle: torch.Tensor,
