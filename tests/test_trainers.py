@@ -82,8 +82,6 @@ def with_hugging_face(folder):
         )
         trainer.train(resume_from_checkpoint=checkpoint)
     model = gpt2().train()
-    if not trainer.model_accepts_loss_kwargs:  # Older versions average each microbatch.
-        return by_hand(model, lambda tokens: model(tokens, labels=tokens).loss)
     # The trainer has the model divide each microbatch's loss by the tokens of the whole step.
     counts = {
         "num_items_in_batch": trainer._get_num_items_in_batch([{"labels": TOKENS[:4]}], "cpu")
