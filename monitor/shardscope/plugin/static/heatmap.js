@@ -43,7 +43,9 @@ export class Heatmap {
     const image = new ImageData(columns, count);
     for (let cell = 0; cell < columns * count; cell++) {
       const colour = scale.colour(cell);
-      if (colour) image.data.set([...colour, 255], 4 * cell);
+      if (!colour) continue;
+      for (let part = 0; part < 3; part++) image.data[4 * cell + part] = colour[part];
+      image.data[4 * cell + 3] = 255;
     }
     const cells = element("canvas", { width: columns, height: count });
     cells.getContext("2d").putImageData(image, 0, 0);
