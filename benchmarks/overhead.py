@@ -87,22 +87,8 @@ def textbook(model, optimizer, folder):
         for stat in ("max", "min", "mean", "norm"):
             writer.add_scalar(f"{kind}.{stat}/{name}", getattr(tensor, stat)().item())
 
-    def hook(name, output):
-        log("activation", name, output)
-        output.register_hook(lambda gradient: log("activation_grad", name, gradient))
-
-    def weights():
-        for name, parameter in model.named_parameters():
-            log("weight", name, parameter)
-            log("weight_grad", name, parameter.grad)
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(writer.close)
-        for name, module in model.named_modules():
-            stack.enter_context(
-                module.register_forward_hook(lambda m, a, out, name=name: hook(name, out))
-            )
-        yield weights, writer.flush
+    with writer:
+        yield peers.hook_everything(model, log), writer.flush
 
 
 CONTENDERS = {

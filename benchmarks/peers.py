@@ -22,6 +22,23 @@ everything:
 """
 
 
+def hook_everything(model, log):
+    """Pass each output and its gradient to ``log``. Returns what does that for the weights."""
+
+    def hook(name, output):
+        log("activation", name, output)
+        output.register_hook(lambda gradient: log("activation_grad", name, gradient))
+
+    def log_weights():
+        for name, parameter in model.named_parameters():
+            log("weight", name, parameter)
+            log("weight_grad", name, parameter.grad)
+
+    for name, module in model.named_modules():
+        module.register_forward_hook(lambda m, a, out, name=name: hook(name or "root", out))
+    return log_weights
+
+
 @contextlib.contextmanager
 def nvdlfw_inspect(model, optimizer, folder):
     import nvdlfw_inspect.api as api
@@ -35,20 +52,9 @@ def nvdlfw_inspect(model, optimizer, folder):
             name, tensor=tensor.detach(), tensor_name=kind, skip_reduction=True
         )
 
-    def hook(name, output):
-        log("activation", name, output)
-        output.register_hook(lambda gradient: log("activation_grad", name, gradient))
-
-    def weights():
-        for name, parameter in model.named_parameters():
-            log("weight", name, parameter)
-            log("weight_grad", name, parameter.grad)
-        api.step()
-
-    for name, module in model.named_modules():
-        module.register_forward_hook(lambda m, a, out, name=name: hook(name or "root", out))
+    log_weights = hook_everything(model, log)
     with writer:
-        yield weights, writer.flush
+        yield lambda: (log_weights(), api.step()), writer.flush
     api.end_debug()
 
 

@@ -135,13 +135,13 @@ class Probe(Hook):
         """A module that is used in several places may be sharded in only some of them. So each
         place gets rows of its own, under a number that all ranks and all replays arrive at.
         """
+        if self._role is not Role.UNKNOWN:
+            lineage.after_column = self._role is Role.COLUMN_OUTPUT
+            return 0
         frame = sys._getframe(3)
         while frame.f_back and frame.f_globals.get("__name__") == "torch.nn.modules.module":
             frame = frame.f_back
         place = (frame.f_code.co_name, frame.f_lineno, lineage.after_column)
-        if self._role is not Role.UNKNOWN:
-            lineage.after_column = self._role is Role.COLUMN_OUTPUT
-            return 0
         self._first_place = self._first_place or place
         if not replay:
             self._shared |= self._epoch == self.context.clock.epoch

@@ -35,7 +35,6 @@ class Channel:
         self.while_waiting: Callable[[float], None] = lambda waited: None
         """Called now and then with the seconds waited so far. It may raise to give up."""
         self.collectives = 0
-        self.bytes_sent = 0
         self._in_flight: tuple[object, ...] | None = None
         self._group: Any = None
         if size > 1:
@@ -113,7 +112,6 @@ class Channel:
     def _wait(self, work: Any, tensor: torch.Tensor) -> None:
         """Poll: a thread that is blocked in ``wait()`` aborts the interpreter when that exits."""
         self.collectives += 1
-        self.bytes_sent += tensor.nbytes
         self._in_flight = (work, tensor)
         start = time.monotonic()
         while not work.is_completed():
