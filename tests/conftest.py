@@ -1,12 +1,15 @@
+import importlib
 import os
 import socket
 import sys
+import warnings
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ranks import Ranks
+import shardscope
+from support.ranks import OWN_MODULES, Ranks
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -16,8 +19,35 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @pytest.fixture(autouse=True)
+def _own_warnings_are_errors():
+    warnings.filterwarnings("error", module=OWN_MODULES)
+
+
+def pytest_collection():
+    """The same for what importing the library warns of."""
+    warnings.filterwarnings("error", module=OWN_MODULES)
+    importlib.import_module("shardscope.monitor")
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def reports():
+    return []
+
+
+@pytest.fixture
+def watch(tmp_path, reports):
+    """``shardscope.watch``, which fills ``reports`` and raises its own faults."""
+
+    def start(*args, **options):
+        defaults = {"logdir": tmp_path, "on_report": reports.append, "strict": True}
+        return shardscope.watch(*args, **defaults | options)
+
+    return start
 
 
 @pytest.fixture(scope="session")

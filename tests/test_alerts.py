@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 import find_the_bug
-import models
 import shardscope
 import tensor_parallel
 from shardscope.cli import main
+from support import models
+from support.loops import take_step, unit
 from test_megatron import build
-from test_steps import take_step, unit
 from test_tensor_and_data_parallel import adam
 
 

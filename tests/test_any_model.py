@@ -20,8 +20,8 @@ from torch import nn
 from torch.utils import checkpoint as checkpointing
 
 import shardscope
-from reference import Reference, assert_matches
 from shardscope_hooks.kernels.cpu import NumbaKernel
+from support.reference import Reference, assert_matches
 
 
 class Lambda(nn.Module):

@@ -9,11 +9,11 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-import models
 import shardscope
-from reference import Reference, assert_matches, read_scalars
 from shardscope import ProcessGroup
 from shardscope.group import coordinates_of
+from support import models
+from support.reference import Reference, assert_matches, read_scalars
 from test_tensor_and_data_parallel import STEPS, adam, reference
 
 

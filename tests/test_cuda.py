@@ -6,8 +6,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
-from reference import Reference, assert_matches, read_scalars
 from shardscope_hooks import columns as c
+from support.reference import Reference, assert_matches, read_scalars
 from test_kernels import DTYPES, assert_measures
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

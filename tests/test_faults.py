@@ -16,17 +16,11 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
-from reference import read_scalars
 from shardscope.exchange import backlog
 from shardscope.merge.merger import Merger
 from shardscope_hooks.kernels.cpu import NumbaKernel
-from test_steps import take_step, unit
-
-TAG = "activation.mean/(root)"
-
-
-def means(logdir):
-    return {step: scalars[TAG] for step, scalars in read_scalars(logdir).items()}
+from support.loops import OUTPUT, means, take_step, unit
+from support.reference import read_scalars
 
 
 def try_to_watch(logdir, per_rank, environment=None):
@@ -259,7 +253,7 @@ def raise_inside(logdir, where, strict):
 def test_an_exception_is_logged_once_with_its_traceback(ranks, tmp_path, where, logged):
     outcomes = ranks(2, raise_inside, tmp_path, where, False, limit=30)
     assert sum("ZeroDivisionError: planted" in text for o in outcomes for text in o.warnings) == 1
-    values = [step.get(TAG) for step in read_scalars(tmp_path).values()]
+    values = [step.get(OUTPUT) for step in read_scalars(tmp_path).values()]
     assert [value for value in values if value] == ([1, 2, 3, 4] if logged == 4 else [1, 4])
 
 
@@ -315,3 +309,34 @@ def test_however_a_script_ends_its_steps_are_on_disk_and_its_status_is_its_own(
     ]
     assert means(tmp_path) == {1: 1, 2: 2, 3: 3}
     assert errors[0].count("Traceback") == (ending == "raises") and "Traceback" not in errors[1]
+
+
+RESTARTED = """
+import os, sys, time, torch, torch.distributed as dist, shardscope
+from torch.distributed import distributed_c10d
+logdir, first = sys.argv[1], os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+dist.init_process_group("gloo")
+if first and dist.get_rank() == int(sys.argv[2]):
+    store = distributed_c10d._get_default_store()
+    store.wait(["entering"])
+    os._exit(1)
+if first:
+    sleep = time.sleep  # It is first called once watch has told the store of this rank.
+    time.sleep = lambda s: (distributed_c10d._get_default_store().set("entering", ""), sleep(s))
+model = torch.nn.Identity()
+with shardscope.watch(model, logdir=logdir, timeout=100) as monitor:
+    model(torch.ones(1))
+    monitor.step()
+"""
+
+
+@pytest.mark.parametrize("dying", [0, 1])
+def test_a_restart_trains_after_a_rank_died_while_another_was_in_watch(tmp_path, dying):
+    script = tmp_path / "train.py"
+    script.write_text(RESTARTED)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts=1"]
+    launch += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    # Without this, torch's own group trips over the keys of the first attempt.
+    environment = {**os.environ, "TORCH_GLOO_LAZY_INIT": "1"}
+    subprocess.run([*launch, script, tmp_path / "run", str(dying)], env=environment, check=True)
+    assert means(tmp_path / "run") == {1: 1}

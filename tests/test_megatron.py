@@ -2,14 +2,15 @@
 
 import functools
 import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import shardscope
-from reference import FORMULAS, Reference, assert_matches, read_scalars
 from shardscope.cli import main
+from support.reference import FORMULAS, Reference, assert_matches, read_scalars
 
 STEPS = 2
 MODEL_FIELDS = [
@@ -229,3 +230,64 @@ def test_unreduced_parts_of_the_gradient_buffer_are_never_logged(megatron_ranks,
     [warning] = megatron_ranks(2, without_optimizer, tmp_path)[0].warnings
     assert "distributed optimizer" in warning
     assert not any("weight_grad" in tag for tag in read_scalars(tmp_path)[1])
+
+
+def load_after_watch(logdir):
+    run = build(**DISTRIBUTED)
+    [optimizer] = run.optimizer.chained_optimizers
+
+    def moments():
+        return [state["exp_avg"].clone() for state in optimizer.optimizer.state.values()]
+
+    run.train_step()
+    saved, checkpoint = moments(), (optimizer.state_dict(), optimizer.get_parameter_state_dp_zero())
+    optimizer.optimizer.state.clear()  # As in a new process.
+    with shardscope.watch(run.model, run.optimizer, logdir=logdir):
+        optimizer.load_state_dict(checkpoint[0])
+        for state in optimizer.optimizer.state.values():
+            del state["step"]  # The loader is written for Apex's Adam, which has none.
+        with torch.no_grad():
+            optimizer.load_parameter_state_from_dp_zero(checkpoint[1])
+    return saved, moments()
+
+
+def test_a_checkpoint_that_is_loaded_after_watch_restores_the_moments(megatron_ranks, tmp_path):
+    for outcome in megatron_ranks(2, load_after_watch, tmp_path):
+        saved, loaded = outcome.value
+        assert saved
+        torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
+def offloaded(logdir):
+    """Megatron's hybrid optimizer, with stand-ins for the streams that it copies on."""
+    torch.cuda.current_stream = torch.cuda.Stream = torch.cuda.stream = mock.MagicMock()
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    import megatron.core.optimizer
+
+    megatron.core.optimizer.optimizer_config.is_te_min_version = lambda version: False
+    megatron.core.optimizer.CPUAdam = torch.optim.AdamW
+    in_bf16 = property(lambda tensor: tensor.dtype is torch.bfloat16)
+    with mock.patch.object(torch.Tensor, "is_cuda", in_bf16):  # Only those are offloaded.
+        run = build(cpu_offload=True, bf16=True, **DISTRIBUTED)
+    hybrid = run.optimizer.chained_optimizers[0].optimizer
+    hybrid.pin_cpu_grads = False
+    slices = [parameter for group in hybrid.param_groups for parameter in group["params"]]
+    before, squares = torch.cat(slices).detach().double(), []
+    kinds = ["update", "exp_avg"]
+    with shardscope.watch(run.model, run.optimizer, logdir=logdir, kinds=kinds, strict=True):
+        for _ in range(STEPS):
+            run.train_step()
+            after, moments = (
+                torch.cat([hybrid.state[own][key] for own in slices]).detach().double()
+                for key in ("master_param", "exp_avg")
+            )
+            squares.append([float((after - before).square().sum()), float(moments.square().sum())])
+            before = after
+    return torch.tensor(squares)
+
+
+def test_the_precision_aware_optimizer_with_cpu_offload(megatron_ranks, tmp_path):
+    expected = sum(outcome.value for outcome in megatron_ranks(2, offloaded, tmp_path))
+    for kind, squares in zip(["update", "exp_avg"], expected.T, strict=True):
+        norms = shardscope.load(tmp_path, kinds=kind).values["norm"]
+        assert (norms**2).sum(axis=1) == pytest.approx(squares.numpy(), rel=1e-5)

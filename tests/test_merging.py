@@ -12,12 +12,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import shardscope
-from reference import FORMULAS, read_scalars
 from shardscope.exchange import algorithms
 from shardscope.merge import rows as arithmetic
 from shardscope.statistics import STATISTICS
 from shardscope_hooks import columns as c
 from shardscope_hooks.kernels.cpu import NumbaKernel
+from support.reference import FORMULAS, read_scalars
 from test_tensor_and_data_parallel import ALL_KINDS, run
 
 

@@ -8,39 +8,7 @@ import torch
 from torch import nn
 from torch.profiler import profile
 
-import shardscope
-
-
-@pytest.fixture
-def reports():
-    return []
-
-
-@pytest.fixture
-def watch(tmp_path, reports):
-    def start(*args, **options):
-        return shardscope.watch(
-            *args, logdir=tmp_path, on_report=reports.append, strict=True, **options
-        )
-
-    return start
-
-
-def series(reports, tag):
-    return [report.scalars().get(tag) for report in reports]
-
-
-def unit():
-    """Its output is its input times its weight, which is 1."""
-    model = nn.Linear(1, 1, bias=False)
-    nn.init.ones_(model.weight)
-    return model, torch.optim.SGD(model.parameters(), 0.0)
-
-
-def take_step(model, optimizer, x=1.0, scale=1.0):
-    optimizer.zero_grad()
-    (model(torch.tensor([x])).sum() * scale).backward()
-    optimizer.step()
+from support.loops import series, take_step, unit
 
 
 def test_the_first_step_and_multiples_of_every_are_measured(watch, reports):

@@ -20,9 +20,9 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import shardscope
-from reference import read_scalars
 from shardscope.cli import main
 from shardscope.storage import format as stored
+from support.reference import read_scalars
 
 AWKWARD = ["0", "=cmd()", 'a,"b"', "<b>*é*</b>"]
 TAG = "activation.mean/0"

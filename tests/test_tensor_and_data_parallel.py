@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-import models
 import shardscope
-from models import Net, Split
-from reference import FORMULAS, Reference, assert_matches, read_scalars
+from support import models
+from support.models import Net, Split
+from support.reference import FORMULAS, Reference, assert_matches, read_scalars
 
 STEPS = 3
 ALL_KINDS = ["activation", "activation_grad", "weight", "weight_grad", "input", "input_grad"]

@@ -21,9 +21,10 @@ from torch.distributed.tensor.parallel import (
     loss_parallel,
     parallelize_module,
 )
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import shardscope
-from reference import Reference, assert_matches, read_scalars
+from support.reference import Reference, assert_matches, read_scalars
 
 STEPS, WIDTH, TOKENS, VOCABULARY = 3, 8, 4, 10
 STATE_KINDS = ["activation", "activation_grad", "weight", "weight_grad", "update", "exp_avg"]
@@ -139,6 +140,35 @@ def test_a_partial_gradient_is_never_taken_for_a_shard(ranks, tmp_path, local):
     )
     [warning] = outcome.warnings
     assert "partial sum" in warning
+
+
+def saving_reduce_scatters(logdir, watched):
+    """As torchtitan does by default."""
+    net = split_tensors(Net(gain=False), init_device_mesh("cpu", (2,)), sequence=True)
+    saved = [torch.ops._c10d_functional.reduce_scatter_tensor.default, torch.ops.aten.addmm.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    for key, layer in net.layers.items():
+        net.layers[key] = checkpoint_wrapper(layer, context_fn=contexts)
+    optimizer = adam(net.parameters())
+    if watched:
+        shardscope.watch(net, optimizer, logdir=logdir, strict=True)
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        tokens, targets = batch(step, 0)
+        loss_of(net(tokens), targets).backward()
+        optimizer.step()
+    return [parameter.detach().to_local() for parameter in net.parameters()]
+
+
+def test_selective_checkpointing_that_saves_a_collective_trains_bitwise_the_same(ranks, tmp_path):
+    watched, bare = (ranks(2, saving_reduce_scatters, tmp_path, on) for on in (True, False))
+    for one, other in zip(watched, bare, strict=True):
+        torch.testing.assert_close(one.value, other.value, rtol=0, atol=0)
+    assert_matches(
+        read_scalars(tmp_path),
+        reference(1, gain=False),
+        without=lambda kind, name: kind == "weight_grad" and ".norm." in name,
+    )
 
 
 def with_loss_parallel(logdir):

@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ranks import Ranks
-from reference import Reference, assert_matches, read_scalars
+from support.ranks import Ranks
+from support.reference import Reference, assert_matches, read_scalars
 
 CLIP, RATE = 0.01, 0.5
 TOKENS = torch.randint(20, (16, 6), generator=torch.Generator().manual_seed(0))

@@ -22,13 +22,18 @@ from shardscope_hooks.probes import Role
 
 
 class Layer(enum.Enum):
-    COLUMN = re.compile(r"Col(umn)?\w*Parallel\w*(Linear|Conv)|_Col$|VocabParallel(LM)?Head")
-    ROW = re.compile(r"Row\w*Parallel\w*(Linear|Conv)|_Row$")
-    EMBEDDING = re.compile(r"^(Vocab)?ParallelEmbedding")
+    COLUMN = enum.auto()
+    ROW = enum.auto()
+    EMBEDDING = enum.auto()
     DUPLICATED = enum.auto()
     """One of TransformerEngine's that is the same on all ranks."""
 
 
+_CLASS_NAMES = {
+    Layer.COLUMN: re.compile(r"Col(umn)?\w*Parallel\w*(Linear|Conv)|_Col$|VocabParallel(LM)?Head"),
+    Layer.ROW: re.compile(r"Row\w*Parallel\w*(Linear|Conv)|_Row$"),
+    Layer.EMBEDDING: re.compile(r"^(Vocab)?ParallelEmbedding"),
+}
 _MODES = {"column": Layer.COLUMN, "row": Layer.ROW, None: Layer.DUPLICATED}
 _OWN_TENSOR = re.compile(r"(weight|bias)\d*")  # Grouped layers number theirs by expert.
 _GROUP_ATTRIBUTES = ("tp_group", "_tp_group", "tensor_parallel_group", "model_parallel_group")
@@ -42,8 +47,8 @@ _GLOBAL_GROUPS = {
 
 def layer_of(module: nn.Module) -> Layer | None:
     for cls in type(module).__mro__:
-        for layer in (Layer.COLUMN, Layer.ROW, Layer.EMBEDDING):
-            if layer.value.search(cls.__name__):
+        for layer, pattern in _CLASS_NAMES.items():
+            if pattern.search(cls.__name__):
                 return layer
     if is_a(module, "TELinear") or is_a(
         module, "Linear", "LayerNormLinear", package="transformer_engine"

@@ -14,9 +14,12 @@ import pickle
 import tempfile
 import time
 import traceback
+import warnings
 
 import torch
 import torch.distributed as dist
+
+OWN_MODULES = r"shardscope(_hooks)?(\.|$)"
 
 
 @dataclasses.dataclass
@@ -95,6 +98,7 @@ def _run(size, job, limit, folder):
 
 
 def _rank(rank, size, job, folder):
+    warnings.filterwarnings("error", module=OWN_MODULES)
     outcome = Outcome()
     handler = logging.Handler()
     handler.emit = lambda record: outcome.log.append((record.levelno, handler.format(record)))

@@ -1,0 +1,1 @@
+"""What the tests share: real ranks, small models and loops, and the one-process reference."""
