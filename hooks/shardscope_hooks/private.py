@@ -53,11 +53,16 @@ def is_lazy_zero(tensor: torch.Tensor) -> bool:
 
 
 def finished(tensor: torch.Tensor) -> torch.Tensor:
-    """Unwrap the result of a functional collective, which has no data until it is awaited."""
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        result: torch.Tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
-        return result
-    return tensor
+    """Unwrap the result of a functional collective, which has no data until it is awaited.
+
+    An ordinary wait bumps the result's version, which selective checkpointing takes for a mutation
+    of what it has saved. This one leaves no trace, and the model still does its own wait later.
+    """
+    if type(tensor).__name__ != "AsyncCollectiveTensor":
+        return tensor
+    with outside_dispatch_modes(), torch._C._AutoDispatchBelowADInplaceOrView():
+        result: torch.Tensor = tensor.wait()  # type: ignore[attr-defined]
+    return result
 
 
 def keep_in_order(operator: Any) -> bool:
