@@ -53,18 +53,20 @@ class MegatronDriver(Driver):
 
     def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
         part = self._owners[id(parameter)][1]
-        if _is_distributed(part):
-            return self._shard_state(part, parameter).get("param")
-        return getattr(parameter, "main_param", parameter)
+        inner = _inner_parameter(part, parameter)
+        if inner is None:
+            return None
+        # A precision-aware optimizer makes its own master copy, at its first step.
+        master = _state_tensor(part.optimizer, inner, _MASTER)
+        return inner if master is None else master
 
     def state(self, parameter: torch.Tensor) -> Mapping[str, torch.Tensor]:
-        part, master = self._owners[id(parameter)][1], self.master(parameter)
-        if master is None:
+        part = self._owners[id(parameter)][1]
+        inner = _inner_parameter(part, parameter)
+        if inner is None:
             return {}
-        if _is_distributed(part):
-            state = per_element(self._shard_state(part, parameter), master)
-            return {key: value for key, value in state.items() if key != "param"}
-        return per_element(part.optimizer.state.get(master, {}), master)
+        keys = per_element(part.optimizer.state.get(inner, {}), inner).keys() - {_MASTER}
+        return {key: _state_tensor(part.optimizer, inner, key) for key in keys}
 
     def spread(self, parameter: torch.Tensor, usual: Spread) -> Spread:
         part = self._owners[id(parameter)][1]
@@ -88,12 +90,31 @@ class MegatronDriver(Driver):
         keys = [expected_keys(part.optimizer) for part in self._parts]
         return None if None in keys or not keys else {key for own in keys for key in own or ()}
 
-    @staticmethod
-    def _shard_state(part: Any, parameter: torch.Tensor) -> Mapping[str, torch.Tensor]:
-        if parameter not in part.model_param_gbuf_map:
-            return {}
-        state: Mapping[str, torch.Tensor] = part._get_main_param_and_optimizer_states(parameter)
-        return state
+
+_MASTER = "master_param"
+
+
+def _inner_parameter(part: Any, parameter: torch.Tensor) -> torch.Tensor | None:
+    """What the inner torch optimizer has in place of a parameter. None if this rank has no slice.
+
+    Megatron's own accessor is of no use here: it adds entries to the state as it reads.
+    """
+    if not _is_distributed(part):
+        return getattr(parameter, "main_param", parameter)
+    if parameter not in part.model_param_gbuf_map:
+        return None
+    group, position = part.model_param_group_index_map[parameter]
+    inner: torch.Tensor = part.optimizer.param_groups[group]["params"][position]
+    return inner
+
+
+def _state_tensor(optimizer: Any, inner: torch.Tensor, key: str) -> Any:
+    # The state is a defaultdict, and Megatron loads moments only into one that is empty.
+    value = optimizer.state.get(inner, {}).get(key)
+    is_narrow = value is not None and value.dtype is not torch.float32
+    if is_narrow and hasattr(optimizer, "get_unscaled_state"):  # TransformerEngine scales these.
+        return optimizer.get_unscaled_state(inner, key)
+    return value
 
 
 def _leaves(optimizer: Any) -> list[Any]:
