@@ -113,8 +113,8 @@ def connect(given: Mapping[str, Any]) -> Wiring:
     meeting = Rendezvous(rank, members, timeout)
     setup = _Setup(given, meeting)
     with setup.undo:
-        setup.answer = meeting.confer(setup.propose, setup.decide)
-        meeting.confer(setup.build, lambda ranks: {rank: {} for rank in ranks})
+        setup.answer = meeting.negotiate(setup.propose, setup.decide)
+        meeting.negotiate(setup.build, lambda ranks: {rank: {} for rank in ranks})
         setup.undo.pop_all()
     return setup.start()
 

@@ -1,6 +1,10 @@
 """Agree on things through torch's key-value store, before there is any group to trust.
 
 Ranks that disagree on their arrangement cannot form groups, yet each must get a clear error.
+
+The store can outlive a job: torchrun keeps it across restarts, with every key in it. So no key is
+trusted merely because it exists. Each member announces a random ticket, the lowest member replies
+to that very ticket with a fresh prefix, and everything else happens under the prefix.
 """
 
 from __future__ import annotations
@@ -10,6 +14,7 @@ import contextlib
 import hashlib
 import json
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +28,8 @@ _GRACE = 10.0
 
 Message = dict[str, Any]
 """Plain JSON. The values under ``"bulk"`` are stored once, however many ranks send them."""
+Decide = Callable[[dict[int, Message]], Mapping[int, Message]]
+"""From every rank's proposal to every rank's answer."""
 
 
 class Rendezvous:
@@ -31,108 +38,142 @@ class Rendezvous:
     def __init__(self, rank: int, members: Sequence[int], timeout: float) -> None:
         self.rank = rank
         self.members = list(members)
+        self.is_leader = rank == self.members[0]
         self._timeout = timeout
         self._round = 0
         self._bulk: dict[str, Any] = {}
-        self.store: dist.Store | None = None
+        self._ticket = uuid.uuid4().hex
+        self._lobby: Any = None
+        """Where members find each other. It may hold the tickets of processes that have died."""
+        self.store: Any = None
+        """This monitor's own part of the store, once the first round has found it."""
         if len(members) > 1:
-            # The n-th monitor that a rank makes with these members pairs with each one's n-th.
-            shared = private.own_store_connection()
-            family = f"shardscope/{_digest(json.dumps(self.members))}"
-            number = shared.add(f"{family}/monitors/{rank}", 1)
-            self.store = dist.PrefixStore(f"{family}/{number}", shared)
+            prefix = f"shardscope/{_digest(json.dumps(self.members))}"
+            self._lobby = dist.PrefixStore(prefix, private.own_store_connection())
 
-    def confer(
-        self,
-        propose: Callable[[], Message],
-        decide: Callable[[dict[int, Message]], Mapping[int, Message]],
-    ) -> Message:
-        """This rank's answer. If either function raises on any rank, all ranks raise."""
-        if self.store is None:
+    def negotiate(self, propose: Callable[[], Message], decide: Decide) -> Message:
+        """Run a round and return this rank's answer. If any rank raises, all ranks raise."""
+        if self._lobby is None:
             return decide({self.rank: propose()})[self.rank]
         self._round += 1
         own_error = None
+        timeout = self._timeout
         try:
             proposal = propose()
         except Exception as error:
-            own_error, proposal = error, _describe(error)
+            own_error = error
+            proposal = _describe(error)
+            timeout = min(timeout, _GRACE)
+
+        if self.store is None and not self._find_prefix(timeout + 1):
+            raise own_error or self._absence(self.members[:1])
         self._post(f"proposal/{self.rank}", proposal)
-        patience = min(self._timeout, _GRACE) if own_error else self._timeout
-        if self.rank == self.members[0]:
-            own_error = self._answer(decide, patience) or own_error
-        if self._missing([f"answer/{self.rank}"], patience + 1):
-            raise own_error or TimeoutError(_absent(self.members[:1], self._timeout))
+        present: list[int] = []
+        if self.is_leader:
+            present = self._wait_for_proposals(timeout)
+            own_error = self._answer(present, decide) or own_error
+        if not _poll(lambda: self._has(f"answer/{self.rank}"), timeout + 1):
+            raise own_error or self._absence(self.members[:1])
+
         answer = self._read(f"answer/{self.rank}")
         if "error" in answer:
-            self._leave_together()
+            self._leave_together(present)
             raise getattr(builtins, answer["error"])(answer["text"]) from own_error
         return answer
 
-    def _answer(
-        self, decide: Callable[[dict[int, Message]], Mapping[int, Message]], patience: float
-    ) -> Exception | None:
-        keys = {f"proposal/{rank}": rank for rank in self.members}
-        absent = [keys[key] for key in self._missing(list(keys), patience)]
-        self._present = [rank for rank in self.members if rank not in absent]
-        proposals = {rank: self._read(f"proposal/{rank}") for rank in self._present}
-        cause, failure = None, _first_failure(proposals)
+    def _find_prefix(self, timeout: float) -> bool:
+        prefix = self._ticket
+        if not self.is_leader:
+            self._lobby.set(f"ticket/{self.rank}", self._ticket)
+            reply = f"prefix/{self._ticket}"
+            if not _poll(lambda: self._lobby.check([reply]), timeout):
+                return False
+            prefix = self._lobby.get(reply).decode()
+        self.store = dist.PrefixStore(prefix, self._lobby)
+        return True
+
+    def _wait_for_proposals(self, timeout: float) -> list[int]:
+        """Return the ranks that have proposed. Until one has, keep replying to its ticket."""
+        missing = set(self.members)
+
+        def all_have_proposed() -> bool:
+            for rank in sorted(missing):
+                if self._has(f"proposal/{rank}"):
+                    missing.remove(rank)
+                elif self._round == 1 and self._lobby.check([f"ticket/{rank}"]):
+                    ticket = self._lobby.get(f"ticket/{rank}").decode()
+                    self._lobby.set(f"prefix/{ticket}", self._ticket)
+            return not missing
+
+        _poll(all_have_proposed, timeout)
+        return [rank for rank in self.members if rank not in missing]
+
+    def _answer(self, present: list[int], decide: Decide) -> Exception | None:
+        """Post every rank's answer. Returns the error that ``decide`` raised, if it did."""
+        proposals = {rank: self._read(f"proposal/{rank}") for rank in present}
+        absent = [rank for rank in self.members if rank not in proposals]
+        cause = None
+        failure = _first_failure(proposals)
         if failure is None and absent:
-            failure = _describe(TimeoutError(_absent(absent, self._timeout)))
+            failure = _describe(self._absence(absent))
         if failure is None:
             try:
                 answers = decide(proposals)
             except Exception as error:
-                cause, failure = error, _describe(error)
+                cause = error
+                failure = _describe(error)
         for rank in self.members:
             self._post(f"answer/{rank}", failure or answers[rank])
         return cause
 
-    def _leave_together(self) -> None:
+    def _leave_together(self, present: list[int]) -> None:
         """The lowest rank often hosts the store, so it stays until all have read their error."""
         with contextlib.suppress(RuntimeError):
             self._post(f"read/{self.rank}", {})
-            if self.rank == self.members[0]:
-                self._missing([f"read/{rank}" for rank in self._present], _GRACE)
+            _poll(lambda: all(self._has(f"read/{rank}") for rank in present), _GRACE)
+
+    def _absence(self, ranks: list[int]) -> TimeoutError:
+        return TimeoutError(
+            f"{name_ranks(ranks)} did not join watch() within timeout={self._timeout:g} s; call it"
+            " on every rank, or pass group=ProcessGroup(ranks=...) with the ranks that do"
+        )
+
+    def _has(self, key: str) -> bool:
+        return bool(self.store.check([f"{self._round}/{key}"]))
 
     def _post(self, key: str, message: Message) -> None:
-        assert self.store is not None
         if "bulk" in message:
             text = json.dumps(message["bulk"])
-            message = {**message, "bulk": _digest(text)}
-            if self.store.add(f"{self._round}/senders/{message['bulk']}", 1) == 1:
-                self.store.set(f"{self._round}/{message['bulk']}", text)
+            digest = _digest(text)
+            is_first_sender = self.store.add(f"{self._round}/senders/{digest}", 1) == 1
+            if is_first_sender:
+                self.store.set(f"{self._round}/{digest}", text)
+            message = {**message, "bulk": digest}
         self.store.set(f"{self._round}/{key}", json.dumps(message))
 
     def _read(self, key: str) -> Message:
-        assert self.store is not None
         message: Message = json.loads(self.store.get(f"{self._round}/{key}"))
-        if digest := message.get("bulk"):
+        if "bulk" in message:
+            digest = message["bulk"]
             if digest not in self._bulk:
                 self._bulk[digest] = json.loads(self.store.get(f"{self._round}/{digest}"))
             message["bulk"] = self._bulk[digest]
         return message
 
-    def _missing(self, keys: list[str], patience: float) -> list[str]:
-        """Wait for keys by polling, which Ctrl-C can interrupt, and return those still absent."""
-        assert self.store is not None
-        start = time.monotonic()
-        while keys := [key for key in keys if not self.store.check([f"{self._round}/{key}"])]:
-            waited = time.monotonic() - start
-            if waited > patience:
-                break
-            time.sleep(min(0.001 + waited / 10, 0.25))
-        return keys
+
+def _poll(condition: Callable[[], bool], timeout: float) -> bool:
+    """Wait until the condition holds. Unlike the store's own wait, Ctrl-C can interrupt this."""
+    start = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - start
+        if waited > timeout:
+            return False
+        time.sleep(min(0.001 + waited / 10, 0.25))
+    return True
 
 
 def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
-
-
-def _absent(ranks: list[int], timeout: float) -> str:
-    return (
-        f"{name_ranks(ranks)} did not join watch() within timeout={timeout:g} s; call it on every"
-        " rank, or pass group=ProcessGroup(ranks=...) with the ranks that do"
-    )
 
 
 def _describe(error: Exception) -> Message:
@@ -144,8 +185,12 @@ def _describe(error: Exception) -> Message:
 
 
 def _first_failure(proposals: dict[int, Message]) -> Message | None:
-    failure = next((message for message in proposals.values() if "error" in message), None)
-    alike = [rank for rank, message in proposals.items() if message == failure]
-    if failure is None or len(alike) == len(proposals):
-        return failure
-    return {**failure, "text": f"on {name_ranks(alike)}: {failure['text']}"}
+    """The first error among the proposals. It names its ranks, unless all ranks have it."""
+    failures = [message for message in proposals.values() if "error" in message]
+    if not failures:
+        return None
+    first = failures[0]
+    ranks = [rank for rank, message in proposals.items() if message == first]
+    if len(ranks) == len(proposals):
+        return first
+    return {**first, "text": f"on {name_ranks(ranks)}: {first['text']}"}
