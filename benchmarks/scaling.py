@@ -15,13 +15,13 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
+from shardscope.core import table as arithmetic
+from shardscope.core.grid import RankGrid
+from shardscope.core.rows import RowSpec
 from shardscope.exchange import algorithms
 from shardscope.exchange.network import Network, Seat
-from shardscope.layout import Layout
-from shardscope.merge import rows as arithmetic
 from shardscope.merge.catalog import Catalog
 from shardscope.merge.merger import Merger
-from shardscope.merge.spec import RowSpec
 from shardscope_hooks import columns as c
 
 ROWS_PER_LAYER = 6  # A Linear's output, weight and bias, and their gradients.
@@ -134,7 +134,7 @@ def exchange_times(sizes):
 
 def merge_time(tp, pp, rows):
     """Seconds for the logging rank to merge its gathered tables."""
-    catalog = Catalog(Layout(tp, 1, 1, pp, tuple((rank,) for rank in range(tp * pp))))
+    catalog = Catalog(RankGrid(tp, 1, 1, pp, tuple((rank,) for rank in range(tp * pp))))
     own = rows // pp
     catalog.add(
         [

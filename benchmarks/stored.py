@@ -14,11 +14,11 @@ import urllib.request
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from shardscope.layout import Layout, Row
-from shardscope.merge import rows as arithmetic
-from shardscope.messages import Messages
-from shardscope.report import Tags
-from shardscope.statistics import DEFAULT
+from shardscope.core import table as arithmetic
+from shardscope.core.grid import RankGrid, Row
+from shardscope.core.messages import Messages
+from shardscope.core.report import Tags
+from shardscope.core.statistics import DEFAULT
 from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder
 from shardscope.storage.writer import RunWriter
@@ -45,7 +45,7 @@ def write_run(logdir, steps):
         for name in names
     )
     writer = RunWriter(
-        Folder.for_writing(str(logdir)), Layout(1, 1, 1, 1, ((0,),)), False, Messages(strict=True)
+        Folder.for_writing(str(logdir)), RankGrid(1, 1, 1, 1, ((0,),)), False, Messages(strict=True)
     )
     tags, rng, table = (
         Tags(rows, DEFAULT),

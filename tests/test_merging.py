@@ -12,9 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import shardscope
+from shardscope.core import table as arithmetic
+from shardscope.core.statistics import STATISTICS
 from shardscope.exchange import algorithms
-from shardscope.merge import rows as arithmetic
-from shardscope.statistics import STATISTICS
 from shardscope_hooks import columns as c
 from shardscope_hooks.kernels.cpu import NumbaKernel
 from support.reference import FORMULAS, read_scalars

@@ -11,19 +11,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardscope.core.report import Alert, Report
     from shardscope.group import ProcessGroup
     from shardscope.monitor import Monitor, watch
-    from shardscope.report import Alert, Report
     from shardscope.run import Run, load
 
 __version__ = "0.1.0"
 __all__ = ["Alert", "Monitor", "ProcessGroup", "Report", "Run", "load", "watch"]
 
 _HOMES = {
-    "Alert": "report",
+    "Alert": "core.report",
     "Monitor": "monitor",
     "ProcessGroup": "group",
-    "Report": "report",
+    "Report": "core.report",
     "Run": "run",
     "load": "run",
     "watch": "monitor",

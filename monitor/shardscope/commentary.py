@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope import kinds
+from shardscope.core import kinds
+from shardscope.core import table as arithmetic
+from shardscope.core.messages import Messages, count_of, name_ranks
+from shardscope.core.patterns import module_of
 from shardscope.handshake import Plan
-from shardscope.merge import rows as arithmetic
 from shardscope.merge.merger import Merged
-from shardscope.messages import Messages, count_of, name_ranks
 from shardscope.options import Options
-from shardscope.patterns import module_of
 from shardscope.storage.files import Folder
 from shardscope_hooks import columns as c
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from shardscope.layout import describe_degrees
-from shardscope.messages import name_ranks
+from shardscope.core.grid import describe_degrees
+from shardscope.core.messages import name_ranks
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -12,11 +12,11 @@ from torch import nn
 from shardscope.adapters.base import Position
 from shardscope.adapters.stack import Stack
 from shardscope.capture.stages import Offsets, layer_offsets, renumber
+from shardscope.core.grid import RankGrid
+from shardscope.core.messages import name_ranks
 from shardscope.exchange.network import Seat
 from shardscope.exchange.rendezvous import Message
 from shardscope.group import ProcessGroup, anchor_of, coordinates_of, degrees_of
-from shardscope.layout import Layout
-from shardscope.messages import name_ranks
 from shardscope.options import Options
 
 
@@ -24,7 +24,7 @@ from shardscope.options import Options
 class Plan:
     """What the logging rank has worked out."""
 
-    layout: Layout
+    layout: RankGrid
     modules: list[str]
     """The global names of the watched modules that can be called."""
     answers: dict[int, Message]
@@ -128,7 +128,7 @@ def accept(
     return seat, position, repeated
 
 
-def _strangers(proposals: Mapping[int, Message], layout: Layout) -> list[int]:
+def _strangers(proposals: Mapping[int, Message], layout: RankGrid) -> list[int]:
     ends = [layout.grid[0][0], layout.grid[0][-1]]
     first, last = (
         {name for chunk in proposals[rank]["bulk"]["chunks"] for name in chunk["weights"]}
@@ -155,7 +155,7 @@ def _require_agreement(shared: Mapping[int, Mapping[str, object]]) -> None:
             raise ValueError(f"ranks disagree: {listing}; pass the same {what} on every rank")
 
 
-def _lay_out(proposals: Mapping[int, Message]) -> Layout:
+def _lay_out(proposals: Mapping[int, Message]) -> RankGrid:
     shared = next(iter(proposals.values()))["bulk"]["shared"]
     tp, cp, dp, pp = (shared[f"{axis}_degree"] for axis in ("tp", "cp", "dp", "pp"))
     seated: dict[tuple[int, int], int] = {}
@@ -173,10 +173,10 @@ def _lay_out(proposals: Mapping[int, Message]) -> Layout:
                 " pass the same group, with the same order, on every rank"
             )
     grid = tuple(tuple(seated[line, index] for index in range(dp * cp)) for line in range(pp * tp))
-    return Layout(tp, cp, dp, pp, grid)
+    return RankGrid(tp, cp, dp, pp, grid)
 
 
-def _stages(proposals: Mapping[int, Message], layout: Layout) -> dict[int, dict[str, Any]]:
+def _stages(proposals: Mapping[int, Message], layout: RankGrid) -> dict[int, dict[str, Any]]:
     """For each stage in order, the names that any of its ranks has."""
     stages: dict[int, dict[str, Any]] = {}
     holders: dict[tuple[int, ...], dict[int, list[int]]] = {}

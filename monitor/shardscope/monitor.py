@@ -18,11 +18,11 @@ from typing import Any
 
 import torch
 
-from shardscope import kinds as kinds_
-from shardscope import statistics
+from shardscope.core import kinds as kinds_
+from shardscope.core import statistics
+from shardscope.core.report import Report
 from shardscope.group import ProcessGroup
 from shardscope.options import parse_placement, whole_number
-from shardscope.report import Report
 from shardscope.wiring import Wiring, connect
 from shardscope_hooks.attachments import stand_in
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardscope import kinds as kinds_
-from shardscope import statistics
 from shardscope.alerts import rules
-from shardscope.patterns import Globs, module_of, require_match, split_kind
-from shardscope.placement import Claim, Placement, Source
-from shardscope.report import Report
+from shardscope.core import kinds as kinds_
+from shardscope.core import statistics
+from shardscope.core.patterns import Globs, module_of, require_match, split_kind
+from shardscope.core.placement import Placement, PlacementHint, Source
+from shardscope.core.report import Report
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Options:
     def watches(self, name: str) -> bool:
         return (self.include is None or name in self.include) and name not in self.exclude
 
-    def claim(self, kind: str, name: str) -> Claim | None:
+    def claim(self, kind: str, name: str) -> PlacementHint | None:
         """The user's word on a row. A glob without a kind speaks of the tensor itself."""
         for only, glob, placement in self.placements:
             if only in (kind, None) and name in glob:
-                claim = Claim(placement, Source.USER)
+                claim = PlacementHint(placement, Source.USER)
                 return claim if only else claim.inherited_by(kind)
         return None
 

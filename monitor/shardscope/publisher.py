@@ -10,6 +10,9 @@ import numpy as np
 from shardscope.alerts.rules import Watchdog
 from shardscope.alerts.situation import Situation
 from shardscope.commentary import Commentary
+from shardscope.core.messages import Messages, logger
+from shardscope.core.report import Report, Tags
+from shardscope.core.rows import RowSpec
 from shardscope.exchange.algorithms import Arrival
 from shardscope.exchange.backlog import Step
 from shardscope.exchange.worker import Inquire
@@ -17,10 +20,7 @@ from shardscope.handshake import Plan
 from shardscope.merge import explain
 from shardscope.merge.catalog import Catalog
 from shardscope.merge.merger import Merged, Merger
-from shardscope.merge.spec import RowSpec
-from shardscope.messages import Messages, logger
 from shardscope.options import Options
-from shardscope.report import Report, Tags
 from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder
 from shardscope.storage.writer import RunWriter

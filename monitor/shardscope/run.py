@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardscope import statistics
-from shardscope.layout import Layout, Row
-from shardscope.merge.rows import Floats, Ints, Mask
-from shardscope.patterns import Globs, require_match, suggestion
-from shardscope.report import Alert
-from shardscope.statistics import STATISTICS
+from shardscope.core import statistics
+from shardscope.core.grid import RankGrid, Row
+from shardscope.core.patterns import Globs, require_match, suggestion
+from shardscope.core.report import Alert
+from shardscope.core.statistics import STATISTICS
+from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage.reader import Store
 
 
@@ -30,7 +30,7 @@ class Run:
     present: Mask
     """``[step, row]``: whether the row had any elements, which tells a gap from a real NaN."""
     alerts: tuple[Alert, ...]
-    layout: Layout
+    layout: RankGrid
 
     def series(self, tag: str) -> tuple[Ints, Floats]:
         """The steps and values of one chart, such as ``activation.norm/layers.3``."""

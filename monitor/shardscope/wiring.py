@@ -21,11 +21,11 @@ from shardscope.capture.parameters import Parameters
 from shardscope.capture.rowbook import RowBook
 from shardscope.capture.scales import Scales
 from shardscope.capture.stepper import Stepper
+from shardscope.core.messages import Messages
 from shardscope.exchange.network import Network, check_interface
 from shardscope.exchange.rendezvous import Message, Rendezvous
 from shardscope.exchange.worker import Worker
 from shardscope.group import ProcessGroup, world
-from shardscope.messages import Messages
 from shardscope.options import Options
 from shardscope.publisher import Publisher
 from shardscope.storage.files import Folder

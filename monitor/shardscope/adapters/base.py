@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from shardscope.capture.model import Chunk, Node, Weight
+from shardscope.core.placement import Copies, ShardingInfo
 from shardscope.group import Axes, ProcessGroup
-from shardscope.placement import Copies, Spread
 from shardscope_hooks.probes import Context, Role
 
 
@@ -113,24 +113,24 @@ class Adapter:
         """Whether the one-process model would make this stage's calls and an earlier stage's."""
         return None
 
-    def flow_spread(self, passage: Passage) -> Spread | None:
+    def flow_spread(self, passage: Passage) -> ShardingInfo | None:
         return None
 
     def parameter(self, weight: Weight) -> torch.Tensor | None:
         """The parameter that the optimizer updates, if the module may be showing another."""
         return None
 
-    def weight_spread(self, weight: Weight, kind: str) -> Spread | None:
+    def weight_spread(self, weight: Weight, kind: str) -> ShardingInfo | None:
         return None
 
     def is_tied_copy(self, weight: Weight) -> bool | None:
         return None
 
-    def local(self, tensor: torch.Tensor, kind: str) -> tuple[torch.Tensor, Spread] | None:
+    def local(self, tensor: torch.Tensor, kind: str) -> tuple[torch.Tensor, ShardingInfo] | None:
         """For a tensor subclass that knows how it is spread: this rank's part, and how."""
         return None
 
-    def compiled_spread(self, layout: str, kind: str) -> Spread | None:
+    def compiled_spread(self, layout: str, kind: str) -> ShardingInfo | None:
         """The same, from the description that compiled code gives of such a tensor."""
         return None
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from shardscope import kinds, private
+from shardscope import private
 from shardscope.adapters.base import is_a
 from shardscope.adapters.megatron_optimizer import MegatronDriver
 from shardscope.adapters.optimizers import Driver, TorchDriver
+from shardscope.core import kinds
 
 
 def drivers_for(optimizer: Any) -> list[Driver]:

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardscope import kinds, private
+from shardscope import private
 from shardscope.adapters.base import Adapter, Passage, Removable
 from shardscope.adapters.fsdp import Fsdp2Adapter
 from shardscope.capture.model import Chunk, Node
+from shardscope.core import kinds
+from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
 from shardscope.group import Axes, axis_named, mesh_axes
-from shardscope.placement import Claim, Placement, Source, Spread
 from shardscope_hooks.attachments import Hook, attach_after
 from shardscope_hooks.outputs import output_tensors
 from shardscope_hooks.probes import Context, Role
@@ -34,7 +35,7 @@ def is_dtensor(tensor: object) -> bool:
 class DTensorAdapter(Adapter):
     def __init__(self, fsdp: Fsdp2Adapter) -> None:
         self._fsdp = fsdp
-        self._spreads: dict[tuple[Any, ...], Spread] = {}
+        self._spreads: dict[tuple[Any, ...], ShardingInfo] = {}
         self._peeks: dict[Node, _Peek] = {}
 
     def inspect(self, chunks: Sequence[Chunk]) -> None:
@@ -86,20 +87,20 @@ class DTensorAdapter(Adapter):
         sharded = split == 0 and not _is_whole(passage.tensor, weight.shape[0])
         return Role.COLUMN_OUTPUT if sharded else Role.WHOLE
 
-    def flow_spread(self, passage: Passage) -> Spread | None:
+    def flow_spread(self, passage: Passage) -> ShardingInfo | None:
         tensor = passage.tensor
         if tensor is None or is_dtensor(tensor):
             return None
         if self.role(passage) in (Role.COLUMN_OUTPUT, Role.ROW_INPUT):
-            return Spread(Claim(Placement.SHARDED, Source.DTENSOR))
+            return ShardingInfo(PlacementHint(Placement.SHARDED, Source.DTENSOR))
         peek = self._peeks.get(passage.node)
         shape = peek and peek.shapes.get(passage.suffix)
         if shape is None or passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
             return None
         placement = Placement.REPLICATED if tensor.shape == shape else Placement.SHARDED
-        return Spread(Claim(placement, Source.DTENSOR))
+        return ShardingInfo(PlacementHint(placement, Source.DTENSOR))
 
-    def local(self, tensor: torch.Tensor, kind: str) -> tuple[torch.Tensor, Spread] | None:
+    def local(self, tensor: torch.Tensor, kind: str) -> tuple[torch.Tensor, ShardingInfo] | None:
         if not is_dtensor(tensor):
             return None
         dtensor: Any = tensor
@@ -108,17 +109,21 @@ class DTensorAdapter(Adapter):
             self._spreads[key] = self._spread(*key)
         return dtensor._local_tensor, self._spreads[key]
 
-    def compiled_spread(self, layout: str, kind: str) -> Spread | None:
+    def compiled_spread(self, layout: str, kind: str) -> ShardingInfo | None:
         dims = [(int(dim[:-1]), dim[-1]) for dim in layout.split(",") if dim[:-1] != "1"]
         if not dims:
-            return Spread()
+            return ShardingInfo()
         if len(dims) == 1 and dims[0][0] == self.position.tp:
-            return Spread(Claim(_LETTERS[dims[0][1]], Source.DTENSOR))
-        return Spread(unknowable=f"in compiled code, its mesh ({layout}) is not the tp group alone")
+            return ShardingInfo(PlacementHint(_LETTERS[dims[0][1]], Source.DTENSOR))
+        return ShardingInfo(
+            unknowable=f"in compiled code, its mesh ({layout}) is not the tp group alone"
+        )
 
-    def _spread(self, mesh: Any, placements: Sequence[Any], flowing: bool) -> Spread:
+    def _spread(self, mesh: Any, placements: Sequence[Any], flowing: bool) -> ShardingInfo:
         position = self.position
-        unknown = Spread(unknowable=f"its placements {placements} on {mesh} are not understood")
+        unknown = ShardingInfo(
+            unknowable=f"its placements {placements} on {mesh} are not understood"
+        )
         on_tp, tp_size, sharded_dims = set(), 1, []
         for placement, line in zip(placements, _lines(mesh), strict=True):
             word = _word_for(placement)
@@ -129,16 +134,16 @@ class DTensorAdapter(Adapter):
                 if flowing or word is None or not {*line} <= {*position.data_ranks}:
                     return unknown
                 if word is Placement.PARTIAL:
-                    return Spread(unknowable="it is a partial sum over data-parallel ranks")
+                    return ShardingInfo(unknowable="it is a partial sum over data-parallel ranks")
             over_data = word is Placement.SHARDED and {*line} <= {*position.data_ranks}
             sharded_dims.append("dp" if over_data else None)
         if len(on_tp) > 1 or None in on_tp or tp_size not in (1, position.tp):
             return unknown
-        claim = next((Claim(word, Source.DTENSOR) for word in on_tp if word), None)
+        claim = next((PlacementHint(word, Source.DTENSOR) for word in on_tp if word), None)
         if flowing:
-            return Spread(claim)
+            return ShardingInfo(claim)
         copies = position.copies_of_shard(mesh_axes(mesh, sharded_dims).get("dp", [position.rank]))
-        return unknown if copies is None else Spread(claim, copies)
+        return unknown if copies is None else ShardingInfo(claim, copies)
 
     def _tp_dimension(self, weight: Any) -> int | None:
         """The dimension of the tensor that is split among the tensor-parallel ranks."""

@@ -10,8 +10,8 @@ from torch import nn
 
 from shardscope.adapters.base import Adapter, is_a
 from shardscope.capture.model import Chunk, Node, Weight
+from shardscope.core.placement import ShardingInfo
 from shardscope.group import Axes, ranks_of
-from shardscope.placement import Spread
 
 
 class Fsdp2Adapter(Adapter):
@@ -77,9 +77,9 @@ class Fsdp1Adapter(Adapter):
             ranks = tuple(other - me + rank for other in ranks_of(across) for rank in ranks)
         return {"dp": ranks}
 
-    def weight_spread(self, weight: Weight, kind: str) -> Spread | None:
+    def weight_spread(self, weight: Weight, kind: str) -> ShardingInfo | None:
         if weight.attribute == "_flat_param":
-            return Spread(
+            return ShardingInfo(
                 unknowable="FSDP has flattened the weights into one; pass it use_orig_params=True"
             )
         wrapper = self._managers.get((id(weight.owner.module), weight.attribute))
@@ -87,7 +87,7 @@ class Fsdp1Adapter(Adapter):
             return None
         copies = self.position.copies_of_shard(ranks_of(wrapper.process_group))
         unknown = "FSDP's group is not a regular part of the data-parallel ranks"
-        return Spread(copies=copies, unknowable=None if copies else unknown)
+        return ShardingInfo(copies=copies, unknowable=None if copies else unknown)
 
     def data_factor(self) -> float | None:
         return len(self.position.data_ranks) if self._wrappers else None

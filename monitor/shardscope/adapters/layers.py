@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardscope import kinds, private
+from shardscope import private
 from shardscope.adapters.base import Adapter, Passage, is_a
 from shardscope.capture.model import Chunk, Node, Weight
+from shardscope.core import kinds
+from shardscope.core.messages import name_ranks
+from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
 from shardscope.group import Axes, ranks_of
-from shardscope.messages import name_ranks
-from shardscope.placement import Claim, Placement, Source, Spread
 from shardscope_hooks.lineage import is_gathered
 from shardscope_hooks.probes import Role
 
@@ -114,7 +115,7 @@ class LayersAdapter(Adapter):
         sharded = layer is Layer.COLUMN and not _gathers(module, passage.tensor)
         return Role.COLUMN_OUTPUT if sharded else Role.WHOLE
 
-    def flow_spread(self, passage: Passage) -> Spread | None:
+    def flow_spread(self, passage: Passage) -> ShardingInfo | None:
         if passage.suffix:
             return None
         if self.role(passage) in (Role.COLUMN_OUTPUT, Role.ROW_INPUT):
@@ -132,9 +133,9 @@ class LayersAdapter(Adapter):
         # With all its tokens and features, it has not been scattered, and may not be reduced yet.
         weight = private.own_weight(node.module)
         whole = (*self._tokens.get(node, [-1]), *getattr(weight, "shape", ())[:1])
-        return Spread(unsplit=passage.tensor.shape == whole)
+        return ShardingInfo(unsplit=passage.tensor.shape == whole)
 
-    def weight_spread(self, weight: Weight, kind: str) -> Spread | None:
+    def weight_spread(self, weight: Weight, kind: str) -> ShardingInfo | None:
         placement = tensor_placement(weight.owner.module, weight.attribute)
         if placement is None and (layer := self._layer_around(weight.owner)):
             replicated = layer is Layer.ROW and weight.attribute == "bias"
@@ -170,8 +171,8 @@ def _has_weight(module: nn.Module) -> bool:
     return private.own_weight(module) is not None
 
 
-def _structural(placement: Placement) -> Spread:
-    return Spread(Claim(placement, Source.STRUCTURE))
+def _structural(placement: Placement) -> ShardingInfo:
+    return ShardingInfo(PlacementHint(placement, Source.STRUCTURE))
 
 
 def _takes_shard(row: nn.Module) -> bool:

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardscope import kinds
 from shardscope.adapters.base import Adapter, Passage, Removable, is_a
 from shardscope.adapters.layers import Layer, layer_of, tensor_placement
 from shardscope.capture.model import Chunk, Node, Weight
+from shardscope.core import kinds
+from shardscope.core.placement import Copies, Placement, PlacementHint, ShardingInfo, Source
 from shardscope.group import Axes, ProcessGroup, coordinates_of, degrees_of, from_axes, ranks_of
-from shardscope.placement import Claim, Copies, Placement, Source, Spread
 from shardscope_hooks.attachments import MethodWrapper
 from shardscope_hooks.probes import Context
 
@@ -124,7 +124,7 @@ class MegatronAdapter(Adapter):
         predicts = getattr(root, "mtp_process", False) and not getattr(root, "pre_process", True)
         return True if predicts and node.name.partition(".")[0] == "embedding" else None
 
-    def flow_spread(self, passage: Passage) -> Spread | None:
+    def flow_spread(self, passage: Passage) -> ShardingInfo | None:
         node = passage.node
         if self._config is None:
             return None
@@ -135,7 +135,9 @@ class MegatronAdapter(Adapter):
         if attention is not None and not is_a(attention.module, "MultiLatentAttention"):
             member = node.name.removeprefix(attention.path_to("")).partition(".")[0]
             if member == "k_layernorm" and self._config.num_query_groups < self.position.tp:
-                return Spread(unknowable="some, but not all, tensor-parallel ranks share its keys")
+                return ShardingInfo(
+                    unknowable="some, but not all, tensor-parallel ranks share its keys"
+                )
             if member in _PER_HEAD and is_output:
                 return _claim(Placement.SHARDED)
         in_stream = is_a(node.module, *_RESIDUAL_STREAM, package="megatron") or (
@@ -149,7 +151,7 @@ class MegatronAdapter(Adapter):
             )
         return None
 
-    def weight_spread(self, weight: Weight, kind: str) -> Spread | None:
+    def weight_spread(self, weight: Weight, kind: str) -> ShardingInfo | None:
         parameter, module = weight.parameter, weight.owner.module
         marked = getattr(parameter, "tensor_model_parallel", None)
         # The class outranks the attribute, which perform_initialization=False leaves unset, and
@@ -163,7 +165,7 @@ class MegatronAdapter(Adapter):
             placement = Placement.REPLICATED
         elif marked is None and not self._in_use:
             return None
-        spread = _claim(placement) if placement else Spread()
+        spread = _claim(placement) if placement else ShardingInfo()
         if _is_expert(weight.owner):
             spread = self._expert_weight(placement is Placement.REPLICATED) or spread
         if (
@@ -171,7 +173,7 @@ class MegatronAdapter(Adapter):
             and self._ddp
             and self._ddp[0].ddp_config.use_distributed_optimizer
         ):
-            spread |= Spread(unknowable=NEEDS_OPTIMIZER)
+            spread |= ShardingInfo(unknowable=NEEDS_OPTIMIZER)
         return spread
 
     def is_tied_copy(self, weight: Weight) -> bool | None:
@@ -204,7 +206,7 @@ class MegatronAdapter(Adapter):
         group = self._group(name)
         return (self.position.rank,) if group is None else ranks_of(group)
 
-    def _expert_flow(self, passage: Passage) -> Spread:
+    def _expert_flow(self, passage: Passage) -> ShardingInfo:
         """Experts see distinct tokens, except within their own tensor-parallel group."""
         ranks, module = self._expert_ranks("expt_tp"), passage.node.module
         is_input = passage.kind in (kinds.INPUT, kinds.INPUT_GRAD)
@@ -215,13 +217,15 @@ class MegatronAdapter(Adapter):
             return _claim(Placement.SHARDED)
         if passage.kind in (kinds.ACTIVATION, kinds.INPUT_GRAD):
             reason = "it is a partial sum over the expert's tensor-parallel ranks"
-            return Spread(Claim(Placement.PARTIAL, Source.MEGATRON), unknowable=reason)
+            return ShardingInfo(
+                PlacementHint(Placement.PARTIAL, Source.MEGATRON), unknowable=reason
+            )
         if ranks == self.position.tp_ranks:
             return _claim(Placement.REPLICATED)
         number = ranks.index(self.position.rank)
         return _claim(Placement.SHARDED, Copies(number, len(ranks), min(ranks), spare=number > 0))
 
-    def _expert_weight(self, replicated: bool) -> Spread | None:
+    def _expert_weight(self, replicated: bool) -> ShardingInfo | None:
         """Expert groups cut across the others, so each rank says whether its copy is counted."""
         tensor, data, rank = (
             self._expert_ranks("expt_tp"),
@@ -251,8 +255,8 @@ class MegatronAdapter(Adapter):
             )
 
 
-def _claim(placement: Placement, copies: Copies | None = None) -> Spread:
-    return Spread(Claim(placement, Source.MEGATRON), copies)
+def _claim(placement: Placement, copies: Copies | None = None) -> ShardingInfo:
+    return ShardingInfo(PlacementHint(placement, Source.MEGATRON), copies)
 
 
 def _is_expert(node: Node) -> bool:

@@ -11,8 +11,8 @@ import torch
 from shardscope.adapters.base import Removable
 from shardscope.adapters.megatron import NEEDS_OPTIMIZER
 from shardscope.adapters.optimizers import Driver, Listener, expected_keys, per_element
+from shardscope.core.placement import Copies, ShardingInfo
 from shardscope.group import ranks_of
-from shardscope.placement import Copies, Spread
 from shardscope_hooks.attachments import MethodWrapper
 
 
@@ -68,7 +68,7 @@ class MegatronDriver(Driver):
         keys = per_element(part.optimizer.state.get(inner, {}), inner).keys() - {_MASTER}
         return {key: _state_tensor(part.optimizer, inner, key) for key in keys}
 
-    def spread(self, parameter: torch.Tensor, usual: Spread) -> Spread:
+    def spread(self, parameter: torch.Tensor, usual: ShardingInfo) -> ShardingInfo:
         part = self._owners[id(parameter)][1]
         if not _is_distributed(part):
             return usual

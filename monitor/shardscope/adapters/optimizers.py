@@ -9,7 +9,7 @@ import torch
 
 from shardscope import private
 from shardscope.adapters.base import Position, Removable, is_a
-from shardscope.placement import Spread
+from shardscope.core.placement import ShardingInfo
 
 _ADAM = ("exp_avg", "exp_avg_sq")
 _STATE_KEYS = {
@@ -70,7 +70,7 @@ class Driver:
         """The state that has one value for each element."""
         return {}
 
-    def spread(self, parameter: torch.Tensor, usual: Spread) -> Spread:
+    def spread(self, parameter: torch.Tensor, usual: ShardingInfo) -> ShardingInfo:
         """How the three above are spread, given how they would be without this optimizer."""
         return usual
 

@@ -17,9 +17,9 @@ from shardscope.adapters.megatron import MegatronAdapter
 from shardscope.adapters.pipelining import PipeliningAdapter
 from shardscope.adapters.wrappers import WrappersAdapter
 from shardscope.capture.model import Chunk, Node, Weight, read_model
+from shardscope.core.messages import name_ranks
+from shardscope.core.placement import ShardingInfo
 from shardscope.group import Axes, ProcessGroup, from_axes, world
-from shardscope.messages import name_ranks
-from shardscope.placement import Spread
 
 T = TypeVar("T")
 
@@ -51,10 +51,10 @@ class Stack:
                 return answer
         return None
 
-    def spread(self, ask: Callable[[Adapter], Spread | None]) -> Spread:
-        spread = Spread()
+    def spread(self, ask: Callable[[Adapter], ShardingInfo | None]) -> ShardingInfo:
+        spread = ShardingInfo()
         for adapter in self.adapters:
-            spread |= ask(adapter) or Spread()
+            spread |= ask(adapter) or ShardingInfo()
         return spread
 
     def unwrap(self, module: nn.Module) -> nn.Module | None:

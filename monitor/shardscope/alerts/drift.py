@@ -6,13 +6,13 @@ import collections
 
 import numpy as np
 
-from shardscope import kinds
 from shardscope.alerts.situation import Situation
-from shardscope.merge.rows import IMBALANCE, MISSED, PREFERENCE, Floats
-from shardscope.merge.spec import Key
-from shardscope.messages import count_of, name_ranks
-from shardscope.placement import Placement
-from shardscope.report import Alert
+from shardscope.core import kinds
+from shardscope.core.messages import count_of, name_ranks
+from shardscope.core.placement import Placement
+from shardscope.core.report import Alert
+from shardscope.core.rows import Key
+from shardscope.core.table import IMBALANCE, MISSED, PREFERENCE, Floats
 from shardscope_hooks import columns as c
 
 _INQUIRIES = 8

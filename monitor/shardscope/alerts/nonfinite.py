@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from shardscope import kinds
 from shardscope.alerts.situation import ByKey, Situation
-from shardscope.merge.rows import FIRST_BAD, FIRST_NEGINF, Floats, Mask
-from shardscope.merge.spec import Key
-from shardscope.messages import count_of, name_ranks
-from shardscope.report import Alert
+from shardscope.core import kinds
+from shardscope.core.messages import count_of, name_ranks
+from shardscope.core.report import Alert
+from shardscope.core.rows import Key
+from shardscope.core.table import FIRST_BAD, FIRST_NEGINF, Floats, Mask
 from shardscope_hooks import columns as c
 from shardscope_hooks.clock import microbatch_of
 

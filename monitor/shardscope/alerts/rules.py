@@ -11,8 +11,8 @@ from shardscope.alerts.drift import ReplicaDrift
 from shardscope.alerts.nonfinite import NonFinite
 from shardscope.alerts.situation import Situation
 from shardscope.alerts.spike import Spike
-from shardscope.messages import Messages
-from shardscope.report import Alert, Report
+from shardscope.core.messages import Messages
+from shardscope.core.report import Alert, Report
 
 
 class Rule(Protocol):

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from shardscope.core.report import Alert
+from shardscope.core.rows import Key, RowSpec
+from shardscope.core.table import Floats, Ints
 from shardscope.merge.catalog import Catalog
 from shardscope.merge.merger import Merged
-from shardscope.merge.rows import Floats, Ints
-from shardscope.merge.spec import Key, RowSpec
-from shardscope.report import Alert
 
 
 @dataclass

@@ -7,13 +7,13 @@ import operator
 
 import numpy as np
 
-from shardscope import kinds
 from shardscope.alerts.situation import ByKey, Situation
-from shardscope.merge import rows as arithmetic
-from shardscope.merge.rows import Floats
-from shardscope.merge.spec import Key
-from shardscope.messages import count_of, name_ranks
-from shardscope.report import Alert
+from shardscope.core import kinds
+from shardscope.core import table as arithmetic
+from shardscope.core.messages import count_of, name_ranks
+from shardscope.core.report import Alert
+from shardscope.core.rows import Key
+from shardscope.core.table import Floats
 from shardscope_hooks import columns as c
 
 _DEVIATIONS = 6.0

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope import kinds
-from shardscope.layout import Row
-from shardscope.merge.rows import Floats, Ints, Mask
-from shardscope.statistics import STATISTICS, Columns
+from shardscope.core import kinds
+from shardscope.core.grid import Row
+from shardscope.core.statistics import STATISTICS, Columns
+from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage.reader import Progress, RunError, Store
 from shardscope_hooks import columns as c
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope import kinds
-from shardscope.layout import Row
-from shardscope.merge.rows import Floats, Ints, Mask
-from shardscope.patterns import is_layer
-from shardscope.statistics import STATISTICS
+from shardscope.core import kinds
+from shardscope.core.grid import Row
+from shardscope.core.patterns import is_layer
+from shardscope.core.statistics import STATISTICS
+from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage.reader import Store
 
 _SPAN = 20

@@ -11,7 +11,7 @@ from shardscope.adapters.base import Removable
 from shardscope.adapters.optimizers import Driver
 from shardscope.adapters.stack import Stack
 from shardscope.capture.model import Chunk
-from shardscope.messages import Messages
+from shardscope.core.messages import Messages
 from shardscope_hooks import private
 
 _TOO_MANY_UPDATES = 3

@@ -9,15 +9,15 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import nn
 
-from shardscope import kinds
 from shardscope.adapters.base import Passage, Position, Removable
 from shardscope.adapters.stack import Stack
 from shardscope.capture.model import Chunk, Node
 from shardscope.capture.rowbook import RowBook
-from shardscope.merge import spec as roles
-from shardscope.merge.spec import RowSpec
+from shardscope.core import kinds
+from shardscope.core import rows as roles
+from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
+from shardscope.core.rows import RowSpec
 from shardscope.options import Options
-from shardscope.placement import Claim, Placement, Source, Spread
 from shardscope_hooks import compiled
 from shardscope_hooks.attachments import attach_after, attach_before
 from shardscope_hooks.clock import Clock
@@ -128,7 +128,7 @@ class Flow:
             context.clock.restart()
 
     def add_rows(
-        self, spec: RowSpec, tensor: torch.Tensor, spread_of: Callable[[str], Spread]
+        self, spec: RowSpec, tensor: torch.Tensor, spread_of: Callable[[str], ShardingInfo]
     ) -> RowPair:
         """The rows of a tensor and its gradient, as far as they are wanted."""
         gradient_kind = kinds.GRADIENT_OF[spec.kind]
@@ -178,11 +178,13 @@ class _ModuleSite:
         spread_of = functools.partial(self._spread, Passage(node, self._side, suffix, tensor))
         return self._flow.add_rows(spec, tensor, spread_of)
 
-    def _spread(self, passage: Passage, kind: str) -> Spread:
+    def _spread(self, passage: Passage, kind: str) -> ShardingInfo:
         passage = dataclasses.replace(passage, kind=kind)
         spread = self._flow.stack.spread(lambda adapter: adapter.flow_spread(passage))
         if self._flow.position.cp > 1 and passage.tensor is not None and passage.tensor.dim() == 0:
-            return spread | Spread(unknowable="it is a single number for a part of each sequence")
+            return spread | ShardingInfo(
+                unknowable="it is a single number for a part of each sequence"
+            )
         return spread
 
 
@@ -192,7 +194,9 @@ class _ObservedSite:
     def __init__(self, flow: Flow, name: str, placement: Placement | None, stage: int) -> None:
         self._flow = flow
         self._name = name
-        self._spread = Spread(None if placement is None else Claim(placement, Source.USER))
+        self._spread = ShardingInfo(
+            None if placement is None else PlacementHint(placement, Source.USER)
+        )
         self._stage = stage
 
     def role(self, tensor: torch.Tensor) -> Role:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from shardscope import kinds
 from shardscope.adapters.base import Position
 from shardscope.adapters.optimizers import Driver
 from shardscope.adapters.stack import Stack
@@ -15,8 +14,9 @@ from shardscope.capture.model import Chunk
 from shardscope.capture.rowbook import RowBook
 from shardscope.capture.scales import Scales
 from shardscope.capture.tally import Tally
-from shardscope.merge import spec as roles
-from shardscope.merge.spec import RowSpec
+from shardscope.core import kinds
+from shardscope.core import rows as roles
+from shardscope.core.rows import RowSpec
 from shardscope.options import Options
 from shardscope_hooks import private, tensors
 from shardscope_hooks.recorder import Recorder

@@ -9,15 +9,22 @@ from collections.abc import Callable
 
 import torch
 
-from shardscope import kinds
 from shardscope.adapters.base import Position
 from shardscope.adapters.stack import Stack
+from shardscope.core import kinds
+from shardscope.core.grid import SHARDED_AND_REPLICATED
+from shardscope.core.messages import Messages
+from shardscope.core.placement import (
+    Copies,
+    Placement,
+    PlacementHint,
+    ShardingInfo,
+    Source,
+    strongest,
+)
+from shardscope.core.rows import RowSpec
 from shardscope.exchange.roster import Change
-from shardscope.layout import SHARDED_AND_REPLICATED
-from shardscope.merge.spec import RowSpec
-from shardscope.messages import Messages
 from shardscope.options import Options
-from shardscope.placement import Claim, Copies, Placement, Source, Spread, strongest
 from shardscope_hooks.tensors import Unmeasurable, dtype_name
 
 _OWN_TOKENS = Copies()
@@ -39,7 +46,7 @@ class RowBook:
         self._specs: list[RowSpec] = []
         self._shared: dict[RowSpec, RowSpec] = {}
         self._copies: list[Copies] = []
-        self._subclass_spreads: dict[int, Spread] = {}
+        self._subclass_spreads: dict[int, ShardingInfo] = {}
         self._barred: set[int] = set()
         self._missed: set[int] = set()
         self.changes: collections.deque[Change] = collections.deque()
@@ -49,14 +56,14 @@ class RowBook:
         self.has_fp16_gradients = False
         self.gradient_divisor: Callable[[str], float | torch.Tensor] = lambda kind: 1.0
 
-    def claim(self, kind: str, name: str, spread: Spread) -> Claim | None:
+    def claim(self, kind: str, name: str, spread: ShardingInfo) -> PlacementHint | None:
         """The best claim on a row, given what the adapters say of its tensor."""
         parent = kinds.parent(kind)
         claims = ((parent and self._options.claim(parent, name)) or None, spread.claim)
         inherited = (claim and claim.inherited_by(kind) for claim in claims)
         return self._options.claim(kind, name) or strongest(*inherited)
 
-    def add(self, spec: RowSpec, tensor: torch.Tensor, spread: Spread) -> int:
+    def add(self, spec: RowSpec, tensor: torch.Tensor, spread: ShardingInfo) -> int:
         row = len(self._specs)
         copies = spread.copies or (_OWN_TOKENS if spec.kind in kinds.FLOWING else self._whole)
         shown = spec.kind in self._options.kinds
@@ -83,9 +90,9 @@ class RowBook:
         return f"{self._specs[row].kind} {self._names[row]}"
 
     def between_parallel_layers(self, row: int) -> None:
-        self.revise(row, Spread(Claim(Placement.SHARDED, Source.STRUCTURE)))
+        self.revise(row, ShardingInfo(PlacementHint(Placement.SHARDED, Source.STRUCTURE)))
 
-    def revise(self, row: int, spread: Spread) -> None:
+    def revise(self, row: int, spread: ShardingInfo) -> None:
         spec = self._specs[row]
         claim, copies = strongest(spec.claim, spread.claim), spread.copies or self._copies[row]
         if (claim, copies) != (spec.claim, self._copies[row]):
@@ -102,7 +109,7 @@ class RowBook:
             raise Unmeasurable(found[1].unknowable)
         return found[0]
 
-    def declare(self, row: int, spread: Spread) -> None:
+    def declare(self, row: int, spread: ShardingInfo) -> None:
         """Take in what a tensor says about itself, each time that it is measured."""
         if row not in self._subclass_spreads:
             self._subclass_spreads[row] = spread
@@ -113,7 +120,7 @@ class RowBook:
     def declare_compiled(self, row: int, layout: str) -> None:
         kind = self._specs[row].kind
         spread = self._stack.first(lambda adapter: adapter.compiled_spread(layout, kind))
-        self.declare(row, spread or Spread())
+        self.declare(row, spread or ShardingInfo())
 
     def histogram_divisor(self, row: int) -> float | torch.Tensor:
         kind = self._specs[row].kind

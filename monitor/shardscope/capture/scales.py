@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from shardscope import kinds, private
+from shardscope import private
 from shardscope.adapters.base import Removable
 from shardscope.adapters.optimizers import Driver
 from shardscope.adapters.stack import Stack
 from shardscope.capture.tally import Divisor, Factor
+from shardscope.core import kinds
 from shardscope.options import Options, is_positive
 from shardscope_hooks.attachments import MethodWrapper
 

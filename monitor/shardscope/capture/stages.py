@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Mapping
 
-from shardscope.patterns import split_number
+from shardscope.core.patterns import split_number
 
 Offsets = dict[str, int]
 """What to add to the numbers that follow each prefix, such as ``layers.``."""

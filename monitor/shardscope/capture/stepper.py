@@ -13,8 +13,8 @@ from shardscope.capture.flow import Flow
 from shardscope.capture.parameters import Held, Parameters
 from shardscope.capture.scales import Scales
 from shardscope.capture.tally import StepRecord, Tally
-from shardscope.merge import rows as arithmetic
-from shardscope.messages import Messages
+from shardscope.core import table as arithmetic
+from shardscope.core.messages import Messages
 from shardscope.options import Options
 from shardscope_hooks.attachments import MethodWrapper
 from shardscope_hooks.clock import microbatch_of

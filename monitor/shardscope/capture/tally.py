@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from shardscope.merge import rows as arithmetic
-from shardscope.merge.rows import Floats, Ints, Table
+from shardscope.core import table as arithmetic
+from shardscope.core.table import Floats, Ints, Table
 from shardscope_hooks import columns as c
 from shardscope_hooks.table import HostCopy, Sheet
 

@@ -10,7 +10,7 @@ from typing import Any
 from shardscope.analysis.compare import Comparison, Pair
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
-from shardscope.messages import count_of
+from shardscope.core.messages import count_of
 from shardscope.storage.reader import RunError
 
 

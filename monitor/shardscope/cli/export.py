@@ -10,11 +10,11 @@ from typing import TextIO
 
 import numpy as np
 
-from shardscope import statistics
 from shardscope.cli import terminal
-from shardscope.merge.rows import Ints
+from shardscope.core import statistics
+from shardscope.core.statistics import STATISTICS
+from shardscope.core.table import Ints
 from shardscope.run import select_rows, select_stats, select_steps
-from shardscope.statistics import STATISTICS
 from shardscope.storage.reader import Store
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from shardscope import kinds
 from shardscope.analysis.overview import trends
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
+from shardscope.core import kinds
 
 _ALERTS = 6
 _LAYERS = 2

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from shardscope.messages import count_of
+from shardscope.core.messages import count_of
 from shardscope.storage.reader import Progress, Store
 
 _QUIET_SECONDS = 1.0

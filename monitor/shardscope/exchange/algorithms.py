@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardscope.core import table as arithmetic
+from shardscope.core.table import Floats, Ints, Table
 from shardscope.exchange.network import Network
-from shardscope.merge import rows as arithmetic
-from shardscope.merge.rows import Floats, Ints, Table
 from shardscope_hooks import columns as c
 
 GATHER_LIMIT = 4 << 20

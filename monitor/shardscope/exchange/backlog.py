@@ -6,7 +6,7 @@ import collections
 import threading
 from typing import Protocol
 
-from shardscope.merge.rows import Table
+from shardscope.core.table import Table
 
 MIN_STEPS = 4
 MIN_BYTES = 8 << 20

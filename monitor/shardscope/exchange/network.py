@@ -23,7 +23,7 @@ _NOTICES = "notices"
 
 @dataclass(frozen=True)
 class Seat:
-    """One rank's place on the grid of :class:`~shardscope.layout.Layout`."""
+    """One rank's place on the grid of :class:`~shardscope.core.grid.RankGrid`."""
 
     rank: int
     model_index: int

@@ -21,7 +21,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardscope import private
-from shardscope.messages import name_ranks
+from shardscope.core.messages import name_ranks
 
 _GRACE = 10.0
 """Seconds that a rank whose ``watch`` must fail anyway waits, so that all fail alike."""

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope import kinds
+from shardscope.core import kinds
+from shardscope.core import rows as specs_
+from shardscope.core import table as arithmetic
+from shardscope.core.placement import Copies
+from shardscope.core.rows import Positions, RowSpec
+from shardscope.core.table import Floats, Table
 from shardscope.exchange.network import Network
-from shardscope.merge import rows as arithmetic
-from shardscope.merge import spec as specs_
-from shardscope.merge.rows import Floats, Table
-from shardscope.merge.spec import Positions, RowSpec
-from shardscope.placement import Copies
 from shardscope_hooks import columns as c
 
 Change = tuple[int, RowSpec, Copies]

@@ -11,16 +11,16 @@ from typing import Protocol
 
 import numpy as np
 
+from shardscope.core import table as arithmetic
+from shardscope.core.messages import Messages, count_of
+from shardscope.core.rows import Key, RowSpec
+from shardscope.core.table import Floats, Table
 from shardscope.exchange import algorithms
 from shardscope.exchange.algorithms import Arrival
 from shardscope.exchange.backlog import Backlog, Step
 from shardscope.exchange.channel import Broken
 from shardscope.exchange.network import Network, Notice
 from shardscope.exchange.roster import Change, Roster
-from shardscope.merge import rows as arithmetic
-from shardscope.merge.rows import Floats, Table
-from shardscope.merge.spec import Key, RowSpec
-from shardscope.messages import Messages, count_of
 
 _PATIENCE = 0.25  # Seconds of waiting before a rank looks whether another has left.
 

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope import kinds
-from shardscope.layout import Layout
-from shardscope.merge import rows as arithmetic
-from shardscope.merge.rows import Floats, Ints, Table
-from shardscope.merge.spec import Positions, RowSpec
+from shardscope.core import kinds
+from shardscope.core import table as arithmetic
+from shardscope.core.grid import RankGrid
+from shardscope.core.rows import Positions, RowSpec
+from shardscope.core.table import Floats, Ints, Table
 from shardscope_hooks import columns as c
 
 
 class Catalog:
     """Lines up the tables of the model axes, whose ranks all hold different rows."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: RankGrid) -> None:
         self.layout = layout
         self.specs: list[RowSpec] = []
         """A new list whenever anything changes."""

@@ -6,18 +6,18 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from shardscope import kinds
-from shardscope.layout import Layout, describe_merge
+from shardscope.core import kinds
+from shardscope.core.grid import RankGrid, describe_merge
+from shardscope.core.patterns import Globs, split_kind, suggestion
+from shardscope.core.placement import Placement
+from shardscope.core.statistics import DEFAULT, STATISTICS
+from shardscope.core.table import Floats
 from shardscope.merge.merger import Merged
-from shardscope.merge.rows import Floats
-from shardscope.patterns import Globs, split_kind, suggestion
-from shardscope.placement import Placement
-from shardscope.statistics import DEFAULT, STATISTICS
 from shardscope_hooks import columns as c
 
 
 def explain(
-    pattern: str, step: int, merged: Merged, layout: Layout, silent: Collection[str]
+    pattern: str, step: int, merged: Merged, layout: RankGrid, silent: Collection[str]
 ) -> str:
     """``silent`` names the watched modules that have given no tensor."""
     kind, glob = split_kind(pattern, {*kinds.BUILT_IN, *(row.kind for row in merged.rows)})
@@ -45,7 +45,7 @@ def explain(
     return "\n\n".join([f"Step {step}, on {layout}.", *blocks])
 
 
-def _lines(number: int, merged: Merged, layout: Layout) -> Iterator[str]:
+def _lines(number: int, merged: Merged, layout: RankGrid) -> Iterator[str]:
     yield from describe_merge(merged.rows[number], layout)
     if reason := merged.why_left_out(number):
         yield f"left out: {reason}"

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope import kinds
-from shardscope.merge import rows as arithmetic
+from shardscope.core import kinds
+from shardscope.core import table as arithmetic
+from shardscope.core.placement import Placement, PlacementHint, Source
+from shardscope.core.rows import Key, RowSpec
+from shardscope.core.table import Floats, Mask
 from shardscope.merge.catalog import Catalog
-from shardscope.merge.rows import Floats, Mask
-from shardscope.merge.spec import Key, RowSpec
-from shardscope.placement import Claim, Placement, Source
 from shardscope_hooks import columns as c
 
 _EQUAL = 1e-6  # Replicas may have been summed by different kernels.
@@ -89,7 +89,7 @@ class Judge:
         if claim is None and parent is not None:
             inherited = verdicts[parent]
             if inherited and (inherited.settled or self._specs[parent].claim):
-                claim = Claim(inherited.placement, inherited.source).inherited_by(spec.kind)
+                claim = PlacementHint(inherited.placement, inherited.source).inherited_by(spec.kind)
         if claim is None:
             return self._compare(spec, evidence, place, may_settle=parent is None)
         doubtful = spec.kind in (*kinds.FLOWING, kinds.WEIGHT_GRAD) and claim.source > Source.USER

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardscope import kinds
-from shardscope.layout import REPLICATED_OVER_CP, Row
-from shardscope.merge import rows as arithmetic
-from shardscope.merge import spec as roles
+from shardscope.core import kinds
+from shardscope.core import rows as roles
+from shardscope.core import table as arithmetic
+from shardscope.core.grid import REPLICATED_OVER_CP, Row
+from shardscope.core.patterns import module_of
+from shardscope.core.placement import Placement, Source
+from shardscope.core.rows import Key, RowSpec
+from shardscope.core.table import Floats, Ints, Mask, Table
 from shardscope.merge.catalog import Catalog
 from shardscope.merge.judge import Judge, Verdict
-from shardscope.merge.rows import Floats, Ints, Mask, Table
-from shardscope.merge.spec import Key, RowSpec
 from shardscope.merge.ties import Ties, Weight
-from shardscope.patterns import module_of
-from shardscope.placement import Placement, Source
 from shardscope_hooks import columns as c
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from shardscope import kinds
-from shardscope.merge import rows as arithmetic
-from shardscope.merge import spec as roles
+from shardscope.core import kinds
+from shardscope.core import rows as roles
+from shardscope.core import table as arithmetic
+from shardscope.core.rows import RowSpec
+from shardscope.core.table import Floats
 from shardscope.merge.catalog import Catalog
 from shardscope.merge.judge import close
-from shardscope.merge.rows import Floats
-from shardscope.merge.spec import RowSpec
 from shardscope_hooks import columns as c
 
 Weight = tuple[str, int]

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from shardscope import kinds, statistics
 from shardscope.analysis.compare import Difference, Pair
-from shardscope.layout import Row, describe_merge
-from shardscope.merge.rows import Floats, Ints
+from shardscope.core import kinds, statistics
+from shardscope.core.grid import Row, describe_merge
+from shardscope.core.statistics import STATISTICS
+from shardscope.core.table import Floats, Ints
 from shardscope.plugin import pictures
 from shardscope.plugin.lines import Line, layer_of, lines_of, members_of
 from shardscope.plugin.runs import Runs
-from shardscope.statistics import STATISTICS
 from shardscope.storage.reader import Store
 
 Query = Mapping[str, str]

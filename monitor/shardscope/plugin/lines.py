@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope import kinds
-from shardscope.layout import Row
-from shardscope.merge.rows import Floats, Ints
-from shardscope.patterns import Globs, split_number
-from shardscope.statistics import Columns
+from shardscope.core import kinds
+from shardscope.core.grid import Row
+from shardscope.core.patterns import Globs, split_number
+from shardscope.core.statistics import Columns
+from shardscope.core.table import Floats, Ints
 from shardscope_hooks import columns as c
 
 

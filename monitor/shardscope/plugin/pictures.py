@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope import kinds
 from shardscope.analysis.compare import Pair
 from shardscope.analysis.overview import finite_median
-from shardscope.merge.rows import Floats, Ints, Mask
+from shardscope.core import kinds
+from shardscope.core.statistics import STATISTICS
+from shardscope.core.table import Floats, Ints, Mask
 from shardscope.plugin.lines import Line, MergedColumns, members_of
-from shardscope.statistics import STATISTICS
 from shardscope.storage.reader import Store
 
 _BLOCK_VALUES = 1 << 18

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope import kinds
-from shardscope.layout import Row
-from shardscope.merge.rows import Floats, Mask
-from shardscope.patterns import Globs, is_layer
+from shardscope.core import kinds
+from shardscope.core.grid import Row
+from shardscope.core.patterns import Globs, is_layer
+from shardscope.core.table import Floats, Mask
 from shardscope_hooks import columns as c
 
 LIMIT = 1000

@@ -14,8 +14,8 @@ import google_crc32c
 import numpy as np
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 
-from shardscope import statistics
-from shardscope.merge.rows import Floats, Mask
+from shardscope.core import statistics
+from shardscope.core.table import Floats, Mask
 from shardscope_hooks import columns as c
 
 HEAD = struct.Struct("<QI")

@@ -11,9 +11,9 @@ from typing import Any, Final
 
 import numpy as np
 
-from shardscope.layout import Layout, Row
-from shardscope.merge.rows import MISSED, REFERENCE, Floats, has_moments
-from shardscope.report import Alert
+from shardscope.core.grid import RankGrid, Row
+from shardscope.core.report import Alert
+from shardscope.core.table import MISSED, REFERENCE, Floats, has_moments
 from shardscope_hooks import columns as c
 
 VERSION: Final = 1
@@ -44,7 +44,7 @@ ENCODINGS: Final[dict[int, np.dtype[Any]]] = {
 """Encoding 0 stores nothing: the column is all zeros."""
 
 
-def rows_payload(step: int, rows: Sequence[Row], layout: Layout, moments: bool) -> bytes:
+def rows_payload(step: int, rows: Sequence[Row], layout: RankGrid, moments: bool) -> bytes:
     content = {
         "layout": dataclasses.asdict(layout),
         "moments": moments,
@@ -54,12 +54,12 @@ def rows_payload(step: int, rows: Sequence[Row], layout: Layout, moments: bool) 
     return _payload(ROWS, step, zlib.compress(json.dumps(content).encode()))
 
 
-def parse_rows(body: bytes) -> tuple[list[Row], Layout, bool]:
+def parse_rows(body: bytes) -> tuple[list[Row], RankGrid, bool]:
     content = json.loads(zlib.decompress(body))
     records = (dict(zip(content["fields"], row, strict=True)) for row in content["rows"])
     rows = [Row(**_known(Row._fields, record)) for record in records]
-    layout = Layout(
-        **_known([field.name for field in dataclasses.fields(Layout)], content["layout"])
+    layout = RankGrid(
+        **_known([field.name for field in dataclasses.fields(RankGrid)], content["layout"])
     )
     return rows, layout, content["moments"]
 

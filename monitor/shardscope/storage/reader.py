@@ -12,10 +12,10 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from shardscope.layout import Layout, Row
-from shardscope.merge.rows import Floats, Ints
-from shardscope.messages import count_of
-from shardscope.report import Alert
+from shardscope.core.grid import RankGrid, Row
+from shardscope.core.messages import count_of
+from shardscope.core.report import Alert
+from shardscope.core.table import Floats, Ints
 from shardscope.storage import events
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
@@ -126,7 +126,7 @@ class Store:
         self._ids: dict[tuple[str, str], int] = {}
         self._described: list[Row] = []
         self.alerts: list[Alert] = []
-        self.layout: Layout | None = None
+        self.layout: RankGrid | None = None
         self.damage: list[str] = []
         """What had to be skipped. A torn last record is not damage: it may still be growing."""
 
@@ -211,7 +211,7 @@ class Store:
 
 
 class Selection:
-    """Implements :class:`shardscope.statistics.Columns`, as ``[step, row]``. Absent rows are 0."""
+    """Stored fields as ``[step, row]``, read on demand. Absent rows are 0."""
 
     def __init__(self, folder: Folder, entries: Sequence[_Entry], ids: Ints) -> None:
         self._folder = folder

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.layout import Layout
-from shardscope.merge.rows import Mask, Table
-from shardscope.messages import Messages
-from shardscope.report import Alert, Tags, range_scalars
+from shardscope.core.grid import RankGrid
+from shardscope.core.messages import Messages
+from shardscope.core.report import Alert, Tags, range_scalars
+from shardscope.core.table import Mask, Table
 from shardscope.storage import events
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
@@ -35,7 +35,7 @@ class _Encoded(NamedTuple):
 
 
 class RunWriter:
-    def __init__(self, folder: Folder, layout: Layout, moments: bool, messages: Messages) -> None:
+    def __init__(self, folder: Folder, layout: RankGrid, moments: bool, messages: Messages) -> None:
         self._folder = folder
         self._layout = layout
         self._moments = moments

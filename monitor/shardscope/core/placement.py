@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardscope import kinds
+from shardscope.core import kinds
 
 
 class Placement(str, enum.Enum):
@@ -40,20 +40,20 @@ _SOURCE_LABELS = {
 }
 
 
-class Claim(NamedTuple):
+class PlacementHint(NamedTuple):
     """A placement on the tensor-parallel axis, and its source."""
 
     placement: Placement
     source: Source
 
-    def inherited_by(self, kind: str) -> Claim:
+    def inherited_by(self, kind: str) -> PlacementHint:
         """The claim for a row derived from this one. Every term of a sum gets its gradient."""
         if self.placement is Placement.PARTIAL and kind in kinds.BACKWARD:
-            return Claim(Placement.REPLICATED, self.source)
+            return PlacementHint(Placement.REPLICATED, self.source)
         return self
 
 
-def strongest(*claims: Claim | None) -> Claim | None:
+def strongest(*claims: PlacementHint | None) -> PlacementHint | None:
     """The claim to believe. A rank that holds all of an uneven shard can take it for a replica."""
     caution = [Placement.PARTIAL, Placement.SHARDED, Placement.REPLICATED]
     made = (claim for claim in claims if claim is not None)
@@ -74,18 +74,18 @@ class Copies(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spread:
+class ShardingInfo:
     """What someone knows about how a tensor is held. None means "I don't know"."""
 
-    claim: Claim | None = None
+    claim: PlacementHint | None = None
     copies: Copies | None = None
     unknowable: str | None = None
     """Why its statistics cannot be had."""
     unsplit: bool = False
     """Its shape shows that it is no shard. If ranks differ, it is a partial sum."""
 
-    def __or__(self, other: Spread) -> Spread:
-        return Spread(
+    def __or__(self, other: ShardingInfo) -> ShardingInfo:
+        return ShardingInfo(
             strongest(self.claim, other.claim),
             self.copies or other.copies,
             self.unknowable or other.unknowable,

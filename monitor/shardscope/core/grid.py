@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardscope import kinds
-from shardscope.messages import count_of, name_ranks
+from shardscope.core import kinds
+from shardscope.core.messages import count_of, name_ranks
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankGrid:
     """Ranks on a grid. Its model axes are pp and tp, and its data axes are dp and cp."""
 
     tp: int
@@ -48,7 +48,7 @@ class Row(NamedTuple):
     """On the data axes."""
 
 
-def describe_merge(row: Row, layout: Layout) -> list[str]:
+def describe_merge(row: Row, layout: RankGrid) -> list[str]:
     """Lines that give the row's placement on each axis, and the ranks merged."""
     lines = []
     if layout.tp > 1:

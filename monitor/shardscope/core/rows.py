@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardscope import kinds
-from shardscope.placement import Claim, Placement, Source, strongest
+from shardscope.core import kinds
+from shardscope.core.placement import Placement, PlacementHint, Source, strongest
 
 Key = tuple[str, str, int, int]
 """Kind, name, stage and call."""
@@ -27,7 +27,7 @@ class RowSpec(NamedTuple):
     unsplit: bool = False
     """Its shape shows that it is no shard."""
     binned: bool = False
-    claim: Claim | None = None
+    claim: PlacementHint | None = None
     data_placement: str = ""
     reason: str = ""
     """Why it last could not be measured."""
@@ -101,6 +101,6 @@ def decode(data: bytes) -> list[RowSpec]:
     specs = []
     for fields in json.loads(zlib.decompress(data)) if data else ():
         spec = RowSpec._make(sys.intern(f) if isinstance(f, str) else f for f in fields)
-        claim = spec.claim and Claim(Placement(spec.claim[0]), Source(spec.claim[1]))
+        claim = spec.claim and PlacementHint(Placement(spec.claim[0]), Source(spec.claim[1]))
         specs.append(spec._replace(claim=claim))
     return specs

@@ -11,8 +11,8 @@ from typing import Any, Final, Protocol
 
 import numpy as np
 
-from shardscope import kinds
-from shardscope.merge.rows import REFERENCE, Floats, Mask, shifted_powers
+from shardscope.core import kinds
+from shardscope.core.table import REFERENCE, Floats, Mask, shifted_powers
 from shardscope_hooks import columns as c
 
 DEFAULT: Final = ("max", "min", "mean", "norm")

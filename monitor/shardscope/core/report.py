@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from shardscope import kinds, statistics
-from shardscope.layout import Row
-from shardscope.merge import rows as arithmetic
-from shardscope.merge.rows import Floats, Mask, Table
-from shardscope.statistics import STATISTICS
+from shardscope.core import kinds, statistics
+from shardscope.core import table as arithmetic
+from shardscope.core.grid import Row
+from shardscope.core.statistics import STATISTICS
+from shardscope.core.table import Floats, Mask, Table
 
 _TOTALS = (kinds.WEIGHT, kinds.WEIGHT_GRAD)
 
