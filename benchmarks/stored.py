@@ -15,9 +15,10 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 from shardscope.core import table as arithmetic
-from shardscope.core.grid import RankGrid, Row
+from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
 from shardscope.core.report import Tags
+from shardscope.core.rows import Row
 from shardscope.core.statistics import DEFAULT
 from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder

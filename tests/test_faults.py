@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
-from shardscope.exchange import backlog
+from shardscope import background
+from shardscope.alerts.spike import Spike
 from shardscope.merge.merger import Merger
 from shardscope_hooks.kernels.cpu import NumbaKernel
 from support.loops import OUTPUT, means, take_step, unit
@@ -109,9 +110,6 @@ def misbehave(logdir, how, culprit):
     )
     for step in range(1, 7):
         if step == 3 and dist.get_rank() == culprit:
-            if how == "skips":
-                model(torch.tensor([3.0])).backward()
-                continue
             monitor.flush()
             if how == "dies":
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -126,7 +124,7 @@ def misbehave(logdir, how, culprit):
 @pytest.mark.parametrize("culprit", [0, 3])
 @pytest.mark.parametrize(
     ("how", "cause"),
-    [("closes", "closed its monitor"), ("skips", "skipped a step"), ("dies", "died")],
+    [("closes", "closed its monitor"), ("dies", "died")],
 )
 def test_the_others_train_on_when_a_rank_falls_out(ranks, tmp_path, how, cause, culprit):
     outcomes = ranks.outcomes(4, misbehave, tmp_path, how, culprit, limit=30)
@@ -153,40 +151,69 @@ def skip_or_probe(logdir, how):
                 optimizer.step()
 
 
-@pytest.mark.parametrize(("how", "steps"), [("clears", 2), ("zeroes", 2), ("probes", 5)])
+@pytest.mark.parametrize(
+    ("how", "steps"),
+    [("clears", [1, 2, 4, 5]), ("zeroes", [1, 2, 4, 5]), ("probes", [1, 2, 3, 4, 5])],
+)
 def test_a_skip_is_seen_however_gradients_are_cleared(ranks, tmp_path, how, steps):
     ranks(2, skip_or_probe, tmp_path, how, limit=30)
-    assert means(tmp_path) == {step: step for step in range(1, steps + 1)}
+    assert means(tmp_path) == {step: step for step in steps}
 
 
-def be_slow(logdir, who):
-    backlog.MIN_BYTES = 0
+def with_a_late_peer(logdir):
+    """Rank 1 begins only when rank 0 has taken 30 steps, and so has filled its backlog."""
+    background.MIN_BYTES = 0
     model, optimizer = unit()
-    released = threading.Event()
-    on_report = (lambda report: released.wait()) if who == "on_report" else None
-    with shardscope.watch(model, optimizer, logdir=logdir, on_report=on_report) as monitor:
-        late = who == "peer" and dist.get_rank() == 1
-        if late:
+    is_late = dist.get_rank() == 1
+    with shardscope.watch(model, optimizer, logdir=logdir) as monitor:
+        if is_late:
             dist.barrier()
         for step in range(1, 31):  # If training waited, this would never end.
-            take_step(model, optimizer, float(step))
-        if not late:
+            take_step(model, optimizer, step)
+            if is_late and step <= 5:
+                monitor.flush()
+        if not is_late:
             dist.barrier()
-        released.set()
-        time.sleep(0.5)
-        dist.barrier()
+            monitor.flush()
         for step in range(31, 34):
-            take_step(model, optimizer, float(step))
-        monitor.flush()
+            take_step(model, optimizer, step)
 
 
-@pytest.mark.parametrize("who", ["on_report", "peer"])
-def test_when_something_is_slow_steps_are_dropped_on_all_ranks_and_counted(ranks, tmp_path, who):
-    warnings = ranks(2, be_slow, tmp_path, who, limit=30)[0].warnings
+def test_steps_that_one_rank_has_no_room_for_are_dropped_on_all_and_counted(ranks, tmp_path):
+    warnings = ranks(2, with_a_late_peer, tmp_path)[0].warnings
     logged = means(tmp_path)
     assert all(step == mean for step, mean in logged.items())
-    assert {1, 2, 3, 4, 5} <= logged.keys() and max(logged) > 30 and len(logged) < 12
+    assert {1, 2, 3, 4, 5} <= logged.keys() and not logged.keys() & range(6, 31)
     assert f"dropped {33 - len(logged)} steps in all" in warnings[-1] and len(warnings) == 2
+
+
+def stall_on_report(logdir):
+    """The callback stays stuck until 20 steps are on disk."""
+    background.MIN_BYTES = 0
+    model, optimizer = unit()
+    released, seen = threading.Event(), []
+
+    def on_report(report):
+        released.wait()
+        seen.append(report.step)
+
+    with shardscope.watch(model, optimizer, logdir=logdir, on_report=on_report) as monitor:
+        for step in range(1, 21):
+            take_step(model, optimizer, step)
+            while step not in means(logdir):
+                time.sleep(0.01)
+        released.set()
+        monitor.flush()
+        take_step(model, optimizer, 21)
+    return seen
+
+
+def test_a_stalled_on_report_loses_only_its_own_reports(ranks, tmp_path):
+    first, second = ranks(2, stall_on_report, tmp_path)
+    assert means(tmp_path) == {step: step for step in range(1, 22)}
+    assert first.value[:5] == [1, 2, 3, 4, 5] and first.value[-1] == 21 and not second.warnings
+    missed = 21 - len(first.value)
+    assert missed > 10 and f"has missed {missed} steps in all" in first.warnings[-1]
 
 
 def test_nothing_is_dropped_while_the_backlog_is_small(tmp_path):
@@ -245,11 +272,15 @@ def raise_inside(logdir, where, strict):
                     patch.setattr(NumbaKernel, "measure", fail)
                 if step in (2, 3) and where == "merge":
                     patch.setattr(Merger, "merge", fail)
+                if step in (2, 3) and where == "rule":
+                    patch.setattr(Spike, "check", fail)
                 take_step(model, optimizer, float(step))
                 monitor.flush()
 
 
-@pytest.mark.parametrize(("where", "logged"), [("on_report", 4), ("kernel", 2), ("merge", 2)])
+@pytest.mark.parametrize(
+    ("where", "logged"), [("on_report", 4), ("rule", 4), ("kernel", 2), ("merge", 2)]
+)
 def test_an_exception_is_logged_once_with_its_traceback(ranks, tmp_path, where, logged):
     outcomes = ranks(2, raise_inside, tmp_path, where, False, limit=30)
     assert sum("ZeroDivisionError: planted" in text for o in outcomes for text in o.warnings) == 1
@@ -257,7 +288,7 @@ def test_an_exception_is_logged_once_with_its_traceback(ranks, tmp_path, where, 
     assert [value for value in values if value] == ([1, 2, 3, 4] if logged == 4 else [1, 4])
 
 
-@pytest.mark.parametrize("where", ["on_report", "kernel", "merge"])
+@pytest.mark.parametrize("where", ["on_report", "rule", "kernel", "merge"])
 def test_strict_raises_it(ranks, tmp_path, where):
     [outcome] = ranks.outcomes(1, raise_inside, tmp_path, where, True, limit=30)
     assert outcome.error.endswith("ZeroDivisionError: planted\n")

@@ -12,32 +12,36 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import shardscope
-from shardscope.core import table as arithmetic
+from shardscope.core import reduction
 from shardscope.core.statistics import STATISTICS
+from shardscope.core.table import Table
 from shardscope.exchange import algorithms
-from shardscope_hooks import columns as c
+from shardscope_hooks import fields
 from shardscope_hooks.kernels.cpu import NumbaKernel
 from support.reference import FORMULAS, read_scalars
 from test_tensor_and_data_parallel import ALL_KINDS, run
 
+FIELDS = fields.scalar_fields(moments=True)
+
 
 def row_of(tensor):
     if not len(tensor):
-        return arithmetic.blank(1, arithmetic.width(moments=True))[0]
-    table, kernel = (
-        torch.zeros(1, c.SLOT_WIDTH + c.MOMENT_WIDTH, dtype=torch.float64),
-        NumbaKernel(),
-    )
-    kernel.measure(tensor, table, 0, False)
-    kernel.add_moments(tensor, table, 0)
-    return arithmetic.from_slots(table.numpy(), np.zeros(1))[0]
+        return Table.blank(FIELDS)
+    slots, kernel = torch.zeros(1, FIELDS.slot_width, dtype=torch.float64), NumbaKernel()
+    kernel.measure(tensor, slots, 0, False)
+    kernel.add_moments(tensor, slots, 0)
+    return Table.from_slots(FIELDS, slots.numpy(), np.zeros(1)).at(0)
+
+
+def stack_of(rows):
+    return Table(FIELDS, np.stack([row.values for row in rows]))
 
 
 def assert_statistics(row, tensor):
     x = tensor.double()
     scale = float(x.nan_to_num(0, 0, 0).abs().max())
     for name, formula in FORMULAS.items():
-        [value], [present] = STATISTICS[name](row[:, None])
+        [value], [present] = STATISTICS[name](row.at(None))
         if name == "kurtosis" and not present:
             assert x.std(correction=0) <= 1e-2 * scale  # Left out only if the values barely differ.
         else:
@@ -55,24 +59,24 @@ def test_any_split_in_any_order(values, random):
     while len(rows) > 1:
         random.shuffle(rows)
         count = random.randint(2, len(rows))
-        stack = np.stack(rows[:count])
-        grouped = arithmetic.merge_groups(stack, np.ones(count, np.int64), 2)[1]
-        rows = [random.choice([arithmetic.merge(stack), grouped]), *rows[count:]]
+        stack = stack_of(rows[:count])
+        grouped = reduction.merge_groups(stack, np.ones(count, np.int64), 2).at(1)
+        rows = [random.choice([reduction.merge(stack), grouped]), *rows[count:]]
     assert_statistics(rows[0], tensor)
 
 
 def test_the_spread_of_values_near_one_does_not_cancel():
     tensor = 1 + 1e-5 * torch.randn(100_000)
-    row = arithmetic.merge(np.stack([row_of(piece) for piece in tensor.tensor_split([3, 60_000])]))
+    row = reduction.merge(stack_of([row_of(piece) for piece in tensor.tensor_split([3, 60_000])]))
     assert_statistics(row, tensor)
-    assert STATISTICS["kurtosis"](row[:, None])[1]
+    assert STATISTICS["kurtosis"](row.at(None))[1]
 
 
 def test_dividing_a_row_is_dividing_its_tensor():
     tensor = torch.randn(100) + 2
-    rows = row_of(tensor * 3)[None]
-    arithmetic.divide(rows, np.array([True]), 3.0)
-    assert_statistics(rows[0], tensor)
+    rows = stack_of([row_of(tensor * 3)])
+    reduction.divide_tensors(rows, np.array([3.0]))
+    assert_statistics(rows.at(0), tensor)
 
 
 def with_limit(logdir, limit):
@@ -93,7 +97,7 @@ def count_collectives(logdir, layers):
     model = nn.Sequential(*(nn.Identity() for _ in range(layers)))
     group = shardscope.ProcessGroup(tp_degree=2)
     with shardscope.watch(model, logdir=logdir, group=group, every=2) as monitor:
-        network, counts = monitor._wiring.worker._network, []
+        network, counts = monitor._wiring.gatherer.network, []
         for _ in range(4):
             model(torch.arange(3.0))
             monitor.step()

@@ -12,9 +12,8 @@ from torch import nn
 from shardscope.adapters.base import Position
 from shardscope.adapters.stack import Stack
 from shardscope.capture.stages import Offsets, layer_offsets, renumber
-from shardscope.core.grid import RankGrid
+from shardscope.core.grid import RankGrid, RankView
 from shardscope.core.messages import name_ranks
-from shardscope.exchange.network import Seat
 from shardscope.exchange.rendezvous import Message
 from shardscope.group import ProcessGroup, anchor_of, coordinates_of, degrees_of
 from shardscope.options import Options
@@ -88,10 +87,8 @@ def decide(proposals: Mapping[int, Message], options: Options) -> Plan:
         answer["bulk"]["data_ranks"] = line
         answer["model_index"] = model_index
         answer["tp_ranks"] = [other[data_index] for other in layout.grid[first : first + layout.tp]]
-    logger = answers[min(answers)]
-    root = [logger["model_index"], logger["bulk"]["data_ranks"].index(min(answers))]
     for answer in answers.values():
-        answer["bulk"] |= {"root": root, "stages": len(stages)}
+        answer["bulk"] |= {"grid": layout.grid, "stages": len(stages)}
     callable_names = {name: None for stage in stages.values() for name in stage["callable"]}
     watched = [name for name in callable_names if options.watches(name)]
     return Plan(layout, watched, answers, _strangers(proposals, layout))
@@ -99,7 +96,7 @@ def decide(proposals: Mapping[int, Message], options: Options) -> Plan:
 
 def accept(
     answer: Message, stack: Stack, group: ProcessGroup
-) -> tuple[Seat, Position, set[tuple[int, str]]]:
+) -> tuple[RankView, Position, set[tuple[int, str]]]:
     """Rename this rank's modules. Also returns those that an earlier stage has too."""
     bulk = answer["bulk"]
     repeated: set[tuple[int, str]] = set()
@@ -108,14 +105,8 @@ def accept(
         _rename(chunk.weights, offsets)
         repeated.update((chunk.stage, name) for name in names)
     data_ranks = tuple(bulk["data_ranks"])
-    seat = Seat(
-        group.rank,
-        answer["model_index"],
-        data_ranks.index(group.rank),
-        group.tp_degree * group.pp_degree,
-        len(data_ranks),
-        *bulk["root"],
-    )
+    degrees = group.tp_degree, group.cp_degree, group.dp_degree, group.pp_degree
+    view = RankGrid(*degrees, tuple(map(tuple, bulk["grid"]))).locate(group.rank)
     position = Position(
         group.rank,
         len(group.ranks),
@@ -125,7 +116,7 @@ def accept(
         tuple(answer["tp_ranks"]),
         data_ranks,
     )
-    return seat, position, repeated
+    return view, position, repeated
 
 
 def _strangers(proposals: Mapping[int, Message], layout: RankGrid) -> list[int]:

@@ -139,18 +139,22 @@ class Monitor:
 
     def explain(self, pattern: str = "*") -> str:
         """How each matching row was merged at the last measured step. For the logging rank."""
-        publisher, worker = self._wiring.publisher, self._wiring.worker
+        publisher = self._wiring.publisher
         if publisher is None:
             return f"Only the logging rank, rank {self._wiring.logging_rank}, can explain."
-        if not worker.is_current_thread:
-            worker.backlog.wait_until_empty(_EXPLAIN_PATIENCE)
+        self._wait(_EXPLAIN_PATIENCE)
         return publisher.explain(pattern)
 
     def flush(self) -> None:
         """Return once each finished step is written or given up."""
-        if not self._wiring.worker.is_current_thread and self._wiring.capture:
-            self._wiring.worker.flush(self._wiring.options.timeout)
+        if self._wiring.capture:
+            self._wait(self._wiring.options.timeout)
             self._wiring.messages.raise_fault()
+
+    def _wait(self, timeout: float) -> None:
+        if not any(worker.is_current_thread for worker in self._wiring.workers):
+            for worker in self._wiring.workers:
+                worker.flush(timeout)
 
     def close(self) -> None:
         """Remove every hook and write what is finished. It runs at exit, and may be repeated."""

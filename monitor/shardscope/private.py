@@ -2,32 +2,10 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
-import torch.distributed as dist
-
-
-def own_store_connection() -> dist.Store:
-    """The default group's store. A shared connection would make training wait for the monitor."""
-    store: Any = dist.distributed_c10d._get_default_store()
-    try:
-        return cast(dist.Store, store.clone())
-    except (AttributeError, RuntimeError):  # Older torch, or a store written in Python.
-        return cast(dist.Store, store)
-
-
-def gloo_group(store: dist.Store, index: int, size: int, timeout: datetime.timedelta) -> Any:
-    """A group that needs only its members, and that ``destroy_process_group`` leaves alone."""
-    return torch._C._distributed_c10d.ProcessGroupGloo(store, index, size, timeout)
-
-
-def rooted(options_class: str, root: int) -> Any:
-    options = getattr(torch._C._distributed_c10d, options_class)()
-    options.rootRank = root
-    return options
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:

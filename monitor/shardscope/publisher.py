@@ -1,101 +1,91 @@
-"""The logging rank's side: merge a step, look for trouble, and tell everyone who listens."""
+"""The logging rank's thread that merges each step, runs the rules, and passes on the report."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Sequence
 
-import numpy as np
+from shardscope.alerts.rules import RuleRunner
+from shardscope.background import Worker
+from shardscope.core.messages import Messages, count_of
+from shardscope.core.patterns import Globs
+from shardscope.core.steps import GatheredStep
+from shardscope.exchange.requests import RankRowRequests
+from shardscope.merge.explain import explain
+from shardscope.merge.merger import MergedStep, Merger
+from shardscope.merge.warnings import RowWarnings
+from shardscope.sinks.chain import SinkChain
+from shardscope.storage.charts import describe_choice
 
-from shardscope.alerts.rules import Watchdog
-from shardscope.alerts.situation import Situation
-from shardscope.commentary import Commentary
-from shardscope.core.messages import Messages, logger
-from shardscope.core.report import Report, Tags
-from shardscope.core.rows import RowSpec
-from shardscope.exchange.algorithms import Arrival
-from shardscope.exchange.backlog import Step
-from shardscope.exchange.worker import Inquire
-from shardscope.handshake import Plan
-from shardscope.merge import explain
-from shardscope.merge.catalog import Catalog
-from shardscope.merge.merger import Merged, Merger
-from shardscope.options import Options
-from shardscope.storage.charts import Charts
-from shardscope.storage.files import Folder
-from shardscope.storage.writer import RunWriter
+
+class StartUpLine:
+    """The one line that says, after the first step, what is being logged and where."""
+
+    def __init__(self, logdir: str, charts: Globs | None, notes: Sequence[str]) -> None:
+        self._logdir = logdir
+        self._charts = charts
+        self._notes = notes
+
+    def text(self, step: MergedStep) -> str:
+        logged = step.plan.logged
+        assumed = set()
+        for resolved, row in zip(step.plan.resolved, logged.row_of.tolist(), strict=True):
+            if resolved is not None and resolved.is_assumed and row >= 0:
+                assumed.add(row)
+        rows = count_of(len(logged.rows), "row")
+        if assumed:
+            rows += f" ({len(assumed):,} assumed sharded; see explain())"
+        charts = describe_choice(self._charts, logged.rows, step.contents.values.scalars)
+        parts = filter(None, [str(step.grid), rows, *self._notes, charts])
+        return f"{'; '.join(parts)}. To view: tensorboard --logdir {shlex.quote(self._logdir)}"
 
 
 class Publisher:
-    """Implements :class:`shardscope.exchange.worker.Receiver`, on the background thread."""
+    """Implements :class:`shardscope.exchange.gatherer.Receiver`."""
 
     def __init__(
-        self, options: Options, plan: Plan, folder: Folder, messages: Messages, notes: Sequence[str]
+        self,
+        merger: Merger,
+        warnings: RowWarnings,
+        rules: RuleRunner,
+        sinks: SinkChain,
+        start_up_line: StartUpLine,
+        messages: Messages,
     ) -> None:
-        self._options = options
-        self._layout = layout = plan.layout
+        self._merger = merger
+        self._warnings = warnings
+        self._rules = rules
+        self._sinks = sinks
+        self._start_up_line = start_up_line
         self._messages = messages
-        self._catalog = Catalog(layout)
-        self._merger = Merger(self._catalog, options.kinds)
-        self._watchdog = Watchdog(options.alerts, messages)
-        self._charts = Charts(options.charts)
-        self._commentary = Commentary(options, plan, folder, messages, notes)
-        replicas = range(layout.dp if options.per_replica else 0)
-        folders = [folder, *(folder.child(f"replica_{index}") for index in replicas)]
-        self._writers = [RunWriter(f, layout, options.moments, messages) for f in folders]
-        self._tags = Tags((), options.stats)
-        self._charted = np.zeros(0, bool)
-        self._latest: tuple[int, Merged] | None = None
+        self._latest: MergedStep | None = None
+        self.worker: Worker[tuple[GatheredStep, RankRowRequests]]
+        self.worker = Worker("publisher", self._publish, sinks.close)
 
-    def add_specs(self, news: Sequence[Sequence[RowSpec]]) -> None:
-        self._catalog.add(news)
-
-    def merge(self, step: Step, arrival: Arrival, inquire: Inquire) -> Callable[[], None]:
-        merged = self._merger.merge(*arrival.lines)
-        replicas = [
-            self._merger.merge(*lines, one_replica=True).table for lines in arrival.replicas
-        ]
-        situation = Situation(step.number, step.skips_overflows, merged, self._catalog, inquire)
-        alerts = self._watchdog.check(situation)
-        self._latest = step.number, merged
-
-        def publish() -> None:
-            if merged.rows is not self._tags.rows:
-                self._tags = Tags(merged.rows, self._options.stats)
-                self._charted = self._charts.select(merged.rows, merged.table.rows)
-            report = self._watchdog.add_custom(
-                Report(step.number, alerts, self._tags, merged.table)
-            )
-            self._commentary.on_step(merged, self._charts.note)
-            for alert in report.alerts:
-                logger.log(
-                    logging.INFO if alert.handled else logging.WARNING, "shardscope: %s", alert
-                )
-            for index, (writer, table) in enumerate(
-                zip(self._writers, [merged.table, *replicas], strict=True)
-            ):
-                own_alerts = () if index else report.alerts
-                writer.write(
-                    step.number, step.wall_time, self._tags, self._charted, table, own_alerts
-                )
-            self._call_back(report)
-
-        return publish
-
-    def explain(self, pattern: str) -> str:
-        """May be called from any thread."""
-        if self._latest is None:
-            return "No step has been measured yet."
-        step, merged = self._latest
-        return explain.explain(pattern, step, merged, self._layout, self._commentary.silent(merged))
+    def offer(self, step: GatheredStep, requests: RankRowRequests) -> bool:
+        return self.worker.offer((step, requests), step.nbytes)
 
     def close(self) -> None:
-        for writer in self._writers:
-            writer.close()
+        self.worker.close()
 
-    def _call_back(self, report: Report) -> None:
-        if self._options.on_report is not None:
-            try:
-                self._options.on_report(report)
-            except (Exception, SystemExit) as error:
-                self._messages.fault("on_report raised", error)
+    def explain(self, pattern: str) -> str:
+        """Any thread may call this."""
+        step = self._latest
+        if step is None:
+            return "No step has been measured yet."
+        return explain(pattern, step, self._warnings.silent_modules(step))
+
+    def _publish(self, item: tuple[GatheredStep, RankRowRequests]) -> None:
+        gathered, requests = item
+        with self._messages.guard("a step could not be merged"):
+            step = self._merger.merge(gathered)
+            is_first, self._latest = self._latest is None, step
+            report = self._rules.check(
+                step, gathered.skips_overflows, requests.fetch, requests.finish
+            )
+            with self._messages.guard("a step's rows could not be described"):
+                if is_first:
+                    self._messages.inform(self._start_up_line.text(step))
+                self._warnings.review(step)
+            self._sinks.offer(report)
+        requests.finish()

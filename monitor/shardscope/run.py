@@ -10,9 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardscope.core import statistics
-from shardscope.core.grid import RankGrid, Row
+from shardscope.core.grid import RankGrid
+from shardscope.core.kinds import SCALAR
 from shardscope.core.patterns import Globs, require_match, suggestion
-from shardscope.core.report import Alert
+from shardscope.core.report import TOTALS, Alert, tag_of
+from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage.reader import Store
@@ -36,15 +38,17 @@ class Run:
         """The steps and values of one chart, such as ``activation.norm/layers.3``."""
         head, _, name = tag.partition("/")
         kind, _, stat = head.rpartition(".")
-        if head == "model":
+        if head == "model" and name in TOTALS:
             raise KeyError(
                 f"{tag!r} is not a row; it is the root of its rows' summed squared norms"
             )
+        if head == "model":
+            kind, stat = SCALAR, "mean"
         for index, row in enumerate(self.rows):
             if row[:2] == (kind, name) and stat in self.values:
                 present = self.present[:, index]
                 return self.steps[present], self.values[stat][present, index]
-        tags = [f"{row.kind}.{stat}/{row.name}" for row in self.rows for stat in self.values]
+        tags = [tag_of(row, stat) for row in self.rows for stat in self.values]
         raise KeyError(f"{tag!r} was not loaded; {suggestion(tag, tags)}")
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,19 +16,29 @@ from shardscope.adapters.base import Position, Removable
 from shardscope.adapters.drivers import check_kinds, drivers_for
 from shardscope.adapters.optimizers import Driver
 from shardscope.adapters.stack import Stack
+from shardscope.alerts.rules import RuleRunner
+from shardscope.background import Worker
 from shardscope.capture.cadence import Cadence
 from shardscope.capture.flow import Flow
 from shardscope.capture.parameters import Parameters
 from shardscope.capture.rowbook import RowBook
 from shardscope.capture.scales import Scales
 from shardscope.capture.stepper import Stepper
-from shardscope.core.messages import Messages
+from shardscope.core import kinds
+from shardscope.core.messages import Messages, name_ranks
+from shardscope.exchange.gatherer import Gatherer
 from shardscope.exchange.network import Network, check_interface
 from shardscope.exchange.rendezvous import Message, Rendezvous
-from shardscope.exchange.worker import Worker
 from shardscope.group import ProcessGroup, world
+from shardscope.merge.merger import Merger
+from shardscope.merge.warnings import RowWarnings
 from shardscope.options import Options
-from shardscope.publisher import Publisher
+from shardscope.publisher import Publisher, StartUpLine
+from shardscope.sinks.base import Sink
+from shardscope.sinks.callback import CallbackSink
+from shardscope.sinks.chain import SinkChain
+from shardscope.sinks.log import LogSink
+from shardscope.sinks.tensorboard import TensorBoardSink
 from shardscope.storage.files import Folder
 from shardscope_hooks.kernels.choice import Kernels
 from shardscope_hooks.recorder import Recorder
@@ -92,7 +103,8 @@ class Wiring:
     logging_rank: int
     capture: Capture | None
     """None once closed."""
-    worker: Worker
+    gatherer: Gatherer
+    workers: list[Worker[Any]]
     publisher: Publisher | None
 
     def close(self, patience: float, *, failing: bool) -> None:
@@ -101,7 +113,15 @@ class Wiring:
             capture.stepper.finish_if_stepped()
             capture.stepper.examine_unfinished_step()
             capture.detach(quietly=failing)
-            self.worker.close(patience, in_all=failing)
+            self.gatherer.worker.close()
+            deadline = time.monotonic() + patience if failing else float("inf")
+            if any(worker.is_current_thread for worker in self.workers):
+                return
+            if not self.gatherer.worker.join(patience, deadline):
+                self.gatherer.abandon()
+                deadline = time.monotonic() + 1
+            for worker in self.workers:
+                worker.join(patience, deadline)
 
 
 def connect(given: Mapping[str, Any]) -> Wiring:
@@ -130,8 +150,7 @@ class _Setup:
 
     def propose(self) -> Message:
         given, logs = self.given, self.meeting.rank == self.meeting.members[0]
-        self.messages = Messages(strict=bool(given["strict"]))
-        self.messages.speaks_for_run = logs
+        self.messages = Messages(strict=bool(given["strict"]), is_logging_rank=logs)
         self.options = options_.parse(given, logs=logs)
         if not isinstance(given["group"], (ProcessGroup, type(None))):
             raise ValueError(
@@ -152,8 +171,8 @@ class _Setup:
         return self.plan.answers
 
     def build(self) -> Message:
-        seat, position, repeated = handshake.accept(self.answer, self.stack, self.group)
-        self.network = Network(self.meeting.store, seat, self.options.timeout)
+        view, position, repeated = handshake.accept(self.answer, self.stack, self.group)
+        self.network = Network(self.meeting.store, view, self.options.timeout)
         self.undo.callback(self.network.close)
         self.capture = Capture(self.options, self.stack, self.drivers, position, self.messages)
         self.undo.callback(self.capture.detach, quietly=True)
@@ -161,19 +180,51 @@ class _Setup:
         return {}
 
     def start(self) -> Wiring:
-        options, capture, publisher = self.options, self.capture, None
-        if self.network.seat.logs:
+        options, capture, messages, publisher = self.options, self.capture, self.messages, None
+        workers: list[Worker[Any]] = []
+        if self.meeting.is_leader:
+            grid = self.plan.layout
+            if self.plan.strangers:
+                messages.warn(
+                    f"{name_ranks(self.plan.strangers)} are taken for data-parallel replicas, but"
+                    " have no weight in common. If they are pipeline stages, build the"
+                    " PipelineStages before watch(), or pass"
+                    " group=shardscope.ProcessGroup(pp_degree=...)"
+                )
             notes = [f"{capture.kernels.names} kernel", capture.scales.describe_reduction()]
-            publisher = Publisher(options, self.plan, self.folder, self.messages, notes)
-        worker = Worker(
+            sinks: list[Sink] = [
+                LogSink(),
+                TensorBoardSink(
+                    self.folder,
+                    grid,
+                    messages,
+                    charts=options.charts,
+                    moments=options.moments,
+                    per_replica=options.per_replica,
+                ),
+            ]
+            if options.on_report is not None:
+                sinks.append(CallbackSink(options.on_report))
+            chain = SinkChain(sinks, messages)
+            modules = self.plan.modules if {*options.kinds} & {*kinds.OUTPUTS} else []
+            publisher = Publisher(
+                Merger(grid, options.kinds, options.stats),
+                RowWarnings(dict.fromkeys(modules, True), messages),
+                RuleRunner(options.alerts, messages),
+                chain,
+                StartUpLine(self.folder.label, options.charts, notes),
+                messages,
+            )
+            workers = [publisher.worker, *chain.workers]
+        gatherer = Gatherer(
             self.network,
-            capture.book.changes,
             publisher,
-            self.messages,
-            cp=self.group.cp_degree,
-            replicas=self.group.dp_degree if options.per_replica else 0,
-            moments=options.moments,
-            inquiries=len(self.meeting.members) > 1 and options.shared()["alerts"] != [],
+            messages,
+            per_replica=options.per_replica,
+            serves_rules=options.shared()["alerts"] != [],
+            timeout=options.timeout,
         )
-        capture.stepper.submit = worker.backlog.offer
-        return Wiring(options, self.messages, self.meeting.members[0], capture, worker, publisher)
+        capture.stepper.submit = lambda step: gatherer.offer(step, step.number, step.nbytes, True)
+        workers.insert(0, gatherer.worker)
+        rank = self.meeting.members[0]
+        return Wiring(options, messages, rank, capture, gatherer, workers, publisher)

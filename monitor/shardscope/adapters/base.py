@@ -38,7 +38,7 @@ class Position:
 
     def whole_copy(self) -> Copies:
         ranks = self.data_ranks
-        return Copies(ranks.index(self.rank), len(ranks), min(ranks), whole=True)
+        return Copies(ranks.index(self.rank), len(ranks), min(ranks), is_whole=True)
 
     def copies_of_shard(self, sharded_over: Iterable[int]) -> Copies | None:
         """For a tensor that is split among these ranks, and likewise in the rest of the data

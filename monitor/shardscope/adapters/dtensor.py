@@ -116,13 +116,13 @@ class DTensorAdapter(Adapter):
         if len(dims) == 1 and dims[0][0] == self.position.tp:
             return ShardingInfo(PlacementHint(_LETTERS[dims[0][1]], Source.DTENSOR))
         return ShardingInfo(
-            unknowable=f"in compiled code, its mesh ({layout}) is not the tp group alone"
+            withheld_because=f"in compiled code, its mesh ({layout}) is not the tp group alone"
         )
 
     def _spread(self, mesh: Any, placements: Sequence[Any], flowing: bool) -> ShardingInfo:
         position = self.position
         unknown = ShardingInfo(
-            unknowable=f"its placements {placements} on {mesh} are not understood"
+            withheld_because=f"its placements {placements} on {mesh} are not understood"
         )
         on_tp, tp_size, sharded_dims = set(), 1, []
         for placement, line in zip(placements, _lines(mesh), strict=True):
@@ -134,7 +134,9 @@ class DTensorAdapter(Adapter):
                 if flowing or word is None or not {*line} <= {*position.data_ranks}:
                     return unknown
                 if word is Placement.PARTIAL:
-                    return ShardingInfo(unknowable="it is a partial sum over data-parallel ranks")
+                    return ShardingInfo(
+                        withheld_because="it is a partial sum over data-parallel ranks"
+                    )
             over_data = word is Placement.SHARDED and {*line} <= {*position.data_ranks}
             sharded_dims.append("dp" if over_data else None)
         if len(on_tp) > 1 or None in on_tp or tp_size not in (1, position.tp):

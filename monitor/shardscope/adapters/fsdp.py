@@ -80,14 +80,14 @@ class Fsdp1Adapter(Adapter):
     def weight_spread(self, weight: Weight, kind: str) -> ShardingInfo | None:
         if weight.attribute == "_flat_param":
             return ShardingInfo(
-                unknowable="FSDP has flattened the weights into one; pass it use_orig_params=True"
+                withheld_because="FSDP has flattened the weights; pass it use_orig_params=True"
             )
         wrapper = self._managers.get((id(weight.owner.module), weight.attribute))
         if wrapper is None or not wrapper._handle.uses_sharded_strategy:
             return None
         copies = self.position.copies_of_shard(ranks_of(wrapper.process_group))
         unknown = "FSDP's group is not a regular part of the data-parallel ranks"
-        return ShardingInfo(copies=copies, unknowable=None if copies else unknown)
+        return ShardingInfo(copies=copies, withheld_because=None if copies else unknown)
 
     def data_factor(self) -> float | None:
         return len(self.position.data_ranks) if self._wrappers else None

@@ -133,7 +133,7 @@ class LayersAdapter(Adapter):
         # With all its tokens and features, it has not been scattered, and may not be reduced yet.
         weight = private.own_weight(node.module)
         whole = (*self._tokens.get(node, [-1]), *getattr(weight, "shape", ())[:1])
-        return ShardingInfo(unsplit=passage.tensor.shape == whole)
+        return ShardingInfo(is_unsplit=passage.tensor.shape == whole)
 
     def weight_spread(self, weight: Weight, kind: str) -> ShardingInfo | None:
         placement = tensor_placement(weight.owner.module, weight.attribute)

@@ -136,7 +136,7 @@ class MegatronAdapter(Adapter):
             member = node.name.removeprefix(attention.path_to("")).partition(".")[0]
             if member == "k_layernorm" and self._config.num_query_groups < self.position.tp:
                 return ShardingInfo(
-                    unknowable="some, but not all, tensor-parallel ranks share its keys"
+                    withheld_because="some, but not all, tensor-parallel ranks share its keys"
                 )
             if member in _PER_HEAD and is_output:
                 return _claim(Placement.SHARDED)
@@ -173,7 +173,7 @@ class MegatronAdapter(Adapter):
             and self._ddp
             and self._ddp[0].ddp_config.use_distributed_optimizer
         ):
-            spread |= ShardingInfo(unknowable=NEEDS_OPTIMIZER)
+            spread |= ShardingInfo(withheld_because=NEEDS_OPTIMIZER)
         return spread
 
     def is_tied_copy(self, weight: Weight) -> bool | None:
@@ -218,12 +218,14 @@ class MegatronAdapter(Adapter):
         if passage.kind in (kinds.ACTIVATION, kinds.INPUT_GRAD):
             reason = "it is a partial sum over the expert's tensor-parallel ranks"
             return ShardingInfo(
-                PlacementHint(Placement.PARTIAL, Source.MEGATRON), unknowable=reason
+                PlacementHint(Placement.PARTIAL, Source.MEGATRON), withheld_because=reason
             )
         if ranks == self.position.tp_ranks:
             return _claim(Placement.REPLICATED)
         number = ranks.index(self.position.rank)
-        return _claim(Placement.SHARDED, Copies(number, len(ranks), min(ranks), spare=number > 0))
+        return _claim(
+            Placement.SHARDED, Copies(number, len(ranks), min(ranks), is_spare=number > 0)
+        )
 
     def _expert_weight(self, replicated: bool) -> ShardingInfo | None:
         """Expert groups cut across the others, so each rank says whether its copy is counted."""
@@ -240,7 +242,7 @@ class MegatronAdapter(Adapter):
             piece -= rank - min(tensor)
             replicated = False
         placement = Placement.REPLICATED if replicated else Placement.SHARDED
-        return _claim(placement, Copies(number, total, piece, spare=number > 0))
+        return _claim(placement, Copies(number, total, piece, is_spare=number > 0))
 
     def _check_chunks(self) -> None:
         stages = [getattr(chunk.root, "vp_stage", None) for chunk in self.chunks]

@@ -76,10 +76,12 @@ class MegatronDriver(Driver):
         ranks = ranks_of(part.data_parallel_group)
         whole = usual.copies or self.position.whole_copy()
         number = whole.number // len(ranks)
-        copies = Copies(number, whole.total // len(ranks), self.position.rank, spare=number > 0)
-        unknowable = None if usual.unknowable == NEEDS_OPTIMIZER else usual.unknowable
+        copies = Copies(number, whole.total // len(ranks), self.position.rank, is_spare=number > 0)
+        withheld_because = (
+            None if usual.withheld_because == NEEDS_OPTIMIZER else usual.withheld_because
+        )
         return dataclasses.replace(
-            usual, copies=whole if len(ranks) == 1 else copies, unknowable=unknowable
+            usual, copies=whole if len(ranks) == 1 else copies, withheld_because=withheld_because
         )
 
     def loss_scale(self) -> torch.Tensor | None:

@@ -3,109 +3,119 @@
 from __future__ import annotations
 
 import collections
+import enum
 
 import numpy as np
 
-from shardscope.alerts.situation import Situation
+from shardscope.alerts.context import AlertContext, on_ranks
 from shardscope.core import kinds
-from shardscope.core.messages import count_of, name_ranks
-from shardscope.core.placement import Placement
+from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
-from shardscope.core.rows import Key
-from shardscope.core.table import IMBALANCE, MISSED, PREFERENCE, Floats
-from shardscope_hooks import columns as c
+from shardscope.merge.merger import MergedStep
+from shardscope_hooks import fields as f
 
-_INQUIRIES = 8
+_MAX_EXAMINED = 8
 """How many of a step's drifting weights get their ranks looked up."""
-_DATA, _TENSOR, _TIED = "data-parallel ranks", "tensor-parallel ranks", "tied pipeline stages"
+
+
+class _Axis(enum.Enum):
+    DATA = "data-parallel ranks"
+    TENSOR = "tensor-parallel ranks"
+    TIED = "tied pipeline stages"
 
 
 class ReplicaDrift:
     def __init__(self) -> None:
-        self._drifting: set[tuple[Key, str]] = set()
-        self._verdicts: object = None
+        self._drifting: set[tuple[int, _Axis]] = set()
 
-    def check(self, situation: Situation) -> list[Alert]:
-        if situation.was_nonfinite:  # NaNs differ in their bits.
+    def check(self, context: AlertContext) -> list[Alert]:
+        if context.was_nonfinite:  # NaNs differ in their bits.
             return []
-        specs = situation.merged.specs
-        found = self._differences(situation)
-        known, self._drifting = self._drifting, {(specs[index].key, axis) for index, axis in found}
-        # Once replicas within one model differ, their gradients do, and all the others follow.
-        spreading = any(axis == _TENSOR for _, axis in known & self._drifting)
-        new: dict[int, dict[str, None]] = {}
-        for index, axis in found:
-            if (specs[index].key, axis) not in known and not (spreading and axis == _TENSOR):
-                new.setdefault(index, {})[axis] = None
-        if not new:
-            return []
+        new = self._newly_drifting(context.step)
+        in_order = sorted(new, key=context.step.plan.rows.position.__getitem__)
 
-        by_ranks: dict[tuple[int, ...], list[tuple[int, bool]]] = {}
-        for index in sorted(new)[:_INQUIRIES]:
-            ranks, has_majority = self._odd_ranks(situation, index)
-            if ranks:
-                by_ranks.setdefault(ranks, []).append((index, has_majority))
+        # Weights that differ on the same ranks share one alert.
+        by_ranks: dict[tuple[int, ...], list[tuple[int, str]]] = {}
+        for number in in_order[:_MAX_EXAMINED]:
+            found = _odd_ranks(context, number)
+            if found is not None:
+                ranks, verdict = found
+                by_ranks.setdefault(ranks, []).append((number, verdict))
+
         alerts = []
-        unexamined = max(len(new) - _INQUIRIES, 0)
-        for ranks, [(index, has_majority), *alike] in by_ranks.items():
-            name = situation.name_of(index)
-            verdict = "the rest agree with each other" if has_majority else "there is no majority"
+        unexamined = len(in_order[_MAX_EXAMINED:])
+        for ranks, [(first, verdict), *rest] in by_ranks.items():
+            name = context.step.plan.name_of(first)
+            axes = " and ".join(axis.value for axis in new[first])
             message = (
-                f"weight {name} should be identical across {' and '.join(new[index])}, but differs"
-                f" on {name_ranks(ranks)} ({verdict})"
+                f"weight {name} should be identical across {axes}, but differs"
+                f" {on_ranks(ranks)} ({verdict})"
             )
-            if others := len(alike) + unexamined:
-                message += f"; {count_of(others, 'more weight')} drifted too"
+            if rest or unexamined:
+                message += f"; {count_of(len(rest) + unexamined, 'more weight')} drifted too"
             unexamined = 0
-            alerts.append(
-                Alert(situation.step, "replica_drift", kinds.WEIGHT, name, ranks, message)
-            )
+            step = context.step.number
+            alerts.append(Alert(step, "replica_drift", kinds.WEIGHT, name, ranks, message))
         return alerts
 
-    def _differences(self, situation: Situation) -> list[tuple[int, str]]:
-        merged = situation.merged
-        if merged.verdicts is not self._verdicts:
-            self._verdicts = merged.verdicts
-            self._weights = sum(
-                spec.kind == kinds.WEIGHT for spec in merged.specs
-            )  # They come first.
-            placements = (v and v.placement for v in merged.verdicts[: self._weights])
-            self._replicated = np.array([p is Placement.REPLICATED for p in placements], bool)
-        shards = merged.shards[:, : self._weights]
-        checksums, everywhere = shards[..., c.CHECKSUM], (shards[..., c.COUNT] > 0).all(axis=0)
-        unequal = self._replicated & everywhere & (checksums != checksums[0]).any(axis=0)
-        found = [(int(i), _DATA) for i in np.flatnonzero(merged.parts[: self._weights, IMBALANCE])]
-        found += [(int(index), _TENSOR) for index in np.flatnonzero(unequal)]
-        for copy, original in merged.ties.items():
-            one, other = (situation.catalog.index[(kinds.WEIGHT, *w, 0)] for w in (copy, original))
-            if merged.parts[one, c.CHECKSUM] != merged.parts[other, c.CHECKSUM]:
-                found.append((other, _TIED))
-        return [(index, axis) for index, axis in found if not merged.parts[index, MISSED]]
+    def _newly_drifting(self, step: MergedStep) -> dict[int, list[_Axis]]:
+        found = _differences(step)
+        known, self._drifting = self._drifting, set(found)
+        # Once replicas within one model differ, their gradients do, and all the others follow.
+        is_spreading = any(axis is _Axis.TENSOR for _, axis in known & self._drifting)
+        new: dict[int, list[_Axis]] = {}
+        for number, axis in dict.fromkeys(found):
+            if (number, axis) not in known and not (is_spreading and axis is _Axis.TENSOR):
+                new.setdefault(number, []).append(axis)
+        return new
 
-    def _odd_ranks(self, situation: Situation, index: int) -> tuple[tuple[int, ...], bool]:
-        """The ranks that differ from their majority, or all that hold a piece that has none."""
-        merged, tp = situation.merged, situation.catalog.layout.tp
-        spec = merged.specs[index]
-        weight = (spec.name, spec.stage)
-        original = merged.ties.get(weight, weight)
-        copies = [original, *(copy for copy, of in merged.ties.items() if of == original)]
-        answers = situation.inquire([(kinds.WEIGHT, *copy, 0) for copy in copies])
-        first_line = situation.catalog.pipeline_rank[original[1]] * tp
-        holders: dict[float, list[tuple[float, int]]] = {}
-        for line, place, copy in np.argwhere(answers[..., c.COUNT] > 0):
-            # Whoever holds the same piece as the original's holder in this position.
-            reference: Floats = answers[
-                first_line + (0 if self._replicated[index] else line % tp), place, 0
-            ]
-            own = answers[line, place, copy]
-            piece = (reference if reference[c.COUNT] else own)[PREFERENCE]
-            holders.setdefault(piece, []).append(
-                (own[c.CHECKSUM], int(situation.ranks[line, place]))
-            )
-        odd, has_majority = set(), True
-        for group in holders.values():
-            [(usual, votes)] = collections.Counter(checksum for checksum, _ in group).most_common(1)
-            decided = 2 * votes > len(group)
-            odd |= {rank for checksum, rank in group if checksum != usual or not decided}
-            has_majority &= decided
-        return tuple(sorted(odd)), has_majority
+
+def _differences(step: MergedStep) -> list[tuple[int, _Axis]]:
+    """The weights whose copies differ, with the axis along which they do."""
+    plan, parts = step.plan, step.parts
+    over_data = plan.is_weight & (parts[f.IMBALANCE] != 0)
+    checksums = step.shards[f.CHECKSUM]
+    over_tp = plan.is_weight & plan.is_replicated & step.shards.has_elements().all(axis=0)
+    over_tp &= (checksums != checksums[0]).any(axis=0)
+
+    found = [(number, _Axis.DATA) for number in np.flatnonzero(over_data).tolist()]
+    found += [(number, _Axis.TENSOR) for number in np.flatnonzero(over_tp).tolist()]
+    for copy, original in plan.tied_to.items():
+        if parts[f.CHECKSUM][copy] != parts[f.CHECKSUM][original]:
+            found.append((original, _Axis.TIED))
+    return [(number, axis) for number, axis in found if not parts[f.MISSED][number]]
+
+
+def _odd_ranks(context: AlertContext, number: int) -> tuple[tuple[int, ...], str] | None:
+    """The ranks that differ from their majority, or all that hold a piece that has none, and
+    words for which of the two it is. None if all ranks turn out to agree.
+    """
+    plan, grid = context.step.plan, context.step.grid
+    original = plan.tied_to.get(number, number)
+    copies = [copy for copy, of in plan.tied_to.items() if of == original]
+    fetched = context.fetch_rank_rows([original, *copies])
+    if fetched is None:
+        return (), "its checksums differ"
+
+    # Ranks are compared if they hold the same piece as the original's holder in their position.
+    is_held = fetched.table.has_elements()
+    first_of_stage = plan.rows.pipeline_rank[plan.rows.index[original].stage] * grid.tp
+    holders: dict[int, list[tuple[float, int]]] = {}
+    for model_index, data_index, copy in np.argwhere(is_held).tolist():
+        own = (model_index, data_index, copy)
+        tp_index = 0 if plan.is_replicated[number] else model_index % grid.tp
+        counterpart = (first_of_stage + tp_index, data_index, 0)
+        piece = fetched.pieces[counterpart if is_held[counterpart] else own]
+        rank = grid.grid[model_index][data_index]
+        holders.setdefault(piece, []).append((fetched.table[f.CHECKSUM][own], rank))
+
+    odd = set()
+    verdict = "the rest agree with each other"
+    for group in holders.values():
+        [(usual, votes)] = collections.Counter(checksum for checksum, _ in group).most_common(1)
+        if 2 * votes > len(group):
+            odd |= {rank for checksum, rank in group if checksum != usual}
+        else:
+            odd |= {rank for _, rank in group}
+            verdict = "there is no majority"
+    return (tuple(sorted(odd)), verdict) if odd else None

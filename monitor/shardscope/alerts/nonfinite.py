@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from shardscope.alerts.situation import ByKey, Situation
+from shardscope.alerts.context import AlertContext, on_ranks
 from shardscope.core import kinds
-from shardscope.core.messages import count_of, name_ranks
+from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
-from shardscope.core.rows import Key
-from shardscope.core.table import FIRST_BAD, FIRST_NEGINF, Floats, Mask
-from shardscope_hooks import columns as c
+from shardscope.core.table import Floats, Mask, Table, grown
+from shardscope.merge.merger import MergedStep
+from shardscope_hooks import fields as f
 from shardscope_hooks.clock import microbatch_of
 
 _HOPELESS = 48
 """Overflows in a row. A loss scale of 2**32 has been halved to nothing long before."""
+_WORDS = {f.FIRST_NAN: "NaN", f.FIRST_POSINF: "+inf", f.FIRST_NEGINF: "-inf"}
 
-_UNSEEN, _CLEAN, _MASK = 0.0, 1.0, 2.0
+
+class _Cause(NamedTuple):
+    number: int
+    """Of the first row that is to blame."""
+    blames_neginf: bool
+    is_dropped: bool
+    """Whether it was only in passes that the update did not come from."""
+    followers: int
 
 
 class NonFinite:
@@ -25,84 +35,102 @@ class NonFinite:
     """
 
     def __init__(self) -> None:
-        self._history = ByKey(np.array(_UNSEEN))
-        self._cause: Key | None = None
-        self._handled = False
+        self._was_healthy = np.zeros(0, bool)
+        """For each row, whether it has had values in a healthy step."""
+        self._is_mask = np.zeros(0, bool)
+        self._cause: _Cause | None = None
+        self._is_handled = False
         self._overflows = 0
 
-    @property
-    def is_active(self) -> bool:
-        """Whether the latest step had something that no loss scaler deals with."""
-        return self._cause is not None and not self._handled
-
-    def check(self, situation: Situation) -> list[Alert]:
-        merged = situation.merged
-        parts, specs = merged.parts, merged.specs
-        history = self._history.aligned(situation.catalog)
-        bad, negative = parts[:, FIRST_BAD] > -np.inf, parts[:, FIRST_NEGINF] > -np.inf
-        for index in np.flatnonzero(negative).tolist():
-            bad[index] |= specs[index].kind not in (*kinds.FORWARD, kinds.WEIGHT)
-        if not bad.any():
-            history[(parts[:, c.COUNT] > 0) & (history == _UNSEEN)] = _CLEAN
-            history[negative] = _MASK
-            self._cause, self._overflows = None, 0
+    def check(self, context: AlertContext) -> list[Alert]:
+        previous, was_handled = self._cause, self._is_handled
+        cause = self._cause = self._find_cause(context.step)
+        if cause is None:
+            self._overflows = 0
             return []
 
-        blamed = negative & (history == _CLEAN)
-        blamed |= negative & bad & (parts[:, FIRST_BAD] == -np.inf)
-        times = _first_times(parts, blamed)
-        suspects = np.flatnonzero(bad | blamed).tolist()
-        first = min(suspects, key=lambda i: (_part_of_step(specs[i].kind), times[i], i))
-        spec = specs[first]
-        handled = situation.skips_overflows and spec.kind in kinds.GRADIENTS
-        self._overflows = self._overflows + 1 if handled else 0
-        handled &= self._overflows < _HOPELESS
-        lasting = self._cause is not None and handled == self._handled
-        lasting &= self._overflows > 0 or spec.key == self._cause or spec.kind not in kinds.FLOWING
-        self._cause, self._handled = spec.key, handled
-        if lasting:
-            return []
-        return [self._alert(situation, first, blamed, len(suspects) - 1)]
+        kind = context.step.plan.rows.index[cause.number].kind
+        is_overflow = context.skips_overflows and kind in kinds.GRADIENTS
+        self._overflows = self._overflows + 1 if is_overflow else 0
+        self._is_handled = is_overflow and self._overflows < _HOPELESS
+        context.is_nonfinite = not (self._is_handled or cause.is_dropped)
 
-    def _alert(self, situation: Situation, index: int, blamed: Mask, others: int) -> Alert:
-        spec, name = situation.merged.specs[index], situation.name_of(index)
-        answers = situation.inquire([spec.key])[:, :, 0]
-        times = _first_times(answers, blamed[index])
-        holders, microbatch, where = times < np.inf, None, ""
-        if spec.kind in kinds.FLOWING:
+        # A condition that lasts is reported when it starts. Weights stay bad once they are.
+        if previous is not None and self._is_handled == was_handled:
+            is_same = cause.number == previous.number
+            may_follow = is_overflow or is_same or kind not in kinds.FLOWING
+            if may_follow and not (previous.is_dropped or cause.is_dropped):
+                return []
+            if is_same and previous.is_dropped and cause.is_dropped:
+                return []
+        return [self._alert(context, cause)]
+
+    def _find_cause(self, step: MergedStep) -> _Cause | None:
+        parts, rows = step.parts, step.plan.rows
+        self._was_healthy = grown(self._was_healthy, len(parts), False)
+        self._is_mask = grown(self._is_mask, len(parts), False)
+
+        is_tensor = ~step.plan.is_scalar
+        has_worse = is_tensor & (_first_times(parts, with_neginf=False) < np.inf)
+        has_neginf = is_tensor & (parts[f.FIRST_NEGINF] > -np.inf)
+        cannot_be_mask = np.zeros(len(parts), bool)
+        for number in np.flatnonzero(has_neginf).tolist():
+            cannot_be_mask[number] = rows.index[number].kind not in (*kinds.FORWARD, kinds.WEIGHT)
+        if not (has_worse | cannot_be_mask).any():
+            self._was_healthy |= parts.has_elements()
+            self._is_mask |= has_neginf
+            return None
+
+        blames_neginf = has_neginf & self._was_healthy & ~self._is_mask
+        blames_neginf |= cannot_be_mask & ~has_worse
+        times = _first_times(parts, blames_neginf)
+
+        def time_in_step(number: int) -> tuple[int, float, int]:
+            # Forward and backward passes alternate, so among them the time decides.
+            kind = rows.index[number].kind
+            phase = kinds.phase(kinds.ACTIVATION if kind in kinds.FLOWING else kind)
+            return phase, times[number], rows.position[number]
+
+        suspects = np.flatnonzero(has_worse | blames_neginf).tolist()
+        # What reached the update matters more than what an earlier, dropped pass held.
+        is_counted = parts.is_nonfinite() | parts.is_missed()
+        counted = [number for number in suspects if is_counted[number]]
+        first = min(counted or suspects, key=time_in_step)
+        followers = len(counted or suspects) - 1
+        return _Cause(first, bool(blames_neginf[first]), not counted, followers)
+
+    def _alert(self, context: AlertContext, cause: _Cause) -> Alert:
+        plan = context.step.plan
+        kind, name = plan.rows.index[cause.number].kind, plan.name_of(cause.number)
+        by_rank = context.fetch_row(cause.number)
+        rows = context.step.parts.at([cause.number]) if by_rank is None else by_rank
+        times = _first_times(rows, cause.blames_neginf)
+        is_holder = times < np.inf
+        microbatch = None
+        if kind in kinds.FLOWING:
             microbatch = microbatch_of(times.min())
-            holders[holders] = [microbatch_of(time) == microbatch for time in times[holders]]
-            where = f", in microbatch {microbatch}"
-        ranks = sorted(situation.ranks[holders].tolist())
-        counts = answers[holders].sum(axis=0)
-        words = {c.NANS: "NaN", c.POSINFS: "+inf", c.NEGINFS: "-inf"}
-        what = " and ".join(word for column, word in words.items() if counts[column])
-        message = f"{spec.kind} {name} is the first to hold {what}, on {name_ranks(ranks)}{where}"
-        if others:
-            message += f"; {count_of(others, 'later tensor')} followed"
+            is_holder[is_holder] = [microbatch_of(time) == microbatch for time in times[is_holder]]
+        ranks = () if by_rank is None else context.ranks_where(is_holder)
+
+        held = [word for field, word in _WORDS.items() if (rows[field][is_holder] > -np.inf).any()]
+        message = f"{kind} {name} is the first to hold {' and '.join(held)}, {on_ranks(ranks)}"
+        if microbatch is not None:
+            message += f", in microbatch {microbatch}"
+        if cause.is_dropped:
+            message += ", which the update did not come from"
+        if cause.followers:
+            message += f"; {count_of(cause.followers, 'later tensor')} followed"
         if self._overflows >= _HOPELESS:
             message = f"a lower loss scale has not helped in {self._overflows} steps: {message}"
-        elif self._handled:
+        elif self._is_handled:
             message = (
                 f"gradient overflow, which the loss scaler handles by skipping the step: {message}"
             )
-        return Alert(
-            situation.step,
-            "nonfinite",
-            spec.kind,
-            name,
-            tuple(ranks),
-            message,
-            microbatch,
-            self._handled,
-        )
+        step = context.step.number
+        return Alert(step, "nonfinite", kind, name, ranks, message, microbatch, self._is_handled)
 
 
-def _first_times(rows: Floats, with_negative: Mask) -> Floats:
-    negative = np.where(with_negative, rows[..., FIRST_NEGINF], -np.inf)
-    return -np.maximum(rows[..., FIRST_BAD], negative)
-
-
-def _part_of_step(kind: str) -> int:
-    """Forward and backward passes alternate, so among them the time decides."""
-    return kinds.phase(kinds.ACTIVATION if kind in kinds.FLOWING else kind)
+def _first_times(table: Table, with_neginf: Mask | bool) -> Floats:
+    """When each row first held a NaN, +inf or, where asked, -inf. Infinite if it never did."""
+    neginf = np.where(with_neginf, table[f.FIRST_NEGINF], -np.inf)
+    return -np.maximum(np.maximum(table[f.FIRST_NAN], table[f.FIRST_POSINF]), neginf)

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
+from shardscope.alerts.context import AlertContext, Rule
 from shardscope.alerts.drift import ReplicaDrift
 from shardscope.alerts.nonfinite import NonFinite
-from shardscope.alerts.situation import Situation
 from shardscope.alerts.spike import Spike
 from shardscope.core.messages import Messages
 from shardscope.core.report import Alert, Report
-
-
-class Rule(Protocol):
-    def check(self, situation: Situation) -> list[Alert]: ...
-
+from shardscope.core.steps import FetchRankRows
+from shardscope.merge.merger import MergedStep
 
 BUILT_IN: dict[str, Callable[..., Rule]] = {
     "replica_drift": ReplicaDrift,
@@ -33,12 +29,14 @@ Settings = Mapping[str, Any]
 def parse(option: object) -> Settings:
     if option is False or option is None:
         return {}
-    if not (option is True or isinstance(option, Mapping)):
+    if option is True:
+        option = {}
+    if not isinstance(option, Mapping):
         raise ValueError(
             f"alerts={option!r} must be True, False or a dict such as {{'spike': False}}"
         )
     settings: dict[str, Any] = {name: {} for name in BUILT_IN}
-    for name, value in ({} if option is True else option).items():
+    for name, value in option.items():
         if name not in BUILT_IN:
             if not callable(value):
                 raise ValueError(
@@ -49,56 +47,75 @@ def parse(option: object) -> Settings:
         elif value is False:
             del settings[name]
         elif value is not True:
-            try:
-                BUILT_IN[name](**value)
-            except (TypeError, ValueError) as error:
-                known = ", ".join(inspect.signature(BUILT_IN[name]).parameters) or "none"
-                problem = f" ({error})" if isinstance(error, ValueError) else ""
-                raise ValueError(
-                    f"alerts[{name!r}]={value!r} must be False or a dict of its thresholds: {known}"
-                    + problem
-                ) from None
+            _check_thresholds(name, value)
             settings[name] = dict(value)
     return settings
 
 
-class Watchdog:
+def _check_thresholds(name: str, thresholds: Any) -> None:
+    try:
+        BUILT_IN[name](**thresholds)
+    except (TypeError, ValueError) as error:
+        known = ", ".join(inspect.signature(BUILT_IN[name]).parameters) or "none"
+        text = f"alerts[{name!r}]={thresholds!r} must be False or a dict of its thresholds: {known}"
+        if isinstance(error, ValueError):
+            text += f" ({error})"
+        raise ValueError(text) from None
+
+
+class FunctionRule:
+    """A user's function of the report, as a rule. What it keeps returning is reported once."""
+
+    def __init__(
+        self, name: str, function: Callable[[Report], Alert | str | Iterable[Alert | str] | None]
+    ) -> None:
+        self._name = name
+        self._function = function
+        self._lasting: set[tuple[str, str]] = set()
+
+    def check(self, context: AlertContext) -> list[Alert]:
+        result = self._function(context.report())
+        if isinstance(result, (Alert, str)):
+            result = [result]
+        alerts = []
+        for item in result or ():
+            if not isinstance(item, Alert):
+                item = Alert(context.step.number, self._name, "", "", (), str(item))
+            alerts.append(item)
+        before, self._lasting = self._lasting, {(alert.kind, alert.name) for alert in alerts}
+        return [alert for alert in alerts if (alert.kind, alert.name) not in before]
+
+
+class RuleRunner:
+    """Runs the rules that are on. One that raises costs only its own alerts, at that step."""
+
     def __init__(self, settings: Settings, messages: Messages) -> None:
-        self._rules = [
-            rule(**settings[name]) for name, rule in BUILT_IN.items() if name in settings
-        ]
-        self._custom = {name: rule for name, rule in settings.items() if name not in BUILT_IN}
+        self._built_in: dict[str, Rule] = {}
+        self._users: dict[str, Rule] = {}
+        for name, setting in settings.items():
+            if name in BUILT_IN:
+                self._built_in[name] = BUILT_IN[name](**setting)
+            else:
+                self._users[name] = FunctionRule(name, setting)
         self._messages = messages
         self._was_nonfinite = False
-        self._lasting: dict[str, set[tuple[str, str]]] = {}
 
-    def check(self, situation: Situation) -> tuple[Alert, ...]:
-        situation.was_nonfinite = self._was_nonfinite
-        for rule in self._rules:
-            situation.alerts += rule.check(situation)
-        self._was_nonfinite = any(isinstance(r, NonFinite) and r.is_active for r in self._rules)
-        return tuple(situation.alerts)
+    def check(
+        self,
+        step: MergedStep,
+        skips_overflows: bool,
+        fetch_rank_rows: FetchRankRows,
+        release_ranks: Callable[[], None],
+    ) -> Report:
+        """``release_ranks`` is called as soon as no rule will fetch their rows any more."""
+        context = AlertContext(step, skips_overflows, fetch_rank_rows, self._was_nonfinite)
+        self._run(self._built_in, context)
+        release_ranks()
+        self._run(self._users, context)
+        self._was_nonfinite = context.is_nonfinite
+        return context.report()
 
-    def add_custom(self, report: Report) -> Report:
-        """The report, with what the user's rules have newly found in it."""
-        found: list[Alert] = []
-        for name, rule in self._custom.items():
-            try:
-                alerts = _as_alerts(name, report.step, rule(report))
-            except Exception as error:
-                self._messages.fault(f"the alert rule {name!r} raised", error)
-                continue
-            before = self._lasting.get(name, set())
-            self._lasting[name] = {(alert.kind, alert.name) for alert in alerts}
-            found += [alert for alert in alerts if (alert.kind, alert.name) not in before]
-        return dataclasses.replace(report, alerts=(*report.alerts, *found)) if found else report
-
-
-def _as_alerts(
-    rule: str, step: int, result: Alert | str | Iterable[Alert | str] | None
-) -> list[Alert]:
-    items = [result] if isinstance(result, (Alert, str)) else result or []
-    return [
-        item if isinstance(item, Alert) else Alert(step, rule, "", "", (), str(item))
-        for item in items
-    ]
+    def _run(self, rules: Mapping[str, Rule], context: AlertContext) -> None:
+        for name, rule in rules.items():
+            with self._messages.guard(f"the alert rule {name!r} raised"):
+                context.alerts += rule.check(context)

@@ -7,14 +7,13 @@ import operator
 
 import numpy as np
 
-from shardscope.alerts.situation import ByKey, Situation
+from shardscope.alerts.context import AlertContext, on_ranks
 from shardscope.core import kinds
-from shardscope.core import table as arithmetic
-from shardscope.core.messages import count_of, name_ranks
+from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
-from shardscope.core.rows import Key
-from shardscope.core.table import Floats
-from shardscope_hooks import columns as c
+from shardscope.core.table import Floats, Mask, Table, grown
+from shardscope.merge.merger import MergedStep
+from shardscope_hooks import fields as f
 
 _DEVIATIONS = 6.0
 _MARGIN = math.log(2)
@@ -49,58 +48,66 @@ class Spike:
         self._threshold = math.log(factor)
         self._gradient_threshold = math.log(gradient_factor)
         self._warmup = warmup
-        self._sizes = ByKey(np.full(window, np.nan, np.float16))
-        self._cursors = ByKey(np.zeros((), np.int64))
-        self._spiking: list[Key] = []
+        self._history = np.zeros((0, window), np.float16)
+        """For each row, a ring of its recent sizes."""
+        self._steps_seen = np.zeros(0, np.int64)
+        self._previous_first: int | None = None
+        """The first row that spiked at the previous step."""
 
-    def check(self, situation: Situation) -> list[Alert]:
-        merged = situation.merged
-        history = self._sizes.aligned(situation.catalog)
-        seen = self._cursors.aligned(situation.catalog)
-        sizes = _log_sizes(merged.parts)
-        usable = np.isfinite(sizes) & (merged.row_of >= 0) & ~arithmetic.is_nonfinite(merged.parts)
-        usable &= merged.parts[:, arithmetic.MISSED] == 0
-        # An attention mask may be a large negative number, in only some batches.
-        lowest = merged.parts[:, c.NEGMIN]
-        usable &= ~((lowest >= _MASK) & (lowest > 100 * abs(merged.parts[:, c.MAX])))
-        spikes = []
-        # A spike lies beyond at least one of any two earlier steps, which rules out most rows.
-        window, rows = history.shape[1], np.arange(len(sizes))
-        recent = np.stack([history[rows, (seen - back) % window] for back in (1, 2)])
-        suspects = usable & (seen >= self._warmup) & (abs(sizes - recent) > _MARGIN).any(axis=0)
-        for index in np.flatnonzero(suspects).tolist():
-            past = history[index, : seen[index]]
-            kind = merged.specs[index].kind
-            if (
-                usual := self._left_behind(sizes[index], past, kind, len(past) == window)
-            ) is not None:
-                spikes.append((index, usual))
+    def check(self, context: AlertContext) -> list[Alert]:
+        step, rows = context.step, context.step.plan.rows
+        self._history = grown(self._history, len(step.parts), np.nan)
+        self._steps_seen = grown(self._steps_seen, len(step.parts), 0)
+        sizes = _log_sizes(step.parts)
+        is_usable = np.isfinite(sizes) & _is_judged(step)
+        spikes = self._find_spikes(step, sizes, is_usable)
+        first = min(spikes, key=rows.position.__getitem__, default=None)
+        previous, self._previous_first = self._previous_first, first
+
         # A lone spike stays out of the history, where it would hide the next. One that lasts is
         # the new normal.
-        before, self._spiking = self._spiking, [merged.specs[index].key for index, _ in spikes]
         remembered = sizes.copy()
-        for index, usual in spikes if not before else ():
-            remembered[index] = usual
-        history[usable, seen[usable] % window] = remembered[usable]
-        seen[usable] += 1
+        if previous is None:
+            remembered[list(spikes)] = list(spikes.values())
+        places = self._steps_seen[is_usable] % self._history.shape[1]
+        self._history[is_usable, places] = remembered[is_usable]
+        self._steps_seen[is_usable] += 1
 
-        if not spikes or situation.was_nonfinite:
+        if first is None or context.was_nonfinite:
             return []
         # The previous step's spike explains this one, unless this begins earlier in the pass.
-        first = spikes[0][0]
-        if before and (
-            merged.specs[first].kind == kinds.WEIGHT or first >= situation.catalog.index[before[0]]
-        ):
-            return []
-        # It explains nothing that an earlier rule has explained, but it may precede an overflow.
-        phase = kinds.phase(merged.specs[spikes[0][0]].kind)
-        if any(not alert.handled or kinds.phase(alert.kind) <= phase for alert in situation.alerts):
-            return []
-        return [self._alert(situation, *spikes[0], len(spikes) - 1)]
+        kind = rows.index[first].kind
+        if previous is not None:
+            is_later = rows.position[first] >= rows.position[previous]
+            if is_later or kind == kinds.WEIGHT:
+                return []
+        # So does what an earlier rule has found, but a spike may precede an overflow.
+        for alert in context.alerts:
+            if not alert.handled or kinds.phase(alert.kind) <= kinds.phase(kind):
+                return []
+        return [self._alert(context, first, spikes[first], len(spikes) - 1)]
 
-    def _left_behind(self, size: float, past: Floats, kind: str, full: bool) -> float | None:
+    def _find_spikes(self, step: MergedStep, sizes: Floats, is_usable: Mask) -> dict[int, float]:
+        """The usual size of each row that has jumped."""
+        history, seen = self._history, self._steps_seen
+        window = history.shape[1]
+        # A spike lies beyond at least one of any two earlier steps, which rules out most rows.
+        recent = np.stack(
+            [history[np.arange(len(seen)), (seen - back) % window] for back in (1, 2)]
+        )
+        has_moved = (abs(sizes - recent) > _MARGIN).any(axis=0)
+        spikes = {}
+        for number in np.flatnonzero(is_usable & has_moved & (seen >= self._warmup)).tolist():
+            past = history[number, : seen[number]].astype(np.float64)
+            kind = step.plan.rows.index[number].kind
+            usual = self._usual_size(sizes[number], past, kind, len(past) == window)
+            if usual is not None:
+                spikes[number] = usual
+        return spikes
+
+    def _usual_size(self, size: float, past: Floats, kind: str, full: bool) -> float | None:
         """The usual size, if this one is a spike. Gradients may fall by any amount."""
-        ordered = np.sort(past.astype(np.float64))
+        ordered = np.sort(past)
         usual = float(ordered[len(ordered) // 2])
         jump = abs(size - usual)
         threshold = self._threshold
@@ -114,22 +121,36 @@ class Spike:
         outside = size > ordered[-2] + _MARGIN or size < ordered[1] - _MARGIN
         return usual if outside and jump > _DEVIATIONS * deviation else None
 
-    def _alert(self, situation: Situation, index: int, usual: float, others: int) -> Alert:
-        spec, name = situation.merged.specs[index], situation.name_of(index)
-        size = float(_log_sizes(situation.merged.parts[index]))
-        own = _log_sizes(situation.inquire([spec.key])[:, :, 0])
-        moved = (own - usual) * np.sign(size - usual) > self._threshold / 2
-        ranks = sorted(situation.ranks[moved if moved.any() else ~np.isnan(own)].tolist())
+    def _alert(self, context: AlertContext, number: int, usual: float, others: int) -> Alert:
+        step = context.step
+        kind, name = step.plan.rows.index[number].kind, step.plan.name_of(number)
+        size = float(_log_sizes(step.parts.at(number)))
+        ranks: tuple[int, ...] = ()
+        by_rank = context.fetch_row(number)
+        if by_rank is not None:
+            own = _log_sizes(by_rank)
+            has_moved = (own - usual) * np.sign(size - usual) > self._threshold / 2
+            ranks = context.ranks_where(has_moved if has_moved.any() else ~np.isnan(own))
         message = (
-            f"{spec.kind} {name} is the first to jump: its rms is {math.exp(size):.3g}, or"
-            f" {math.exp(size - usual):.3g} times the usual {math.exp(usual):.2g}, on"
-            f" {name_ranks(ranks)}"
+            f"{kind} {name} is the first to jump: its rms is {math.exp(size):.3g}, or"
+            f" {math.exp(size - usual):.3g} times the usual {math.exp(usual):.2g},"
+            f" {on_ranks(ranks)}"
         )
         if others:
             message += f"; {count_of(others, 'later tensor')} jumped too"
-        return Alert(situation.step, "spike", spec.kind, name, tuple(ranks), message)
+        return Alert(step.number, "spike", kind, name, ranks, message)
 
 
-def _log_sizes(rows: Floats) -> Floats:
+def _is_judged(step: MergedStep) -> Mask:
+    """The logged tensors whose size means something at this step."""
+    parts = step.parts
+    is_tensor = (step.plan.logged.row_of >= 0) & ~step.plan.is_scalar
+    # An attention mask may be a large negative number, in only some batches.
+    depth = parts[f.NEGMIN]
+    has_mask = (depth >= _MASK) & (depth > 100 * abs(parts[f.MAX]))
+    return is_tensor & ~(parts.is_nonfinite() | parts.is_missed() | has_mask)
+
+
+def _log_sizes(table: Table) -> Floats:
     with np.errstate(all="ignore"):
-        return np.asarray(np.log(rows[..., c.SQUARES] / rows[..., c.COUNT]) / 2)
+        return np.asarray(np.log(table[f.SQUARES] / table[f.COUNT]) / 2)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.core import kinds
-from shardscope.core.grid import Row
+from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS, Columns
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage.reader import Progress, RunError, Store
-from shardscope_hooks import columns as c
+from shardscope_hooks import fields as f
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 2**-7, "bfloat16": 2**-4}
 """Relative to a tensor's scale. Layouts sum in different orders, so they round differently."""
@@ -56,10 +56,10 @@ class _Unmasked:
         self._own = own
         self._other = other
 
-    def __getitem__(self, column: int) -> Floats:
-        values: Floats = self._own[column]
-        if column == c.NEGINFS and values.any():
-            return np.where(values == self._other[column], 0, values)
+    def __getitem__(self, field: f.Field) -> Floats:
+        values: Floats = self._own[field]
+        if field is f.NEGINFS and values.any():
+            return np.where(values == self._other[field], 0, values)
         return values
 
 
@@ -125,20 +125,20 @@ class Pair:
         ``rows`` must hold all or none of each kind, whose median sets a floor under the scale.
         """
         a, b = self.read(steps, rows)
-        has_a, has_b = a[c.COUNT] > 0, b[c.COUNT] > 0
+        has_a, has_b = a[f.COUNT] > 0, b[f.COUNT] > 0
         both, errors = has_a & has_b, {}
         with np.errstate(all="ignore"):
-            size = np.fmax(*(np.sqrt(run[c.SQUARES] / run[c.COUNT]) for run in (a, b)))
+            size = np.fmax(*(np.sqrt(run[f.SQUARES] / run[f.COUNT]) for run in (a, b)))
             size[~both] = 0
             for kind in set(self._kinds[rows]) - {*kinds.FORWARD}:
                 members = np.flatnonzero(self._kinds[rows] == kind)
                 sizes = size[:, members]
                 typical = np.partition(sizes, len(members) // 2, axis=1)[:, len(members) // 2, None]
                 size[:, members] = np.maximum(sizes, _FLOOR * typical)
-            reach = np.maximum.reduce([size, a[c.MAX], a[c.NEGMIN], b[c.MAX], b[c.NEGMIN]])
+            reach = np.maximum.reduce([size, a[f.MAX], a[f.NEGMIN], b[f.MAX], b[f.NEGMIN]])
             # A table that is computed once per microbatch has a count that depends on the layout.
             # Its gradient, or most other rows, would show a count that is really wrong.
-            recounted = both & (a[c.COUNT] != b[c.COUNT])
+            recounted = both & (a[f.COUNT] != b[f.COUNT])
             forward = np.isin(self._kinds[rows], kinds.FORWARD)
             batch_differs = 2 * recounted[:, forward].sum(axis=1) > both[:, forward].sum(axis=1)
             errors["count"] = np.where(recounted & (~forward | batch_differs[:, None]), np.inf, 0)
@@ -188,7 +188,7 @@ class Pair:
     def _difference(self, step: int, row: int, stat: str, error: float) -> Difference:
         a, b = self.read(np.array([step]), np.array([row]))
         # The norm is the familiar one, but grows with how often a table is computed per step.
-        if stat == "rms" and a[c.COUNT] == b[c.COUNT]:
+        if stat == "rms" and a[f.COUNT] == b[f.COUNT]:
             stat = "norm"
         values = (float(STATISTICS[stat](run)[0][0, 0]) for run in (a, b))
         return Difference(int(self.steps[step]), *self.rows[row][:2], stat, *values, error)  # type: ignore[call-arg]

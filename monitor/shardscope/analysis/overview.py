@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.core import kinds
-from shardscope.core.grid import Row
 from shardscope.core.patterns import is_layer
+from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage.reader import Store

@@ -143,8 +143,8 @@ class Flow:
             )
         if spec.kind in wanted or evidence:
             spread = spread_of(spec.kind)
-            if self.position.cp > 1 and not (spec.role or tensor.requires_grad):
-                spec = spec._replace(role=roles.CONSTANT)
+            if self.position.cp > 1 and not (spec.treatment or tensor.requires_grad):
+                spec = spec._replace(treatment=roles.Treatment.CONSTANT)
             row = self.book.add(spec, tensor, spread)
         return row, gradient_row
 
@@ -171,10 +171,14 @@ class _ModuleSite:
         node, name = self._node, self._node.name + suffix
         if not (self.watched and self._flow.options.watches(name)):
             return None, None
-        role = roles.PLACEHOLDER if isinstance(node.module, nn.Identity) else ""
+        role = (
+            roles.Treatment.PLACEHOLDER
+            if isinstance(node.module, nn.Identity)
+            else roles.Treatment.PLAIN
+        )
         if self._flow.stack.first(lambda adapter: adapter.is_further_call(node)):
-            role = roles.ADDITIVE
-        spec = RowSpec(self._side, name, node.chunk.stage, call, position, role=role)
+            role = roles.Treatment.ADDITIVE
+        spec = RowSpec(self._side, name, node.chunk.stage, call, position, treatment=role)
         spread_of = functools.partial(self._spread, Passage(node, self._side, suffix, tensor))
         return self._flow.add_rows(spec, tensor, spread_of)
 
@@ -183,7 +187,7 @@ class _ModuleSite:
         spread = self._flow.stack.spread(lambda adapter: adapter.flow_spread(passage))
         if self._flow.position.cp > 1 and passage.tensor is not None and passage.tensor.dim() == 0:
             return spread | ShardingInfo(
-                unknowable="it is a single number for a part of each sequence"
+                withheld_because="it is a single number for a part of each sequence"
             )
         return spread
 
@@ -206,7 +210,7 @@ class _ObservedSite:
         if self._name in self._flow.options.exclude:
             return None, None
         spec = RowSpec(kinds.ACTIVATION, self._name, self._stage, call, position)
-        spec = spec._replace(role=roles.ADDITIVE)
+        spec = spec._replace(treatment=roles.Treatment.ADDITIVE)
         return self._flow.add_rows(spec, tensor, lambda kind: self._spread)
 
 

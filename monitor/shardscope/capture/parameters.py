@@ -153,6 +153,8 @@ class Parameters:
             tied = self._stack.first(lambda adapter: adapter.is_tied_copy(weight))
             spec = RowSpec(kind, weight.name, weight.owner.chunk.stage, 0, number)
             rows[number] = self._book.add(
-                spec._replace(role=roles.TIED if tied else ""), tensor, spread
+                spec._replace(treatment=roles.Treatment.TIED if tied else roles.Treatment.PLAIN),
+                tensor,
+                spread,
             )
         return rows[number]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import collections
 import sys
 from collections.abc import Callable
 
@@ -12,7 +11,6 @@ import torch
 from shardscope.adapters.base import Position
 from shardscope.adapters.stack import Stack
 from shardscope.core import kinds
-from shardscope.core.grid import SHARDED_AND_REPLICATED
 from shardscope.core.messages import Messages
 from shardscope.core.placement import (
     Copies,
@@ -22,8 +20,8 @@ from shardscope.core.placement import (
     Source,
     strongest,
 )
-from shardscope.core.rows import RowSpec
-from shardscope.exchange.roster import Change
+from shardscope.core.rows import RowIndex, RowSpec
+from shardscope.core.steps import LocalRows
 from shardscope.options import Options
 from shardscope_hooks.tensors import Unmeasurable, dtype_name
 
@@ -41,16 +39,13 @@ class RowBook:
         self._position = position
         self._messages = messages
         self._whole = position.whole_copy()
-        # Rows differ in little but their names, so the rest of a spec is shared.
         self._names: list[str] = []
         self._specs: list[RowSpec] = []
-        self._shared: dict[RowSpec, RowSpec] = {}
         self._copies: list[Copies] = []
         self._subclass_spreads: dict[int, ShardingInfo] = {}
         self._barred: set[int] = set()
         self._missed: set[int] = set()
-        self.changes: collections.deque[Change] = collections.deque()
-        """The background thread takes these."""
+        self._index = RowIndex()
         self.binned: set[int] = set()
         self.gradient_rows = array.array("q")
         self.has_fp16_gradients = False
@@ -59,7 +54,7 @@ class RowBook:
     def claim(self, kind: str, name: str, spread: ShardingInfo) -> PlacementHint | None:
         """The best claim on a row, given what the adapters say of its tensor."""
         parent = kinds.parent(kind)
-        claims = ((parent and self._options.claim(parent, name)) or None, spread.claim)
+        claims = ((parent and self._options.claim(parent, name)) or None, spread.hint)
         inherited = (claim and claim.inherited_by(kind) for claim in claims)
         return self._options.claim(kind, name) or strongest(*inherited)
 
@@ -69,21 +64,21 @@ class RowBook:
         shown = spec.kind in self._options.kinds
         spec = spec._replace(
             dtype=dtype_name(tensor),
-            unsplit=spread.unsplit or tensor.dim() == 0,
-            binned=shown and self._options.has_histogram(spec.kind, spec.name),
-            claim=self.claim(spec.kind, spec.name, spread),
+            is_unsplit=spread.is_unsplit or tensor.dim() == 0,
+            has_histogram=shown and self._options.has_histogram(spec.kind, spec.name),
+            hint=self.claim(spec.kind, spec.name, spread),
         )
         self._names.append(sys.intern(spec.name))
         self._specs.append(spec)
         self._copies.append(copies)
         self._announce(row, spec, copies)
-        if spec.binned:
+        if spec.has_histogram:
             self.binned.add(row)
         if spec.kind in kinds.GRADIENTS:
             self.gradient_rows.append(row)
             self.has_fp16_gradients |= tensor.dtype is torch.float16
-        if spread.unknowable:
-            self._bar(row, spread.unknowable)
+        if spread.withheld_because:
+            self._bar(row, spread.withheld_because)
         return row
 
     def describe(self, row: int) -> str:
@@ -94,19 +89,19 @@ class RowBook:
 
     def revise(self, row: int, spread: ShardingInfo) -> None:
         spec = self._specs[row]
-        claim, copies = strongest(spec.claim, spread.claim), spread.copies or self._copies[row]
-        if (claim, copies) != (spec.claim, self._copies[row]):
-            self._announce(row, spec._replace(claim=claim), copies)
-        if spread.unknowable:
-            self._bar(row, spread.unknowable)
+        claim, copies = strongest(spec.hint, spread.hint), spread.copies or self._copies[row]
+        if (claim, copies) != (spec.hint, self._copies[row]):
+            self._announce(row, spec._replace(hint=claim), copies)
+        if spread.withheld_because:
+            self._bar(row, spread.withheld_because)
 
     def local(self, row: int, tensor: torch.Tensor) -> torch.Tensor:
         found = self._stack.first(lambda adapter: adapter.local(tensor, self._specs[row].kind))
         if found is None:
             return tensor
         self.declare(row, found[1])
-        if found[1].unknowable:
-            raise Unmeasurable(found[1].unknowable)
+        if found[1].withheld_because:
+            raise Unmeasurable(found[1].withheld_because)
         return found[0]
 
     def declare(self, row: int, spread: ShardingInfo) -> None:
@@ -146,9 +141,9 @@ class RowBook:
         self._barred.add(row)
         self.miss(row, reason)
 
+    def snapshot(self) -> LocalRows:
+        return LocalRows(self._index.version, tuple(self._index), tuple(self._copies))
+
     def _announce(self, row: int, spec: RowSpec, copies: Copies) -> None:
-        split = Placement.SHARDED.value if copies.total == 1 else SHARDED_AND_REPLICATED
-        spec = spec._replace(data_placement=Placement.REPLICATED.value if copies.whole else split)
-        self.changes.append((row, spec._replace(name=self._names[row]), copies))
-        nameless = spec._replace(name="", order=0)  # The order counts only the first time.
-        self._specs[row], self._copies[row] = self._shared.setdefault(nameless, nameless), copies
+        self._index.add(spec._replace(data_placement=copies.placement))
+        self._specs[row], self._copies[row] = self._index[row], copies

@@ -13,9 +13,10 @@ from shardscope.capture.flow import Flow
 from shardscope.capture.parameters import Held, Parameters
 from shardscope.capture.scales import Scales
 from shardscope.capture.tally import StepRecord, Tally
-from shardscope.core import table as arithmetic
 from shardscope.core.messages import Messages
+from shardscope.core.steps import Progress
 from shardscope.options import Options
+from shardscope_hooks import fields
 from shardscope_hooks.attachments import MethodWrapper
 from shardscope_hooks.clock import microbatch_of
 from shardscope_hooks.recorder import Recorder
@@ -188,9 +189,10 @@ class Stepper:
                 number,
                 tallies,
                 book.take_missed(),
-                book.gradient_rows,
-                arithmetic.width(self._options.moments),
-                self._cadence.skips,
+                book.snapshot(),
+                fields.scalar_fields(moments=self._options.moments),
+                Progress(number, abandoned=self._cadence.skips),
+                1,
                 self._scales.skips_overflows,
             )
             self.submit(record)

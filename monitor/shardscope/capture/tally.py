@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from shardscope.core import table as arithmetic
-from shardscope.core.table import Floats, Ints, Table
+from shardscope.core import kinds, reduction
+from shardscope.core.steps import LocalRows, LocalStep, Progress
+from shardscope.core.table import Floats, Ints, RowValues, Table
 from shardscope_hooks import columns as c
+from shardscope_hooks import fields as f
 from shardscope_hooks.table import HostCopy, Sheet
 
 Factor = float | torch.Tensor
@@ -52,7 +54,7 @@ class Tally:
         self._same_tensor = same_tensor
         self._sheets: list[Sheet] = []
         self._numbers: Ints = np.zeros(0, np.int64)
-        self._rows: Floats | None = None
+        self._rows: Table | None = None
         self.bins: dict[int, Floats] = {}
         self.nbytes = 0
 
@@ -61,13 +63,13 @@ class Tally:
             self._fold([old for old in self._sheets if old.ready()])
         self._sheets.append(sheet)
         waiting = sum(sheet.nbytes for sheet in self._sheets)
-        self.nbytes = waiting + (0 if self._rows is None else self._rows.nbytes)
+        self.nbytes = waiting + (0 if self._rows is None else self._rows.values.nbytes)
 
     def ready(self) -> bool:
         divisors = [self.divisor, self.binned_with or self.divisor]
         return all(sheet.ready() for sheet in self._sheets) and all(d.ready() for d in divisors)
 
-    def result(self) -> tuple[Ints, Floats | None]:
+    def result(self) -> tuple[Ints, Table | None]:
         """The local numbers of the rows that it has, and those rows."""
         self._fold(self._sheets)
         return self._numbers, self._rows
@@ -80,21 +82,23 @@ class Tally:
                 return None
             time.sleep(0.01)
         numbers, rows = self.result()
-        if rows is None or np.isneginf(rows[:, arithmetic.FIRST_BAD]).all():
+        if rows is None:
             return None
-        first = rows[:, arithmetic.FIRST_BAD].argmax()
-        return int(numbers[first]), -rows[first, arithmetic.FIRST_BAD]
+        bad = np.maximum(rows[f.FIRST_NAN], rows[f.FIRST_POSINF])
+        return None if np.isneginf(bad).all() else (int(numbers[bad.argmax()]), -bad.max())
 
     def _fold(self, sheets: list[Sheet]) -> None:
         for sheet in sheets:
             slots = sheet.values.numpy()
             self._compare_twins(sheet, slots)
             numbers = np.array(sheet.rows)
-            rows = arithmetic.from_slots(slots[sheet.slots], np.array(sheet.times, np.float64))
+            fields = f.scalar_fields(moments=slots.shape[1] > c.SLOT_WIDTH)
+            rows = Table.from_slots(fields, slots[sheet.slots], np.array(sheet.times, np.float64))
             if self._rows is not None:
-                numbers, rows = np.append(self._numbers, numbers), np.vstack([self._rows, rows])
+                numbers = np.append(self._numbers, numbers)
+                rows = Table(fields, np.vstack([self._rows.values, rows.values]))
             self._numbers, groups = np.unique(numbers, return_inverse=True)
-            self._rows = arithmetic.merge_groups(rows, groups, len(self._numbers))
+            self._rows = reduction.merge_groups(rows, groups, len(self._numbers))
             for row, bins in sheet.histograms.items():
                 self.bins[row] = self.bins.get(row, 0) + bins.numpy()
         done = set(map(id, sheets))
@@ -104,21 +108,21 @@ class Tally:
         for pair, first, second in sheet.twins:
             if not np.array_equal(slots[first], slots[second]):
                 self._same_tensor[pair] = False
-            elif arithmetic.is_varied(slots[first]):
+            elif slots[first, c.MAX] > -slots[first, c.NEGMIN]:
                 self._same_tensor.setdefault(pair, True)
 
 
 @dataclass
 class StepRecord:
-    """Implements :class:`shardscope.exchange.backlog.Step`."""
+    """Implements :class:`shardscope.core.steps.PendingStep`."""
 
     number: int
     tallies: list[Tally]
     missed: list[int]
-    gradient_rows: Sequence[int]
-    """It may have grown since, but only by later rows."""
-    width: int
-    skips: int
+    rows: LocalRows
+    fields: f.FieldSet
+    progress: Progress
+    every: int
     skips_overflows: bool
     """Whether a loss scaler is there to skip the update if gradients overflow."""
     wall_time: float = field(default_factory=time.time)
@@ -127,35 +131,33 @@ class StepRecord:
     def __post_init__(self) -> None:
         self.nbytes = 1024 + sum(tally.nbytes for tally in self.tallies)
 
-    def ready(self) -> bool:
+    def is_ready(self) -> bool:
         return all(tally.ready() for tally in self.tallies)
 
-    def table(self, count: int) -> Table:
-        is_gradient = np.zeros(count, bool)
-        gradient_rows = np.array(self.gradient_rows[:], np.int64)
-        is_gradient[gradient_rows[gradient_rows < count]] = True
-        table = arithmetic.blank(count, self.width)
+    def result(self) -> LocalStep:
+        is_gradient = np.array([spec.kind in kinds.GRADIENTS for spec in self.rows.specs], bool)
+        table = Table.blank(self.fields, len(is_gradient))
         bins: dict[int, Floats] = {}
-        while self.tallies:
-            tally = self.tallies.pop()
+        for tally in self.tallies:
             numbers, rows = tally.result()
             if rows is None:
                 continue
             if tally.reference:
-                table[numbers, arithmetic.REFERENCE] += rows[:, c.SQUARES]
+                table[f.REFERENCE][numbers] += rows[f.SQUARES]
                 continue
             divisor = tally.divisor.value()
-            if not 0 < divisor < math.inf:
-                rows[is_gradient[numbers], arithmetic.MISSED] = 1
-            elif divisor != 1:
-                arithmetic.divide(rows, is_gradient[numbers], divisor)
-            if table[numbers, c.COUNT].any() or table[numbers, arithmetic.REFERENCE].any():
-                rows = arithmetic.merge(np.stack([table[numbers], rows]))
-            table[numbers] = rows
+            if 0 < divisor < math.inf:
+                reduction.divide_tensors(rows, np.where(is_gradient[numbers], divisor, 1.0))
+            else:
+                rows[f.MISSED][is_gradient[numbers]] = 1
+            both = Table(self.fields, np.stack([table.values[numbers], rows.values]))
+            table.values[numbers] = reduction.merge(both).values
             rightly_binned = math.isclose((tally.binned_with or tally.divisor).value(), divisor)
             for row, counts in tally.bins.items():
                 if rightly_binned or not is_gradient[row]:
                     bins[row] = bins.get(row, 0) + counts
-        table[self.missed, arithmetic.MISSED] = 1
+        table[f.MISSED][self.missed] = 1
         stacked = np.array(list(bins.values())).reshape(len(bins), c.HISTOGRAM_WIDTH)
-        return Table(table, stacked, np.array(list(bins), np.int64))
+        values = RowValues(table, Table(f.vector_fields(), stacked), np.array(list(bins), np.int64))
+        timing = (self.progress, None, self.every, False, False)
+        return LocalStep(*timing, self.skips_overflows, self.wall_time, self.rows, values)

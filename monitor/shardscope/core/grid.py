@@ -1,12 +1,12 @@
-"""How all the ranks of a run are arranged, and what a row of its reports stands for."""
+"""The one description of which rank is where."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from shardscope.core import kinds
-from shardscope.core.messages import count_of, name_ranks
+from shardscope.core.messages import count_of
+from shardscope.core.placement import Copies
 
 
 @dataclass(frozen=True)
@@ -18,58 +18,87 @@ class RankGrid:
     dp: int
     pp: int
     grid: tuple[tuple[int, ...], ...]
-    """Global ranks, as ``grid[pp_index * tp + tp_index][dp_index * cp + cp_index]``."""
+    """Global ranks, as ``grid[model index][data index]``.
+
+    The model index is ``pp_index * tp + tp_index``, and the data index is ``dp_index * cp +
+    cp_index``. So each item is a data-parallel group.
+    """
+
+    @property
+    def model_size(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def data_size(self) -> int:
+        return self.dp * self.cp
+
+    @property
+    def size(self) -> int:
+        return self.model_size * self.data_size
+
+    @property
+    def logging_rank(self) -> int:
+        return min(map(min, self.grid))
+
+    def locate(self, rank: int) -> RankView:
+        for model_index, data_ranks in enumerate(self.grid):
+            if rank in data_ranks:
+                return RankView(self, rank, model_index, data_ranks.index(rank))
+        raise ValueError(f"rank {rank} is not among the {self}")
 
     def ranks_at(self, pipeline_rank: int) -> list[int]:
-        lines = self.grid[pipeline_rank * self.tp : (pipeline_rank + 1) * self.tp]
-        return sorted(rank for line in lines for rank in line)
+        groups = self.grid[pipeline_rank * self.tp : (pipeline_rank + 1) * self.tp]
+        return sorted(rank for group in groups for rank in group)
 
     def __str__(self) -> str:
         degrees = describe_degrees(tp=self.tp, cp=self.cp, dp=self.dp, pp=self.pp)
-        ranks = count_of(self.tp * self.cp * self.dp * self.pp, "rank")
+        ranks = count_of(self.size, "rank")
         return f"{ranks} as {degrees}" if degrees else ranks
+
+
+@dataclass(frozen=True)
+class RankView:
+    """The grid as one rank sees it."""
+
+    grid: RankGrid
+    rank: int
+    model_index: int
+    data_index: int
+
+    @property
+    def data_ranks(self) -> tuple[int, ...]:
+        """This rank's data-parallel group, along dp and cp together."""
+        return self.grid.grid[self.model_index]
+
+    @property
+    def tp_ranks(self) -> tuple[int, ...]:
+        first = self.model_index - self.model_index % self.grid.tp
+        groups = self.grid.grid[first : first + self.grid.tp]
+        return tuple(group[self.data_index] for group in groups)
+
+    def whole_copy(self) -> Copies:
+        """For a tensor of which every rank of the data-parallel group has the same piece."""
+        return Copies(self.data_index, self.grid.data_size, min(self.data_ranks), is_whole=True)
+
+    def copies_of_shard(self, sharded_over: Iterable[int]) -> Copies | None:
+        """For a tensor that is split among these ranks, and likewise in the rest of the
+        data-parallel group. None if they do not tile that group in a regular way.
+        """
+        holders = set(sharded_over)
+        if len(holders) == 1:
+            return self.whole_copy()
+        indices = [index for index, rank in enumerate(self.data_ranks) if rank in holders]
+        if len(indices) != len(holders):
+            return None
+        stride = indices[1] - indices[0]
+        block_size = stride * len(indices)
+        block, offset = divmod(indices[0], block_size)
+        is_even = indices == list(range(indices[0], indices[-1] + 1, stride))
+        if not is_even or offset >= stride or self.grid.data_size % block_size:
+            return None
+        first_holder = self.data_ranks[self.data_index - indices[0]]
+        return Copies(block * stride + offset, self.grid.data_size // len(indices), first_holder)
 
 
 def describe_degrees(**degrees: int) -> str:
     return " x ".join(f"{axis}={degree}" for axis, degree in degrees.items() if degree > 1)
-
-
-class Row(NamedTuple):
-    """One tensor of the one-process model, and how its statistics were put together."""
-
-    kind: str
-    name: str
-    dtype: str = ""
-    pipeline_ranks: tuple[int, ...] = (0,)
-    placement: str = ""
-    """On the tensor-parallel axis; empty if there is no such axis or no evidence yet."""
-    source: str = ""
-    data_placement: str = ""
-    """On the data axes."""
-
-
-def describe_merge(row: Row, layout: RankGrid) -> list[str]:
-    """Lines that give the row's placement on each axis, and the ranks merged."""
-    lines = []
-    if layout.tp > 1:
-        known = f"{row.placement}, from {row.source}" if row.placement else "not known yet"
-        lines.append(f"tp: {known}")
-    for axis, degree in (("cp", layout.cp), ("dp", layout.dp)):
-        if degree > 1:
-            lines.append(f"{axis}: {_data_placement(row, axis)}")
-    if layout.pp > 1:
-        lines.append("pp: on pipeline " + name_ranks(row.pipeline_ranks))
-    ranks = [rank for index in row.pipeline_ranks for rank in layout.ranks_at(index)]
-    return [*lines, f"merged over: {name_ranks(ranks)}"]
-
-
-def _data_placement(row: Row, axis: str) -> str:
-    if row.data_placement == REPLICATED_OVER_CP:
-        return "replicated, from comparison across ranks" if axis == "cp" else "sharded"
-    if row.kind in kinds.FLOWING:
-        return f"{row.data_placement} (each rank has its own tokens)"
-    return row.data_placement
-
-
-REPLICATED_OVER_CP = "replicated over cp"
-SHARDED_AND_REPLICATED = "sharded, and each shard replicated"

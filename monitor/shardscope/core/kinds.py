@@ -9,6 +9,8 @@ ACTIVATION_GRAD: Final = "activation_grad"
 WEIGHT: Final = "weight"
 WEIGHT_GRAD: Final = "weight_grad"
 UPDATE: Final = "update"
+SCALAR: Final = "scalar"
+"""What ``Monitor.scalar`` is given. It needs no asking for."""
 
 DEFAULT: Final = (ACTIVATION, ACTIVATION_GRAD, WEIGHT, WEIGHT_GRAD)
 BUILT_IN: Final = (*DEFAULT, INPUT, INPUT_GRAD, UPDATE)
@@ -16,15 +18,22 @@ BUILT_IN: Final = (*DEFAULT, INPUT, INPUT_GRAD, UPDATE)
 FORWARD: Final = (INPUT, ACTIVATION)
 BACKWARD: Final = (INPUT_GRAD, ACTIVATION_GRAD)
 FLOWING: Final = (*FORWARD, *BACKWARD)
-"""The kinds that belong to a call of a module. All others belong to a weight."""
+"""The kinds that belong to a call of a module."""
+INPUTS: Final = (INPUT, INPUT_GRAD)
+OUTPUTS: Final = (ACTIVATION, ACTIVATION_GRAD)
 GRADIENTS: Final = (*BACKWARD, WEIGHT_GRAD)
 
 GRADIENT_OF: Final = {INPUT: INPUT_GRAD, ACTIVATION: ACTIVATION_GRAD}
 
 
+def belongs_to_weight(kind: str) -> bool:
+    """Whether this is a weight, or its gradient, update or optimizer state."""
+    return kind not in FLOWING and kind != SCALAR
+
+
 def parent(kind: str) -> str | None:
     """The kind whose placement this one inherits."""
-    if kind in (*FORWARD, WEIGHT):
+    if kind in (*FORWARD, WEIGHT, SCALAR):
         return None
     return {INPUT_GRAD: INPUT, ACTIVATION_GRAD: ACTIVATION}.get(kind, WEIGHT)
 
@@ -33,4 +42,4 @@ def phase(kind: str) -> int:
     """When in a step this kind comes: weights, forward, backward, their gradients, the update."""
     if kind in FLOWING:
         return 1 if kind in FORWARD else 2
-    return {WEIGHT: 0, WEIGHT_GRAD: 3, UPDATE: 5}.get(kind, 4)
+    return {WEIGHT: 0, WEIGHT_GRAD: 3, UPDATE: 5, SCALAR: 6}.get(kind, 4)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 logger = logging.getLogger("shardscope")
 
 
 class Messages:
-    """One monitor's voice on one rank."""
+    """The messages of one monitor on one rank."""
 
-    def __init__(self, *, strict: bool) -> None:
+    def __init__(self, *, strict: bool, is_logging_rank: bool = True) -> None:
         self.strict = strict
-        self.speaks_for_run = True
-        """Whether this is the logging rank, which alone says what all ranks would."""
+        self._is_logging_rank = is_logging_rank
         self._said: set[Hashable] = set()
         self._unraised: BaseException | None = None
 
@@ -35,7 +35,8 @@ class Messages:
             logger.warning("shardscope: %s", text)
 
     def warn_for_run(self, text: str, key: Hashable = None) -> None:
-        if self.speaks_for_run:
+        """Warn of something that all ranks would, on the logging rank alone."""
+        if self._is_logging_rank:
             self.warn(text, key)
 
     def fault(self, what: str, error: BaseException) -> None:
@@ -44,6 +45,14 @@ class Messages:
             self._unraised = self._unraised or error
         elif self._is_new((what, type(error).__name__)):
             logger.error("shardscope: %s; training goes on", what, exc_info=error)
+
+    @contextlib.contextmanager
+    def guard(self, what: str) -> Iterator[None]:
+        """On a background thread, turn whatever the block raises into a :meth:`fault`."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self.fault(what, error)
 
     def raise_fault(self) -> None:
         """Raise, on the caller's thread, the first fault that strict mode has kept."""
@@ -71,7 +80,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs[-1].append(rank)
         else:
             runs.append([rank])
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    parts = []
+    for run in runs:
+        if len(run) > 2:
+            parts.append(f"{run[0]}-{run[-1]}")
+        else:
+            parts.append(", ".join(map(str, run)))
     if len(parts) > 12:
         parts[12:] = [f"... ({len(ordered)} in all)"]
     return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)

@@ -1,4 +1,4 @@
-"""The words for how a tensor is spread over ranks."""
+"""How a tensor is spread over ranks, and who says so."""
 
 from __future__ import annotations
 
@@ -17,8 +17,17 @@ class Placement(str, enum.Enum):
     PARTIAL = "partial"
 
 
+class DataPlacement(str, enum.Enum):
+    """What the ranks along dp and cp together hold of a tensor. The values are stored."""
+
+    SHARDED = "sharded"
+    REPLICATED = "replicated"
+    SHARDED_AND_REPLICATED = "sharded, and each shard replicated"
+    REPLICATED_OVER_CP = "replicated over cp"
+
+
 class Source(enum.IntEnum):
-    """Who says so. The lowest that knows is believed."""
+    """Where a placement comes from. A lower number outranks a higher one."""
 
     USER = 1
     DTENSOR = 2
@@ -38,26 +47,35 @@ _SOURCE_LABELS = {
     Source.STRUCTURE: "the column-to-row structure",
     Source.COMPARISON: "comparison across ranks",
 }
+_BY_CAUTION = [Placement.PARTIAL, Placement.SHARDED, Placement.REPLICATED]
 
 
 class PlacementHint(NamedTuple):
-    """A placement on the tensor-parallel axis, and its source."""
+    """What one source says of a tensor's placement on the tensor-parallel axis."""
 
     placement: Placement
     source: Source
 
     def inherited_by(self, kind: str) -> PlacementHint:
-        """The claim for a row derived from this one. Every term of a sum gets its gradient."""
+        """The hint for a row derived from this one.
+
+        Every term of a partial sum gets the sum's gradient, so that gradient is replicated.
+        """
         if self.placement is Placement.PARTIAL and kind in kinds.BACKWARD:
             return PlacementHint(Placement.REPLICATED, self.source)
         return self
 
 
-def strongest(*claims: PlacementHint | None) -> PlacementHint | None:
-    """The claim to believe. A rank that holds all of an uneven shard can take it for a replica."""
-    caution = [Placement.PARTIAL, Placement.SHARDED, Placement.REPLICATED]
-    made = (claim for claim in claims if claim is not None)
-    return min(made, key=lambda c: (c.source, caution.index(c.placement)), default=None)
+def strongest(*hints: PlacementHint | None) -> PlacementHint | None:
+    """The hint with the best source.
+
+    Within one source, "sharded" beats "replicated": a rank that holds all of an unevenly split
+    tensor can mistake its shard for a replica.
+    """
+    given = [hint for hint in hints if hint is not None]
+    if not given:
+        return None
+    return min(given, key=lambda hint: (hint.source, _BY_CAUTION.index(hint.placement)))
 
 
 class Copies(NamedTuple):
@@ -66,28 +84,41 @@ class Copies(NamedTuple):
     number: int = 0
     total: int = 1
     piece: int = 0
-    """The lowest global rank that holds the same piece."""
-    spare: bool = False
+    """Names the piece, by the lowest global rank that holds it."""
+    is_spare: bool = False
     """Never counted, because the first copy is known to be on another rank."""
-    whole: bool = False
-    """Every rank of the data group holds the same piece."""
+    is_whole: bool = False
+    """Every rank of the data-parallel group holds the same piece."""
+
+    @property
+    def placement(self) -> DataPlacement:
+        if self.is_whole:
+            return DataPlacement.REPLICATED
+        if self.total == 1:
+            return DataPlacement.SHARDED
+        return DataPlacement.SHARDED_AND_REPLICATED
 
 
 @dataclass(frozen=True)
 class ShardingInfo:
-    """What someone knows about how a tensor is held. None means "I don't know"."""
+    """What an adapter knows about how a tensor is held. None means that it does not know."""
 
-    claim: PlacementHint | None = None
+    hint: PlacementHint | None = None
     copies: Copies | None = None
-    unknowable: str | None = None
-    """Why its statistics cannot be had."""
-    unsplit: bool = False
+    withheld_because: str | None = None
+    """Why its statistics cannot be had. It completes "left out: ..."."""
+    is_unsplit: bool = False
     """Its shape shows that it is no shard. If ranks differ, it is a partial sum."""
 
+    @classmethod
+    def of(cls, placement: Placement, source: Source, copies: Copies | None = None) -> ShardingInfo:
+        return cls(PlacementHint(placement, source), copies)
+
     def __or__(self, other: ShardingInfo) -> ShardingInfo:
+        """What both know together. Where they differ, the left one is believed."""
         return ShardingInfo(
-            strongest(self.claim, other.claim),
+            strongest(self.hint, other.hint),
             self.copies or other.copies,
-            self.unknowable or other.unknowable,
-            self.unsplit or other.unsplit,
+            self.withheld_because or other.withheld_because,
+            self.is_unsplit or other.is_unsplit,
         )

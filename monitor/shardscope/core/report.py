@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from shardscope.core import kinds, statistics
-from shardscope.core import table as arithmetic
-from shardscope.core.grid import Row
+from shardscope.core import kinds, reduction, statistics
+from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
-from shardscope.core.table import Floats, Mask, Table
+from shardscope.core.table import Floats, Mask, RowValues, Table
+from shardscope_hooks import fields as f
 
-_TOTALS = (kinds.WEIGHT, kinds.WEIGHT_GRAD)
+TOTALS = {"weight.norm": kinds.WEIGHT, "weight_grad.norm": kinds.WEIGHT_GRAD}
+"""The tags under ``model/`` that cover all rows of a kind."""
 
 
 @dataclass(frozen=True)
@@ -42,50 +43,60 @@ class Alert:
         return f"step {self.step}, {self.rule}: {self.message}"
 
 
-class Tags:
-    """The scalar tags of a list of rows. It is shared by the steps that have those rows."""
+def tag_of(row: Row, stat: str) -> str:
+    if row.kind == kinds.SCALAR:
+        return f"model/{row.name}"
+    return f"{row.kind}.{stat}/{row.name}"
 
-    def __init__(self, rows: tuple[Row, ...], stats: Sequence[str]) -> None:
+
+class Tags:
+    """The scalar tags of a list of rows. Steps share it until their rows change."""
+
+    def __init__(self, rows: tuple[Row, ...], stats: Sequence[str], version: int = 0) -> None:
         self.rows = rows
-        of_kind = np.array([row.kind for row in rows], dtype=object)
-        self._totals = [(kind, of_kind == kind) for kind in _TOTALS]
-        every = np.arange(len(rows), dtype=np.int32)
-        self._picks = [
-            (name, every[of_kind == s.kind] if s.kind else every)
-            for name, s in STATISTICS.items()
-            if s.kind or name in stats
-        ]
-        self.row_of = np.concatenate(
-            [*(p for _, p in self._picks), np.full(len(_TOTALS), -1, np.int32)]
-        )
-        """For each tag, the index of its row; -1 for the model's totals."""
+        self.version = version
+        kind_of = np.array([row.kind for row in rows], dtype=object)
+        is_scalar = kind_of == kinds.SCALAR
+        self._in_total = [kind_of == kind for kind in TOTALS.values()]
+        self._rows_by_stat = []
+        for name, statistic in STATISTICS.items():
+            if statistic.kind is not None:
+                self._rows_by_stat.append((name, np.flatnonzero(kind_of == statistic.kind)))
+            elif name in stats:
+                self._rows_by_stat.append((name, np.flatnonzero(~is_scalar)))
+        self._rows_by_stat.append(("mean", np.flatnonzero(is_scalar)))
+        numbers = [own for _, own in self._rows_by_stat]
+        self.row_of = np.concatenate([*numbers, np.full(len(TOTALS), -1)]).astype(np.int32)
+        """For each tag, the number of its row; -1 for the model's totals."""
 
     def names(self, wanted: Mask) -> list[str]:
         """The tags where ``wanted``. They are not kept, since they would outweigh the table."""
-        stats = [name for name, picks in self._picks for _ in picks]
-        return [
-            f"model/{_TOTALS[tag - len(stats)]}.norm"
-            if index < 0
-            else f"{self.rows[index].kind}.{stats[tag]}/{self.rows[index].name}"
-            for tag, index in zip(
-                np.flatnonzero(wanted).tolist(), self.row_of[wanted].tolist(), strict=True
-            )
-        ]
+        names = []
+        start = 0
+        for stat, numbers in self._rows_by_stat:
+            chosen = numbers[wanted[start : start + len(numbers)]]
+            names += [tag_of(self.rows[number], stat) for number in chosen.tolist()]
+            start += len(numbers)
+        for total, is_wanted in zip(TOTALS, wanted[start:], strict=True):
+            if is_wanted:
+                names.append(f"model/{total}")
+        return names
 
-    def values(self, rows: Floats) -> tuple[Floats, Mask]:
+    def values(self, table: Table) -> tuple[Floats, Mask]:
         """Each tag's value, and whether it has one."""
         values, present = [], []
-        for name, picks in self._picks:
-            if len(picks):
-                value, exists = STATISTICS[name](rows.T)
-                values.append(value[picks])
-                present.append(exists[picks])
-        for _, members in self._totals:
-            parts = rows[members] if members.any() else arithmetic.blank(1, rows.shape[1])
-            total = arithmetic.merge(parts[:, None, : arithmetic.WIDTH])
-            value, exists = STATISTICS["norm"](total.T)
+        for name, numbers in self._rows_by_stat:
+            if len(numbers):
+                value, exists = STATISTICS[name](table)
+                values.append(value[numbers])
+                present.append(exists[numbers])
+        for members in self._in_total:
+            total = Table.blank(table.fields, 1)
+            if members.any():
+                total = reduction.merge(table.at(members, None))
+            value, exists = STATISTICS["norm"](total)
             values.append(value)
-            present.append(exists & (total[:, arithmetic.MISSED] == 0))
+            present.append(exists & ~total.is_missed())
         return np.concatenate(values), np.concatenate(present)
 
 
@@ -96,20 +107,38 @@ class Report:
     step: int
     alerts: tuple[Alert, ...]
     """The cause comes first."""
-    _tags: Tags = field(repr=False)
-    _table: Table = field(repr=False)
+    _contents: ReportContents = field(repr=False)
 
     def scalars(self) -> dict[str, float]:
         """Every row's statistics by tag, such as ``activation.norm/layers.3``, for any logger."""
-        values, present = self._tags.values(self._table.rows)
-        scalars = dict(zip(self._tags.names(present), values[present].tolist(), strict=True))
-        return {**scalars, **range_scalars(self._tags.rows, self._table)}
+        tags, rows = self._contents.tags, self._contents.values
+        values, present = tags.values(rows.scalars)
+        scalars = dict(zip(tags.names(present), values[present].tolist(), strict=True))
+        return {**scalars, **range_scalars(tags.rows, rows)}
 
 
-def range_scalars(rows: Sequence[Row], table: Table) -> Mapping[str, float]:
+@dataclass(frozen=True)
+class ReportContents:
+    """The part of a report that is for the library's own sinks."""
+
+    wall_time: float
+    tags: Tags
+    values: RowValues
+    replicas: Sequence[RowValues] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes * (1 + len(self.replicas))
+
+
+def contents_of(report: Report) -> ReportContents:
+    return report._contents
+
+
+def range_scalars(rows: Sequence[Row], values: RowValues) -> Mapping[str, float]:
     """The underflow and overflow fractions of the rows that have a histogram."""
-    return {
-        f"{rows[index].kind}.{stat}/{rows[index].name}": value
-        for bins, index in zip(table.bins, table.binned, strict=True)
-        for stat, value in statistics.range_fractions(bins, table.rows[index]).items()
-    }
+    scalars = {}
+    for bins, number in zip(values.vectors[f.HISTOGRAM], values.vector_rows, strict=True):
+        for stat, value in statistics.range_fractions(bins, values.scalars.at(number)).items():
+            scalars[tag_of(rows[number], stat)] = value
+    return scalars

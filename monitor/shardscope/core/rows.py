@@ -1,106 +1,163 @@
-"""What a rank tells the others about a row, once, and again only if it changes."""
+"""Rows: what ranks tell each other of them, how they are numbered, and how they are logged."""
 
 from __future__ import annotations
 
-import json
-import sys
-import zlib
-from collections.abc import Iterable
+import enum
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardscope.core import kinds
-from shardscope.core.placement import Placement, PlacementHint, Source, strongest
+from shardscope.core.grid import RankGrid
+from shardscope.core.messages import name_ranks
+from shardscope.core.placement import DataPlacement, PlacementHint, strongest
 
-Key = tuple[str, str, int, int]
-"""Kind, name, stage and call."""
 
+class RowKey(NamedTuple):
+    """What makes a row the same row on every rank."""
 
-class RowSpec(NamedTuple):
     kind: str
     name: str
     stage: int
     call: int = 0
-    """Where the module was called from, if it is called from several places."""
+
+
+class Treatment(enum.IntEnum):
+    """What merging has to do differently for a row."""
+
+    PLAIN = 0
+    ADDITIVE = 1
+    """Merge it with the calls of other stages instead of replacing them, as an observed name."""
+    PLACEHOLDER = 2
+    """It is an ``nn.Identity``, which may only stand in for a module of another stage."""
+    CONSTANT = 3
+    """It has no gradient, so it may be the same on all context-parallel ranks."""
+    TIED = 4
+    """It is known to be a copy of an earlier stage's weight of the same name."""
+
+
+class RowSpec(NamedTuple):
+    """One kind of one tensor on one stage. Ranks exchange it once, and again if it changes."""
+
+    kind: str
+    name: str
+    stage: int
+    call: int = 0
+    """Tells apart the calls of a module that is used in several places."""
     order: int = 0
     """Where its tensor comes in the stage's forward pass, or among the stage's weights."""
     dtype: str = ""
-    unsplit: bool = False
+    is_unsplit: bool = False
     """Its shape shows that it is no shard."""
-    binned: bool = False
-    claim: PlacementHint | None = None
-    data_placement: str = ""
+    has_histogram: bool = False
+    hint: PlacementHint | None = None
+    data_placement: DataPlacement = DataPlacement.SHARDED
     reason: str = ""
     """Why it last could not be measured."""
-    role: str = ""
-    """One of the constants below, if it needs special treatment."""
+    treatment: Treatment = Treatment.PLAIN
 
     @property
-    def key(self) -> Key:
-        return self.kind, self.name, self.stage, self.call
+    def key(self) -> RowKey:
+        return RowKey(self.kind, self.name, self.stage, self.call)
 
     @property
-    def parent_key(self) -> Key | None:
+    def parent_key(self) -> RowKey | None:
+        """The row whose placement this one inherits."""
         parent = kinds.parent(self.kind)
-        return None if parent is None else (parent, self.name, self.stage, self.call)
+        return None if parent is None else RowKey(parent, self.name, self.stage, self.call)
 
     def updated(self, news: RowSpec) -> RowSpec:
         """This spec, with what another rank says, or this one says later."""
         return self._replace(
-            dtype=self.dtype or news.dtype,
-            claim=strongest(self.claim, news.claim),
+            hint=strongest(self.hint, news.hint),
             data_placement=news.data_placement,
             reason=news.reason or self.reason,
         )
 
 
-class Positions:
-    """A dict from keys to positions, which keeps no tuple for each of tens of thousands of rows."""
+class RowIndex:
+    """Numbers rows in order of arrival. A row keeps its number for good.
 
-    def __init__(self, keys: Iterable[Key] = ()) -> None:
-        self._by_name: dict[tuple[str, int, int], dict[str, int]] = {}
-        self._count = 0
-        for key in keys:
-            self.add(key)
+    A rank has one for its own rows, each data-parallel group one for its members' rows, and the
+    logging rank one for the whole run.
+    """
 
-    def add(self, key: Key) -> bool:
-        """Give the key the next position, and say whether it was new."""
-        kind, name, stage, call = key
-        names = self._by_name.setdefault((kind, stage, call), {})
-        new = names.setdefault(name, self._count) == self._count
-        self._count += new
-        return new
+    def __init__(self) -> None:
+        self.specs: list[RowSpec] = []
+        self.version = 0
+        """Grows with every change, so that what is derived from the rows can be cached."""
+        # Two levels, so that no key has to be kept for each of tens of thousands of rows.
+        self._numbers: dict[tuple[str, int, int], dict[str, int]] = {}
 
-    def get(self, key: Key) -> int | None:
-        kind, name, stage, call = key
-        return self._by_name.get((kind, stage, call), {}).get(name)
+    def add(self, spec: RowSpec) -> int:
+        """Add a row, or update the one with the same key. Returns its number."""
+        by_name = self._numbers.setdefault((spec.kind, spec.stage, spec.call), {})
+        number = by_name.setdefault(spec.name, len(self.specs))
+        if number == len(self.specs):
+            self.specs.append(spec)
+            self.version += 1
+            return number
+        updated = self.specs[number].updated(spec)
+        if updated != self.specs[number]:
+            self.specs[number] = updated
+            self.version += 1
+        return number
 
-    def __getitem__(self, key: Key) -> int:
-        kind, name, stage, call = key
-        return self._by_name[kind, stage, call][name]
+    def find(self, key: RowKey) -> int | None:
+        return self._numbers.get((key.kind, key.stage, key.call), {}).get(key.name)
+
+    def number_of(self, key: RowKey) -> int:
+        return self._numbers[key.kind, key.stage, key.call][key.name]
+
+    def copy(self) -> RowIndex:
+        index = RowIndex()
+        index.specs = list(self.specs)
+        index.version = self.version
+        index._numbers = {prefix: dict(names) for prefix, names in self._numbers.items()}
+        return index
+
+    def __getitem__(self, number: int) -> RowSpec:
+        return self.specs[number]
+
+    def __iter__(self) -> Iterator[RowSpec]:
+        return iter(self.specs)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self.specs)
 
 
-ADDITIVE = "additive"
-"""Merges with the calls of other stages instead of replacing them, as an observed name does."""
-PLACEHOLDER = "placeholder"
-"""An ``nn.Identity``, which may only stand in for a module of another stage."""
-CONSTANT = "constant"
-"""Without a gradient, so perhaps the same on all context-parallel ranks."""
-TIED = "tied"
-"""Known to be a copy of an earlier stage's weight of the same name."""
+class Row(NamedTuple):
+    """One row of the one-process model, as it is logged and stored. Its texts are for people."""
+
+    kind: str
+    name: str
+    dtype: str = ""
+    pipeline_ranks: tuple[int, ...] = (0,)
+    placement: str = ""
+    """On the tensor-parallel axis; empty if there is no such axis or no evidence yet."""
+    source: str = ""
+    data_placement: str = ""
+    """The value of a :class:`~shardscope.core.placement.DataPlacement`."""
 
 
-def encode(specs: Iterable[RowSpec]) -> bytes:
-    listed = list(specs)
-    return zlib.compress(json.dumps(listed).encode(), 1) if listed else b""
+def describe_merge(row: Row, grid: RankGrid) -> list[str]:
+    """Lines that give the row's placement on each axis, and the ranks merged."""
+    lines = []
+    if grid.tp > 1 and row.placement:
+        lines.append(f"tp: {row.placement}, from {row.source}")
+    elif grid.tp > 1:
+        lines.append("tp: not known yet")
+    for axis, degree in (("cp", grid.cp), ("dp", grid.dp)):
+        if degree > 1:
+            lines.append(f"{axis}: {_describe_data_axis(row, axis)}")
+    if grid.pp > 1:
+        lines.append("pp: on pipeline " + name_ranks(row.pipeline_ranks))
+    ranks = [rank for index in row.pipeline_ranks for rank in grid.ranks_at(index)]
+    return [*lines, f"merged over: {name_ranks(ranks)}"]
 
 
-def decode(data: bytes) -> list[RowSpec]:
-    specs = []
-    for fields in json.loads(zlib.decompress(data)) if data else ():
-        spec = RowSpec._make(sys.intern(f) if isinstance(f, str) else f for f in fields)
-        claim = spec.claim and PlacementHint(Placement(spec.claim[0]), Source(spec.claim[1]))
-        specs.append(spec._replace(claim=claim))
-    return specs
+def _describe_data_axis(row: Row, axis: str) -> str:
+    if row.data_placement == DataPlacement.REPLICATED_OVER_CP:
+        return "replicated, from comparison across ranks" if axis == "cp" else "sharded"
+    if row.kind in kinds.FLOWING:
+        return f"{row.data_placement} (each rank has its own tokens)"
+    return row.data_placement

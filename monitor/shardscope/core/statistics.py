@@ -1,4 +1,4 @@
-"""Every statistic, each defined once, on the columns of merged rows.
+"""Every statistic, each defined once, on the fields of merged rows.
 
 They follow torch: one NaN makes every value NaN, and infinities show.
 """
@@ -12,8 +12,10 @@ from typing import Any, Final, Protocol
 import numpy as np
 
 from shardscope.core import kinds
-from shardscope.core.table import REFERENCE, Floats, Mask, shifted_powers
+from shardscope.core.reduction import shifted_power_sums
+from shardscope.core.table import Floats, Mask, Table
 from shardscope_hooks import columns as c
+from shardscope_hooks import fields as f
 
 DEFAULT: Final = ("max", "min", "mean", "norm")
 
@@ -22,9 +24,9 @@ _CANCELLATION = 1e-10
 
 
 class Columns(Protocol):
-    """Arrays of one shape, by column number: a transposed table, or stored runs read on demand."""
+    """Arrays of one shape, by field: a table, or a stored run that is read on demand."""
 
-    def __getitem__(self, column: int, /) -> Any: ...
+    def __getitem__(self, field: f.Field, /) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -40,44 +42,44 @@ class Statistic:
     def __call__(self, columns: Columns) -> tuple[Floats, Mask]:
         """The values, and which of them exist."""
         with np.errstate(all="ignore"):
-            present = columns[c.COUNT] > 0
+            present = columns[f.COUNT] > 0
             if self.defined is not None:
                 present = present & self.defined(columns)
             return self.formula(columns), present
 
 
-def _unless(s: Columns, column: int, value: float, otherwise: Floats) -> Floats:
-    """``value`` for rows that hold any of what the column counts."""
-    counts = s[column]
+def _unless(s: Columns, counter: f.Field, value: float, otherwise: Floats) -> Floats:
+    """``value`` for rows that hold any of what the counter counts."""
+    counts = s[counter]
     return np.where(counts > 0, value, otherwise) if counts.any() else otherwise
 
 
 def _max(s: Columns) -> Floats:
-    return _unless(s, c.NANS, np.nan, _unless(s, c.POSINFS, np.inf, s[c.MAX]))
+    return _unless(s, f.NANS, np.nan, _unless(s, f.POSINFS, np.inf, s[f.MAX]))
 
 
 def _min(s: Columns) -> Floats:
-    return _unless(s, c.NANS, np.nan, _unless(s, c.NEGINFS, -np.inf, 0.0 - s[c.NEGMIN]))
+    return _unless(s, f.NANS, np.nan, _unless(s, f.NEGINFS, -np.inf, 0.0 - s[f.NEGMIN]))
 
 
 def _mean(s: Columns) -> Floats:
-    mean = _unless(s, c.POSINFS, np.inf, s[c.SUM] / s[c.COUNT])
-    if s[c.NEGINFS].any():
-        mean = mean - np.where(s[c.NEGINFS] > 0, np.inf, 0.0)
-    return _unless(s, c.NANS, np.nan, mean)
+    mean = _unless(s, f.POSINFS, np.inf, s[f.SUM] / s[f.COUNT])
+    if s[f.NEGINFS].any():
+        mean = mean - np.where(s[f.NEGINFS] > 0, np.inf, 0.0)
+    return _unless(s, f.NANS, np.nan, mean)
 
 
 def _norm(s: Columns) -> Floats:
-    norm = _unless(s, c.POSINFS, np.inf, _unless(s, c.NEGINFS, np.inf, np.sqrt(s[c.SQUARES])))
-    return _unless(s, c.NANS, np.nan, norm)
+    norm = _unless(s, f.POSINFS, np.inf, _unless(s, f.NEGINFS, np.inf, np.sqrt(s[f.SQUARES])))
+    return _unless(s, f.NANS, np.nan, norm)
 
 
 def _central(s: Columns) -> tuple[Floats, Floats]:
     """The second and fourth moments about the mean."""
-    count, powers = s[c.COUNT], [s[column] for column in range(-4, 0)]
-    _, second, _, fourth = shifted_powers(count, powers, -powers[0] / count)
-    second = np.where(s[c.MAX] > -s[c.NEGMIN], np.maximum(second, 0), 0)
-    finite = s[c.NANS] + s[c.POSINFS] + s[c.NEGINFS] == 0
+    count, powers = s[f.COUNT], [s[field] for field in f.POWER_SUMS]
+    _, second, _, fourth = shifted_power_sums(count, powers, -powers[0] / count)
+    second = np.where(s[f.MAX] > -s[f.NEGMIN], np.maximum(second, 0), 0)
+    finite = s[f.NANS] + s[f.POSINFS] + s[f.NEGINFS] == 0
     return np.where(finite, second / count, np.nan), fourth / count
 
 
@@ -88,7 +90,7 @@ def _kurtosis(s: Columns) -> Floats:
 
 def _has_kurtosis(s: Columns) -> Mask:
     second, fourth = _central(s)
-    sound = (second > 0) & (fourth * s[c.COUNT] > _CANCELLATION * s[-1])
+    sound = (second > 0) & (fourth * s[f.COUNT] > _CANCELLATION * s[f.POWER_SUMS[3]])
     return np.asarray(np.isnan(second) | sound)
 
 
@@ -97,16 +99,18 @@ STATISTICS: Final = {
     "min": Statistic(_min),
     "mean": Statistic(_mean),
     "norm": Statistic(_norm),
-    "rms": Statistic(lambda s: _norm(s) / np.sqrt(s[c.COUNT])),
+    "rms": Statistic(lambda s: _norm(s) / np.sqrt(s[f.COUNT])),
     "absmax": Statistic(lambda s: np.maximum(_max(s), -_min(s))),
     "std": Statistic(lambda s: np.sqrt(_central(s)[0]), moments=True),
     "kurtosis": Statistic(_kurtosis, _has_kurtosis, moments=True),
-    "zero_fraction": Statistic(lambda s: s[c.ZEROS] / s[c.COUNT]),
-    "nan_count": Statistic(lambda s: s[c.NANS]),
-    "inf_count": Statistic(lambda s: s[c.POSINFS] + s[c.NEGINFS]),
-    "count": Statistic(lambda s: s[c.COUNT]),
+    "zero_fraction": Statistic(lambda s: s[f.ZEROS] / s[f.COUNT]),
+    "nan_count": Statistic(lambda s: s[f.NANS]),
+    "inf_count": Statistic(lambda s: s[f.POSINFS] + s[f.NEGINFS]),
+    "count": Statistic(lambda s: s[f.COUNT]),
     "ratio": Statistic(
-        lambda s: _norm(s) / np.sqrt(s[REFERENCE]), lambda s: s[REFERENCE] > 0, kind=kinds.UPDATE
+        lambda s: _norm(s) / np.sqrt(s[f.REFERENCE]),
+        lambda s: s[f.REFERENCE] > 0,
+        kind=kinds.UPDATE,
     ),
 }
 
@@ -124,14 +128,14 @@ def bin_edges() -> Floats:
     return np.concatenate([-powers[-2::-1], [-np.finfo(np.float32).tiny, 0.0], powers])
 
 
-def range_fractions(bins: Floats, row: Floats) -> dict[str, float]:
+def range_fractions(bins: Floats, row: Table) -> dict[str, float]:
     """The shares of a row's elements that each narrow format would turn to zero, or not hold."""
     fractions = {}
-    infinities = row[c.POSINFS] + row[c.NEGINFS]
+    infinities = row[f.POSINFS] + row[f.NEGINFS]
     for index, (name, (smallest, _)) in enumerate(c.FORMATS.items()):
         reach = int(np.log2(smallest)) - c.LOWEST_EXPONENT + 1
         tiny = bins[c.ZERO_BIN - reach : c.ZERO_BIN + reach + 1].sum() - bins[c.ZERO_BIN]
         huge = bins[c.BIN_COUNT + index] + infinities
-        fractions[f"underflow_{name}"] = float(tiny / row[c.COUNT])
-        fractions[f"overflow_{name}"] = float(huge / row[c.COUNT])
+        fractions[f"underflow_{name}"] = float(tiny / row[f.COUNT])
+        fractions[f"overflow_{name}"] = float(huge / row[f.COUNT])
     return fractions

@@ -1,1 +1,1 @@
-"""Getting every rank's rows to the logging rank, on connections that training never uses."""
+"""From each rank's ``LocalStep`` to one ``GatheredStep``, on the monitor's own connections."""

@@ -1,105 +1,105 @@
-"""Two ways to merge tables along the data axes and bring them to the logging rank."""
+"""Two ways to merge rows along the data axes and bring them to the logging rank."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.core import table as arithmetic
-from shardscope.core.table import Floats, Ints, Table
+from shardscope.core import reduction
+from shardscope.core.table import Floats, Mask, RowValues, Table
 from shardscope.exchange.network import Network
-from shardscope_hooks import columns as c
+from shardscope_hooks import fields as f
 
 GATHER_LIMIT = 4 << 20
 """Bytes into one rank up to which to gather. It lies between the two measured crossovers: a gather
 takes more of the receiver's processor from about 1 MB, but finishes sooner until about 25 MB."""
 
+Algorithm = Callable[[Network, RowValues, int], list[RowValues] | None]
+"""All ranks call it together, with the number of replicas to keep apart, or 0.
 
-class Lines(NamedTuple):
-    """For each line of the grid, a table that is merged over the data axes."""
-
-    rows: Floats
-    bins: Floats
-
-
-class Arrival(NamedTuple):
-    """What the logging rank gets."""
-
-    lines: Lines
-    replicas: list[Lines]
-    """The same for each data-parallel replica alone, if asked for."""
+The logging rank gets the values of all replicas together, and then those of each replica that is
+kept apart, each as ``[model index, row of that data-parallel group]``.
+"""
 
 
-Algorithm = Callable[[Network, Table, int], Arrival | None]
-"""All ranks call it together, with the number of replicas to keep apart, or 0."""
-
-
-def choose(network: Network, table: Table, replicas: int) -> Algorithm:
+def choose(network: Network, values: RowValues, replicas: int) -> Algorithm:
     """The same on all ranks, since their tables are of one size."""
-    size = network.data.size
-    small = (size - 1) * (table.rows.nbytes + table.bins.nbytes) <= GATHER_LIMIT
-    return by_gather if replicas or small else by_all_reduce
+    is_small = (network.data.size - 1) * values.nbytes <= GATHER_LIMIT
+    return by_gather if replicas or is_small else by_all_reduce
 
 
-def by_gather(network: Network, table: Table, replicas: int) -> Arrival | None:
-    """Each data group's leader receives every table of its group, and merges them."""
-    stack = network.data.gather(_pack(table.rows, table.bins))
-    if stack is None:
+def by_gather(network: Network, values: RowValues, replicas: int) -> list[RowValues] | None:
+    """Each data-parallel group's leader receives all tables of its group, and merges them."""
+    packed = network.data.gather(_pack(values))
+    if packed is None:
         return None
-    rows, bins = _unpack(stack, table)
-    groups = [(rows, bins)]
+    stacks = [packed]
     if replicas:
-        groups += zip(np.split(rows, replicas), np.split(bins, replicas), strict=True)
-    merged = [_pack(*_merge_copies(*group, table.binned)) for group in groups]
-    return _to_logging_rank(network, np.stack(merged), table)
+        stacks += np.split(packed, replicas)
+    merged = []
+    for stack in stacks:
+        copies = _unpack(stack, values)
+        best = copies.scalars[f.PREFERENCE].max(axis=0)
+        merged.append(reduction.reduce_axis(copies, _is_spare(copies.scalars, best)))
+    return _to_logging_rank(network, merged)
 
 
-def by_all_reduce(network: Network, table: Table, replicas: int) -> Arrival | None:
+def by_all_reduce(network: Network, values: RowValues, replicas: int) -> list[RowValues] | None:
     """MAX, then SUM. No rank receives more as replicas are added."""
     assert not replicas
-    extremes = network.data.maximum(arithmetic.extremes_of(table.rows))
-    summands = _counted(table.rows, table.bins, table.binned, extremes)
-    sums, bins = _unpack(network.data.total(_pack(*summands)), table)
-    if not network.leads_line:
+    scalars, vectors = values.scalars, values.vectors
+    own_maxima = [table.values[:, table.fields.maxima] for table in (scalars, vectors)]
+    scalar_maxima, vector_maxima = _all_reduce(network.data.maximum, own_maxima)
+
+    best = reduction.maximum_of(f.PREFERENCE, scalars.fields, scalar_maxima)
+    is_spare = _is_spare(scalars, best)
+    scalars = reduction.without_sums(scalars, is_spare)
+    vectors = reduction.without_sums(vectors, is_spare[values.vector_rows])
+    own_sums = [
+        reduction.summands(scalars, scalar_maxima),
+        reduction.summands(vectors, vector_maxima),
+    ]
+    scalar_sums, vector_sums = _all_reduce(network.data.total, own_sums)
+
+    if not network.leads_data_group:
         return None
-    merged = _pack(arithmetic.with_extremes(sums, extremes), bins)
-    return _to_logging_rank(network, merged[None], table)
+    scalars = reduction.joined(scalars.fields, scalar_sums, scalar_maxima)
+    vectors = reduction.joined(vectors.fields, vector_sums, vector_maxima)
+    return _to_logging_rank(network, [RowValues(scalars, vectors, values.vector_rows)])
 
 
-def _merge_copies(rows: Floats, bins: Floats, binned: Ints) -> tuple[Floats, Floats]:
-    extremes = arithmetic.extremes_of(rows).max(axis=0)
-    rows, bins = _counted(rows, bins, binned, extremes)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return arithmetic.with_extremes(rows.sum(axis=0), extremes), bins.sum(axis=0)
+def _is_spare(table: Table, best: Floats) -> Mask:
+    """Where a rank's copy is not counted, because another rank's is preferred."""
+    preference = table[f.PREFERENCE]
+    return (preference < best) | np.isneginf(preference)
 
 
-def _counted(rows: Floats, bins: Floats, binned: Ints, extremes: Floats) -> tuple[Floats, Floats]:
-    """What these tables add to the sums: nothing, for a copy that another rank's outranks."""
-    preference = rows[..., arithmetic.PREFERENCE]
-    best = extremes[..., arithmetic.PREFERENCE - arithmetic.EXTREMES.start]
-    spare = (preference < best) | np.isneginf(preference)
-    summands = arithmetic.summands(rows, extremes)
-    arithmetic.discount(summands, spare)
-    return summands, np.where(spare[..., binned, None], 0.0, bins)
+def _all_reduce(collective: Callable[[Floats], Floats], pair: list[Floats]) -> list[Floats]:
+    """Reduce two arrays in one collective."""
+    first, second = pair
+    flat = collective(np.concatenate([first.ravel(), second.ravel()]))
+    return [flat[: first.size].reshape(first.shape), flat[first.size :].reshape(second.shape)]
 
 
-def _to_logging_rank(network: Network, tables: Floats, like: Table) -> Arrival | None:
-    stack = network.model.gather(tables)
-    if stack is None:
+def _to_logging_rank(network: Network, merged: list[RowValues]) -> list[RowValues] | None:
+    packed = network.model.gather(np.stack([_pack(values) for values in merged]))
+    if packed is None:
         return None
-    lines = [Lines(*_unpack(stack[:, index], like)) for index in range(len(tables))]
-    return Arrival(lines[0], lines[1:])
+    return [_unpack(packed[:, index], like) for index, like in enumerate(merged)]
 
 
-def _pack(rows: Floats, bins: Floats) -> Floats:
-    return np.concatenate([rows.ravel(), bins.ravel()]) if len(bins) else rows.ravel()
+def _pack(values: RowValues) -> Floats:
+    if not len(values.vectors):
+        return values.scalars.values.ravel()
+    return np.concatenate([values.scalars.values.ravel(), values.vectors.values.ravel()])
 
 
-def _unpack(flat: Floats, like: Table) -> tuple[Floats, Floats]:
-    outer, cut = flat.shape[:-1], like.rows.size
-    return (
-        flat[..., :cut].reshape(*outer, *like.rows.shape),
-        flat[..., cut:].reshape(*outer, len(like.bins), c.HISTOGRAM_WIDTH),
+def _unpack(packed: Floats, like: RowValues) -> RowValues:
+    """From ``[rank, packed]``."""
+    cut = like.scalars.values.size
+    scalars = packed[:, :cut].reshape(len(packed), *like.scalars.values.shape)
+    vectors = packed[:, cut:].reshape(len(packed), *like.vectors.values.shape)
+    return RowValues(
+        Table(like.scalars.fields, scalars), Table(like.vectors.fields, vectors), like.vector_rows
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import datetime
 import hashlib
 import time
 from collections.abc import Callable
@@ -14,12 +13,12 @@ import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
-from shardscope import private
+from shardscope.exchange import private
 
 Array = TypeVar("Array", bound=npt.NDArray[Any])
 
 
-class Broken(Exception):
+class ExchangeError(Exception):
     """The ranks can no longer exchange anything. The message gives the cause."""
 
 
@@ -27,21 +26,26 @@ class Channel:
     """One axis of the grid. All members must make the same calls with arrays of the same size."""
 
     def __init__(
-        self, store: dist.Store | None, index: int, size: int, root: int, timeout: float
+        self,
+        store: dist.Store | None,
+        index: int,
+        size: int,
+        root: int,
+        timeout: float,
+        keep_waiting: Callable[[float], None],
     ) -> None:
+        """``keep_waiting`` is told now and then of the seconds waited. It raises to give up."""
         self.index = index
         self.size = size
         self.root = root
-        self.while_waiting: Callable[[float], None] = lambda waited: None
-        """Called now and then with the seconds waited so far. It may raise to give up."""
         self.collectives = 0
+        self._timeout = timeout
+        self._keep_waiting = keep_waiting
         self._in_flight: tuple[object, ...] | None = None
         self._group: Any = None
         if size > 1:
             assert store is not None
-            self._group = private.gloo_group(
-                store, index, size, datetime.timedelta(seconds=timeout)
-            )
+            self._group = private.gloo_group(store, index, size, timeout)
 
     def maximum(self, array: Array) -> Array:
         """The element-wise maximum, on all members. gloo gets it wrong if there is a NaN."""
@@ -54,7 +58,7 @@ class Channel:
         """On the root, all members' arrays, stacked."""
         if self._group is None:
             return array[None]  # type: ignore[return-value]
-        tensor, options = _tensor(array), private.rooted("GatherOptions", self.root)
+        tensor, options = _tensor(array), private.gather_options(self.root)
         stack = None
         if self.index == self.root:
             stack = tensor.new_empty((self.size, *tensor.shape))
@@ -67,7 +71,7 @@ class Channel:
         if self._group is None:
             return array
         tensor = _tensor(array)
-        options = private.rooted("BroadcastOptions", self.root)
+        options = private.broadcast_options(self.root)
         self._wait(self._group.broadcast([tensor], options), tensor)
         return tensor.numpy()  # type: ignore[return-value]
 
@@ -116,18 +120,16 @@ class Channel:
         start = time.monotonic()
         while not work.is_completed():
             waited = time.monotonic() - start
-            self.while_waiting(waited)
+            self._keep_waiting(waited)
             time.sleep(min(0.0001 + waited / 4, 0.02))
         self._in_flight = None
         try:
             work.wait()
         except RuntimeError as error:
-            slow = "imed out" in str(error)
-            raise Broken(
-                "a rank did not answer within the timeout"
-                if slow
-                else "the connection to another rank was lost, so it has probably died"
-            ) from error
+            cause = "the connection to another rank was lost, so it has probably died"
+            if time.monotonic() - start > 0.9 * self._timeout:
+                cause = "a rank did not answer within the timeout"
+            raise ExchangeError(cause) from error
 
 
 def _tensor(array: npt.NDArray[Any]) -> torch.Tensor:

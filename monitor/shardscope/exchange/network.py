@@ -6,140 +6,143 @@ ranks, so the number of connections stays small in a large run.
 
 from __future__ import annotations
 
-import datetime
 import json
+import threading
 import time
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
 
-from shardscope import private
-from shardscope.exchange.channel import Array, Channel
+from shardscope.core.grid import RankView
+from shardscope.exchange import private
+from shardscope.exchange.channel import Array, Channel, ExchangeError
 
 _NOTICES = "notices"
+_QUIET_WAIT = 0.25  # Seconds of waiting before a rank looks whether another has left.
 
 
-@dataclass(frozen=True)
-class Seat:
-    """One rank's place on the grid of :class:`~shardscope.core.grid.RankGrid`."""
-
-    rank: int
-    model_index: int
-    data_index: int
-    model_size: int
-    data_size: int
-    root_model_index: int
-    root_data_index: int
-
-    @property
-    def logs(self) -> bool:
-        return (self.model_index, self.data_index) == (self.root_model_index, self.root_data_index)
+class Abandoned(Exception):
+    """This rank has stopped waiting for the others."""
 
 
 class Notice(NamedTuple):
-    """A rank will take part in no exchange after ``last_step``."""
+    """A rank has left the exchange."""
 
-    last_step: int
     cause: str
-    last_dropped: int = -1
-    """It did finish the steps up to this one, but had no room for them."""
-
-
-def check_interface() -> None:
-    """Fail now if gloo cannot listen here. Later, the other ranks would wait for the timeout."""
-    try:
-        private.gloo_group(dist.HashStore(), 0, 1, datetime.timedelta(seconds=10))
-    except (RuntimeError, ValueError) as error:
-        raise connection_error(error) from error
-
-
-def connection_error(error: Exception) -> ConnectionError:
-    return ConnectionError(
-        "the monitor's own gloo groups cannot connect; set GLOO_SOCKET_IFNAME to a network"
-        f" interface on which the ranks reach each other ({str(error).splitlines()[0]})"
-    )
+    rounds: int = -1
+    """How many rounds it has taken part in to their end. -1 stops the others at once."""
+    last_step: int = -1
+    """The last step that it finished, whether or not it had room for it."""
 
 
 class Network:
-    def __init__(self, store: dist.Store | None, seat: Seat, timeout: float) -> None:
-        self.seat = seat
+    def __init__(self, store: dist.Store | None, view: RankView, timeout: float) -> None:
+        self.view = view
+        self.rounds = 0
+        """How many rounds this rank has begun. All ranks take part in each."""
         self._store: Any = store
+        self._next_look = 0.0
+        self._abandoned = threading.Event()
+        grid = view.grid
+        root = grid.locate(grid.logging_rank)
 
-        def within(prefix: str) -> dist.Store | None:
-            return None if store is None else dist.PrefixStore(prefix, store)
+        def channel(prefix: str, index: int, size: int, root_index: int) -> Channel:
+            own_store = None if store is None else dist.PrefixStore(prefix, store)
+            return Channel(own_store, index, size, root_index, timeout, self.keep_waiting)
 
         try:
-            self.model = Channel(
-                within(f"model/{seat.data_index}"),
-                seat.model_index,
-                seat.model_size,
-                seat.root_model_index,
-                timeout,
+            self.model = channel(
+                f"model/{view.data_index}", view.model_index, grid.model_size, root.model_index
             )
-            self.data = Channel(
-                within(f"data/{seat.model_index}"),
-                seat.data_index,
-                seat.data_size,
-                seat.root_data_index,
-                timeout,
+            self.data = channel(
+                f"data/{view.model_index}", view.data_index, grid.data_size, root.data_index
             )
         except RuntimeError as error:
-            raise connection_error(error) from error
-        self._next_look = 0.0
+            raise _connection_error(error) from error
 
     @property
-    def leads_line(self) -> bool:
-        """Whether this rank speaks for its data group."""
+    def leads_data_group(self) -> bool:
+        """Whether this rank passes its data-parallel group's results on to the logging rank."""
         return self.data.index == self.data.root
 
     def maximum(self, array: Array) -> Array:
         """The element-wise maximum over all ranks, on all ranks."""
-        return self.data.maximum(self.model.maximum(array))
+        return self.model.maximum(self.data.maximum(array))
 
-    def collect(self, array: Array) -> Array | None:
+    def gather(self, array: Array) -> Array | None:
         """On the logging rank, every rank's array, as ``[model index, data index]``."""
-        line = self.data.gather(array)
-        return None if line is None else self.model.gather(line)
+        of_group = self.data.gather(array)
+        return None if of_group is None else self.model.gather(of_group)
 
-    def announce(self, array: Array) -> Array:
+    def broadcast(self, array: Array) -> Array:
         """The logging rank's array, on all ranks."""
-        return self.data.broadcast(self.model.broadcast(array) if self.leads_line else array)
+        if self.leads_data_group:
+            array = self.model.broadcast(array)
+        return self.data.broadcast(array)
 
-    def announce_bytes(self, data: bytes) -> bytes:
-        length = int(self.announce(np.array([len(data)]))[0])
+    def broadcast_bytes(self, data: bytes) -> bytes:
+        length = int(self.broadcast(np.array([len(data)]))[0])
         if not length:
             return b""
-        return self.announce(np.frombuffer(data.ljust(length), np.uint8)).tobytes()
+        return self.broadcast(np.frombuffer(data.ljust(length), np.uint8)).tobytes()
+
+    def abandon(self) -> None:
+        """Make whatever waits raise :class:`Abandoned`. Any thread may call this."""
+        self._abandoned.set()
+
+    def keep_waiting(self, waited: float) -> None:
+        """Raise if there is no point in waiting any longer."""
+        if self._abandoned.is_set():
+            raise Abandoned
+        now = time.monotonic()
+        if waited > _QUIET_WAIT and now >= self._next_look:
+            self._next_look = now + min(waited / 4, 5.0)  # Less and less often, to spare the store.
+            notice = self.find_notice()
+            if notice is not None:
+                raise ExchangeError(notice.cause)
 
     # A rank that leaves cannot say so in a collective, for which it would have to wait. And one
     # that fails would leave the ranks outside its own two groups waiting. So both use the store.
     def post_notice(self, notice: Notice) -> None:
-        if self._store is not None:
-            try:
-                self._store.append(_NOTICES, json.dumps(notice) + "\n")
-            except RuntimeError:  # Its host is gone; the connections will tell the others.
-                self._store = None
-
-    def earliest_notice(self, waited: float) -> Notice | None:
-        """Looks less and less often as ``waited`` grows, to spare the store."""
-        store, now = self._store, time.monotonic()
-        if store is None or now < self._next_look:
-            return None
-        self._next_look = now + min(waited / 4, 5.0)
+        if self._store is None:
+            return
         try:
-            lines = store.get(_NOTICES).splitlines() if store.check([_NOTICES]) else []
+            self._store.append(_NOTICES, json.dumps(notice) + "\n")
+        except RuntimeError:  # Its host is gone; the connections will tell the others.
+            self._store = None
+
+    def find_notice(self) -> Notice | None:
+        """The first notice of a rank that will not finish the current round."""
+        try:
+            if self._store is None or not self._store.check([_NOTICES]):
+                return None
+            lines = self._store.get(_NOTICES).splitlines()
         except RuntimeError:
             self._store = None
             return None
-        notices = (Notice(*json.loads(line)) for line in lines)
-        return min(notices, key=lambda notice: notice.last_step, default=None)
-
-    def look_again(self) -> None:
-        self._next_look = 0.0
+        for line in lines:
+            notice = Notice(*json.loads(line))
+            if notice.rounds < self.rounds:
+                return notice
+        return None
 
     def close(self) -> None:
         self.model.close()
         self.data.close()
         self._store = None
+
+
+def check_interface() -> None:
+    """Fail now if gloo cannot listen here. Later, the other ranks would wait for the timeout."""
+    try:
+        private.gloo_group(dist.HashStore(), 0, 1, timeout=10)
+    except (RuntimeError, ValueError) as error:
+        raise _connection_error(error) from error
+
+
+def _connection_error(error: Exception) -> ConnectionError:
+    return ConnectionError(
+        "the monitor's own gloo groups cannot connect; set GLOO_SOCKET_IFNAME to a network"
+        f" interface on which the ranks reach each other ({str(error).splitlines()[0]})"
+    )

@@ -20,8 +20,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardscope import private
 from shardscope.core.messages import name_ranks
+from shardscope.exchange import private
 
 _GRACE = 10.0
 """Seconds that a rank whose ``watch`` must fail anyway waits, so that all fail alike."""

@@ -1,1 +1,1 @@
-"""From the ranks' rows to the rows of the one-process model. Pure numpy, with no communication."""
+"""From a ``GatheredStep`` to the rows of the one-process model. Pure numpy, no communication."""

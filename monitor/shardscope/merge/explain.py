@@ -2,83 +2,103 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 
 from shardscope.core import kinds
-from shardscope.core.grid import RankGrid, describe_merge
 from shardscope.core.patterns import Globs, split_kind, suggestion
-from shardscope.core.placement import Placement
+from shardscope.core.rows import describe_merge
 from shardscope.core.statistics import DEFAULT, STATISTICS
-from shardscope.core.table import Floats
-from shardscope.merge.merger import Merged
-from shardscope_hooks import columns as c
+from shardscope.core.table import Table
+from shardscope.merge.merger import MergedStep
+from shardscope_hooks import fields as f
+
+_NO_TENSOR = (
+    "missing: its hook has seen no floating-point tensor. The module is unused or returns none, its"
+    " parent uses its weights without calling it, or it is run through forward(), a CUDA graph or"
+    " code that was compiled before watch()"
+)
 
 
-def explain(
-    pattern: str, step: int, merged: Merged, layout: RankGrid, silent: Collection[str]
-) -> str:
-    """``silent`` names the watched modules that have given no tensor."""
-    kind, glob = split_kind(pattern, {*kinds.BUILT_IN, *(row.kind for row in merged.rows)})
+def explain(pattern: str, step: MergedStep, silent_modules: Collection[str]) -> str:
+    """``silent_modules`` names the watched modules that have given no tensor."""
+    rows, index = step.plan.logged.rows, step.plan.rows.index
+    only_kind, glob = split_kind(pattern, {*kinds.BUILT_IN, *(row.kind for row in rows)})
     globs = Globs([glob])
-    blocks = [
-        "\n  ".join([f"{row.kind} {row.name}", *_lines(number, merged, layout)])
-        for number, row in enumerate(merged.rows)
-        if row.name in globs and kind in (None, row.kind)
-    ]
-    blocks += [
-        f"activation {name}\n  missing: its hook has seen no floating-point tensor. The module is"
-        " unused or returns none, or is run through forward(), a CUDA graph or code that was"
-        " compiled before watch()"
-        for name in silent
-        if name in globs and kind in (None, kinds.ACTIVATION)
-    ]
-    blocks += [
-        f"weight {name} on stage {stage}\n  a tied copy, counted once as {original}"
-        for (name, stage), (original, _) in merged.ties.items()
-        if name in globs and kind in (None, kinds.WEIGHT)
-    ]
+
+    def matches(kind: str, name: str) -> bool:
+        return name in globs and only_kind in (None, kind)
+
+    blocks = []
+    for number, row in enumerate(rows):
+        if matches(row.kind, row.name):
+            lines = [f"{row.kind} {row.name}", *describe_merge(row, step.grid)]
+            blocks.append("\n  ".join(lines + _describe_values(number, step)))
+    for name in silent_modules:
+        if matches(kinds.ACTIVATION, name):
+            blocks.append(f"activation {name}\n  {_NO_TENSOR}")
+    for copy, original in step.plan.tied_to.items():
+        if matches(kinds.WEIGHT, index[copy].name):
+            blocks.append(
+                f"weight {index[copy].name} on stage {index[copy].stage}\n"
+                f"  a tied copy, counted once as {index[original].name}"
+            )
     if not blocks:
-        names = list(dict.fromkeys(row.name for row in merged.rows))
+        names = list(dict.fromkeys(row.name for row in rows))
         return f"No row matches {pattern!r}; {suggestion(glob, names)}."
-    return "\n\n".join([f"Step {step}, on {layout}.", *blocks])
+    return "\n\n".join([f"Step {step.number}, on {step.grid}.", *blocks])
 
 
-def _lines(number: int, merged: Merged, layout: RankGrid) -> Iterator[str]:
-    yield from describe_merge(merged.rows[number], layout)
-    if reason := merged.why_left_out(number):
-        yield f"left out: {reason}"
-        return
-    whole = merged.table.rows[number]
-    if not whole[c.COUNT]:
-        yield "no value at this step: it had no elements, no gradient, or was not computed"
-        return
-    counted, copies = [], []
-    for index in np.flatnonzero(merged.row_of == number).tolist():
-        shards = merged.shards[:, index]
-        shards = shards[shards[:, c.COUNT] > 0]
-        verdict = merged.verdicts[index]
-        if verdict is not None and verdict.placement is Placement.REPLICATED:
-            copies += list(shards)
-            shards = shards[:1]
-        counted += list(shards)
-    if len(counted) == 1:
-        for stat in DEFAULT:
-            each = f" (counted once, of {', '.join(_texts(stat, copies))})" if copies else ""
-            yield f"{stat} = {_texts(stat, [whole])[0]}{each}"
-        return
-    counts = [f"{row[c.COUNT]:.0f}" for row in counted]
-    terms = (f"{n}·{mean}" for n, mean in zip(counts, _texts("mean", counted), strict=True))
+def _describe_values(logged_row: int, step: MergedStep) -> list[str]:
+    reason = step.why_left_out(logged_row)
+    if reason is not None:
+        return [f"left out: {reason}"]
+    whole = step.contents.values.scalars.at([logged_row])
+    if not whole.has_elements().any():
+        return [
+            "no value at this step: it had no elements or no gradient, or was not computed in a"
+            " pass that the update came from"
+        ]
+    parts = step.plan.logged.parts_of(logged_row)
+    if step.plan.is_scalar[parts[0]]:
+        calls = step.parts[f.COUNT][parts].sum()
+        return [f"mean = {_texts('mean', whole)[0]}, of {calls:.0f} values"]
+
+    counted, replicas = [], []
+    for number in parts:
+        shards = step.shards.at(slice(None), number)
+        held = list(shards.values[shards.has_elements()])
+        if step.plan.is_replicated[number]:
+            replicas += held
+            held = held[:1]
+        counted += held
+    if len(counted) > 1:
+        return _formulas(Table(whole.fields, np.array(counted)), whole)
+
+    lines = []
+    for stat in DEFAULT:
+        line = f"{stat} = {_texts(stat, whole)[0]}"
+        if replicas:
+            each = _texts(stat, Table(whole.fields, np.array(replicas)))
+            line += f" (counted once, of {', '.join(each)})"
+        lines.append(line)
+    return lines
+
+
+def _formulas(shards: Table, whole: Table) -> list[str]:
+    counts = [f"{count:.0f}" for count in shards[f.COUNT]]
+    terms = [f"{n}·{mean}" for n, mean in zip(counts, _texts("mean", shards), strict=True)]
+    squares = [f"{norm}²" for norm in _texts("norm", shards)]
     formulas = {
-        "max": f"max({', '.join(_texts('max', counted))})",
-        "min": f"min({', '.join(_texts('min', counted))})",
+        "max": f"max({', '.join(_texts('max', shards))})",
+        "min": f"min({', '.join(_texts('min', shards))})",
         "mean": f"({' + '.join(terms)}) / ({' + '.join(counts)})",
-        "norm": f"sqrt({' + '.join(text + '²' for text in _texts('norm', counted))})",
+        "norm": f"sqrt({' + '.join(squares)})",
     }
-    for stat, formula in formulas.items():
-        yield f"{stat} = {formula} = {_texts(stat, [whole])[0]}"
+    return [f"{stat} = {formula} = {_texts(stat, whole)[0]}" for stat, formula in formulas.items()]
 
 
-def _texts(stat: str, rows: list[Floats]) -> list[str]:
-    return [f"{value:.6g}" for value in STATISTICS[stat](np.array(rows).T)[0]]
+def _texts(stat: str, table: Table) -> list[str]:
+    values, _ = STATISTICS[stat](table)
+    return [f"{value:.6g}" for value in values]

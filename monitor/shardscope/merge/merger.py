@@ -2,202 +2,210 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardscope.core import kinds
-from shardscope.core import rows as roles
-from shardscope.core import table as arithmetic
-from shardscope.core.grid import REPLICATED_OVER_CP, Row
-from shardscope.core.patterns import module_of
-from shardscope.core.placement import Placement, Source
-from shardscope.core.rows import Key, RowSpec
-from shardscope.core.table import Floats, Ints, Mask, Table
-from shardscope.merge.catalog import Catalog
-from shardscope.merge.judge import Judge, Verdict
-from shardscope.merge.ties import Ties, Weight
-from shardscope_hooks import columns as c
+from shardscope.core import kinds, reduction
+from shardscope.core.grid import RankGrid
+from shardscope.core.placement import DataPlacement, Placement
+from shardscope.core.report import ReportContents, Tags
+from shardscope.core.rows import Treatment
+from shardscope.core.steps import GatheredStep, RunRows
+from shardscope.core.table import Mask, RowValues, Table
+from shardscope.merge.naming import LoggedRows, name_rows
+from shardscope.merge.placements import PlacementResolver, ResolvedPlacement
+from shardscope.merge.ties import TieFinder
+from shardscope_hooks import columns
+from shardscope_hooks import fields as f
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergePlan:
+    """What has been decided about the rows. It stays the same from step to step until they change.
+
+    Its arrays, like those of :class:`MergedStep`, are by the numbers of the run's index.
+    """
+
+    rows: RunRows
+    resolved: Sequence[ResolvedPlacement | None]
+    tied_to: Mapping[int, int]
+    logged: LoggedRows
+    tags: Tags
+    is_replicated: Mask
+    is_partial: Mask
+    is_weight: Mask
+    is_scalar: Mask
+    has_histogram: Mask
+    is_split_among_replicas: Mask
+
+    def name_of(self, number: int) -> str:
+        """The name under which a row of the index is logged."""
+        row = self.logged.row_of[number]
+        return self.logged.rows[row].name if row >= 0 else self.rows.index[number].name
+
+
+@dataclass(frozen=True)
+class MergedStep:
     """One step, at each level of merging."""
 
-    specs: Sequence[RowSpec]
-    verdicts: Sequence[Verdict | None]
-    shards: Floats
-    """``[tensor-parallel rank, spec]``, merged over the data axes."""
-    parts: Floats
-    """For each spec, merged over tensor-parallel ranks too."""
-    ties: dict[Weight, Weight]
-    row_of: Ints
-    """For each spec, the row that it is part of, or -1."""
-    rows: tuple[Row, ...]
-    """The same object for as long as nothing about the rows changes."""
-    table: Table
-    """The one-process model's. A row that is left out is empty and marked as missed."""
+    number: int
+    grid: RankGrid
+    plan: MergePlan
+    shards: Table
+    """``[tensor-parallel rank, row]``, merged over the data axes."""
+    parts: Table
+    """Merged over the tensor-parallel ranks too."""
+    contents: ReportContents
+    """The logged rows. One that is left out is empty and marked as missed."""
 
-    def why_left_out(self, row: int) -> str | None:
-        for index in np.flatnonzero(self.row_of == row).tolist():
-            if self.parts[index, arithmetic.MISSED]:
-                return self.specs[index].reason or "a rank could not measure it"
-            verdict = self.verdicts[index]
-            if verdict is not None and verdict.placement is Placement.PARTIAL:
-                return verdict.reason
+    def why_left_out(self, logged_row: int) -> str | None:
+        for number in self.plan.logged.parts_of(logged_row):
+            if self.parts[f.MISSED][number]:
+                return self.plan.rows.index[number].reason or "a rank could not measure it"
+            resolved = self.plan.resolved[number]
+            if resolved is not None and resolved.placement is Placement.PARTIAL:
+                return resolved.reason
         return None
 
 
 class Merger:
-    def __init__(self, catalog: Catalog, shown_kinds: Sequence[str]) -> None:
-        self._catalog = catalog
-        self._shown_kinds = shown_kinds
-        self._judge = Judge(catalog)
-        self._ties = Ties(catalog)
-        self._over_cp: dict[Key, bool] = {}
-        self._judged: object = None
-        self._planned: tuple[object, ...] = ()
-        self._rows: tuple[Row, ...] = ()
-        self._shared: dict[tuple[int, ...], tuple[int, ...]] = {}
+    def __init__(self, grid: RankGrid, logged_kinds: Sequence[str], stats: Sequence[str]) -> None:
+        self._grid = grid
+        self._logged_kinds = {*logged_kinds, kinds.SCALAR}
+        self._stats = stats
+        self._placements = PlacementResolver()
+        self._ties = TieFinder()
+        self._is_whole_over_cp: dict[int, bool] = {}
+        """For each row without a gradient whose values have told."""
+        self._is_replicated = np.zeros(0, bool)
+        self._placements_version = -1
+        self._plan: MergePlan | None = None
+        self._plan_versions: tuple[int, ...] = ()
 
-    def merge(self, rows: Floats, bins: Floats, *, one_replica: bool = False) -> Merged:
-        """Merge the tables of the grid's lines. One replica's tables decide nothing."""
-        shards = self._catalog.align(rows, bins)
-        if not one_replica:
-            self._judge.review(shards.rows)
-            self._index_verdicts()
-        parts = self._merge_shards(shards)
-        self._count_once_over_cp(parts, decide=not one_replica)
-        if not one_replica:
-            self._ties.review(parts.rows)
-            self._plan_rows()
-        unknown = self._partial | (parts.rows[:, arithmetic.MISSED] > 0)
-        if one_replica:
-            unknown |= self._split_among_replicas
-        return Merged(
-            self._catalog.specs,
-            self._judge.verdicts,
-            shards.rows,
-            parts.rows,
-            self._ties.original,
-            self._row_of,
-            self._rows,
-            self._merge_parts(parts, unknown),
+    def merge(self, step: GatheredStep) -> MergedStep:
+        self._placements.review(step.rows, step.shards.scalars)
+        parts = self._merge_shards(step.shards)
+        self._review_constants(step.rows, parts.scalars)
+        self._count_once_over_cp(parts)
+        self._ties.review(step.rows, parts.scalars)
+        plan = self._current_plan(step.rows)
+
+        values = _merge_stages(parts, plan, plan.is_partial)
+        replicas = []
+        for shards in step.replicas:  # One replica's values decide nothing.
+            own = self._merge_shards(shards)
+            self._count_once_over_cp(own)
+            replicas.append(
+                _merge_stages(own, plan, plan.is_partial | plan.is_split_among_replicas)
+            )
+        contents = ReportContents(step.wall_time, plan.tags, values, replicas)
+        return MergedStep(
+            step.number, self._grid, plan, step.shards.scalars, parts.scalars, contents
         )
 
-    def _index_verdicts(self) -> None:
-        if self._judge.verdicts is not self._judged:
-            self._judged = self._judge.verdicts
-            placements = [verdict and verdict.placement for verdict in self._judge.verdicts]
-            self._replicated = np.array([p is Placement.REPLICATED for p in placements], bool)
-            self._partial = np.array([p is Placement.PARTIAL for p in placements], bool)
+    def _merge_shards(self, shards: RowValues) -> RowValues:
+        if self._placements.version != self._placements_version:
+            self._placements_version = self._placements.version
+            self._is_replicated = self._placements.where(Placement.REPLICATED)
+        table = shards.scalars
+        # Of replicas, the first is counted, unless another has gone non-finite.
+        merit = table.has_elements() * (1 + table.is_nonfinite())
+        ranks = np.arange(len(table))[:, None]
+        is_spare = self._is_replicated & (ranks != merit.argmax(axis=0))
+        table = reduction.without_values(table, is_spare)
+        return reduction.reduce_axis(RowValues(table, shards.vectors, shards.vector_rows), is_spare)
 
-    def _merge_shards(self, shards: Table) -> Table:
-        if len(shards.rows) == 1:
-            return Table(shards.rows[0], shards.bins[0], shards.binned)
-        # Of replicas, one that has gone non-finite is the one to show.
-        merit = (shards.rows[..., c.COUNT] > 0) * (1 + arithmetic.is_nonfinite(shards.rows))
-        ranks = np.arange(len(shards.rows))[:, None]
-        spare = self._replicated & (ranks != merit.argmax(axis=0))
-        rows = shards.rows.copy()
-        arithmetic.discount(rows, spare)
-        rows[spare, c.MAX : c.NEGMIN + 1] = -np.inf
-        bins = np.where(spare[:, shards.binned, None], 0, shards.bins).sum(axis=0)
-        return Table(arithmetic.merge(rows), bins, shards.binned)
-
-    def _count_once_over_cp(self, parts: Table, decide: bool) -> None:
-        """A table or a mask, unlike anything computed from tokens, may be whole on each rank."""
-        cp, specs = self._catalog.layout.cp, self._catalog.specs
-        if cp == 1:
+    def _review_constants(self, rows: RunRows, table: Table) -> None:
+        """A table or a mask, unlike anything computed from tokens, may be whole on each cp rank."""
+        if self._grid.cp == 1:
             return
-        if decide:
-            rows = parts.rows
-            telling = arithmetic.is_varied(rows) & ~arithmetic.is_nonfinite(rows)
-            for index in np.flatnonzero(telling).tolist():
-                spec = specs[index]
-                if spec.role == roles.CONSTANT and spec.key not in self._over_cp:
-                    is_repeated = bool(rows[index, arithmetic.IMBALANCE] == 0)
-                    self._over_cp = {**self._over_cp, spec.key: is_repeated}
-        repeated = np.zeros(len(specs), bool)
-        repeated[[self._catalog.index[key] for key, yes in self._over_cp.items() if yes]] = True
-        arithmetic.count_once(parts.rows, repeated, cp)
-        parts.bins[repeated[parts.binned]] /= cp
+        for number in np.flatnonzero(table.is_varied() & ~table.is_nonfinite()).tolist():
+            if rows.index[number].treatment is Treatment.CONSTANT:
+                self._is_whole_over_cp.setdefault(number, bool(table[f.IMBALANCE][number] == 0))
 
-    def _merge_parts(self, parts: Table, unknown: Mask) -> Table:
-        shown, count = self._row_of >= 0, len(self._rows)
-        rows = parts.rows.view()
-        if count < len(rows) or unknown.any():
-            rows = arithmetic.merge_groups(rows[shown], self._row_of[shown], count)
-            rows[self._row_of[shown & unknown]] = arithmetic.all_missed(1, rows.shape[1]).rows
-        owners = self._row_of[parts.binned]
-        binned, which = np.unique(owners[owners >= 0], return_inverse=True)
-        bins = np.zeros((len(binned), c.HISTOGRAM_WIDTH))
-        np.add.at(bins, which, parts.bins[owners >= 0])
-        # A histogram that could not be scaled on some rank lacks that rank's elements.
-        finite = rows[binned, c.COUNT] - rows[binned, arithmetic.NONFINITE].sum(axis=1)
-        complete = (rows[binned, c.COUNT] > 0) & (bins[:, : c.BIN_COUNT].sum(axis=1) == finite)
-        rows.setflags(write=False)
-        return Table(rows, bins[complete], binned[complete])
+    def _whole_over_cp(self) -> list[int]:
+        return [number for number, is_whole in self._is_whole_over_cp.items() if is_whole]
 
-    def _plan_rows(self) -> None:
-        """Work out which specs make up which of the one-process model's rows."""
-        specs, verdicts, ties = self._catalog.specs, self._judge.verdicts, self._ties.original
-        basis = (specs, verdicts, ties, self._over_cp)  # Each is replaced when it changes.
-        if list(map(id, basis)) == list(map(id, self._planned)):
+    def _count_once_over_cp(self, parts: RowValues) -> None:
+        if self._grid.cp == 1:
             return
-        self._planned = basis
-        members: dict[tuple[str, str], list[int]] = {}
-        for index, name in enumerate(_public_names(specs, ties)):
-            if name is not None and specs[index].kind in self._shown_kinds:
-                members.setdefault((specs[index].kind, name), []).append(index)
-        self._row_of = np.full(len(specs), -1)
-        for number, indices in enumerate(members.values()):
-            self._row_of[indices] = number
-        rows = tuple(self._describe(*identity, indices) for identity, indices in members.items())
-        if rows != self._rows:
-            self._rows = rows
-        self._split_among_replicas = np.array(
-            [s.kind not in kinds.FLOWING and s.data_placement != "replicated" for s in specs], bool
+        is_whole = np.zeros(len(parts.scalars), bool)
+        is_whole[self._whole_over_cp()] = True
+        reduction.count_once(parts.scalars, is_whole, self._grid.cp)
+        reduction.count_once(parts.vectors, is_whole[parts.vector_rows], self._grid.cp)
+
+    def _current_plan(self, rows: RunRows) -> MergePlan:
+        versions = (self._placements.version, self._ties.version, len(self._is_whole_over_cp))
+        if self._plan is not None and versions == self._plan_versions:
+            return self._plan
+        resolved, tied_to = self._placements.resolved, self._ties.original_of
+        logged = name_rows(rows, self._logged_kinds, resolved, tied_to, {*self._whole_over_cp()})
+        if self._plan is None:
+            tags = Tags(logged.rows, self._stats)
+        elif logged.rows == self._plan.tags.rows:
+            tags = self._plan.tags
+        else:
+            tags = Tags(logged.rows, self._stats, self._plan.tags.version + 1)
+        is_split = [
+            kinds.belongs_to_weight(spec.kind)
+            and spec.data_placement is not DataPlacement.REPLICATED
+            for spec in rows.index
+        ]
+        self._plan_versions = versions
+        self._plan = MergePlan(
+            rows,
+            resolved,
+            tied_to,
+            logged,
+            tags,
+            is_replicated=self._is_replicated,
+            is_partial=self._placements.where(Placement.PARTIAL),
+            is_weight=np.array([spec.kind == kinds.WEIGHT for spec in rows.index], bool),
+            is_scalar=np.array([spec.kind == kinds.SCALAR for spec in rows.index], bool),
+            has_histogram=np.array([spec.has_histogram for spec in rows.index], bool),
+            is_split_among_replicas=np.array(is_split, bool),
         )
-
-    def _describe(self, kind: str, name: str, indices: list[int]) -> Row:
-        specs = [self._catalog.specs[index] for index in indices]
-        verdicts = [v for index in indices if (v := self._judge.verdicts[index]) is not None]
-        placements = dict.fromkeys(
-            "assumed sharded" if verdict.assumed else verdict.placement.value
-            for verdict in verdicts
-        )
-        stages = tuple(sorted({self._catalog.pipeline_rank[spec.stage] for spec in specs}))
-        return Row(
-            kind,
-            name,
-            specs[0].dtype,
-            self._shared.setdefault(stages, stages),
-            " in some calls, ".join(placements) + (" in others" if len(placements) > 1 else ""),
-            Source(max(verdict.source for verdict in verdicts)).label if verdicts else "",
-            REPLICATED_OVER_CP if self._over_cp.get(specs[0].key) else specs[0].data_placement,
-        )
+        return self._plan
 
 
-def _public_names(specs: Sequence[RowSpec], ties: dict[Weight, Weight]) -> list[str | None]:
-    """Each spec's name in the one-process model, or None if another stage speaks for it."""
-    last: dict[tuple[bool, str], tuple[bool, int]] = {}
-    for spec in specs:
-        if (spec.name, spec.stage) not in ties or spec.kind in kinds.FLOWING:
-            standing = (spec.role != roles.PLACEHOLDER, spec.stage)
-            owner = (spec.kind in kinds.FLOWING, module_of(spec.name))
-            if spec.role != roles.ADDITIVE and spec.kind not in (kinds.INPUT, kinds.INPUT_GRAD):
-                last[owner] = max(last.get(owner, standing), standing)
+def _merge_stages(parts: RowValues, plan: MergePlan, is_unknown: Mask) -> RowValues:
+    """Merge the stages and calls of each logged row. One unknown part leaves out the whole."""
+    row_of = plan.logged.row_of
+    is_logged = row_of >= 0
+    table = reduction.merge_groups(
+        parts.scalars.at(is_logged), row_of[is_logged], len(plan.tags.rows)
+    )
+    left_out = row_of[is_logged & (is_unknown | parts.scalars.is_missed())]
+    table.values[left_out] = Table.blank(table.fields).values
+    table[f.MISSED][left_out] = 1
+    for row in np.unique(row_of[plan.is_scalar]).tolist():
+        _replace_by_mean(table.at(row))
+    table.values.setflags(write=False)
 
-    def public(spec: RowSpec) -> str | None:
-        flowing = spec.kind in kinds.FLOWING
-        if spec.role == roles.ADDITIVE or spec.kind in (kinds.INPUT, kinds.INPUT_GRAD):
-            return spec.name  # Only the first stage that has a module watches its input.
-        if not flowing and (spec.name, spec.stage) in ties:
-            return None
-        if last[flowing, module_of(spec.name)][1] == spec.stage:
-            return spec.name
-        return None if flowing else f"{spec.name}@stage{spec.stage}"
+    owners = row_of[parts.vector_rows]
+    vector_rows, groups = np.unique(owners[owners >= 0], return_inverse=True)
+    vectors = reduction.merge_groups(parts.vectors.at(owners >= 0), groups, len(vector_rows))
+    # A histogram that could not be unscaled on some rank lacks that rank's elements.
+    own = table.at(vector_rows)
+    binned = vectors[f.HISTOGRAM][:, : columns.BIN_COUNT].sum(axis=1)
+    is_complete = own.has_elements() & (binned == own[f.COUNT] - own.nonfinite_count())
+    return RowValues(table, vectors.at(is_complete), vector_rows[is_complete])
 
-    return [public(spec) for spec in specs]
+
+def _replace_by_mean(row: Table) -> None:
+    """Make a scalar's row that of one number, whatever the calls and ranks that gave it."""
+    if not row.has_elements():
+        return
+    mean = row[f.SUM] / row[f.COUNT]
+    for counter in (f.COUNT, f.NANS, f.POSINFS, f.NEGINFS):
+        row[counter] = row[counter] > 0
+    row[f.SUM] = row[f.MAX] = mean
+    row[f.NEGMIN] = -mean
+    row[f.SQUARES] = mean * mean
+    row[f.ZEROS] = mean == 0
+    if row.fields.has_moments:
+        row[f.PIVOT] = mean
+        for field in f.POWER_SUMS:
+            row[field] = 0

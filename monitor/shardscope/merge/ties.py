@@ -3,85 +3,95 @@
 from __future__ import annotations
 
 from shardscope.core import kinds
-from shardscope.core import rows as roles
-from shardscope.core import table as arithmetic
-from shardscope.core.rows import RowSpec
-from shardscope.core.table import Floats
-from shardscope.merge.catalog import Catalog
-from shardscope.merge.judge import close
-from shardscope_hooks import columns as c
+from shardscope.core.rows import RowIndex, RowKey, Treatment
+from shardscope.core.steps import RunRows
+from shardscope.core.table import Table
+from shardscope_hooks import fields as f
 
-Weight = tuple[str, int]
-"""Name and stage."""
+_EQUAL = 1e-6
 
 
-class Ties:
+class TieFinder:
     """Equal values are not enough, since stages are often built from the same seed. Copies of one
     weight also get equal gradients. Without gradients, it takes equal values and the same name.
     """
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._specs: list[RowSpec] = []
-        self._decided: set[Weight] = set()
-        self._pending = False
-        self.original: dict[Weight, Weight] = {}
-        """For each copy, the first of its kind. A new dict whenever anything changes."""
+    def __init__(self) -> None:
+        self.original_of: dict[int, int] = {}
+        """For the row of each copy, the row of the first weight of its kind."""
+        self.version = 0
+        """Grows whenever ``original_of`` changes."""
+        self._rows_version = -1
+        self._decided: set[int] = set()
+        self._is_pending = False
 
-    def review(self, rows: Floats) -> None:
-        """Weigh one step's rows, merged over all axes but the pipeline."""
-        specs = self._catalog.specs
-        if len(self._catalog.pipeline_rank) < 2 or (specs is self._specs and not self._pending):
+    def review(self, rows: RunRows, table: Table) -> None:
+        """Weigh one step's values, merged over all axes but the pipeline."""
+        index = rows.index
+        has_news = index.version != self._rows_version or self._is_pending
+        if len(rows.pipeline_rank) < 2 or not has_news:
             return
-        self._specs, self._pending = specs, False
-        original = dict(self.original)
-        first_named: dict[str, Weight] = {}
+        self._rows_version = index.version
+        self._is_pending = False
+        original_of = dict(self.original_of)
+        first_with_name: dict[str, int] = {}
         lookalikes: dict[tuple[float, ...], list[int]] = {}
-        for index, spec in enumerate(specs):
+        for number in rows.order.tolist():
+            spec = index[number]
             if spec.kind != kinds.WEIGHT:
-                break
-            weight = (spec.name, spec.stage)
-            first = first_named.setdefault(spec.name, weight)
-            earlier = lookalikes.setdefault(tuple(rows[index, [c.COUNT, c.MAX, c.NEGMIN]]), [])
-            if spec.role == roles.TIED and first != weight:
-                original[weight] = first
-            elif weight not in self._decided and rows[index, c.COUNT]:
-                self._decide(index, earlier, rows, original)
-            if weight not in original:
-                earlier.append(index)
-        if original != self.original:
-            self.original = original
+                break  # Weights come first.
+            first = first_with_name.setdefault(spec.name, number)
+            outline = tuple(table[field][number] for field in (f.COUNT, f.MAX, f.NEGMIN))
+            earlier = lookalikes.setdefault(outline, [])
+            if spec.treatment is Treatment.TIED and first != number:
+                original_of[number] = first
+            elif number not in self._decided and table[f.COUNT][number]:
+                original_of.pop(number, None)
+                original = self._find_original(number, earlier, index, table)
+                if original is not None:
+                    original_of[number] = original
+            if number not in original_of:
+                earlier.append(number)
+        if original_of != self.original_of:
+            self.original_of = original_of
+            self.version += 1
 
-    def _decide(
-        self, index: int, earlier: list[int], rows: Floats, original: dict[Weight, Weight]
-    ) -> None:
-        spec, certain = self._specs[index], True
-        weight = (spec.name, spec.stage)
-        original.pop(weight, None)
-        for number in earlier:
-            other = self._specs[number]
-            if other.stage == spec.stage or not close(rows[index], rows[number], 1e-6):
+    def _find_original(
+        self, number: int, candidates: list[int], index: RowIndex, table: Table
+    ) -> int | None:
+        """The candidate that a weight is a copy of. If unsure, the next step decides anew."""
+        original = None
+        is_certain = True
+        for other in candidates:
+            is_equal = table.at(number).is_close(table.at(other), _EQUAL)
+            if index[other].stage == index[number].stage or not is_equal:
                 continue
-            tied = self._gradients_agree(spec, other, rows)
-            if tied and not arithmetic.is_varied(rows[index]):
-                tied = None  # Biases of residual branches that start at zero are alike at first.
-            if tied is None:  # For example, after an overflow.
-                tied, certain = spec.name == other.name, False
-            if tied:
-                original[weight] = (other.name, other.stage)
+            is_tied = _gradients_agree(number, other, index, table)
+            if is_tied and not table.at(number).is_varied():
+                is_tied = None  # Biases of residual branches that start at zero are alike at first.
+            if is_tied is None:  # For example, after an overflow.
+                is_tied = index[number].name == index[other].name
+                is_certain = False
+            if is_tied:
+                original = other
                 break
-        if certain:
-            self._decided.add(weight)
-        self._pending |= not certain
+        if is_certain:
+            self._decided.add(number)
+        else:
+            self._is_pending = True
+        return original
 
-    def _gradients_agree(self, one: RowSpec, other: RowSpec, rows: Floats) -> bool | None:
-        keys = [(kinds.WEIGHT_GRAD, spec.name, spec.stage, 0) for spec in (one, other)]
-        places = [place for key in keys if (place := self._catalog.index.get(key)) is not None]
-        if len(places) < 2:
-            return None
-        pair = rows[places]
-        if arithmetic.is_nonfinite(pair).any() or not pair[:, c.SQUARES].all():
-            return None
-        if not close(pair[0], pair[1], 1e-6):
-            return False
-        return True if arithmetic.is_varied(pair).all() else None
+
+def _gradients_agree(one: int, other: int, index: RowIndex, table: Table) -> bool | None:
+    """None if the gradients of the two weights cannot tell."""
+    numbers = []
+    for weight in (index[one], index[other]):
+        numbers.append(index.find(RowKey(kinds.WEIGHT_GRAD, weight.name, weight.stage)))
+    if None in numbers:
+        return None
+    pair = table.at(numbers)
+    if pair.is_nonfinite().any() or not pair[f.SQUARES].all():
+        return None
+    if not pair.at(0).is_close(pair.at(1), _EQUAL):
+        return False
+    return True if pair.is_varied().all() else None

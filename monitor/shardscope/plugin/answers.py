@@ -11,7 +11,7 @@ import numpy as np
 
 from shardscope.analysis.compare import Difference, Pair
 from shardscope.core import kinds, statistics
-from shardscope.core.grid import Row, describe_merge
+from shardscope.core.rows import Row, describe_merge
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints
 from shardscope.plugin import pictures

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.core import kinds
-from shardscope.core.grid import Row
 from shardscope.core.patterns import Globs, split_number
+from shardscope.core.rows import Row
 from shardscope.core.statistics import Columns
 from shardscope.core.table import Floats, Ints
-from shardscope_hooks import columns as c
+from shardscope_hooks import fields as f
 
 
 class Line(NamedTuple):
@@ -73,20 +73,20 @@ class MergedColumns:
     def __init__(self, columns: Columns, starts: Ints) -> None:
         self._columns = columns
         self._starts = starts
-        self._merged: dict[int, Floats] = {}
+        self._merged: dict[f.Field, Floats] = {}
 
-    def __getitem__(self, column: int) -> Floats:
-        values: Floats = self._columns[column]
+    def __getitem__(self, field: f.Field) -> Floats:
+        values: Floats = self._columns[field]
         if values.shape[1] == len(self._starts):
             return values
         if not any(values.strides):  # All zeros, and not stored.
             return values[:, : len(self._starts)]
-        if column not in self._merged:
+        if field not in self._merged:
             operation: np.ufunc = np.add
-            if column in (c.MAX, c.NEGMIN):
+            if field.reduction is f.Reduction.MAX:
                 values, operation = (
-                    np.where(self._columns[c.COUNT] > 0, values, -np.inf),
+                    np.where(self._columns[f.COUNT] > 0, values, -np.inf),
                     np.maximum,
                 )
-            self._merged[column] = operation.reduceat(values, self._starts, axis=1)
-        return self._merged[column]
+            self._merged[field] = operation.reduceat(values, self._starts, axis=1)
+        return self._merged[field]

@@ -15,8 +15,9 @@ import numpy as np
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 
 from shardscope.core import statistics
-from shardscope.core.table import Floats, Mask
+from shardscope.core.table import Floats, Mask, Table
 from shardscope_hooks import columns as c
+from shardscope_hooks import fields as f
 
 HEAD = struct.Struct("<QI")
 """A record starts with the length of its data and that length's checksum."""
@@ -71,20 +72,20 @@ class ScalarTemplate:
         return kept.tobytes()
 
 
-def histogram(tag: str, bins: Floats, row: Floats) -> bytes:
+def histogram(tag: str, bins: Floats, row: Table) -> bytes:
     counts, edges = bins[: c.BIN_COUNT], statistics.bin_edges()
     used = np.flatnonzero(counts)
     if not len(used):
         return b""
     span = slice(used[0], used[-1] + 1)
     limits = edges[span].copy()
-    limits[-1] = row[c.MAX]
+    limits[-1] = row[f.MAX]
     proto = summary_pb2.HistogramProto(
-        min=-row[c.NEGMIN],
-        max=row[c.MAX],
+        min=-float(row[f.NEGMIN]),
+        max=float(row[f.MAX]),
         num=counts.sum(),
-        sum=row[c.SUM],
-        sum_squares=row[c.SQUARES],
+        sum=float(row[f.SUM]),
+        sum_squares=float(row[f.SQUARES]),
         bucket_limit=limits,
         bucket=counts[span],
     )

@@ -11,10 +11,10 @@ from typing import Any, Final
 
 import numpy as np
 
-from shardscope.core.grid import RankGrid, Row
+from shardscope.core.grid import RankGrid
 from shardscope.core.report import Alert
-from shardscope.core.table import MISSED, REFERENCE, Floats, has_moments
-from shardscope_hooks import columns as c
+from shardscope.core.rows import Row
+from shardscope.core.table import Floats, Table
 
 VERSION: Final = 1
 TAG_PREFIX: Final = "shardscope/"
@@ -29,12 +29,9 @@ TAGS: Final = {
 HEADER: Final = struct.Struct("<4sHHqI")
 """Magic, version, type of record, step, and the length of the body."""
 
-COLUMNS: Final = (
-    *(c.COUNT, c.SUM, c.SQUARES, c.NANS, c.POSINFS, c.NEGINFS, c.ZEROS, c.MAX, c.NEGMIN),
-    *(MISSED, REFERENCE, c.PIVOT, -4, -3, -2, -1),
-)
-"""The stored columns, in their stored order, by their numbers in memory."""
-TABLE_HEADER: Final = struct.Struct(f"<I{len(COLUMNS)}s")
+COLUMN_COUNT: Final = 16
+"""Each field declares which of these columns it is stored in."""
+TABLE_HEADER: Final = struct.Struct(f"<I{COLUMN_COUNT}s")
 """The number of rows, and each column's encoding."""
 ENCODINGS: Final[dict[int, np.dtype[Any]]] = {
     1: np.dtype("<u4"),
@@ -64,17 +61,24 @@ def parse_rows(body: bytes) -> tuple[list[Row], RankGrid, bool]:
     return rows, layout, content["moments"]
 
 
-def table_payload(step: int, rows: Floats) -> bytes:
-    """Each column in the narrowest encoding that loses nothing."""
-    codes, data = bytearray(), []
-    for number in COLUMNS:
-        code = 0
-        if (number >= 0 or has_moments(rows)) and (column := rows[:, number]).any():
-            with np.errstate(invalid="ignore", over="ignore"):
-                code = next((n for n in (1, 2) if (column.astype(ENCODINGS[n]) == column).all()), 3)
-            data.append(column.astype(ENCODINGS[code]).tobytes())
-        codes.append(code)
-    return _payload(TABLE, step, b"".join([TABLE_HEADER.pack(len(rows), bytes(codes)), *data]))
+def table_payload(step: int, table: Table) -> bytes:
+    by_column = {field.stored: table[field] for field in table.fields.fields}
+    codes, data = bytearray(COLUMN_COUNT), []
+    for number in range(COLUMN_COUNT):
+        column = by_column.get(number)
+        if column is not None and column.any():
+            codes[number] = _narrowest_encoding(column)
+            data.append(column.astype(ENCODINGS[codes[number]]).tobytes())
+    return _payload(TABLE, step, b"".join([TABLE_HEADER.pack(len(table), bytes(codes)), *data]))
+
+
+def _narrowest_encoding(column: Floats) -> int:
+    """The first that loses nothing."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        for code in (1, 2):
+            if (column.astype(ENCODINGS[code]) == column).all():
+                return code
+    return 3
 
 
 def alerts_payload(step: int, alerts: Sequence[Alert]) -> bytes:

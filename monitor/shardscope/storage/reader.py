@@ -12,13 +12,15 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from shardscope.core.grid import RankGrid, Row
+from shardscope.core.grid import RankGrid
 from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
+from shardscope.core.rows import Row
 from shardscope.core.table import Floats, Ints
 from shardscope.storage import events
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
+from shardscope_hooks.fields import Field
 
 _LEAD = 160  # A record's first bytes hold its tag and the header of its payload, if it is ours.
 _TAG_END = 64
@@ -217,12 +219,14 @@ class Selection:
         self._folder = folder
         self._entries = entries
         self._ids = ids
-        self._columns: dict[int, Floats] = {}
+        self._columns: dict[Field, Floats] = {}
 
-    def __getitem__(self, column: int) -> Floats:
-        if column not in self._columns:
-            self._columns[column] = self._read(stored.COLUMNS.index(column))
-        return self._columns[column]
+    def __getitem__(self, field: Field) -> Floats:
+        if field not in self._columns:
+            if field.stored is None:
+                raise RunError(f"the accumulator {field.name!r} is not stored with a run")
+            self._columns[field] = self._read(field.stored)
+        return self._columns[field]
 
     def _read(self, position: int) -> Floats:
         shape = (len(self._entries), len(self._ids))

@@ -14,11 +14,12 @@ import numpy as np
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
-from shardscope.core.report import Alert, Tags, range_scalars
-from shardscope.core.table import Mask, Table
+from shardscope.core.report import Alert, Tags, range_scalars, tag_of
+from shardscope.core.table import Mask, RowValues
 from shardscope.storage import events
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
+from shardscope_hooks import fields as f
 
 _OWN_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.\d+\.shardscope")
 _HELD_BYTES = 8 << 20  # Of steps that could not be written yet.
@@ -40,7 +41,7 @@ class RunWriter:
         self._layout = layout
         self._moments = moments
         self._messages = messages
-        self._tags: Tags | None = None
+        self._tags_version = -1
         self._held: collections.deque[_Encoded] = collections.deque()
         self._file: str | None = None
         self._file_rows = b""
@@ -54,23 +55,23 @@ class RunWriter:
         wall_time: float,
         tags: Tags,
         charted: Mask,
-        table: Table,
+        rows: RowValues,
         alerts: Sequence[Alert],
     ) -> None:
         """One write for the whole step."""
-        if tags is not self._tags:
-            self._tags = tags
+        if tags.version != self._tags_version:
+            self._tags_version = tags.version
             self._wanted = np.append(charted, True)[tags.row_of]
             self._template = events.ScalarTemplate(tags.names(self._wanted))
             payload = stored.rows_payload(step, tags.rows, self._layout, self._moments)
             self._rows = events.summary(
                 wall_time, step, events.blob(stored.TAGS[stored.ROWS], payload)
             )
-        values, present = tags.values(table.rows)
+        values, present = tags.values(rows.scalars)
         charts = self._template.fill(values[self._wanted], present[self._wanted])
         summaries = [
-            events.blob(stored.TAGS[stored.TABLE], stored.table_payload(step, table.rows)),
-            charts + _histograms(tags, table),
+            events.blob(stored.TAGS[stored.TABLE], stored.table_payload(step, rows.scalars)),
+            charts + _histograms(tags, rows),
         ]
         if alerts:
             summaries += [
@@ -153,15 +154,13 @@ class RunWriter:
         return f"events.out.tfevents.{stamp // 10**6}.{stamp % 10**6:06d}.{os.getpid()}.shardscope"
 
 
-def _histograms(tags: Tags, table: Table) -> bytes:
-    if not len(table.binned):
+def _histograms(tags: Tags, rows: RowValues) -> bytes:
+    if not len(rows.vector_rows):
         return b""
-    fractions = range_scalars(tags.rows, table)
+    fractions = range_scalars(tags.rows, rows)
     values = np.array(list(fractions.values()))
     encoded = [events.ScalarTemplate(list(fractions)).fill(values, np.ones(len(values), bool))]
-    for bins, index in zip(table.bins, table.binned, strict=True):
-        row = tags.rows[index]
-        encoded.append(
-            events.histogram(f"{row.kind}.histogram/{row.name}", bins, table.rows[index])
-        )
+    for bins, number in zip(rows.vectors[f.HISTOGRAM], rows.vector_rows, strict=True):
+        tag = tag_of(tags.rows[number], "histogram")
+        encoded.append(events.histogram(tag, bins, rows.scalars.at(number)))
     return b"".join(encoded)

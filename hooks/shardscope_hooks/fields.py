@@ -1,0 +1,131 @@
+"""Every accumulator of a row, each declared once. This module imports without torch.
+
+Merging, unscaling, packing and storing all follow from these declarations.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from shardscope_hooks import columns
+
+
+class Reduction(enum.Enum):
+    """How the values of two parts of a tensor give the value of the whole."""
+
+    SUM = enum.auto()
+    MAX = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """One accumulator. Its value comes from ``slot``, ``measure`` or ``first_time_of``."""
+
+    name: str
+    reduction: Reduction = Reduction.SUM
+    power: int = 0
+    """Multiplying the tensor by ``s`` multiplies the field by ``s ** power``."""
+    slot: int | None = None
+    """The column that the kernels write it to."""
+    measure: Callable[[Any], Any] | None = None
+    """Or a function of a tensor that gives it as a 0-dim tensor, at the cost of another pass."""
+    first_time_of: Field | None = None
+    """Or a counter. The field is then minus the time of the first tensor that added to it."""
+    stored: int | None = None
+    """Its column in the stored format, if it is stored."""
+    width: int = 1
+    """Above 1 for a vector. Only rows that ask for vectors have them."""
+    is_moment: bool = False
+    """Whether it is measured only when a statistic needs central moments."""
+    is_bookkeeping: bool = False
+    """Whether it is about the measuring, so that it is kept where the values do not count."""
+
+
+DECLARED: list[Field] = []
+
+
+def declare(name: str, reduction: Reduction = Reduction.SUM, **properties: Any) -> Field:
+    field = Field(name, reduction, **properties)
+    DECLARED.append(field)
+    return field
+
+
+_MAX = Reduction.MAX
+
+# Sums and extremes cover finite elements only, because gloo's MAX mishandles NaN.
+COUNT = declare("count", slot=columns.COUNT, stored=0)
+SUM = declare("sum", power=1, slot=columns.SUM, stored=1)
+SQUARES = declare("squares", power=2, slot=columns.SQUARES, stored=2)
+NANS = declare("nans", slot=columns.NANS, stored=3)
+POSINFS = declare("posinfs", slot=columns.POSINFS, stored=4)
+NEGINFS = declare("neginfs", slot=columns.NEGINFS, stored=5)
+ZEROS = declare("zeros", slot=columns.ZEROS, stored=6)
+CHECKSUM = declare("checksum", slot=columns.CHECKSUM)
+MAX = declare("max", _MAX, power=1, slot=columns.MAX, stored=7)
+NEGMIN = declare("negmin", _MAX, power=1, slot=columns.NEGMIN, stored=8)
+"""The negated minimum, so that one MAX reduction serves both extremes."""
+REFERENCE = declare("reference", stored=10)
+"""For an update, the sum of squares of the weight that it was applied to."""
+
+FIRST_NAN = declare("first_nan", _MAX, first_time_of=NANS, is_bookkeeping=True)
+FIRST_POSINF = declare("first_posinf", _MAX, first_time_of=POSINFS, is_bookkeeping=True)
+FIRST_NEGINF = declare("first_neginf", _MAX, first_time_of=NEGINFS, is_bookkeeping=True)
+MISSED = declare("missed", stored=9, is_bookkeeping=True)
+"""Above zero if some rank could not measure its part, so that the row has no value."""
+PREFERENCE = declare("preference", _MAX, is_bookkeeping=True)
+"""Among the replicas that hold a copy, the one where this is highest is counted."""
+IMBALANCE = declare("imbalance", is_bookkeeping=True)
+"""The replicas' fingerprints, weighted so that they sum to zero when all replicas agree."""
+
+PIVOT = declare("pivot", _MAX, power=1, slot=columns.PIVOT, stored=11, is_moment=True)
+"""A value near the mean. Raw power sums would cancel when the mean dwarfs the spread."""
+POWER_SUMS = tuple(
+    declare(f"power_{n}", power=n, slot=columns.PIVOT + n, stored=11 + n, is_moment=True)
+    for n in (1, 2, 3, 4)
+)
+"""The sums of the first four powers of the elements minus the pivot."""
+
+HISTOGRAM = declare("histogram", width=columns.HISTOGRAM_WIDTH)
+"""Bins cannot be rescaled afterwards, so a gradient is unscaled as it is binned."""
+
+
+class FieldSet:
+    """Some fields, and where each lies in an array whose last axis holds them all."""
+
+    def __init__(self, fields: Iterable[Field]) -> None:
+        # Fields with the same reduction are adjacent, so that each reduction takes one slice.
+        self.fields = tuple(sorted(fields, key=lambda field: field.reduction is Reduction.MAX))
+        self.column: dict[Field, int | slice] = {}
+        self.by_column: list[Field] = []
+        for field in self.fields:
+            start = len(self.by_column)
+            self.column[field] = start if field.width == 1 else slice(start, start + field.width)
+            self.by_column += [field] * field.width
+        self.width = len(self.by_column)
+        summed = sum(field.reduction is Reduction.SUM for field in self.by_column)
+        self.sums = slice(0, summed)
+        self.maxima = slice(summed, self.width)
+
+        # A kernel's slot has the kernel's own columns, the fields with a function, and the moments.
+        self.slot = {field: field.slot for field in self.fields if field.slot is not None}
+        self.measured = [field for field in self.fields if field.measure is not None]
+        for offset, field in enumerate(self.measured):
+            self.slot[field] = columns.SLOT_WIDTH + offset
+        self.has_moments = PIVOT in self.column
+        self.slot_width = columns.SLOT_WIDTH + len(self.measured)
+        if self.has_moments:
+            self.slot_width += columns.MOMENT_WIDTH
+
+
+def scalar_fields(*, moments: bool) -> FieldSet:
+    """The fields that every row has."""
+    scalars = [field for field in DECLARED if field.width == 1]
+    return FieldSet(field for field in scalars if moments or not field.is_moment)
+
+
+def vector_fields() -> FieldSet:
+    """The fields that only some rows have."""
+    return FieldSet(field for field in DECLARED if field.width > 1)

@@ -1,0 +1,112 @@
+"""A thread that works through a bounded backlog. Handing it something never blocks."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+MIN_ITEMS = 4
+MIN_BYTES = 8 << 20
+"""An item is dropped only when the backlog has reached both of these."""
+_BYTES_PER_ITEM = 1024  # About what an item takes beside its arrays.
+
+
+class _Entry(NamedTuple):
+    item: object
+    nbytes: int
+    is_awaited: bool
+
+
+class Worker(Generic[T]):
+    """Calls ``handle`` with each item in order, and ``finish`` once, all on a thread of its own."""
+
+    def __init__(self, name: str, handle: Callable[[T], None], finish: Callable[[], None]) -> None:
+        self.dropped = 0
+        """How many items that someone would have waited for found no room."""
+        self._handle = handle
+        self._finish = finish
+        self._backlog: collections.deque[_Entry] = collections.deque()
+        """Its first item is the one being handled."""
+        self._bytes = 0
+        self._handled = 0
+        self._is_open = True
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name=f"shardscope-{name}", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def offer(self, item: T, nbytes: int, *, is_awaited: bool = True) -> bool:
+        """Add an item if there is room. Unless it ``is_awaited``, :meth:`flush` ignores it."""
+        with self._changed:
+            if not self._is_open:
+                return False
+            is_long = len(self._backlog) > MIN_ITEMS
+            if is_long and self._bytes - self._backlog[0].nbytes >= MIN_BYTES:
+                self.dropped += is_awaited
+                return False
+            self._backlog.append(_Entry(item, nbytes + _BYTES_PER_ITEM, is_awaited))
+            self._bytes += nbytes + _BYTES_PER_ITEM
+            self._changed.notify_all()
+            return True
+
+    def flush(self, timeout: float) -> None:
+        """Wait for the backlog, for at most so many seconds without progress."""
+        with self._changed:
+            while any(entry.is_awaited for entry in self._backlog):
+                handled = self._handled
+                if not self._changed.wait_for(lambda n=handled: self._handled > n, timeout):  # type: ignore[misc]
+                    return
+
+    def close(self) -> None:
+        """Take no more items. The thread ends once it has handled those that it has."""
+        with self._changed:
+            self._is_open = False
+            self._changed.notify_all()
+
+    def abandon(self) -> int:
+        """Close, and forget what has not been begun. Returns how many awaited items that was."""
+        with self._changed:
+            self.close()
+            forgotten = 0
+            while len(self._backlog) > 1:
+                forgotten += self._backlog.pop().is_awaited
+            return forgotten
+
+    def join(self, timeout: float, deadline: float = float("inf")) -> bool:
+        """Wait for the thread to end, for at most so many seconds without progress, and never
+        beyond a ``time.monotonic()`` of ``deadline``. Returns whether it has ended.
+        """
+        handled = None
+        while self._thread.is_alive() and handled != self._handled:
+            handled = self._handled
+            self._thread.join(max(min(timeout, deadline - time.monotonic()), 0))
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            while self._wait_for_item():
+                try:
+                    self._handle(self._backlog[0].item)  # type: ignore[arg-type]
+                finally:
+                    self._remove_first()
+        finally:
+            self._finish()
+
+    def _wait_for_item(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._backlog or not self._is_open)
+            return bool(self._backlog)
+
+    def _remove_first(self) -> None:
+        with self._changed:
+            self._bytes -= self._backlog.popleft().nbytes
+            self._handled += 1
+            self._changed.notify_all()

@@ -1,0 +1,133 @@
+"""A step as plain values, at each point where one stage hands it to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from shardscope.core.placement import Copies
+from shardscope.core.rows import RowIndex, RowSpec
+from shardscope.core.table import Ints, RowValues, Table
+
+
+class Progress(NamedTuple):
+    """How far a rank's loop had come when a step ended. Each item counts from ``watch``.
+
+    A rank that leaves out an optimizer step falls behind in its own count of steps. The other
+    items are the evidence by which the ranks still find the steps that belong together.
+    """
+
+    step: int = 0
+    """The rank's own number for the step. With ``get_step`` it is shifted so as never to fall."""
+    collectives: int = 0
+    """Those of the run's own that the rank's data-parallel group has started."""
+    abandoned: int = 0
+    """Iterations whose gradients were cleared with no optimizer step."""
+    shadowed: int = 0
+    """Iterations that the rank sat out under DDP's ``join()``."""
+    longer: int = 0
+    """Steps that had more backward passes than the step before."""
+    unseen: int = 0
+    """Steps in which the rank could not have noticed an abandoned iteration."""
+
+    def since(self, earlier: Progress) -> Progress:
+        return Progress(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+    @property
+    def most_steps_missed(self) -> int:
+        """For the difference of two: how far the rank may have fallen behind in between."""
+        return max(self.abandoned, 0) + self.shadowed + min(self.longer, 1)
+
+
+class Calibration(NamedTuple):
+    """What the latest step that all ranks took together has shown of a rank's own count."""
+
+    progress: Progress = Progress()
+    """The rank's own, at that step."""
+    offset: int = 0
+    """What has to be added to its count to get the run's step number."""
+
+    def may_be_multiple(self, progress: Progress, every: int) -> bool:
+        """Whether the run's number for a step may be a multiple of ``every``."""
+        lowest = progress.step + self.offset
+        return -lowest % every <= progress.since(self.progress).most_steps_missed
+
+
+class LocalRows(NamedTuple):
+    """A rank's rows, by its own numbers, as they were when a step ended."""
+
+    version: int
+    specs: Sequence[RowSpec]
+    copies: Sequence[Copies]
+
+
+@dataclass(frozen=True)
+class LocalStep:
+    """What one rank has measured in one step."""
+
+    progress: Progress
+    given_number: int | None
+    """What ``get_step`` said, if there is one."""
+    every: int
+    """The interval that was in force for this step. It is 1 for the first step."""
+    communicated: bool
+    """Whether the data-parallel group started a collective during the step."""
+    repeated_a_pass: bool
+    """Whether a pass whose gradients were cleared was run again, with the same values."""
+    skips_overflows: bool
+    """Whether a loss scaler is there to skip the update if gradients overflow."""
+    wall_time: float
+    rows: LocalRows
+    values: RowValues
+
+
+class PendingStep(Protocol):
+    """A step that has ended, whose measurements may still be on their way from the device."""
+
+    def is_ready(self) -> bool: ...
+
+    def result(self) -> LocalStep: ...
+
+
+@dataclass(frozen=True)
+class RunRows:
+    """The rows of all ranks. It is never changed: a new one has an index of a higher version."""
+
+    index: RowIndex
+    order: Ints
+    """The rows' numbers, in order of execution."""
+    position: Ints
+    """For each row, its place in ``order``."""
+    pipeline_rank: Mapping[int, int]
+    """For each stage that has rows."""
+
+
+class RankRows(NamedTuple):
+    """Some rows as each rank has them, as ``[model index, data index, row]``."""
+
+    table: Table
+    pieces: Ints
+    """Which piece of the tensor each holds: see :class:`~shardscope.core.placement.Copies`."""
+
+
+FetchRankRows = Callable[[Sequence[int]], RankRows | None]
+"""Gets the rows with these numbers from every rank. None if the ranks have moved on."""
+
+
+@dataclass(frozen=True)
+class GatheredStep:
+    """One step of all ranks, merged over the data axes, on the logging rank."""
+
+    number: int
+    wall_time: float
+    skips_overflows: bool
+    rows: RunRows
+    shards: RowValues
+    """``[tensor-parallel rank, row]``"""
+    replicas: Sequence[RowValues]
+    """The same for each data-parallel replica alone, if that was asked for."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.shards.nbytes * (1 + len(self.replicas))

@@ -1,0 +1,232 @@
+"""The thread that communicates: it pairs each step with the other ranks', and gathers it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from shardscope.background import Worker
+from shardscope.core.messages import Messages, count_of
+from shardscope.core.rows import RowKey
+from shardscope.core.steps import Calibration, GatheredStep, LocalStep, PendingStep, RankRows
+from shardscope.core.table import RowValues, Table
+from shardscope.exchange import algorithms
+from shardscope.exchange.channel import ExchangeError
+from shardscope.exchange.group_rows import GroupRows
+from shardscope.exchange.network import Abandoned, Network, Notice
+from shardscope.exchange.pairing import Pair, Pairing
+from shardscope.exchange.requests import RankRowRequests
+from shardscope.exchange.run_rows import RunRowsBuilder
+
+_MAX_RULE_WAIT = 30.0
+"""The most seconds that all ranks are kept waiting in case a rule wants their rows."""
+
+
+class Receiver(Protocol):
+    """Takes over on the logging rank. Neither method may block."""
+
+    def offer(self, step: GatheredStep, requests: RankRowRequests) -> bool:
+        """Returns whether there was room for the step."""
+
+    def close(self) -> None: ...
+
+
+class Gatherer:
+    def __init__(
+        self,
+        network: Network,
+        receiver: Receiver | None,
+        messages: Messages,
+        *,
+        per_replica: bool,
+        serves_rules: bool,
+        timeout: float,
+    ) -> None:
+        grid = network.view.grid
+        self.network = network
+        self._receiver = receiver
+        self._messages = messages
+        self._replicas = grid.dp if per_replica else 0
+        self._serves_rules = serves_rules
+        self._rule_wait = min(timeout / 4, _MAX_RULE_WAIT)
+        self._pairing = Pairing(network)
+        self._group_rows = GroupRows(network)
+        self._run_rows = RunRowsBuilder(grid)
+        self._overdue: RankRowRequests | None = None
+        """The requests of a step that the rules did not finish in time."""
+        self._number = -1
+        """Of the step that is being gathered."""
+        self._last_offered = -1
+        self._unpaired = 0
+        """Steps that found no partner since the last that did."""
+        self._dropped = 0
+        self._has_stopped = False
+        self.worker: Worker[PendingStep] = Worker("gatherer", self._handle, self._finish)
+
+    def offer(self, step: PendingStep, number: int, nbytes: int, is_due: bool) -> None:
+        """Called on the training thread. It never blocks."""
+        if is_due:
+            self._last_offered = number
+        self.worker.offer(step, nbytes, is_awaited=is_due)
+
+    def calibration(self) -> Calibration:
+        """Any thread may call this."""
+        return self._pairing.calibration
+
+    def abandon(self) -> None:
+        """Stop waiting for the other ranks."""
+        self.worker.abandon()
+        self.network.abandon()
+
+    def _handle(self, pending: PendingStep) -> None:
+        try:
+            while not pending.is_ready():
+                self.network.keep_waiting(0.0)
+                time.sleep(0.001)
+            self._gather(pending.result())
+            self._warn_of_drops(is_final=False)
+        except Abandoned:
+            self._stop(Notice(f"rank {self.network.view.rank} is exiting"))
+            self._messages.warn(
+                f"gave up waiting for the other ranks to finish step {self._number}"
+            )
+        except ExchangeError as error:
+            self._lose_peer(error)
+        except Exception as error:
+            self._stop(Notice(f"the monitor failed on rank {self.network.view.rank}: {error!r}"))
+            self._messages.fault("the exchange failed, and logging has stopped", error)
+
+    def _gather(self, step: LocalStep) -> None:
+        calibration = self._pairing.calibration
+        if step.given_number is not None:
+            self._number = step.given_number
+        elif calibration.may_be_multiple(step.progress, step.every):
+            self._number = step.progress.step + calibration.offset
+        else:
+            return  # It was measured in a doubt that has been cleared up since.
+
+        pair = self._pairing.pair(step, self._group_rows.has_news(step.rows))
+        if pair is None:
+            self._unpaired += self._number % step.every == 0
+            return
+        self._number = pair.number
+        self._account_for_gap(pair)
+        if pair.is_mixed or not pair.is_due:
+            return
+
+        if pair.has_new_rows:
+            news = self._group_rows.agree(step.rows)
+            if news is not None:
+                self._run_rows.add(news)
+        own = self._group_rows.arrange(step.values)
+        algorithm = algorithms.choose(self.network, own, self._replicas)
+        gathered = algorithm(self.network, own, self._replicas)
+        if gathered is not None:
+            self._hand_over(step, own, gathered)
+        elif self._serves_rules:
+            while request := self.network.broadcast_bytes(b""):
+                self._send_own_rows(own.scalars, request)
+
+    def _hand_over(self, step: LocalStep, own: RowValues, gathered: list[RowValues]) -> None:
+        """Pass the step on, and fetch what rules ask for while the other ranks still have it."""
+        assert self._receiver is not None
+        shards, *replicas = map(self._run_rows.align, gathered)
+        rows = self._run_rows.rows
+        whole = GatheredStep(
+            self._number, step.wall_time, step.skips_overflows, rows, shards, replicas
+        )
+        requests = RankRowRequests()
+        is_taken = self._receiver.offer(whole, requests)
+        self._dropped += not is_taken
+
+        is_stalled = self._overdue is not None and not self._overdue.is_finished
+        is_worth_waiting = self._serves_rules and is_taken and not is_stalled
+        gather_rows = functools.partial(self._gather_rows, own.scalars)
+        requests.serve(gather_rows, self._rule_wait if is_worth_waiting else 0.0)
+        if is_worth_waiting:
+            self._overdue = requests
+        if self._serves_rules:
+            self.network.broadcast_bytes(b"")
+
+    def _gather_rows(self, own: Table, numbers: Sequence[int]) -> RankRows:
+        keys = [self._run_rows.rows.index[number].key for number in numbers]
+        request = self.network.broadcast_bytes(json.dumps(keys).encode())
+        rows = self._send_own_rows(own, request)
+        assert rows is not None
+        return rows
+
+    def _send_own_rows(self, own: Table, request: bytes) -> RankRows | None:
+        keys = [RowKey(*key) for key in json.loads(request)]
+        rows = Table.blank(own.fields, len(keys))
+        pieces = np.zeros((len(keys), 1))
+        for place, key in enumerate(keys):
+            number = self._group_rows.index.find(key)
+            if number is not None:
+                rows.values[place] = own.values[number]
+                pieces[place] = self._group_rows.piece_of(number)
+        packed = self.network.gather(np.hstack([rows.values, pieces]))
+        if packed is None:
+            return None
+        return RankRows(Table(own.fields, packed[..., :-1]), packed[..., -1].astype(np.int64))
+
+    def _account_for_gap(self, pair: Pair) -> None:
+        """Say why the steps before this one found no partner."""
+        if pair.lagging_rank is None:
+            self._dropped += self._unpaired
+        else:
+            self._messages.warn_for_run(
+                f"rank {pair.lagging_rank} left out an optimizer step that other ranks took, before"
+                f" step {pair.number}. Such steps are not logged, and later ones are",
+                key="left out a step",
+            )
+        self._unpaired = 0
+
+    def _lose_peer(self, error: ExchangeError) -> None:
+        notice = self.network.find_notice()
+        forgotten = self._stop(notice or Notice(str(error)))
+        if notice is not None and self._last_number() <= notice.last_step:
+            self._dropped += 1 + forgotten  # That rank finished them too, but had no room for them.
+            return
+        cause = str(error) if notice is None else notice.cause
+        text = f"logging has stopped at step {self._number}: {cause}"
+        if self._messages.strict:
+            self._messages.fault(text, RuntimeError(text))
+        else:
+            self._messages.warn(text + "; training goes on")
+
+    def _stop(self, notice: Notice) -> int:
+        """Leave the exchange. Returns how many steps were still waiting."""
+        self._has_stopped = True
+        self.network.post_notice(notice)
+        return self.worker.abandon()
+
+    def _last_number(self) -> int:
+        return self._last_offered + self._pairing.calibration.offset
+
+    def _finish(self) -> None:
+        if not self._has_stopped:
+            last = self._last_number()
+            when = "before any step" if last < 0 else f"after step {last}"
+            cause = f"rank {self.network.view.rank} closed its monitor {when}"
+            self.network.post_notice(Notice(cause, self.network.rounds, last))
+        self._dropped += self._unpaired
+        self._warn_of_drops(is_final=True)
+        self.network.close()
+        if self._receiver is not None:
+            self._receiver.close()
+
+    def _warn_of_drops(self, is_final: bool) -> None:
+        """Once when dropping starts, and once with the total."""
+        dropped = self._dropped + self.worker.dropped
+        if dropped:
+            self._messages.warn_for_run(
+                f"dropped {count_of(dropped, 'step')} {'in all' if is_final else 'so far'}, on all"
+                " ranks alike: a rank or a rule is slower than training, or ranks measure"
+                " different steps; a higher every= gives them more time",
+                key=("dropped", is_final),
+            )

@@ -1,0 +1,36 @@
+"""Every private or unstable torch API that the exchange needs."""
+
+from __future__ import annotations
+
+import datetime
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+
+def own_store_connection() -> dist.Store:
+    """The default group's store. A shared connection would make training wait for the monitor."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    try:
+        return cast(dist.Store, store.clone())
+    except (AttributeError, RuntimeError):  # Older torch, or a store written in Python.
+        return cast(dist.Store, store)
+
+
+def gloo_group(store: dist.Store, index: int, size: int, timeout: float) -> Any:
+    """A group that needs only its members, and that ``destroy_process_group`` leaves alone."""
+    duration = datetime.timedelta(seconds=timeout)
+    return torch._C._distributed_c10d.ProcessGroupGloo(store, index, size, duration)
+
+
+def gather_options(root: int) -> Any:
+    options = torch._C._distributed_c10d.GatherOptions()
+    options.rootRank = root
+    return options
+
+
+def broadcast_options(root: int) -> Any:
+    options = torch._C._distributed_c10d.BroadcastOptions()
+    options.rootRank = root
+    return options

@@ -1,0 +1,113 @@
+"""What the logging rank warns of: rows that are left out or missing, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from shardscope.core import kinds
+from shardscope.core.messages import Messages, count_of
+from shardscope.core.patterns import module_of
+from shardscope.core.report import TOTALS
+from shardscope.merge.merger import MergedStep
+from shardscope_hooks import fields as f
+
+_BYPASSED = (
+    "A module is not seen when it is run through forward() or a CUDA graph, when its parent uses"
+    " its weights without calling it, or when it was compiled and run before watch(), which"
+    " torch.compiler.reset() undoes"
+)
+
+
+class RowWarnings:
+    def __init__(self, modules: Mapping[str, bool], messages: Messages) -> None:
+        """``modules`` has those whose outputs are watched, and whether each should be called."""
+        self._modules = modules
+        self._messages = messages
+        self._is_first_step = True
+        self._left_out: set[tuple[str, str]] = set()
+
+    def review(self, step: MergedStep) -> None:
+        if self._is_first_step:
+            self._is_first_step = False
+            self._warn_of_bypassed_modules(step)
+        self._warn_of_rows_left_out(step)
+        self._warn_of_missing_histograms(step)
+        self._warn_of_unreduced_gradients(step)
+
+    def silent_modules(self, step: MergedStep) -> list[str]:
+        """The watched modules that have given no tensor."""
+        index = step.plan.rows.index
+        seen = {module_of(spec.name) for spec in index if spec.kind in kinds.FLOWING}
+        return [name for name in self._modules if name not in seen]
+
+    def _warn_of_bypassed_modules(self, step: MergedStep) -> None:
+        silent = self.silent_modules(step)
+        if silent and len(silent) == len(self._modules):
+            self._messages.warn(
+                f"no module's hook has fired, so no activation is logged. {_BYPASSED}"
+            )
+            return
+        trained = set()
+        for spec, squares in zip(step.plan.rows.index, step.parts[f.SQUARES], strict=True):
+            if spec.kind == kinds.WEIGHT_GRAD and squares:
+                trained.add(spec.name.rpartition(".")[0])
+        missing = [name for name in silent if name in trained and self._modules[name]]
+        if missing:
+            self._messages.warn(
+                f"{count_of(len(missing), 'module')} had gradients, but their hooks never fired, so"
+                f" their activations are missing: {_some(missing)}. {_BYPASSED}"
+            )
+
+    def _warn_of_rows_left_out(self, step: MergedStep) -> None:
+        by_reason: dict[str | None, list[tuple[str, str]]] = {}
+        for number in np.flatnonzero(step.contents.values.scalars.is_missed()).tolist():
+            kind, name, *_ = step.plan.logged.rows[number]
+            if (kind, name) not in self._left_out:
+                self._left_out.add((kind, name))
+                by_reason.setdefault(step.why_left_out(number), []).append((kind, name))
+        for reason, rows in by_reason.items():
+            text = "left out " + _some([f"{kind} {name}" for kind, name in rows])
+            affected = {kind for kind, _ in rows}
+            totals = [f"model/{tag}" for tag, kind in TOTALS.items() if kind in affected]
+            if totals:
+                text += f", and so {' and '.join(totals)}"
+            self._messages.warn(
+                f"{text}: {reason}. explain() lists every such row", key=("left out", reason)
+            )
+
+    def _warn_of_missing_histograms(self, step: MergedStep) -> None:
+        values, logged = step.contents.values, step.plan.logged
+        wanted = logged.row_of[step.plan.has_histogram]
+        missing = np.setdiff1d(wanted[wanted >= 0], values.vector_rows)
+        missing = missing[values.scalars[f.COUNT][missing] > 0]
+        if len(missing):
+            names = [f"{logged.rows[n].kind} {logged.rows[n].name}" for n in missing]
+            self._messages.warn(
+                f"no histogram of {_some(names)} at steps where the loss is divided by a number,"
+                " such as a token count, that was not known when the gradient was binned",
+                key="histograms",
+            )
+
+    def _warn_of_unreduced_gradients(self, step: MergedStep) -> None:
+        is_uneven = (step.parts[f.IMBALANCE] != 0) & ~step.parts.is_missed()
+        names = []
+        for number in np.flatnonzero(is_uneven & (step.plan.logged.row_of >= 0)).tolist():
+            spec = step.plan.rows.index[number]
+            if spec.kind == kinds.WEIGHT_GRAD:
+                names.append(spec.name)
+        if names:
+            self._messages.warn(
+                f"the gradient of {_some(names)} differs between data-parallel replicas, so what is"
+                " logged is not the global loss's; reduce gradients before the step, and check"
+                " that group= describes the run",
+                key="unreduced",
+            )
+
+
+def _some(names: Sequence[str]) -> str:
+    text = ", ".join(names[:2])
+    if len(names) > 2:
+        text += f" and {len(names) - 2:,} more"
+    return text

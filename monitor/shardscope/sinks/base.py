@@ -1,0 +1,17 @@
+"""The one interface of a sink, for the library's own and for ``on_report`` alike."""
+
+from __future__ import annotations
+
+from shardscope.core.report import Report
+
+
+class Sink:
+    name = "a sink"
+    """What messages call it."""
+
+    def write(self, report: Report) -> None:
+        """Called with every report, in order. What it raises is logged, and costs nothing else."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Called once, after the last report."""

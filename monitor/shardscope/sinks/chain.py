@@ -1,0 +1,57 @@
+"""Pass each report through the sinks in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardscope.background import Worker
+from shardscope.core.messages import Messages, count_of
+from shardscope.core.report import Report, contents_of
+from shardscope.sinks.base import Sink
+
+
+class SinkChain:
+    """The first sink on a thread of its own, followed by a chain of the rest.
+
+    So a report is on disk before ``on_report`` sees it, and a callback that stalls loses only its
+    own reports.
+    """
+
+    def __init__(self, sinks: Sequence[Sink], messages: Messages) -> None:
+        self._sink = sinks[0]
+        self._rest = SinkChain(sinks[1:], messages) if len(sinks) > 1 else None
+        self._messages = messages
+        self._worker: Worker[Report] = Worker(type(self._sink).__name__, self._write, self._finish)
+
+    @property
+    def workers(self) -> list[Worker[Report]]:
+        return [self._worker] if self._rest is None else [self._worker, *self._rest.workers]
+
+    def offer(self, report: Report) -> None:
+        if not self._worker.offer(report, contents_of(report).nbytes):
+            self._warn_of_drops("so far")
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _write(self, report: Report) -> None:
+        with self._messages.guard(f"{self._sink.name} raised"):
+            self._sink.write(report)
+        if self._rest is not None:
+            self._rest.offer(report)
+
+    def _finish(self) -> None:
+        with self._messages.guard(f"closing {self._sink.name} raised"):
+            self._sink.close()
+        self._warn_of_drops("in all")
+        if self._rest is not None:
+            self._rest.close()
+
+    def _warn_of_drops(self, when: str) -> None:
+        if self._worker.dropped:
+            self._messages.warn(
+                f"{self._sink.name} is slower than training, and has missed"
+                f" {count_of(self._worker.dropped, 'step')} {when}; a higher every= gives it more"
+                " time",
+                key=("slow sink", self._sink.name, when),
+            )
