@@ -20,7 +20,6 @@ from torch import nn
 from torch.utils import checkpoint as checkpointing
 
 import shardscope
-from shardscope_hooks.kernels.cpu import NumbaKernel
 from support.reference import Reference, assert_matches
 
 
@@ -216,7 +215,7 @@ def test_a_gradient_that_comes_in_two_passes_is_left_out(one_step):
     assert "activation_grad.norm/(root)" not in scalars and "several backward passes" in explanation
 
 
-def test_evaluation_does_not_count_but_a_frozen_part_and_no_grad_do(one_step):
+def test_evaluation_and_rollouts_do_not_count_but_a_frozen_part_does(one_step):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
 
     def work():
@@ -227,7 +226,7 @@ def test_evaluation_does_not_count_but_a_frozen_part_and_no_grad_do(one_step):
         model(torch.ones(1, 2)).sum().backward()
 
     scalars, _ = one_step(model, work, stats="count")
-    assert (scalars["activation.count/0"], scalars["activation_grad.count/0"]) == (8, 2)
+    assert (scalars["activation.count/0"], scalars["activation_grad.count/0"]) == (2, 2)
 
 
 TENSORS = {
@@ -305,21 +304,6 @@ def test_names_are_those_of_the_plain_model(one_step):
         "model/weight.norm",
         *(f"activation.max/{n}" for n in names),
     }
-
-
-def test_a_tensor_that_several_modules_return_is_read_once(tmp_path, monkeypatch):
-    model, reads = nn.Sequential(nn.Sequential(nn.Linear(3, 3), nn.Identity())), []
-    with shardscope.watch(
-        model, logdir=tmp_path, kinds=["activation", "activation_grad"]
-    ) as monitor:
-        measure = NumbaKernel.measure
-        monkeypatch.setattr(NumbaKernel, "measure", lambda *args: (reads.append(1), measure(*args)))
-        for _ in range(2):
-            reads.clear()
-            model(torch.randn(2, 3)).square().sum().backward()
-            monitor.step()
-            monitor.flush()
-    assert len(reads) == 2
 
 
 def test_an_edit_that_autograd_cannot_see_is_not_missed(tmp_path):

@@ -97,7 +97,7 @@ def count_collectives(logdir, layers):
     model = nn.Sequential(*(nn.Identity() for _ in range(layers)))
     group = shardscope.ProcessGroup(tp_degree=2)
     with shardscope.watch(model, logdir=logdir, group=group, every=2) as monitor:
-        network, counts = monitor._wiring.gatherer.network, []
+        network, counts = monitor._threads.gatherer.network, []
         for _ in range(4):
             model(torch.arange(3.0))
             monitor.step()

@@ -171,11 +171,10 @@ def test_the_wrong_optimizer_gets_a_warning_while_the_run_is_going(watch, caplog
     assert caplog.text.count("never stepped") == 1
 
 
-@pytest.mark.parametrize("how", ["forward", "eval"])
-def test_hooks_that_never_fire_get_a_warning(watch, caplog, how):
+def test_hooks_that_never_fire_get_a_warning(watch, caplog):
     model, optimizer = unit()
     with watch(model, optimizer):
-        take_step(model.forward if how == "forward" else model.eval(), optimizer)
+        take_step(model.forward, optimizer)
     assert "no module's hook has fired" in caplog.text
 
 

@@ -1,5 +1,5 @@
-"""What shardscope runs inside training: hooks, kernels and the table that they write to.
+"""What shardscope runs inside training: hooks, kernels and the buffers that they write to.
 
-Nothing here communicates or touches a file, and nothing here is public API. This module and
-:mod:`shardscope_hooks.columns` import without torch.
+Nothing here communicates or touches a file, and nothing here is public API. This module,
+``columns``, ``fields`` and ``clock`` import without torch.
 """

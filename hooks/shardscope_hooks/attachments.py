@@ -5,13 +5,18 @@ from __future__ import annotations
 import collections
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from shardscope_hooks import private
+
+
+class Removable(Protocol):
+    def remove(self) -> None: ...
 
 
 class Hook:
@@ -44,15 +49,20 @@ class Attachment:
             vars(table).pop("__reduce_ex__", None)
 
 
-def attach_after(module: torch.nn.Module, hook: Hook, *, prepend: bool = False) -> Attachment:
-    handle = module.register_forward_hook(hook, prepend=prepend)
-    return Attachment(handle, private.hook_tables(module)[0])
+def attach_after(
+    module: torch.nn.Module, hook: Hook, *, prepend: bool = False, always_call: bool = False
+) -> Attachment:
+    """The hook is called with the module, its arguments, its keyword arguments and its output."""
+    handle = module.register_forward_hook(
+        hook, prepend=prepend, with_kwargs=True, always_call=always_call
+    )
+    return Attachment(handle, *private.forward_hook_tables(module))
 
 
 def attach_before(module: torch.nn.Module, hook: Hook) -> Attachment:
     """First, and with keyword arguments, to see a call as its caller made it."""
     handle = module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-    return Attachment(handle, *private.hook_tables(module)[1:])
+    return Attachment(handle, *private.forward_pre_hook_tables(module))
 
 
 def _without_hooks(table: dict[int, Any], hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
@@ -69,16 +79,23 @@ def stand_in(methods: Iterable[str]) -> tuple[Any, ...]:
 class MethodWrapper:
     """Routes calls of one object's method through ``around(method, *args, **kwargs)``.
 
-    For objects that offer no hook. Copies of the object get the class's own method back.
+    It is for objects that offer no hook, and does not keep them alive. Copies of the object get
+    the class's own method back.
     """
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        self._owner = owner
+        self._owner = weakref.ref(owner)
         self._name = name
         self._around: Callable[..., Any] | None = around
         self._shadowed = vars(owner).get(name)
-        self.__wrapped__ = getattr(owner, name)
         vars(owner)[name] = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        if self._shadowed is not None:
+            return self._shadowed  # type: ignore[no-any-return]
+        owner = self._owner()
+        return types.MethodType(getattr(type(owner), self._name), owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._around is None:
@@ -88,7 +105,7 @@ class MethodWrapper:
     def remove(self) -> None:
         """Restore the method. If someone has wrapped it since, stay in place and pass calls on."""
         self._around = None
-        attributes = vars(self._owner)
+        attributes = getattr(self._owner(), "__dict__", {})
         if attributes.get(self._name) is self:
             if self._shadowed is None:
                 del attributes[self._name]
@@ -98,4 +115,5 @@ class MethodWrapper:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._shadowed is not None:
             return functools.partial, (self._shadowed,)
-        return functools.partial, (getattr(type(self._owner), self._name), self._owner)
+        owner = self._owner()
+        return functools.partial, (getattr(type(owner), self._name), owner)

@@ -17,55 +17,60 @@ def microbatch_of(time: float) -> int:
     return int(time) >> _MICROBATCH_SHIFT
 
 
+def start_of(microbatch: int) -> int:
+    """The earliest time of a microbatch. Adding it to a time moves that by so many microbatches."""
+    return microbatch << _MICROBATCH_SHIFT
+
+
 class Clock:
-    """Counts the microbatches of one model chunk, and the tensors within each."""
+    """Counts the microbatches of one model chunk from one optimizer step to the next, and the
+    tensors within each.
+    """
 
     def __init__(self, stage: int) -> None:
-        self.stage = stage
-        self._entered = False
-        self.epoch = 0
-        """Changes with every microbatch and never repeats, unlike ``microbatch``."""
-        self.restart()
-
-    def restart(self) -> None:
-        """Begin a step."""
-        self.microbatch = -1
-        self._backward: int | None = None
-        self._backward_position = self._backward_epoch = 0
-        self._advance()
-
-    @property
-    def has_begun(self) -> bool:
-        return self._entered or self.microbatch > 0 or self.position > 0
+        self._stage = stage
+        self.microbatch = 0
+        self.position = 0
+        """How many tensors of this microbatch's forward pass have been seen."""
+        self._has_entered_root = False
+        self._in_backward: int | None = None
+        """The microbatch of the latest gradient."""
+        self._backward_position = 0
+        self._has_advanced_since_backward = False
 
     def enter_root(self) -> None:
         """The chunk is being called: a new microbatch, unless one has only just begun."""
-        if self._entered or self._backward == self.microbatch:
+        if self._has_entered_root or self._in_backward == self.microbatch:
             self._advance()
-        self._entered = True
+        self._has_entered_root = True
+
+    def enter_module(self) -> None:
+        """Some models are never called as a whole. There, a backward pass ends the microbatch."""
+        if self._in_backward == self.microbatch:
+            self._advance()
 
     def forward_time(self) -> int:
-        # Some models are never called as a whole. There, a backward pass ends the microbatch.
-        if self._backward == self.microbatch:
-            self._advance()
         self.position += 1
-        return self.microbatch << _MICROBATCH_SHIFT | self.stage << _POSITION_BITS | self.position
+        return start_of(self.microbatch) | self._stage << _POSITION_BITS | self.position
 
     def backward_time(self, microbatch: int | None) -> int:
-        """The time of a gradient. Replayed and compiled code cannot name its microbatch."""
+        """The time of a gradient. Replayed and compiled code cannot name its microbatch, so it
+        continues the backward pass under way, or else begins that of the latest microbatch.
+        """
         if microbatch is None:
             microbatch = self.microbatch
-            if self._backward is not None and self._backward_epoch == self.epoch:
-                microbatch = self._backward
-        if microbatch != self._backward:
-            self._backward, self._backward_position = microbatch, 0
-        self._backward_epoch = self.epoch
+            if self._in_backward is not None and not self._has_advanced_since_backward:
+                microbatch = self._in_backward
+        if microbatch != self._in_backward:
+            self._in_backward = microbatch
+            self._backward_position = 0
+        self._has_advanced_since_backward = False
         self._backward_position += 1
-        stage = (_LAST_STAGE - self.stage) << _POSITION_BITS
-        return microbatch << _MICROBATCH_SHIFT | _BACKWARD | stage | self._backward_position
+        stage = (_LAST_STAGE - self._stage) << _POSITION_BITS
+        return start_of(microbatch) | _BACKWARD | stage | self._backward_position
 
     def _advance(self) -> None:
         self.microbatch += 1
-        self.epoch += 1
         self.position = 0
-        self._entered = False
+        self._has_entered_root = False
+        self._has_advanced_since_backward = True

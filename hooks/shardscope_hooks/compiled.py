@@ -1,6 +1,6 @@
-"""Probes inside ``torch.compile``: an opaque operator that calls back when the graph runs.
+"""Hooks inside ``torch.compile``: an opaque operator that calls back when the graph runs.
 
-The operator finds its probe through a tensor, which is an input of the graph and not a constant.
+The operator finds its target through a tensor, which is an input of the graph and not a constant.
 So identical blocks share one graph, and nothing that changes between steps is traced.
 """
 
@@ -8,28 +8,42 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Final, NamedTuple, Protocol
 
 import torch
 
 from shardscope_hooks import private
 from shardscope_hooks.outputs import Found
 
+# An operator takes only plain numbers, so these are no enums. What it is called for:
+VALUE: Final = 0
+GRADIENT: Final = 1
+ENTRY: Final = 2
+EXIT: Final = 3
+# A DTensor's placement on one dimension of its mesh:
+REPLICATE: Final = 0
+PARTIAL: Final = 1
+SHARD: Final = 2
 
-class Sighting(NamedTuple):
-    """What an operator passes on."""
+
+class CompiledCall(NamedTuple):
+    """What an operator passes on. All but the tensor is as it was when the graph was traced."""
 
     tensor: torch.Tensor
-    suffix: str
-    layout: str
-    """For a DTensor, of which ``tensor`` is the local part: see :func:`_layout`."""
-    is_gradient: bool
-    with_graph: bool
-    """At a root: whether the pass builds a graph."""
+    """For a DTensor, its local part."""
+    event: int
+    name: str
+    tag: int
+    """A number of the target's own choosing."""
+    mesh_sizes: list[int]
+    mesh_placements: list[int]
+    requires_grad: bool
+    is_grad_enabled: bool
+    is_training: bool
 
 
 class Target(Protocol):
-    def run_compiled(self, sighting: Sighting) -> None: ...
+    def run_compiled(self, call: CompiledCall) -> None: ...
 
 
 # An operator is process-wide and takes no Python objects, so this much has to be global. Numbers
@@ -48,70 +62,71 @@ def register(target: Target) -> torch.Tensor:
 
 # Spelled out, since torch 2.4 cannot infer it from postponed annotations.
 _SCHEMA = (
-    "(Tensor tensor, Tensor handle, str suffix, str layout, bool gradient, bool with_graph) -> ()"
+    "(Tensor handle, Tensor tensor, int event, str name, int tag, int[] mesh_sizes,"
+    " int[] mesh_placements, bool requires_grad, bool is_grad_enabled, bool is_training) -> ()"
 )
 
 
 @torch.library.custom_op("shardscope::observe", mutates_args=(), schema=_SCHEMA)
-def _observe(
-    tensor: torch.Tensor,
-    handle: torch.Tensor,
-    suffix: str,
-    layout: str,
-    gradient: bool,
-    with_graph: bool,
-) -> None:
+def _observe(handle: torch.Tensor, *call: Any) -> None:
     target = _targets.get(int(handle))
     if target is not None:
-        target.run_compiled(Sighting(tensor, suffix, layout, gradient, with_graph))
+        target.run_compiled(CompiledCall(*call))
 
 
 _observe.register_fake(lambda *args: None)
-SUPPORTED = private.keep_in_order(_observe)
+_SUPPORTED = private.keep_in_order(_observe)
 """Whether this torch can keep the operator in a graph. If not, compiled modules have no rows."""
 
 
-def trace(handle: torch.Tensor, found: Found, *, owns_base: bool) -> None:
+def can_trace() -> bool:
+    return _SUPPORTED and not torch.compiler.is_exporting()
+
+
+def trace_event(handle: torch.Tensor, event: int, is_training: bool) -> None:
+    """Leave an operator that only marks a point in the graph being traced."""
+    _emit(handle, handle, event, "", 0, is_training)
+
+
+def trace_tensors(
+    handle: torch.Tensor, found: Found, is_training: bool, *, tag: int = 0, owns_base: bool = False
+) -> None:
     """Leave operators for these tensors and their gradients in the graph being traced.
 
     ``owns_base`` says that if they are views, nothing else can reach what they are views of.
     """
-    if SUPPORTED and not torch.compiler.is_exporting():
-        for suffix, tensor in found:
-            _trace_one(handle, suffix, tensor, owns_base)
+    for name, tensor in found:
+        _emit(handle, tensor, VALUE, name, tag, is_training)
+        # A hook on a view is lost if an in-place operation follows.
+        base = private.view_base(tensor) if owns_base and type(tensor) is torch.Tensor else None
+        if base is not None and base.requires_grad and base.numel() == tensor.numel():
+            tensor = base
+        if tensor.requires_grad:
+            _trace_gradient(handle, tensor, name, tag)
 
 
-def trace_entry(handle: torch.Tensor, with_graph: bool) -> None:
-    """Leave an operator that marks the start of a microbatch."""
-    if SUPPORTED and not torch.compiler.is_exporting():
-        torch.ops.shardscope.observe(handle, handle, "", "", False, with_graph)
-
-
-def _trace_one(handle: torch.Tensor, suffix: str, tensor: torch.Tensor, owns_base: bool) -> None:
+def _trace_gradient(handle: torch.Tensor, tensor: torch.Tensor, name: str, tag: int) -> None:
     def on_gradient(gradient: torch.Tensor) -> None:
-        _emit(gradient, handle, suffix, True)
+        _emit(handle, gradient, GRADIENT, name, tag, False)
 
-    _emit(tensor, handle, suffix, False)
-    # A hook on a view is lost if an in-place operation follows.
-    base = private.view_base(tensor) if owns_base and type(tensor) is torch.Tensor else None
-    if base is not None and base.requires_grad and base.numel() == tensor.numel():
-        tensor = base
-    if tensor.requires_grad:
-        tensor.register_hook(on_gradient)  # type: ignore[no-untyped-call]
+    tensor.register_hook(on_gradient)  # type: ignore[no-untyped-call]
 
 
-def _emit(tensor: torch.Tensor, handle: torch.Tensor, suffix: str, gradient: bool) -> None:
-    tensor, layout = tensor.detach(), ""
+def _emit(
+    handle: torch.Tensor, tensor: Any, event: int, name: str, tag: int, is_training: bool
+) -> None:
+    modes = (tensor.requires_grad, torch.is_grad_enabled(), is_training)
+    tensor = tensor.detach()
+    sizes, placements = [], []
     if hasattr(tensor, "placements"):
-        tensor, layout = tensor.to_local(), _layout(tensor)  # type: ignore[attr-defined]
-    torch.ops.shardscope.observe(tensor, handle, suffix, layout, gradient, False)
+        for dim, placement in enumerate(tensor.placements):
+            sizes.append(tensor.device_mesh.size(dim))
+            placements.append(_code_of(placement))
+        tensor = tensor.to_local()
+    torch.ops.shardscope.observe(handle, tensor, event, name, tag, sizes, placements, *modes)
 
 
-def _layout(dtensor: Any) -> str:
-    """For each dimension of the mesh, its size and Replicate, Partial or Shard: ``2S,4R``."""
-    letters = [
-        "R" if p.is_replicate() else "P" if p.is_partial() else "S" for p in dtensor.placements
-    ]
-    return ",".join(
-        f"{dtensor.device_mesh.size(dim)}{letter}" for dim, letter in enumerate(letters)
-    )
+def _code_of(placement: Any) -> int:
+    if placement.is_replicate():
+        return REPLICATE
+    return PARTIAL if placement.is_partial() else SHARD

@@ -6,6 +6,7 @@ the autograd graph, so something unrelated that merely runs in between is not ca
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Hashable
 
 import torch
@@ -21,6 +22,15 @@ Columns = frozenset[Hashable]
 _NONE: Columns = frozenset()
 
 
+class Role(enum.Enum):
+    """What a tensor is to the search for sharded ones."""
+
+    COLUMN_OUTPUT = enum.auto()
+    ROW_INPUT = enum.auto()
+    WHOLE = enum.auto()
+    UNKNOWN = enum.auto()
+
+
 class Lineage:
     """Follows each column-parallel layer through the first step in which it has a graph."""
 
@@ -31,42 +41,52 @@ class Lineage:
         self._started: set[Hashable] = set()
         self._sources: dict[Node, Columns] = {}
         self._candidates: list[tuple[int, Columns]] = []
-        self.after_column = False
-        """Whether the latest parallel layer to run, with a graph or without, was a column."""
-        self.open: set[Hashable] = set()
+        self._open: set[Hashable] = set()
         """The columns whose row-parallel layer has not run yet."""
 
-    def column_output(self, column: Hashable, tensor: torch.Tensor) -> None:
+    def follow(self, site: Hashable, role: Role, tensor: torch.Tensor, rows: list[int]) -> None:
+        """Take in a tensor that has a graph, with its rows, as it passes a site."""
+        if role is Role.COLUMN_OUTPUT:
+            self._column_output(site, tensor)
+        elif role is Role.WHOLE:
+            self._boundary(tensor)
+        elif self._open and role is Role.ROW_INPUT:
+            self._row_input(tensor)
+        elif self._open:
+            for row in rows:
+                self._candidate(row, tensor)
+
+    def _column_output(self, column: Hashable, tensor: torch.Tensor) -> None:
         if tensor.grad_fn is not None and column not in self._traced:
             self._started.add(column)
-            self.open.add(column)
+            self._open.add(column)
             self._mark(tensor, frozenset([column]))
         else:
-            self.boundary(tensor)
+            self._boundary(tensor)
 
-    def boundary(self, tensor: torch.Tensor) -> None:
+    def _boundary(self, tensor: torch.Tensor) -> None:
         """The tensor is whole again, whatever it came from."""
-        if self.open:
+        if self._open:
             self._mark(tensor, _NONE)
 
-    def candidate(self, row: int, tensor: torch.Tensor) -> None:
+    def _candidate(self, row: int, tensor: torch.Tensor) -> None:
         if columns := self._columns_behind(tensor.grad_fn):
             self._candidates.append((row, columns))
 
-    def row_input(self, tensor: torch.Tensor) -> None:
+    def _row_input(self, tensor: torch.Tensor) -> None:
         """A row-parallel layer takes this shard, which settles everything on the way to it."""
         consumed = self._columns_behind(tensor.grad_fn)
         for row, columns in self._candidates:
             if columns & consumed:
                 self._found(row)
         self._candidates = [entry for entry in self._candidates if not entry[1] & consumed]
-        self.open -= consumed
-        if not self.open:
+        self._open -= consumed
+        if not self._open:
             self.forget_graph()
 
     def forget_graph(self) -> None:
         """Let go of the graph, whose nodes keep activations alive."""
-        self.open.clear()
+        self._open.clear()
         self._sources.clear()
         self._candidates.clear()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,6 +21,20 @@ def in_backward() -> bool:
 def in_full_backward() -> bool:
     """Whether the running pass is ``backward()``, not ``autograd.grad`` for chosen inputs."""
     return bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
+
+
+def in_function_forward() -> bool:
+    """Whether an autograd ``Function`` is running its forward, as a reentrant checkpoint does.
+
+    That looks like ``no_grad``, but it turns off forward-mode gradients too.
+    """
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass ends, after DDP and FSDP have finished it."""
+    engine = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: engine.queue_callback(callback))
 
 
 def outside_dispatch_modes() -> AbstractContextManager[Any]:
@@ -40,6 +55,17 @@ def in_functional_transform() -> bool:
 def version(tensor: torch.Tensor) -> int | None:
     """How often autograd has seen the tensor changed in place. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
+
+
+def version_counter(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that shares this one's version counter, but does not keep its memory alive."""
+    with outside_dispatch_modes():
+        counter: Any = tensor.detach()
+        if hasattr(counter, "_local_tensor"):  # A DTensor.
+            counter._local_tensor = torch.empty(0, device="cpu")
+        else:
+            counter.data = counter.new_empty(0)
+    return counter  # type: ignore[no-any-return]
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -86,6 +112,11 @@ def never_compile_alone(function: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
-    """Forward hooks, forward pre-hooks, and which of the latter take keyword arguments."""
-    return module._forward_hooks, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """The hooks, and then the flags that go with them."""
+    flags = (module._forward_hooks_with_kwargs, module._forward_hooks_always_called)
+    return module._forward_hooks, *flags
+
+
+def forward_pre_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs

@@ -1,208 +1,141 @@
-"""The one way from a tensor to the table. It never raises into the model."""
+"""The one way from a tensor, through a kernel, into a buffer."""
 
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import torch
 
-from shardscope_hooks import columns as c
-from shardscope_hooks import private, tensors
+from shardscope_hooks import columns, private, tensors
+from shardscope_hooks.buffers import DeviceBuffer, HostBuffer, Label
+from shardscope_hooks.fields import FieldSet
 from shardscope_hooks.kernels.choice import Kernels
-from shardscope_hooks.table import Page, Sheet, Table
-from shardscope_hooks.tensors import Unmeasurable
 
-_PAGE_SLOTS = 2048
+_BUFFER_SLOTS = 2048
 
 
-class Rows(Protocol):
-    """What the recorder needs to know about rows, which to it are only numbers."""
-
-    binned: set[int]
-    """The rows that get a histogram."""
-
-    def local(self, row: int, tensor: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a tensor subclass. May raise :class:`Unmeasurable`."""
-
-    def declare_compiled(self, row: int, layout: str) -> None:
-        """Compiled code has passed on only this rank's part of such a tensor, and this text."""
-
-    def histogram_divisor(self, row: int) -> float | torch.Tensor:
-        """What to divide the row's values by before they are binned."""
-
-    def miss(self, row: int, reason: str) -> None:
-        """The row lacks a tensor in this step, so it has no value."""
-
-    def fault(self, error: Exception) -> None:
-        """The monitor's own code has failed. Call it while handling the exception."""
-
-
-class _Measured(NamedTuple):
-    """The latest tensor, without keeping it alive."""
-
-    tensor: weakref.ref[torch.Tensor]
-    version: int
-    row: int
-    page: Page
-    generation: int
-    slot: int
-
-    def is_same(self, tensor: torch.Tensor, version: int | None, page: Page) -> bool:
-        unchanged = self.tensor() is tensor and self.version == version
-        return unchanged and self.page is page and self.generation == page.generation
+class Measurement(NamedTuple):
+    label: Label
+    tensor: torch.Tensor
+    """A plain tensor, not a subclass."""
+    histogram_divisor: float | torch.Tensor | None = None
+    """If it gets a histogram, what its values are divided by before they are binned."""
 
 
 class Recorder:
-    """Measures tensors into a table."""
-
-    def __init__(self, rows: Rows, kernels: Kernels, *, moments: bool) -> None:
-        self.rows = rows
-        self.active = False
-        """Whether this step is measured. Hooks look at nothing else when it is not."""
-        self.same_tensor: dict[tuple[int, int], bool] = {}
-        """Pairs of rows whose tensors, when they seemed the same, proved to be so or not."""
+    def __init__(self, kernels: Kernels, fields: FieldSet) -> None:
         self._kernels = kernels
-        self._moments = moments
-        self._table = Table(_PAGE_SLOTS, c.SLOT_WIDTH + c.MOMENT_WIDTH * moments)
-        self._latest: _Measured | None = None
+        self._fields = fields
+        self._buffers: dict[Hashable, DeviceBuffer] = {}
+        self.filled: list[HostBuffer] = []
+        """What buffers held when they ran out of slots, until it is taken."""
         self._lock = threading.RLock()  # Each device's backward pass has a thread of its own.
 
-    def send_to(self, sink: Callable[[Sheet], None]) -> None:
-        """Where the table's contents go from now on."""
-        self._table.sink = sink
+    def record(self, measurement: Measurement) -> None:
+        """Measure a tensor now, before anything can overwrite or free it.
 
-    def record(self, row: int, tensor: torch.Tensor, time: int) -> None:
-        """Measure a tensor now, before anything can overwrite or free it."""
-        try:
-            with self._lock, private.outside_dispatch_modes():
-                values = self._readable(row, tensor)
-                if values is not None:
-                    self._record(row, values, time)
-        except Exception as error:
-            self._failed(row, error)
+        Raises:
+            Unmeasurable: The tensor has no statistics that can be trusted.
+        """
+        with self._lock, private.outside_dispatch_modes():
+            values = self._stored_values(measurement)
+            if values is not None:
+                self._record_pieces(measurement, values, checksum=False)
 
     def record_all(
-        self,
-        items: Iterable[tuple[int, torch.Tensor]],
-        sink: Callable[[Sheet], None],
-        *,
-        checksum: bool = False,
-    ) -> None:
-        """Measure tensors that stay alive, in as few launches as possible, into ``sink``."""
+        self, measurements: Iterable[Measurement], *, checksum: bool
+    ) -> list[tuple[Label, Exception]]:
+        """Measure tensors that stay alive, in as few launches as possible. Returns the failures."""
+        failures: list[tuple[Label, Exception]] = []
+        alike: dict[tuple[torch.device, torch.dtype], list[Measurement]] = {}
         with self._lock, private.outside_dispatch_modes():
-            self._table.flush()
-            usual, self._table.sink = self._table.sink, sink
-            try:
-                self._record_all(items, checksum)
-                self._table.flush()
-            finally:
-                self._table.sink = usual
+            for measurement in measurements:
+                try:
+                    values = self._stored_values(measurement)
+                    if values is measurement.tensor and values.is_contiguous():
+                        alike.setdefault((values.device, values.dtype), []).append(measurement)
+                    elif values is not None:  # Possibly a copy, which should not be kept for long.
+                        self._record_pieces(measurement, values, checksum)
+                except Exception as error:
+                    failures.append((measurement.label, error))
+            for waiting in alike.values():
+                while waiting:
+                    buffer = self._buffer_for(waiting[0].tensor)
+                    room = buffer.capacity - len(buffer.labels)
+                    batch, waiting = waiting[:room], waiting[room:]
+                    try:
+                        self._record_batch(batch, buffer, checksum)
+                    except Exception as error:
+                        failures += [(measurement.label, error) for measurement in batch]
+        return failures
 
-    def flush(self) -> None:
-        """Send everything recorded so far to the sink."""
+    def take_filled(self) -> list[HostBuffer]:
+        with self._lock:
+            filled, self.filled = self.filled, []
+        return filled
+
+    def take_all(self) -> list[HostBuffer]:
+        """Everything that has been recorded and not taken yet."""
         with self._lock, private.outside_dispatch_modes():
-            self._table.flush()
-            self._kernels.prepare()
+            self.filled += [buffer.to_host() for buffer in self._buffers.values() if buffer.labels]
+            return self.take_filled()
 
-    def close(self) -> None:
-        self.active = False
-        self._latest = None
-        self._table.release()
-        self._kernels.close()
+    def _buffer_for(self, tensor: torch.Tensor) -> DeviceBuffer:
+        """The buffer of the tensor's device and current stream, with at least one free slot."""
+        key: Hashable = tensor.device
+        if tensor.is_cuda:
+            key = torch.cuda.current_stream(tensor.device)
+        buffer = self._buffers.get(key)
+        if buffer is None:
+            buffer = DeviceBuffer(_BUFFER_SLOTS, self._fields.slot_width, tensor.device)
+            self._buffers[key] = buffer
+        elif len(buffer.labels) == buffer.capacity:
+            self.filled.append(buffer.to_host())
+        return buffer
 
-    def _readable(self, row: int, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The stored values, or None if there are none. Implied zeros are entered here."""
-        if private.in_functional_transform():
-            raise Unmeasurable("it was computed under vmap or another torch.func transform")
-        if type(tensor) not in tensors.PLAIN_TYPES:
-            tensor = tensors.plain(self.rows.local(row, tensor))
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise Unmeasurable("it was computed while a CUDA graph was being captured")
-        values, zeros = tensors.stored_values(tensor)
+    def _stored_values(self, measurement: Measurement) -> torch.Tensor | None:
+        """The values that a tensor stores, if any. The zeros that it omits are recorded here."""
+        tensors.require_readable_now(measurement.tensor)
+        values, zeros = tensors.stored_values(measurement.tensor)
         if zeros:
-            page = self._table.page_for(values)
-            slot = page.values[page.used].zero_()
-            slot[c.COUNT].fill_(zeros)
-            slot[c.ZEROS].fill_(zeros)
-            page.enter(row, page.used, 0)
-            page.used += 1
-            if row in self.rows.binned:
-                page.histogram(row)[c.ZERO_BIN].add_(zeros)
+            buffer = self._buffer_for(values)
+            slot = buffer.slots[len(buffer.labels)].zero_()
+            slot[columns.COUNT].fill_(zeros)
+            slot[columns.ZEROS].fill_(zeros)
+            buffer.labels.append(measurement.label)
+            if measurement.histogram_divisor is not None:
+                buffer.histogram(measurement.label)[columns.ZERO_BIN].add_(zeros)
         return values if values.numel() else None
 
-    def _record(self, row: int, tensor: torch.Tensor, time: int) -> None:
-        if not tensor.is_contiguous():
-            self._record_pieces(row, tensor, time, checksum=False)
-            return
-        page, version, latest = self._table.page_for(tensor), private.version(tensor), self._latest
-        if latest is not None and latest.is_same(tensor, version, page):
-            # A write through .data or by a collective leaves the version as it was. So two rows
-            # share a slot only once measuring both has shown that they agree.
-            pair = (latest.row, row)
-            same = self.same_tensor.get(pair)
-            if same:
-                page.enter(row, latest.slot, time)
-                self._add_histogram(row, tensor, page)
-                self._latest = latest._replace(row=row)
-                return
-            if same is None:
-                page.twins.append((pair, latest.slot, page.used))
-        slot = page.used
-        self._kernels[tensor.device].measure(tensor, page.values, slot, False)
-        self._finish(row, tensor, page, time)
-        if version is not None:
-            self._latest = _Measured(weakref.ref(tensor), version, row, page, page.generation, slot)
+    def _record_pieces(
+        self, measurement: Measurement, values: torch.Tensor, checksum: bool
+    ) -> None:
+        pieces = (values,) if values.is_contiguous() else tensors.dense_pieces(values)
+        for piece in pieces:
+            buffer = self._buffer_for(piece)
+            self._kernels[piece.device].measure(piece, buffer.slots, len(buffer.labels), checksum)
+            self._finish_slot(measurement, piece, buffer)
 
-    def _record_pieces(self, row: int, tensor: torch.Tensor, time: int, checksum: bool) -> None:
-        for piece in tensors.dense_pieces(tensor):
-            page = self._table.page_for(piece)
-            self._kernels[piece.device].measure(piece, page.values, page.used, checksum)
-            self._finish(row, piece, page, time)
+    def _record_batch(self, batch: list[Measurement], buffer: DeviceBuffer, checksum: bool) -> None:
+        contents = [measurement.tensor for measurement in batch]
+        kernel = self._kernels[contents[0].device]
+        kernel.measure_many(contents, buffer.slots, len(buffer.labels), checksum)
+        for measurement in batch:
+            self._finish_slot(measurement, measurement.tensor, buffer)
 
-    def _record_all(self, items: Iterable[tuple[int, torch.Tensor]], checksum: bool) -> None:
-        alike: dict[tuple[torch.device, torch.dtype], list[tuple[int, torch.Tensor]]] = {}
-        for row, tensor in items:
-            try:
-                values = self._readable(row, tensor)
-                if values is tensor and values.is_contiguous():
-                    alike.setdefault((values.device, values.dtype), []).append((row, values))
-                elif values is not None:  # Possibly a copy, which should not be kept for long.
-                    self._record_pieces(row, values, 0, checksum)
-            except Exception as error:
-                self._failed(row, error)
-        for (device, _), waiting in alike.items():
-            while waiting:
-                page = self._table.page_for(waiting[0][1])
-                room = page.capacity - len(page.rows)
-                batch, waiting = waiting[:room], waiting[room:]
-                try:
-                    contents = [tensor for _, tensor in batch]
-                    self._kernels[device].measure_many(contents, page.values, page.used, checksum)
-                    for row, tensor in batch:
-                        self._finish(row, tensor, page, 0)
-                except Exception as error:
-                    for row, _ in batch:
-                        self._failed(row, error)
-
-    def _finish(self, row: int, tensor: torch.Tensor, page: Page, time: int) -> None:
-        """Claim the slot that a kernel has just filled, and add the optional extras."""
-        if self._moments:
-            self._kernels[tensor.device].add_moments(tensor, page.values, page.used)
-        page.enter(row, page.used, time)
-        page.used += 1
-        self._add_histogram(row, tensor, page)
-
-    def _add_histogram(self, row: int, tensor: torch.Tensor, page: Page) -> None:
-        if row in self.rows.binned:
-            divisor = self.rows.histogram_divisor(row)
-            self._kernels[tensor.device].add_histogram(tensor, page.histogram(row), divisor)
-
-    def _failed(self, row: int, error: Exception) -> None:
-        if isinstance(error, Unmeasurable):
-            self.rows.miss(row, str(error))
-        else:
-            self.rows.miss(row, f"measuring it raised {type(error).__name__}")
-            self.rows.fault(error)
+    def _finish_slot(
+        self, measurement: Measurement, piece: torch.Tensor, buffer: DeviceBuffer
+    ) -> None:
+        """Add the optional fields to the slot that a kernel has just filled, and label it."""
+        slot = len(buffer.labels)
+        if self._fields.has_moments:
+            self._kernels[piece.device].add_moments(piece, buffer.slots, slot)
+        for field in self._fields.measured:
+            assert field.measure is not None
+            buffer.slots[slot, self._fields.slot[field]].copy_(field.measure(piece.detach()))
+        if measurement.histogram_divisor is not None:
+            bins = buffer.histogram(measurement.label)
+            self._kernels[piece.device].add_histogram(piece, bins, measurement.histogram_divisor)
+        buffer.labels.append(measurement.label)

@@ -40,12 +40,23 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     raise Unmeasurable(f"it is a {cls.__name__}, a tensor subclass with no dequantize()")
 
 
-def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """A strided tensor with the values that a plain tensor stores, and how many zeros it omits."""
+def require_real(tensor: torch.Tensor) -> None:
     if not tensor.is_floating_point():
         raise Unmeasurable(f"its dtype is {dtype_name(tensor)}, not a real floating-point type")
+
+
+def require_readable_now(tensor: torch.Tensor) -> None:
+    if private.in_functional_transform():
+        raise Unmeasurable("it was computed under vmap or another torch.func transform")
     if tensor.is_meta:
         raise Unmeasurable("it is on the meta device")
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise Unmeasurable("it was computed while a CUDA graph was being captured")
+
+
+def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """A strided tensor with the values that a plain tensor stores, and how many zeros it omits."""
+    require_real(tensor)
     if tensor.is_nested:
         raise Unmeasurable("it is a nested tensor")
     if tensor.layout is not torch.strided:

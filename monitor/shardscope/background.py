@@ -26,17 +26,19 @@ class Worker(Generic[T]):
     """Calls ``handle`` with each item in order, and ``finish`` once, all on a thread of its own."""
 
     def __init__(self, name: str, handle: Callable[[T], None], finish: Callable[[], None]) -> None:
+        self.name = name
+        """What messages call it."""
         self.dropped = 0
         """How many items that someone would have waited for found no room."""
         self._handle = handle
-        self._finish = finish
+        self._finishers = [finish]
         self._backlog: collections.deque[_Entry] = collections.deque()
         """Its first item is the one being handled."""
         self._bytes = 0
         self._handled = 0
         self._is_open = True
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name=f"shardscope-{name}", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"shardscope: {name}", daemon=True)
         self._thread.start()
 
     @property
@@ -56,6 +58,10 @@ class Worker(Generic[T]):
             self._bytes += nbytes + _BYTES_PER_ITEM
             self._changed.notify_all()
             return True
+
+    def when_finished(self, callback: Callable[[], None]) -> None:
+        """Have the thread call this last of all. Call it before the worker is closed."""
+        self._finishers.append(callback)
 
     def flush(self, timeout: float) -> None:
         """Wait for the backlog, for at most so many seconds without progress."""
@@ -98,7 +104,8 @@ class Worker(Generic[T]):
                 finally:
                     self._remove_first()
         finally:
-            self._finish()
+            for finish in self._finishers:
+                finish()
 
     def _wait_for_item(self) -> bool:
         with self._changed:

@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
 
-from shardscope.core.grid import describe_degrees
+from shardscope.adapters.groups import axis_named, mesh_axes, ranks_of, world
+from shardscope.core.grid import RankGrid, describe_degrees
 from shardscope.core.messages import name_ranks
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 AXES = ("tp", "cp", "dp", "pp")
-
-Axes = dict[str, tuple[int, ...]]
-"""For each known axis, the global ranks along it through this rank, in order."""
-
-_MESH_NAMES = {
-    "tp": ("tp", "mp", "sp", "tensor", "model", "tensor_parallel", "model_parallel"),
-    "cp": ("cp", "context", "context_parallel"),
-    "dp": ("dp", "ddp", "fsdp", "hsdp", "efsdp", "ep", "data", "batch", "replicate", "shard"),
-    "pp": ("pp", "pipe", "pipeline", "pipeline_parallel"),
-}
 
 
 class ProcessGroup:
@@ -133,49 +125,54 @@ class ProcessGroup:
         )
 
 
+class Place(NamedTuple):
+    """Where one rank is, as far as it can tell alone."""
+
+    tp: int
+    cp: int
+    dp: int | None
+    """None if only all ranks together can tell."""
+    pp: int
+    anchor: int
+    """What to sort ranks by to number replicas, so that tensor-parallel peers stay together."""
+
+
 def degrees_of(group: ProcessGroup) -> dict[str, int]:
     return dict(group._degrees)
 
 
 def coordinates_of(group: ProcessGroup) -> dict[str, int | None]:
-    """This rank's index on each axis. The dp index is None if only all ranks together can tell."""
     return dict(group._coordinates)
 
 
-def anchor_of(group: ProcessGroup) -> int:
-    """What to sort ranks by to number replicas, so that tensor-parallel peers stay together."""
-    return group._anchor
+def place_of(group: ProcessGroup) -> Place:
+    coordinates: dict[str, Any] = coordinates_of(group)
+    return Place(**coordinates, anchor=group._anchor)
 
 
-def world() -> tuple[int, int]:
-    """This process's rank and the number of ranks."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return 0, 1
-
-
-def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
-    return tuple(dist.get_process_group_ranks(group))
-
-
-def axis_named(name: str) -> str | None:
-    """The axis that a mesh dimension's name usually stands for."""
-    name = name.lower()
-    if name.startswith(("dp_", "data_")):
-        return "dp"
-    return next((axis for axis, names in _MESH_NAMES.items() if name in names), None)
-
-
-def mesh_axes(mesh: DeviceMesh, axes: list[str | None]) -> Axes:
-    """The ranks along each axis, given the axis of each of the mesh's dimensions."""
-    here = mesh.get_coordinate()
-    if here is None:
-        raise ValueError(f"rank {world()[0]} is not in {mesh}; only its members call watch")
-    found = {}
-    for axis in filter(None, axes):
-        index = tuple(slice(None) if a == axis else i for a, i in zip(axes, here, strict=True))
-        found[axis] = tuple(mesh.mesh[index].flatten().tolist())
-    return found
+def build_grid(group: ProcessGroup, places: Mapping[int, Place]) -> RankGrid:
+    """From every rank's place in a group like this one."""
+    tp, cp, dp, pp = (group._degrees[axis] for axis in AXES)
+    rank_at: dict[tuple[int, int], int] = {}
+    replicas_so_far: collections.Counter[tuple[int, int]] = collections.Counter()
+    for rank in sorted(places, key=lambda rank: places[rank].anchor):
+        place = places[rank]
+        model_index = place.pp * tp + place.tp
+        replica = place.dp
+        if replica is None:
+            replica = replicas_so_far[model_index, place.cp]
+            replicas_so_far[model_index, place.cp] += 1
+        holder = rank_at.setdefault((model_index, replica * cp + place.cp), rank)
+        if holder != rank or replica >= dp:
+            raise ValueError(
+                f"ranks disagree on the arrangement: rank {rank} is not the only one at tp index"
+                f" {place.tp}, cp index {place.cp}, dp index {replica} and pp index {place.pp};"
+                " pass the same group, with the same order, on every rank"
+            )
+    groups = []
+    for model_index in range(pp * tp):
+        groups.append(tuple(rank_at[model_index, index] for index in range(dp * cp)))
+    return RankGrid(tp, cp, dp, pp, tuple(groups))
 
 
 def from_axes(axes: Mapping[str, tuple[int, ...]]) -> ProcessGroup:
@@ -190,7 +187,7 @@ def from_axes(axes: Mapping[str, tuple[int, ...]]) -> ProcessGroup:
     ranks = None
     if "dp" in axes and math.prod(degrees.values()) < size:
         # Part of the world. The rest of its grid is taken to repeat this rank's own steps.
-        steps = itertools.product(*([other - rank for other in line] for line in axes.values()))
+        steps = itertools.product(*([other - rank for other in ranks] for ranks in axes.values()))
         ranks = [rank + sum(step) for step in steps]
     dp = degrees["dp"] if "dp" in axes else None
     group = ProcessGroup(

@@ -1,33 +1,30 @@
 """``watch``, and the monitor that it returns. Start reading here.
 
-A tensor goes from a probe (``shardscope_hooks``) through a kernel into a table. When the step
-ends (``capture``), a background thread brings all ranks' tables together (``exchange``), and the
-logging rank merges them (``merge``) and publishes a report (``publisher``).
+A hook passes a tensor to a kernel, which writes into the open step (``capture``). When the step
+ends, a thread brings all ranks' steps together (``exchange``). The logging rank merges them
+(``merge``), looks for trouble (``alerts``) and passes on a report (``sinks``). ``build`` puts these
+parts together.
 """
 
 from __future__ import annotations
 
-import atexit
-import dis
-import multiprocessing.util
 import os
 import sys
-import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from shardscope.build import Parts, build
+from shardscope.capture.capture import Capture
 from shardscope.core import kinds as kinds_
 from shardscope.core import statistics
 from shardscope.core.report import Report
 from shardscope.group import ProcessGroup
 from shardscope.options import parse_placement, whole_number
-from shardscope.wiring import Wiring, connect
 from shardscope_hooks.attachments import stand_in
 
-_EXPLAIN_PATIENCE = 5.0
-_HURRY = 9.0  # Seconds that a process which is exiting on an exception waits for other ranks.
+_EXPLAIN_WAIT = 5.0
 
 
 def watch(
@@ -38,6 +35,7 @@ def watch(
     group: ProcessGroup | None = None,
     every: int = 1,
     start_step: int = 0,
+    get_step: Callable[[], int] | None = None,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     kinds: str | Iterable[str] = kinds_.DEFAULT,
@@ -63,6 +61,7 @@ def watch(
         group: How ranks are arranged; by default what the model shows.
         every: The first step and every multiple of this are measured.
         start_step: Steps already done, for a resumed run.
+        get_step: Gives the trainer's own number for the step that is ending, in place of counting.
         include: Globs on global names; only these are watched.
         exclude: Globs on global names; these are not.
         kinds: Any of ``activation``, ``activation_grad``, ``weight``, ``weight_grad``, ``input``,
@@ -76,7 +75,7 @@ def watch(
         grad_reduction: Whether replicas' gradients are averaged (``"mean"``) or added (``"sum"``).
         per_replica: Also log each data-parallel replica as a run of its own.
         alerts: False for none, or ``{rule: False | {threshold: value} | function}``.
-        on_report: Called with each step's report, on the logging rank's background thread.
+        on_report: Called with each step's report, on a background thread of the logging rank.
         timeout: Seconds that the monitor waits for another rank.
         strict: Raise the monitor's own run-time faults instead of logging them.
 
@@ -84,46 +83,43 @@ def watch(
         ValueError: On every rank, if an option is bad or ranks disagree.
         OSError: On every rank, if ``logdir`` is unusable or the ranks cannot connect.
     """
-    return Monitor(connect(dict(locals())))
+    return Monitor(build(dict(locals())))
 
 
 class Monitor:
     """Watches one model on one rank. Made by :func:`watch`; usable as a context manager."""
 
-    def __init__(self, wiring: Wiring) -> None:
-        self._wiring = wiring
-        self._every = wiring.options.every
-        self._pid = os.getpid()
-        self._script = _outermost_frame()
-        # A child that multiprocessing has forked never runs atexit.
-        self._finalizer = multiprocessing.util.Finalize(None, self._close_quietly, exitpriority=0)
-        atexit.register(self._close_at_exit)
+    def __init__(self, parts: Parts) -> None:
+        self._capture: Capture | None = parts.capture
+        """None once closed, so that a closed monitor keeps nothing of the model's alive."""
+        self._every = parts.capture.counter.every
+        self._threads = parts.threads
+        self._publisher = parts.publisher
+        self._messages = parts.messages
+        self._logging_rank = parts.logging_rank
 
     @property
     def every(self) -> int:
-        """The interval between measured steps. Set it between steps, on all ranks alike."""
+        """The interval between measured steps. Set it on all ranks alike. A step that has begun
+        keeps the one that it began with.
+        """
         return self._every
 
     @every.setter
     def every(self, every: int) -> None:
         self._every = whole_number("every", every, 1)
-        if capture := self._wiring.capture:
-            capture.stepper.set_every(self._every)
+        if self._capture is not None:
+            self._capture.counter.every = self._every
 
     def step(self) -> None:
         """End a step. Call it just before updating the weights, if no optimizer was given."""
-        if capture := self._wiring.capture:
-            if capture.has_optimizer:
-                self._wiring.messages.warn_for_run(
-                    "monitor.step() is ignored: the optimizer given to watch() ends each step"
-                )
-            else:
-                capture.stepper.step_now()
+        if self._capture is not None:
+            self._capture.step_by_hand()
 
     def capture_grads(self) -> None:
         """Take this step's weight gradients now, for example before they are clipped."""
-        if capture := self._wiring.capture:
-            capture.stepper.capture_grads()
+        if self._capture is not None:
+            self._capture.steps.capture_gradients()
 
     def observe(self, name: str, tensor: torch.Tensor, placement: str | None = None) -> None:
         """Record a tensor that no module returns, and its gradient, like an activation."""
@@ -131,37 +127,40 @@ class Monitor:
             raise ValueError(f"observe() needs a name first, such as 'loss', but got {name!r}")
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"observe({name!r}) needs a tensor, but got a {type(tensor).__name__}")
-        if capture := self._wiring.capture:
-            if name in capture.flow.module_names:
-                raise ValueError(f"observe({name!r}) has the name of a module; choose another")
-            word = None if placement is None else parse_placement("placement", placement)
-            capture.flow.observe(name, tensor, word)
+        if self._capture is not None:
+            parsed = None if placement is None else parse_placement("placement", placement)
+            self._capture.by_hand.observe(name, tensor, parsed)
+
+    def scalar(self, name: str, value: float | torch.Tensor) -> None:
+        """Log a number or a 0-dim tensor as ``model/<name>``, without waiting for the device.
+
+        The value is the mean over all calls, on all ranks, in the step that is under way. So call
+        it before the optimizer's step.
+        """
+        if self._capture is not None:
+            self._capture.by_hand.scalar(name, value)
 
     def explain(self, pattern: str = "*") -> str:
         """How each matching row was merged at the last measured step. For the logging rank."""
-        publisher = self._wiring.publisher
-        if publisher is None:
-            return f"Only the logging rank, rank {self._wiring.logging_rank}, can explain."
-        self._wait(_EXPLAIN_PATIENCE)
-        return publisher.explain(pattern)
+        if self._publisher is None:
+            return f"Only the logging rank, rank {self._logging_rank}, can explain."
+        self._threads.wait_until_merged(_EXPLAIN_WAIT)
+        return self._publisher.explain(pattern)
 
     def flush(self) -> None:
         """Return once each finished step is written or given up."""
-        if self._wiring.capture:
-            self._wait(self._wiring.options.timeout)
-            self._wiring.messages.raise_fault()
-
-    def _wait(self, timeout: float) -> None:
-        if not any(worker.is_current_thread for worker in self._wiring.workers):
-            for worker in self._wiring.workers:
-                worker.flush(timeout)
+        if self._capture is not None:
+            self._threads.flush()
+            self._messages.raise_fault()
 
     def close(self) -> None:
         """Remove every hook and write what is finished. It runs at exit, and may be repeated."""
-        failing = sys.exc_info()[0] is not None
-        self._close(failing)
-        if not failing:
-            self._wiring.messages.raise_fault()
+        is_failing = sys.exc_info()[0] is not None
+        if self._capture is not None:
+            self._threads.close(is_failing=is_failing)
+            self._capture = None
+        if not is_failing:
+            self._messages.raise_fault()
 
     def __enter__(self) -> Monitor:
         return self
@@ -171,32 +170,4 @@ class Monitor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model may keep its monitor, to call observe(). Its copies get one that does nothing.
-        return stand_in(["observe", "step", "capture_grads", "flush", "close"])
-
-    def _close_at_exit(self) -> None:
-        # sys.exit() leaves no trace but this: the script's last instruction was not a return.
-        frame = self._script
-        returned = frame is None or "RETURN" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
-        self._close_quietly(cut_short=not returned)
-
-    def _close_quietly(self, cut_short: bool = False) -> None:
-        self._close(hasattr(sys, "last_value") or sys.exc_info()[0] is not None, cut_short)
-        self._wiring.messages.log_unraised()
-
-    def _close(self, failing: bool, cut_short: bool = False) -> None:
-        if self._wiring.capture is None or os.getpid() != self._pid:
-            return
-        atexit.unregister(self._close_at_exit)
-        self._finalizer.cancel()
-        self._script = None
-        timeout = self._wiring.options.timeout
-        self._wiring.close(
-            min(timeout, _HURRY) if failing or cut_short else timeout, failing=failing
-        )
-
-
-def _outermost_frame() -> types.FrameType | None:
-    frame = sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
-    return frame
+        return stand_in(["observe", "scalar", "step", "capture_grads", "flush", "close"])

@@ -24,6 +24,7 @@ class Options:
     logdir: str | None
     every: int
     start_step: int
+    get_step: Callable[[], int] | None
     include: Globs | None
     exclude: Globs
     kinds: tuple[str, ...]
@@ -43,15 +44,19 @@ class Options:
     def moments(self) -> bool:
         return any(statistics.STATISTICS[name].moments for name in self.stats)
 
+    @property
+    def built_in_rules(self) -> list[str]:
+        return [name for name in rules.BUILT_IN if name in self.alerts]
+
     def watches(self, name: str) -> bool:
         return (self.include is None or name in self.include) and name not in self.exclude
 
-    def claim(self, kind: str, name: str) -> PlacementHint | None:
-        """The user's word on a row. A glob without a kind speaks of the tensor itself."""
-        for only, glob, placement in self.placements:
-            if only in (kind, None) and name in glob:
-                claim = PlacementHint(placement, Source.USER)
-                return claim if only else claim.inherited_by(kind)
+    def hint(self, kind: str, name: str) -> PlacementHint | None:
+        """What ``placements=`` says of a row. A glob without a kind speaks of the tensor itself."""
+        for only_kind, glob, placement in self.placements:
+            if only_kind in (kind, None) and name in glob:
+                hint = PlacementHint(placement, Source.USER)
+                return hint if only_kind else hint.inherited_by(kind)
         return None
 
     def shared(self) -> dict[str, object]:
@@ -59,6 +64,7 @@ class Options:
         return {
             "every": self.every,
             "start_step": self.start_step,
+            "get_step": None if self.get_step is None else "a function",
             "include": self.include and sorted(self.include.patterns),
             "exclude": sorted(self.exclude.patterns),
             "kinds": sorted(self.kinds),
@@ -70,7 +76,7 @@ class Options:
             },
             "grad_reduction": self.grad_reduction,
             "per_replica": self.per_replica,
-            "alerts": [name for name in rules.BUILT_IN if name in self.alerts],
+            "alerts": self.built_in_rules,
         }
 
     def check_patterns(self, names: Collection[str]) -> None:
@@ -107,6 +113,11 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         raise ValueError(f"logdir={logdir!r} is not a path; pass a folder such as 'runs/gpt'")
     if on_report is not None and not callable(on_report):
         raise ValueError(f"on_report={on_report!r} is not callable; pass a function of the report")
+    if given["get_step"] is not None and not callable(given["get_step"]):
+        raise ValueError(
+            f"get_step={given['get_step']!r} is not callable; pass a function that returns the"
+            " number of the step that is ending, such as lambda: trainer.step"
+        )
     if given["grad_reduction"] not in (None, "mean", "sum"):
         raise ValueError(f"grad_reduction={given['grad_reduction']!r} must be 'mean' or 'sum'")
     scale = given["grad_scale"]
@@ -120,6 +131,7 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         logdir=None if logdir is None else os.fspath(logdir),
         every=whole_number("every", given["every"], 1),
         start_step=whole_number("start_step", given["start_step"], 0),
+        get_step=given["get_step"],
         include=None if given["include"] is None else Globs(_strings("include", given["include"])),
         exclude=_globs("exclude", given["exclude"]),
         kinds=kinds,
@@ -182,6 +194,10 @@ def _placements(
         entries.append(
             (kind, Globs([glob]), parse_placement(f"placements[{pattern!r}]", placement))
         )
-    # The more a glob spells out, the more it is about this very row.
-    entries.sort(key=lambda e: (e[0] is None, -len(e[1].patterns[0].replace("*", ""))))
-    return tuple(entries)
+    return tuple(sorted(entries, key=_generality))
+
+
+def _generality(entry: tuple[str | None, Globs, Placement]) -> tuple[bool, int]:
+    """The more a glob spells out, the more it is about one very row."""
+    kind, glob, _ = entry
+    return kind is None, -len(glob.patterns[0].replace("*", ""))

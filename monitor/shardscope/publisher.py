@@ -60,7 +60,7 @@ class Publisher:
         self._messages = messages
         self._latest: MergedStep | None = None
         self.worker: Worker[tuple[GatheredStep, RankRowRequests]]
-        self.worker = Worker("publisher", self._publish, sinks.close)
+        self.worker = Worker("the rules", self._publish, sinks.close)
 
     def offer(self, step: GatheredStep, requests: RankRowRequests) -> bool:
         return self.worker.offer((step, requests), step.nbytes)

@@ -1,1 +1,4 @@
-"""What is particular to each framework. No adapter imports one that the user has not imported."""
+"""What is particular to each framework. Adapters describe; they measure and decide nothing.
+
+No adapter imports a framework that the user has not imported.
+"""

@@ -1,7 +1,4 @@
-"""DTensor: its meshes give the arrangement, and its placements decide the merge.
-
-Only local tensors are ever touched, since an operation on a DTensor may start a collective.
-"""
+"""DTensor: its meshes give the arrangement, and its parallel styles the sharding of outputs."""
 
 from __future__ import annotations
 
@@ -13,175 +10,98 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardscope import private
-from shardscope.adapters.base import Adapter, Passage, Removable
+from shardscope.adapters import private
+from shardscope.adapters.base import Adapter, LoopListener, all_nodes, all_weights
+from shardscope.adapters.descriptions import ModuleCall, RankDescription, TensorDescription
+from shardscope.adapters.dtensor_placements import is_dtensor, local_part
 from shardscope.adapters.fsdp import Fsdp2Adapter
-from shardscope.capture.model import Chunk, Node
-from shardscope.core import kinds
-from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
-from shardscope.group import Axes, axis_named, mesh_axes
-from shardscope_hooks.attachments import Hook, attach_after
+from shardscope.adapters.groups import Axes, axis_named, mesh_axes, ranks_along
+from shardscope.adapters.model import Chunk
+from shardscope.core.grid import RankView
+from shardscope.core.placement import Placement, ShardingInfo, Source
+from shardscope_hooks.attachments import Hook, Removable, attach_after
+from shardscope_hooks.lineage import Role
 from shardscope_hooks.outputs import output_tensors
-from shardscope_hooks.probes import Context, Role
-
-_LETTERS = {"R": Placement.REPLICATED, "P": Placement.PARTIAL, "S": Placement.SHARDED}
-
-
-def is_dtensor(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return isinstance(tensor, getattr(module, "DTensor", ()))
 
 
 class DTensorAdapter(Adapter):
-    def __init__(self, fsdp: Fsdp2Adapter) -> None:
-        self._fsdp = fsdp
-        self._spreads: dict[tuple[Any, ...], ShardingInfo] = {}
-        self._peeks: dict[Node, _Peek] = {}
+    def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
+        self._chunks = chunks
+        self._shapes = {
+            node: _GlobalShapes() for node in all_nodes(chunks) if _has_style(node.module)
+        }
 
-    def inspect(self, chunks: Sequence[Chunk]) -> None:
-        self.chunks = chunks
-
-    def axes(self) -> Axes:
-        held = ((w, self._fsdp.parameter(w), w.parameter) for c in self.chunks for w in c.weights)
-        tensors: list[Any] = [sharded if sharded is not None else own for _, sharded, own in held]
-        meshes = list(dict.fromkeys(t.device_mesh for t in tensors if is_dtensor(t)))
-        data = {*self._fsdp.axes().get("dp", ())}
+    def describe_ranks(self) -> RankDescription:
+        fsdp = Fsdp2Adapter(self._chunks, ())
+        sharded = fsdp.describe_model().parameters
+        meshes: dict[Any, None] = {}
+        for weight in all_weights(self._chunks):
+            parameter: Any = sharded[weight]() if weight in sharded else weight.parameter
+            if is_dtensor(parameter):
+                meshes[parameter.device_mesh] = None
+        fsdp_ranks = set(fsdp.describe_ranks().axes.get("dp", ()))
         axes: Axes = {}
         for mesh in sorted(meshes, key=lambda mesh: -mesh.size()):
-            root = _root_of(mesh)
-            if named := [axis_named(name) for name in root.mesh_dim_names or ()]:
-                # A name says more than a role, unless FSDP shards over what it calls tp.
-                found = mesh_axes(root, named)
-                if len(data & {*found.get("tp", ())}) < 2:
-                    axes = {axis: ranks for axis, ranks in found.items() if axis != "dp"} | axes
-            # What FSDP does not shard over, and no name claims for another axis, is tp.
-            names = mesh.mesh_dim_names or [""] * mesh.ndim
-            roles = [
-                "tp" if axis_named(name) in (None, "tp") and not {*line} <= data else None
-                for name, line in zip(names, _lines(mesh), strict=True)
-            ]
-            axes = mesh_axes(mesh, roles) | axes
-        return axes
+            # What was found first stands, and a name says more than a role.
+            axes = _axes_by_role(mesh, fsdp_ranks) | _axes_by_name(mesh, fsdp_ranks) | axes
+        return RankDescription(axes)
 
-    def attach(self, contexts: Sequence[Context]) -> list[Removable]:
+    def attach(self, listener: LoopListener, view: RankView) -> list[Removable]:
         """A parallel style's own hook may turn the output into a plain tensor; look before it."""
-        if self.position.tp == 1 or "torch.distributed.tensor" not in sys.modules:
+        if view.grid.tp == 1:
             return []
-        nodes = (node for chunk in self.chunks for node in chunk.nodes)
-        self._peeks = {node: _Peek() for node in nodes if _has_style(node.module)}
-        return [attach_after(n.module, peek, prepend=True) for n, peek in self._peeks.items()]
+        return [
+            attach_after(node.module, hook, prepend=True) for node, hook in self._shapes.items()
+        ]
 
-    def role(self, passage: Passage) -> Role | None:
-        weight: Any = private.own_weight(passage.node.module)
-        if passage.node not in self._peeks or not is_dtensor(weight):
-            return None
-        split = self._tp_dimension(weight)
-        if not isinstance(passage.node.module, nn.Linear) or split is None:
-            return None
-        if passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
-            return (
-                Role.ROW_INPUT
-                if split == 1 and not _is_whole(passage.tensor, weight.shape[1])
-                else None
-            )
-        sharded = split == 0 and not _is_whole(passage.tensor, weight.shape[0])
-        return Role.COLUMN_OUTPUT if sharded else Role.WHOLE
-
-    def flow_spread(self, passage: Passage) -> ShardingInfo | None:
-        tensor = passage.tensor
-        if tensor is None or is_dtensor(tensor):
-            return None
-        if self.role(passage) in (Role.COLUMN_OUTPUT, Role.ROW_INPUT):
-            return ShardingInfo(PlacementHint(Placement.SHARDED, Source.DTENSOR))
-        peek = self._peeks.get(passage.node)
-        shape = peek and peek.shapes.get(passage.suffix)
-        if shape is None or passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
-            return None
-        placement = Placement.REPLICATED if tensor.shape == shape else Placement.SHARDED
-        return ShardingInfo(PlacementHint(placement, Source.DTENSOR))
-
-    def local(self, tensor: torch.Tensor, kind: str) -> tuple[torch.Tensor, ShardingInfo] | None:
-        if not is_dtensor(tensor):
-            return None
-        dtensor: Any = tensor
-        key = (dtensor.device_mesh, dtensor.placements, kind in kinds.FLOWING)
-        if key not in self._spreads:
-            self._spreads[key] = self._spread(*key)
-        return dtensor._local_tensor, self._spreads[key]
-
-    def compiled_spread(self, layout: str, kind: str) -> ShardingInfo | None:
-        dims = [(int(dim[:-1]), dim[-1]) for dim in layout.split(",") if dim[:-1] != "1"]
-        if not dims:
-            return ShardingInfo()
-        if len(dims) == 1 and dims[0][0] == self.position.tp:
-            return ShardingInfo(PlacementHint(_LETTERS[dims[0][1]], Source.DTENSOR))
-        return ShardingInfo(
-            withheld_because=f"in compiled code, its mesh ({layout}) is not the tp group alone"
-        )
-
-    def _spread(self, mesh: Any, placements: Sequence[Any], flowing: bool) -> ShardingInfo:
-        position = self.position
-        unknown = ShardingInfo(
-            withheld_because=f"its placements {placements} on {mesh} are not understood"
-        )
-        on_tp, tp_size, sharded_dims = set(), 1, []
-        for placement, line in zip(placements, _lines(mesh), strict=True):
-            word = _word_for(placement)
-            if len(line) > 1 and {*line} <= {*position.tp_ranks}:
-                on_tp.add(word)
-                tp_size *= len(line)
-            elif len(line) > 1:
-                if flowing or word is None or not {*line} <= {*position.data_ranks}:
-                    return unknown
-                if word is Placement.PARTIAL:
-                    return ShardingInfo(
-                        withheld_because="it is a partial sum over data-parallel ranks"
-                    )
-            over_data = word is Placement.SHARDED and {*line} <= {*position.data_ranks}
-            sharded_dims.append("dp" if over_data else None)
-        if len(on_tp) > 1 or None in on_tp or tp_size not in (1, position.tp):
-            return unknown
-        claim = next((PlacementHint(word, Source.DTENSOR) for word in on_tp if word), None)
-        if flowing:
-            return ShardingInfo(claim)
-        copies = position.copies_of_shard(mesh_axes(mesh, sharded_dims).get("dp", [position.rank]))
-        return unknown if copies is None else ShardingInfo(claim, copies)
-
-    def _tp_dimension(self, weight: Any) -> int | None:
-        """The dimension of the tensor that is split among the tensor-parallel ranks."""
-        for placement, line in zip(weight.placements, _lines(weight.device_mesh), strict=True):
-            if {*line} == {*self.position.tp_ranks}:
-                return getattr(placement, "dim", None)
-        return None
+    def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
+        if call.node not in self._shapes:
+            return TensorDescription()
+        role = _role_of(call, view)
+        if call.tensor is None or is_dtensor(call.tensor):  # A DTensor describes itself.
+            return TensorDescription(role)
+        placement = Placement.SHARDED
+        if role not in (Role.COLUMN_OUTPUT, Role.ROW_INPUT):
+            global_shape = self._shapes[call.node].by_suffix.get(call.suffix)
+            if call.is_input or global_shape is None:
+                return TensorDescription(role)
+            if call.tensor.shape == global_shape:
+                placement = Placement.REPLICATED
+        return TensorDescription.of(ShardingInfo.of(placement, Source.DTENSOR), role)
 
 
-class _Peek(Hook):
+class _GlobalShapes(Hook):
     """Notes the global shapes of a module's DTensor outputs."""
 
-    __slots__ = ("shapes",)
+    __slots__ = ("by_suffix",)
 
     def __init__(self) -> None:
-        self.shapes: dict[str, torch.Size] = {}
+        self.by_suffix: dict[str, torch.Size] = {}
 
     def __call__(self, *call: Any) -> None:
         if not torch.compiler.is_compiling():
-            found = output_tensors(call[2])
-            self.shapes = {suffix: tensor.shape for suffix, tensor in found if is_dtensor(tensor)}
+            found = output_tensors(call[-1])
+            self.by_suffix = {
+                suffix: tensor.shape for suffix, tensor in found if is_dtensor(tensor)
+            }
 
 
-def _word_for(placement: Any) -> Placement | None:
-    if placement.is_replicate():
-        return Placement.REPLICATED
-    if placement.is_partial():
-        return Placement.PARTIAL
-    strided = type(placement).__name__ == "_StridedShard"  # FSDP's shard of a shard.
-    return Placement.SHARDED if placement.is_shard() or strided else None
+def _axes_by_name(mesh: Any, fsdp_ranks: set[int]) -> Axes:
+    """The axes other than dp that the root mesh names, unless FSDP shards over what it calls tp."""
+    root = _root_of(mesh)
+    axes = mesh_axes(root, [axis_named(name) for name in root.mesh_dim_names or ()])
+    if len(fsdp_ranks.intersection(axes.get("tp", ()))) > 1:
+        return {}
+    return {axis: ranks for axis, ranks in axes.items() if axis != "dp"}
 
 
-def _lines(mesh: Any) -> list[tuple[int, ...]]:
-    """For each dimension of the mesh, the ranks along it through this one."""
-    picks = ([("dp" if d == dim else None) for d in range(mesh.ndim)] for dim in range(mesh.ndim))
-    return [mesh_axes(mesh, pick)["dp"] for pick in picks]
+def _axes_by_role(mesh: Any, fsdp_ranks: set[int]) -> Axes:
+    """What FSDP does not shard over, and no name claims for another axis, is tp."""
+    dims = []
+    for dim, name in enumerate(mesh.mesh_dim_names or [""] * mesh.ndim):
+        if axis_named(name) in (None, "tp") and not fsdp_ranks.issuperset(ranks_along(mesh, [dim])):
+            dims.append(dim)
+    return {"tp": ranks_along(mesh, dims)} if dims else {}
 
 
 def _root_of(mesh: Any) -> Any:
@@ -191,13 +111,33 @@ def _root_of(mesh: Any) -> Any:
 
 
 def _has_style(module: nn.Module) -> bool:
-    origins = (getattr(hook, "__module__", None) or "" for hook in private.forward_hooks(module))
+    origins = [getattr(hook, "__module__", None) or "" for hook in private.forward_hooks(module)]
     return any(origin.startswith("torch.distributed.tensor") for origin in origins)
 
 
-def _is_whole(tensor: torch.Tensor | None, features: int) -> bool:
+def _role_of(call: ModuleCall, view: RankView) -> Role:
+    weight: Any = private.own_weight(call.node.module)
+    if view.grid.tp == 1 or not (isinstance(call.node.module, nn.Linear) and is_dtensor(weight)):
+        return Role.UNKNOWN
+    split_dim = _tp_dim(weight, view)
+    if split_dim is None:
+        return Role.UNKNOWN
+    out_features, in_features = weight.shape
+    if call.is_input:
+        is_shard = split_dim == 1 and not _has_all_features(call.tensor, in_features)
+        return Role.ROW_INPUT if is_shard else Role.UNKNOWN
+    is_shard = split_dim == 0 and not _has_all_features(call.tensor, out_features)
+    return Role.COLUMN_OUTPUT if is_shard else Role.WHOLE
+
+
+def _tp_dim(weight: Any, view: RankView) -> int | None:
+    """The dimension of the tensor that is split among the tensor-parallel ranks."""
+    for dim, placement in enumerate(weight.placements):
+        if set(ranks_along(weight.device_mesh, [dim])) == set(view.tp_ranks):
+            return getattr(placement, "dim", None)
+    return None
+
+
+def _has_all_features(tensor: torch.Tensor | None, features: int) -> bool:
     """Whether a linear layer's input or output has all of its features on this rank."""
-    if tensor is None:
-        return False
-    local: Any = tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
-    return bool(math.prod(local.shape[-1:]) == features)
+    return tensor is not None and math.prod(local_part(tensor).shape[-1:]) == features

@@ -2,95 +2,129 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardscope.adapters.base import Adapter, is_a
-from shardscope.capture.model import Chunk, Node, Weight
+from shardscope.adapters.base import (
+    Adapter,
+    all_nodes,
+    all_weights,
+    all_wrappers,
+    is_a,
+)
+from shardscope.adapters.descriptions import ModelDescription, RankDescription, WeightDescription
+from shardscope.adapters.groups import ranks_of, world
+from shardscope.adapters.model import Chunk, Node, Weight
+from shardscope.core.grid import RankView
 from shardscope.core.placement import ShardingInfo
-from shardscope.group import Axes, ranks_of
+
+_FLAT_PARAMETER = "_flat_param"
 
 
 class Fsdp2Adapter(Adapter):
     """``fully_shard``. Its parameters are DTensors, which tell how they are spread."""
 
-    def inspect(self, chunks: Sequence[Chunk]) -> None:
-        modules: list[Any] = [
-            m for c in chunks for m in (*c.wrappers, *(n.module for n in c.nodes))
-        ]
-        states = [module._get_fsdp_state() for module in modules if is_a(module, "FSDPModule")]
-        self._groups = [group for state in states for group in _parameter_groups(state)]
-        self._sharded = {
-            (id(p._module_info.module), p._module_info.param_name): p
-            for group in self._groups
-            for p in group.fsdp_params
-        }
+    def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
+        self._groups: list[Any] = []
+        modules: list[Any] = [*all_wrappers(chunks), *(node.module for node in all_nodes(chunks))]
+        for module in modules:
+            if is_a(module, "FSDPModule"):
+                self._groups += _parameter_groups(module._get_fsdp_state())
+        managed = {}
+        for group in self._groups:
+            for own in group.fsdp_params:
+                managed[id(own._module_info.module), own._module_info.param_name] = own
 
-    def axes(self) -> Axes:
-        meshes = [group.mesh_info.mesh for group in self._groups]
-        widest = max(meshes, key=lambda mesh: mesh.size(), default=None)
-        return {} if widest is None else {"dp": tuple(widest.mesh.flatten().tolist())}
+        # A module shows the gathered copy during a pass, and the root does even after one.
+        self._parameters: dict[Weight, Callable[[], torch.Tensor]] = {}
+        for weight in all_weights(chunks) if managed else ():
+            own = managed.get((id(weight.owner.module), weight.attribute))
+            if own is not None:
+                self._parameters[weight] = functools.partial(getattr, own, "sharded_param")
 
-    def parameter(self, weight: Weight) -> torch.Tensor | None:
-        # The module shows the gathered copy during a pass, and the root does even after one.
-        managed = self._sharded and self._sharded.get((id(weight.owner.module), weight.attribute))
-        return managed.sharded_param if managed else None
-
-    def data_factor(self) -> float | None:
+    def describe_model(self) -> ModelDescription:
         if not self._groups:
-            return None
-        group = max(self._groups, key=lambda group: group.mesh_info.mesh.size())
-        names = ("gradient_divide_factor", "reduce_scatter_divide_factor")
-        factor = next((f for name in names if (f := getattr(group, name, None))), None)
-        return float(factor or len(self.position.data_ranks))
+            return ModelDescription()
+        return ModelDescription(
+            parameters=self._parameters,
+            data_groups=self._widest_group().mesh_info.mesh.get_all_groups(),
+            gradient_divisor=self._gradient_divisor,
+        )
+
+    def describe_ranks(self) -> RankDescription:
+        if not self._groups:
+            return RankDescription()
+        mesh = self._widest_group().mesh_info.mesh
+        return RankDescription({"dp": tuple(mesh.mesh.flatten().tolist())})
+
+    def _widest_group(self) -> Any:
+        return max(self._groups, key=lambda group: group.mesh_info.mesh.size())
+
+    def _gradient_divisor(self, replicas: int) -> float:
+        group = self._widest_group()
+        newer = getattr(group, "gradient_divide_factor", None)
+        older = getattr(group, "reduce_scatter_divide_factor", None)
+        return float(newer or older or replicas)
 
 
 class Fsdp1Adapter(Adapter):
     """``FullyShardedDataParallel``. At a step, its parameters are flat slices, some empty."""
 
-    def unwrap(self, module: nn.Module) -> nn.Module | None:
+    @staticmethod
+    def unwrap(module: nn.Module) -> nn.Module | None:
         inner: Any = module.module if _is_fsdp1(module) else None
         return inner  # type: ignore[no-any-return]
 
-    def key(self, owner: Node, key: str, member: object) -> str | None:
-        return "(flat parameter)" if key == "_flat_param" else None
+    @staticmethod
+    def rename(owner: Node, key: str, member: object) -> str | None:
+        return "(flat parameter)" if key == _FLAT_PARAMETER else None
 
-    def inspect(self, chunks: Sequence[Chunk]) -> None:
-        self._wrappers: list[Any] = [w for chunk in chunks for w in chunk.wrappers if _is_fsdp1(w)]
-        self._managers = {
-            (id(info.module), info.param_name): wrapper
-            for wrapper in self._wrappers
-            if wrapper._handle is not None
-            for info in wrapper._handle.flat_param._param_infos
-        }
+    def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
+        self._wrappers: list[Any] = [own for own in all_wrappers(chunks) if _is_fsdp1(own)]
+        self._wrapper_of = {}
+        for wrapper in self._wrappers:
+            if wrapper._handle is not None:
+                for info in wrapper._handle.flat_param._param_infos:
+                    self._wrapper_of[id(info.module), info.param_name] = wrapper
 
-    def axes(self) -> Axes:
+    def describe_model(self) -> ModelDescription:
         if not self._wrappers:
-            return {}
+            return ModelDescription()
+        return ModelDescription(
+            data_groups=[self._wrappers[0].process_group],
+            gradient_divisor=float,
+            hides_gradients=True,  # During a pass it moves them, and shows None in their place.
+        )
+
+    def describe_ranks(self) -> RankDescription:
+        if not self._wrappers:
+            return RankDescription()
         root = self._wrappers[0]
-        ranks = ranks_of(root.process_group)
-        if (across := getattr(root, "_inter_node_pg", None)) is not None:
-            me = torch.distributed.get_rank()
-            ranks = tuple(other - me + rank for other in ranks_of(across) for rank in ranks)
-        return {"dp": ranks}
+        shards = ranks_of(root.process_group)
+        across_nodes = getattr(root, "_inter_node_pg", None)
+        if across_nodes is None:
+            return RankDescription({"dp": shards})
+        offsets = [other - world()[0] for other in ranks_of(across_nodes)]
+        return RankDescription(
+            {"dp": tuple(rank + offset for offset in offsets for rank in shards)}
+        )
 
-    def weight_spread(self, weight: Weight, kind: str) -> ShardingInfo | None:
-        if weight.attribute == "_flat_param":
-            return ShardingInfo(
-                withheld_because="FSDP has flattened the weights; pass it use_orig_params=True"
-            )
-        wrapper = self._managers.get((id(weight.owner.module), weight.attribute))
+    def describe_weight(self, weight: Weight, view: RankView) -> WeightDescription:
+        if weight.attribute == _FLAT_PARAMETER:
+            reason = "FSDP has flattened the weights into one; pass it use_orig_params=True"
+            return WeightDescription(ShardingInfo(withheld_because=reason))
+        wrapper = self._wrapper_of.get((id(weight.owner.module), weight.attribute))
         if wrapper is None or not wrapper._handle.uses_sharded_strategy:
-            return None
-        copies = self.position.copies_of_shard(ranks_of(wrapper.process_group))
-        unknown = "FSDP's group is not a regular part of the data-parallel ranks"
-        return ShardingInfo(copies=copies, withheld_because=None if copies else unknown)
-
-    def data_factor(self) -> float | None:
-        return len(self.position.data_ranks) if self._wrappers else None
+            return WeightDescription()
+        copies = view.copies_of_shard(ranks_of(wrapper.process_group))
+        if copies is None:
+            reason = "FSDP's group is not a regular part of the data-parallel ranks"
+            return WeightDescription(ShardingInfo(withheld_because=reason))
+        return WeightDescription(ShardingInfo(copies=copies))
 
 
 def _is_fsdp1(module: nn.Module) -> bool:
@@ -100,4 +134,4 @@ def _is_fsdp1(module: nn.Module) -> bool:
 def _parameter_groups(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
-    return [group for group in [state._fsdp_param_group] if group is not None]
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]

@@ -11,15 +11,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardscope import private
-from shardscope.adapters.base import Adapter, Passage, is_a
-from shardscope.capture.model import Chunk, Node, Weight
-from shardscope.core import kinds
+from shardscope.adapters import private
+from shardscope.adapters.base import Adapter, all_nodes, is_a
+from shardscope.adapters.descriptions import (
+    ModuleCall,
+    RankDescription,
+    TensorDescription,
+    WeightDescription,
+)
+from shardscope.adapters.groups import ranks_of
+from shardscope.adapters.model import Chunk, Node, Weight
+from shardscope.core.grid import RankView
 from shardscope.core.messages import name_ranks
-from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
-from shardscope.group import Axes, ranks_of
-from shardscope_hooks.lineage import is_gathered
-from shardscope_hooks.probes import Role
+from shardscope.core.placement import Placement, ShardingInfo, Source
+from shardscope_hooks.lineage import Role, is_gathered
 
 
 class Layer(enum.Enum):
@@ -70,77 +75,87 @@ def tensor_placement(module: nn.Module, attribute: str) -> Placement | None:
 
 
 class LayersAdapter(Adapter):
-    def inspect(self, chunks: Sequence[Chunk]) -> None:
-        self._nodes = [node for chunk in chunks for node in chunk.nodes]
-        found = ((node, layer_of(node.module)) for node in self._nodes)
-        self._layers = {
-            node: layer for node, layer in found if layer not in (None, Layer.DUPLICATED)
-        }
-        self._tokens: dict[Node, torch.Size] = {}
-        """For each row-parallel layer, the shape of its latest input without the features."""
+    def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
+        self._nodes = all_nodes(chunks)
+        self._layers: dict[Node, Layer] = {}
+        for node in self._nodes:
+            layer = layer_of(node.module)
+            if layer is not None and layer is not Layer.DUPLICATED:
+                self._layers[node] = layer
 
-    def axes(self) -> Axes:
-        groups = {ranks_of(group) for node in self._nodes if (group := self._carried_group(node))}
+    def describe_ranks(self) -> RankDescription:
+        carried = [self._carried_group(node) for node in self._nodes]
+        groups = {ranks_of(group) for group in carried if group is not None}
         if not groups and self._layers:
             groups = _global_groups()
-        self._found = groups
-        # Expert and duplicated layers have groups of their own, which are no larger.
-        return {"tp": max(groups, key=len)} if groups else {}
-
-    def check_found(self, axes: Axes) -> None:
-        # A data-parallel group that fills the world leaves no room for tensor parallelism.
-        if self._layers and not {"tp", "dp"} & axes.keys():
+        if not groups and self._layers:
             name = next(iter(self._layers)).name
-            raise ValueError(
-                f"the model has tensor-parallel layers, such as {name}, but their process group"
-                " cannot be found; pass group=shardscope.ProcessGroup(tp_degree=...), or"
+            return RankDescription(
+                problem_without_tp=f"the model has tensor-parallel layers, such as {name}, but"
+                " their process group cannot be found; pass"
+                " group=shardscope.ProcessGroup(tp_degree=...), or"
                 " group=shardscope.ProcessGroup.from_groups(tp=...)"
             )
-        widest = [ranks for ranks in self._found if len(ranks) > 1]
-        if len(widest) > 1 and not any(is_a(n.module, "MegatronModule") for n in self._nodes):
-            listing = " and ".join(map(name_ranks, sorted(widest)))
-            raise ValueError(
-                f"the model's parallel layers carry different groups ({listing}); say which is"
-                " tensor-parallel with group=shardscope.ProcessGroup.from_groups(tp=...)"
+        if not groups:
+            return RankDescription()
+
+        # Megatron's expert and duplicated layers have groups of their own, which are no larger.
+        problem = None
+        shared = sorted(ranks for ranks in groups if len(ranks) > 1)
+        if len(shared) > 1 and not any(is_a(n.module, "MegatronModule") for n in self._nodes):
+            problem = (
+                "the model's parallel layers carry different groups"
+                f" ({' and '.join(map(name_ranks, shared))}); say which is tensor-parallel with"
+                " group=shardscope.ProcessGroup.from_groups(tp=...)"
             )
+        return RankDescription({"tp": max(groups, key=len)}, problem=problem)
 
-    def role(self, passage: Passage) -> Role | None:
-        layer, module = self._layers.get(passage.node), passage.node.module
+    def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
+        if call.suffix:
+            return TensorDescription()
+        role = self._role_of(call)
+        if role in (Role.COLUMN_OUTPUT, Role.ROW_INPUT):
+            return TensorDescription.of(_structural(Placement.SHARDED), role)
+        if call.is_input:
+            is_shard = self._layer_around(call.node) is Layer.ROW
+            sharding = _structural(Placement.SHARDED) if is_shard else ShardingInfo()
+            return TensorDescription.of(sharding, role)
+        return TensorDescription.of(self._output_sharding(call), role)
+
+    def describe_weight(self, weight: Weight, view: RankView) -> WeightDescription:
+        placement = tensor_placement(weight.owner.module, weight.attribute)
+        layer = self._layer_around(weight.owner)
+        if placement is None and layer is not None:
+            is_replicated = layer is Layer.ROW and weight.attribute == "bias"
+            placement = Placement.REPLICATED if is_replicated else Placement.SHARDED
+        if placement is None:
+            return WeightDescription()
+        return WeightDescription(_structural(placement))
+
+    def _role_of(self, call: ModuleCall) -> Role:
+        layer, module = self._layers.get(call.node), call.node.module
         if layer is None or getattr(module, "is_expert", False):
-            return None
-        if passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
-            if layer is Layer.ROW and passage.tensor is not None:
-                self._tokens[passage.node] = passage.tensor.shape[:-1]
-            return Role.ROW_INPUT if layer is Layer.ROW and _takes_shard(module) else None
-        sharded = layer is Layer.COLUMN and not _gathers(module, passage.tensor)
-        return Role.COLUMN_OUTPUT if sharded else Role.WHOLE
+            return Role.UNKNOWN
+        if call.is_input:
+            return Role.ROW_INPUT if layer is Layer.ROW and _takes_shard(module) else Role.UNKNOWN
+        is_shard = layer is Layer.COLUMN and not _gathers(module, call.tensor)
+        return Role.COLUMN_OUTPUT if is_shard else Role.WHOLE
 
-    def flow_spread(self, passage: Passage) -> ShardingInfo | None:
-        if passage.suffix:
-            return None
-        if self.role(passage) in (Role.COLUMN_OUTPUT, Role.ROW_INPUT):
-            return _structural(Placement.SHARDED)
-        node = passage.node
-        layer = self._layer_around(node)
-        if passage.kind in (kinds.INPUT, kinds.INPUT_GRAD):
-            return _structural(Placement.SHARDED) if layer is Layer.ROW else None
-        if layer is not None:
-            return _structural(Placement.SHARDED if layer is Layer.COLUMN else Placement.PARTIAL)
-        if self._layers.get(node) is not Layer.ROW or passage.tensor is None:
-            return None
-        if not _reduces(node.module):
+    def _output_sharding(self, call: ModuleCall) -> ShardingInfo:
+        """Of an output that is not a column-parallel layer's shard."""
+        around = self._layer_around(call.node)
+        if around is not None:
+            return _structural(Placement.SHARDED if around is Layer.COLUMN else Placement.PARTIAL)
+        if self._layers.get(call.node) is not Layer.ROW or call.tensor is None:
+            return ShardingInfo()
+        if not _reduces(call.node.module):
             return _structural(Placement.PARTIAL)
         # With all its tokens and features, it has not been scattered, and may not be reduced yet.
-        weight = private.own_weight(node.module)
-        whole = (*self._tokens.get(node, [-1]), *getattr(weight, "shape", ())[:1])
-        return ShardingInfo(is_unsplit=passage.tensor.shape == whole)
-
-    def weight_spread(self, weight: Weight, kind: str) -> ShardingInfo | None:
-        placement = tensor_placement(weight.owner.module, weight.attribute)
-        if placement is None and (layer := self._layer_around(weight.owner)):
-            replicated = layer is Layer.ROW and weight.attribute == "bias"
-            placement = Placement.REPLICATED if replicated else Placement.SHARDED
-        return None if placement is None else _structural(placement)
+        weight = private.own_weight(call.node.module)
+        if weight is None or call.first_input is None:
+            return ShardingInfo()
+        whole_shape = (*call.first_input.shape[:-1], *weight.shape[:1])
+        return ShardingInfo(is_unsplit=call.tensor.shape == whole_shape)
 
     def _layer_around(self, node: Node) -> Layer | None:
         """The parallel layer that does its work through this plain ``Linear`` or ``Embedding``."""
@@ -172,7 +187,7 @@ def _has_weight(module: nn.Module) -> bool:
 
 
 def _structural(placement: Placement) -> ShardingInfo:
-    return ShardingInfo(PlacementHint(placement, Source.STRUCTURE))
+    return ShardingInfo.of(placement, Source.STRUCTURE)
 
 
 def _takes_shard(row: nn.Module) -> bool:
@@ -191,8 +206,8 @@ def _gathers(column: nn.Module, output: torch.Tensor | None) -> bool:
     # Megatron can be told to gather call by call.
     width = getattr(column, "output_size_per_partition", None)
     weight = private.own_weight(column)
-    if width is None and isinstance(weight, torch.Tensor) and weight.dim() == 2:
-        width = len(weight) if output.shape[-1:] != weight.shape[1:] else None
-    return is_gathered(output) or (
-        width is not None and output.dim() > 0 and output.shape[-1] > width
-    )
+    if width is None and weight is not None and weight.dim() == 2:
+        may_be_transposed = output.shape[-1:] == weight.shape[1:]
+        width = None if may_be_transposed else len(weight)
+    is_wider = width is not None and output.dim() > 0 and output.shape[-1] > width
+    return is_wider or is_gathered(output)

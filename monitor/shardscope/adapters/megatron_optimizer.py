@@ -3,46 +3,58 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from shardscope.adapters.base import Removable
-from shardscope.adapters.megatron import NEEDS_OPTIMIZER
-from shardscope.adapters.optimizers import Driver, Listener, expected_keys, per_element
+from shardscope.adapters.descriptions import WeightDescription
+from shardscope.adapters.groups import ranks_of
+from shardscope.adapters.optimizers import (
+    OptimizerAdapter,
+    OptimizerListener,
+    keys_of_class,
+    per_element,
+)
+from shardscope.core.grid import RankView
 from shardscope.core.placement import Copies, ShardingInfo
-from shardscope.group import ranks_of
-from shardscope_hooks.attachments import MethodWrapper
+from shardscope_hooks.attachments import MethodWrapper, Removable
+
+_MASTER = "master_param"
+"""The key under which a precision-aware optimizer keeps its own master copy of a weight."""
 
 
-class MegatronDriver(Driver):
+class MegatronOptimizer(OptimizerAdapter):
     """Wraps ``step``: the inner optimizers' hooks fire after clipping, and not on an overflow."""
 
     def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer)
+        self._optimizer = optimizer
         self._parts = [part for part in _leaves(optimizer) if not _is_stub(part)]
-        self.skips_overflows = any(getattr(p, "grad_scaler", None) for p in self._parts)
-        self._owners: dict[int, tuple[torch.Tensor, Any]] = {
-            id(parameter): (parameter, part) for part in self._parts for parameter in _trained(part)
-        }
+        self.skips_overflows = any(getattr(part, "grad_scaler", None) for part in self._parts)
+        self._part_of: dict[torch.Tensor, Any] = {}
+        for part in self._parts:
+            self._part_of.update(dict.fromkeys(_trained(part), part))
 
-    def attach(self, listener: Listener) -> list[Removable]:
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer
+
+    def attach(self, listener: OptimizerListener) -> list[Removable]:
         def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            listener.begin(self)
+            listener.update_begins(self)
             listener.gradients_ready(self)
             result = method(*args, **kwargs)
-            listener.end(self)
+            listener.update_ends(self)
             return result
 
-        return [MethodWrapper(self.optimizer, "step", step)]
+        return [MethodWrapper(self._optimizer, "step", step)]
 
     def parameters(self) -> Iterable[torch.Tensor]:
-        return (parameter for parameter, _ in self._owners.values())
+        return self._part_of.keys()
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         gradient = getattr(parameter, "main_grad", parameter.grad)
-        part = self._owners[id(parameter)][1]
+        part = self._part_of[parameter]
         if gradient is None or not _is_distributed(part):
             return gradient
         if parameter not in part.model_param_gbuf_map:
@@ -52,76 +64,72 @@ class MegatronDriver(Driver):
         return gradient.view(-1)[valid.start : valid.end]
 
     def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        part = self._owners[id(parameter)][1]
-        inner = _inner_parameter(part, parameter)
-        if inner is None:
-            return None
-        # A precision-aware optimizer makes its own master copy, at its first step.
-        master = _state_tensor(part.optimizer, inner, _MASTER)
-        return inner if master is None else master
+        master = self.state(parameter, _MASTER)  # It is made by the first step.
+        return self._inner_parameter(parameter) if master is None else master
 
-    def state(self, parameter: torch.Tensor) -> Mapping[str, torch.Tensor]:
-        part = self._owners[id(parameter)][1]
-        inner = _inner_parameter(part, parameter)
-        if inner is None:
-            return {}
-        keys = per_element(part.optimizer.state.get(inner, {}), inner).keys() - {_MASTER}
-        return {key: _state_tensor(part.optimizer, inner, key) for key in keys}
+    def state(self, parameter: torch.Tensor, key: str) -> torch.Tensor | None:
+        value = self._state(parameter).get(key)
+        inner = self._part_of[parameter].optimizer
+        is_narrow = value is not None and value.dtype is not torch.float32
+        if is_narrow and hasattr(inner, "get_unscaled_state"):  # TransformerEngine scales these.
+            value = inner.get_unscaled_state(self._inner_parameter(parameter), key)
+        return value
 
-    def spread(self, parameter: torch.Tensor, usual: ShardingInfo) -> ShardingInfo:
-        part = self._owners[id(parameter)][1]
+    def sharding(
+        self, parameter: torch.Tensor, kind: str, weight: WeightDescription, view: RankView
+    ) -> ShardingInfo:
+        part = self._part_of[parameter]
         if not _is_distributed(part):
-            return usual
+            return super().sharding(parameter, kind, weight, view)
         # Each optimizer instance splits the tensor among so many consecutive copies.
-        ranks = ranks_of(part.data_parallel_group)
-        whole = usual.copies or self.position.whole_copy()
-        number = whole.number // len(ranks)
-        copies = Copies(number, whole.total // len(ranks), self.position.rank, is_spare=number > 0)
-        withheld_because = (
-            None if usual.withheld_because == NEEDS_OPTIMIZER else usual.withheld_because
-        )
-        return dataclasses.replace(
-            usual, copies=whole if len(ranks) == 1 else copies, withheld_because=withheld_because
-        )
+        slices = len(ranks_of(part.data_parallel_group))
+        copies = weight.sharding.copies or view.whole_copy()
+        if slices > 1:
+            number = copies.number // slices
+            copies = Copies(number, copies.total // slices, view.rank, is_spare=number > 0)
+        return dataclasses.replace(weight.sharding, copies=copies)
 
     def loss_scale(self) -> torch.Tensor | None:
-        scale: torch.Tensor = self.optimizer.get_loss_scale()
+        scale: torch.Tensor = self._optimizer.get_loss_scale()
         return scale
 
     def expected_keys(self) -> set[str] | None:
-        keys = [expected_keys(part.optimizer) for part in self._parts]
-        return None if None in keys or not keys else {key for own in keys for key in own or ()}
+        keys: set[str] = set()
+        for part in self._parts:
+            own = keys_of_class(part.optimizer)
+            if own is None:
+                return None
+            keys |= own
+        return keys if self._parts else None
 
+    def existing_keys(self) -> set[str]:
+        return {key for parameter in self.parameters() for key in self._state(parameter)}
 
-_MASTER = "master_param"
+    def _inner_parameter(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """What the inner optimizer has in place of a parameter. None if this rank has no slice."""
+        part = self._part_of[parameter]
+        if not _is_distributed(part):
+            return getattr(parameter, "main_param", parameter)
+        if parameter not in part.model_param_gbuf_map:
+            return None
+        group, position = part.model_param_group_index_map[parameter]
+        inner: torch.Tensor = part.optimizer.param_groups[group]["params"][position]
+        return inner
 
-
-def _inner_parameter(part: Any, parameter: torch.Tensor) -> torch.Tensor | None:
-    """What the inner torch optimizer has in place of a parameter. None if this rank has no slice.
-
-    Megatron's own accessor is of no use here: it adds entries to the state as it reads.
-    """
-    if not _is_distributed(part):
-        return getattr(parameter, "main_param", parameter)
-    if parameter not in part.model_param_gbuf_map:
-        return None
-    group, position = part.model_param_group_index_map[parameter]
-    inner: torch.Tensor = part.optimizer.param_groups[group]["params"][position]
-    return inner
-
-
-def _state_tensor(optimizer: Any, inner: torch.Tensor, key: str) -> Any:
-    # The state is a defaultdict, and Megatron loads moments only into one that is empty.
-    value = optimizer.state.get(inner, {}).get(key)
-    is_narrow = value is not None and value.dtype is not torch.float32
-    if is_narrow and hasattr(optimizer, "get_unscaled_state"):  # TransformerEngine scales these.
-        return optimizer.get_unscaled_state(inner, key)
-    return value
+    def _state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Megatron's own accessor would add entries to the state, which is a defaultdict. A
+        checkpoint's moments are loaded only into one that is still empty.
+        """
+        inner = self._inner_parameter(parameter)
+        if inner is None:
+            return {}
+        return per_element(self._part_of[parameter].optimizer.state.get(inner, {}), inner)
 
 
 def _leaves(optimizer: Any) -> list[Any]:
-    chained = getattr(optimizer, "chained_optimizers", None)
-    return [optimizer] if chained is None else [leaf for o in chained for leaf in _leaves(o)]
+    if not hasattr(optimizer, "chained_optimizers"):
+        return [optimizer]
+    return [leaf for inner in optimizer.chained_optimizers for leaf in _leaves(inner)]
 
 
 def _is_stub(part: Any) -> bool:
@@ -136,5 +144,6 @@ def _trained(part: Any) -> list[torch.Tensor]:
     """The model's own parameters, including those of which this rank has no slice."""
     if _is_distributed(part):
         return [parameter for buffer in part.buffers for parameter in buffer.params]
-    groups = [group["params"] for group in part.optimizer.param_groups]
-    return [p for group in [*getattr(part, "float16_groups", ()), *groups] for p in group]
+    groups = list(getattr(part, "float16_groups", ()))
+    groups += [group["params"] for group in part.optimizer.param_groups]
+    return [parameter for group in groups for parameter in group]

@@ -1,15 +1,18 @@
-"""Optimizers: when they step, and where they keep gradients, master weights and state."""
+"""The interface of an optimizer's adapter: when it steps, and where it keeps its tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 
-from shardscope import private
-from shardscope.adapters.base import Position, Removable, is_a
+from shardscope.adapters.descriptions import WeightDescription
+from shardscope.core import kinds
+from shardscope.core.grid import RankView
 from shardscope.core.placement import ShardingInfo
+from shardscope_hooks.attachments import Removable
 
 _ADAM = ("exp_avg", "exp_avg_sq")
 _STATE_KEYS = {
@@ -23,56 +26,68 @@ _STATE_KEYS = {
     "RMSprop": ("square_avg",),
     "SGD": (),
 }
-_OPTIONAL_KEYS = {
+_KEY_OF_SETTING = {
     "amsgrad": "max_exp_avg_sq",
     "momentum": "momentum_buffer",
     "centered": "grad_avg",
 }
 
 
-class Listener(Protocol):
-    """Is told, in this order, of the three moments of an optimizer's step."""
+class OptimizerListener(Protocol):
+    """Is told of the three moments of an optimizer's step, or of fewer if the step raises."""
 
-    def begin(self, driver: Driver) -> None: ...
+    def update_begins(self, optimizer: OptimizerAdapter) -> None: ...
 
-    def gradients_ready(self, driver: Driver) -> None: ...
+    def gradients_ready(self, optimizer: OptimizerAdapter) -> None:
+        """With a closure, this comes after each of its runs."""
 
-    def end(self, driver: Driver) -> None: ...
+    def update_ends(self, optimizer: OptimizerAdapter) -> None: ...
 
 
-class Driver:
-    """One optimizer. This base class is the absence of one."""
+class OptimizerAdapter:
+    """One optimizer. This base class also stands for that of weights which have none."""
 
     skips_overflows = False
-    position: Position
+    """Whether it leaves the weights alone when their gradients overflow."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
+    @property
+    def optimizer(self) -> Any:
+        """The user's object, if there is one."""
+        return None
 
-    def drives(self, optimizer: Any) -> bool:
-        return self.optimizer in (optimizer, getattr(optimizer, "optimizer", None))
-
-    def attach(self, listener: Listener) -> list[Removable]:
+    def attach(self, listener: OptimizerListener) -> list[Removable]:
         return []
+
+    def attach_to_zero_grad(self, cleared: Callable[[], None]) -> list[Removable]:
+        """For a model whose ``.grad`` does not show when its gradients are cleared."""
+        return []
+
+    def notice_pass(self) -> None:
+        """The model is being run although an update of this optimizer has begun and not ended."""
 
     def parameters(self) -> Iterable[torch.Tensor]:
         return ()
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        gradient = parameter.grad
-        return getattr(parameter, "main_grad", None) if gradient is None else gradient
+        if parameter.grad is not None:
+            return parameter.grad
+        return getattr(parameter, "main_grad", None)
 
     def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
         """The tensor that the step updates."""
         return None
 
-    def state(self, parameter: torch.Tensor) -> Mapping[str, torch.Tensor]:
-        """The state that has one value for each element."""
-        return {}
+    def state(self, parameter: torch.Tensor, key: str) -> torch.Tensor | None:
+        """The state under this key, if it has one value for each element."""
+        return None
 
-    def spread(self, parameter: torch.Tensor, usual: ShardingInfo) -> ShardingInfo:
-        """How the three above are spread, given how they would be without this optimizer."""
-        return usual
+    def sharding(
+        self, parameter: torch.Tensor, kind: str, weight: WeightDescription, view: RankView
+    ) -> ShardingInfo:
+        """How a weight's gradient, update or state is held."""
+        if kind == kinds.WEIGHT_GRAD:
+            return weight.sharding | ShardingInfo(withheld_because=weight.gradient_problem)
+        return weight.sharding
 
     def loss_scale(self) -> torch.Tensor | None:
         return None
@@ -82,75 +97,18 @@ class Driver:
         return set()
 
     def existing_keys(self) -> set[str]:
-        return {key for parameter in self.parameters() for key in self.state(parameter)}
+        """The per-element state that it has now."""
+        return set()
 
 
-class TorchDriver(Driver):
-    """Uses step hooks: replacing ``step`` upsets learning-rate schedulers."""
+class ManualUpdate(OptimizerAdapter):
+    """Whatever updates the weights after ``Monitor.step()``."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(optimizer)
-        # This one keeps each parameter's state on one rank only, in an inner optimizer.
-        sharded = is_a(optimizer, "ZeroRedundancyOptimizer")
-        self._stateful: Any = getattr(optimizer, "optim", optimizer) if sharded else optimizer
-        self._stepping = self._has_gradients = False
-
-    def attach(self, listener: Listener) -> list[Removable]:
-        def gradients_ready() -> None:
-            if self._stepping and not self._has_gradients:
-                self._has_gradients = True
-                listener.gradients_ready(self)
-
-        def watching(closure: Callable[[], Any]) -> Callable[[], Any]:
-            def evaluate() -> Any:
-                try:
-                    loss = closure()
-                except BaseException:
-                    self._stepping = False
-                    raise
-                gradients_ready()
-                return loss
-
-            return evaluate
-
-        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if self._stepping:  # A subclass is calling super().step(), which has hooks too.
-                return None
-            listener.begin(self)
-            self._stepping, self._has_gradients = True, False
-            # With a closure, there are no gradients until it has run.
-            if callable(kwargs.get("closure")):
-                return args, {**kwargs, "closure": watching(kwargs["closure"])}
-            if len(args) > 1 and callable(args[1]):
-                return (args[0], watching(args[1]), *args[2:]), kwargs
-            gradients_ready()
-            return None
-
-        def after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if self._stepping:
-                gradients_ready()
-                self._stepping = False
-                listener.end(self)
-
-        return [
-            self.optimizer.register_step_pre_hook(private.uncompiled(before)),
-            self.optimizer.register_step_post_hook(private.uncompiled(after)),
-        ]
+    def __init__(self, parameters: Callable[[], Iterable[torch.Tensor]]) -> None:
+        self._parameters = parameters
 
     def parameters(self) -> Iterable[torch.Tensor]:
-        return (parameter for group in self.optimizer.param_groups for parameter in group["params"])
-
-    def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        return parameter
-
-    def state(self, parameter: torch.Tensor) -> Mapping[str, torch.Tensor]:
-        return per_element(self._stateful.state.get(parameter, {}), parameter)
-
-    def loss_scale(self) -> torch.Tensor | None:
-        return getattr(self.optimizer, "grad_scale", None)  # A scaler lends it to a fused step.
-
-    def expected_keys(self) -> set[str] | None:
-        return expected_keys(self._stateful)
+        return self._parameters()
 
 
 def per_element(state: Mapping[str, Any], like: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -161,13 +119,40 @@ def per_element(state: Mapping[str, Any], like: torch.Tensor) -> dict[str, torch
     }
 
 
-def expected_keys(optimizer: Any) -> set[str] | None:
+def keys_of_class(optimizer: Any) -> set[str] | None:
     """State is created by the first step, so the class has to tell. A subclass may add any."""
-    keys = _STATE_KEYS.get(type(optimizer).__name__)
-    if keys is None:
+    name = type(optimizer).__name__
+    if name not in _STATE_KEYS:
         return None
-    groups = optimizer.param_groups
-    return {
-        *keys,
-        *(key for flag, key in _OPTIONAL_KEYS.items() if any(g.get(flag) for g in groups)),
-    }
+    keys = set(_STATE_KEYS[name])
+    for setting, key in _KEY_OF_SETTING.items():
+        if any(group.get(setting) for group in optimizer.param_groups):
+            keys.add(key)
+    return keys
+
+
+def check_kinds(wanted: Sequence[str], optimizers: Sequence[OptimizerAdapter]) -> None:
+    """Raise ``ValueError`` for a kind that is neither built in nor state of these optimizers."""
+    if kinds.UPDATE in wanted and not optimizers:
+        raise ValueError("kinds has 'update', which needs the optimizer; pass it to watch()")
+    state_kinds = [kind for kind in wanted if kind not in kinds.BUILT_IN]
+    if not state_kinds:
+        return
+    keys: set[str] = set()
+    has_unknown_class = False
+    for optimizer in optimizers:
+        expected = optimizer.expected_keys()
+        has_unknown_class |= expected is None
+        keys |= optimizer.existing_keys() | (expected or set())
+
+    for kind in state_kinds:
+        is_misspelt = difflib.get_close_matches(kind, [*kinds.BUILT_IN, kinds.SCALAR])
+        may_come = has_unknown_class and kind.isidentifier() and not is_misspelt
+        if kind not in keys and not may_come:
+            state = ", ".join(sorted(keys)) or "none"
+            if not optimizers:
+                state = "none without an optimizer"
+            raise ValueError(
+                f"kinds has no {kind!r}; choose from {', '.join(kinds.BUILT_IN)}, or the"
+                f" optimizer's per-element state ({state})"
+            )

@@ -2,81 +2,87 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shardscope.adapters.base import Adapter, Removable
-from shardscope.capture.model import Chunk
-from shardscope.group import Axes, ranks_of, world
-from shardscope_hooks.attachments import MethodWrapper
-from shardscope_hooks.probes import Context
+from shardscope.adapters.base import Adapter, LoopListener, all_nodes
+from shardscope.adapters.descriptions import ModelDescription, RankDescription
+from shardscope.adapters.groups import ranks_of, world
+from shardscope.adapters.model import Chunk
+from shardscope.core.grid import RankView
+from shardscope_hooks.attachments import MethodWrapper, Removable
 
-_PACKAGE = "torch.distributed.pipelining"
+_STAGE_MODULE = "torch.distributed.pipelining.stage"
 _SHAPE_INFERENCE = ("_forward_metadata_inference", "_shape_inference")  # Newer and older torch.
 
 
 class PipeliningAdapter(Adapter):
-    def __init__(self, model: object) -> None:
-        self._given = list(model) if isinstance(model, (list, tuple)) else [model]
-        self._divided_by: int | None = None
-        self._expected: int | None = None
-
-    def inspect(self, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
         self._stages: dict[Chunk, Any] = {}
-        given, self._given = self._given, []
-        if _PACKAGE not in sys.modules:
+        if _STAGE_MODULE not in sys.modules:
             return
-        # A module does not know its stage, so unless the user has passed that, it is searched for.
-        base = sys.modules[f"{_PACKAGE}.stage"]._PipelineStageBase
+        base = sys.modules[_STAGE_MODULE]._PipelineStageBase
         stages = [item for item in given if isinstance(item, base)]
-        stages = stages or [item for item in gc.get_objects() if issubclass(type(item), base)]
+        has_own_pipeline = any(
+            type(node.module).__module__.startswith("megatron.core.models")
+            for node in all_nodes(chunks)
+        )
+        if not stages and not has_own_pipeline:
+            stages = _instances_of(base)
         for chunk in chunks:
-            own = {id(module) for module in (chunk.root, *chunk.wrappers)}
+            modules = {id(module) for module in (chunk.root, *chunk.wrappers)}
             for stage in stages:
-                if id(getattr(stage, "submod", None)) in own:
+                if id(getattr(stage, "submod", None)) in modules:
                     self._stages[chunk] = stage
 
-    def axes(self) -> Axes:
-        for stage in self._stages.values():
-            return {"pp": ranks_of(stage.group) if stage.group else tuple(range(world()[1]))}
-        return {}
+    def describe_model(self) -> ModelDescription:
+        if not self._stages:
+            return ModelDescription()
+        return ModelDescription(
+            is_pipeline=True,
+            stages={chunk: stage.stage_index for chunk, stage in self._stages.items()},
+            expected_multiplier=self._one_over_microbatches,
+            splits_backward=True,  # In the zero-bubble schedules.
+        )
 
-    def stage(self, chunk: Chunk) -> int | None:
-        return self._stages[chunk].stage_index if chunk in self._stages else None
+    def describe_ranks(self) -> RankDescription:
+        if not self._stages:
+            return RankDescription()
+        group = self._first_stage().group
+        return RankDescription({"pp": ranks_of(group) if group else tuple(range(world()[1]))})
 
-    def attach(self, contexts: Sequence[Context]) -> list[Removable]:
+    def attach(self, listener: LoopListener, view: RankView) -> list[Removable]:
+        def infer_shapes(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with listener.paused():
+                return method(*args, **kwargs)
+
+        def scale_grads(method: Callable[[int], None], grad_scale_factor: int) -> None:
+            listener.gradients_multiplied(1 / grad_scale_factor)
+            method(grad_scale_factor)
+
+        wrappers = {**dict.fromkeys(_SHAPE_INFERENCE, infer_shapes), "scale_grads": scale_grads}
         handles: list[Removable] = []
-        for chunk, stage in self._stages.items():
-            context = contexts[chunk.index]
-            # Zero-bubble schedules go through part of the graph twice, with the same gradients.
-            context.gradients.repeats_are_replays = True
-            for name in _SHAPE_INFERENCE:
+        for stage in self._stages.values():
+            for name, wrapper in wrappers.items():
                 if hasattr(stage, name):
-                    handles.append(MethodWrapper(stage, name, functools.partial(_paused, context)))
-            if hasattr(stage, "scale_grads"):
-                handles.append(MethodWrapper(stage, "scale_grads", self._scale_grads))
+                    handles.append(MethodWrapper(stage, name, wrapper))  # type: ignore[arg-type,unused-ignore]
         return handles
 
-    def late_factor(self, final: bool) -> float | None:
-        if final or not self._stages:
-            return self._divided_by
-        return self._expected or next(iter(self._stages.values())).chunks
+    def _first_stage(self) -> Any:
+        return next(iter(self._stages.values()))
 
-    def end_step(self) -> None:
-        self._divided_by = None
-
-    def _scale_grads(self, method: Callable[[int], None], grad_scale_factor: int) -> None:
-        """The schedule divides weight gradients, but not activation gradients, by this."""
-        self._divided_by = self._expected = grad_scale_factor
-        method(grad_scale_factor)
+    def _one_over_microbatches(self) -> float | None:
+        microbatches = self._first_stage().chunks
+        return 1 / microbatches if microbatches else None
 
 
-def _paused(context: Context, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    context.paused = True
-    try:
-        return method(*args, **kwargs)
-    finally:
-        context.paused = False
+def _instances_of(base: type) -> list[Any]:
+    """A module has no reference to its stage, and torch keeps no list of stages. So if the user
+    has passed only the modules, the garbage collector's records are the one way to them.
+    """
+    classes = [base]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return [item for item in gc.get_referrers(*classes) if type(item) in classes]

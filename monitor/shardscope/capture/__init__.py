@@ -1,1 +1,1 @@
-"""One rank's side of a step: which tensors to measure, when, and what to say about them."""
+"""From the training thread to a ``LocalStep``: what to measure, when, and what of it counts."""

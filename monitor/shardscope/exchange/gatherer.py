@@ -66,17 +66,21 @@ class Gatherer:
         """Steps that found no partner since the last that did."""
         self._dropped = 0
         self._has_stopped = False
-        self.worker: Worker[PendingStep] = Worker("gatherer", self._handle, self._finish)
+        self.worker: Worker[PendingStep] = Worker("the gatherer", self._handle, self._finish)
 
-    def offer(self, step: PendingStep, number: int, nbytes: int, is_due: bool) -> None:
+    def offer(self, step: PendingStep, count: int, nbytes: int, is_due: bool) -> None:
         """Called on the training thread. It never blocks."""
         if is_due:
-            self._last_offered = number
+            self._last_offered = count
         self.worker.offer(step, nbytes, is_awaited=is_due)
 
     def calibration(self) -> Calibration:
         """Any thread may call this."""
         return self._pairing.calibration
+
+    def close(self) -> None:
+        """Take no more steps. The thread ends when it has gathered those that it has."""
+        self.worker.close()
 
     def abandon(self) -> None:
         """Stop waiting for the other ranks."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from accelerate import Accelerator
+from transformers import TrainerCallback
 
 from shardscope.integrations.arguments import checked
 from shardscope.monitor import Monitor, watch
-from shardscope_hooks.attachments import MethodWrapper
 
 
 class ShardscopeCallback(TrainerCallback):
@@ -22,28 +23,20 @@ class ShardscopeCallback(TrainerCallback):
 
     def __init__(self, **options: Any) -> None:
         self._options = checked(options)
-        self._clipping: MethodWrapper | None = None
+        self._clipping: _BeforeClipping | None = None
         self.monitor: Monitor | None = None
         """Set once training has begun."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()  # An earlier train() may have ended in an exception.
-        trainer, optimizer = _calling_trainer(), kwargs["optimizer"]
+        optimizer = kwargs["optimizer"]
         defaults = {
             "logdir": _log_folder(args),
             "start_step": state.global_step,
             "grad_scale": getattr(optimizer, "scaler", None),
         }
-        model = kwargs["model"] if trainer is None else trainer.model_wrapped
-        monitor = self.monitor = watch(model, optimizer, **{**defaults, **self._options})
-
-        def clip(method: Callable[..., Any], *clip_args: Any, **clip_kwargs: Any) -> Any:
-            monitor.capture_grads()
-            return method(*clip_args, **clip_kwargs)
-
-        # The last event before the optimizer's step comes after clipping.
-        if trainer is not None:
-            self._clipping = MethodWrapper(trainer.accelerator, "clip_grad_norm_", clip)
+        self.monitor = watch(kwargs["model"], optimizer, **{**defaults, **self._options})
+        self._clipping = _BeforeClipping(optimizer, self.monitor)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
@@ -62,9 +55,30 @@ def _log_folder(args: Any) -> str:
     return str(named or os.path.join(args.output_dir, "runs"))
 
 
-def _calling_trainer() -> Any:
-    """Callbacks are not given the trainer, but it is what calls them."""
-    frame = inspect.currentframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
+class _BeforeClipping:
+    """Takes an optimizer's gradients just before its accelerator clips them.
+
+    The trainer's last event before the optimizer's step comes after clipping, and callbacks are
+    given neither the trainer nor its accelerator. So the method is wrapped on the class.
+    """
+
+    def __init__(self, optimizer: Any, monitor: Monitor) -> None:
+        # Weak, because train() may raise and never call the callback again.
+        self._optimizer = weakref.ref(optimizer)
+        self._monitor: weakref.ref[Monitor] | None = weakref.ref(monitor)
+        self._original: Callable[..., Any] = Accelerator.clip_grad_norm_
+
+        @functools.wraps(self._original)
+        def clip(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+            own_monitor = None if self._monitor is None else self._monitor()
+            if own_monitor is not None and self._optimizer() in accelerator._optimizers:
+                own_monitor.capture_grads()
+            return self._original(accelerator, *args, **kwargs)
+
+        self._wrapper = Accelerator.clip_grad_norm_ = clip
+
+    def remove(self) -> None:
+        """Restore the method. If someone has wrapped it since, stay in place and pass calls on."""
+        self._monitor = None
+        if Accelerator.clip_grad_norm_ is self._wrapper:
+            Accelerator.clip_grad_norm_ = self._original

@@ -21,7 +21,7 @@ class SinkChain:
         self._sink = sinks[0]
         self._rest = SinkChain(sinks[1:], messages) if len(sinks) > 1 else None
         self._messages = messages
-        self._worker: Worker[Report] = Worker(type(self._sink).__name__, self._write, self._finish)
+        self._worker: Worker[Report] = Worker(self._sink.name, self._write, self._finish)
 
     @property
     def workers(self) -> list[Worker[Report]]:

@@ -1,0 +1,107 @@
+"""What adapters return. In each description, the defaults mean "nothing to say"."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from shardscope.adapters.groups import Axes
+from shardscope.adapters.model import Chunk, Node, Weight
+from shardscope.core.placement import ShardingInfo
+from shardscope_hooks.lineage import Role
+
+
+@dataclass(frozen=True)
+class RankDescription:
+    """What a framework shows of how the ranks are arranged."""
+
+    axes: Axes = field(default_factory=dict)
+    binding_axes: Collection[str] = ()
+    """Those on which the user's ``group=`` has to agree with the framework."""
+    problem_without_tp: str | None = None
+    """Why the model cannot be watched if no framework shows a tensor- or data-parallel group."""
+    problem: str | None = None
+    """Why it cannot be watched without ``group=`` in any case."""
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """What a framework knows about the model as a whole, and about how it is trained."""
+
+    is_pipeline: bool = False
+    """Whether the chunks are known to be stages of one model."""
+    stages: Mapping[Chunk, int] = field(default_factory=dict)
+    """Each chunk's place in the pipeline, if it may not be that of an interleaved one."""
+    weight_names: Mapping[Weight, str | None] = field(default_factory=dict)
+    """Weights that the one-process model has under another name, or not at all."""
+    parameters: Mapping[Weight, Callable[[], torch.Tensor]] = field(default_factory=dict)
+    """How to get the parameter that the optimizer updates, where a module may show another."""
+    never_called: Collection[Node] = ()
+    """Modules whose parents are known to use their weights without calling them."""
+    data_groups: Sequence[dist.ProcessGroup] = ()
+    """The groups over which gradients are reduced."""
+    gradient_divisor: Callable[[int], float] | None = None
+    """From the number of replicas, what the sum of their gradients is divided by."""
+    expected_multiplier: Callable[[], float | None] | None = None
+    """What weight gradients will probably be multiplied by after the first step's passes."""
+    hides_gradients: bool = False
+    """Whether ``.grad`` says nothing about the gradients accumulated so far."""
+    splits_backward: bool = False
+    """Whether a microbatch's backward pass comes in parts, which may visit a tensor twice."""
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """A tensor that goes into or comes out of a module."""
+
+    node: Node
+    is_input: bool
+    suffix: str = ""
+    """Empty for the first floating-point tensor; see :mod:`shardscope_hooks.outputs`."""
+    tensor: torch.Tensor | None = None
+    """None when the question is asked before the model has run."""
+    first_input: torch.Tensor | None = None
+    """Of the same call, if it is known."""
+
+
+@dataclass(frozen=True)
+class TensorDescription:
+    """Of the tensor of a :class:`ModuleCall`."""
+
+    role: Role = Role.UNKNOWN
+    sharding: ShardingInfo = field(default_factory=ShardingInfo)
+    gradient_sharding: ShardingInfo = field(default_factory=ShardingInfo)
+    is_further_call: bool = False
+    """Whether the one-process model would make this stage's calls and an earlier stage's too."""
+
+    @classmethod
+    def of(cls, sharding: ShardingInfo, role: Role = Role.UNKNOWN) -> TensorDescription:
+        """For a tensor whose gradient inherits its sharding."""
+        return cls(role, sharding, sharding)
+
+    def __or__(self, other: TensorDescription) -> TensorDescription:
+        return TensorDescription(
+            other.role if self.role is Role.UNKNOWN else self.role,
+            self.sharding | other.sharding,
+            self.gradient_sharding | other.gradient_sharding,
+            self.is_further_call or other.is_further_call,
+        )
+
+
+@dataclass(frozen=True)
+class WeightDescription:
+    sharding: ShardingInfo = field(default_factory=ShardingInfo)
+    is_tied_copy: bool = False
+    """Whether it is known to be a copy of an earlier stage's weight of the same name."""
+    gradient_problem: str | None = None
+    """Why its gradient cannot be read from the parameter, without help from its optimizer."""
+
+    def __or__(self, other: WeightDescription) -> WeightDescription:
+        return WeightDescription(
+            self.sharding | other.sharding,
+            self.is_tied_copy or other.is_tied_copy,
+            self.gradient_problem or other.gradient_problem,
+        )

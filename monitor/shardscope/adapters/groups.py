@@ -1,0 +1,88 @@
+"""Read ranks off torch's process groups and device meshes."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from shardscope.adapters import private
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Axes = dict[str, tuple[int, ...]]
+"""For each known axis, the global ranks along it through this rank, in order."""
+
+_MESH_NAMES = {
+    "tp": ("tp", "mp", "sp", "tensor", "model", "tensor_parallel", "model_parallel"),
+    "cp": ("cp", "context", "context_parallel"),
+    "dp": ("dp", "ddp", "fsdp", "hsdp", "efsdp", "ep", "data", "batch", "replicate", "shard"),
+    "pp": ("pp", "pipe", "pipeline", "pipeline_parallel"),
+}
+
+
+def world() -> tuple[int, int]:
+    """This process's rank and the number of ranks."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(group))
+
+
+def axis_named(name: str) -> str | None:
+    """The axis that a mesh dimension's name usually stands for."""
+    name = name.lower()
+    if name.startswith(("dp_", "data_")):
+        return "dp"
+    for axis, names in _MESH_NAMES.items():
+        if name in names:
+            return axis
+    return None
+
+
+def ranks_along(mesh: DeviceMesh, dims: Collection[int]) -> tuple[int, ...]:
+    """The ranks that differ from this one only in these dimensions of the mesh."""
+    here = mesh.get_coordinate()
+    if here is None:
+        raise ValueError(f"rank {world()[0]} is not in {mesh}; only its members call watch")
+    index = tuple(slice(None) if dim in dims else own for dim, own in enumerate(here))
+    return tuple(mesh.mesh[index].flatten().tolist())
+
+
+def mesh_axes(mesh: DeviceMesh, axis_of_dim: Sequence[str | None]) -> Axes:
+    """The ranks along each axis, given the axis of each of the mesh's dimensions."""
+    dims_of_axis: dict[str, list[int]] = {}
+    for dim, axis in enumerate(axis_of_dim):
+        if axis is not None:
+            dims_of_axis.setdefault(axis, []).append(dim)
+    return {axis: ranks_along(mesh, dims) for axis, dims in dims_of_axis.items()}
+
+
+class CollectiveCounter:
+    """Counts the collectives that the run itself starts among data-parallel replicas."""
+
+    def __init__(self, data_ranks: Sequence[int], known: Sequence[dist.ProcessGroup]) -> None:
+        """It reads the ``known`` groups, and any other that has exactly the ``data_ranks``."""
+        self._groups: list[weakref.ref[dist.ProcessGroup]] = []
+        self._start = 0
+        for group in private.own_groups() if len(data_ranks) > 1 else ():
+            with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
+                if group in known or set(ranks_of(group)) == set(data_ranks):
+                    self._start += private.collectives_started(group)
+                    self._groups.append(weakref.ref(group))
+
+    def count(self) -> int:
+        """Since the counter was made."""
+        total = 0
+        for reference in self._groups:
+            group = reference()
+            if group is not None:
+                total += private.collectives_started(group)
+        return total - self._start

@@ -1,0 +1,137 @@
+"""The user's model, as the modules and weights of the unwrapped one-process model.
+
+All references to the user's objects are weak, so that a model can be freed while it is watched.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from shardscope.adapters import private
+from shardscope_hooks.attachments import Hook
+
+ROOT = "(root)"
+
+_FREED = nn.Module()
+"""Stands in for a module that no longer exists, such as a container made only for ``watch``."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A module, under its first name."""
+
+    reference: weakref.ref[nn.Module]
+    name: str
+    parent: Node | None
+    chunk: Chunk
+
+    @property
+    def module(self) -> nn.Module:
+        module = self.reference()
+        return _FREED if module is None else module
+
+    @property
+    def is_callable(self) -> bool:
+        """False for a ``ModuleList`` and the like."""
+        has_own = "forward" in vars(self.module)
+        return has_own or type(self.module).forward is not nn.Module.forward
+
+    def ancestors(self) -> Iterator[Node]:
+        """From the parent outwards."""
+        if self.parent is not None:
+            yield self.parent
+            yield from self.parent.ancestors()
+
+    def path_to(self, key: str) -> str:
+        return key if self.parent is None else f"{self.name}.{key}"
+
+
+@dataclass(eq=False, slots=True)
+class Weight:
+    """A parameter, under its first name. It is looked up afresh, since it may get replaced."""
+
+    owner: Node
+    attribute: str
+    name: str
+
+    @property
+    def parameter(self) -> torch.Tensor | None:
+        return private.own_parameters(self.owner.module).get(self.attribute)
+
+
+@dataclass(eq=False)
+class Chunk:
+    """One of this rank's pipeline stages, or the whole model."""
+
+    index: int
+    nodes: list[Node] = field(default_factory=list)
+    weights: list[Weight] = field(default_factory=list)
+    wrapper_references: list[weakref.ref[nn.Module]] = field(default_factory=list)
+
+    @property
+    def root(self) -> nn.Module:
+        return self.nodes[0].module
+
+    @property
+    def wrappers(self) -> list[nn.Module]:
+        """The modules that the one-process model would not have, from the outermost inwards."""
+        wrappers = [reference() for reference in self.wrapper_references]
+        return [wrapper for wrapper in wrappers if wrapper is not None]
+
+
+class ModelReader:
+    def __init__(
+        self,
+        unwrap: Callable[[nn.Module], nn.Module | None],
+        rename: Callable[[Node, str, object], str | None],
+    ) -> None:
+        """See :class:`shardscope.adapters.base.Adapter` for the two functions."""
+        self._unwrap = unwrap
+        self._rename = rename
+        self._seen: set[int] = set()
+
+    def read(self, given: list[object]) -> list[Chunk]:
+        chunks = []
+        for index, item in enumerate(given):
+            # A stage of torch.distributed.pipelining stands for its module.
+            module = item if isinstance(item, nn.Module) else getattr(item, "submod", None)
+            if not isinstance(module, nn.Module):
+                break
+            chunks.append(Chunk(index))
+            self._walk(module, ROOT, None, chunks[-1])
+            if not chunks[-1].nodes:
+                raise ValueError(
+                    f"the chunks do not form a pipeline: model[{index}] is part of an earlier"
+                    " chunk already; list each of this rank's stages once"
+                )
+        if not chunks or len(chunks) < len(given):
+            got = ", ".join(type(item).__name__ for item in given) or "an empty list"
+            raise ValueError(f"model must be a torch.nn.Module or a list of them, but got {got}")
+        return chunks
+
+    def _walk(self, module: nn.Module, name: str, parent: Node | None, chunk: Chunk) -> None:
+        while (inner := self._unwrap(module)) is not None:
+            chunk.wrapper_references.append(weakref.ref(module))
+            module = inner
+        if id(module) in self._seen:
+            return
+        self._seen.add(id(module))
+        if any(isinstance(hook, Hook) for hook in private.forward_hooks(module)):
+            raise ValueError(f"the module {name} is already watched; close() its monitor first")
+        node = Node(weakref.ref(module), name, parent, chunk)
+        chunk.nodes.append(node)
+        for key, parameter in private.own_parameters(module).items():
+            if parameter is not None and id(parameter) not in self._seen:
+                self._seen.add(id(parameter))
+                chunk.weights.append(Weight(node, key, self._path(node, key, parameter)))
+        for key, child in private.children(module).items():
+            if child is not None:
+                self._walk(child, self._path(node, key, child), node, chunk)
+
+    def _path(self, owner: Node, key: str, member: object) -> str:
+        return owner.path_to(self._rename(owner, key, member) or key)

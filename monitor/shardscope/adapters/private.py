@@ -1,0 +1,62 @@
+"""Every private or unstable API of core torch that the adapters need.
+
+A framework's own private API is used in its adapter alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    return module._parameters
+
+
+def own_weight(module: torch.nn.Module) -> torch.Tensor | None:
+    """Not ``module.weight``, which runs a parametrization, with its state and random numbers."""
+    return module._parameters.get("weight")
+
+
+def children(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    return module._modules
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_step_hooks(optimizer: object) -> bool:
+    """False for wrappers that derive from ``Optimizer`` without being set up as one."""
+    return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
+
+
+def hooked_steps(optimizer: torch.optim.Optimizer) -> int:
+    """How many of the optimizer's classes have a ``step`` of their own that fires the hooks."""
+    steps = [vars(cls).get("step") for cls in type(optimizer).__mro__]
+    return sum(getattr(step, "hooked", False) for step in steps)
+
+
+def scale_of(scaler: Any) -> torch.Tensor | None:
+    """A ``GradScaler``'s scale, on its device: ``get_scale()`` would synchronise."""
+    scale: torch.Tensor | None = scaler._scale
+    return scale
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a compiled ``optimizer.step`` from tracing its hooks."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def own_groups() -> list[dist.ProcessGroup]:
+    """The process groups that this rank is in."""
+    groups = dist.distributed_c10d._world.pg_map
+    return [group for group in groups if isinstance(group, dist.ProcessGroup)]
+
+
+def collectives_started(group: dist.ProcessGroup) -> int:
+    """A counter on the host. Reading it changes nothing. On gloo it counts send and recv too."""
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined,unused-ignore]

@@ -1,0 +1,84 @@
+"""Plain PyTorch: DDP, ``torch.compile``, activation checkpointing and ``torch.optim``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardscope.adapters import private
+from shardscope.adapters.base import Adapter, LoopListener, all_nodes, all_wrappers, is_a
+from shardscope.adapters.descriptions import ModelDescription, RankDescription
+from shardscope.adapters.groups import ranks_of
+from shardscope.adapters.model import Chunk
+from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.pytorch_optimizer import TorchOptimizer
+from shardscope.core.grid import RankView
+from shardscope_hooks.attachments import MethodWrapper, Removable
+
+_INNER = {
+    "DistributedDataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+_SHADOW_BACKWARD = "_match_all_reduce_for_bwd_pass"
+"""What DDP calls under ``join()``, for each backward pass that only the other ranks run."""
+
+
+class PyTorchAdapter(Adapter):
+    @staticmethod
+    def unwrap(module: nn.Module) -> nn.Module | None:
+        for name, attribute in _INNER.items():
+            if is_a(module, name):
+                inner = getattr(module, attribute, None)
+                return inner if isinstance(inner, nn.Module) else None
+        return None
+
+    def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
+        self._chunks = chunks
+        if any(isinstance(node.module, nn.DataParallel) for node in all_nodes(chunks)):
+            raise ValueError(
+                "nn.DataParallel runs copies of the model on several threads, which is not"
+                " supported; use DistributedDataParallel"
+            )
+
+    @staticmethod
+    def adapt_optimizer(optimizer: object) -> OptimizerAdapter | None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            return None
+        if private.has_step_hooks(optimizer):
+            return TorchOptimizer(optimizer)
+        # Accelerate's and Lightning's wrappers pass for optimizers.
+        inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
+        return PyTorchAdapter.adapt_optimizer(inner)
+
+    def describe_model(self) -> ModelDescription:
+        never_called = set()
+        for node in all_nodes(self._chunks):
+            parent = None if node.parent is None else node.parent.module
+            if isinstance(parent, nn.MultiheadAttention) and node.module is parent.out_proj:
+                never_called.add(node)
+        groups = [ddp.process_group for ddp in self._ddp_wrappers()]
+        return ModelDescription(never_called=never_called, data_groups=groups)
+
+    def describe_ranks(self) -> RankDescription:
+        wrappers = self._ddp_wrappers()
+        if not wrappers:
+            return RankDescription()
+        return RankDescription({"dp": ranks_of(wrappers[0].process_group)})
+
+    def attach(self, listener: LoopListener, view: RankView) -> list[Removable]:
+        def shadow_backward(method: Callable[[], None]) -> None:
+            listener.iteration_shadowed()
+            method()
+
+        return [
+            MethodWrapper(ddp, _SHADOW_BACKWARD, shadow_backward)
+            for ddp in self._ddp_wrappers()[:1]
+        ]
+
+    def _ddp_wrappers(self) -> list[Any]:
+        wrappers = all_wrappers(self._chunks)
+        return [own for own in wrappers if isinstance(own, nn.parallel.DistributedDataParallel)]

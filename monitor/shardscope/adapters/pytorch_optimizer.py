@@ -1,0 +1,157 @@
+"""``torch.optim`` optimizers, followed through step hooks: replacing ``step`` upsets schedulers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from shardscope.adapters import private
+from shardscope.adapters.base import is_a
+from shardscope.adapters.optimizers import (
+    OptimizerAdapter,
+    OptimizerListener,
+    keys_of_class,
+    per_element,
+)
+from shardscope_hooks.attachments import MethodWrapper, Removable
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class TorchOptimizer(OptimizerAdapter):
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._reference = weakref.ref(optimizer)
+        self._hooks: _StepHooks | None = None
+
+    @property
+    def optimizer(self) -> Any:
+        return self._reference()
+
+    def attach(self, listener: OptimizerListener) -> list[Removable]:
+        self._hooks = _StepHooks(self, listener)
+        return [
+            self.optimizer.register_step_pre_hook(private.uncompiled(self._hooks.before)),
+            self.optimizer.register_step_post_hook(private.uncompiled(self._hooks.after)),
+        ]
+
+    def attach_to_zero_grad(self, cleared: Callable[[], None]) -> list[Removable]:
+        def zero_grad(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            cleared()
+            return method(*args, **kwargs)
+
+        return [MethodWrapper(self.optimizer, "zero_grad", zero_grad)]
+
+    def notice_pass(self) -> None:
+        if self._hooks is not None:
+            self._hooks.notice_pass()
+
+    def parameters(self) -> Iterable[torch.Tensor]:
+        for group in getattr(self.optimizer, "param_groups", ()):
+            yield from group["params"]
+
+    def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        return parameter
+
+    def state(self, parameter: torch.Tensor, key: str) -> torch.Tensor | None:
+        return self._state(parameter).get(key)
+
+    def loss_scale(self) -> torch.Tensor | None:
+        return getattr(self.optimizer, "grad_scale", None)  # A scaler lends it to a fused step.
+
+    def expected_keys(self) -> set[str] | None:
+        return keys_of_class(self._stateful)
+
+    def existing_keys(self) -> set[str]:
+        return {key for parameter in self.parameters() for key in self._state(parameter)}
+
+    @property
+    def _stateful(self) -> Any:
+        """``ZeroRedundancyOptimizer`` keeps this rank's share of the state in an inner one."""
+        if is_a(self.optimizer, "ZeroRedundancyOptimizer"):
+            return getattr(self.optimizer, "optim", self.optimizer)
+        return self.optimizer
+
+    def _state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        # The state is a defaultdict, in which looking a parameter up would create an entry.
+        return per_element(self._stateful.state.get(parameter, {}), parameter)
+
+
+class _StepHooks:
+    """Turns torch's step hooks into the three moments of one update.
+
+    A subclass that calls ``super().step()`` fires the hooks twice, nested, and only the outer pair
+    is the update. A ``step`` that raises fires no second hook, which leaves ``_depth`` too high.
+    That shows when the model runs again, or when calls seem to nest deeper than the classes allow.
+    """
+
+    def __init__(self, adapter: OptimizerAdapter, listener: OptimizerListener) -> None:
+        self._adapter = adapter
+        self._listener = listener
+        self._depth = 0
+        self._has_gradients = False
+        self._in_closure = False
+        self._has_returned = False
+        """Whether an inner ``step`` of this update has returned."""
+        self._has_seen_pass = False
+
+    def before(
+        self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        max_depth = private.hooked_steps(optimizer)
+        if self._depth and max_depth > 1 and not self._has_seen_pass:
+            self._depth = min(self._depth + 1, max_depth)
+            return None
+        self._depth = 1
+        self._has_gradients = self._has_returned = self._has_seen_pass = False
+        self._listener.update_begins(self._adapter)
+        # With a closure, there are no gradients until it has run.
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._watching(kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._watching(args[1]), *args[2:]), kwargs
+        self._gradients_ready()
+        return None
+
+    def after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._depth == 1:
+            self._end()
+        elif self._depth > 1:
+            self._depth -= 1
+            self._has_returned = True
+
+    def notice_pass(self) -> None:
+        if not self._depth or self._in_closure:
+            return
+        if self._has_returned:  # The weights were updated, whatever happened afterwards.
+            self._end()
+        else:
+            self._has_seen_pass = True
+
+    def _watching(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            self._in_closure = True
+            try:
+                loss = closure(*args, **kwargs)
+            except BaseException:
+                self._has_seen_pass = True  # If the step goes on all the same, it still ends.
+                raise
+            finally:
+                self._in_closure = False
+            self._gradients_ready()
+            return loss
+
+        return evaluate
+
+    def _gradients_ready(self) -> None:
+        if self._depth:
+            self._has_gradients = True
+            self._listener.gradients_ready(self._adapter)
+
+    def _end(self) -> None:
+        if not self._has_gradients:  # It never ran its closure.
+            self._gradients_ready()
+        self._depth = 0
+        self._listener.update_ends(self._adapter)

@@ -1,0 +1,141 @@
+"""What the user gives the monitor by hand: tensors to observe, and scalars."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection
+
+import torch
+
+from shardscope.adapters.dtensor_placements import is_partial, local_part
+from shardscope.adapters.model import Chunk
+from shardscope.capture.probes import Probe, ProbeContext
+from shardscope.capture.sites import Site
+from shardscope.capture.step import Miss
+from shardscope.core import kinds
+from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
+from shardscope.core.report import TOTALS
+from shardscope.core.rows import RowSpec, Treatment
+from shardscope_hooks import compiled, private, tensors
+from shardscope_hooks.buffers import HostCopy
+
+# Compiled code cannot make a probe, so it passes on a tag that says which to make.
+_PLACEMENTS = (None, *Placement)
+_SCALAR_TAG = len(_PLACEMENTS)
+
+
+class ByHand:
+    def __init__(
+        self, context: ProbeContext, chunk: Chunk, stage: int, module_names: Collection[str]
+    ) -> None:
+        self._context = context
+        self._chunk = chunk
+        self._stage = stage
+        self._module_names = module_names
+        self._root = chunk.nodes[0].reference
+        self._probes: dict[str, Probe] = {}
+        self._scalar_rows: dict[str, int] = {}
+        self._handle = compiled.register(self)
+
+    def observe(self, name: str, tensor: torch.Tensor, placement: Placement | None) -> None:
+        if name in self._module_names:
+            raise ValueError(f"observe({name!r}) has the name of a module; choose another")
+        context = self._context
+        if torch.compiler.is_compiling():
+            root = self._root()
+            is_training = root is None or root.training
+            if compiled.can_trace() and (is_training or torch.is_grad_enabled()):
+                tag = _PLACEMENTS.index(placement)
+                compiled.trace_tensors(self._handle, [(name, tensor)], is_training, tag=tag)
+        elif not context.steps.is_idle:
+            probe = self._probe(name, placement)
+            try:
+                probe.see([("", tensor)], self._chunk.root)
+            except Exception as error:
+                context.fault(error)
+
+    def scalar(self, name: str, value: object) -> None:
+        _check_scalar(name, value)
+        if torch.compiler.is_compiling():
+            if compiled.can_trace():
+                tensor = torch.as_tensor(value, dtype=torch.float64).detach()
+                compiled.trace_tensors(self._handle, [(name, tensor)], True, tag=_SCALAR_TAG)
+        else:
+            self._add_scalar(name, value, is_partial(value))
+
+    def run_compiled(self, call: compiled.CompiledCall) -> None:
+        if call.tag == _SCALAR_TAG:
+            self._add_scalar(call.name, call.tensor, compiled.PARTIAL in call.mesh_placements)
+        else:
+            self._probe(call.name, _PLACEMENTS[call.tag]).run_compiled(call._replace(name=""))
+
+    def _probe(self, name: str, placement: Placement | None) -> Probe:
+        if name not in self._probes:
+            site = Site(kinds.ACTIVATION, name, self._chunk.index, self._stage, placement=placement)
+            self._probes[name] = Probe(self._context, self._chunk, site)
+        if placement is not self._probes[name].site.placement:
+            raise ValueError(
+                f"observe({name!r}) was given another placement before; use one name for each"
+            )
+        return self._probes[name]
+
+    def _add_scalar(self, name: str, value: object, is_partial_sum: bool) -> None:
+        context = self._context
+        # A checkpoint's replay would give it a second time.
+        if context.steps.is_idle or context.is_off() or private.in_backward():
+            return
+        interval = context.steps.interval()
+        if not interval.is_recorded:
+            return
+        row = self._scalar_row(name)
+        try:
+            if is_partial_sum:
+                raise tensors.Unmeasurable("it is a partial sum; pass its full_tensor()")
+            interval.scalars.append((row, _on_host(value)))
+        except tensors.Unmeasurable as error:
+            context.meter.rows.revise(row, ShardingInfo(withheld_because=str(error)))
+        except Exception as error:
+            context.meter.rows.set_reason(row, f"reading it raised {type(error).__name__}")
+            interval.misses.add(Miss(row, ()))
+            context.fault(error)
+
+    def _scalar_row(self, name: str) -> int:
+        if name not in self._scalar_rows:
+            # Every rank's values count, so that their mean is over all that gave one.
+            spec = RowSpec(
+                kinds.SCALAR,
+                name,
+                self._stage,
+                order=len(self._scalar_rows),
+                dtype="float64",
+                hint=PlacementHint(Placement.SHARDED, Source.USER),
+                treatment=Treatment.ADDITIVE,
+            )
+            self._scalar_rows[name] = self._context.meter.rows.add_complete(spec)
+        return self._scalar_rows[name]
+
+
+def _check_scalar(name: object, value: object) -> None:
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"scalar() needs a name first, such as 'loss', but got {name!r}")
+    if name in TOTALS:
+        raise ValueError(f"scalar({name!r}) has the name of one of the totals; choose another")
+    if not isinstance(value, torch.Tensor):
+        if not isinstance(value, numbers.Real):
+            raise ValueError(
+                f"scalar({name!r}) needs a number or a 0-dim tensor, but got a"
+                f" {type(value).__name__}"
+            )
+    elif value.numel() != 1 or value.is_complex():
+        raise ValueError(
+            f"scalar({name!r}) needs one real number, but got a {tensors.dtype_name(value)} tensor"
+            f" of shape {tuple(value.shape)}; reduce it first, or pass it to observe()"
+        )
+
+
+def _on_host(value: object) -> float | HostCopy:
+    if not isinstance(value, torch.Tensor):
+        return float(value)  # type: ignore[arg-type]
+    with private.outside_dispatch_modes():
+        tensors.require_readable_now(value)
+        return HostCopy(tensors.plain(local_part(value)))

@@ -1,0 +1,258 @@
+"""Everything on the training thread's side, put together and attached to the user's objects."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from shardscope.adapters.frameworks import Frameworks
+from shardscope.adapters.groups import CollectiveCounter
+from shardscope.adapters.model import Chunk
+from shardscope.adapters.optimizers import ManualUpdate, OptimizerAdapter
+from shardscope.capture.by_hand import ByHand
+from shardscope.capture.call_places import CallPlaces
+from shardscope.capture.counter import StepCounter
+from shardscope.capture.divisors import GradientScaling
+from shardscope.capture.ledger import GradientLedger
+from shardscope.capture.loop import LoopTracker
+from shardscope.capture.meter import Meter
+from shardscope.capture.missing_steps import MissingStepWarning
+from shardscope.capture.names import ChunkNames
+from shardscope.capture.probes import InputProbe, OutputProbe, ProbeContext
+from shardscope.capture.root_probes import Root, RootEntryProbe, RootExitProbe
+from shardscope.capture.rows import OwnRows
+from shardscope.capture.sites import Site, SiteRows
+from shardscope.capture.tracker import StepReceiver, StepTracker
+from shardscope.capture.weights import WeightMeter
+from shardscope.core import kinds
+from shardscope.core.grid import RankView
+from shardscope.core.messages import Messages
+from shardscope.core.placement import Placement, ShardingInfo, Source
+from shardscope.core.steps import Calibration
+from shardscope.options import Options
+from shardscope_hooks.attachments import MethodWrapper, Removable, attach_after, attach_before
+from shardscope_hooks.fields import scalar_fields
+from shardscope_hooks.kernels.choice import Kernels
+from shardscope_hooks.lineage import Lineage, Role
+from shardscope_hooks.recorder import Recorder
+
+
+class Downstream(StepReceiver, Protocol):
+    """The gatherer. None of its methods blocks."""
+
+    def calibration(self) -> Calibration: ...
+
+    def close(self) -> None: ...
+
+
+class Capture:
+    """The hooks keep it alive, and it does not keep the model alive. So when the user lets go of
+    the model and of the monitor, it is collected, and closes.
+    """
+
+    _is_closed = True  # Until it is complete.
+
+    def __init__(
+        self,
+        options: Options,
+        frameworks: Frameworks,
+        names: Sequence[ChunkNames],
+        view: RankView,
+        kernels: Kernels,
+        scaling: GradientScaling,
+        downstream: Downstream,
+        messages: Messages,
+    ) -> None:
+        self._options = options
+        self._frameworks = frameworks
+        self._names = names
+        self._view = view
+        self._kernels = kernels
+        self._scaling = scaling
+        self._downstream = downstream
+        self._messages = messages
+        self._pid = os.getpid()
+        self._handles: list[Removable] = []
+
+        model = frameworks.model
+        self._optimizers: list[OptimizerAdapter] = frameworks.optimizers or [
+            ManualUpdate(frameworks.parameters)
+        ]
+        new_source = itertools.count().__next__
+        fields = scalar_fields(moments=options.moments)
+        rows = OwnRows(options, view)
+        meter = Meter(Recorder(kernels, fields), rows, view, messages)
+        ledger = GradientLedger(self._optimizers, is_visible=not model.hides_gradients)
+        collectives = CollectiveCounter(view.data_ranks, model.data_groups)
+        self.counter = StepCounter(options, collectives.count, downstream.calibration, messages)
+        self.steps = StepTracker(
+            self._optimizers,
+            self.counter,
+            ledger,
+            meter,
+            WeightMeter(options, frameworks, names, view, meter, scaling, new_source),
+            scaling,
+            downstream,
+            messages,
+            fields=fields,
+            stages=[own.stage for own in names],
+            new_source=new_source,
+            on_seal=self._after_step,
+        )
+        self._loop = LoopTracker(
+            self.steps, self.counter, ledger, scaling, model, self._optimizers, messages, new_source
+        )
+        self._warning = MissingStepWarning(frameworks, self.counter, messages)
+
+        lineage = places = None
+        if view.grid.tp > 1:
+            is_shard = ShardingInfo.of(Placement.SHARDED, Source.STRUCTURE)
+            lineage = Lineage(functools.partial(rows.revise, sharding=is_shard))
+            places = CallPlaces()
+        site_rows = SiteRows(options, frameworks, view, rows)
+        self._context = ProbeContext(
+            self.steps,
+            self._loop,
+            meter,
+            site_rows,
+            messages,
+            lineage,
+            places,
+            model.splits_backward,
+        )
+        module_names: set[str] = set()
+        for chunk, own in zip(frameworks.chunks, names, strict=True):
+            module_names.update(own.global_name(node.name) for node in chunk.nodes)
+        self.by_hand = ByHand(self._context, frameworks.chunks[-1], names[-1].stage, module_names)
+        self._is_closed = False
+
+    def attach(self) -> None:
+        """If this raises, :meth:`close` removes what it has attached so far."""
+        for handle in self._attach_all():
+            self._handles.append(handle)
+
+    def step_by_hand(self) -> None:
+        if self._frameworks.optimizers:
+            self._messages.warn_for_run(
+                "monitor.step() is ignored: the optimizer given to watch() ends each step"
+            )
+        else:
+            self.steps.update_now(self._optimizers[0])
+
+    def close(self, *, warns_of_no_step: bool, warns_of_nan: bool) -> None:
+        """Hand over what is finished, and remove every hook. It does not wait for the threads."""
+        if self._is_closed or os.getpid() != self._pid:  # A forked child has none of them.
+            return
+        self._is_closed = True
+        try:
+            self.steps.close()
+            if warns_of_nan and "nonfinite" in self._options.alerts:
+                self._warn_of_unfinished_step()
+        except Exception as error:
+            self._messages.fault("the last step could not be finished", error)
+        finally:
+            self.steps.drop_open_step()
+            while self._handles:
+                self._handles.pop().remove()
+            self._kernels.close()
+            self._downstream.close()
+        if warns_of_no_step:
+            self._warning.on_close()
+
+    def __del__(self) -> None:
+        self.close(warns_of_no_step=False, warns_of_nan=False)
+
+    def _after_step(self, first_open_source: int) -> None:
+        self._loop.forget_before(first_open_source)
+        if self._context.lineage is not None:
+            self._context.lineage.end_step()
+        if not self._is_closed:
+            self._kernels.prepare()  # For a device that the step has met for the first time.
+
+    def _warn_of_unfinished_step(self) -> None:
+        """A script that stops at a NaN loss never ends the step that matters most. The other ranks
+        may be anywhere by now, so each says only what it has seen itself.
+        """
+        finding = self.steps.describe_first_nan()
+        if finding is not None:
+            self._messages.warn(
+                f"step {self.counter.next_number} was not finished. On rank {self._view.rank},"
+                f" {finding}"
+            )
+
+    def _attach_all(self) -> Iterator[Removable]:
+        yield from self._frameworks.attach(self._loop, self._view)
+        for chunk, names in zip(self._frameworks.chunks, self._names, strict=True):
+            yield from self._attach_probes(chunk, names)
+            if not isinstance(chunk.root, torch.jit.ScriptModule):
+                root = Root(self._context, chunk.index, self._warning, self._view.grid.size > 1)
+                yield attach_before(chunk.root, RootEntryProbe(root))
+                yield attach_after(chunk.root, RootExitProbe(root), always_call=True)
+        for optimizer in self._optimizers:
+            yield from optimizer.attach(self.steps)
+            if self._frameworks.model.hides_gradients:
+                cleared = functools.partial(self._loop.gradients_cleared, optimizer)
+                yield from optimizer.attach_to_zero_grad(cleared)
+        yield from self._scaling.attach()
+        if self._scaling.scaler is not None and self._frameworks.optimizers:
+            yield _follow_skipped_steps(self._scaling.scaler, self.steps, self._optimizers)
+
+    def _attach_probes(self, chunk: Chunk, names: ChunkNames) -> Iterator[Removable]:
+        options = self._options
+        included = None if options.include is None else options.include.modules()
+        wanted = [
+            kind for kind in kinds.FORWARD if {kind, kinds.GRADIENT_OF[kind]} & {*options.kinds}
+        ]
+        for node in chunk.nodes:
+            if (
+                not wanted
+                or not node.is_callable
+                or isinstance(node.module, torch.jit.ScriptModule)
+            ):
+                continue
+            name = names.global_name(node.name)
+            is_selected = (included is None or name in included) and name not in options.exclude
+            for kind in kinds.FORWARD:
+                is_later_input = kind == kinds.INPUT and name in names.on_earlier_stages
+                is_watched = is_selected and kind in wanted and not is_later_input
+                site = Site(kind, name, chunk.index, names.stage, node, is_watched)
+                if not (is_watched or self._guides_lineage(site)):
+                    continue
+                if kind == kinds.INPUT:
+                    yield attach_before(node.module, InputProbe(self._context, chunk, site))
+                else:
+                    yield attach_after(node.module, OutputProbe(self._context, chunk, site))
+
+    def _guides_lineage(self, site: Site) -> bool:
+        """Whether it is the edge of a tensor-parallel layer."""
+        if self._context.lineage is None:
+            return False
+        return self._context.site_rows.describe(site).role is not Role.UNKNOWN
+
+
+def _follow_skipped_steps(
+    scaler: Any, tracker: StepTracker, optimizers: Sequence[OptimizerAdapter]
+) -> Removable:
+    """A step that the scaler skips fires no optimizer hook, and is the one to be seen."""
+    adapter_of = {id(adapter.optimizer): adapter for adapter in optimizers}
+    reference = weakref.ref(tracker)  # A scaler may outlive the model.
+
+    def step(method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        steps = reference()
+        inner = getattr(optimizer, "optimizer", optimizer)  # That of a trainer's wrapper.
+        adapter = adapter_of.get(id(optimizer)) or adapter_of.get(id(inner))
+        if steps is None or adapter is None:
+            return method(optimizer, *args, **kwargs)
+        updates_before = steps.updates_begun
+        result = method(optimizer, *args, **kwargs)
+        if steps.updates_begun == updates_before:
+            steps.update_now(adapter)
+        return result
+
+    return MethodWrapper(scaler, "step", step)

@@ -1,0 +1,138 @@
+"""What gradients have to be divided by to be those of the step's global loss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from shardscope.adapters import private
+from shardscope.adapters.descriptions import ModelDescription
+from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.options import Options, is_positive
+from shardscope_hooks.attachments import MethodWrapper, Removable
+from shardscope_hooks.buffers import HostCopy
+
+Factor = float | torch.Tensor
+
+
+class Divisor:
+    """A product of factors over another, any of which may be on a device."""
+
+    def __init__(self, factors: Sequence[Factor] = (), over: Factor = 1.0) -> None:
+        self._factors = [_on_host(factor) for factor in factors]
+        self._over = _on_host(over)
+
+    def is_ready(self) -> bool:
+        return all(isinstance(own, float) or own.is_ready() for own in (*self._factors, self._over))
+
+    def value(self) -> float:
+        over = _value_of(self._over)
+        return math.prod(map(_value_of, self._factors)) / over if over else math.inf
+
+
+def _on_host(factor: Factor) -> float | HostCopy:
+    return HostCopy(factor) if isinstance(factor, torch.Tensor) else float(factor)
+
+
+def _value_of(factor: float | HostCopy) -> float:
+    return factor if isinstance(factor, float) else factor.item()
+
+
+def on_device(factors: Sequence[Factor], over: Factor = 1.0) -> Factor:
+    """The same quotient for a kernel. It is a tensor only if one of its terms is."""
+    terms = [
+        term.double().reshape(()) if isinstance(term, torch.Tensor) else term
+        for term in (*factors, over)
+    ]
+    return math.prod(terms[:-1]) / terms[-1]
+
+
+class GradientScaling:
+    """Knows the loss scale, and how the replicas' gradients are reduced."""
+
+    def __init__(
+        self,
+        options: Options,
+        model: ModelDescription,
+        optimizers: Sequence[OptimizerAdapter],
+        replicas: int,
+    ) -> None:
+        self._model = model
+        self._optimizers = optimizers
+        self._replicas = replicas
+        self._reduction = options.grad_reduction
+        self.scaler: Any = None
+        self._given = options.grad_scale
+        # Only a scaler itself knows whether unscale_ has been called, so look behind get_scale.
+        owner = getattr(self._given, "__self__", self._given)
+        if hasattr(owner, "unscale_"):
+            self._given = 1.0
+            if not hasattr(owner, "is_enabled") or owner.is_enabled():
+                self.scaler = owner
+        self.skips_overflows = self.scaler is not None or any(
+            optimizer.skips_overflows for optimizer in optimizers
+        )
+        self._unscaled: set[int] = set()
+        """The ids of the parameters whose gradients the scaler has already divided."""
+
+    def attach(self) -> list[Removable]:
+        def unscale(method: Callable[..., Any], optimizer: Any) -> Any:
+            result = method(optimizer)
+            for group in optimizer.param_groups:
+                self._unscaled.update(map(id, group["params"]))
+            return result
+
+        def update(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._unscaled.clear()
+            return method(*args, **kwargs)
+
+        if self.scaler is None:
+            return []
+        return [
+            MethodWrapper(self.scaler, "unscale_", unscale),
+            MethodWrapper(self.scaler, "update", update),
+        ]
+
+    def is_unscaled(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._unscaled
+
+    def loss_scale(self, optimizer: OptimizerAdapter | None = None) -> Factor | None:
+        """None if nobody has said that there is one. Pass the optimizer, if one is stepping."""
+        if self.scaler is not None:
+            scale = private.scale_of(self.scaler)
+            return 1.0 if scale is None else scale  # Until its first use, it has scaled nothing.
+        if self._given is None:
+            for own in self._optimizers if optimizer is None else [optimizer]:
+                scale = own.loss_scale()
+                if scale is not None:
+                    return scale
+            return None
+        given = self._given() if callable(self._given) else self._given
+        if isinstance(given, torch.Tensor):
+            return given
+        if not is_positive(given):
+            raise ValueError(f"grad_scale gave {given!r}; it must give a positive number")
+        return float(given)
+
+    def weight_factors(self, optimizer: OptimizerAdapter | None = None) -> list[Factor]:
+        scale = self.loss_scale(optimizer)
+        return [] if scale is None else [scale]
+
+    def activation_factors(self, optimizer: OptimizerAdapter | None = None) -> list[Factor]:
+        """A replica's activations have the gradients of its own loss, not of the replicas' mean."""
+        over_replicas: float = self._replicas
+        if self._reduction == "sum":
+            over_replicas = 1
+        elif self._reduction is None and self._model.gradient_divisor is not None:
+            over_replicas = self._model.gradient_divisor(self._replicas)
+        return [over_replicas, *self.weight_factors(optimizer)]
+
+    def describe_assumption(self) -> str:
+        """For the start-up line, where the monitor had to assume something."""
+        is_known = self._reduction is not None or self._model.gradient_divisor is not None
+        if self._replicas == 1 or is_known:
+            return ""
+        return "replicas' gradients taken to be averaged (grad_reduction='mean')"

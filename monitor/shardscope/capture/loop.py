@@ -1,0 +1,181 @@
+"""Follows the training loop from pass to pass, and tells each tensor which one it belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardscope.adapters.descriptions import ModelDescription
+from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.capture.counter import StepCounter
+from shardscope.capture.divisors import Divisor, Factor, GradientScaling, on_device
+from shardscope.capture.ledger import GradientLedger
+from shardscope.capture.passes import BackwardPass, ForwardPass
+from shardscope.capture.step import Interval
+from shardscope.capture.tracker import StepTracker
+from shardscope.core.messages import Messages
+from shardscope_hooks import private
+
+
+class Mode(NamedTuple):
+    """How a module is being called."""
+
+    is_training: bool
+    is_grad_enabled: bool
+
+    @property
+    def is_evaluation(self) -> bool:
+        """A pass in eval mode that has gradients may still be trained on."""
+        return not (self.is_training or self.is_grad_enabled)
+
+
+class LoopTracker:
+    """Implements :class:`shardscope.adapters.base.LoopListener`."""
+
+    def __init__(
+        self,
+        steps: StepTracker,
+        counter: StepCounter,
+        ledger: GradientLedger,
+        scaling: GradientScaling,
+        model: ModelDescription,
+        optimizers: Sequence[OptimizerAdapter],
+        messages: Messages,
+        new_source: Callable[[], int],
+    ) -> None:
+        self._steps = steps
+        self._counter = counter
+        self._ledger = ledger
+        self._scaling = scaling
+        self._model = model
+        self._optimizers = optimizers
+        self._messages = messages
+        self._new_source = new_source
+        self.is_paused = False
+        self._roots: list[ForwardPass | None] = []
+        """The calls of roots that are under way, with None for an evaluation."""
+        self._backward_source: int | None = None
+        """Of the backward pass that is under way."""
+        self._unclaimed: dict[Hashable, list[ForwardPass]] = {}
+        """By output, the passes that are waiting for a gradient which cannot name its pass."""
+        self._latest_multiplier: Factor | None = None
+
+    # Forward passes.
+
+    @property
+    def root_pass(self) -> ForwardPass | None:
+        return self._roots[-1] if self._roots else None
+
+    def enter_root(self, site: Hashable, chunk: int, mode: Mode) -> bool:
+        """Returns whether that begins a pass."""
+        outer = self.root_pass
+        if outer is not None or mode.is_evaluation:
+            self._roots.append(outer)
+            return False
+        self._roots.append(self._begin_forward(site, chunk, mode, is_root=True))
+        self._steps.interval().clocks[chunk].enter_root()
+        return True
+
+    def leave_root(self) -> ForwardPass | None:
+        """Returns the pass that has ended, if one has."""
+        ended = self._roots.pop() if self._roots else None
+        return ended if self.root_pass is None else None
+
+    def begin_call(self, site: Hashable, chunk: int, mode: Mode) -> ForwardPass | None:
+        """The pass of a module that is called outside any root."""
+        if mode.is_evaluation:
+            return None
+        forward = self._begin_forward(site, chunk, mode, is_root=False)
+        self._steps.interval().clocks[chunk].enter_module()
+        return forward
+
+    def expect_anonymous_gradient(self, output: Hashable, forward: ForwardPass) -> None:
+        """Compiled code, and the replay of a reentrant checkpoint, cannot name their pass."""
+        self._unclaimed.setdefault(output, []).append(forward)
+
+    def claim(self, output: Hashable) -> ForwardPass | None:
+        """The pass that such a gradient is of. It is taken to be the latest, since a loop that
+        drops a batch goes on to the next one, and a schedule that keeps several gets to them all.
+        """
+        waiting = self._unclaimed.get(output)
+        return waiting.pop() if waiting else None
+
+    def forget_before(self, source: int) -> None:
+        for waiting in self._unclaimed.values():
+            waiting[:] = [forward for forward in waiting if forward.source >= source]
+        self._roots.clear()  # An interrupt leaves a root without calling its hooks.
+
+    def _begin_forward(self, site: Hashable, chunk: int, mode: Mode, is_root: bool) -> ForwardPass:
+        self._backward_source = None  # If one is still noted, it has raised.
+        interval = self._steps.begin_pass()
+        forward = ForwardPass(self._new_source(), site, chunk, is_root, *mode)
+        if interval.is_recorded:
+            interval.forwards.append(forward)
+        return forward
+
+    # Backward passes.
+
+    def backward_pass(self, forward: ForwardPass | None) -> tuple[Interval, BackwardPass]:
+        """The backward pass that is under way, which has just reached the ``forward`` pass."""
+        if self._backward_source is None:
+            self._begin_backward()
+        assert self._backward_source is not None
+        interval = self._steps.interval()
+        backward = interval.backwards.get(self._backward_source)
+        if backward is None:
+            backward = BackwardPass(self._backward_source)
+            interval.backwards[backward.source] = backward
+        if forward is not None:
+            backward.reach(forward)
+        return interval, backward
+
+    def histogram_divisor(self, interval: Interval) -> Factor:
+        """Bins cannot be rescaled afterwards, so they need the divisor before it is certain."""
+        if interval.histogram_divisor is None:
+            multiplier = self._latest_multiplier
+            if multiplier is None and self._model.expected_multiplier is not None:
+                multiplier = self._model.expected_multiplier()
+            over = 1.0 if multiplier is None else multiplier
+            factors = self._scaling.activation_factors()
+            with private.outside_dispatch_modes():
+                interval.histogram_divisor = on_device(factors, over), Divisor(factors, over)
+        return interval.histogram_divisor[0]
+
+    def _begin_backward(self) -> None:
+        self._steps.begin_pass().backward_count += 1
+        is_full = private.in_full_backward() or self._model.splits_backward
+        source = self._new_source()
+        self._backward_source = source  # Even if what follows raises.
+        private.after_backward(self._end_backward)
+        self._backward_source = self._ledger.begin_backward(source, is_full=is_full)
+        if self._backward_source == source:
+            self._steps.forget_captured()
+
+    def _end_backward(self) -> None:
+        self._backward_source = None
+        try:
+            self._ledger.end_backward()
+        except Exception as error:
+            self._messages.fault("a hook failed", error)
+
+    # What adapters tell of.
+
+    def gradients_cleared(self, optimizer: OptimizerAdapter | None = None) -> None:
+        self._ledger.note_cleared(self._optimizers if optimizer is None else [optimizer])
+
+    def gradients_multiplied(self, factor: float | torch.Tensor) -> None:
+        self._latest_multiplier = self._steps.interval().multiplier = factor
+
+    def iteration_shadowed(self) -> None:
+        self._counter.note_shadowed()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False

@@ -1,0 +1,95 @@
+"""Measure any tensor into the open step, or note why that cannot be done. It never raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from shardscope.adapters.dtensor_placements import DTensorPlacements, is_dtensor, local_part
+from shardscope.capture.divisors import Factor
+from shardscope.capture.rows import OwnRows
+from shardscope.capture.step import Interval, Miss
+from shardscope.core import kinds
+from shardscope.core.grid import RankView
+from shardscope.core.messages import Messages
+from shardscope_hooks import private, tensors
+from shardscope_hooks.buffers import Label
+from shardscope_hooks.recorder import Measurement, Recorder
+from shardscope_hooks.tensors import Unmeasurable
+
+
+class Meter:
+    def __init__(
+        self, recorder: Recorder, rows: OwnRows, view: RankView, messages: Messages
+    ) -> None:
+        self.rows = rows
+        self.dtensors = DTensorPlacements(view)
+        self._recorder = recorder
+        self._messages = messages
+
+    def measure(
+        self, interval: Interval, label: Label, tensor: torch.Tensor, divisor: Factor = 1.0
+    ) -> None:
+        """``divisor`` is what the tensor is divided by for its histogram, if it has one."""
+        try:
+            self._recorder.record(self._measurement(label, tensor, divisor))
+        except Exception as error:
+            self.miss(interval, label, error)
+
+    def measure_all(
+        self,
+        interval: Interval,
+        source: int,
+        tensors_by_row: Iterable[tuple[int, torch.Tensor]],
+        divisor: Factor = 1.0,
+        *,
+        checksum: bool = False,
+    ) -> None:
+        """The same for tensors that stay alive, in as few launches as possible."""
+
+        def measurements() -> Iterable[Measurement]:
+            for row, tensor in tensors_by_row:
+                try:
+                    yield self._measurement(Label(row, source), tensor, divisor)
+                except Exception as error:
+                    self.miss(interval, Label(row, source), error)
+
+        for label, error in self._recorder.record_all(measurements(), checksum=checksum):
+            self.miss(interval, label, error)
+
+    def plain(self, row: int, tensor: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a tensor, as an ordinary one. It raises ``Unmeasurable``."""
+        if type(tensor) in tensors.PLAIN_TYPES:
+            return tensor
+        if is_dtensor(tensor):
+            is_flowing = self.rows.index[row].kind in kinds.FLOWING
+            sharding = self.dtensors.describe(tensor, is_flowing)
+            self.rows.confirm(row, sharding)
+            if sharding.withheld_because:
+                raise Unmeasurable(sharding.withheld_because)
+        with private.outside_dispatch_modes():
+            return tensors.plain(local_part(tensor))
+
+    def miss(self, interval: Interval, label: Label, error: Exception) -> None:
+        """The row lacks a tensor, so it has no value if the label's source counts."""
+        reason = str(error)
+        if not isinstance(error, Unmeasurable):
+            reason = f"measuring it raised {type(error).__name__}"
+            self._messages.fault("a tensor could not be measured", error)
+        self.rows.set_reason(label.row, reason)
+        interval.misses.add(Miss(label.row, (label.source,)))
+
+    def collect_filled(self, interval: Interval) -> None:
+        """Give the interval the buffers that have run full."""
+        if self._recorder.filled:
+            interval.accumulator.add(self._recorder.take_filled())
+            interval.compact()
+
+    def collect_all(self, interval: Interval) -> None:
+        """Give the interval everything that has been measured. Nothing more may be, for it."""
+        interval.accumulator.add(self._recorder.take_all())
+
+    def _measurement(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> Measurement:
+        has_histogram = self.rows.index.specs[label.row].has_histogram
+        return Measurement(label, self.plain(label.row, tensor), divisor if has_histogram else None)

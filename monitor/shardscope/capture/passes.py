@@ -1,0 +1,153 @@
+"""The forward and backward passes of a step, and which of them its update came from.
+
+If some passes were backpropagated, only those count whose gradients reached an optimizer. If none
+was, all training-mode passes count.
+
+A call of a chunk's root is one pass. A module that is called outside the root is a pass of its
+own, and may be one that no gradient could reach, such as a frozen encoder. Such a pass goes with
+the other passes of its microbatch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False, slots=True)
+class ForwardPass:
+    source: int
+    """What its measurements are labelled with."""
+    site: Hashable
+    """The place that was called."""
+    chunk: int
+    is_root: bool
+    is_training: bool
+    is_grad_enabled: bool
+    has_graph: bool = True
+    """Whether a backward pass can reach it. That is assumed until its outputs are known."""
+    was_reached: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class BackwardPass:
+    """One backward pass, or several in a row that nothing can tell apart."""
+
+    source: int
+    reached: set[int] = field(default_factory=set)
+    """The sources of the forward passes that it went through."""
+    reached_first: set[int] = field(default_factory=set)
+    """Those among them that no earlier backward pass went through."""
+
+    def reach(self, forward: ForwardPass) -> None:
+        self.reached.add(forward.source)
+        if not forward.was_reached:
+            forward.was_reached = True
+            self.reached_first.add(forward.source)
+
+
+def select_passes(
+    forwards: Sequence[ForwardPass],
+    backwards: Sequence[BackwardPass],
+    used: Collection[int],
+    sites_in_roots: Collection[Hashable],
+) -> set[int]:
+    """The sources of the forward passes that count.
+
+    Args:
+        used: The sources of the backward passes whose gradients an optimizer got.
+        sites_in_roots: The places that were called from within a root.
+    """
+    reached: set[int] = set()
+    trained_on: set[int] = set()
+    for backward in backwards:
+        reached |= backward.reached
+        if backward.source in used:
+            trained_on |= backward.reached
+    backpropagated = [forward for forward in forwards if forward.source in reached]
+    if not backpropagated:
+        return {forward.source for forward in forwards if forward.is_training}
+
+    dropped = reached - trained_on
+    trained_chunks = {forward.chunk for forward in backpropagated}
+    trained_sites = {forward.site for forward in backpropagated}
+    if any(forward.is_root for forward in backpropagated):
+        trained_sites.update(sites_in_roots)
+    for forward in forwards:
+        if forward.source in reached:
+            continue
+        # It was left unused, although the same code was trained at another time.
+        is_on_constants = forward.is_grad_enabled and not forward.has_graph
+        is_unused_root = forward.is_root and forward.chunk in trained_chunks
+        if is_unused_root or (forward.site in trained_sites and not is_on_constants):
+            dropped.add(forward.source)
+    return _with_their_microbatches(forwards, trained_on, dropped)
+
+
+def _with_their_microbatches(
+    forwards: Sequence[ForwardPass], kept: set[int], dropped: set[int]
+) -> set[int]:
+    """The kept passes, and the undecided ones that belong with them."""
+    microbatches = _split(forwards, dropped)
+    verdicts: list[bool | None] = []
+    for microbatch in microbatches:
+        sources = {forward.source for forward in microbatch}
+        is_decided = sources & kept or sources & dropped
+        verdicts.append(bool(sources & kept) if is_decided else None)
+
+    # One with no verdict of its own prepares the next, as a frozen encoder does. After the last
+    # verdict, it follows up on that microbatch.
+    is_kept = next((verdict for verdict in reversed(verdicts) if verdict is not None), False)
+    counted: set[int] = set()
+    for microbatch, verdict in zip(reversed(microbatches), reversed(verdicts), strict=True):
+        if verdict is not None:
+            is_kept = verdict
+        if is_kept:
+            counted.update(forward.source for forward in microbatch)
+    return counted - dropped
+
+
+def _split(forwards: Sequence[ForwardPass], dropped: Collection[int]) -> list[list[ForwardPass]]:
+    """A microbatch ends when its first place or a root is called again, or a rollout is over."""
+    microbatches: list[list[ForwardPass]] = []
+    ends_at: set[Hashable] = set()
+    has_rollout = has_grad_enabled = False
+    for forward in forwards:
+        is_after_rollout = has_rollout and not has_grad_enabled and forward.is_grad_enabled
+        if not microbatches or forward.site in ends_at or is_after_rollout:
+            microbatches.append([])
+            ends_at = {forward.site}
+            has_rollout = has_grad_enabled = False
+        microbatches[-1].append(forward)
+        if forward.is_root:
+            ends_at.add(forward.site)
+        has_rollout |= forward.source in dropped
+        has_grad_enabled |= forward.is_grad_enabled
+    return microbatches
+
+
+def equivalent_passes(
+    forwards: Sequence[ForwardPass], backwards: Sequence[BackwardPass]
+) -> dict[int, int]:
+    """For the sources of some passes, that of an earlier pass which will count if and only if they
+    do. Their measurements can be merged before the step ends.
+    """
+    reached_by: dict[int, tuple[int, ...]] = {}
+    for backward in backwards:
+        for source in backward.reached:
+            reached_by[source] = (*reached_by.get(source, ()), backward.source)
+
+    first_like: dict[Hashable, int] = {}
+    same_as = {}
+    rollout = 0  # Counts the unbroken runs of microbatches with no graph.
+    for microbatch in _split(forwards, ())[:-1]:  # The last may not be complete.
+        has_graph = any(forward.has_graph for forward in microbatch)
+        rollout += has_graph
+        for forward in microbatch:
+            key: Hashable = (rollout, forward.site, forward.is_grad_enabled, forward.is_training)
+            if forward.source in reached_by:
+                key = (reached_by[forward.source], forward.is_training)
+            elif has_graph:
+                continue
+            same_as[forward.source] = first_like.setdefault(key, forward.source)
+    return same_as

@@ -1,0 +1,384 @@
+"""The hooks on modules, and on their tensors: what runs each time that the model does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardscope.adapters.model import Chunk
+from shardscope.capture.call_places import CallPlaces
+from shardscope.capture.loop import LoopTracker, Mode
+from shardscope.capture.meter import Meter
+from shardscope.capture.passes import ForwardPass
+from shardscope.capture.sites import RowPair, Site, SiteRows
+from shardscope.capture.step import Interval, Miss
+from shardscope.capture.tracker import StepTracker
+from shardscope.core import kinds
+from shardscope.core.messages import Messages
+from shardscope_hooks import compiled, private
+from shardscope_hooks.attachments import Hook
+from shardscope_hooks.buffers import Label
+from shardscope_hooks.gradients import GradientHook
+from shardscope_hooks.lineage import Lineage, Role
+from shardscope_hooks.outputs import Found, first_input, output_tensors
+
+_SEVERAL_PASSES = "several backward passes reached it, and their sum is never formed"
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class ProbeContext:
+    """What all probes of a rank share."""
+
+    steps: StepTracker
+    loop: LoopTracker
+    meter: Meter
+    site_rows: SiteRows
+    messages: Messages
+    lineage: Lineage | None
+    places: CallPlaces | None
+    """These two are None without tensor parallelism."""
+    splits_backward: bool
+
+    def is_off(self) -> bool:
+        return self.loop.is_paused or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+
+    def fault(self, error: Exception) -> None:
+        self.messages.fault("a hook failed", error)
+
+    def record_gradient(
+        self,
+        site: Site,
+        row: int,
+        gradient: torch.Tensor,
+        forward: ForwardPass | None,
+        microbatch: int | None,
+    ) -> int | None:
+        """Returns the source of the backward pass, if the gradient was recorded."""
+        interval, backward = self.loop.backward_pass(forward)
+        if not interval.is_recorded:
+            return None
+        if self.places is not None:
+            self.places.note_gradient()
+        time = interval.clocks[site.chunk].backward_time(microbatch)
+        has_histogram = self.meter.rows.index.specs[row].has_histogram
+        divisor = self.loop.histogram_divisor(interval) if has_histogram else 1.0
+        self.meter.measure(interval, Label(row, backward.source, time), gradient, divisor)
+        return backward.source
+
+
+class PassMarker(GradientHook):
+    """Notes that a backward pass has reached a forward pass."""
+
+    __slots__ = ("_context", "_forward")
+
+    def __init__(self, context: ProbeContext, forward: ForwardPass | None) -> None:
+        super().__init__()
+        self._context = context
+        self._forward = forward
+
+    def place(
+        self, tensor: torch.Tensor, interval: Interval, *, needs_values: bool = False
+    ) -> None:
+        handle = self.attach(tensor, needs_values=needs_values)
+        if handle is not None:
+            interval.leaf_hooks.append(handle)
+
+    def on_gradient(self, gradient: torch.Tensor) -> None:
+        self._context.loop.backward_pass(self._forward)
+
+    def on_error(self, error: Exception) -> None:
+        self._context.fault(error)
+
+
+class GradientProbe(PassMarker):
+    """Also records the gradient, of one tensor."""
+
+    __slots__ = ("_is_leaf", "_microbatch", "_row", "_site", "_sources")
+
+    def __init__(
+        self,
+        context: ProbeContext,
+        forward: ForwardPass | None,
+        site: Site,
+        row: int,
+        microbatch: int | None,
+        is_leaf: bool,
+    ) -> None:
+        super().__init__(context, forward)
+        self._site = site
+        self._row = row
+        self._microbatch = microbatch
+        self._is_leaf = is_leaf
+        self._sources: tuple[int, ...] = ()
+        """Of the backward passes that have reached the tensor."""
+
+    def on_gradient(self, gradient: torch.Tensor) -> None:
+        context = self._context
+        # A leaf's hook also sees the gradients of later passes, which have hooks of their own.
+        is_stale = self._sources and (self._is_leaf or context.splits_backward)
+        if is_stale or context.steps.is_idle:
+            return
+        source = context.record_gradient(
+            self._site, self._row, gradient, self._forward, self._microbatch
+        )
+        if source is None:
+            return
+        for earlier in self._sources:
+            context.meter.rows.set_reason(self._row, _SEVERAL_PASSES)
+            context.steps.interval().misses.add(Miss(self._row, (earlier, source)))
+        self._sources += (source,)
+
+
+class Probe(Hook):
+    """Records the tensors that pass one site, and arranges for their gradients."""
+
+    __slots__ = ("_context", "_role", "_root", "_rows", "site")
+
+    def __init__(self, context: ProbeContext, chunk: Chunk, site: Site) -> None:
+        self._context = context
+        self._root = chunk.nodes[0].reference
+        self.site = site
+        self._rows: dict[tuple[str, int], RowPair] = {}
+        self._role: Role | None = None
+
+    def is_training(self, module: nn.Module | None) -> bool:
+        """A frozen part in eval mode counts, and so does a part trained inside a frozen whole."""
+        root = self._root()
+        if root is not None and root.training:
+            return True
+        return module is not None and module.training and (root is None or torch.is_grad_enabled())
+
+    def see(
+        self, found: Found, module: nn.Module | None, arguments: Arguments | None = None
+    ) -> None:
+        """Handle the tensors of one eager call."""
+        if not found or self._context.is_off():
+            return
+        if private.in_backward():
+            self._see_replay(found, arguments)
+            return
+        loop = self._context.loop
+        forward = loop.root_pass
+        if forward is None:
+            mode = Mode(self.is_training(module), torch.is_grad_enabled())
+            forward = loop.begin_call(self.site, self.site.chunk, mode)
+            if forward is None:
+                return
+            note_outputs(loop, self.site, forward, found)
+        interval = self._context.steps.interval()
+        if not interval.is_recorded:
+            return
+        call = self._call_number(found, interval, is_replay=False)
+        microbatch = interval.clocks[self.site.chunk].microbatch
+        for suffix, tensor in found:
+            rows = self._record(
+                interval, forward, suffix, tensor, call, arguments, tensor.requires_grad
+            )
+            self._follow(interval, forward, suffix, tensor, rows, microbatch)
+
+    def run_compiled(self, call: compiled.CompiledCall) -> None:
+        context = self._context
+        if context.steps.is_idle or context.loop.is_paused:
+            return
+        try:
+            if call.event == compiled.GRADIENT:
+                row = self._run_compiled_gradient(call)
+            else:
+                row = self._run_compiled_value(call)
+            if call.mesh_sizes and row is not None:
+                context.meter.rows.confirm(row, context.meter.dtensors.describe_compiled(call))
+        except Exception as error:
+            context.fault(error)
+
+    def _run_compiled_value(self, call: compiled.CompiledCall) -> int | None:
+        if private.in_backward():  # A checkpoint's replay.
+            return None
+        loop = self._context.loop
+        forward = loop.root_pass
+        if forward is None:
+            mode = Mode(call.is_training, call.is_grad_enabled)
+            forward = loop.begin_call(self.site, self.site.chunk, mode)
+            if forward is None:
+                return None
+            forward.has_graph = call.requires_grad
+            if call.requires_grad:
+                loop.expect_anonymous_gradient((self.site, call.name), forward)
+        interval = self._context.steps.interval()
+        if not interval.is_recorded:
+            return None
+        return self._record(
+            interval, forward, call.name, call.tensor, 0, None, call.requires_grad
+        ).value
+
+    def _run_compiled_gradient(self, call: compiled.CompiledCall) -> int | None:
+        context = self._context
+        forward = context.loop.claim((self.site, call.name))
+        row = self._rows.get((call.name, 0), RowPair()).gradient
+        if row is None:
+            context.loop.backward_pass(forward)
+        else:
+            context.record_gradient(self.site, row, call.tensor, forward, None)
+        return row
+
+    def _see_replay(self, found: Found, arguments: Arguments | None) -> None:
+        """A checkpoint's replay has been measured already, but in the reentrant mode it is the
+        replayed tensors that get the gradients.
+        """
+        interval = self._context.steps.interval()
+        if not interval.is_recorded:
+            return
+        call = self._call_number(found, interval, is_replay=True)
+        for suffix, tensor in found:
+            forward = self._context.loop.claim((self.site, suffix))
+            rows = self._rows_of(interval, suffix, tensor, call, arguments, tensor.requires_grad)
+            self._follow(interval, forward, suffix, tensor, rows, None)
+
+    def _record(
+        self,
+        interval: Interval,
+        forward: ForwardPass,
+        suffix: str,
+        tensor: torch.Tensor,
+        call: int,
+        arguments: Arguments | None,
+        has_gradient: bool,
+    ) -> RowPair:
+        time = interval.clocks[self.site.chunk].forward_time()
+        if forward.is_root:
+            interval.sites_in_roots.add(self.site)
+        rows = self._rows_of(interval, suffix, tensor, call, arguments, has_gradient)
+        if rows.value is not None:
+            self._context.meter.measure(interval, Label(rows.value, forward.source, time), tensor)
+        return rows
+
+    def _rows_of(
+        self,
+        interval: Interval,
+        suffix: str,
+        tensor: torch.Tensor,
+        call: int,
+        arguments: Arguments | None,
+        has_gradient: bool,
+    ) -> RowPair:
+        rows = self._rows.get((suffix, call))
+        if rows is None:
+            inputs = [] if arguments is None else first_input(*arguments)
+            rows = self._rows[suffix, call] = self._context.site_rows.add(
+                self.site,
+                suffix,
+                tensor,
+                inputs[0][1] if inputs else None,
+                call=call,
+                order=interval.clocks[self.site.chunk].position,
+                has_gradient=has_gradient,
+            )
+        return rows
+
+    def _follow(
+        self,
+        interval: Interval,
+        forward: ForwardPass | None,
+        suffix: str,
+        tensor: torch.Tensor,
+        rows: RowPair,
+        microbatch: int | None,
+    ) -> None:
+        """Hook a tensor's gradient, and trace where it comes from."""
+        if not tensor.requires_grad or private.in_functional_transform():
+            return
+        context = self._context
+        is_own_pass = forward is not None and not forward.is_root
+        if not is_own_pass and self.site.kind == kinds.INPUT:
+            forward = None  # The input of one pass may get its gradient from another.
+        if rows.gradient is not None:
+            is_leaf = tensor.grad_fn is None
+            probe = GradientProbe(context, forward, self.site, rows.gradient, microbatch, is_leaf)
+            probe.place(tensor, interval, needs_values=True)
+        elif is_own_pass:
+            PassMarker(context, forward).place(tensor, interval)
+        if context.lineage is not None and self._role is not None:
+            role = Role.UNKNOWN if suffix else self._role
+            context.lineage.follow(
+                self.site, role, tensor, [row for row in rows if row is not None]
+            )
+
+    def _call_number(self, found: Found, interval: Interval, is_replay: bool) -> int:
+        places = self._context.places
+        if places is None:
+            return 0
+        site = self.site
+        if self._role is None:
+            self._role = self._context.site_rows.describe(site, "", found[0][1]).role
+        if not is_replay:
+            places.note_forward(interval.clocks[site.chunk])
+        number = places.number(site, site.name, is_replay) if self._role is Role.UNKNOWN else 0
+        if site.kind == kinds.ACTIVATION:
+            places.note_return(site.name)
+        return number
+
+
+class ModuleProbe(Probe):
+    """One that is a hook of a module, and so may be traced with it."""
+
+    __slots__ = ("handle",)
+
+    def __init__(self, context: ProbeContext, chunk: Chunk, site: Site) -> None:
+        super().__init__(context, chunk, site)
+        self.handle = compiled.register(self)
+
+    def trace(self, found: Found, module: nn.Module | None) -> None:
+        """Under ``torch.compile``, leave operators that will call :meth:`run_compiled`.
+
+        Nothing here may depend on whether the step is measured, or the model would recompile.
+        """
+        if compiled.can_trace() and self.site.is_watched:
+            is_training = self.is_training(module)
+            if is_training or torch.is_grad_enabled():
+                owns_base = type(module) is nn.Linear and self.site.kind == kinds.ACTIVATION
+                compiled.trace_tensors(self.handle, found, is_training, owns_base=owns_base)
+
+
+class OutputProbe(ModuleProbe):
+    """A forward hook."""
+
+    __slots__ = ()
+
+    def __call__(self, *call: Any) -> None:
+        if torch.compiler.is_compiling():
+            self.trace(output_tensors(call[-1]), call[0])
+        elif not self._context.steps.is_idle:
+            try:
+                module, args, kwargs, output = call
+                self.see(output_tensors(output), module, (args, kwargs))
+            except Exception as error:
+                self._context.fault(error)
+
+
+class InputProbe(ModuleProbe):
+    """A forward pre-hook."""
+
+    __slots__ = ()
+
+    def __call__(self, *call: Any) -> None:
+        if torch.compiler.is_compiling():
+            self.trace(first_input(call[1], call[2]), call[0])
+        elif not self._context.steps.is_idle:
+            try:
+                module, args, kwargs = call
+                self.see(first_input(args, kwargs), module)
+            except Exception as error:
+                self._context.fault(error)
+
+
+def note_outputs(loop: LoopTracker, site: object, forward: ForwardPass, found: Found) -> None:
+    """Settle whether a backward pass can reach an eager pass that has these outputs."""
+    forward.has_graph = any(tensor.requires_grad for _, tensor in found)
+    if not forward.has_graph and private.in_function_forward():  # It may get one in a replay.
+        forward.has_graph = True
+        for suffix, _ in found:
+            loop.expect_anonymous_gradient((site, suffix), forward)

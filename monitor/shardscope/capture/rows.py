@@ -1,0 +1,100 @@
+"""This rank's rows, and what is known about each."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from shardscope.core import kinds
+from shardscope.core.grid import RankView
+from shardscope.core.placement import Copies, PlacementHint, ShardingInfo, strongest
+from shardscope.core.rows import RowIndex, RowSpec
+from shardscope.core.steps import LocalRows
+from shardscope.options import Options
+from shardscope_hooks.tensors import dtype_name
+
+
+class OwnRows:
+    def __init__(self, options: Options, view: RankView) -> None:
+        self._options = options
+        self._whole_copy = view.whole_copy()
+        self._own_piece = Copies()
+        self.index = RowIndex()
+        self._copies: list[Copies] = []
+        self._copies_version = 0
+        self._snapshot = LocalRows(0, (), ())
+        self._self_described: dict[int, ShardingInfo] = {}
+        """For each row whose tensors say how they are sharded, what the first one said."""
+        self.withheld: set[int] = set()
+        """The rows that can have no value at any step."""
+        self.has_fp16_gradients = False
+
+    def hint(self, kind: str, name: str, sharding: ShardingInfo) -> PlacementHint | None:
+        """The best hint for a row, given what the adapters say of its tensor."""
+        own = self._options.hint(kind, name)
+        if own is not None:
+            return own
+        parent = kinds.parent(kind)
+        of_parent = None if parent is None else self._options.hint(parent, name)
+        best = strongest(of_parent, sharding.hint)
+        return None if best is None else best.inherited_by(kind)
+
+    def add(self, spec: RowSpec, tensor: torch.Tensor, sharding: ShardingInfo) -> int:
+        """Add the row of a tensor that is seen for the first time, and return its number."""
+        is_logged = spec.kind in self._options.kinds
+        spec = spec._replace(
+            name=sys.intern(spec.name),
+            dtype=dtype_name(tensor),
+            is_unsplit=sharding.is_unsplit or tensor.dim() == 0,
+            has_histogram=is_logged and self._options.has_histogram(spec.kind, spec.name),
+            hint=self.hint(spec.kind, spec.name, sharding),
+        )
+        row = self.add_complete(spec, sharding.copies)
+        if spec.kind in kinds.GRADIENTS and tensor.dtype is torch.float16:
+            self.has_fp16_gradients = True
+        if sharding.withheld_because:
+            self._withhold(row, sharding.withheld_because)
+        return row
+
+    def add_complete(self, spec: RowSpec, copies: Copies | None = None) -> int:
+        """Unless ``copies`` says otherwise, replicas share weights, and nothing else."""
+        if copies is None:
+            copies = self._whole_copy if kinds.belongs_to_weight(spec.kind) else self._own_piece
+        row = self.index.add(spec._replace(data_placement=copies.placement))
+        if row == len(self._copies):
+            self._copies.append(copies)
+        return row
+
+    def revise(self, row: int, sharding: ShardingInfo) -> None:
+        """Take in more about a row."""
+        if sharding.copies not in (None, self._copies[row]):
+            assert sharding.copies is not None
+            self._copies[row] = sharding.copies
+            self._copies_version += 1
+        placement = self._copies[row].placement
+        self.index.add(self.index[row]._replace(hint=sharding.hint, data_placement=placement))
+        if sharding.withheld_because:
+            self._withhold(row, sharding.withheld_because)
+
+    def confirm(self, row: int, sharding: ShardingInfo) -> None:
+        """Take in what a tensor says about itself, each time that it is measured."""
+        if row not in self._self_described:
+            self._self_described[row] = sharding
+            self.revise(row, sharding)
+        elif self._self_described[row] != sharding:
+            self._withhold(row, "its placement changes from call to call")
+
+    def set_reason(self, row: int, reason: str) -> None:
+        """Note why a row may have no value at this step."""
+        self.index.add(self.index[row]._replace(reason=reason))
+
+    def snapshot(self) -> LocalRows:
+        version = self.index.version + self._copies_version
+        if version != self._snapshot.version:
+            self._snapshot = LocalRows(version, tuple(self.index), tuple(self._copies))
+        return self._snapshot
+
+    def _withhold(self, row: int, reason: str) -> None:
+        self.withheld.add(row)
+        self.set_reason(row, reason)

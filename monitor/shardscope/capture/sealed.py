@@ -1,0 +1,248 @@
+"""A step that has ended, and how its measurements become one value for each row.
+
+All of this but the constructor runs on the gatherer's thread.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from shardscope.capture.accumulator import Entries
+from shardscope.capture.passes import BackwardPass, ForwardPass, select_passes
+from shardscope.capture.step import Interval, Step
+from shardscope.core import reduction
+from shardscope.core.messages import Messages
+from shardscope.core.steps import LocalRows, LocalStep
+from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
+from shardscope_hooks import clock
+from shardscope_hooks import fields as f
+from shardscope_hooks.buffers import HostCopy
+from shardscope_hooks.fields import FieldSet
+
+
+class SealedStep:
+    """Implements :class:`shardscope.core.steps.PendingStep`."""
+
+    def __init__(
+        self,
+        step: Step,
+        rows: LocalRows,
+        withheld: Collection[int],
+        fields: FieldSet,
+        skips_overflows: bool,
+        messages: Messages,
+    ) -> None:
+        assert step.stamp is not None
+        self.stamp = step.stamp
+        self.nbytes = sum(interval.nbytes for interval in step.intervals)
+        self._every = step.plan.every
+        self._intervals = step.intervals
+        self._batches = step.batches
+        self._contributions = step.contributions
+        self._rows = rows
+        self._withheld = list(withheld)
+        self._fields = fields
+        self._skips_overflows = skips_overflows
+        self._messages = messages
+        self._wall_time = time.time()
+
+    def is_ready(self) -> bool:
+        parts: list[_OnItsWay] = [*self.stamp.unconfirmed]
+        parts += [batch.divisor for batch in self._batches if batch.divisor is not None]
+        for contributions in self._contributions:
+            parts += [survival for own in contributions.values() for survival in own]
+        for interval in self._intervals:
+            parts += [interval.accumulator, interval.divisor]
+            parts += [value for _, value in interval.scalars if isinstance(value, HostCopy)]
+            if interval.histogram_divisor is not None:
+                parts.append(interval.histogram_divisor[1])
+        return all(part.is_ready() for part in parts)
+
+    def result(self) -> LocalStep:
+        try:
+            sources = self._sort_sources()
+            scalars, vectors = joined_entries(self._intervals, self._fields)
+            repeated_a_pass = _repeats_cleared_passes(scalars, sources)
+            values = RowValues(
+                self._merge(scalars, sources), *self._merge_vectors(vectors, sources)
+            )
+        except Exception as error:  # The other ranks still need this one to take part.
+            self._messages.fault("a step's measurements could not be read", error)
+            repeated_a_pass = False
+            values = RowValues.without_vectors(Table.blank(self._fields, len(self._rows.specs)))
+            values.scalars[f.MISSED] = 1
+        return LocalStep(
+            progress=self.stamp.confirmed_progress(),
+            given_number=self.stamp.given_number,
+            every=self._every,
+            communicated=self.stamp.communicated,
+            repeated_a_pass=repeated_a_pass,
+            skips_overflows=self._skips_overflows,
+            wall_time=self._wall_time,
+            rows=self._rows,
+            values=values,
+        )
+
+    def _sort_sources(self) -> _Sources:
+        used = set()
+        for contributions in self._contributions:
+            for source, survivals in contributions.items():
+                if all(survival.value() for survival in survivals):
+                    used.add(source)
+        forwards: list[ForwardPass] = []
+        backwards: list[BackwardPass] = []
+        sites_in_roots = set()
+        divisors: dict[int, float] = {}
+        wrongly_binned: set[int] = set()
+        for interval in self._intervals:
+            forwards += interval.forwards
+            backwards += interval.backwards.values()
+            sites_in_roots |= interval.sites_in_roots
+            divisor = interval.divisor.value()
+            divisors.update(dict.fromkeys(used & interval.backwards.keys(), divisor))
+            expected = interval.histogram_divisor
+            if expected is not None and not math.isclose(expected[1].value(), divisor):
+                wrongly_binned.update(interval.backwards)
+
+        counted_forwards = select_passes(forwards, backwards, used, sites_in_roots)
+        divisors.update(dict.fromkeys(counted_forwards, 1.0))
+        references = set()
+        for batch in self._batches:
+            if batch.is_reference:
+                references.add(batch.source)
+            else:
+                divisors[batch.source] = 1.0 if batch.divisor is None else batch.divisor.value()
+        reached = {source for backward in backwards for source in backward.reached}
+        return _Sources(
+            divisors,
+            references,
+            wrongly_binned,
+            dropped=training_sources(self._intervals) - divisors.keys(),
+            counted_forwards=counted_forwards,
+            cleared_forwards=reached - counted_forwards,
+        )
+
+    def _merge(self, entries: Entries, sources: _Sources) -> Table:
+        count = len(self._rows.specs)
+        is_reference = _is_among(entries, sources.references)
+        references = np.bincount(
+            entries.rows[is_reference], entries.table[f.SQUARES][is_reference], count
+        )
+
+        # A dropped pass leaves nothing but the time of its NaNs, unless the update has its own.
+        is_counted = _is_among(entries, sources.divisors)
+        has_nans = (entries.table[f.NANS] + entries.table[f.POSINFS])[is_counted].any()
+        is_dropped = _is_among(entries, () if has_nans else sources.dropped)
+        is_kept = is_counted | is_dropped
+        rows = entries.rows[is_kept]
+        kept = reduction.without_values(entries.table.at(is_kept), is_dropped[is_kept])
+
+        divisors = _looked_up(entries.sources[is_kept], sources.divisors, default=1.0)
+        is_usable = (divisors > 0) & (divisors < math.inf)
+        kept[f.MISSED] = ~is_usable
+        reduction.divide_tensors(kept, np.where(is_usable, divisors, 1.0))
+
+        table = reduction.merge_groups(kept, rows, count)
+        table[f.REFERENCE] = references
+        table[f.MISSED][self._withheld] = 1
+        for interval in self._intervals:
+            for row, causes in interval.misses:
+                if all(own in sources.divisors or own in sources.references for own in causes):
+                    table[f.MISSED][row] = 1
+            for row, value in interval.scalars:
+                _add_number(table.at(row), value.item() if isinstance(value, HostCopy) else value)
+        return table
+
+    def _merge_vectors(self, entries: Entries, sources: _Sources) -> tuple[Table, Ints]:
+        is_kept = _is_among(entries, sources.divisors.keys() - sources.wrongly_binned)
+        rows, groups = np.unique(entries.rows[is_kept], return_inverse=True)
+        return reduction.merge_groups(entries.table.at(is_kept), groups, len(rows)), rows
+
+
+class _OnItsWay(Protocol):
+    def is_ready(self) -> bool: ...
+
+
+class _Sources(NamedTuple):
+    """What is to become of the measurements of each source."""
+
+    divisors: dict[int, float]
+    """For each source that counts."""
+    references: set[int]
+    wrongly_binned: set[int]
+    dropped: set[int]
+    """The training passes that the update did not come from."""
+    counted_forwards: set[int]
+    cleared_forwards: set[int]
+
+
+def joined_entries(intervals: Sequence[Interval], fields: FieldSet) -> tuple[Entries, Entries]:
+    """All scalars and all vectors, with the microbatches numbered on through the intervals."""
+    scalars, vectors = [], []
+    microbatches = 0
+    for interval in intervals:
+        own_scalars, own_vectors = interval.accumulator.entries()
+        for field in fields.fields:
+            if field.first_time_of is not None:
+                own_scalars.table[field] -= clock.start_of(microbatches)
+        microbatches += 1 + max(own.microbatch for own in interval.clocks)
+        scalars.append(own_scalars)
+        vectors.append(own_vectors)
+    return Entries.join(fields, scalars), Entries.join(f.vector_fields(), vectors)
+
+
+def training_sources(intervals: Sequence[Interval]) -> set[int]:
+    """The passes in which a NaN is worth an alert: all but unused ones in eval mode."""
+    sources: set[int] = set()
+    for interval in intervals:
+        sources.update(interval.backwards)
+        sources.update(
+            own.source for own in interval.forwards if own.is_training or own.was_reached
+        )
+    return sources
+
+
+def first_nonfinite(intervals: Sequence[Interval], fields: FieldSet) -> tuple[int, int] | None:
+    """The row and the microbatch of the earliest NaN or +inf in some passes that are ready."""
+    entries, _ = joined_entries(intervals, fields)
+    times = -np.maximum(entries.table[f.FIRST_NAN], entries.table[f.FIRST_POSINF])
+    times[~_is_among(entries, training_sources(intervals))] = np.inf
+    if not np.isfinite(times).any():
+        return None
+    return int(entries.rows[times.argmin()]), clock.microbatch_of(times.min())
+
+
+def _repeats_cleared_passes(entries: Entries, sources: _Sources) -> bool:
+    """Whether each pass whose gradients were cleared has a twin among those that count."""
+    if not sources.cleared_forwards:
+        return False
+    distinct, inverse = np.unique(entries.sources, return_inverse=True)
+    totals = np.bincount(inverse, entries.table[f.SQUARES] + entries.table[f.SUM])
+    total_of = dict(zip(distinct.tolist(), totals.tolist(), strict=True))
+    counted = {total_of[source] for source in sources.counted_forwards & total_of.keys()}
+    return all(total_of.get(source) in counted for source in sources.cleared_forwards)
+
+
+def _is_among(entries: Entries, sources: Collection[int]) -> Mask:
+    return np.isin(entries.sources, np.fromiter(sources, np.int64, len(sources)))
+
+
+def _looked_up(keys: Ints, values: dict[int, float], default: float) -> Floats:
+    distinct, inverse = np.unique(keys, return_inverse=True)
+    return np.array([values.get(key, default) for key in distinct.tolist()], np.float64)[inverse]
+
+
+def _add_number(row: Table, number: float) -> None:
+    """Enough of a row for its mean, which is all that is kept of a scalar."""
+    row[f.COUNT] += 1
+    if math.isfinite(number):
+        row[f.SUM] += number
+    elif math.isnan(number):
+        row[f.NANS] += 1
+    else:
+        row[f.POSINFS if number > 0 else f.NEGINFS] += 1

@@ -1,0 +1,157 @@
+"""The open step. Everything that is measured belongs to it, until it is sealed or dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.capture.accumulator import Accumulator
+from shardscope.capture.counter import StepPlan, StepStamp
+from shardscope.capture.divisors import Divisor, Factor
+from shardscope.capture.ledger import Contributions
+from shardscope.capture.passes import BackwardPass, ForwardPass, equivalent_passes
+from shardscope_hooks.attachments import Removable
+from shardscope_hooks.buffers import HostCopy
+from shardscope_hooks.clock import Clock
+from shardscope_hooks.fields import FieldSet
+
+_COMPACT_AT = 4 << 20
+"""Bytes of measurements from which they are merged before the step ends."""
+_BYTES_PER_PASS = 200
+
+
+class Miss(NamedTuple):
+    """A row has no value if all of these sources count."""
+
+    row: int
+    sources: tuple[int, ...]
+
+
+class WeightBatch(NamedTuple):
+    """Tensors of some weights that were measured together."""
+
+    source: int
+    divisor: Divisor | None = None
+    is_reference: bool = False
+    """Whether they are the weights that updates are compared with."""
+
+
+class Original(NamedTuple):
+    """A copy of a weight that is about to be updated."""
+
+    row: int
+    number: int
+    """Among the watched weights."""
+    values: torch.Tensor
+
+
+class Interval:
+    """The passes between one optimizer's update and the next.
+
+    With one optimizer, that is a whole step. With several, an interval that follows an update
+    belongs to the same step if another optimizer comes next, and to the next step if the same one
+    does. So it is recorded if either step is measured.
+    """
+
+    def __init__(
+        self,
+        first_source: int,
+        plan: StepPlan,
+        is_recorded: bool,
+        fields: FieldSet,
+        stages: Sequence[int],
+    ) -> None:
+        self.first_source = first_source
+        """All later sources are higher."""
+        self.plan = plan
+        """Of the step that it is the beginning of, or will be if it comes to that."""
+        self.is_recorded = is_recorded
+        self.is_closed = False
+        """Whether an update has followed it."""
+        self.clocks = [Clock(stage) for stage in stages]
+        self.forwards: list[ForwardPass] = []
+        self.backwards: dict[int, BackwardPass] = {}
+        self.backward_count = 0
+        self.sites_in_roots: set[Hashable] = set()
+        self._fields = fields
+        self.accumulator = Accumulator(fields)
+        self.misses: set[Miss] = set()
+        self.scalars: list[tuple[int, float | HostCopy]] = []
+        """The row and the value of each call of ``Monitor.scalar``."""
+        self.leaf_hooks: list[Removable] = []
+        self.multiplier: Factor = 1.0
+        """What weight gradients were multiplied by after the backward passes."""
+        self.divisor = Divisor()
+        """Of its activations' gradients, once it is closed."""
+        self.histogram_divisor: tuple[Factor, Divisor] | None = None
+        """What that was expected to be when they were binned: for a kernel, and for the host."""
+
+    @property
+    def nbytes(self) -> int:
+        measurements = self.accumulator.loose_bytes + self.accumulator.compacted_bytes
+        return measurements + _BYTES_PER_PASS * (len(self.forwards) + len(self.scalars))
+
+    def compact(self) -> None:
+        """Merge what can be merged, each time that the interval has doubled in size."""
+        loose = self.accumulator.loose_bytes
+        if loose > _COMPACT_AT and 2 * loose > self.nbytes:
+            backwards = list(self.backwards.values())
+            self.accumulator.compact(equivalent_passes(self.forwards, backwards))
+
+    def discard(self) -> None:
+        """Free what has been recorded, and record no more."""
+        self.is_recorded = False
+        self.accumulator = Accumulator(self._fields)
+        self.forwards.clear()
+        self.scalars.clear()
+
+    def remove_leaf_hooks(self) -> None:
+        while self.leaf_hooks:
+            self.leaf_hooks.pop().remove()
+
+
+@dataclass
+class Update:
+    """An optimizer's update that has begun. If it raises, nothing of this is kept."""
+
+    weights: list[WeightBatch] = field(default_factory=list)
+    """Of all weights, if this may be the step's first update."""
+    batches: list[WeightBatch] = field(default_factory=list)
+    contributions: list[Contributions] = field(default_factory=list)
+    """For each time that its gradients were ready."""
+    originals: list[Original] = field(default_factory=list)
+
+
+@dataclass
+class Step:
+    plan: StepPlan
+    intervals: list[Interval]
+    is_measured: bool
+    stamp: StepStamp | None = None
+    """Set by its first update."""
+    updating: dict[OptimizerAdapter, Update] = field(default_factory=dict)
+    updated: set[OptimizerAdapter] = field(default_factory=set)
+    batches: list[WeightBatch] = field(default_factory=list)
+    contributions: list[Contributions] = field(default_factory=list)
+    captured: dict[OptimizerAdapter, list[WeightBatch]] = field(default_factory=dict)
+    """The gradients that ``capture_grads`` took, for the updates still to come."""
+    owned: dict[OptimizerAdapter, list[int]] | None = None
+    """The numbers of each optimizer's weights, once they have been looked up."""
+
+    @classmethod
+    def beginning_with(cls, interval: Interval) -> Step:
+        return cls(interval.plan, [interval], interval.plan.is_measured and interval.is_recorded)
+
+    def commit(self, optimizer: OptimizerAdapter) -> None:
+        """The optimizer's update has ended."""
+        update = self.updating.pop(optimizer)
+        if not self.updated:
+            self.batches += update.weights
+        self.batches += update.batches
+        self.contributions += update.contributions
+        self.updated.add(optimizer)
+        self.intervals[-1].is_closed = True

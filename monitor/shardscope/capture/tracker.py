@@ -1,0 +1,324 @@
+"""Opens each step, follows its optimizers' updates, and seals it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.capture.counter import StepCounter
+from shardscope.capture.divisors import Divisor, GradientScaling
+from shardscope.capture.ledger import GradientLedger
+from shardscope.capture.meter import Meter
+from shardscope.capture.sealed import SealedStep, first_nonfinite
+from shardscope.capture.step import Interval, Miss, Step, Update
+from shardscope.capture.weights import WeightMeter
+from shardscope.core import kinds
+from shardscope.core.messages import Messages
+from shardscope.core.steps import PendingStep
+from shardscope_hooks.fields import FieldSet
+
+MAX_INTERVAL_BYTES = 256 << 20
+"""A step whose passes take more than this on the host is dropped."""
+_DEVICE_WAIT = 1.0  # Seconds that an unfinished step's measurements get to reach the host.
+
+_EARLIER_FORWARD = "some of the step's forward passes ran before the previous step had ended"
+
+
+class StepReceiver(Protocol):
+    def offer(self, step: PendingStep, count: int, nbytes: int, is_due: bool) -> None: ...
+
+
+class StepTracker:
+    """Implements :class:`shardscope.adapters.optimizers.OptimizerListener`.
+
+    A step is opened by the first thing that happens in it, and takes its settings then. It ends
+    when all optimizers have stepped, or when one steps again.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[OptimizerAdapter],
+        counter: StepCounter,
+        ledger: GradientLedger,
+        meter: Meter,
+        weights: WeightMeter,
+        scaling: GradientScaling,
+        receiver: StepReceiver,
+        messages: Messages,
+        *,
+        fields: FieldSet,
+        stages: Sequence[int],
+        new_source: Callable[[], int],
+        on_seal: Callable[[int], None],
+    ) -> None:
+        """``on_seal`` is told the lowest source that belongs to no step that has ended."""
+        self._optimizers = optimizers
+        self._nobody = OptimizerAdapter()
+        """Owns the weights that no optimizer has."""
+        self._counter = counter
+        self._ledger = ledger
+        self._meter = meter
+        self._weights = weights
+        self._scaling = scaling
+        self._receiver = receiver
+        self._messages = messages
+        self._fields = fields
+        self._stages = stages
+        self._new_source = new_source
+        self._on_seal = on_seal
+        self._step: Step | None = None
+        self._is_closed = False
+        self.is_idle = False
+        """Whether it is certain that nothing is being recorded. Hooks then look no further."""
+        self.updates_begun = 0
+
+    # Opening.
+
+    def interval(self) -> Interval:
+        """The interval that passes belong to now."""
+        step = self._step
+        if step is None:
+            step = self._step = Step.beginning_with(self._new_interval(may_join=False))
+        elif step.intervals[-1].is_closed:
+            with self._guard(step):
+                self._meter.collect_all(step.intervals[-1])
+            step.intervals.append(self._new_interval(may_join=step.is_measured))
+        return step.intervals[-1]
+
+    def begin_pass(self) -> Interval:
+        """The same, as a pass begins. That also shows an update which never returned."""
+        self._interrupt_updates()
+        interval = self.interval()
+        if interval.is_recorded:
+            self._meter.collect_filled(interval)
+            if interval.nbytes > MAX_INTERVAL_BYTES:
+                self._messages.warn(
+                    f"step {self._counter.next_number} is not logged: it has run"
+                    f" {len(interval.forwards):,} passes with no update, and they take too much"
+                    " memory to keep apart; run passes that are not trained on in eval mode and"
+                    " under no_grad",
+                    key="too many passes",
+                )
+                self._drop_measurements()
+        return interval
+
+    def _new_interval(self, may_join: bool) -> Interval:
+        plan = self._counter.plan()
+        is_recorded = (plan.is_measured or may_join) and not self._is_closed
+        self.is_idle = not is_recorded
+        return Interval(self._new_source(), plan, is_recorded, self._fields, self._stages)
+
+    def _open_step(self) -> Step:
+        if self._step is None:
+            self.interval()
+        assert self._step is not None
+        return self._step
+
+    # Updates.
+
+    def capture_gradients(self) -> None:
+        """Take the weight gradients now, for the updates to come."""
+        interval = self.interval()
+        step = self._open_step()
+        if interval.is_recorded:
+            with self._guard(step):
+                scale = self._scaling.weight_factors()
+                for owner, numbers in self._owned(step).items():
+                    step.captured[owner] = self._weights.gradients(interval, numbers, owner, scale)
+        self._messages.raise_fault()
+
+    def forget_captured(self) -> None:
+        """The gradients that were taken are no longer those that an update would get."""
+        if self._step is not None:
+            self._step.captured.clear()
+
+    def update_begins(self, optimizer: OptimizerAdapter) -> None:
+        self.updates_begun += 1
+        step = self._open_step()
+        if optimizer in step.updated:
+            self._seal(step)
+            step = self._open_step()
+        update = step.updating[optimizer] = Update()  # In place of one that raised.
+        if step.is_measured:
+            with self._guard(step):
+                interval, numbers = step.intervals[-1], self._owned(step)[optimizer]
+                if not step.updated:
+                    update.weights = self._weights.values(interval)
+                update.originals, batches = self._weights.copy_originals(
+                    interval, numbers, optimizer
+                )
+                update.batches += batches
+
+    def gradients_ready(self, optimizer: OptimizerAdapter) -> None:
+        step = self._step
+        if step is None or optimizer not in step.updating:
+            return
+        update, interval = step.updating[optimizer], step.intervals[-1]
+        is_first_time = not update.contributions
+        with self._guard(step):
+            is_manual = optimizer.optimizer is None  # monitor.step() may come after zero_grad().
+            contributions = self._ledger.contributions(optimizer, may_be_empty=not is_manual)
+            update.contributions.append(contributions)
+            if not step.is_measured:
+                return
+            if interval.backwards and not interval.is_closed:  # Before the loss scale changes.
+                factors = self._scaling.activation_factors(optimizer)
+                interval.divisor = Divisor(factors, over=interval.multiplier)
+            if is_first_time:
+                self._measure_gradients(step, update, optimizer)
+
+    def update_ends(self, optimizer: OptimizerAdapter) -> None:
+        step = self._step
+        if step is None or optimizer not in step.updating:
+            return
+        if step.is_measured:
+            with self._guard(step):
+                self._measure_results(step, step.updating[optimizer], optimizer)
+        clearings = self._ledger.take_clearings()
+        if not step.updated:
+            passes = step.intervals[0].backward_count
+            is_unseen = not (passes and self._ledger.has_seen_gradients)
+            step.stamp = self._counter.advance(step.plan, passes, clearings, is_unseen)
+        step.commit(optimizer)
+        self._ledger.note_update(optimizer)
+        self.is_idle = self._is_closed
+        if len(step.updated) == len(self._optimizers):
+            self._seal(step)
+        self._messages.raise_fault()
+
+    def update_now(self, optimizer: OptimizerAdapter) -> None:
+        """An update that no hook shows: a manual one, or one that a loss scaler has skipped."""
+        self.update_begins(optimizer)
+        self.gradients_ready(optimizer)
+        self.update_ends(optimizer)
+
+    def _interrupt_updates(self) -> None:
+        if self._step is not None:
+            for optimizer in list(self._step.updating):
+                optimizer.notice_pass()
+
+    def _owned(self, step: Step) -> dict[OptimizerAdapter, list[int]]:
+        if step.owned is None:
+            step.owned = self._weights.find_owners(self._optimizers, self._nobody)
+        return step.owned
+
+    def _measure_gradients(self, step: Step, update: Update, optimizer: OptimizerAdapter) -> None:
+        scale = self._scaling.weight_factors(optimizer)
+        for owner in [optimizer] if step.updated else [optimizer, self._nobody]:
+            batches = step.captured.pop(owner, None)
+            if batches is None:
+                numbers = self._owned(step)[owner]
+                batches = self._weights.gradients(step.intervals[-1], numbers, owner, scale)
+            update.batches += batches
+        if self._meter.rows.has_fp16_gradients and not scale:
+            self._messages.warn_for_run(
+                "gradients are fp16 but no loss scale is known, so they are logged as they are;"
+                " pass grad_scale=scaler, or grad_scale=1 if the loss is not scaled"
+            )
+
+    def _measure_results(self, step: Step, update: Update, optimizer: OptimizerAdapter) -> None:
+        interval, numbers = step.intervals[-1], self._owned(step)[optimizer]
+        update.batches += self._weights.after_update(interval, numbers, optimizer, update.originals)
+        # An unknown optimizer's keys could not be checked before its first step.
+        if self._weights.state_kinds and len(self._optimizers) == 1:
+            keys = optimizer.existing_keys()
+            for kind in self._weights.state_kinds:
+                if keys and kind not in keys:
+                    self._messages.warn_for_run(
+                        f"kinds has {kind!r}, but the optimizer's per-element state is only"
+                        f" {', '.join(sorted(keys))}"
+                    )
+
+    # Ending.
+
+    def close(self) -> None:
+        """At the end of a run, a step counts even if only some of its optimizers took it."""
+        self._interrupt_updates()
+        if self._step is not None and self._step.updated:
+            self._seal(self._step)
+        self._is_closed = self.is_idle = True
+
+    def drop_open_step(self) -> None:
+        if self._step is not None:
+            for interval in self._step.intervals:
+                interval.remove_leaf_hooks()
+            self._step = None
+        self._ledger.forget_before(self._new_source())
+
+    def describe_first_nan(self) -> str | None:
+        """In the passes that no update has followed, once it is closed."""
+        if self._step is None:
+            return None
+        [interval] = self._step.intervals
+        self._meter.collect_all(interval)
+        deadline = time.monotonic() + _DEVICE_WAIT
+        while not interval.accumulator.is_ready():
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.01)
+        found = first_nonfinite([interval], self._fields)
+        if found is None:
+            return None
+        spec = self._meter.rows.index[found[0]]
+        return f"{spec.kind} {spec.name} is the first to hold NaN or +inf, in microbatch {found[1]}"
+
+    def _seal(self, step: Step) -> None:
+        """End the step. Passes that have followed its last update begin the next one."""
+        self._step = None
+        if step.intervals[-1].is_closed:
+            first_open_source = self._new_source()
+            with self._guard(step):
+                self._meter.collect_all(step.intervals[-1])
+        else:
+            self._step = Step.beginning_with(step.intervals.pop())
+            self._step.captured = step.captured
+            first_open_source = self._step.intervals[0].first_source
+        for interval in step.intervals:
+            interval.remove_leaf_hooks()
+        self._ledger.forget_before(first_open_source)
+        self._on_seal(first_open_source)
+
+        assert step.stamp is not None
+        # Without get_step, the other ranks may yet show that it is due.
+        if step.is_measured and (step.stamp.is_due or step.stamp.given_number is None):
+            with self._guard(step):
+                self._submit(step)
+
+    def _submit(self, step: Step) -> None:
+        rows = self._meter.rows
+        first = step.intervals[0]
+        for interval in step.intervals:
+            for backward in interval.backwards.values():
+                if min(backward.reached_first, default=first.first_source) >= first.first_source:
+                    continue
+                for row, spec in enumerate(rows.index):
+                    if spec.kind in kinds.FORWARD:
+                        rows.set_reason(row, _EARLIER_FORWARD)
+                        first.misses.add(Miss(row, (backward.source,)))
+        skips_overflows = self._scaling.skips_overflows
+        sealed = SealedStep(
+            step, rows.snapshot(), rows.withheld, self._fields, skips_overflows, self._messages
+        )
+        stamp = sealed.stamp
+        self._receiver.offer(sealed, stamp.progress.step, sealed.nbytes, stamp.is_due)
+
+    def _drop_measurements(self) -> None:
+        """Free what the open step has measured. It still ends, and is counted, as usual."""
+        step = self._open_step()
+        step.is_measured = False
+        self.is_idle = True
+        self._meter.collect_all(step.intervals[-1])
+        for interval in step.intervals:
+            interval.discard()
+
+    @contextlib.contextmanager
+    def _guard(self, step: Step) -> Iterator[None]:
+        """A step that could be measured only in part is not logged."""
+        try:
+            yield
+        except Exception as error:
+            step.is_measured = False
+            self._messages.fault("a step could not be measured", error)

@@ -1,0 +1,107 @@
+"""A monitor's background threads as a whole: waiting for them, and ending them at exit."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import multiprocessing.util
+import os
+import sys
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from shardscope.background import Worker
+from shardscope.capture.capture import Capture
+from shardscope.core.messages import Messages, count_of
+from shardscope.exchange.gatherer import Gatherer
+
+_EXIT_WAIT = 9.0
+"""Seconds that a process which is exiting or failing waits for other ranks, or for a sink."""
+_LAST_WAIT = 0.5  # Seconds that a thread gets to finish once it has been told to give up.
+
+
+class Threads:
+    """It refers to the training side only weakly, so that it does not keep the model alive."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        gatherer: Gatherer,
+        later_workers: Sequence[Worker[Any]],
+        messages: Messages,
+        timeout: float,
+    ) -> None:
+        self._capture = weakref.ref(capture)
+        self.gatherer = gatherer
+        self._workers = [gatherer.worker, *later_workers]
+        """In the order in which a step passes through them. Each closes the next as it ends."""
+        self._messages = messages
+        self._timeout = timeout
+        self._pid = os.getpid()
+        atexit.register(self._close_at_exit)
+        # A child that multiprocessing has forked never runs atexit.
+        self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
+        # If the monitor was dropped and its threads have ended, exit has nothing left to do.
+        self._workers[-1].when_finished(self._forget_if_collected)
+
+    def flush(self) -> None:
+        self._wait(self._workers, self._timeout)
+
+    def wait_until_merged(self, timeout: float) -> None:
+        """Wait for the gatherer and the publisher, but for no sink."""
+        self._wait(self._workers[:2], timeout)
+
+    def close(self, *, is_failing: bool, is_exiting: bool = False) -> None:
+        if os.getpid() != self._pid:
+            return
+        capture = self._capture()
+        if capture is not None:
+            capture.close(warns_of_no_step=not is_failing, warns_of_nan=True)
+        self.gatherer.close()
+        if self._is_own_thread():  # It cannot wait for itself; exit will.
+            return
+        self._forget()
+        timeout = min(self._timeout, _EXIT_WAIT) if is_failing or is_exiting else self._timeout
+        self._join(timeout, time.monotonic() + timeout if is_failing else math.inf)
+
+    def _wait(self, workers: Sequence[Worker[Any]], timeout: float) -> None:
+        if not self._is_own_thread():
+            for worker in workers:
+                worker.flush(timeout)
+
+    def _join(self, timeout: float, deadline: float) -> None:
+        has_ended = False
+        try:
+            has_ended = self.gatherer.worker.join(timeout, deadline)
+        finally:  # Even on an interrupt: a collective in flight would abort the interpreter.
+            if not has_ended:
+                self.gatherer.abandon()
+                self.gatherer.worker.join(_LAST_WAIT)
+        deadline = max(deadline, time.monotonic() + _LAST_WAIT)
+        for worker in self._workers[1:]:
+            worker.close()
+            if not worker.join(timeout, deadline):
+                steps = 1 + worker.abandon()
+                self._messages.warn(
+                    f"gave up waiting for {worker.name}, with {count_of(steps, 'step')} left to do"
+                )
+
+    def _is_own_thread(self) -> bool:
+        return any(worker.is_current_thread for worker in self._workers)
+
+    def _close_at_exit(self) -> None:
+        # An uncaught exception leaves this trace. sys.exit() leaves none, so no exit waits long.
+        is_failing = hasattr(sys, "last_value") or sys.exc_info()[0] is not None
+        self.close(is_failing=is_failing, is_exiting=True)
+        self._messages.log_unraised()
+
+    def _forget_if_collected(self) -> None:
+        if self._capture() is None:
+            self._messages.log_unraised()
+            self._forget()
+
+    def _forget(self) -> None:
+        atexit.unregister(self._close_at_exit)
+        self._finalizer.cancel()
