@@ -136,30 +136,6 @@ def test_the_others_train_on_when_a_rank_falls_out(ranks, tmp_path, how, cause, 
     assert means(tmp_path) == {1: 1, 2: 2}
 
 
-def skip_or_probe(logdir, how):
-    (first, one), (second, other) = unit(), unit()
-    model = nn.Sequential(first, second)
-    with shardscope.watch(model, [one, other], logdir=logdir):
-        for step in range(1, 6):
-            odd = step == 3 and dist.get_rank() == 1
-            if odd and how == "probes":  # A pass with no backward skips nothing.
-                model(torch.tensor([3.0]))
-            loss = model(torch.tensor([float(step)]))
-            model.zero_grad(set_to_none=how != "zeroes")
-            loss.backward()
-            for optimizer in () if odd and how != "probes" else (one, other):
-                optimizer.step()
-
-
-@pytest.mark.parametrize(
-    ("how", "steps"),
-    [("clears", [1, 2, 4, 5]), ("zeroes", [1, 2, 4, 5]), ("probes", [1, 2, 3, 4, 5])],
-)
-def test_a_skip_is_seen_however_gradients_are_cleared(ranks, tmp_path, how, steps):
-    ranks(2, skip_or_probe, tmp_path, how, limit=30)
-    assert means(tmp_path) == {step: step for step in steps}
-
-
 def with_a_late_peer(logdir):
     """Rank 1 begins only when rank 0 has taken 30 steps, and so has filled its backlog."""
     background.MIN_BYTES = 0

@@ -142,6 +142,44 @@ def test_a_partial_gradient_is_never_taken_for_a_shard(ranks, tmp_path, local):
     assert "partial sum" in warning
 
 
+class Clamping(nn.Module):
+    """It edits its child's output in place, which changes nothing until the third step."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.child = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, step):
+        x = torch.linspace(-1, 1, 6 * WIDTH).view(2, 3, WIDTH) * (100 if step >= 3 else 1)
+        return self.child(x).clamp_(max=5)
+
+
+def clamp_in_place(logdir):
+    net, mesh = Clamping(), init_device_mesh("cpu", (2,))
+    parallelize_module(net, mesh, {"child": ColwiseParallel(use_local_output=False)})
+    optimizer = torch.optim.SGD(net.parameters(), 0.0)
+    with shardscope.watch(net, optimizer, logdir=logdir, strict=True) as monitor:
+        for step in (1, 2, 3, 4):
+            optimizer.zero_grad()
+            net(step).full_tensor().square().sum().backward()
+            optimizer.step()
+            monitor.flush()
+
+
+def test_a_dtensor_that_its_parent_clamps_in_place(ranks, tmp_path):
+    ranks(2, clamp_in_place, tmp_path)
+    net = Clamping()
+    expected, optimizer = Reference(net), torch.optim.SGD(net.parameters(), 0.0)
+    for step in (1, 2, 3, 4):
+        optimizer.zero_grad()
+        net(step).square().sum().backward()
+        expected.step(optimizer)
+    logged = read_scalars(tmp_path)
+    assert_matches(logged, expected.steps)
+    assert logged[3]["activation.max/(root)"] == 5 < logged[3]["activation.max/child"]
+
+
 def saving_reduce_scatters(logdir, watched):
     """As torchtitan does by default."""
     net = split_tensors(Net(gain=False), init_device_mesh("cpu", (2,)), sequence=True)

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 from shardscope.adapters.base import Adapter, LoopListener, all_nodes
 from shardscope.adapters.descriptions import ModelDescription, RankDescription
 from shardscope.adapters.groups import ranks_of, world
@@ -21,8 +23,8 @@ _SHAPE_INFERENCE = ("_forward_metadata_inference", "_shape_inference")  # Newer 
 class PipeliningAdapter(Adapter):
     def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
         self._stages: dict[Chunk, Any] = {}
-        if _STAGE_MODULE not in sys.modules:
-            return
+        if _STAGE_MODULE not in sys.modules or not dist.is_initialized():
+            return  # There can be no stages.
         base = sys.modules[_STAGE_MODULE]._PipelineStageBase
         stages = [item for item in given if isinstance(item, base)]
         has_own_pipeline = any(

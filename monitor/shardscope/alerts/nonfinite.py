@@ -17,6 +17,7 @@ from shardscope_hooks.clock import microbatch_of
 
 _HOPELESS = 48
 """Overflows in a row. A loss scale of 2**32 has been halved to nothing long before."""
+_MAX_DROPPED_IN_A_ROW = 5
 _WORDS = {f.FIRST_NAN: "NaN", f.FIRST_POSINF: "+inf", f.FIRST_NEGINF: "-inf"}
 
 
@@ -41,12 +42,13 @@ class NonFinite:
         self._cause: _Cause | None = None
         self._is_handled = False
         self._overflows = 0
+        self._dropped_in_a_row = 0
 
     def check(self, context: AlertContext) -> list[Alert]:
         previous, was_handled = self._cause, self._is_handled
         cause = self._cause = self._find_cause(context.step)
         if cause is None:
-            self._overflows = 0
+            self._overflows = self._dropped_in_a_row = 0
             return []
 
         kind = context.step.plan.rows.index[cause.number].kind
@@ -55,13 +57,14 @@ class NonFinite:
         self._is_handled = is_overflow and self._overflows < _HOPELESS
         context.is_nonfinite = not (self._is_handled or cause.is_dropped)
 
+        # Each dropped batch is an event of its own, until they come at every step.
+        self._dropped_in_a_row = self._dropped_in_a_row + 1 if cause.is_dropped else 0
+        if self._dropped_in_a_row > _MAX_DROPPED_IN_A_ROW:
+            return []
         # A condition that lasts is reported when it starts. Weights stay bad once they are.
-        if previous is not None and self._is_handled == was_handled:
-            is_same = cause.number == previous.number
-            may_follow = is_overflow or is_same or kind not in kinds.FLOWING
-            if may_follow and not (previous.is_dropped or cause.is_dropped):
-                return []
-            if is_same and previous.is_dropped and cause.is_dropped:
+        if previous is not None and not (previous.is_dropped or cause.is_dropped):
+            may_follow = is_overflow or cause.number == previous.number or kind not in kinds.FLOWING
+            if may_follow and self._is_handled == was_handled:
                 return []
         return [self._alert(context, cause)]
 

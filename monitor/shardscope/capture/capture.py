@@ -240,8 +240,9 @@ def _follow_skipped_steps(
     scaler: Any, tracker: StepTracker, optimizers: Sequence[OptimizerAdapter]
 ) -> Removable:
     """A step that the scaler skips fires no optimizer hook, and is the one to be seen."""
-    adapter_of = {id(adapter.optimizer): adapter for adapter in optimizers}
-    reference = weakref.ref(tracker)  # A scaler may outlive the model.
+    # A scaler may outlive the model, so it gets only weak references.
+    adapter_of = weakref.WeakValueDictionary({id(own.optimizer): own for own in optimizers})
+    reference = weakref.ref(tracker)
 
     def step(method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         steps = reference()

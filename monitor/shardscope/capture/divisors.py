@@ -79,14 +79,16 @@ class GradientScaling:
         """The ids of the parameters whose gradients the scaler has already divided."""
 
     def attach(self) -> list[Removable]:
+        unscaled = self._unscaled  # Not self: a scaler may outlive the model.
+
         def unscale(method: Callable[..., Any], optimizer: Any) -> Any:
             result = method(optimizer)
             for group in optimizer.param_groups:
-                self._unscaled.update(map(id, group["params"]))
+                unscaled.update(map(id, group["params"]))
             return result
 
         def update(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._unscaled.clear()
+            unscaled.clear()
             return method(*args, **kwargs)
 
         if self.scaler is None:

@@ -26,6 +26,11 @@ class Mode(NamedTuple):
     is_training: bool
     is_grad_enabled: bool
 
+    @classmethod
+    def now(cls, is_training: bool) -> Mode:
+        """A reentrant checkpoint turns gradients off only until its replay."""
+        return cls(is_training, torch.is_grad_enabled() or private.in_function_forward())
+
     @property
     def is_evaluation(self) -> bool:
         """A pass in eval mode that has gradients may still be trained on."""
@@ -69,13 +74,13 @@ class LoopTracker:
     def root_pass(self) -> ForwardPass | None:
         return self._roots[-1] if self._roots else None
 
-    def enter_root(self, site: Hashable, chunk: int, mode: Mode) -> bool:
+    def enter_root(self, chunk: int, mode: Mode) -> bool:
         """Returns whether that begins a pass."""
         outer = self.root_pass
         if outer is not None or mode.is_evaluation:
             self._roots.append(outer)
             return False
-        self._roots.append(self._begin_forward(site, chunk, mode, is_root=True))
+        self._roots.append(self._begin_forward(chunk, chunk, mode, is_root=True))
         self._steps.interval().clocks[chunk].enter_root()
         return True
 

@@ -19,7 +19,7 @@ class ForwardPass:
     source: int
     """What its measurements are labelled with."""
     site: Hashable
-    """The place that was called."""
+    """The place that was called. For a root, it is the index of its chunk."""
     chunk: int
     is_root: bool
     is_training: bool

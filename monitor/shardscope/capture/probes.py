@@ -165,11 +165,11 @@ class Probe(Hook):
         loop = self._context.loop
         forward = loop.root_pass
         if forward is None:
-            mode = Mode(self.is_training(module), torch.is_grad_enabled())
+            mode = Mode.now(self.is_training(module))
             forward = loop.begin_call(self.site, self.site.chunk, mode)
             if forward is None:
                 return
-            note_outputs(loop, self.site, forward, found)
+            note_outputs(loop, forward, found)
         interval = self._context.steps.interval()
         if not interval.is_recorded:
             return
@@ -375,10 +375,10 @@ class InputProbe(ModuleProbe):
                 self._context.fault(error)
 
 
-def note_outputs(loop: LoopTracker, site: object, forward: ForwardPass, found: Found) -> None:
+def note_outputs(loop: LoopTracker, forward: ForwardPass, found: Found) -> None:
     """Settle whether a backward pass can reach an eager pass that has these outputs."""
     forward.has_graph = any(tensor.requires_grad for _, tensor in found)
     if not forward.has_graph and private.in_function_forward():  # It may get one in a replay.
         forward.has_graph = True
         for suffix, _ in found:
-            loop.expect_anonymous_gradient((site, suffix), forward)
+            loop.expect_anonymous_gradient((forward.site, suffix), forward)

@@ -29,7 +29,7 @@ class Root:
 
     def enter(self, mode: Mode) -> None:
         context = self.context
-        if private.in_backward() or not context.loop.enter_root(self, self._chunk, mode):
+        if private.in_backward() or not context.loop.enter_root(self._chunk, mode):
             return
         if context.lineage is not None:
             context.lineage.forget_graph()
@@ -39,12 +39,12 @@ class Root:
     def leave(self, found: Found) -> None:
         loop = self.context.loop
         if private.in_backward():  # The replay of a checkpoint around the whole root.
-            passes = [loop.claim((self, suffix)) for suffix, _ in found]
+            passes = [loop.claim((self._chunk, suffix)) for suffix, _ in found]
         else:
             forward = self._end_pass()
             if forward is None:
                 return
-            note_outputs(loop, self, forward, found)
+            note_outputs(loop, forward, found)
             passes = [forward] * len(found)
         if self._follows_backward() and not private.in_functional_transform():
             for (_, tensor), own in zip(found, passes, strict=True):
@@ -59,11 +59,11 @@ class Root:
             if call.event == compiled.ENTRY:
                 self.enter(Mode(call.is_training, call.is_grad_enabled))
             elif call.event == compiled.GRADIENT and self._follows_backward():
-                loop.backward_pass(loop.claim((self, call.name)))
+                loop.backward_pass(loop.claim((self._chunk, call.name)))
             elif private.in_backward():
                 return
             elif call.event == compiled.VALUE and call.requires_grad and loop.root_pass is not None:
-                loop.expect_anonymous_gradient((self, call.name), loop.root_pass)
+                loop.expect_anonymous_gradient((self._chunk, call.name), loop.root_pass)
             elif call.event == compiled.EXIT:
                 forward = self._end_pass()
                 if forward is not None:
@@ -97,7 +97,7 @@ class RootEntryProbe(Hook):
                 compiled.trace_event(root.handle, compiled.ENTRY, is_training)
         elif not root.context.is_off():
             try:
-                root.enter(Mode(is_training, torch.is_grad_enabled()))
+                root.enter(Mode.now(is_training))
             except Exception as error:
                 root.context.fault(error)
 

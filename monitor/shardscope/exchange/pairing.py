@@ -157,12 +157,13 @@ class Pairing:
         return by_counting._replace(is_apart=True, is_behind=is_behind)
 
     def _trusts_clock(self, group: dict[str, _Span]) -> bool:
-        """An untested clock is believed only if a rank has reason to think that it is behind."""
-        if not group["communicated"].low:
+        """Counters can differ for other reasons, so they overrule the ranks' own counts only if a
+        rank has reason to think that it is behind, or could not have noticed.
+        """
+        if not group["communicated"].low or self._clock is _Clock.UNRELIABLE:
             return False
-        if self._clock is _Clock.UNTESTED:
-            return bool(group["in_doubt"].high)
-        return self._clock is _Clock.RELIABLE
+        may_be_behind_unawares = group["unseen"].high and self._clock is _Clock.RELIABLE
+        return bool(group["in_doubt"].high or may_be_behind_unawares)
 
     def _test_clock(self, step: LocalStep, group: dict[str, _Span]) -> None:
         """At a step that all ranks took together, a reliable clock is the same on all of them."""
