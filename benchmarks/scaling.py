@@ -15,15 +15,18 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
-from shardscope.core import table as arithmetic
 from shardscope.core.grid import RankGrid
 from shardscope.core.rows import RowSpec
+from shardscope.core.statistics import DEFAULT
+from shardscope.core.steps import GatheredStep
+from shardscope.core.table import RowValues, Table
 from shardscope.exchange import algorithms
-from shardscope.exchange.network import Network, Seat
-from shardscope.merge.catalog import Catalog
+from shardscope.exchange.network import Network
+from shardscope.exchange.run_rows import RunRowsBuilder
 from shardscope.merge.merger import Merger
-from shardscope_hooks import columns as c
+from shardscope_hooks import fields
 
+FIELDS = fields.scalar_fields(moments=False)
 ROWS_PER_LAYER = 6  # A Linear's output, weight and bias, and their gradients.
 
 
@@ -76,7 +79,7 @@ def host_time(rows, every=1):
         tempfile.TemporaryDirectory() as folder,
         shardscope.watch(model, logdir=folder, every=every) as monitor,
     ):
-        network = monitor._wiring.worker._network
+        network = monitor._threads.gatherer.network
         for _ in range(3):
             step(monitor)
         before = network.data.collectives + network.model.collectives
@@ -105,21 +108,20 @@ def memory(rows, steps):
 
 
 def random_rows(*shape):
-    slots = np.random.default_rng(0).uniform(1, 2, (int(np.prod(shape)), c.SLOT_WIDTH))
-    slots[:, arithmetic.NONFINITE] = 0
-    rows = arithmetic.from_slots(slots, np.zeros(len(slots)))
-    rows[:, arithmetic.PREFERENCE] = 0
-    return rows.reshape(*shape, -1)
+    table = Table.blank(FIELDS, *shape)
+    for field in (fields.COUNT, fields.SUM, fields.SQUARES, fields.MAX, fields.NEGMIN):
+        table[field] = np.random.default_rng(0).uniform(1, 2, shape)
+    table[fields.PREFERENCE] = 0
+    return RowValues.without_vectors(table)
 
 
 def exchange_times(sizes):
     rank, size = dist.get_rank(), dist.get_world_size()
     store = dist.PrefixStore("bench", dist.distributed_c10d._get_default_store())
-    network, results = Network(store, Seat(rank, 0, rank, 1, size, 0, 0), 60), []
+    view = RankGrid(1, 1, size, 1, (tuple(range(size)),)).locate(rank)
+    network, results = Network(store, view, 60), []
     for rows in sizes:
-        table = arithmetic.Table(
-            random_rows(rows), np.zeros((0, c.HISTOGRAM_WIDTH)), np.zeros(0, int)
-        )
+        table = random_rows(rows)
         times = {algorithms.by_gather: [], algorithms.by_all_reduce: []}
         for _ in range(15):
             for algorithm, own in times.items():
@@ -134,31 +136,26 @@ def exchange_times(sizes):
 
 def merge_time(tp, pp, rows):
     """Seconds for the logging rank to merge its gathered tables."""
-    catalog = Catalog(RankGrid(tp, 1, 1, pp, tuple((rank,) for rank in range(tp * pp))))
-    own = rows // pp
-    catalog.add(
-        [
-            [RowSpec("activation", f"{line // tp}.{n}", line // tp) for n in range(own)]
-            for line in range(tp * pp)
-        ]
-    )
-    merger, tables, times = Merger(catalog, ["activation"]), random_rows(tp * pp, own), []
-    for _ in range(9):
+    grid = RankGrid(tp, 1, 1, pp, tuple((rank,) for rank in range(tp * pp)))
+    own, run_rows = rows // pp, RunRowsBuilder(grid)
+    stages = [model_index // tp for model_index in range(tp * pp)]
+    run_rows.add([[RowSpec("activation", f"{s}.{n}", s) for n in range(own)] for s in stages])
+    merger, tables, times = Merger(grid, ["activation"], DEFAULT), random_rows(tp * pp, own), []
+    for step in range(9):
         start = time.process_time()
-        merger.merge(tables, np.zeros((tp * pp, 0, c.HISTOGRAM_WIDTH)))
+        merger.merge(GatheredStep(step, 0.0, False, run_rows.rows, run_rows.align(tables), ()))
         times.append(time.process_time() - start)
     return statistics.median(times)
 
 
 def publish_time(rows):
-    """Seconds of the background thread on one rank: folding, alerts, encoding and writing."""
+    """Seconds of the background threads on one rank: folding, alerts, encoding and writing."""
     model, step = tiny_layers(rows)
     marks = []
-    with tempfile.TemporaryDirectory() as folder:
-        on_report = lambda report: marks.append(time.thread_time())  # noqa: E731
-        with shardscope.watch(model, logdir=folder, on_report=on_report) as monitor:
-            for _ in range(20):
-                step(monitor)
+    with tempfile.TemporaryDirectory() as folder, shardscope.watch(model, logdir=folder) as monitor:
+        for _ in range(20):
+            step(monitor)
+            marks.append(time.process_time() - time.thread_time())
     return float(np.median(np.diff(marks)))
 
 
@@ -200,14 +197,14 @@ def main():
             pairs = "".join(
                 f"{f'{1e3 * a:.2f} / {1e3 * b:.2f}':>18}" for a, b in zip(one, other, strict=True)
             )
-            print(f"{size:6}{rows:8,}{(size - 1) * rows * arithmetic.WIDTH * 8 // 1000:13,}{pairs}")
+            print(f"{size:6}{rows:8,}{(size - 1) * rows * FIELDS.width * 8 // 1000:13,}{pairs}")
 
     rows, publishing = 10_000, on_ranks(1, publish_time, 10_000)
     print(f"\nComputed from measured parts, for a model of {rows:,} rows")
     for tp, pp, dp in ((2, 2, 2), (8, 4, 16), (8, 16, 128)):
-        table = rows // pp * arithmetic.WIDTH * 8
+        table = rows // pp * FIELDS.width * 8
         gathers = (dp - 1) * table <= algorithms.GATHER_LIMIT
-        sent = table if gathers else 2 * table * (1 + 5 / arithmetic.WIDTH) * (dp - 1) / dp
+        sent = table if gathers else 2 * table * (dp - 1) / dp
         print(
             f"{tp * pp * dp:6,} ranks (tp={tp}, pp={pp}, dp={dp}):"
             f" {sent / 1e3:,.0f} kB sent by a rank,"

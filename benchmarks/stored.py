@@ -14,16 +14,16 @@ import urllib.request
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from shardscope.core import table as arithmetic
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
 from shardscope.core.report import Tags
 from shardscope.core.rows import Row
 from shardscope.core.statistics import DEFAULT
+from shardscope.core.table import RowValues, Table
 from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder
 from shardscope.storage.writer import RunWriter
-from shardscope_hooks import columns as c
+from shardscope_hooks import fields as f
 
 LAYERS, SPIKE_LAYER = 80, 57
 
@@ -51,9 +51,9 @@ def write_run(logdir, steps):
     tags, rng, table = (
         Tags(rows, DEFAULT),
         np.random.default_rng(0),
-        arithmetic.blank(len(rows), arithmetic.WIDTH),
+        Table.blank(f.scalar_fields(moments=False), len(rows)),
     )
-    table[:, c.COUNT] = 2**24
+    table[f.COUNT] = 2**24
     charted = Charts(None).select(rows, table)
     for step in range(1, steps + 1):
         rms = np.linspace(1, 3, len(rows)) * (1 + step / steps) * rng.lognormal(0, 0.05, len(rows))
@@ -62,14 +62,14 @@ def write_run(logdir, steps):
             if step == steps * 2 // 3
             else []
         ] = 1234.5
-        table[:, c.SUM], table[:, c.SQUARES] = rms * rng.normal(0, 4e3, len(rows)), rms**2 * 2**24
-        table[:, c.MAX] = table[:, c.NEGMIN] = (5 * rms).astype(np.float32)
-        table[:, c.ZEROS] = rng.integers(100, size=len(rows))
-        whole = arithmetic.Table(table, np.zeros((0, c.HISTOGRAM_WIDTH)), np.zeros(0, int))
+        table[f.SUM], table[f.SQUARES] = rms * rng.normal(0, 4e3, len(rows)), rms**2 * 2**24
+        table[f.MAX] = table[f.NEGMIN] = (5 * rms).astype(np.float32)
+        table[f.ZEROS] = rng.integers(100, size=len(rows))
+        whole = RowValues.without_vectors(table)
         writer.write(step, time.time(), tags, charted, whole, ())
     print(
         f"\n{len(rows):,} rows x {steps:,} steps:"
-        f" {sum(f.stat().st_size for f in logdir.iterdir()) / 1e6:.0f} MB"
+        f" {sum(file.stat().st_size for file in logdir.iterdir()) / 1e6:.0f} MB"
     )
 
 
