@@ -3,7 +3,12 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 LAUNCH := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node
 
-.PHONY: demo test lint bench
+MEGATRON_LM := .venv/megatron-lm
+NEWEST := .venv/newest
+# All but the tests of other frameworks, the browser and the GPU kernel.
+CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tab.py kernels.py cuda.py),$(wildcard tests/test_*.py))
+
+.PHONY: demo test test-megatron-lm test-newest lint bench
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -14,10 +19,18 @@ demo: .venv/demo.installed
 test: .venv/dev.installed
 	$(BIN)/pytest -q
 
+test-megatron-lm: $(MEGATRON_LM)/installed
+	PYTHONPATH=$(abspath $(MEGATRON_LM)) $(BIN)/pytest -q -m megatron_lm
+
+test-newest: $(NEWEST)/installed
+	$(NEWEST)/bin/python -c "import sys, torch; print('Python', sys.version, 'torch', torch.__version__)"
+	$(NEWEST)/bin/python -m pytest -q $(CORE_TESTS) -k "not megatron and not inductor"
+
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/dev.installed
 	$(BIN)/python benchmarks/overhead.py
@@ -34,4 +47,19 @@ bench: .venv/dev.installed
 
 .venv/dev.installed: .venv/demo.installed
 	$(INSTALL) --requirement requirements-dev.txt
+	@touch $@
+
+# The first megatron-core whose wheel has Megatron-LM's training loop. It asks for Python 3.12, but
+# runs on 3.11.
+$(MEGATRON_LM)/installed: .venv/dev.installed
+	$(INSTALL) --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
+		--upgrade --target $(MEGATRON_LM) megatron-core==0.19.2
+	@touch $@
+
+# The newest torch that conda-forge has for a CPU, on the newest Python that it is built for.
+$(NEWEST)/installed: setup.cfg requirements-dev.txt
+	micromamba create --yes --quiet --prefix $(abspath $(NEWEST)) --override-channels \
+		--channel conda-forge "pytorch-cpu>=2.14" "python>=3.13" pip
+	$(NEWEST)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--editable ".[cpu,remote]" hypothesis pytest pytest-timeout
 	@touch $@

@@ -108,7 +108,7 @@ def in_a_later_stage(logdir):
             run.train_step()
 
 
-def test_a_nan_on_a_later_pipeline_stage(megatron_ranks, tmp_path):
+def test_a_nan_on_a_later_stage_of_megatron(megatron_ranks, tmp_path):
     megatron_ranks(4, in_a_later_stage, tmp_path)
     assert summary(tmp_path) == [
         (2, "nonfinite", "activation", "decoder.layers.1.pre_mlp_layernorm", [3], 1)
@@ -141,14 +141,14 @@ def flip_in_megatron(logdir, rank, name, **fields):
         run.train_step()
 
 
-def test_drift_between_tied_stages(megatron_ranks, tmp_path):
+def test_drift_between_megatrons_tied_stages(megatron_ranks, tmp_path):
     megatron_ranks(4, flip_in_megatron, tmp_path, 3, "output_layer.weight", pp=2, tp=2)
     assert summary(tmp_path) == [
         (2, "replica_drift", "weight", "embedding.word_embeddings.weight", [1, 3], None)
     ]
 
 
-def test_drift_between_copies_of_an_expert(megatron_ranks, tmp_path):
+def test_drift_between_megatrons_copies_of_an_expert(megatron_ranks, tmp_path):
     name = "decoder.layers.0.mlp.experts.local_experts.{}.linear_fc1.weight"
     megatron_ranks(4, flip_in_megatron, tmp_path, 3, name.format(0), moe=True, ep=2)
     assert summary(tmp_path) == [(2, "replica_drift", "weight", name.format(2), [1, 3], None)]
