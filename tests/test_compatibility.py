@@ -1,0 +1,89 @@
+"""What has been released keeps working. Add to these lists; never take from them."""
+
+import inspect
+
+import pytest
+
+import shardscope
+from support.loops import OUTPUT, take_step, unit
+
+DEFAULT_STATS = ("max", "min", "mean", "norm")
+# For each function, its positional parameters in order, and the defaults of all optional ones.
+SIGNATURES = {
+    "watch": (
+        ["model", "optimizer"],
+        {
+            **dict.fromkeys(["optimizer", "logdir", "group", "include", "exclude", "charts"]),
+            **dict.fromkeys(["histograms", "placements", "grad_scale", "grad_reduction"]),
+            "every": 1,
+            "start_step": 0,
+            "kinds": ("activation", "activation_grad", "weight", "weight_grad"),
+            "stats": DEFAULT_STATS,
+            "per_replica": False,
+            "alerts": True,
+            "on_report": None,
+            "timeout": 1800,
+            "strict": False,
+        },
+    ),
+    "load": (["logdir"], {"names": None, "kinds": None, "stats": DEFAULT_STATS, "steps": None}),
+    "ProcessGroup": (
+        ["rank", "ranks", "tp_degree", "dp_degree"],
+        {"pp_degree": 1, "cp_degree": 1, "order": "tp-cp-dp-pp"},
+    ),
+    "ProcessGroup.from_groups": ([], dict.fromkeys(["tp", "dp", "pp", "cp"])),
+    "ProcessGroup.from_mesh": (["mesh"], {}),
+    "Alert": (
+        ["step", "rule", "kind", "name", "ranks", "message", "microbatch", "handled"],
+        {"microbatch": None, "handled": False},
+    ),
+    "Monitor.observe": (["self", "name", "tensor", "placement"], {"placement": None}),
+    "Monitor.explain": (["self", "pattern"], {"pattern": "*"}),
+    **{f"Monitor.{name}": (["self"], {}) for name in ("step", "capture_grads", "flush", "close")},
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_released_call_still_binds_in_the_same_way(name):
+    function, (positional, defaults) = shardscope, SIGNATURES[name]
+    for part in name.split("."):
+        function = getattr(function, part)
+    signature = inspect.signature(function)
+    assert list(signature.bind(*positional).arguments) == positional
+    assert {key: signature.parameters[key].default for key in defaults} == defaults
+
+
+def test_released_results_keep_their_members(watch, reports, tmp_path):
+    model, optimizer = unit()
+    with watch(model, optimizer):
+        take_step(model, optimizer, 2)
+    run = shardscope.load(tmp_path, kinds="activation")
+    [report], [row], layout = reports, run.rows, run.layout
+    assert (report.step, report.alerts, report.scalars()[OUTPUT]) == (1, (), 2)
+    assert (row.kind, row.name, row.dtype) == ("activation", "(root)", "float32")
+    assert (row.placement, row.source) == ("", "")
+    assert (layout.tp, layout.cp, layout.dp, layout.pp) == (1, 1, 1, 1)
+    assert (run.values["max"].tolist(), run.present.tolist(), run.alerts) == ([[2]], [[True]], ())
+
+
+def test_the_public_surface_is_only_this():
+    assert shardscope.__all__ == [
+        "Alert",
+        "Monitor",
+        "ProcessGroup",
+        "Report",
+        "Run",
+        "load",
+        "watch",
+    ]
+    members = {name for name in vars(shardscope.Monitor) if not name.startswith("_")}
+    assert members == {
+        "capture_grads",
+        "close",
+        "every",
+        "explain",
+        "flush",
+        "observe",
+        "scalar",
+        "step",
+    }
