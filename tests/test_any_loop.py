@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from torch import nn
@@ -196,4 +196,4 @@ class Loop(RuleBasedStateMachine):
 
 
 TestLoop = Loop.TestCase
-TestLoop.settings = settings(max_examples=150, stateful_step_count=40)
+TestLoop.settings = settings(max_examples=150, stateful_step_count=40, phases=[Phase.generate])

@@ -1,5 +1,6 @@
 """Whatever goes wrong with the monitor, training goes on and the user is told."""
 
+import math
 import os
 import resource
 import shutil
@@ -347,3 +348,24 @@ def test_a_restart_trains_after_a_rank_died_while_another_was_in_watch(tmp_path,
     environment = {**os.environ, "TORCH_GLOO_LAZY_INIT": "1"}
     subprocess.run([*launch, script, tmp_path / "run", str(dying)], env=environment, check=True)
     assert means(tmp_path / "run") == {1: 1}
+
+
+def stall_a_rule(logdir):
+    """A rule of the user's is stuck at step 1 until the ranks have exchanged all steps."""
+    model, optimizer = unit()
+    released = threading.Event()
+    alerts = {"stuck": lambda report: None if released.wait() else "never"}
+    with shardscope.watch(model, optimizer, logdir=logdir, alerts=alerts) as monitor:
+        monitor._threads.gatherer._rule_wait = 0
+        for step in range(1, 6):
+            take_step(model, optimizer, math.nan if step == 3 else step)
+        monitor._threads.gatherer.worker.flush(60)
+        released.set()
+
+
+def test_a_stalled_rule_holds_up_no_rank_and_costs_only_the_ranks_of_alerts(ranks, tmp_path):
+    assert not ranks(2, stall_a_rule, tmp_path)[1].warnings
+    run = shardscope.load(tmp_path)
+    [alert] = run.alerts
+    assert run.steps.tolist() == [1, 2, 3, 4, 5] and (alert.step, alert.ranks) == (3, ())
+    assert "could no longer be asked" in alert.message

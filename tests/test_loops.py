@@ -199,6 +199,39 @@ def test_gradients_that_the_loop_accumulates_itself_come_from_all_its_passes(wat
     assert_covers(reports, ["(root)"], [[1, 3]])
 
 
+def test_gradients_that_the_loop_moves_to_main_grad_come_from_all_its_passes(watch, reports):
+    model, optimizer = unit()
+    model.weight.main_grad = torch.zeros(1, 1)
+    with watch(model, optimizer, **COUNTED):
+        for x in (1, 3):
+            forward(model, x).backward()
+            model.weight.main_grad += model.weight.grad
+            model.weight.grad = None
+        optimizer.step()
+    assert_covers(reports, ["(root)"], [[1, 3]])
+
+
+def test_freezing_layers_by_deleting_their_gradients_drops_no_pass(watch, reports):
+    model = nn.Sequential(*(unit()[0] for _ in range(40)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, optimizer, **COUNTED):
+        for x in (1, 3):
+            forward(model, x).backward()
+            model[:30].zero_grad()
+        optimizer.step()
+    assert_covers(reports, ["(root)"], [[1, 3]])
+
+
+def test_an_update_from_no_gradients_has_no_activations_and_says_so(watch, reports, caplog):
+    model, optimizer = unit()
+    with watch(model, optimizer):
+        forward(model, 100).backward()
+        optimizer.zero_grad()
+        optimizer.step()
+    [warning] = warnings_in(caplog)
+    assert series(reports, OUTPUT) == [None] and "had been cleared" in warning
+
+
 def test_clipping_each_microbatch_clears_nothing(watch, reports):
     model, optimizer = unit()
     with watch(model, optimizer, **COUNTED):
@@ -339,6 +372,21 @@ def test_a_step_that_raises_leaves_nothing_behind(watch, reports, subclass, retr
     expected = 7 if retry else 2
     assert by_step(reports, GRADIENT) == by_step(reports, OUTPUT) == {1: expected}
     assert series(reports, "update.mean/weight") == [-0.5 if subclass else 0]
+
+
+def test_a_step_that_raised_is_forgotten_even_while_its_exception_is_kept(watch, reports):
+    (first, often), (second, _) = unit(), unit()
+    model, seldom = nn.Sequential(first, second), Halving(second.parameters(), 0.0)
+    with watch(model, [often, seldom]):
+        take_step(model, often, 1)
+        seldom.fails = "before"
+        with pytest.raises(ArithmeticError) as kept:
+            seldom.step()
+        seldom.fails = None
+        often.step()
+        seldom.zero_grad(set_to_none=False)
+        seldom.step()
+    assert kept and by_step(reports, "weight_grad.mean/1.weight") == {1: None, 2: 0}
 
 
 def test_a_step_that_raises_after_the_weights_were_updated_counts(watch, reports):

@@ -291,3 +291,16 @@ def test_the_precision_aware_optimizer_with_cpu_offload(megatron_ranks, tmp_path
     for kind, squares in zip(["update", "exp_avg"], expected.T, strict=True):
         norms = shardscope.load(tmp_path, kinds=kind).values["norm"]
         assert (norms**2).sum(axis=1) == pytest.approx(squares.numpy(), rel=1e-5)
+
+
+def rerun(logdir):
+    run = build(pp=2)
+    with shardscope.watch(run.model, run.optimizer, logdir=logdir, strict=True):
+        for _ in range(STEPS):
+            run.forward_backward()
+            run.train_step()
+
+
+def test_a_step_that_is_run_twice_counts_once(megatron_ranks, expected, tmp_path):
+    megatron_ranks(4, rerun, tmp_path)
+    assert_matches(read_scalars(tmp_path), expected(4, {"pp": 2}), noise=1e-7)

@@ -62,8 +62,11 @@ class OptimizerAdapter:
         """For a model whose ``.grad`` does not show when its gradients are cleared."""
         return []
 
-    def notice_pass(self) -> None:
-        """The model is being run although an update of this optimizer has begun and not ended."""
+    def interrupt(self) -> None:
+        """The loop has moved on, although an update of this optimizer has begun and not ended."""
+
+    def abandon(self) -> None:
+        """The step of such an update has ended without it."""
 
     def parameters(self) -> Iterable[torch.Tensor]:
         return ()

@@ -44,9 +44,13 @@ class TorchOptimizer(OptimizerAdapter):
 
         return [MethodWrapper(self.optimizer, "zero_grad", zero_grad)]
 
-    def notice_pass(self) -> None:
+    def interrupt(self) -> None:
         if self._hooks is not None:
-            self._hooks.notice_pass()
+            self._hooks.interrupt()
+
+    def abandon(self) -> None:
+        if self._hooks is not None:
+            self._hooks.abandon()
 
     def parameters(self) -> Iterable[torch.Tensor]:
         for group in getattr(self.optimizer, "param_groups", ()):
@@ -79,41 +83,56 @@ class TorchOptimizer(OptimizerAdapter):
         return per_element(self._stateful.state.get(parameter, {}), parameter)
 
 
+class _Keywords(dict[str, Any]):
+    """The keyword arguments of a call. Unlike a plain dict, it can be referred to weakly."""
+
+
 class _StepHooks:
     """Turns torch's step hooks into the three moments of one update.
 
     A subclass that calls ``super().step()`` fires the hooks twice, nested, and only the outer pair
-    is the update. A ``step`` that raises fires no second hook, which leaves ``_depth`` too high.
-    That shows when the model runs again, or when calls seem to nest deeper than the classes allow.
+    is the update. A ``step`` that raises fires no second hook, so the next call would look nested
+    too. Three things show that it is not: the failed call's arguments have been freed, the model
+    has run since, or the calls would nest deeper than the optimizer's classes allow.
     """
 
     def __init__(self, adapter: OptimizerAdapter, listener: OptimizerListener) -> None:
         self._adapter = adapter
         self._listener = listener
         self._depth = 0
+        self._outer_keywords: weakref.ref[_Keywords] | None = None
+        """None if calls cannot nest."""
         self._has_gradients = False
         self._in_closure = False
         self._has_returned = False
         """Whether an inner ``step`` of this update has returned."""
-        self._has_seen_pass = False
+        self._may_have_failed = False
 
     def before(
         self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
         max_depth = private.hooked_steps(optimizer)
-        if self._depth and max_depth > 1 and not self._has_seen_pass:
+        if self._outer_keywords is None or self._outer_keywords() is None:
+            self.interrupt()
+        if self._depth and not self._may_have_failed:
             self._depth = min(self._depth + 1, max_depth)
             return None
+
         self._depth = 1
-        self._has_gradients = self._has_returned = self._has_seen_pass = False
+        self._has_gradients = self._has_returned = self._may_have_failed = False
         self._listener.update_begins(self._adapter)
         # With a closure, there are no gradients until it has run.
         if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._watching(kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._watching(args[1]), *args[2:]), kwargs
-        self._gradients_ready()
-        return None
+            kwargs = {**kwargs, "closure": self._watching(kwargs["closure"])}
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], self._watching(args[1]), *args[2:])
+        else:
+            self._gradients_ready()
+        self._outer_keywords = None
+        if max_depth > 1:
+            kwargs = _Keywords(kwargs)
+            self._outer_keywords = weakref.ref(kwargs)
+        return args, kwargs
 
     def after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._depth == 1:
@@ -122,13 +141,16 @@ class _StepHooks:
             self._depth -= 1
             self._has_returned = True
 
-    def notice_pass(self) -> None:
+    def interrupt(self) -> None:
         if not self._depth or self._in_closure:
             return
         if self._has_returned:  # The weights were updated, whatever happened afterwards.
             self._end()
         else:
-            self._has_seen_pass = True
+            self._may_have_failed = True
+
+    def abandon(self) -> None:
+        self._depth = 0
 
     def _watching(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def evaluate(*args: Any, **kwargs: Any) -> Any:
@@ -136,7 +158,7 @@ class _StepHooks:
             try:
                 loss = closure(*args, **kwargs)
             except BaseException:
-                self._has_seen_pass = True  # If the step goes on all the same, it still ends.
+                self._may_have_failed = True  # If the step goes on all the same, it still ends.
                 raise
             finally:
                 self._in_closure = False

@@ -96,8 +96,8 @@ class NonFinite:
 
         suspects = np.flatnonzero(has_worse | blames_neginf).tolist()
         # What reached the update matters more than what an earlier, dropped pass held.
-        is_counted = parts.is_nonfinite() | parts.is_missed()
-        counted = [number for number in suspects if is_counted[number]]
+        is_counted = (parts[f.NANS] + parts[f.POSINFS] + blames_neginf * parts[f.NEGINFS]) > 0
+        counted = [n for n in suspects if is_counted[n] or rows.index[n].kind not in kinds.FLOWING]
         first = min(counted or suspects, key=time_in_step)
         followers = len(counted or suspects) - 1
         return _Cause(first, bool(blames_neginf[first]), not counted, followers)

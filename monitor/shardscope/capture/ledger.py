@@ -7,7 +7,7 @@ gradients are noted when a backward pass ends, and looked at again when the next
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,9 +18,9 @@ from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope_hooks import private, tensors
 from shardscope_hooks.buffers import HostCopy
 
-_CANDIDATES = 16
-_SAMPLES = 4
-"""The smallest of the first few gradients are noted, since that keeps them alive for a while."""
+_CANDIDATES = 8
+_SAMPLES = 2
+"""At each end, the smallest of a few gradients are noted, since that keeps them alive for a while."""
 
 
 class Survival:
@@ -66,19 +66,27 @@ class _Account:
     samples: list[_Sample] = field(default_factory=list)
 
     def take_samples(self) -> list[_Sample]:
-        numbered = enumerate(self.optimizer.parameters())
-        with_gradients = (
-            (position, own.grad) for position, own in numbered if own.grad is not None
-        )
-        candidates = list(itertools.islice(with_gradients, _CANDIDATES))
-        candidates.sort(key=lambda candidate: candidate[1].numel())
-        return [_Sample(n, own, private.version(own)) for n, own in candidates[:_SAMPLES]]
+        """From both ends of the model, since a loop may freeze one by deleting its gradients."""
+        parameters = list(self.optimizer.parameters())
+        positions = range(len(parameters))
+        samples = {}
+        for from_one_end in (positions, reversed(positions)):
+            candidates = itertools.islice(_gradients(parameters, from_one_end), _CANDIDATES)
+            for position, gradient in sorted(candidates, key=lambda own: own[1].numel())[:_SAMPLES]:
+                samples[position] = _Sample(position, gradient, private.version(gradient))
+        return list(samples.values())
 
     def sampled_gradients(self) -> list[torch.Tensor | None]:
         """What is now in the places that the samples were taken from."""
-        count = max(sample.position for sample in self.samples) + 1
-        parameters = list(itertools.islice(self.optimizer.parameters(), count))
+        parameters = list(self.optimizer.parameters())
         return [parameters[sample.position].grad for sample in self.samples]
+
+    def are_samples_gone(self) -> bool:
+        pairs = zip(self.sampled_gradients(), self.samples, strict=True)
+        return not any(gradient is sample.gradient for gradient, sample in pairs)
+
+    def has_gradients(self) -> bool:
+        return any(self.optimizer.gradient(own) is not None for own in self.optimizer.parameters())
 
     def survival(self) -> Survival:
         """Of the sampled gradients."""
@@ -150,17 +158,12 @@ class GradientLedger:
         """What the optimizer's gradients have come from, now that it is about to use them."""
         account = self._accounts[optimizer]
         contributions = dict(account.contributions)
-        if account.samples and not self._is_running:
-            now = account.sampled_gradients()
-            if all(gradient is None for gradient in now):
-                if may_be_empty:
-                    return {}
-            elif not any(
-                own is sample.gradient for own, sample in zip(now, account.samples, strict=True)
-            ):
-                # The loop has put them together itself, from passes that it may have cleared.
-                self._clearings.clear()
-                return {source: [] for source in contributions}
+        if account.samples and not self._is_running and account.are_samples_gone():
+            if may_be_empty and not account.has_gradients():
+                return {}
+            # The loop has put them together itself, from passes that it may have cleared.
+            self._clearings.clear()
+            return {source: [] for source in contributions}
         accumulated = contributions.keys() - self._only_computed
         return {source: contributions[source] for source in accumulated or contributions}
 
@@ -202,6 +205,15 @@ class GradientLedger:
             self._latest = None
         if len(changes) == len(self._accounts):
             self._clearings.append(next(iter(changes.values())))
+
+
+def _gradients(
+    parameters: Sequence[torch.Tensor], positions: Iterable[int]
+) -> Iterator[tuple[int, torch.Tensor]]:
+    for position in positions:
+        gradient = parameters[position].grad
+        if gradient is not None:
+            yield position, gradient
 
 
 def _identities(samples: list[list[_Sample]]) -> list[tuple[int, int | None]]:

@@ -67,6 +67,11 @@ class SealedStep:
         try:
             sources = self._sort_sources()
             scalars, vectors = joined_entries(self._intervals, self._fields)
+            if sources.cleared_forwards and not sources.counted_forwards:
+                self._messages.warn_for_run(
+                    "a step has no activations: the gradients of all its passes had been cleared"
+                    " when the optimizer stepped"
+                )
             repeated_a_pass = _repeats_cleared_passes(scalars, sources)
             values = RowValues(
                 self._merge(scalars, sources), *self._merge_vectors(vectors, sources)

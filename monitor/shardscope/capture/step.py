@@ -153,5 +153,6 @@ class Step:
             self.batches += update.weights
         self.batches += update.batches
         self.contributions += update.contributions
+        self.captured.pop(optimizer, None)
         self.updated.add(optimizer)
         self.intervals[-1].is_closed = True

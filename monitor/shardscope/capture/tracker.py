@@ -198,7 +198,7 @@ class StepTracker:
     def _interrupt_updates(self) -> None:
         if self._step is not None:
             for optimizer in list(self._step.updating):
-                optimizer.notice_pass()
+                optimizer.interrupt()
 
     def _owned(self, step: Step) -> dict[OptimizerAdapter, list[int]]:
         if step.owned is None:
@@ -208,7 +208,7 @@ class StepTracker:
     def _measure_gradients(self, step: Step, update: Update, optimizer: OptimizerAdapter) -> None:
         scale = self._scaling.weight_factors(optimizer)
         for owner in [optimizer] if step.updated else [optimizer, self._nobody]:
-            batches = step.captured.pop(owner, None)
+            batches = step.captured.get(owner)
             if batches is None:
                 numbers = self._owned(step)[owner]
                 batches = self._weights.gradients(step.intervals[-1], numbers, owner, scale)
@@ -268,6 +268,8 @@ class StepTracker:
     def _seal(self, step: Step) -> None:
         """End the step. Passes that have followed its last update begin the next one."""
         self._step = None
+        for optimizer in step.updating:  # They have raised.
+            optimizer.abandon()
         if step.intervals[-1].is_closed:
             first_open_source = self._new_source()
             with self._guard(step):

@@ -29,6 +29,11 @@ class ShardscopeCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()  # An earlier train() may have ended in an exception.
+        if args.n_gpu > 1:  # Callbacks are given the model without that wrapper.
+            raise ValueError(
+                f"the trainer runs {args.n_gpu} GPUs with nn.DataParallel, which is not supported;"
+                " launch it with torchrun, or make only one GPU visible"
+            )
         optimizer = kwargs["optimizer"]
         defaults = {
             "logdir": _log_folder(args),
