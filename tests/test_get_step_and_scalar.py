@@ -1,5 +1,6 @@
 """``get_step`` and ``monitor.scalar``."""
 
+import functools
 import math
 
 import numpy as np
@@ -126,17 +127,17 @@ def test_a_scalar_is_averaged_over_the_ranks_that_give_it(ranks, tmp_path, degre
 
 def test_a_scalar_in_compiled_code(watch, reports):
     class Giving(nn.Sequential):
-        def forward(self, x):
+        def forward(self, x, rate):
             output = super().forward(x)
             self.monitor.scalar("doubled", 2 * output.sum())
-            self.monitor.scalar("constant", 0.1)
+            self.monitor.scalar("rate", rate)
             return output
 
     inner, optimizer = unit()
     model = Giving(inner)
     with watch(model, optimizer) as model.monitor:
         run = torch.compile(model, backend="aot_eager", fullgraph=True)
-        for x in (1, 2):
-            take_step(run, optimizer, x)
-    assert series(reports, "model/doubled") == [2, 4]
-    assert series(reports, "model/constant") == [0.1, 0.1]
+        for x in range(12):  # More than torch would recompile for.
+            take_step(functools.partial(run, rate=x / 10), optimizer, x)
+    assert series(reports, "model/doubled") == [2 * x for x in range(12)]
+    assert series(reports, "model/rate") == [x / 10 for x in range(12)]

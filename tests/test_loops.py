@@ -3,6 +3,7 @@
 import contextlib
 import cProfile
 import math
+import threading
 
 import pytest
 import torch
@@ -125,6 +126,20 @@ def test_rollouts_do_not_count(watch, reports, looped, update_mode, caplog):
     assert not warnings_in(caplog)
 
 
+@pytest.mark.parametrize("has_graph", [True, False])
+def test_a_target_that_is_computed_after_the_trained_pass_does_not_count(
+    watch, reports, looped, has_graph
+):
+    model, optimizer, run, names = looped
+    with watch(model, optimizer, **COUNTED):
+        value = forward(run, 2)
+        with torch.set_grad_enabled(has_graph):
+            target = forward(run, 100).detach()
+        (value - target).backward()
+        optimizer.step()
+    assert_covers(reports, names, [[2]])
+
+
 def test_an_evaluation_that_forgot_no_grad_does_not_count(watch, reports, looped):
     model, optimizer, run, names = looped
     with watch(model, optimizer, **COUNTED):
@@ -147,6 +162,48 @@ def test_an_encoder_under_no_grad_goes_with_the_batch_that_it_prepares(watch, re
                 loss.backward()
         model.optimizer.step()
     assert_covers(reports, ["frozen", "head"], [[1, 3]])
+
+
+def test_a_teacher_that_shares_a_module_with_its_student_is_no_rollout(watch, reports):
+    model = Parts()
+    model.shared = nn.ReLU()
+    with watch(model, model.optimizer, **COUNTED):
+        model.eval()
+        model.frozen(torch.tensor([100.0]))
+        model.train()
+        for x in torch.tensor([[1.0], [3.0]]):
+            with torch.no_grad():
+                target = model.shared(model.frozen(x))
+            (model.shared(model.head(x)) - target).backward()
+        model.optimizer.step()
+    assert_covers(reports, ["frozen", "shared", "head"], [[1, 3]])
+
+
+def test_a_rollout_is_told_from_training_when_the_root_returns_no_tensor(watch, reports):
+    model = Parts()
+    model.forward = lambda x: torch.distributions.Normal(model.run(x), 1.0)
+    with watch(model, model.optimizer, kinds="activation"):
+        with torch.no_grad():
+            model(torch.tensor([100.0]))
+        model(torch.tensor([2.0])).mean.sum().backward()
+        model.optimizer.step()
+    assert series(reports, "activation.mean/head") == [2]
+
+
+def test_another_threads_rollout_during_a_forward_pass_does_not_count(watch, reports):
+    inner, optimizer = unit()
+    model = nn.Sequential(inner)
+    rollout = threading.Thread(target=torch.no_grad()(lambda: forward(model, 100)))
+
+    def interleave(module, args):
+        if torch.is_grad_enabled():
+            rollout.start()
+            rollout.join()
+
+    inner.register_forward_pre_hook(interleave)
+    with watch(model, optimizer, **COUNTED):
+        take_step(model, optimizer, 2)
+    assert_covers(reports, ["0", "(root)"], [[2]])
 
 
 def test_what_is_observed_of_a_dropped_batch_is_dropped_with_it(watch, reports):
@@ -255,6 +312,44 @@ def test_a_pass_that_only_finds_an_adversarial_input_does_not_count(watch, repor
         forward(model, 6).backward()
         optimizer.step()
     assert_covers(reports, ["(root)"], [[2], [3], [4, 6]])
+
+
+def test_a_head_whose_gradient_the_loop_takes_from_autograd_grad_counts(watch, reports):
+    (body, _), (head, _) = unit(), unit()
+    model = nn.ModuleDict({"body": body, "head": head})
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, optimizer, **COUNTED):
+        features = body(torch.tensor([2.0]))
+        detached = features.detach().requires_grad_()
+        gradient, head.weight.grad = torch.autograd.grad(head(detached), [detached, head.weight])
+        features.backward(gradient)
+        optimizer.step()
+    assert_covers(reports, ["body", "head"], [[2]])
+
+
+def test_captured_gradients_outlast_a_diagnostic_but_not_a_dropped_batch(watch, reports):
+    model, optimizer = unit()
+    with watch(model, optimizer) as monitor:
+        forward(model, 8).backward()
+        monitor.capture_grads()
+        nn.utils.clip_grad_value_(model.parameters(), 1)
+        torch.autograd.grad(forward(model, 8), model.weight)
+        optimizer.step()
+        forward(model, 100).backward()
+        monitor.capture_grads()
+        take_step(model, optimizer, 2)
+    assert series(reports, GRADIENT) == [8, 2]
+
+
+def test_an_optimizer_may_lose_parameters_in_mid_step(watch, reports):
+    model = nn.Sequential(unit()[0], unit()[0])
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, optimizer, **COUNTED):
+        forward(model, 1).backward()
+        optimizer.param_groups[0]["params"].pop()
+        forward(model, 3).backward()
+        optimizer.step()
+    assert_covers(reports, ["(root)"], [[1, 3]])
 
 
 def test_a_pass_that_spans_two_steps_leaves_the_later_one_without_activations(watch, reports):

@@ -61,16 +61,33 @@ def train(logdir, style, odd, how, degrees=None, **options):
 
 @pytest.mark.parametrize("every", [1, 4])
 @pytest.mark.parametrize("odd", [{1: [4]}, {0: [1, 2], 1: [8]}], ids=str)
-@pytest.mark.parametrize("style", ["ddp", "by hand"])
+@pytest.mark.parametrize("style", ["ddp", "by hand", "silent"])
 def test_one_rank_redoes_a_microbatch(ranks, tmp_path, style, odd, every):
     outcomes = ranks(2, train, tmp_path, style, odd, "redoes another", every=every)
     assert means(tmp_path) == right({1, *ITERATIONS[every - 1 :: every]})
     assert not any(outcome.warnings for outcome in outcomes)
 
 
-def test_without_collectives_a_redone_microbatch_is_known_by_its_values(ranks, tmp_path):
-    ranks(2, train, tmp_path, "silent", {1: [4]}, "redoes")
-    assert means(tmp_path) == right(ITERATIONS)
+def local_sgd(logdir, odd_step):
+    """Replicas have their own data, and average their weights at every fourth step."""
+    model, optimizer = unit()
+    own_data = 0.25 if dist.get_rank() else -0.25
+    with shardscope.watch(model, optimizer, logdir=logdir, strict=True):
+        for step in range(1, 21):
+            if (step, dist.get_rank()) == (odd_step, 1):
+                forward(model, 100).backward()
+            take_step(model, optimizer, step + own_data)
+            if step % 4 == 0:
+                dist.all_reduce(model.weight.data, dist.ReduceOp.MAX)
+
+
+def test_under_local_sgd_a_dropped_batch_is_no_skipped_step(ranks, tmp_path):
+    ranks(2, local_sgd, tmp_path / "later", 2)
+    assert means(tmp_path / "later") == right(range(1, 21))
+    # At the first step it is not known yet that their gradients always differ.
+    ranks(2, local_sgd, tmp_path / "first", 1)
+    logged = means(tmp_path / "first")
+    assert logged == right(logged) and logged.keys() >= set(range(10, 21))
 
 
 @pytest.mark.parametrize("how", ["skips", "skips and zeroes"])

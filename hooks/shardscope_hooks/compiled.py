@@ -27,10 +27,12 @@ SHARD: Final = 2
 
 
 class CompiledCall(NamedTuple):
-    """What an operator passes on. All but the tensor is as it was when the graph was traced."""
+    """What an operator passes on. All but the first two is as it was when the graph was traced."""
 
     tensor: torch.Tensor
     """For a DTensor, its local part."""
+    token: int
+    """For a gradient, what the call for its value returned, or -1."""
     event: int
     name: str
     tag: int
@@ -43,7 +45,8 @@ class CompiledCall(NamedTuple):
 
 
 class Target(Protocol):
-    def run_compiled(self, call: CompiledCall) -> None: ...
+    def run_compiled(self, call: CompiledCall) -> int | None:
+        """For a value, it may return a token, which the call for its gradient is given."""
 
 
 # An operator is process-wide and takes no Python objects, so this much has to be global. Numbers
@@ -62,19 +65,23 @@ def register(target: Target) -> torch.Tensor:
 
 # Spelled out, since torch 2.4 cannot infer it from postponed annotations.
 _SCHEMA = (
-    "(Tensor handle, Tensor tensor, int event, str name, int tag, int[] mesh_sizes,"
-    " int[] mesh_placements, bool requires_grad, bool is_grad_enabled, bool is_training) -> ()"
+    "(Tensor handle, Tensor tensor, Tensor token, int event, str name, int tag, int[] mesh_sizes,"
+    " int[] mesh_placements, bool requires_grad, bool is_grad_enabled, bool is_training) -> Tensor"
 )
 
 
 @torch.library.custom_op("shardscope::observe", mutates_args=(), schema=_SCHEMA)
-def _observe(handle: torch.Tensor, *call: Any) -> None:
+def _observe(
+    handle: torch.Tensor, tensor: torch.Tensor, token: torch.Tensor, *rest: Any
+) -> torch.Tensor:
     target = _targets.get(int(handle))
-    if target is not None:
-        target.run_compiled(CompiledCall(*call))
+    result = (
+        None if target is None else target.run_compiled(CompiledCall(tensor, int(token), *rest))
+    )
+    return torch.full_like(handle, -1 if result is None else result)
 
 
-_observe.register_fake(lambda *args: None)
+_observe.register_fake(lambda handle, *args: torch.empty_like(handle))
 _SUPPORTED = private.keep_in_order(_observe)
 """Whether this torch can keep the operator in a graph. If not, compiled modules have no rows."""
 
@@ -85,7 +92,7 @@ def can_trace() -> bool:
 
 def trace_event(handle: torch.Tensor, event: int, is_training: bool) -> None:
     """Leave an operator that only marks a point in the graph being traced."""
-    _emit(handle, handle, event, "", 0, is_training)
+    _emit(handle, handle, handle, event, "", 0, is_training)
 
 
 def trace_tensors(
@@ -96,25 +103,33 @@ def trace_tensors(
     ``owns_base`` says that if they are views, nothing else can reach what they are views of.
     """
     for name, tensor in found:
-        _emit(handle, tensor, VALUE, name, tag, is_training)
+        token = _emit(handle, tensor, handle, VALUE, name, tag, is_training)
         # A hook on a view is lost if an in-place operation follows.
         base = private.view_base(tensor) if owns_base and type(tensor) is torch.Tensor else None
         if base is not None and base.requires_grad and base.numel() == tensor.numel():
             tensor = base
         if tensor.requires_grad:
-            _trace_gradient(handle, tensor, name, tag)
+            _trace_gradient(handle, tensor, token, name, tag)
 
 
-def _trace_gradient(handle: torch.Tensor, tensor: torch.Tensor, name: str, tag: int) -> None:
+def _trace_gradient(
+    handle: torch.Tensor, tensor: torch.Tensor, token: torch.Tensor, name: str, tag: int
+) -> None:
     def on_gradient(gradient: torch.Tensor) -> None:
-        _emit(handle, gradient, GRADIENT, name, tag, False)
+        _emit(handle, gradient, token, GRADIENT, name, tag, False)
 
     tensor.register_hook(on_gradient)  # type: ignore[no-untyped-call]
 
 
 def _emit(
-    handle: torch.Tensor, tensor: Any, event: int, name: str, tag: int, is_training: bool
-) -> None:
+    handle: torch.Tensor,
+    tensor: Any,
+    token: torch.Tensor,
+    event: int,
+    name: str,
+    tag: int,
+    is_training: bool,
+) -> torch.Tensor:
     modes = (tensor.requires_grad, torch.is_grad_enabled(), is_training)
     tensor = tensor.detach()
     sizes, placements = [], []
@@ -123,7 +138,10 @@ def _emit(
             sizes.append(tensor.device_mesh.size(dim))
             placements.append(_code_of(placement))
         tensor = tensor.to_local()
-    torch.ops.shardscope.observe(handle, tensor, event, name, tag, sizes, placements, *modes)
+    result: torch.Tensor = torch.ops.shardscope.observe(
+        handle, tensor, token, event, name, tag, sizes, placements, *modes
+    )
+    return result
 
 
 def _code_of(placement: Any) -> int:

@@ -31,6 +31,17 @@ def in_function_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def nodes_created() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined,unused-ignore]
+
+
+def running_node_number() -> int | None:
+    """That of the node whose backward is running."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined,unused-ignore]
+    return None if node is None else int(node._sequence_nr())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call this when the running backward pass ends, after DDP and FSDP have finished it."""
     engine = torch.autograd.Variable._execution_engine

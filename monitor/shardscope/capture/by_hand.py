@@ -54,20 +54,24 @@ class ByHand:
             except Exception as error:
                 context.fault(error)
 
-    def scalar(self, name: str, value: object) -> None:
+    def scalar(self, name: str, value: float | torch.Tensor) -> None:
         _check_scalar(name, value)
         if torch.compiler.is_compiling():
             if compiled.can_trace():
-                tensor = torch.as_tensor(value, dtype=torch.float64).detach()
+                # A product, because making a tensor of a number would recompile for each value.
+                one = torch.ones((), dtype=torch.float64, device="cpu")
+                tensor = value.detach() if isinstance(value, torch.Tensor) else one * value
                 compiled.trace_tensors(self._handle, [(name, tensor)], True, tag=_SCALAR_TAG)
         else:
             self._add_scalar(name, value, is_partial(value))
 
-    def run_compiled(self, call: compiled.CompiledCall) -> None:
-        if call.tag == _SCALAR_TAG:
-            self._add_scalar(call.name, call.tensor, compiled.PARTIAL in call.mesh_placements)
-        else:
-            self._probe(call.name, _PLACEMENTS[call.tag]).run_compiled(call._replace(name=""))
+    def run_compiled(self, call: compiled.CompiledCall) -> int | None:
+        if call.tag != _SCALAR_TAG:
+            return self._probe(call.name, _PLACEMENTS[call.tag]).run_compiled(
+                call._replace(name="")
+            )
+        self._add_scalar(call.name, call.tensor, compiled.PARTIAL in call.mesh_placements)
+        return None
 
     def _probe(self, name: str, placement: Placement | None) -> Probe:
         if name not in self._probes:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardscope.capture.ledger import Survival
+from shardscope.capture.samples import Survival
 from shardscope.core.messages import Messages
 from shardscope.core.steps import Calibration, Progress
 from shardscope.options import Options

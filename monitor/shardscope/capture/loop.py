@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from shardscope.capture.ledger import GradientLedger
 from shardscope.capture.passes import BackwardPass, ForwardPass
 from shardscope.capture.step import Interval
 from shardscope.capture.tracker import StepTracker
+from shardscope.capture.waiting import WaitingPasses
 from shardscope.core.messages import Messages
 from shardscope_hooks import private
 
@@ -35,6 +37,12 @@ class Mode(NamedTuple):
     def is_evaluation(self) -> bool:
         """A pass in eval mode that has gradients may still be trained on."""
         return not (self.is_training or self.is_grad_enabled)
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.roots: list[ForwardPass | None] = []
+        """The calls of roots that are under way on this thread, with None for an evaluation."""
 
 
 class LoopTracker:
@@ -60,33 +68,31 @@ class LoopTracker:
         self._messages = messages
         self._new_source = new_source
         self.is_paused = False
-        self._roots: list[ForwardPass | None] = []
-        """The calls of roots that are under way, with None for an evaluation."""
+        self.waiting = WaitingPasses()
+        self._calls = _Calls()
         self._backward_source: int | None = None
         """Of the backward pass that is under way."""
-        self._unclaimed: dict[Hashable, list[ForwardPass]] = {}
-        """By output, the passes that are waiting for a gradient which cannot name its pass."""
         self._latest_multiplier: Factor | None = None
 
     # Forward passes.
 
     @property
     def root_pass(self) -> ForwardPass | None:
-        return self._roots[-1] if self._roots else None
+        return self._calls.roots[-1] if self._calls.roots else None
 
     def enter_root(self, chunk: int, mode: Mode) -> bool:
         """Returns whether that begins a pass."""
         outer = self.root_pass
         if outer is not None or mode.is_evaluation:
-            self._roots.append(outer)
+            self._calls.roots.append(outer)
             return False
-        self._roots.append(self._begin_forward(chunk, chunk, mode, is_root=True))
+        self._calls.roots.append(self._begin_forward(chunk, chunk, mode, is_root=True))
         self._steps.interval().clocks[chunk].enter_root()
         return True
 
     def leave_root(self) -> ForwardPass | None:
         """Returns the pass that has ended, if one has."""
-        ended = self._roots.pop() if self._roots else None
+        ended = self._calls.roots.pop() if self._calls.roots else None
         return ended if self.root_pass is None else None
 
     def begin_call(self, site: Hashable, chunk: int, mode: Mode) -> ForwardPass | None:
@@ -97,21 +103,9 @@ class LoopTracker:
         self._steps.interval().clocks[chunk].enter_module()
         return forward
 
-    def expect_anonymous_gradient(self, output: Hashable, forward: ForwardPass) -> None:
-        """Compiled code, and the replay of a reentrant checkpoint, cannot name their pass."""
-        self._unclaimed.setdefault(output, []).append(forward)
-
-    def claim(self, output: Hashable) -> ForwardPass | None:
-        """The pass that such a gradient is of. It is taken to be the latest, since a loop that
-        drops a batch goes on to the next one, and a schedule that keeps several gets to them all.
-        """
-        waiting = self._unclaimed.get(output)
-        return waiting.pop() if waiting else None
-
     def forget_before(self, source: int) -> None:
-        for waiting in self._unclaimed.values():
-            waiting[:] = [forward for forward in waiting if forward.source >= source]
-        self._roots.clear()  # An interrupt leaves a root without calling its hooks.
+        self.waiting.forget_before(source)
+        self._calls.roots.clear()  # An interrupt leaves a root without calling its hooks.
 
     def _begin_forward(self, site: Hashable, chunk: int, mode: Mode, is_root: bool) -> ForwardPass:
         self._backward_source = None  # If one is still noted, it has raised.
@@ -156,7 +150,7 @@ class LoopTracker:
         self._backward_source = source  # Even if what follows raises.
         private.after_backward(self._end_backward)
         self._backward_source = self._ledger.begin_backward(source, is_full=is_full)
-        if self._backward_source == source:
+        if is_full and self._backward_source == source:
             self._steps.forget_captured()
 
     def _end_backward(self) -> None:

@@ -5,7 +5,13 @@ was, all training-mode passes count.
 
 A call of a chunk's root is one pass. A module that is called outside the root is a pass of its
 own, and may be one that no gradient could reach, such as a frozen encoder. Such a pass goes with
-the other passes of its microbatch.
+the other passes of its microbatch. For example, with a frozen encoder E and a trained head H:
+
+    E H   E H      E H       E H
+    rollouts       dropped   backpropagated
+
+Only the last H has been reached by a backward pass. The other three are unused, since H is trained
+at another time. Nothing can be said of an E alone, so each shares the fate of the H after it.
 """
 
 from __future__ import annotations
@@ -68,46 +74,71 @@ def select_passes(
     if not backpropagated:
         return {forward.source for forward in forwards if forward.is_training}
 
-    dropped = reached - trained_on
+    unused = reached - trained_on
     trained_chunks = {forward.chunk for forward in backpropagated}
     trained_sites = {forward.site for forward in backpropagated}
     if any(forward.is_root for forward in backpropagated):
         trained_sites.update(sites_in_roots)
+    trains_in_eval_mode = not all(forward.is_training for forward in backpropagated)
+    candidates = []
     for forward in forwards:
-        if forward.source in reached:
-            continue
-        # It was left unused, although the same code was trained at another time.
         is_on_constants = forward.is_grad_enabled and not forward.has_graph
-        is_unused_root = forward.is_root and forward.chunk in trained_chunks
-        if is_unused_root or (forward.site in trained_sites and not is_on_constants):
-            dropped.add(forward.source)
-    return _with_their_microbatches(forwards, trained_on, dropped)
+        could_be_trained = forward.site in trained_sites and not is_on_constants
+        could_be_trained |= forward.is_root and forward.chunk in trained_chunks
+        if could_be_trained and forward.source not in reached:
+            unused.add(forward.source)
+        if forward.is_training or trains_in_eval_mode:
+            candidates.append(forward)
+
+    kept = _kept_microbatches(candidates, trained_on, unused)
+    counted = [forward for microbatch in kept for forward in microbatch]
+    counted += _teachers(candidates, trained_on, unused, {forward.site for forward in counted})
+    return {forward.source for forward in counted} - unused
 
 
-def _with_their_microbatches(
-    forwards: Sequence[ForwardPass], kept: set[int], dropped: set[int]
-) -> set[int]:
-    """The kept passes, and the undecided ones that belong with them."""
-    microbatches = _split(forwards, dropped)
+def _kept_microbatches(
+    forwards: Sequence[ForwardPass], trained_on: set[int], unused: set[int]
+) -> list[list[ForwardPass]]:
+    microbatches = _split(forwards, unused)
     verdicts: list[bool | None] = []
     for microbatch in microbatches:
         sources = {forward.source for forward in microbatch}
-        is_decided = sources & kept or sources & dropped
-        verdicts.append(bool(sources & kept) if is_decided else None)
+        is_decided = sources & trained_on or sources & unused
+        verdicts.append(bool(sources & trained_on) if is_decided else None)
 
     # One with no verdict of its own prepares the next, as a frozen encoder does. After the last
     # verdict, it follows up on that microbatch.
     is_kept = next((verdict for verdict in reversed(verdicts) if verdict is not None), False)
-    counted: set[int] = set()
+    kept = []
     for microbatch, verdict in zip(reversed(microbatches), reversed(verdicts), strict=True):
         if verdict is not None:
             is_kept = verdict
         if is_kept:
-            counted.update(forward.source for forward in microbatch)
-    return counted - dropped
+            kept.append(microbatch)
+    return kept
 
 
-def _split(forwards: Sequence[ForwardPass], dropped: Collection[int]) -> list[list[ForwardPass]]:
+def _teachers(
+    forwards: Sequence[ForwardPass],
+    trained_on: set[int],
+    unused: set[int],
+    counted_sites: Collection[Hashable],
+) -> list[ForwardPass]:
+    """A frozen model that shares a module with the trained one looks like a rollout. But unlike a
+    rollout's, its own modules are called exactly once for each microbatch that is trained on.
+    """
+    with_graph = {forward.source for forward in forwards if forward.has_graph}
+    kept = _kept_microbatches(forwards, trained_on, unused & with_graph)
+    trained = sum(any(own.source in trained_on for own in microbatch) for microbatch in kept)
+    calls: dict[Hashable, list[ForwardPass]] = {}
+    for microbatch in kept:
+        for forward in microbatch:
+            if forward.site not in counted_sites:
+                calls.setdefault(forward.site, []).append(forward)
+    return [forward for own in calls.values() if len(own) == trained for forward in own]
+
+
+def _split(forwards: Sequence[ForwardPass], unused: Collection[int]) -> list[list[ForwardPass]]:
     """A microbatch ends when its first place or a root is called again, or a rollout is over."""
     microbatches: list[list[ForwardPass]] = []
     ends_at: set[Hashable] = set()
@@ -115,13 +146,15 @@ def _split(forwards: Sequence[ForwardPass], dropped: Collection[int]) -> list[li
     for forward in forwards:
         is_after_rollout = has_rollout and not has_grad_enabled and forward.is_grad_enabled
         if not microbatches or forward.site in ends_at or is_after_rollout:
+            # What looked like a rollout may have been a teacher, which will open the next one too.
+            is_continued = is_after_rollout and forward.site not in ends_at
+            ends_at = {forward.site, *ends_at} if is_continued else {forward.site}
             microbatches.append([])
-            ends_at = {forward.site}
             has_rollout = has_grad_enabled = False
         microbatches[-1].append(forward)
         if forward.is_root:
             ends_at.add(forward.site)
-        has_rollout |= forward.source in dropped
+        has_rollout |= forward.source in unused
         has_grad_enabled |= forward.is_grad_enabled
     return microbatches
 

@@ -181,23 +181,20 @@ class Probe(Hook):
             )
             self._follow(interval, forward, suffix, tensor, rows, microbatch)
 
-    def run_compiled(self, call: compiled.CompiledCall) -> None:
+    def run_compiled(self, call: compiled.CompiledCall) -> int | None:
         context = self._context
         if context.steps.is_idle or context.loop.is_paused:
-            return
+            return None
         try:
             if call.event == compiled.GRADIENT:
-                row = self._run_compiled_gradient(call)
-            else:
-                row = self._run_compiled_value(call)
-            if call.mesh_sizes and row is not None:
-                context.meter.rows.confirm(row, context.meter.dtensors.describe_compiled(call))
+                self._run_compiled_gradient(call)
+            elif not private.in_backward():  # A checkpoint's replay has been measured already.
+                return self._run_compiled_value(call)
         except Exception as error:
             context.fault(error)
+        return None
 
     def _run_compiled_value(self, call: compiled.CompiledCall) -> int | None:
-        if private.in_backward():  # A checkpoint's replay.
-            return None
         loop = self._context.loop
         forward = loop.root_pass
         if forward is None:
@@ -206,24 +203,30 @@ class Probe(Hook):
             if forward is None:
                 return None
             forward.has_graph = call.requires_grad
-            if call.requires_grad:
-                loop.expect_anonymous_gradient((self.site, call.name), forward)
         interval = self._context.steps.interval()
         if not interval.is_recorded:
             return None
-        return self._record(
-            interval, forward, call.name, call.tensor, 0, None, call.requires_grad
-        ).value
+        rows = self._record(interval, forward, call.name, call.tensor, 0, None, call.requires_grad)
+        self._confirm_mesh(rows.value, call)
+        is_shared_input = forward.is_root and self.site.kind == kinds.INPUT
+        if is_shared_input or not call.requires_grad:
+            return None
+        return loop.waiting.add_compiled(forward)
 
-    def _run_compiled_gradient(self, call: compiled.CompiledCall) -> int | None:
+    def _run_compiled_gradient(self, call: compiled.CompiledCall) -> None:
         context = self._context
-        forward = context.loop.claim((self.site, call.name))
+        forward = context.loop.waiting.find_compiled(call.token)
         row = self._rows.get((call.name, 0), RowPair()).gradient
         if row is None:
             context.loop.backward_pass(forward)
         else:
             context.record_gradient(self.site, row, call.tensor, forward, None)
-        return row
+        self._confirm_mesh(row, call)
+
+    def _confirm_mesh(self, row: int | None, call: compiled.CompiledCall) -> None:
+        if call.mesh_sizes and row is not None:
+            meter = self._context.meter
+            meter.rows.confirm(row, meter.dtensors.describe_compiled(call))
 
     def _see_replay(self, found: Found, arguments: Arguments | None) -> None:
         """A checkpoint's replay has been measured already, but in the reentrant mode it is the
@@ -234,7 +237,7 @@ class Probe(Hook):
             return
         call = self._call_number(found, interval, is_replay=True)
         for suffix, tensor in found:
-            forward = self._context.loop.claim((self.site, suffix))
+            forward = self._context.loop.waiting.take_checkpointed(self.site, suffix)
             rows = self._rows_of(interval, suffix, tensor, call, arguments, tensor.requires_grad)
             self._follow(interval, forward, suffix, tensor, rows, None)
 
@@ -299,7 +302,8 @@ class Probe(Hook):
             is_leaf = tensor.grad_fn is None
             probe = GradientProbe(context, forward, self.site, rows.gradient, microbatch, is_leaf)
             probe.place(tensor, interval, needs_values=True)
-        elif is_own_pass:
+        elif is_own_pass or (forward is not None and self.site.is_child_of_root):
+            # The root's own output may be an object in which no tensor can be found.
             PassMarker(context, forward).place(tensor, interval)
         if context.lineage is not None and self._role is not None:
             role = Role.UNKNOWN if suffix else self._role
@@ -381,4 +385,4 @@ def note_outputs(loop: LoopTracker, forward: ForwardPass, found: Found) -> None:
     if not forward.has_graph and private.in_function_forward():  # It may get one in a replay.
         forward.has_graph = True
         for suffix, _ in found:
-            loop.expect_anonymous_gradient((forward.site, suffix), forward)
+            loop.waiting.add_checkpointed(forward, suffix)

@@ -39,7 +39,7 @@ class Root:
     def leave(self, found: Found) -> None:
         loop = self.context.loop
         if private.in_backward():  # The replay of a checkpoint around the whole root.
-            passes = [loop.claim((self._chunk, suffix)) for suffix, _ in found]
+            passes = [loop.waiting.take_checkpointed(self._chunk, suffix) for suffix, _ in found]
         else:
             forward = self._end_pass()
             if forward is None:
@@ -51,25 +51,29 @@ class Root:
                 if tensor.requires_grad and own is not None:
                     PassMarker(self.context, own).place(tensor, self.context.steps.interval())
 
-    def run_compiled(self, call: compiled.CompiledCall) -> None:
-        loop = self.context.loop
-        if loop.is_paused:
-            return
+    def run_compiled(self, call: compiled.CompiledCall) -> int | None:
         try:
-            if call.event == compiled.ENTRY:
-                self.enter(Mode(call.is_training, call.is_grad_enabled))
-            elif call.event == compiled.GRADIENT and self._follows_backward():
-                loop.backward_pass(loop.claim((self._chunk, call.name)))
-            elif private.in_backward():
-                return
-            elif call.event == compiled.VALUE and call.requires_grad and loop.root_pass is not None:
-                loop.expect_anonymous_gradient((self._chunk, call.name), loop.root_pass)
-            elif call.event == compiled.EXIT:
-                forward = self._end_pass()
-                if forward is not None:
-                    forward.has_graph = call.is_grad_enabled
+            return None if self.context.loop.is_paused else self._run_compiled(call)
         except Exception as error:
             self.context.fault(error)
+            return None
+
+    def _run_compiled(self, call: compiled.CompiledCall) -> int | None:
+        loop = self.context.loop
+        if call.event == compiled.GRADIENT:
+            if self._follows_backward():
+                loop.backward_pass(loop.waiting.find_compiled(call.token))
+        elif private.in_backward():
+            pass  # A checkpoint's replay.
+        elif call.event == compiled.ENTRY:
+            self.enter(Mode(call.is_training, call.is_grad_enabled))
+        elif call.event == compiled.EXIT:
+            forward = self._end_pass()
+            if forward is not None:
+                forward.has_graph = call.is_grad_enabled
+        elif call.requires_grad and loop.root_pass is not None:
+            return loop.waiting.add_compiled(loop.root_pass)
+        return None
 
     def _end_pass(self) -> ForwardPass | None:
         forward = self.context.loop.leave_root()

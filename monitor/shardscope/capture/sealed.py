@@ -54,8 +54,7 @@ class SealedStep:
     def is_ready(self) -> bool:
         parts: list[_OnItsWay] = [*self.stamp.unconfirmed]
         parts += [batch.divisor for batch in self._batches if batch.divisor is not None]
-        for contributions in self._contributions:
-            parts += [survival for own in contributions.values() for survival in own]
+        parts += self._contributions
         for interval in self._intervals:
             parts += [interval.accumulator, interval.divisor]
             parts += [value for _, value in interval.scalars if isinstance(value, HostCopy)]
@@ -67,18 +66,11 @@ class SealedStep:
         try:
             sources = self._sort_sources()
             scalars, vectors = joined_entries(self._intervals, self._fields)
-            if sources.cleared_forwards and not sources.counted_forwards:
-                self._messages.warn_for_run(
-                    "a step has no activations: the gradients of all its passes had been cleared"
-                    " when the optimizer stepped"
-                )
-            repeated_a_pass = _repeats_cleared_passes(scalars, sources)
             values = RowValues(
                 self._merge(scalars, sources), *self._merge_vectors(vectors, sources)
             )
         except Exception as error:  # The other ranks still need this one to take part.
             self._messages.fault("a step's measurements could not be read", error)
-            repeated_a_pass = False
             values = RowValues.without_vectors(Table.blank(self._fields, len(self._rows.specs)))
             values.scalars[f.MISSED] = 1
         return LocalStep(
@@ -86,7 +78,6 @@ class SealedStep:
             given_number=self.stamp.given_number,
             every=self._every,
             communicated=self.stamp.communicated,
-            repeated_a_pass=repeated_a_pass,
             skips_overflows=self._skips_overflows,
             wall_time=self._wall_time,
             rows=self._rows,
@@ -94,11 +85,7 @@ class SealedStep:
         )
 
     def _sort_sources(self) -> _Sources:
-        used = set()
-        for contributions in self._contributions:
-            for source, survivals in contributions.items():
-                if all(survival.value() for survival in survivals):
-                    used.add(source)
+        used = {source for own in self._contributions for source in own.surviving()}
         forwards: list[ForwardPass] = []
         backwards: list[BackwardPass] = []
         sites_in_roots = set()
@@ -122,15 +109,13 @@ class SealedStep:
                 references.add(batch.source)
             else:
                 divisors[batch.source] = 1.0 if batch.divisor is None else batch.divisor.value()
-        reached = {source for backward in backwards for source in backward.reached}
-        return _Sources(
-            divisors,
-            references,
-            wrongly_binned,
-            dropped=training_sources(self._intervals) - divisors.keys(),
-            counted_forwards=counted_forwards,
-            cleared_forwards=reached - counted_forwards,
-        )
+        if not counted_forwards and any(forward.was_reached for forward in forwards):
+            self._messages.warn_for_run(
+                "a step has no activations: the gradients of all its passes had been cleared when"
+                " the optimizer stepped"
+            )
+        dropped = training_sources(self._intervals) - divisors.keys()
+        return _Sources(divisors, references, wrongly_binned, dropped)
 
     def _merge(self, entries: Entries, sources: _Sources) -> Table:
         count = len(self._rows.specs)
@@ -182,8 +167,6 @@ class _Sources(NamedTuple):
     wrongly_binned: set[int]
     dropped: set[int]
     """The training passes that the update did not come from."""
-    counted_forwards: set[int]
-    cleared_forwards: set[int]
 
 
 def joined_entries(intervals: Sequence[Interval], fields: FieldSet) -> tuple[Entries, Entries]:
@@ -220,17 +203,6 @@ def first_nonfinite(intervals: Sequence[Interval], fields: FieldSet) -> tuple[in
     if not np.isfinite(times).any():
         return None
     return int(entries.rows[times.argmin()]), clock.microbatch_of(times.min())
-
-
-def _repeats_cleared_passes(entries: Entries, sources: _Sources) -> bool:
-    """Whether each pass whose gradients were cleared has a twin among those that count."""
-    if not sources.cleared_forwards:
-        return False
-    distinct, inverse = np.unique(entries.sources, return_inverse=True)
-    totals = np.bincount(inverse, entries.table[f.SQUARES] + entries.table[f.SUM])
-    total_of = dict(zip(distinct.tolist(), totals.tolist(), strict=True))
-    counted = {total_of[source] for source in sources.counted_forwards & total_of.keys()}
-    return all(total_of.get(source) in counted for source in sources.cleared_forwards)
 
 
 def _is_among(entries: Entries, sources: Collection[int]) -> Mask:

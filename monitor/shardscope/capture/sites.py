@@ -41,6 +41,10 @@ class Site:
     placement: Placement | None = None
     """What ``observe`` was told."""
 
+    @property
+    def is_child_of_root(self) -> bool:
+        return self.node is not None and self.node.parent is self.node.chunk.nodes[0]
+
 
 class SiteRows:
     def __init__(

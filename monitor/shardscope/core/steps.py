@@ -73,8 +73,6 @@ class LocalStep:
     """The interval that was in force for this step. It is 1 for the first step."""
     communicated: bool
     """Whether the data-parallel group started a collective during the step."""
-    repeated_a_pass: bool
-    """Whether a pass whose gradients were cleared was run again, with the same values."""
     skips_overflows: bool
     """Whether a loss scaler is there to skip the update if gradients overflow."""
     wall_time: float

@@ -1,29 +1,33 @@
 """Find the steps that belong together, although ranks count their steps on their own.
 
 Each rank presents its oldest waiting step, and a header of fixed size is reduced. A rank whose
-step proves to be older than another's drops it, and presents the next. Two kinds of evidence
-correct a rank whose count has fallen behind:
+step proves to be older than another's drops it, and presents the next.
+
+Usually the counts decide. But a rank that has abandoned an iteration, or sat one out, is in doubt:
+it may have redone a microbatch, or have left out a step that the others took. Evidence tells:
 
 - Replicas take part in the same collectives, so at one iteration their data-parallel group has
-  started the same number of them. That tells a microbatch that was redone from a step that was
-  left out, and it follows DDP's ``join()``.
-- Ranks that hold parts of one model cannot run a pass alone. So there, and between replicas that
-  do not communicate, an iteration that one rank has abandoned is a step that it has left out.
+  started the same number of them.
+- Replicas that communicate in some other way have the same gradients at one iteration.
+- Ranks that hold parts of one model cannot redo a pass alone. Among them, it was a step.
 """
 
 from __future__ import annotations
 
 import enum
+import zlib
 from typing import NamedTuple
 
 import numpy as np
 
+from shardscope.core import kinds
 from shardscope.core.steps import Calibration, LocalStep, Progress
 from shardscope.exchange.channel import Channel
 from shardscope.exchange.network import Network
+from shardscope_hooks import fields as f
 
 _MAX_OVERTAKES = 8
-"""If ranks overtake each other so often without meeting, their collectives are no common clock."""
+"""If replicas overtake each other so often without meeting, the evidence is taken to be bad."""
 
 
 class Pair(NamedTuple):
@@ -39,161 +43,176 @@ class Pair(NamedTuple):
     """That rank kept the gradients of the step that it left out, so this step covers both."""
 
 
-class _Span(NamedTuple):
-    """The lowest and the highest value among some ranks."""
+class _Header(NamedTuple):
+    """What a rank says of the step that it presents. Flags are 0 or 1."""
 
-    low: int
-    high: int
+    step: int
+    """Its own count, with all corrections so far."""
+    number: int
+    """The same, or what ``get_step`` said."""
+    abandoned: int
+    """Iterations since the previous pair."""
+    iteration: int
+    """``step + abandoned``"""
+    collectives: int
+    communicated: int
+    gradients: int
+    """A fingerprint, or 0 if the step needs none."""
+    is_in_doubt: int
+    is_unseen: int
+    """Whether it may have missed an abandoned iteration."""
+    is_due: int
+    has_new_rows: int
+    # What its data-parallel group has concluded:
+    is_apart: int = 0
+    agreed_step: int = 0
+    agreed_iteration: int = 0
 
-    @classmethod
-    def of(cls, value: int) -> _Span:
-        return cls(value, value)
 
-    @property
-    def is_unanimous(self) -> bool:
-        return self.low == self.high
+class _Range(NamedTuple):
+    """Each item's lowest and highest value among some ranks."""
+
+    low: _Header
+    high: _Header
 
 
-class _Clock(enum.Enum):
-    """Whether the ranks of a group agree on their collectives. Sends and receives may not."""
+class _Trust(enum.Enum):
+    """Whether a kind of evidence has been the same on all replicas at the steps paired so far."""
 
     UNTESTED = enum.auto()
-    RELIABLE = enum.auto()
-    UNRELIABLE = enum.auto()
-
-
-class _Standing(NamedTuple):
-    """Where this rank's data-parallel group is."""
-
-    counts: _Span
-    iterations: _Span
-    """The count plus the abandoned iterations."""
-    own_count: int
-    own_iteration: int
-    is_apart: bool = False
-    """Its collectives show that its ranks are not at the same iteration."""
-    is_behind: bool = False
-    """And this rank is at an earlier one than another."""
+    HAS_AGREED = enum.auto()
+    HAS_DIFFERED = enum.auto()
 
 
 class Pairing:
     def __init__(self, network: Network) -> None:
         self._network = network
         self.calibration = Calibration()
-        self._clock = _Clock.UNTESTED
-        self._clock_origin = 0
-        self._highest_collectives = 0
+        self._collectives = _Trust.UNTESTED
+        """gloo counts sends and receives too, which need not be symmetric."""
+        self._gradients = _Trust.UNTESTED
+        """Under local SGD, they differ."""
+        self._collectives_origin = 0
+        self._highest_step = 0
         self._overtakes = 0
-        self._redone = 0
 
     def pair(self, step: LocalStep, has_new_rows: bool) -> Pair | None:
         """Wait until all ranks are at this step. None if some rank has gone past it."""
-        self._redone += step.repeated_a_pass
         since = step.progress.since(self.calibration.progress)
-        header = self._header(step, since, has_new_rows)
+        own = self._header(step, since, has_new_rows)
         while True:
             self._network.rounds += 1
-            group = _reduce(self._network.data, **{k: _Span.of(v) for k, v in header.items()})
-            standing = self._standing(header, group)
-            run = _reduce(
-                self._network.model,
-                count=standing.counts,
-                iteration=standing.iterations,
-                is_apart=_Span.of(standing.is_apart),
-                **{name: group[name] for name in ("own_count", "number", "unseen", "due", "news")},
-            )
-            if standing.is_behind:
+            group = _reduce(self._network.data, _Range(own, own))
+            is_apart, is_behind = self._compare_replicas(own, group)
+            # Of replicas that are together, those that have left out no step have the right count.
+            concluded = {
+                "is_apart": is_apart,
+                "agreed_step": group.high.step,
+                "agreed_iteration": group.high.step + group.low.abandoned,
+            }
+            low, high = (header._replace(**concluded) for header in group)
+            run = _reduce(self._network.model, _Range(low, high))
+            if is_behind:
                 return None
-            if run["is_apart"].high:
+            if run.high.is_apart:
                 continue
-            if run["unseen"].high:  # Some rank's abandoned iterations would be missing.
-                own, everyone = standing.own_count, run["count"]
-            else:
-                own, everyone = standing.own_iteration, run["iteration"]
-            if own < everyone.high:
+
+            item = "agreed_step" if run.high.is_unseen else "agreed_iteration"
+            if concluded[item] < getattr(run.high, item):
                 return None
-            if everyone.is_unanimous:
-                self._test_clock(step, group)
+            if getattr(run.low, item) == getattr(run.high, item):
+                self._test_evidence(step, group)
                 return self._settle(step, since, run)
 
-    def _header(self, step: LocalStep, since: Progress, has_new_rows: bool) -> dict[str, int]:
+    def _header(self, step: LocalStep, since: Progress, has_new_rows: bool) -> _Header:
         count = step.progress.step + self.calibration.offset
-        number = count if step.given_number is None else step.given_number
-        abandoned = since.abandoned if step.given_number is None else 0
-        iteration = count + abandoned
-        if self._network.model.size == 1:  # Only a whole model can redo a pass alone.
-            iteration -= min(self._redone, abandoned)
-        return {
-            "own_count": count,
-            "number": number,
-            "iteration": iteration,
-            "abandoned": abandoned,
-            "collectives": step.progress.collectives - self._clock_origin,
-            "communicated": step.communicated,
-            "in_doubt": since.most_steps_missed > 0,
-            "unseen": since.unseen,
-            "due": number % step.every == 0,
-            "news": has_new_rows,
-        }
+        number, abandoned = count, since.abandoned
+        if step.given_number is not None:
+            number, abandoned = step.given_number, 0
+        needs_fingerprint = self._network.data.size > 1 and not step.communicated
+        return _Header(
+            step=count,
+            number=number,
+            abandoned=abandoned,
+            iteration=count + abandoned,
+            collectives=step.progress.collectives - self._collectives_origin,
+            communicated=step.communicated,
+            gradients=_fingerprint_gradients(step) if needs_fingerprint else 0,
+            is_in_doubt=since.most_steps_missed > 0,
+            is_unseen=since.unseen > 0,
+            is_due=number % step.every == 0,
+            has_new_rows=has_new_rows,
+        )
 
-    def _standing(self, header: dict[str, int], group: dict[str, _Span]) -> _Standing:
-        count, iteration = header["own_count"], header["iteration"]
-        by_counting = _Standing(group["own_count"], group["iteration"], count, iteration)
-        if not self._trusts_clock(group):
-            return by_counting
-
-        collectives = group["collectives"]
-        if collectives.is_unanimous:
-            count = group["own_count"].high
-            iteration = count + group["abandoned"].low
-            return _Standing(_Span.of(count), _Span.of(iteration), count, iteration)
-
-        self._overtakes += collectives.high > self._highest_collectives
-        self._highest_collectives = collectives.high
+    def _compare_replicas(self, own: _Header, group: _Range) -> tuple[bool, bool]:
+        """Whether the group's ranks are at different iterations, and this one at an earlier one."""
+        low, high = group
+        by_counts = (low.step != high.step, own.step < high.step)
         if self._overtakes > _MAX_OVERTAKES:
-            self._clock = _Clock.UNRELIABLE
-            return by_counting
-        is_behind = header["collectives"] < collectives.high
-        return by_counting._replace(is_apart=True, is_behind=is_behind)
-
-    def _trusts_clock(self, group: dict[str, _Span]) -> bool:
-        """Counters can differ for other reasons, so they overrule the ranks' own counts only if a
-        rank has reason to think that it is behind, or could not have noticed.
-        """
-        if not group["communicated"].low or self._clock is _Clock.UNRELIABLE:
-            return False
-        may_be_behind_unawares = group["unseen"].high and self._clock is _Clock.RELIABLE
-        return bool(group["in_doubt"].high or may_be_behind_unawares)
-
-    def _test_clock(self, step: LocalStep, group: dict[str, _Span]) -> None:
-        """At a step that all ranks took together, a reliable clock is the same on all of them."""
-        self._overtakes = self._highest_collectives = 0
-        if not group["communicated"].low:
-            return
-        if group["collectives"].is_unanimous:
-            self._clock = _Clock.RELIABLE
+            return by_counts
+        if self._believes_collectives(group):
+            verdict = (low.collectives != high.collectives, own.collectives < high.collectives)
+        elif not self._believes_gradients(group):
+            return by_counts
+        elif low.gradients == high.gradients:
+            verdict = (False, False)
+        elif low.iteration != high.iteration:
+            verdict = (True, own.iteration < high.iteration)
         else:
-            self._clock = _Clock.UNRELIABLE
-            self._clock_origin = step.progress.collectives  # It may yet agree from here on.
+            verdict = by_counts
+        if high.step > self._highest_step:
+            self._highest_step = high.step
+            self._overtakes += 1
+        return verdict
 
-    def _settle(self, step: LocalStep, since: Progress, run: dict[str, _Span]) -> Pair:
-        count = run["own_count"].high
-        missed = count - (step.progress.step + self.calibration.offset)
-        self.calibration = Calibration(step.progress, count - step.progress.step)
-        self._redone = 0
+    def _believes_collectives(self, group: _Range) -> bool:
+        """They overrule the counts only if a rank is in doubt, or could be behind unawares."""
+        if not group.low.communicated or self._collectives is _Trust.HAS_DIFFERED:
+            return False
+        may_be_unaware = group.high.is_unseen and self._collectives is _Trust.HAS_AGREED
+        return bool(group.high.is_in_doubt or may_be_unaware)
+
+    def _believes_gradients(self, group: _Range) -> bool:
+        are_known = group.low.gradients and self._gradients is not _Trust.HAS_DIFFERED
+        return bool(are_known and group.high.abandoned)
+
+    def _test_evidence(self, step: LocalStep, group: _Range) -> None:
+        """At a step that all ranks took together, good evidence is the same on all replicas."""
+        low, high = group
+        self._overtakes = 0
+        if low.gradients:
+            has_agreed = low.gradients == high.gradients
+            self._gradients = _Trust.HAS_AGREED if has_agreed else _Trust.HAS_DIFFERED
+        if low.communicated and low.collectives == high.collectives:
+            self._collectives = _Trust.HAS_AGREED
+        elif low.communicated:
+            self._collectives = _Trust.HAS_DIFFERED
+            self._collectives_origin = step.progress.collectives  # They may agree from here on.
+
+    def _settle(self, step: LocalStep, since: Progress, run: _Range) -> Pair:
+        missed = run.high.step - (step.progress.step + self.calibration.offset)
+        self.calibration = Calibration(step.progress, run.high.step - step.progress.step)
 
         lagging_rank, is_mixed = None, False
-        if not run["own_count"].is_unanimous:
+        if run.low.step != run.high.step:
             own_rank = self._network.view.rank if missed else -1
-            is_unexplained = missed > since.abandoned + since.shadowed and since.longer > 0
-            own = np.array([own_rank, is_unexplained])
+            kept_gradients = missed > since.abandoned + since.shadowed and since.longer > 0
+            own = np.array([own_rank, kept_gradients])
             lagging_rank, is_mixed = self._network.maximum(own).tolist()
-        is_due, has_new_rows = bool(run["due"].high), bool(run["news"].high)
-        return Pair(run["number"].high, is_due, has_new_rows, lagging_rank, bool(is_mixed))
+        is_due, has_new_rows = bool(run.high.is_due), bool(run.high.has_new_rows)
+        return Pair(run.high.number, is_due, has_new_rows, lagging_rank, bool(is_mixed))
 
 
-def _reduce(channel: Channel, **spans: _Span) -> dict[str, _Span]:
-    """Each span over all members, from one MAX of the highs and the negated lows."""
-    header = np.array([(-span.low, span.high) for span in spans.values()], np.int64)
-    reduced = channel.maximum(header).tolist()
-    return {name: _Span(-low, high) for name, (low, high) in zip(spans, reduced, strict=True)}
+def _reduce(channel: Channel, own: _Range) -> _Range:
+    """The range over all members, from one MAX of the highs and the negated lows."""
+    negated_low, high = channel.maximum(np.array(own, np.int64) * [[-1], [1]])
+    return _Range(_Header(*(-negated_low).tolist()), _Header(*high.tolist()))
+
+
+def _fingerprint_gradients(step: LocalStep) -> int:
+    """From their extremes, which are exact in any kernel. It is 0 if there are none."""
+    table = step.values.scalars
+    is_gradient = np.array([spec.kind == kinds.WEIGHT_GRAD for spec in step.rows.specs], bool)
+    gradients = table.at(is_gradient & table.has_elements())
+    extremes = np.sort(np.concatenate([gradients[f.MAX], gradients[f.NEGMIN]]) + 0.0)
+    return 1 + zlib.crc32(extremes.tobytes()) if len(extremes) else 0
