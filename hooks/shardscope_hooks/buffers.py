@@ -22,7 +22,7 @@ class Label(NamedTuple):
     """What a measurement is of."""
 
     row: int
-    source: int
+    origin: int
     """The pass, or the batch of weights, that it belongs to."""
     time: int = 0
     """See :mod:`shardscope_hooks.clock`."""
@@ -82,8 +82,8 @@ class DeviceBuffer:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def histogram(self, label: Label) -> torch.Tensor:
-        """The bins of a row and source, whatever the time."""
-        key = Label(label.row, label.source)
+        """The bins of a row and origin, whatever the time."""
+        key = Label(label.row, label.origin)
         if key not in self._histograms:
             with torch.inference_mode(False):
                 self._histograms[key] = self.slots.new_zeros(columns.HISTOGRAM_WIDTH)

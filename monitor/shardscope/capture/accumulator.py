@@ -1,4 +1,4 @@
-"""Measurements on the host, kept apart by source until it is known which sources count."""
+"""Measurements on the host, kept apart by origin until it is known which origins count."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from shardscope_hooks.fields import FieldSet
 
 @dataclass(frozen=True)
 class Entries:
-    """Measurements, each with the row and the source that it belongs to."""
+    """Measurements, each with the row and the origin that it belongs to."""
 
     rows: Ints
-    sources: Ints
+    origins: Ints
     table: Table
 
     @classmethod
@@ -31,13 +31,13 @@ class Entries:
         values = [Table.blank(fields, 0).values, *(part.table.values for part in parts)]
         return cls(
             np.concatenate([nothing, *(part.rows for part in parts)]),
-            np.concatenate([nothing, *(part.sources for part in parts)]),
+            np.concatenate([nothing, *(part.origins for part in parts)]),
             Table(fields, np.concatenate(values)),
         )
 
     def merged(self, same_as: Mapping[int, int]) -> Entries:
-        """One entry for each row and source, after some sources have been replaced by others."""
-        distinct, inverse = np.unique(self.sources, return_inverse=True)
+        """One entry for each row and origin, after some origins have been replaced by others."""
+        distinct, inverse = np.unique(self.origins, return_inverse=True)
         replaced = np.array([same_as.get(own, own) for own in distinct.tolist()], np.int64)
         pairs = np.stack([self.rows, replaced[inverse]], axis=1)
         pairs, groups = np.unique(pairs, axis=0, return_inverse=True)
@@ -75,7 +75,7 @@ class Accumulator:
         return self._joined(self._buffers)
 
     def compact(self, same_as: Mapping[int, int]) -> None:
-        """Merge what has arrived. ``same_as`` maps sources to others that will share their fate."""
+        """Merge what has arrived. ``same_as`` maps origins to others that will share their fate."""
         arrived = list(itertools.takewhile(HostBuffer.is_ready, self._buffers))
         scalars, vectors = (entries.merged(same_as) for entries in self._joined(arrived))
         self._compacted = [(scalars, vectors)]
@@ -93,17 +93,17 @@ class Accumulator:
         )
 
     def _read_scalars(self, buffers: list[HostBuffer]) -> Entries:
-        rows, sources, times = _columns_of([label for own in buffers for label in own.labels])
+        rows, origins, times = _columns_of([label for own in buffers for label in own.labels])
         slots = np.concatenate([buffer.slots.numpy() for buffer in buffers])
-        return Entries(rows, sources, Table.from_slots(self._fields, slots, times.astype(float)))
+        return Entries(rows, origins, Table.from_slots(self._fields, slots, times.astype(float)))
 
     def _read_vectors(self, buffers: list[HostBuffer]) -> Entries:
-        rows, sources, _ = _columns_of([label for own in buffers for label in own.histograms])
+        rows, origins, _ = _columns_of([label for own in buffers for label in own.histograms])
         table = Table.blank(self._vector_fields, len(rows))
         bins: list[Floats] = [copy.numpy() for own in buffers for copy in own.histograms.values()]
         if bins:
             table[f.HISTOGRAM] = bins
-        return Entries(rows, sources, table)
+        return Entries(rows, origins, table)
 
 
 def _columns_of(labels: list[Label]) -> Ints:

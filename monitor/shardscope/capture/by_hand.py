@@ -9,7 +9,8 @@ import torch
 
 from shardscope.adapters.dtensor_placements import is_partial, local_part
 from shardscope.adapters.model import Chunk
-from shardscope.capture.probes import Probe, ProbeContext
+from shardscope.capture.probe_context import ProbeContext
+from shardscope.capture.probes import Probe
 from shardscope.capture.sites import Site
 from shardscope.capture.step import Miss
 from shardscope.core import kinds

@@ -24,7 +24,8 @@ from shardscope.capture.loop import LoopTracker
 from shardscope.capture.meter import Meter
 from shardscope.capture.missing_steps import MissingStepWarning
 from shardscope.capture.names import ChunkNames
-from shardscope.capture.probes import InputProbe, OutputProbe, ProbeContext
+from shardscope.capture.probe_context import ProbeContext
+from shardscope.capture.probes import InputProbe, OutputProbe
 from shardscope.capture.root_probes import Root, RootEntryProbe, RootExitProbe
 from shardscope.capture.rows import OwnRows
 from shardscope.capture.sites import Site, SiteRows
@@ -84,7 +85,7 @@ class Capture:
         self._optimizers: list[OptimizerAdapter] = frameworks.optimizers or [
             ManualUpdate(frameworks.parameters)
         ]
-        new_source = itertools.count().__next__
+        new_origin = itertools.count().__next__
         fields = scalar_fields(moments=options.moments)
         rows = OwnRows(options, view)
         meter = Meter(Recorder(kernels, fields), rows, view, messages)
@@ -96,17 +97,17 @@ class Capture:
             self.counter,
             ledger,
             meter,
-            WeightMeter(options, frameworks, names, view, meter, scaling, new_source),
+            WeightMeter(options, frameworks, names, view, meter, scaling, new_origin),
             scaling,
             downstream,
             messages,
             fields=fields,
             stages=[own.stage for own in names],
-            new_source=new_source,
+            new_origin=new_origin,
             on_seal=self._after_step,
         )
         self._loop = LoopTracker(
-            self.steps, self.counter, ledger, scaling, model, self._optimizers, messages, new_source
+            self.steps, self.counter, ledger, scaling, model, self._optimizers, messages, new_origin
         )
         self._warning = MissingStepWarning(frameworks, self.counter, messages)
 
@@ -168,8 +169,8 @@ class Capture:
     def __del__(self) -> None:
         self.close(warns_of_no_step=False, warns_of_nan=False)
 
-    def _after_step(self, first_open_source: int) -> None:
-        self._loop.forget_before(first_open_source)
+    def _after_step(self, first_open_origin: int) -> None:
+        self._loop.forget_before(first_open_origin)
         if self._context.lineage is not None:
             self._context.lineage.end_step()
         if not self._is_closed:

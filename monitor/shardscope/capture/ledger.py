@@ -18,17 +18,17 @@ class Contributions(NamedTuple):
     """Some backward passes, and what happened to their gradients afterwards."""
 
     passes: dict[int, int]
-    """For the source of each, how many of the ``edits`` came before it."""
+    """For the origin of each, how many of the ``edits`` came before it."""
     edits: Sequence[Survival] = ()
 
     def is_ready(self) -> bool:
         return all(edit.is_ready() for edit in self.edits)
 
     def surviving(self) -> list[int]:
-        """The sources of the passes that came after the last clearing."""
+        """The origins of the passes that came after the last clearing."""
         clearings = [number for number, edit in enumerate(self.edits) if not edit.value()]
         last = max(clearings, default=-1)
-        return [source for source, edits_before in self.passes.items() if edits_before > last]
+        return [origin for origin, edits_before in self.passes.items() if edits_before > last]
 
 
 @dataclass
@@ -44,7 +44,7 @@ class _Account:
 class _Query(NamedTuple):
     """An ``autograd.grad`` or a ``backward(inputs=...)``, which may only compute a diagnostic."""
 
-    source: int
+    origin: int
     samples: list[GradientSamples]
     """From before it."""
 
@@ -66,8 +66,8 @@ class GradientLedger:
         self.has_seen_gradients = False
         """Whether it could see the latest backward pass's gradients being cleared."""
 
-    def begin_backward(self, source: int, *, is_full: bool) -> int:
-        """Enter a backward pass. Returns the source of an earlier one if it cannot be told from
+    def begin_backward(self, origin: int, *, is_full: bool) -> int:
+        """Enter a backward pass. Returns the origin of an earlier one if it cannot be told from
         that, and else its own.
         """
         if self._is_visible:
@@ -75,15 +75,15 @@ class GradientLedger:
             self._note(self._survivals())
         self._is_in_backward = True
         if self._is_visible and not is_full:
-            self._query = _Query(source, [GradientSamples(own) for own in self._accounts])
+            self._query = _Query(origin, [GradientSamples(own) for own in self._accounts])
             self._continuable = None
         elif self._continuable is None:
-            self._continuable = source
+            self._continuable = origin
         else:
             return self._continuable
         for account in self._accounts.values():
-            account.passes[source] = len(account.edits)
-        return source
+            account.passes[origin] = len(account.edits)
+        return origin
 
     def end_backward(self) -> None:
         self._is_in_backward = False
@@ -120,23 +120,23 @@ class GradientLedger:
         self._accounts[optimizer] = _Account()
         self._continuable = None
 
-    def forget_before(self, source: int) -> None:
+    def forget_before(self, origin: int) -> None:
         """A pass belongs to one step, even if another optimizer gets its gradients later."""
         for optimizer, account in self._accounts.items():
-            account.passes = {own: n for own, n in account.passes.items() if own >= source}
+            account.passes = {own: n for own, n in account.passes.items() if own >= origin}
             if not account.passes:
                 self._accounts[optimizer] = _Account()
             else:  # Only edits after the first remaining pass matter.
                 earlier = min(account.passes.values())
                 account.passes = {own: n - earlier for own, n in account.passes.items()}
                 account.edits = account.edits[earlier:]
-        self._fruitless = {own for own in self._fruitless if own >= source}
+        self._fruitless = {own for own in self._fruitless if own >= origin}
 
     def _settle_query(self) -> None:
         """A query counts if it, or the loop with its result, has written any gradient."""
         query, self._query = self._query, None
         if query is not None and not any(own.have_been_written() for own in query.samples):
-            self._fruitless.add(query.source)
+            self._fruitless.add(query.origin)
 
     def _survivals(self) -> dict[OptimizerAdapter, Survival]:
         """What has become of each optimizer's gradients since the last backward pass."""

@@ -57,7 +57,7 @@ class LoopTracker:
         model: ModelDescription,
         optimizers: Sequence[OptimizerAdapter],
         messages: Messages,
-        new_source: Callable[[], int],
+        new_origin: Callable[[], int],
     ) -> None:
         self._steps = steps
         self._counter = counter
@@ -66,11 +66,11 @@ class LoopTracker:
         self._model = model
         self._optimizers = optimizers
         self._messages = messages
-        self._new_source = new_source
+        self._new_origin = new_origin
         self.is_paused = False
         self.waiting = WaitingPasses()
         self._calls = _Calls()
-        self._backward_source: int | None = None
+        self._backward_origin: int | None = None
         """Of the backward pass that is under way."""
         self._latest_multiplier: Factor | None = None
 
@@ -103,14 +103,14 @@ class LoopTracker:
         self._steps.interval().clocks[chunk].enter_module()
         return forward
 
-    def forget_before(self, source: int) -> None:
-        self.waiting.forget_before(source)
+    def forget_before(self, origin: int) -> None:
+        self.waiting.forget_before(origin)
         self._calls.roots.clear()  # An interrupt leaves a root without calling its hooks.
 
     def _begin_forward(self, site: Hashable, chunk: int, mode: Mode, is_root: bool) -> ForwardPass:
-        self._backward_source = None  # If one is still noted, it has raised.
+        self._backward_origin = None  # If one is still noted, it has raised.
         interval = self._steps.begin_pass()
-        forward = ForwardPass(self._new_source(), site, chunk, is_root, *mode)
+        forward = ForwardPass(self._new_origin(), site, chunk, is_root, *mode)
         if interval.is_recorded:
             interval.forwards.append(forward)
         return forward
@@ -119,14 +119,14 @@ class LoopTracker:
 
     def backward_pass(self, forward: ForwardPass | None) -> tuple[Interval, BackwardPass]:
         """The backward pass that is under way, which has just reached the ``forward`` pass."""
-        if self._backward_source is None:
+        if self._backward_origin is None:
             self._begin_backward()
-        assert self._backward_source is not None
+        assert self._backward_origin is not None
         interval = self._steps.interval()
-        backward = interval.backwards.get(self._backward_source)
+        backward = interval.backwards.get(self._backward_origin)
         if backward is None:
-            backward = BackwardPass(self._backward_source)
-            interval.backwards[backward.source] = backward
+            backward = BackwardPass(self._backward_origin)
+            interval.backwards[backward.origin] = backward
         if forward is not None:
             backward.reach(forward)
         return interval, backward
@@ -146,15 +146,15 @@ class LoopTracker:
     def _begin_backward(self) -> None:
         self._steps.begin_pass().backward_count += 1
         is_full = private.in_full_backward() or self._model.splits_backward
-        source = self._new_source()
-        self._backward_source = source  # Even if what follows raises.
+        origin = self._new_origin()
+        self._backward_origin = origin  # Even if what follows raises.
         private.after_backward(self._end_backward)
-        self._backward_source = self._ledger.begin_backward(source, is_full=is_full)
-        if is_full and self._backward_source == source:
+        self._backward_origin = self._ledger.begin_backward(origin, is_full=is_full)
+        if is_full and self._backward_origin == origin:
             self._steps.forget_captured()
 
     def _end_backward(self) -> None:
-        self._backward_source = None
+        self._backward_origin = None
         try:
             self._ledger.end_backward()
         except Exception as error:

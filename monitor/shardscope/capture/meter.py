@@ -40,7 +40,7 @@ class Meter:
     def measure_all(
         self,
         interval: Interval,
-        source: int,
+        origin: int,
         tensors_by_row: Iterable[tuple[int, torch.Tensor]],
         divisor: Factor = 1.0,
         *,
@@ -51,9 +51,9 @@ class Meter:
         def measurements() -> Iterable[Measurement]:
             for row, tensor in tensors_by_row:
                 try:
-                    yield self._measurement(Label(row, source), tensor, divisor)
+                    yield self._measurement(Label(row, origin), tensor, divisor)
                 except Exception as error:
-                    self.miss(interval, Label(row, source), error)
+                    self.miss(interval, Label(row, origin), error)
 
         for label, error in self._recorder.record_all(measurements(), checksum=checksum):
             self.miss(interval, label, error)
@@ -72,13 +72,13 @@ class Meter:
             return tensors.plain(local_part(tensor))
 
     def miss(self, interval: Interval, label: Label, error: Exception) -> None:
-        """The row lacks a tensor, so it has no value if the label's source counts."""
+        """The row lacks a tensor, so it has no value if the label's origin counts."""
         reason = str(error)
         if not isinstance(error, Unmeasurable):
             reason = f"measuring it raised {type(error).__name__}"
             self._messages.fault("a tensor could not be measured", error)
         self.rows.set_reason(label.row, reason)
-        interval.misses.add(Miss(label.row, (label.source,)))
+        interval.misses.add(Miss(label.row, (label.origin,)))
 
     def collect_filled(self, interval: Interval) -> None:
         """Give the interval the buffers that have run full."""

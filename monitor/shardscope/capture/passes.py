@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False, slots=True)
 class ForwardPass:
-    source: int
+    origin: int
     """What its measurements are labelled with."""
     site: Hashable
     """The place that was called. For a root, it is the index of its chunk."""
@@ -39,17 +39,17 @@ class ForwardPass:
 class BackwardPass:
     """One backward pass, or several in a row that nothing can tell apart."""
 
-    source: int
+    origin: int
     reached: set[int] = field(default_factory=set)
-    """The sources of the forward passes that it went through."""
+    """The origins of the forward passes that it went through."""
     reached_first: set[int] = field(default_factory=set)
     """Those among them that no earlier backward pass went through."""
 
     def reach(self, forward: ForwardPass) -> None:
-        self.reached.add(forward.source)
+        self.reached.add(forward.origin)
         if not forward.was_reached:
             forward.was_reached = True
-            self.reached_first.add(forward.source)
+            self.reached_first.add(forward.origin)
 
 
 def select_passes(
@@ -58,21 +58,21 @@ def select_passes(
     used: Collection[int],
     sites_in_roots: Collection[Hashable],
 ) -> set[int]:
-    """The sources of the forward passes that count.
+    """The origins of the forward passes that count.
 
     Args:
-        used: The sources of the backward passes whose gradients an optimizer got.
+        used: The origins of the backward passes whose gradients an optimizer got.
         sites_in_roots: The places that were called from within a root.
     """
     reached: set[int] = set()
     trained_on: set[int] = set()
     for backward in backwards:
         reached |= backward.reached
-        if backward.source in used:
+        if backward.origin in used:
             trained_on |= backward.reached
-    backpropagated = [forward for forward in forwards if forward.source in reached]
+    backpropagated = [forward for forward in forwards if forward.origin in reached]
     if not backpropagated:
-        return {forward.source for forward in forwards if forward.is_training}
+        return {forward.origin for forward in forwards if forward.is_training}
 
     unused = reached - trained_on
     trained_chunks = {forward.chunk for forward in backpropagated}
@@ -85,15 +85,15 @@ def select_passes(
         is_on_constants = forward.is_grad_enabled and not forward.has_graph
         could_be_trained = forward.site in trained_sites and not is_on_constants
         could_be_trained |= forward.is_root and forward.chunk in trained_chunks
-        if could_be_trained and forward.source not in reached:
-            unused.add(forward.source)
+        if could_be_trained and forward.origin not in reached:
+            unused.add(forward.origin)
         if forward.is_training or trains_in_eval_mode:
             candidates.append(forward)
 
     kept = _kept_microbatches(candidates, trained_on, unused)
     counted = [forward for microbatch in kept for forward in microbatch]
     counted += _teachers(candidates, trained_on, unused, {forward.site for forward in counted})
-    return {forward.source for forward in counted} - unused
+    return {forward.origin for forward in counted} - unused
 
 
 def _kept_microbatches(
@@ -102,9 +102,9 @@ def _kept_microbatches(
     microbatches = _split(forwards, unused)
     verdicts: list[bool | None] = []
     for microbatch in microbatches:
-        sources = {forward.source for forward in microbatch}
-        is_decided = sources & trained_on or sources & unused
-        verdicts.append(bool(sources & trained_on) if is_decided else None)
+        origins = {forward.origin for forward in microbatch}
+        is_decided = origins & trained_on or origins & unused
+        verdicts.append(bool(origins & trained_on) if is_decided else None)
 
     # One with no verdict of its own prepares the next, as a frozen encoder does. After the last
     # verdict, it follows up on that microbatch.
@@ -127,9 +127,9 @@ def _teachers(
     """A frozen model that shares a module with the trained one looks like a rollout. But unlike a
     rollout's, its own modules are called exactly once for each microbatch that is trained on.
     """
-    with_graph = {forward.source for forward in forwards if forward.has_graph}
+    with_graph = {forward.origin for forward in forwards if forward.has_graph}
     kept = _kept_microbatches(forwards, trained_on, unused & with_graph)
-    trained = sum(any(own.source in trained_on for own in microbatch) for microbatch in kept)
+    trained = sum(any(own.origin in trained_on for own in microbatch) for microbatch in kept)
     calls: dict[Hashable, list[ForwardPass]] = {}
     for microbatch in kept:
         for forward in microbatch:
@@ -154,7 +154,7 @@ def _split(forwards: Sequence[ForwardPass], unused: Collection[int]) -> list[lis
         microbatches[-1].append(forward)
         if forward.is_root:
             ends_at.add(forward.site)
-        has_rollout |= forward.source in unused
+        has_rollout |= forward.origin in unused
         has_grad_enabled |= forward.is_grad_enabled
     return microbatches
 
@@ -162,13 +162,13 @@ def _split(forwards: Sequence[ForwardPass], unused: Collection[int]) -> list[lis
 def equivalent_passes(
     forwards: Sequence[ForwardPass], backwards: Sequence[BackwardPass]
 ) -> dict[int, int]:
-    """For the sources of some passes, that of an earlier pass which will count if and only if they
+    """For the origins of some passes, that of an earlier pass which will count if and only if they
     do. Their measurements can be merged before the step ends.
     """
     reached_by: dict[int, tuple[int, ...]] = {}
     for backward in backwards:
-        for source in backward.reached:
-            reached_by[source] = (*reached_by.get(source, ()), backward.source)
+        for origin in backward.reached:
+            reached_by[origin] = (*reached_by.get(origin, ()), backward.origin)
 
     first_like: dict[Hashable, int] = {}
     same_as = {}
@@ -178,9 +178,9 @@ def equivalent_passes(
         rollout += has_graph
         for forward in microbatch:
             key: Hashable = (rollout, forward.site, forward.is_grad_enabled, forward.is_training)
-            if forward.source in reached_by:
-                key = (reached_by[forward.source], forward.is_training)
+            if forward.origin in reached_by:
+                key = (reached_by[forward.origin], forward.is_training)
             elif has_graph:
                 continue
-            same_as[forward.source] = first_like.setdefault(key, forward.source)
+            same_as[forward.origin] = first_like.setdefault(key, forward.origin)
     return same_as

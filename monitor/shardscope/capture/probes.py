@@ -1,137 +1,27 @@
-"""The hooks on modules, and on their tensors: what runs each time that the model does."""
+"""The hooks on modules: what runs each time that a watched one is called."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardscope.adapters.model import Chunk
-from shardscope.capture.call_places import CallPlaces
+from shardscope.capture.gradient_probes import GradientProbe, PassMarker, record_gradient
 from shardscope.capture.loop import LoopTracker, Mode
-from shardscope.capture.meter import Meter
 from shardscope.capture.passes import ForwardPass
-from shardscope.capture.sites import RowPair, Site, SiteRows
-from shardscope.capture.step import Interval, Miss
-from shardscope.capture.tracker import StepTracker
+from shardscope.capture.probe_context import ProbeContext
+from shardscope.capture.sites import RowPair, Site
+from shardscope.capture.step import Interval
 from shardscope.core import kinds
-from shardscope.core.messages import Messages
 from shardscope_hooks import compiled, private
 from shardscope_hooks.attachments import Hook
 from shardscope_hooks.buffers import Label
-from shardscope_hooks.gradients import GradientHook
-from shardscope_hooks.lineage import Lineage, Role
+from shardscope_hooks.lineage import Role
 from shardscope_hooks.outputs import Found, first_input, output_tensors
 
-_SEVERAL_PASSES = "several backward passes reached it, and their sum is never formed"
-
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@dataclass(frozen=True, eq=False)
-class ProbeContext:
-    """What all probes of a rank share."""
-
-    steps: StepTracker
-    loop: LoopTracker
-    meter: Meter
-    site_rows: SiteRows
-    messages: Messages
-    lineage: Lineage | None
-    places: CallPlaces | None
-    """These two are None without tensor parallelism."""
-    splits_backward: bool
-
-    def is_off(self) -> bool:
-        return self.loop.is_paused or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-
-    def fault(self, error: Exception) -> None:
-        self.messages.fault("a hook failed", error)
-
-    def record_gradient(
-        self,
-        site: Site,
-        row: int,
-        gradient: torch.Tensor,
-        forward: ForwardPass | None,
-        microbatch: int | None,
-    ) -> int | None:
-        """Returns the source of the backward pass, if the gradient was recorded."""
-        interval, backward = self.loop.backward_pass(forward)
-        if not interval.is_recorded:
-            return None
-        if self.places is not None:
-            self.places.note_gradient()
-        time = interval.clocks[site.chunk].backward_time(microbatch)
-        has_histogram = self.meter.rows.index.specs[row].has_histogram
-        divisor = self.loop.histogram_divisor(interval) if has_histogram else 1.0
-        self.meter.measure(interval, Label(row, backward.source, time), gradient, divisor)
-        return backward.source
-
-
-class PassMarker(GradientHook):
-    """Notes that a backward pass has reached a forward pass."""
-
-    __slots__ = ("_context", "_forward")
-
-    def __init__(self, context: ProbeContext, forward: ForwardPass | None) -> None:
-        super().__init__()
-        self._context = context
-        self._forward = forward
-
-    def place(
-        self, tensor: torch.Tensor, interval: Interval, *, needs_values: bool = False
-    ) -> None:
-        handle = self.attach(tensor, needs_values=needs_values)
-        if handle is not None:
-            interval.leaf_hooks.append(handle)
-
-    def on_gradient(self, gradient: torch.Tensor) -> None:
-        self._context.loop.backward_pass(self._forward)
-
-    def on_error(self, error: Exception) -> None:
-        self._context.fault(error)
-
-
-class GradientProbe(PassMarker):
-    """Also records the gradient, of one tensor."""
-
-    __slots__ = ("_is_leaf", "_microbatch", "_row", "_site", "_sources")
-
-    def __init__(
-        self,
-        context: ProbeContext,
-        forward: ForwardPass | None,
-        site: Site,
-        row: int,
-        microbatch: int | None,
-        is_leaf: bool,
-    ) -> None:
-        super().__init__(context, forward)
-        self._site = site
-        self._row = row
-        self._microbatch = microbatch
-        self._is_leaf = is_leaf
-        self._sources: tuple[int, ...] = ()
-        """Of the backward passes that have reached the tensor."""
-
-    def on_gradient(self, gradient: torch.Tensor) -> None:
-        context = self._context
-        # A leaf's hook also sees the gradients of later passes, which have hooks of their own.
-        is_stale = self._sources and (self._is_leaf or context.splits_backward)
-        if is_stale or context.steps.is_idle:
-            return
-        source = context.record_gradient(
-            self._site, self._row, gradient, self._forward, self._microbatch
-        )
-        if source is None:
-            return
-        for earlier in self._sources:
-            context.meter.rows.set_reason(self._row, _SEVERAL_PASSES)
-            context.steps.interval().misses.add(Miss(self._row, (earlier, source)))
-        self._sources += (source,)
 
 
 class Probe(Hook):
@@ -220,7 +110,7 @@ class Probe(Hook):
         if row is None:
             context.loop.backward_pass(forward)
         else:
-            context.record_gradient(self.site, row, call.tensor, forward, None)
+            record_gradient(context, self.site, row, call.tensor, forward, None)
         self._confirm_mesh(row, call)
 
     def _confirm_mesh(self, row: int | None, call: compiled.CompiledCall) -> None:
@@ -256,7 +146,7 @@ class Probe(Hook):
             interval.sites_in_roots.add(self.site)
         rows = self._rows_of(interval, suffix, tensor, call, arguments, has_gradient)
         if rows.value is not None:
-            self._context.meter.measure(interval, Label(rows.value, forward.source, time), tensor)
+            self._context.meter.measure(interval, Label(rows.value, forward.origin, time), tensor)
         return rows
 
     def _rows_of(

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from shardscope.capture.gradient_probes import PassMarker
 from shardscope.capture.loop import Mode
 from shardscope.capture.missing_steps import MissingStepWarning
 from shardscope.capture.passes import ForwardPass
-from shardscope.capture.probes import PassMarker, ProbeContext, note_outputs
+from shardscope.capture.probe_context import ProbeContext
+from shardscope.capture.probes import note_outputs
 from shardscope_hooks import compiled, private
 from shardscope_hooks.attachments import Hook
 from shardscope_hooks.outputs import Found, output_tensors

@@ -64,10 +64,10 @@ class SealedStep:
 
     def result(self) -> LocalStep:
         try:
-            sources = self._sort_sources()
+            origins = self._sort_origins()
             scalars, vectors = joined_entries(self._intervals, self._fields)
             values = RowValues(
-                self._merge(scalars, sources), *self._merge_vectors(vectors, sources)
+                self._merge(scalars, origins), *self._merge_vectors(vectors, origins)
             )
         except Exception as error:  # The other ranks still need this one to take part.
             self._messages.fault("a step's measurements could not be read", error)
@@ -84,8 +84,8 @@ class SealedStep:
             values=values,
         )
 
-    def _sort_sources(self) -> _Sources:
-        used = {source for own in self._contributions for source in own.surviving()}
+    def _sort_origins(self) -> _Origins:
+        used = {origin for own in self._contributions for origin in own.surviving()}
         forwards: list[ForwardPass] = []
         backwards: list[BackwardPass] = []
         sites_in_roots = set()
@@ -106,33 +106,33 @@ class SealedStep:
         references = set()
         for batch in self._batches:
             if batch.is_reference:
-                references.add(batch.source)
+                references.add(batch.origin)
             else:
-                divisors[batch.source] = 1.0 if batch.divisor is None else batch.divisor.value()
+                divisors[batch.origin] = 1.0 if batch.divisor is None else batch.divisor.value()
         if not counted_forwards and any(forward.was_reached for forward in forwards):
             self._messages.warn_for_run(
                 "a step has no activations: the gradients of all its passes had been cleared when"
                 " the optimizer stepped"
             )
-        dropped = training_sources(self._intervals) - divisors.keys()
-        return _Sources(divisors, references, wrongly_binned, dropped)
+        dropped = training_origins(self._intervals) - divisors.keys()
+        return _Origins(divisors, references, wrongly_binned, dropped)
 
-    def _merge(self, entries: Entries, sources: _Sources) -> Table:
+    def _merge(self, entries: Entries, origins: _Origins) -> Table:
         count = len(self._rows.specs)
-        is_reference = _is_among(entries, sources.references)
+        is_reference = _is_among(entries, origins.references)
         references = np.bincount(
             entries.rows[is_reference], entries.table[f.SQUARES][is_reference], count
         )
 
         # A dropped pass leaves nothing but the time of its NaNs, unless the update has its own.
-        is_counted = _is_among(entries, sources.divisors)
+        is_counted = _is_among(entries, origins.divisors)
         has_nans = (entries.table[f.NANS] + entries.table[f.POSINFS])[is_counted].any()
-        is_dropped = _is_among(entries, () if has_nans else sources.dropped)
+        is_dropped = _is_among(entries, () if has_nans else origins.dropped)
         is_kept = is_counted | is_dropped
         rows = entries.rows[is_kept]
         kept = reduction.without_values(entries.table.at(is_kept), is_dropped[is_kept])
 
-        divisors = _looked_up(entries.sources[is_kept], sources.divisors, default=1.0)
+        divisors = _looked_up(entries.origins[is_kept], origins.divisors, default=1.0)
         is_usable = (divisors > 0) & (divisors < math.inf)
         kept[f.MISSED] = ~is_usable
         reduction.divide_tensors(kept, np.where(is_usable, divisors, 1.0))
@@ -142,14 +142,14 @@ class SealedStep:
         table[f.MISSED][self._withheld] = 1
         for interval in self._intervals:
             for row, causes in interval.misses:
-                if all(own in sources.divisors or own in sources.references for own in causes):
+                if all(own in origins.divisors or own in origins.references for own in causes):
                     table[f.MISSED][row] = 1
             for row, value in interval.scalars:
                 _add_number(table.at(row), value.item() if isinstance(value, HostCopy) else value)
         return table
 
-    def _merge_vectors(self, entries: Entries, sources: _Sources) -> tuple[Table, Ints]:
-        is_kept = _is_among(entries, sources.divisors.keys() - sources.wrongly_binned)
+    def _merge_vectors(self, entries: Entries, origins: _Origins) -> tuple[Table, Ints]:
+        is_kept = _is_among(entries, origins.divisors.keys() - origins.wrongly_binned)
         rows, groups = np.unique(entries.rows[is_kept], return_inverse=True)
         return reduction.merge_groups(entries.table.at(is_kept), groups, len(rows)), rows
 
@@ -158,11 +158,11 @@ class _OnItsWay(Protocol):
     def is_ready(self) -> bool: ...
 
 
-class _Sources(NamedTuple):
-    """What is to become of the measurements of each source."""
+class _Origins(NamedTuple):
+    """What is to become of the measurements of each origin."""
 
     divisors: dict[int, float]
-    """For each source that counts."""
+    """For each origin that counts."""
     references: set[int]
     wrongly_binned: set[int]
     dropped: set[int]
@@ -184,29 +184,29 @@ def joined_entries(intervals: Sequence[Interval], fields: FieldSet) -> tuple[Ent
     return Entries.join(fields, scalars), Entries.join(f.vector_fields(), vectors)
 
 
-def training_sources(intervals: Sequence[Interval]) -> set[int]:
+def training_origins(intervals: Sequence[Interval]) -> set[int]:
     """The passes in which a NaN is worth an alert: all but unused ones in eval mode."""
-    sources: set[int] = set()
+    origins: set[int] = set()
     for interval in intervals:
-        sources.update(interval.backwards)
-        sources.update(
-            own.source for own in interval.forwards if own.is_training or own.was_reached
+        origins.update(interval.backwards)
+        origins.update(
+            own.origin for own in interval.forwards if own.is_training or own.was_reached
         )
-    return sources
+    return origins
 
 
 def first_nonfinite(intervals: Sequence[Interval], fields: FieldSet) -> tuple[int, int] | None:
     """The row and the microbatch of the earliest NaN or +inf in some passes that are ready."""
     entries, _ = joined_entries(intervals, fields)
     times = -np.maximum(entries.table[f.FIRST_NAN], entries.table[f.FIRST_POSINF])
-    times[~_is_among(entries, training_sources(intervals))] = np.inf
+    times[~_is_among(entries, training_origins(intervals))] = np.inf
     if not np.isfinite(times).any():
         return None
     return int(entries.rows[times.argmin()]), clock.microbatch_of(times.min())
 
 
-def _is_among(entries: Entries, sources: Collection[int]) -> Mask:
-    return np.isin(entries.sources, np.fromiter(sources, np.int64, len(sources)))
+def _is_among(entries: Entries, origins: Collection[int]) -> Mask:
+    return np.isin(entries.origins, np.fromiter(origins, np.int64, len(origins)))
 
 
 def _looked_up(keys: Ints, values: dict[int, float], default: float) -> Floats:

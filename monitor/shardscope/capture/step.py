@@ -25,16 +25,16 @@ _BYTES_PER_PASS = 200
 
 
 class Miss(NamedTuple):
-    """A row has no value if all of these sources count."""
+    """A row has no value if all of these origins count."""
 
     row: int
-    sources: tuple[int, ...]
+    origins: tuple[int, ...]
 
 
 class WeightBatch(NamedTuple):
     """Tensors of some weights that were measured together."""
 
-    source: int
+    origin: int
     divisor: Divisor | None = None
     is_reference: bool = False
     """Whether they are the weights that updates are compared with."""
@@ -59,14 +59,14 @@ class Interval:
 
     def __init__(
         self,
-        first_source: int,
+        first_origin: int,
         plan: StepPlan,
         is_recorded: bool,
         fields: FieldSet,
         stages: Sequence[int],
     ) -> None:
-        self.first_source = first_source
-        """All later sources are higher."""
+        self.first_origin = first_origin
+        """All later origins are higher."""
         self.plan = plan
         """Of the step that it is the beginning of, or will be if it comes to that."""
         self.is_recorded = is_recorded
@@ -131,6 +131,7 @@ class Step:
     plan: StepPlan
     intervals: list[Interval]
     is_measured: bool
+    """As planned, unless its measurements have been dropped since."""
     stamp: StepStamp | None = None
     """Set by its first update."""
     updating: dict[OptimizerAdapter, Update] = field(default_factory=dict)
@@ -156,3 +157,9 @@ class Step:
         self.captured.pop(optimizer, None)
         self.updated.add(optimizer)
         self.intervals[-1].is_closed = True
+
+    def backwards_of_earlier_passes(self) -> list[BackwardPass]:
+        """Those that were the first to reach a forward pass of an earlier step."""
+        start = self.intervals[0].first_origin
+        backwards = [own for interval in self.intervals for own in interval.backwards.values()]
+        return [own for own in backwards if min(own.reached_first, default=start) < start]

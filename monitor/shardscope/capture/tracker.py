@@ -51,10 +51,10 @@ class StepTracker:
         *,
         fields: FieldSet,
         stages: Sequence[int],
-        new_source: Callable[[], int],
+        new_origin: Callable[[], int],
         on_seal: Callable[[int], None],
     ) -> None:
-        """``on_seal`` is told the lowest source that belongs to no step that has ended."""
+        """``on_seal`` is told the lowest origin that belongs to no step that has ended."""
         self._optimizers = optimizers
         self._nobody = OptimizerAdapter()
         """Owns the weights that no optimizer has."""
@@ -67,7 +67,7 @@ class StepTracker:
         self._messages = messages
         self._fields = fields
         self._stages = stages
-        self._new_source = new_source
+        self._new_origin = new_origin
         self._on_seal = on_seal
         self._step: Step | None = None
         self._is_closed = False
@@ -109,7 +109,7 @@ class StepTracker:
         plan = self._counter.plan()
         is_recorded = (plan.is_measured or may_join) and not self._is_closed
         self.is_idle = not is_recorded
-        return Interval(self._new_source(), plan, is_recorded, self._fields, self._stages)
+        return Interval(self._new_origin(), plan, is_recorded, self._fields, self._stages)
 
     def _open_step(self) -> Step:
         if self._step is None:
@@ -246,7 +246,7 @@ class StepTracker:
             for interval in self._step.intervals:
                 interval.remove_leaf_hooks()
             self._step = None
-        self._ledger.forget_before(self._new_source())
+        self._ledger.forget_before(self._new_origin())
 
     def describe_first_nan(self) -> str | None:
         """In the passes that no update has followed, once it is closed."""
@@ -271,17 +271,17 @@ class StepTracker:
         for optimizer in step.updating:  # They have raised.
             optimizer.abandon()
         if step.intervals[-1].is_closed:
-            first_open_source = self._new_source()
+            first_open_origin = self._new_origin()
             with self._guard(step):
                 self._meter.collect_all(step.intervals[-1])
         else:
             self._step = Step.beginning_with(step.intervals.pop())
             self._step.captured = step.captured
-            first_open_source = self._step.intervals[0].first_source
+            first_open_origin = self._step.intervals[0].first_origin
         for interval in step.intervals:
             interval.remove_leaf_hooks()
-        self._ledger.forget_before(first_open_source)
-        self._on_seal(first_open_source)
+        self._ledger.forget_before(first_open_origin)
+        self._on_seal(first_open_origin)
 
         assert step.stamp is not None
         # Without get_step, the other ranks may yet show that it is due.
@@ -291,15 +291,11 @@ class StepTracker:
 
     def _submit(self, step: Step) -> None:
         rows = self._meter.rows
-        first = step.intervals[0]
-        for interval in step.intervals:
-            for backward in interval.backwards.values():
-                if min(backward.reached_first, default=first.first_source) >= first.first_source:
-                    continue
-                for row, spec in enumerate(rows.index):
-                    if spec.kind in kinds.FORWARD:
-                        rows.set_reason(row, _EARLIER_FORWARD)
-                        first.misses.add(Miss(row, (backward.source,)))
+        for backward in step.backwards_of_earlier_passes():
+            for row, spec in enumerate(rows.index):
+                if spec.kind in kinds.FORWARD:
+                    rows.set_reason(row, _EARLIER_FORWARD)
+                    step.intervals[0].misses.add(Miss(row, (backward.origin,)))
         skips_overflows = self._scaling.skips_overflows
         sealed = SealedStep(
             step, rows.snapshot(), rows.withheld, self._fields, skips_overflows, self._messages

@@ -15,16 +15,16 @@ from shardscope_hooks import private
 class WaitingPasses:
     def __init__(self) -> None:
         self._compiled: dict[int, ForwardPass] = {}
-        """By source, which the compiled graph carries over to its backward pass."""
+        """By origin, which the compiled graph carries over to its backward pass."""
         self._checkpointed: dict[Hashable, list[tuple[int, ForwardPass]]] = {}
         """For each output, its passes in order, and autograd's count of nodes at each."""
 
     def add_compiled(self, forward: ForwardPass) -> int:
-        self._compiled[forward.source] = forward
-        return forward.source
+        self._compiled[forward.origin] = forward
+        return forward.origin
 
-    def find_compiled(self, source: int) -> ForwardPass | None:
-        return self._compiled.get(source)
+    def find_compiled(self, origin: int) -> ForwardPass | None:
+        return self._compiled.get(origin)
 
     def add_checkpointed(self, forward: ForwardPass, suffix: str) -> None:
         waiting = self._checkpointed.setdefault((forward.site, suffix), [])
@@ -39,7 +39,7 @@ class WaitingPasses:
         place = bisect.bisect_right(waiting, checkpoint, key=lambda entry: entry[0])
         return waiting.pop(place)[1] if place < len(waiting) else None
 
-    def forget_before(self, source: int) -> None:
-        self._compiled = {own: forward for own, forward in self._compiled.items() if own >= source}
+    def forget_before(self, origin: int) -> None:
+        self._compiled = {own: forward for own, forward in self._compiled.items() if own >= origin}
         for waiting in self._checkpointed.values():
-            waiting[:] = [entry for entry in waiting if entry[1].source >= source]
+            waiting[:] = [entry for entry in waiting if entry[1].origin >= origin]

@@ -41,13 +41,13 @@ class WeightMeter:
         view: RankView,
         meter: Meter,
         scaling: GradientScaling,
-        new_source: Callable[[], int],
+        new_origin: Callable[[], int],
     ) -> None:
         self._frameworks = frameworks
         self._view = view
         self._meter = meter
         self._scaling = scaling
-        self._new_source = new_source
+        self._new_origin = new_origin
         self._watched: list[_Watched] = []
         for chunk, own in zip(frameworks.chunks, names, strict=True):
             for weight in chunk.weights:
@@ -87,9 +87,9 @@ class WeightMeter:
             (self._row(kinds.WEIGHT, number, parameter, None), parameter)
             for number, parameter in self._parameters(range(len(self._watched)))
         )
-        source = self._new_source()
-        self._meter.measure_all(interval, source, by_row, checksum=self._takes_checksums)
-        return [WeightBatch(source)]
+        origin = self._new_origin()
+        self._meter.measure_all(interval, origin, by_row, checksum=self._takes_checksums)
+        return [WeightBatch(origin)]
 
     def gradients(
         self, interval: Interval, numbers: list[int], owner: OptimizerAdapter, scale: list[Factor]
@@ -110,9 +110,9 @@ class WeightMeter:
         batches = []
         for by_row, factors in ((scaled, scale), (unscaled, [])):
             if by_row:
-                batches.append(WeightBatch(self._new_source(), Divisor(factors)))
+                batches.append(WeightBatch(self._new_origin(), Divisor(factors)))
                 divisor = on_device(factors) if self._has_histograms else 1.0
-                self._meter.measure_all(interval, batches[-1].source, by_row, divisor)
+                self._meter.measure_all(interval, batches[-1].origin, by_row, divisor)
         return batches
 
     def copy_originals(
@@ -121,17 +121,17 @@ class WeightMeter:
         """Copy and measure the weights that are about to be updated."""
         if kinds.UPDATE not in self._kinds:
             return [], []
-        source = self._new_source()
+        origin = self._new_origin()
         originals = []
         for number, parameter in self._parameters(numbers):
             master = owner.master(parameter)
             if master is not None:
                 row = self._row(kinds.UPDATE, number, master, owner)
-                values = self._readable(interval, Label(row, source), master)
+                values = self._readable(interval, Label(row, origin), master)
                 if values is not None:
                     originals.append(Original(row, number, values.clone()))
-        self._meter.measure_all(interval, source, [(own.row, own.values) for own in originals])
-        return originals, [WeightBatch(source, is_reference=True)]
+        self._meter.measure_all(interval, origin, [(own.row, own.values) for own in originals])
+        return originals, [WeightBatch(origin, is_reference=True)]
 
     def after_update(
         self,
@@ -143,13 +143,13 @@ class WeightMeter:
         """Measure the optimizer's state and the changes, which uses up the ``originals``."""
         if not (self.state_kinds or originals):
             return []
-        source = self._new_source()
+        origin = self._new_origin()
         for kind in self.state_kinds:
-            self._meter.measure_all(interval, source, self._state(kind, numbers, owner))
+            self._meter.measure_all(interval, origin, self._state(kind, numbers, owner))
         while originals:
-            changes = self._changes(interval, source, originals, owner)
-            self._meter.measure_all(interval, source, changes)
-        return [WeightBatch(source)]
+            changes = self._changes(interval, origin, originals, owner)
+            self._meter.measure_all(interval, origin, changes)
+        return [WeightBatch(origin)]
 
     def _state(
         self, kind: str, numbers: list[int], owner: OptimizerAdapter
@@ -160,7 +160,7 @@ class WeightMeter:
                 yield self._row(kind, number, state, owner), state
 
     def _changes(
-        self, interval: Interval, source: int, originals: list[Original], owner: OptimizerAdapter
+        self, interval: Interval, origin: int, originals: list[Original], owner: OptimizerAdapter
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Take some of the originals, and turn each into the new weight minus itself."""
         widened = 0
@@ -169,7 +169,7 @@ class WeightMeter:
             for _, parameter in self._parameters([number]):
                 master = owner.master(parameter)
                 after = (
-                    None if master is None else self._readable(interval, Label(row, source), master)
+                    None if master is None else self._readable(interval, Label(row, origin), master)
                 )
                 if after is None:
                     continue

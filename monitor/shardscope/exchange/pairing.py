@@ -92,7 +92,7 @@ class Pairing:
         """gloo counts sends and receives too, which need not be symmetric."""
         self._gradients = _Trust.UNTESTED
         """Under local SGD, they differ."""
-        self._collectives_origin = 0
+        self._collectives_at_start = 0
         self._highest_step = 0
         self._overtakes = 0
 
@@ -110,17 +110,22 @@ class Pairing:
                 "agreed_step": group.high.step,
                 "agreed_iteration": group.high.step + group.low.abandoned,
             }
-            low, high = (header._replace(**concluded) for header in group)
-            run = _reduce(self._network.model, _Range(low, high))
+            own_group = _Range(group.low._replace(**concluded), group.high._replace(**concluded))
+            run = _reduce(self._network.model, own_group)
             if is_behind:
                 return None
             if run.high.is_apart:
                 continue
 
-            item = "agreed_step" if run.high.is_unseen else "agreed_iteration"
-            if concluded[item] < getattr(run.high, item):
+            # Abandoned iterations are compared only if every rank would have noticed them.
+            headers = (run.low, own_group.high, run.high)
+            if run.high.is_unseen:
+                earliest, position, latest = (header.agreed_step for header in headers)
+            else:
+                earliest, position, latest = (header.agreed_iteration for header in headers)
+            if position < latest:
                 return None
-            if getattr(run.low, item) == getattr(run.high, item):
+            if earliest == latest:
                 self._test_evidence(step, group)
                 return self._settle(step, since, run)
 
@@ -135,7 +140,7 @@ class Pairing:
             number=number,
             abandoned=abandoned,
             iteration=count + abandoned,
-            collectives=step.progress.collectives - self._collectives_origin,
+            collectives=step.progress.collectives - self._collectives_at_start,
             communicated=step.communicated,
             gradients=_fingerprint_gradients(step) if needs_fingerprint else 0,
             is_in_doubt=since.most_steps_missed > 0,
@@ -187,7 +192,7 @@ class Pairing:
             self._collectives = _Trust.HAS_AGREED
         elif low.communicated:
             self._collectives = _Trust.HAS_DIFFERED
-            self._collectives_origin = step.progress.collectives  # They may agree from here on.
+            self._collectives_at_start = step.progress.collectives  # They may agree from here on.
 
     def _settle(self, step: LocalStep, since: Progress, run: _Range) -> Pair:
         missed = run.high.step - (step.progress.step + self.calibration.offset)

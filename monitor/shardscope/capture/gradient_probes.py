@@ -1,0 +1,98 @@
+"""The hooks on tensors: what runs when a backward pass reaches one."""
+
+from __future__ import annotations
+
+import torch
+
+from shardscope.capture.passes import ForwardPass
+from shardscope.capture.probe_context import ProbeContext
+from shardscope.capture.sites import Site
+from shardscope.capture.step import Interval, Miss
+from shardscope_hooks.buffers import Label
+from shardscope_hooks.gradients import GradientHook
+
+_SEVERAL_PASSES = "several backward passes reached it, and their sum is never formed"
+
+
+def record_gradient(
+    context: ProbeContext,
+    site: Site,
+    row: int,
+    gradient: torch.Tensor,
+    forward: ForwardPass | None,
+    microbatch: int | None,
+) -> int | None:
+    """Returns the origin of the backward pass, if the gradient was recorded."""
+    interval, backward = context.loop.backward_pass(forward)
+    if not interval.is_recorded:
+        return None
+    if context.places is not None:
+        context.places.note_gradient()
+    time = interval.clocks[site.chunk].backward_time(microbatch)
+    has_histogram = context.meter.rows.index.specs[row].has_histogram
+    divisor = context.loop.histogram_divisor(interval) if has_histogram else 1.0
+    context.meter.measure(interval, Label(row, backward.origin, time), gradient, divisor)
+    return backward.origin
+
+
+class PassMarker(GradientHook):
+    """Notes that a backward pass has reached a forward pass."""
+
+    __slots__ = ("_context", "_forward")
+
+    def __init__(self, context: ProbeContext, forward: ForwardPass | None) -> None:
+        super().__init__()
+        self._context = context
+        self._forward = forward
+
+    def place(
+        self, tensor: torch.Tensor, interval: Interval, *, needs_values: bool = False
+    ) -> None:
+        handle = self.attach(tensor, needs_values=needs_values)
+        if handle is not None:
+            interval.leaf_hooks.append(handle)
+
+    def on_gradient(self, gradient: torch.Tensor) -> None:
+        self._context.loop.backward_pass(self._forward)
+
+    def on_error(self, error: Exception) -> None:
+        self._context.fault(error)
+
+
+class GradientProbe(PassMarker):
+    """Also records the gradient, of one tensor."""
+
+    __slots__ = ("_is_leaf", "_microbatch", "_origins", "_row", "_site")
+
+    def __init__(
+        self,
+        context: ProbeContext,
+        forward: ForwardPass | None,
+        site: Site,
+        row: int,
+        microbatch: int | None,
+        is_leaf: bool,
+    ) -> None:
+        super().__init__(context, forward)
+        self._site = site
+        self._row = row
+        self._microbatch = microbatch
+        self._is_leaf = is_leaf
+        self._origins: tuple[int, ...] = ()
+        """Of the backward passes that have reached the tensor."""
+
+    def on_gradient(self, gradient: torch.Tensor) -> None:
+        context = self._context
+        # A leaf's hook also sees the gradients of later passes, which have hooks of their own.
+        is_stale = self._origins and (self._is_leaf or context.splits_backward)
+        if is_stale or context.steps.is_idle:
+            return
+        origin = record_gradient(
+            context, self._site, self._row, gradient, self._forward, self._microbatch
+        )
+        if origin is None:
+            return
+        for earlier in self._origins:
+            context.meter.rows.set_reason(self._row, _SEVERAL_PASSES)
+            context.steps.interval().misses.add(Miss(self._row, (earlier, origin)))
+        self._origins += (origin,)

@@ -1,0 +1,34 @@
+"""What all hooks of one rank share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from shardscope.capture.call_places import CallPlaces
+from shardscope.capture.loop import LoopTracker
+from shardscope.capture.meter import Meter
+from shardscope.capture.sites import SiteRows
+from shardscope.capture.tracker import StepTracker
+from shardscope.core.messages import Messages
+from shardscope_hooks.lineage import Lineage
+
+
+@dataclass(frozen=True, eq=False)
+class ProbeContext:
+    steps: StepTracker
+    loop: LoopTracker
+    meter: Meter
+    site_rows: SiteRows
+    messages: Messages
+    lineage: Lineage | None
+    places: CallPlaces | None
+    """These two are None without tensor parallelism."""
+    splits_backward: bool
+
+    def is_off(self) -> bool:
+        return self.loop.is_paused or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+
+    def fault(self, error: Exception) -> None:
+        self.messages.fault("a hook failed", error)
