@@ -2,6 +2,7 @@
 
 import contextlib
 import cProfile
+import functools
 import math
 import threading
 
@@ -39,20 +40,22 @@ class Parts(nn.Module):
         return self.head(self.frozen(x))
 
 
-@pytest.fixture(params=["root", "parts", "checkpointed", "compiled"])
+@pytest.fixture(params=["root", "parts", "checkpointed", "compiled", "compiled parts"])
 def looped(request):
     """A model, its optimizer, how to run it, and the names of rows that should equal the input."""
-    if request.param == "parts":
+    torch.compiler.reset()
+    compile_ = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    if request.param.endswith("parts"):
         model = Parts()
-        return model, model.optimizer, model.run, ["frozen", "head"]
+        run = model.run if request.param == "parts" else compile_(model.run)
+        return model, model.optimizer, run, ["frozen", "head"]
     inner, optimizer = unit()
     model = nn.Sequential(inner)
     runs = {
         "root": model,
         "checkpointed": lambda x: checkpoint(model, x.requires_grad_(), use_reentrant=True),
-        "compiled": torch.compile(model, backend="aot_eager", fullgraph=True),
+        "compiled": compile_(model),
     }
-    torch.compiler.reset()
     return model, optimizer, runs[request.param], ["0", "(root)"]
 
 

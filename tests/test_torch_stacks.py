@@ -393,12 +393,13 @@ def compiled(logdir, backend, by_block=False, checkpointing=False, parallel=Fals
         (1, {"backend": "aot_eager", "by_block": True}),
         (1, {"backend": "aot_eager", "by_block": True, "checkpointing": True}),
         (2, {"backend": "aot_eager", "by_block": True, "parallel": True}),
-        (1, {"backend": "inductor"}),
+        (1, {"backend": "aot_eager", "checkpointing": True}),
+        (1, {"backend": "inductor", "checkpointing": True}),
     ],
     ids=str,
 )
 def test_compiled_models_give_eager_values_from_one_graph(ranks, tmp_path, size, settings):
-    outcome = ranks(size, compiled, tmp_path, every=3, limit=240, **settings)[0]
+    outcome = ranks(size, compiled, tmp_path, every=3, **settings)[0]
     expected = reference(1, gain=False)
     assert_matches(read_scalars(tmp_path), {step: expected[step] for step in (1, 3)})
     assert (

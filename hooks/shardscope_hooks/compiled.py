@@ -31,8 +31,9 @@ class CompiledCall(NamedTuple):
 
     tensor: torch.Tensor
     """For a DTensor, its local part."""
-    token: int
-    """For a gradient, what the call for its value returned, or -1."""
+    ticket: int
+    """The same for a value and its gradient, and new each time that the graph runs. It is -1 for
+    a gradient inside a checkpoint, whose replay cannot recover it."""
     event: int
     name: str
     tag: int
@@ -45,8 +46,7 @@ class CompiledCall(NamedTuple):
 
 
 class Target(Protocol):
-    def run_compiled(self, call: CompiledCall) -> int | None:
-        """For a value, it may return a token, which the call for its gradient is given."""
+    def run_compiled(self, call: CompiledCall) -> None: ...
 
 
 # An operator is process-wide and takes no Python objects, so this much has to be global. Numbers
@@ -65,25 +65,30 @@ def register(target: Target) -> torch.Tensor:
 
 # Spelled out, since torch 2.4 cannot infer it from postponed annotations.
 _SCHEMA = (
-    "(Tensor handle, Tensor tensor, Tensor token, int event, str name, int tag, int[] mesh_sizes,"
-    " int[] mesh_placements, bool requires_grad, bool is_grad_enabled, bool is_training) -> Tensor"
+    "(Tensor handle, Tensor tensor, Tensor ticket, int event, str name, int tag, int[] mesh_sizes,"
+    " int[] mesh_placements, bool requires_grad, bool is_grad_enabled, bool is_training) -> ()"
 )
 
 
 @torch.library.custom_op("shardscope::observe", mutates_args=(), schema=_SCHEMA)
-def _observe(
-    handle: torch.Tensor, tensor: torch.Tensor, token: torch.Tensor, *rest: Any
-) -> torch.Tensor:
+def _observe(handle: torch.Tensor, tensor: torch.Tensor, ticket: torch.Tensor, *rest: Any) -> None:
     target = _targets.get(int(handle))
-    result = (
-        None if target is None else target.run_compiled(CompiledCall(tensor, int(token), *rest))
-    )
-    return torch.full_like(handle, -1 if result is None else result)
+    if target is not None:
+        target.run_compiled(CompiledCall(tensor, int(ticket), *rest))
 
 
-_observe.register_fake(lambda handle, *args: torch.empty_like(handle))
+_observe.register_fake(lambda *args: None)
 _SUPPORTED = private.keep_in_order(_observe)
 """Whether this torch can keep the operator in a graph. If not, compiled modules have no rows."""
+
+
+# An operator of its own, since a checkpoint cannot recompute one that has an effect.
+@torch.library.custom_op("shardscope::ticket", mutates_args=(), schema="(Tensor handle) -> Tensor")
+def _ticket(handle: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(handle, -1 if private.in_backward() else next(_numbers))
+
+
+_ticket.register_fake(lambda handle: torch.empty_like(handle))
 
 
 def can_trace() -> bool:
@@ -102,21 +107,22 @@ def trace_tensors(
 
     ``owns_base`` says that if they are views, nothing else can reach what they are views of.
     """
+    ticket = torch.ops.shardscope.ticket(handle)
     for name, tensor in found:
-        token = _emit(handle, tensor, handle, VALUE, name, tag, is_training)
+        _emit(handle, tensor, ticket, VALUE, name, tag, is_training)
         # A hook on a view is lost if an in-place operation follows.
         base = private.view_base(tensor) if owns_base and type(tensor) is torch.Tensor else None
         if base is not None and base.requires_grad and base.numel() == tensor.numel():
             tensor = base
         if tensor.requires_grad:
-            _trace_gradient(handle, tensor, token, name, tag)
+            _trace_gradient(handle, tensor, ticket, name, tag)
 
 
 def _trace_gradient(
-    handle: torch.Tensor, tensor: torch.Tensor, token: torch.Tensor, name: str, tag: int
+    handle: torch.Tensor, tensor: torch.Tensor, ticket: torch.Tensor, name: str, tag: int
 ) -> None:
     def on_gradient(gradient: torch.Tensor) -> None:
-        _emit(handle, gradient, token, GRADIENT, name, tag, False)
+        _emit(handle, gradient, ticket, GRADIENT, name, tag, False)
 
     tensor.register_hook(on_gradient)  # type: ignore[no-untyped-call]
 
@@ -124,12 +130,12 @@ def _trace_gradient(
 def _emit(
     handle: torch.Tensor,
     tensor: Any,
-    token: torch.Tensor,
+    ticket: torch.Tensor,
     event: int,
     name: str,
     tag: int,
     is_training: bool,
-) -> torch.Tensor:
+) -> None:
     modes = (tensor.requires_grad, torch.is_grad_enabled(), is_training)
     tensor = tensor.detach()
     sizes, placements = [], []
@@ -138,10 +144,9 @@ def _emit(
             sizes.append(tensor.device_mesh.size(dim))
             placements.append(_code_of(placement))
         tensor = tensor.to_local()
-    result: torch.Tensor = torch.ops.shardscope.observe(
-        handle, tensor, token, event, name, tag, sizes, placements, *modes
+    torch.ops.shardscope.observe(
+        handle, tensor, ticket, event, name, tag, sizes, placements, *modes
     )
-    return result
 
 
 def _code_of(placement: Any) -> int:

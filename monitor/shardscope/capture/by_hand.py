@@ -66,13 +66,11 @@ class ByHand:
         else:
             self._add_scalar(name, value, is_partial(value))
 
-    def run_compiled(self, call: compiled.CompiledCall) -> int | None:
-        if call.tag != _SCALAR_TAG:
-            return self._probe(call.name, _PLACEMENTS[call.tag]).run_compiled(
-                call._replace(name="")
-            )
-        self._add_scalar(call.name, call.tensor, compiled.PARTIAL in call.mesh_placements)
-        return None
+    def run_compiled(self, call: compiled.CompiledCall) -> None:
+        if call.tag == _SCALAR_TAG:
+            self._add_scalar(call.name, call.tensor, compiled.PARTIAL in call.mesh_placements)
+        else:
+            self._probe(call.name, _PLACEMENTS[call.tag]).run_compiled(call._replace(name=""))
 
     def _probe(self, name: str, placement: Placement | None) -> Probe:
         if name not in self._probes:

@@ -71,41 +71,38 @@ class Probe(Hook):
             )
             self._follow(interval, forward, suffix, tensor, rows, microbatch)
 
-    def run_compiled(self, call: compiled.CompiledCall) -> int | None:
+    def run_compiled(self, call: compiled.CompiledCall) -> None:
         context = self._context
         if context.steps.is_idle or context.loop.is_paused:
-            return None
+            return
         try:
             if call.event == compiled.GRADIENT:
                 self._run_compiled_gradient(call)
             elif not private.in_backward():  # A checkpoint's replay has been measured already.
-                return self._run_compiled_value(call)
+                self._run_compiled_value(call)
         except Exception as error:
             context.fault(error)
-        return None
 
-    def _run_compiled_value(self, call: compiled.CompiledCall) -> int | None:
+    def _run_compiled_value(self, call: compiled.CompiledCall) -> None:
         loop = self._context.loop
         forward = loop.root_pass
         if forward is None:
             mode = Mode(call.is_training, call.is_grad_enabled)
             forward = loop.begin_call(self.site, self.site.chunk, mode)
             if forward is None:
-                return None
+                return
             forward.has_graph = call.requires_grad
+            if call.requires_grad:
+                loop.waiting.add_compiled(forward, (self.site, call.name), call.ticket)
         interval = self._context.steps.interval()
         if not interval.is_recorded:
-            return None
+            return
         rows = self._record(interval, forward, call.name, call.tensor, 0, None, call.requires_grad)
         self._confirm_mesh(rows.value, call)
-        is_shared_input = forward.is_root and self.site.kind == kinds.INPUT
-        if is_shared_input or not call.requires_grad:
-            return None
-        return loop.waiting.add_compiled(forward)
 
     def _run_compiled_gradient(self, call: compiled.CompiledCall) -> None:
         context = self._context
-        forward = context.loop.waiting.find_compiled(call.token)
+        forward = context.loop.waiting.take_compiled((self.site, call.name), call.ticket)
         row = self._rows.get((call.name, 0), RowPair()).gradient
         if row is None:
             context.loop.backward_pass(forward)

@@ -53,18 +53,20 @@ class Root:
                 if tensor.requires_grad and own is not None:
                     PassMarker(self.context, own).place(tensor, self.context.steps.interval())
 
-    def run_compiled(self, call: compiled.CompiledCall) -> int | None:
+    def run_compiled(self, call: compiled.CompiledCall) -> None:
         try:
-            return None if self.context.loop.is_paused else self._run_compiled(call)
+            if not self.context.loop.is_paused:
+                self._run_compiled(call)
         except Exception as error:
             self.context.fault(error)
-            return None
 
-    def _run_compiled(self, call: compiled.CompiledCall) -> int | None:
+    def _run_compiled(self, call: compiled.CompiledCall) -> None:
         loop = self.context.loop
         if call.event == compiled.GRADIENT:
             if self._follows_backward():
-                loop.backward_pass(loop.waiting.find_compiled(call.token))
+                loop.backward_pass(
+                    loop.waiting.take_compiled((self._chunk, call.name), call.ticket)
+                )
         elif private.in_backward():
             pass  # A checkpoint's replay.
         elif call.event == compiled.ENTRY:
@@ -74,8 +76,7 @@ class Root:
             if forward is not None:
                 forward.has_graph = call.is_grad_enabled
         elif call.requires_grad and loop.root_pass is not None:
-            return loop.waiting.add_compiled(loop.root_pass)
-        return None
+            loop.waiting.add_compiled(loop.root_pass, (self._chunk, call.name), call.ticket)
 
     def _end_pass(self) -> ForwardPass | None:
         forward = self.context.loop.leave_root()

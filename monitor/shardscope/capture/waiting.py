@@ -14,17 +14,21 @@ from shardscope_hooks import private
 
 class WaitingPasses:
     def __init__(self) -> None:
-        self._compiled: dict[int, ForwardPass] = {}
-        """By origin, which the compiled graph carries over to its backward pass."""
+        self._compiled: dict[Hashable, list[tuple[int, ForwardPass]]] = {}
+        """For each output, its passes in order, and the ticket that its graph drew for each."""
         self._checkpointed: dict[Hashable, list[tuple[int, ForwardPass]]] = {}
         """For each output, its passes in order, and autograd's count of nodes at each."""
 
-    def add_compiled(self, forward: ForwardPass) -> int:
-        self._compiled[forward.origin] = forward
-        return forward.origin
+    def add_compiled(self, forward: ForwardPass, output: Hashable, ticket: int) -> None:
+        self._compiled.setdefault(output, []).append((ticket, forward))
 
-    def find_compiled(self, origin: int) -> ForwardPass | None:
-        return self._compiled.get(origin)
+    def take_compiled(self, output: Hashable, ticket: int) -> ForwardPass | None:
+        """The pass with this ticket. Without a ticket, it is taken to be the latest."""
+        waiting = self._compiled.get(output, [])
+        for place in reversed(range(len(waiting))):
+            if ticket in (waiting[place][0], -1):
+                return waiting.pop(place)[1]
+        return None
 
     def add_checkpointed(self, forward: ForwardPass, suffix: str) -> None:
         waiting = self._checkpointed.setdefault((forward.site, suffix), [])
@@ -40,6 +44,5 @@ class WaitingPasses:
         return waiting.pop(place)[1] if place < len(waiting) else None
 
     def forget_before(self, origin: int) -> None:
-        self._compiled = {own: forward for own, forward in self._compiled.items() if own >= origin}
-        for waiting in self._checkpointed.values():
+        for waiting in (*self._compiled.values(), *self._checkpointed.values()):
             waiting[:] = [entry for entry in waiting if entry[1].origin >= origin]
