@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 LAUNCH := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node
 
+IN_PARALLEL := --numprocesses 2 --dist loadfile
 MEGATRON_LM := .venv/megatron-lm
 NEWEST := .venv/newest
 # All but the tests of other frameworks, the browser and the GPU kernel.
@@ -17,14 +18,14 @@ demo: .venv/demo.installed
 	@echo "and open:   http://localhost:6006/#shardscope"
 
 test: .venv/dev.installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(IN_PARALLEL)
 
 test-megatron-lm: $(MEGATRON_LM)/installed
 	PYTHONPATH=$(abspath $(MEGATRON_LM)) $(BIN)/pytest -q -m megatron_lm
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -c "import sys, torch; print('Python', sys.version, 'torch', torch.__version__)"
-	$(NEWEST)/bin/python -m pytest -q $(CORE_TESTS) -k "not megatron and not inductor"
+	$(NEWEST)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) -k "not megatron and not inductor"
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -61,5 +62,5 @@ $(NEWEST)/installed: setup.cfg requirements-dev.txt
 	micromamba create --yes --quiet --prefix $(abspath $(NEWEST)) --override-channels \
 		--channel conda-forge "pytorch-cpu>=2.14" "python>=3.13" pip
 	$(NEWEST)/bin/python -m pip install --quiet --disable-pip-version-check \
-		--editable ".[cpu,remote]" hypothesis pytest pytest-timeout
+		--editable ".[cpu,remote]" hypothesis pytest pytest-timeout pytest-xdist
 	@touch $@

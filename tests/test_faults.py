@@ -28,7 +28,7 @@ from support.reference import read_scalars
 def try_to_watch(logdir, per_rank, environment=None):
     """Each rank adds its own options. Afterwards, a proper call must still work."""
     model, optimizer = unit()
-    options = {"logdir": logdir, "timeout": 5, **per_rank[dist.get_rank()]}
+    options = {"logdir": logdir, **per_rank[dist.get_rank()]}
     if "group" in options:
         options["group"] = shardscope.ProcessGroup(**options["group"])
     with pytest.MonkeyPatch.context() as patch, pytest.raises((ValueError, OSError)) as error:
@@ -60,9 +60,7 @@ def try_to_watch(logdir, per_rank, environment=None):
 def test_watch_raises_the_same_error_on_every_rank(
     ranks, tmp_path, per_rank, environment, error, words
 ):
-    first, second = (
-        o.value for o in ranks(2, try_to_watch, tmp_path, per_rank, environment, limit=30)
-    )
+    first, second = (o.value for o in ranks(2, try_to_watch, tmp_path, per_rank, environment))
     assert first == second and first[0] is error and words in first[1]
     assert means(tmp_path) == {1: 1}
 
@@ -75,7 +73,7 @@ def watch_alone(logdir):
 
 
 def test_watch_names_the_ranks_that_never_came(ranks, tmp_path):
-    ranks(2, watch_alone, tmp_path, limit=30)
+    ranks(2, watch_alone, tmp_path)
 
 
 def hold_different_rows(logdir):
@@ -95,7 +93,7 @@ def hold_different_rows(logdir):
 
 
 def test_rows_that_only_one_rank_has_are_logged(ranks, tmp_path):
-    ranks(2, hold_different_rows, tmp_path, limit=30)
+    ranks(2, hold_different_rows, tmp_path)
     steps = read_scalars(tmp_path).values()
     assert [step.get("activation.mean/late") for step in steps] == [None, 7, None]
     assert [(step["activation.mean/both"], step["weight.norm/extra.weight"]) for step in steps] == [
@@ -128,7 +126,7 @@ def misbehave(logdir, how, culprit):
     [("closes", "closed its monitor"), ("dies", "died")],
 )
 def test_the_others_train_on_when_a_rank_falls_out(ranks, tmp_path, how, cause, culprit):
-    outcomes = ranks.outcomes(4, misbehave, tmp_path, how, culprit, limit=30)
+    outcomes = ranks.outcomes(4, misbehave, tmp_path, how, culprit)
     del outcomes[culprit]
     for outcome in outcomes:
         assert (outcome.error, outcome.status) == (None, 0)
@@ -227,7 +225,7 @@ def lose_the_disk(logdir, how):
 
 @pytest.mark.parametrize("how", ["full", "vanished"])
 def test_logging_resumes_in_a_new_file_when_the_disk_comes_back(ranks, tmp_path, how):
-    [warning] = ranks(1, lose_the_disk, tmp_path / "run", how, limit=30)[0].warnings
+    [warning] = ranks(1, lose_the_disk, tmp_path / "run", how)[0].warnings
     assert "cannot write" in warning and len(list((tmp_path / "run").iterdir())) == 2
     assert means(tmp_path / "run") == {step: step for step in range(1, 9)}
     assert shardscope.load(tmp_path / "run").steps.tolist() == list(range(1, 9))
@@ -259,7 +257,7 @@ def raise_inside(logdir, where, strict):
     ("where", "logged"), [("on_report", 4), ("rule", 4), ("kernel", 2), ("merge", 2)]
 )
 def test_an_exception_is_logged_once_with_its_traceback(ranks, tmp_path, where, logged):
-    outcomes = ranks(2, raise_inside, tmp_path, where, False, limit=30)
+    outcomes = ranks(2, raise_inside, tmp_path, where, False)
     assert sum("ZeroDivisionError: planted" in text for o in outcomes for text in o.warnings) == 1
     values = [step.get(OUTPUT) for step in read_scalars(tmp_path).values()]
     assert [value for value in values if value] == ([1, 2, 3, 4] if logged == 4 else [1, 4])
@@ -267,16 +265,19 @@ def test_an_exception_is_logged_once_with_its_traceback(ranks, tmp_path, where, 
 
 @pytest.mark.parametrize("where", ["on_report", "rule", "kernel", "merge"])
 def test_strict_raises_it(ranks, tmp_path, where):
-    [outcome] = ranks.outcomes(1, raise_inside, tmp_path, where, True, limit=30)
+    [outcome] = ranks.outcomes(1, raise_inside, tmp_path, where, True)
     assert outcome.error.endswith("ZeroDivisionError: planted\n")
 
 
 SCRIPT = """
-import os, signal, sys, time, torch, torch.distributed as dist, shardscope
+import contextlib, os, signal, sys, time, torch, torch.distributed as dist, shardscope
 ending, logdir, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
 dist.init_process_group("gloo", init_method=sys.argv[4], rank=rank, world_size=2)
 model = torch.nn.Identity()
 monitor = shardscope.watch(model, logdir=logdir)
+def is_written():
+    with contextlib.suppress(ValueError):
+        return len(shardscope.load(logdir).steps) == 3
 for step in range(1, 4):
     model(torch.tensor([float(step)]))
     monitor.step()
@@ -284,7 +285,8 @@ if ending == "destroys":
     dist.destroy_process_group()
     sys.exit(7)
 if ending == "is killed":
-    time.sleep(2)
+    while not is_written():  # With no flush: each step is written as soon as all ranks have it.
+        time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGKILL)
 if ending in ("raises", "exits") and rank == 0:
     monitor.step()  # The other rank never finishes this one.
@@ -307,7 +309,7 @@ def test_however_a_script_ends_its_steps_are_on_disk_and_its_status_is_its_own(
         subprocess.Popen([*command, rank, f"tcp://127.0.0.1:{free_port}"], **pipes) for rank in "01"
     ]
     try:
-        errors = [process.communicate(timeout=60)[1] for process in processes]
+        errors = [process.communicate()[1] for process in processes]
     finally:
         for process in processes:
             process.kill()

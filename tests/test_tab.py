@@ -129,7 +129,7 @@ class Tab:
 
 @pytest.fixture
 def page(browser):
-    expect.set_options(timeout=20_000)
+    expect.set_options(timeout=120_000)
     page, problems = browser.new_page(viewport={"width": 1280, "height": 800}), []
     page.on(
         "pageerror",

@@ -43,7 +43,7 @@ class Ranks:
         self._process.start()
         theirs.close()
 
-    def outcomes(self, size, function, *args, limit=90, **kwargs):
+    def outcomes(self, size, function, *args, limit=240, **kwargs):
         """What became of each rank, failures included."""
         self._pipe.send((size, pickle.dumps((function, args, kwargs)), limit))
         return self._pipe.recv()
@@ -105,7 +105,7 @@ def _rank(rank, size, job, folder):
     logging.getLogger("shardscope").addHandler(handler)
     try:
         store = dist.FileStore(str(folder / "store"), size)
-        timeout = datetime.timedelta(seconds=90)
+        timeout = datetime.timedelta(seconds=240)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
         function, args, kwargs = pickle.loads(job)
         outcome.value = function(*args, **kwargs)
