@@ -183,9 +183,9 @@ def main():
     for name, rank in (("the logging rank", 0), ("the other", 1)):
         [kept], peak = on_ranks(2, memory, 10_000, [4], reporter=rank)
         print(f"{name}: {kept / 1e6:.1f} MB kept, {peak / 1e6:.1f} MB at the peak")
-    kept, _ = on_ranks(1, memory, 60, [1_000, 10_000])
+    kept, _ = on_ranks(1, memory, 60, [200, 1_000])
     print(
-        f"Memory for 60 rows after 1,000 and 10,000 steps:"
+        f"Memory for 60 rows after 200 and 1,000 steps:"
         f" {kept[0] / 1e3:.0f} and {kept[1] / 1e3:.0f} kB"
     )
 
