@@ -1,0 +1,106 @@
+"""torchtitan's trainer, watched with the one call, against the unsharded model in one process."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from support.conformance import assert_conforms
+from support.ranks import Ranks
+
+LOW_NORM, UNREACHED_NORM = 0.1, 1000.0
+ADAM_STATE = ("exp_avg", "exp_avg_sq")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One way to train. The loss and the checkpointing default to torchtitan's own choices."""
+
+    model: str = "llama3"
+    replicas: int = 1
+    fsdp: int = 1
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    """Experts are spread over the ranks of ``fsdp`` and ``tp``, so this adds no ranks."""
+    schedule: str = "1F1B"
+    backend: str = "partial_dtensor"
+    checkpointing: bool = True
+    chunked_loss: bool = True
+    max_norm: float = UNREACHED_NORM
+    state: tuple = ()
+    """The optimizer's state to watch. With any, the updates are watched too."""
+
+    @property
+    def world_size(self):
+        return self.replicas * self.fsdp * self.tp * self.pp
+
+
+MOE = "qwen3_moe"
+CASES = {
+    "FSDP": Case(fsdp=2),
+    "HSDP": Case(replicas=2, fsdp=2),
+    "TP without checkpointing": Case(tp=2, checkpointing=False, chunked_loss=False),
+    "TP with selective checkpointing": Case(tp=2),
+    "FSDP and TP": Case(fsdp=2, tp=2),
+    "PP with the plain loss": Case(pp=2, chunked_loss=False),
+    "PP with the chunked loss": Case(pp=2),
+    "Interleaved PP and FSDP": Case(pp=2, fsdp=2, schedule="Interleaved1F1B"),
+    "EP": Case(MOE, fsdp=2, ep=2),
+    "MoE under TP": Case(MOE, tp=2, checkpointing=False),
+    "MoE under FSDP and TP": Case(MOE, fsdp=2, tp=2),
+    "FSDP and TP with EP": Case(MOE, fsdp=2, tp=2, ep=2),
+    "Clipping under FSDP": Case(fsdp=2, max_norm=LOW_NORM),
+    "Clipping under PP and EP": Case(MOE, pp=2, fsdp=2, ep=2, max_norm=LOW_NORM),
+    "Optimizer state under FSDP": Case(fsdp=2, state=ADAM_STATE),
+    "Optimizer state under interleaved PP": Case(
+        pp=2, schedule="Interleaved1F1B", chunked_loss=False, state=ADAM_STATE
+    ),
+    "full_dtensor with FSDP": Case(fsdp=2, backend="full_dtensor"),
+    "full_dtensor with FSDP and TP": Case(fsdp=2, tp=2, backend="full_dtensor"),
+    "full_dtensor with EP": Case(MOE, fsdp=2, ep=2, backend="full_dtensor"),
+}
+
+
+@pytest.fixture(scope="module")
+def titan_ranks():
+    """Apart from the others, because running torchtitan on a CPU patches it for good."""
+    pool = Ranks("titan")
+    yield pool
+    pool.close()
+
+
+def train_unsharded(case):
+    import titan
+
+    return titan.train_unsharded(case)
+
+
+def train_watched(case, folder, logdir):
+    import titan
+
+    return titan.train_watched(case, folder, logdir)
+
+
+def assert_same_weights(outcomes, expected):
+    """The ranks trained what the reference did, so torchtitan's faults are not taken for ours."""
+    trained = set()
+    for outcome in outcomes:
+        its_stages = {name: expected[name] for name in outcome.value}
+        torch.testing.assert_close(outcome.value, its_stages, rtol=1e-5, atol=1e-6)
+        trained.update(outcome.value)
+    assert trained == expected.keys()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_one_call_logs_what_one_process_would(titan_ranks, tmp_path, name):
+    case, logdir = CASES[name], tmp_path / "logs"
+    expected, norms, weights = titan_ranks(1, train_unsharded, case)[0].value
+    for norm in norms.values():
+        assert 2 * LOW_NORM < norm < UNREACHED_NORM
+
+    outcomes = titan_ranks(case.world_size, train_watched, case, tmp_path / "outputs", logdir)
+
+    assert_same_weights(outcomes, weights)
+    # The trainer calls torch's clipping at every step, whether or not the norm is above the limit.
+    assert_conforms("torchtitan", name, logdir, expected, outcomes, unclipped=norms)

@@ -1,0 +1,289 @@
+"""torchtitan's own ``Trainer`` on a CPU with tiny models, and the same training in one process.
+
+Importing this patches torchtitan for good, so only the ranks' processes import it.
+"""
+
+import dataclasses
+import sys
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torchtitan.tools import utils
+
+import shardscope
+from support.reference import Reference
+
+# torchtitan's other modules copy the device when they are imported. Its trainer also imports
+# Hugging Face's ``datasets``, for a data loader that is not used here.
+utils.device_type = "cpu"
+utils.device_module = torch.cpu
+sys.modules["datasets"] = mock.Mock()
+sys.modules["datasets.distributed"] = mock.Mock()
+
+from torchtitan.components import metrics  # noqa: E402
+from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss  # noqa: E402
+from torchtitan.components.optimizer import LRSchedulersContainer, default_adamw  # noqa: E402
+from torchtitan.config import Configurable, ParallelismConfig, TrainingConfig  # noqa: E402
+from torchtitan.distributed.activation_checkpoint import SelectiveAC  # noqa: E402
+from torchtitan.models import common, llama3, qwen3  # noqa: E402
+from torchtitan.models.common.attention import ScaledDotProductAttention  # noqa: E402
+from torchtitan.models.common.moe import GroupedExperts  # noqa: E402
+from torchtitan.trainer import Trainer  # noqa: E402
+
+VOCABULARY, WIDTH, HEADS, KEY_HEADS, HEAD_WIDTH = 32, 16, 4, 2, 4
+STEPS, MICROBATCHES, MICROBATCH_SIZE, LENGTH = 3, 4, 2, 16
+# A large epsilon keeps Adam from blowing up the rounding errors of gradients near zero.
+ADAMW = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-4, "weight_decay": 0.1}
+TOKENS = torch.randint(
+    VOCABULARY,
+    (STEPS, MICROBATCHES, MICROBATCH_SIZE, LENGTH + 1),
+    generator=torch.Generator().manual_seed(0),
+)
+
+
+def experts_in_float32(self, tokens, tokens_per_expert):
+    """``GroupedExperts.forward`` without its casts to bfloat16."""
+    offsets = torch.cumsum(tokens_per_expert, dim=0, dtype=torch.int32)
+
+    def project(x, weight):
+        if isinstance(weight, DTensor):
+            weight = weight.to_local()
+        return self._grouped_mm(A=x, B_t=weight.transpose(-2, -1), offs=offsets)
+
+    hidden = F.silu(project(tokens, self.w1_EFD)) * project(tokens, self.w3_EFD)
+    return project(hidden, self.w2_EDF)
+
+
+def no_memory_monitor():
+    """Stands in for the monitor of a GPU's memory."""
+    monitor = mock.Mock(device_name="cpu")
+    monitor.get_peak_stats.return_value = metrics.DeviceMemStats(0, 0, 0, 0, 0, 0)
+    return monitor
+
+
+GroupedExperts.forward = experts_in_float32
+metrics.build_device_memory_monitor = no_memory_monitor
+utils.get_peak_flops = lambda device_name: 1.0
+utils.get_local_device = lambda: torch.device("cpu")
+
+
+class NoTokenizer(Configurable):
+    @dataclasses.dataclass(kw_only=True, slots=True)
+    class Config(Configurable.Config):
+        pass
+
+    def __init__(self, config, **unused):
+        pass
+
+
+class Microbatches(Configurable):
+    """The data loader: this data-parallel rank's share of each step's microbatches."""
+
+    @dataclasses.dataclass(kw_only=True, slots=True)
+    class Config(Configurable.Config):
+        pass
+
+    def __init__(self, config, *, dp_rank, dp_world_size, **unused):
+        self.tokens = TOKENS[:, dp_rank::dp_world_size].flatten(0, 1)
+
+    def __iter__(self):
+        for tokens in self.tokens:
+            inputs, positions, labels = split(tokens)
+            yield {"input": inputs, "positions": positions}, labels
+
+
+def split(tokens):
+    """A microbatch's inputs, positions and labels."""
+    positions = torch.arange(LENGTH).repeat(MICROBATCH_SIZE, 1)
+    return tokens[:, :-1].contiguous(), positions, tokens[:, 1:].contiguous()
+
+
+def model_spec(case):
+    """torchtitan's entry for "llama3" or "qwen3_moe", with a tiny model in it."""
+    sizes = {"dim": WIDTH, "n_heads": HEADS, "n_kv_heads": KEY_HEADS, "attn_backend": "flex"}
+    if case.model == "llama3":
+        spec = llama3.model_registry("debugmodel")
+        rope = common.ComplexRoPE.Config(dim=HEAD_WIDTH, max_seq_len=LENGTH)
+        layers = llama3._build_llama3_layers(**sizes, n_layers=2, hidden_dim=24, rope=rope)
+    else:
+        spec = qwen3.model_registry("debugmodel_moe")
+        layers = qwen3._build_qwen3_moe_layers(
+            **sizes,
+            n_layers=2,
+            head_dim=HEAD_WIDTH,
+            moe_hidden_dim=24,
+            num_experts=4,
+            top_k=2,
+            moe_comm_backend="standard",
+            rope=common.CosSinRoPE.Config(dim=HEAD_WIDTH, max_seq_len=LENGTH),
+        )
+    for layer in layers:
+        # FlexAttention has no backward pass on a CPU.
+        layer.attention.inner_attention = ScaledDotProductAttention.Config()
+        if layer.moe is not None and case.pp > 1:
+            # Load balancing would count the tokens of the pipeline's shape inference too.
+            layer.moe.load_balance_coeff = None
+    model, replace = spec.model, dataclasses.replace
+    model = replace(
+        model,
+        dim=WIDTH,
+        vocab_size=VOCABULARY,
+        layers=layers,
+        tok_embeddings=replace(
+            model.tok_embeddings, num_embeddings=VOCABULARY, embedding_dim=WIDTH
+        ),
+        norm=replace(model.norm, normalized_shape=WIDTH),
+        lm_head=replace(model.lm_head, in_features=WIDTH, out_features=VOCABULARY),
+    )
+    return replace(spec, model=model)
+
+
+def unsharded_model(case):
+    """The same weights at every call. No two shards of a weight are equal, norms included."""
+    model = model_spec(case).model.build()
+    with torch.no_grad():
+        model.init_weights(buffer_device=None)
+        torch.manual_seed(0)
+        for weight in model.parameters():
+            if weight.dim() == 1:
+                weight.normal_(mean=1, std=0.1)
+            else:
+                weight.normal_(std=WIDTH**-0.5)
+    return model
+
+
+def train_unsharded(case):
+    """The reference's steps, its gradient norms before clipping, and its final weights."""
+    model = unsharded_model(case)
+    # Under the chunked loss the model returns its hidden states, and the loss calls the head.
+    model._skip_lm_head = case.chunked_loss
+    reference = Reference(model)
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+    norms = {}
+    for step, microbatches in enumerate(TOKENS, start=1):
+        optimizer.zero_grad()
+        for tokens in microbatches:
+            inputs, positions, labels = split(tokens)
+            output = model(inputs, positions=positions)
+            logits = model.lm_head(output) if case.chunked_loss else output
+            loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+            (loss / MICROBATCHES).backward()
+        norms[step] = float(torch.nn.utils.clip_grad_norm_(model.parameters(), case.max_norm))
+        reference.step(optimizer, state=case.state)
+        balance_experts(model)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    return reference.steps, norms, weights
+
+
+def balance_experts(model):
+    """Nudge the routers toward their less used experts, as torchtitan does at each step."""
+    for layer in model.layers.values():
+        if hasattr(layer, "moe") and layer.moe.load_balance_coeff is not None:
+            counts = layer.moe.tokens_per_expert_E
+            nudge = layer.moe.load_balance_coeff * torch.sign(counts.mean() - counts)
+            layer.moe.expert_bias_E += nudge - nudge.mean()
+            counts.zero_()
+
+
+def trainer_config(case, folder):
+    parallelism = ParallelismConfig(
+        spmd_backend=case.backend,
+        data_parallel_replicate_degree=case.replicas,
+        data_parallel_shard_degree=case.fsdp,
+        tensor_parallel_degree=case.tp,
+        expert_parallel_degree=case.ep,
+        pipeline_parallel_degree=case.pp,
+        pipeline_parallel_schedule=case.schedule,
+        pipeline_parallel_microbatch_size=MICROBATCH_SIZE,
+    )
+    # A pipeline takes all of a rank's microbatches at once. Otherwise they are accumulated.
+    local_batch_size = MICROBATCH_SIZE
+    if case.pp > 1:
+        local_batch_size *= MICROBATCHES // (case.replicas * case.fsdp)
+    training = TrainingConfig(
+        local_batch_size=local_batch_size,
+        global_batch_size=MICROBATCHES * MICROBATCH_SIZE,
+        seq_len=LENGTH,
+        steps=STEPS,
+        max_norm=case.max_norm,
+        mixed_precision_param="float32",
+        disable_cuda_graphs=True,
+    )
+    loss = CrossEntropyLoss.Config(global_vocab_size=VOCABULARY)
+    if case.chunked_loss:
+        loss = ChunkedLossWrapper.Config(loss_fn=loss)
+    return Trainer.Config(
+        model_spec=model_spec(case),
+        dump_folder=str(folder),
+        tokenizer=NoTokenizer.Config(),
+        dataloader=Microbatches.Config(),
+        loss=loss,
+        optimizer=default_adamw(**ADAMW),
+        lr_scheduler=LRSchedulersContainer.Config(warmup_steps=0, min_lr_factor=1.0),
+        training=training,
+        parallelism=parallelism,
+        activation_checkpoint=SelectiveAC.Config() if case.checkpointing else None,
+    )
+
+
+def sharded_weights(trainer):
+    """This rank's weights, by their names in the unsharded model."""
+    for part in trainer.model_parts:
+        for name, weight in part.named_parameters():
+            yield name.replace("_checkpoint_wrapped_module.", ""), weight
+
+
+def accept_microbatches(schedule):
+    """torchtitan passes lists of microbatches, where torch 2.13's schedules take a whole batch."""
+    step = schedule.step
+
+    def step_on_microbatches(*, arg_mbs, kwarg_mbs, target_mbs, **options):
+        inputs = []
+        if arg_mbs is not None:
+            inputs.append(torch.cat([args[0] for args in arg_mbs]))
+        if target_mbs is not None:
+            options["target"] = torch.cat(target_mbs)
+        positions = torch.cat([kwargs["positions"] for kwargs in kwarg_mbs])
+        return step(*inputs, positions=positions, **options)
+
+    schedule.step = step_on_microbatches
+
+
+def build_trainer(case, folder):
+    """A trainer that starts from the reference's weights."""
+    initial = dict(unsharded_model(case).named_parameters())
+    trainer = Trainer(trainer_config(case, folder))
+    if case.pp > 1:
+        accept_microbatches(trainer.pp_schedule)
+        # The pipeline infers its shapes by running the model and the loss on uninitialised
+        # memory. This fills such memory with NaN, so that measuring it fails every time.
+        torch.use_deterministic_algorithms(True)
+    with torch.no_grad():
+        for name, weight in sharded_weights(trainer):
+            weight.copy_(distribute_tensor(initial[name], weight.device_mesh, weight.placements))
+    for part in trainer.model_parts:
+        for module in part.modules():
+            if isinstance(module, FSDPModule):
+                # gloo has no pre-multiplied sum, which FSDP would use otherwise.
+                module.set_force_sum_reduction_for_comms(True)
+    return trainer
+
+
+def train_watched(case, folder, logdir):
+    """Train on this rank under the one call, and return the final weights of its stages."""
+    trainer = build_trainer(case, folder)
+    options = {}
+    if case.state:
+        defaults = ("activation", "activation_grad", "weight", "weight_grad")
+        options["kinds"] = (*defaults, "update", *case.state)
+    batches = trainer.batch_generator(trainer.dataloader)
+    with shardscope.watch(
+        trainer.model_parts, trainer.optimizers, logdir=logdir, strict=True, **options
+    ):
+        for _ in range(STEPS):
+            trainer.step += 1
+            trainer.train_step(batches)
+    return {name: weight.detach().full_tensor() for name, weight in sharded_weights(trainer)}
