@@ -16,6 +16,7 @@ from torch import nn
 
 import shardscope
 from shardscope.core.grid import RankGrid
+from shardscope.core.layout import RunLayout
 from shardscope.core.rows import RowSpec
 from shardscope.core.statistics import DEFAULT
 from shardscope.core.steps import GatheredStep
@@ -140,10 +141,12 @@ def merge_time(tp, pp, rows):
     own, run_rows = rows // pp, RunRowsBuilder(grid)
     stages = [model_index // tp for model_index in range(tp * pp)]
     run_rows.add([[RowSpec("activation", f"{s}.{n}", s) for n in range(own)] for s in stages])
-    merger, tables, times = Merger(grid, ["activation"], DEFAULT), random_rows(tp * pp, own), []
+    merger = Merger(["activation"], DEFAULT, watches_everything=True)
+    tables, layout, times = random_rows(tp * pp, own), RunLayout(grid), []
     for step in range(9):
         start = time.process_time()
-        merger.merge(GatheredStep(step, 0.0, False, run_rows.rows, run_rows.align(tables), ()))
+        shards = run_rows.align(tables)
+        merger.merge(GatheredStep(step, 0.0, False, layout, run_rows.rows, shards, ()))
         times.append(time.process_time() - start)
     return statistics.median(times)
 

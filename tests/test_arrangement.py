@@ -183,15 +183,6 @@ def test_any_order_and_any_subset_of_ranks(ranks, tmp_path, how, logger, replica
     assert_matches(read_scalars(tmp_path / str(logger)), reference(replicas))
 
 
-def without_groups(logdir):
-    with pytest.raises(ValueError, match=r"group=shardscope.ProcessGroup\(tp_degree="):
-        shardscope.watch(models.Net(models.Split()), logdir=logdir)
-
-
-def test_parallel_layers_with_no_group_show_the_group_to_pass(ranks, tmp_path):
-    ranks(2, without_groups, tmp_path)
-
-
 class Stage(nn.Module):
     """All its layers start out alike, so only their gradients tell them from tied ones."""
 
@@ -222,7 +213,7 @@ def inputs(step):
     return torch.randn(3, 4, generator=torch.Generator().manual_seed(step))
 
 
-def hand_written_pipeline(logdir, split, style):
+def hand_written_pipeline(logdir, split, style, is_declared):
     rank, peer, last = dist.get_rank(), 1 - dist.get_rank(), len(split) - 1
     chunks = {s: Stage(split[s], style, s == 0, s == last) for s in range(rank, len(split), 2)}
     optimizer = adam(nn.ModuleList(chunks.values()))
@@ -231,9 +222,8 @@ def hand_written_pipeline(logdir, split, style):
         dist.recv(tensor := torch.empty(3, 4), peer)
         return tensor
 
-    with shardscope.watch(
-        [*chunks.values()], optimizer, logdir=logdir, group=ProcessGroup(pp_degree=2)
-    ):
+    group = ProcessGroup(pp_degree=2) if is_declared else None
+    with shardscope.watch([*chunks.values()], optimizer, logdir=logdir, group=group):
         for step in range(STEPS):
             optimizer.zero_grad()
             passes = {}
@@ -252,8 +242,9 @@ def hand_written_pipeline(logdir, split, style):
 
 @pytest.mark.parametrize("style", ["restarting", "global", "placeholders"])
 @pytest.mark.parametrize("split", [[[0, 1, 2], [3, 4]], [[0], [1, 2], [3], [4]]], ids=str)
-def test_a_hand_written_pipeline_appears_as_one_model(ranks, tmp_path, split, style):
-    assert not ranks(2, hand_written_pipeline, tmp_path, split, style)[0].warnings
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_hand_written_pipeline_appears_as_one_model(ranks, tmp_path, split, style, is_declared):
+    assert not ranks(2, hand_written_pipeline, tmp_path, split, style, is_declared)[0].warnings
     whole = Stage(range(5), "global", True, True)
     expected, optimizer = Reference(whole), adam(whole)
     for step in range(STEPS):

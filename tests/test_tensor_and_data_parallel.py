@@ -138,14 +138,14 @@ def test_each_replica_can_be_a_run_of_its_own(ranks, tmp_path):
 def test_the_start_up_line_and_explain_say_how_rows_were_merged(ranks, tmp_path):
     first, second, *_ = ranks(4, run, tmp_path, 2, recognised=False)
     [(_, line)] = first.log
-    assert "4 ranks as tp=2 x dp=2; 62 rows (20 assumed sharded" in line
+    assert "4 ranks as tp=2 x dp=2; 62 rows; " in line
     assert "grad_reduction='mean'" in line and line.endswith(f"tensorboard --logdir {tmp_path}")
     assert not second.log and "rank 0" in second.value[1]
     blocks = {block.splitlines()[0]: block for block in first.value[1].split("\n\n")}
     weight = reference(2)[STEPS]["weight", "layers.0.up.weight"].view(models.HIDDEN, -1)
     norms = [f"{float(shard.norm()):.6g}"[:5] for shard in weight.tensor_split(2)]
     sharded = blocks["weight layers.0.up.weight"]
-    assert "tp: assumed sharded, from comparison" in sharded and "ranks 0-3" in sharded
+    assert "tp: sharded, from comparison" in sharded and "ranks 0-3" in sharded
     assert all(norm in sharded.splitlines()[-1] for norm in norms)
     assert "tp: replicated" in blocks["activation layers.0"]
 

@@ -1,5 +1,6 @@
 """DTensor, FSDP, pipelining and torch.compile give the one-process numbers, with no ``group=``."""
 
+import copy
 import functools
 
 import pytest
@@ -13,7 +14,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -131,15 +139,10 @@ def test_dtensor_tensor_parallelism(ranks, tmp_path, local):
 
 
 @pytest.mark.parametrize("local", [True, False])
-def test_a_partial_gradient_is_never_taken_for_a_shard(ranks, tmp_path, local):
+def test_the_norms_partial_gradients_are_added_up(ranks, tmp_path, local):
     outcome = ranks(2, tensor_parallel, tmp_path, local=local, sequence=True)[0]
-    assert_matches(
-        read_scalars(tmp_path),
-        reference(1, gain=False),
-        without=lambda kind, name: kind == "weight_grad" and ".norm." in name,
-    )
-    [warning] = outcome.warnings
-    assert "partial sum" in warning
+    assert_matches(read_scalars(tmp_path), reference(1, gain=False))
+    assert "tp: partial, and added up" in outcome.value and not outcome.warnings
 
 
 class Clamping(nn.Module):
@@ -202,11 +205,7 @@ def test_selective_checkpointing_that_saves_a_collective_trains_bitwise_the_same
     watched, bare = (ranks(2, saving_reduce_scatters, tmp_path, on) for on in (True, False))
     for one, other in zip(watched, bare, strict=True):
         torch.testing.assert_close(one.value, other.value, rtol=0, atol=0)
-    assert_matches(
-        read_scalars(tmp_path),
-        reference(1, gain=False),
-        without=lambda kind, name: kind == "weight_grad" and ".norm." in name,
-    )
+    assert_matches(read_scalars(tmp_path), reference(1, gain=False))
 
 
 def with_loss_parallel(logdir):
@@ -303,16 +302,41 @@ def test_zero_redundancy_optimizer(ranks, tmp_path):
 
 def on_a_strange_mesh(logdir):
     net, mesh = Net(), init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
-    net.odd = nn.Parameter(distribute_tensor(torch.randn(4, 4), mesh, [Shard(0), Replicate()]))
+    whole = torch.tensor([[3.0], [4.0]])
+    net.twice = nn.Parameter(distribute_tensor(whole, mesh, [Shard(0), Replicate()]))
+    net.terms = nn.Parameter(DTensor.from_local(whole, mesh, [Shard(0), Partial()]))
     return train(logdir, net)
 
 
-def test_placements_that_are_not_understood_are_left_out_with_a_reason(ranks, tmp_path):
+def test_a_mesh_may_mix_placements_on_the_tensor_parallel_axis(ranks, tmp_path):
     outcome = ranks(4, on_a_strange_mesh, tmp_path)[0]
     [warning] = outcome.warnings
-    assert "weight odd" in warning and "are not understood" in outcome.value
+    assert "weight terms" in warning and "partial sum" in warning
     logged = read_scalars(tmp_path)[1]
-    assert "weight.norm/odd" not in logged and "weight.norm/head.weight" in logged
+    assert "weight.norm/terms" not in logged and logged["weight.norm/twice"] == 5
+    assert "tp: sharded, with 2 distinct shards" in outcome.value
+
+
+def with_a_batch_that_is_a_dtensor(logdir):
+    net, mesh = Block(), init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+    whole, x = copy.deepcopy(net), torch.randn(4, WIDTH)
+    expected = Reference(whole)
+    whole(x).square().mean().backward()
+    expected.step(adam(whole.parameters()))
+
+    distribute_module(net, mesh)
+    with shardscope.watch(net, logdir=logdir, strict=True) as monitor:
+        net(distribute_tensor(x, mesh, [Shard(0)])).square().mean().backward()
+        monitor.step()
+    return expected.steps
+
+
+def test_a_batch_that_is_a_dtensor_has_the_global_losss_gradients(ranks, tmp_path):
+    outcome = ranks(2, with_a_batch_that_is_a_dtensor, tmp_path)[0]
+    assert_matches(
+        read_scalars(tmp_path), outcome.value, without=lambda kind, _: kind == "weight_grad"
+    )
+    assert "partial sum" in outcome.warnings[0]
 
 
 def stage_module(number, count):
@@ -443,9 +467,35 @@ def test_observe_in_place_operations_and_the_optimizer_work_when_compiled(ranks,
     assert (logged["activation_grad.min/0"], logged["activation_grad.max/0"]) == (0, 10)
 
 
-def stages_without_a_group(logdir):
-    shardscope.watch(stage_module(dist.get_rank(), 2), logdir=logdir).close()
+def stages_that_pass_nothing_on(logdir):
+    stage = stage_module(dist.get_rank(), 2)
+    with shardscope.watch(stage, logdir=logdir) as monitor:
+        stage(torch.randn(2, WIDTH) if dist.get_rank() else batch(1, 0)[0]).sum().backward()
+        monitor.step()
 
 
-def test_stages_that_are_taken_for_replicas_get_a_warning(ranks, tmp_path):
-    assert "no weight in common" in ranks(2, stages_without_a_group, tmp_path)[0].warnings[0]
+def test_stages_in_an_unknown_order_lose_only_the_rows_that_depend_on_it(ranks, tmp_path):
+    [warning] = ranks(2, stages_that_pass_nothing_on, tmp_path)[0].warnings
+    assert "group=shardscope.ProcessGroup(pp_degree=2)" in warning
+    logged = read_scalars(tmp_path)[1]
+    assert "activation.norm/(root)" not in logged and "activation.norm/layers.3" in logged
+    weights = torch.cat([own.detach().flatten() for own in Net(layers=4).parameters()])
+    assert logged["model/weight.norm"] == pytest.approx(float(weights.norm()))
+
+
+def clip_when_compiled(logdir):
+    model = Net()
+    optimizer = adam(model.parameters())
+
+    def clip():
+        return nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+    with shardscope.watch(model, optimizer, logdir=logdir, strict=True):
+        model(batch(1, 0)[0]).sum().backward()
+        torch.compile(clip, backend="eager", fullgraph=True)()
+        optimizer.step()
+
+
+def test_clipping_still_compiles(ranks, tmp_path):
+    assert not ranks(1, clip_when_compiled, tmp_path)[0].warnings
+    assert read_scalars(tmp_path)[1]["model/weight_grad.norm"] == pytest.approx(0.01)

@@ -14,6 +14,8 @@ from torch.utils.hooks import RemovableHandle
 
 from shardscope_hooks import private
 
+_TARGETS = "_shardscope_targets"
+
 
 class Removable(Protocol):
     def remove(self) -> None: ...
@@ -50,13 +52,25 @@ class Attachment:
 
 
 def attach_after(
-    module: torch.nn.Module, hook: Hook, *, prepend: bool = False, always_call: bool = False
+    module: torch.nn.Module,
+    hook: Hook,
+    *,
+    before: Callable[[object], bool] | None = None,
+    always_call: bool = False,
 ) -> Attachment:
-    """The hook is called with the module, its arguments, its keyword arguments and its output."""
-    handle = module.register_forward_hook(
-        hook, prepend=prepend, with_kwargs=True, always_call=always_call
-    )
-    return Attachment(handle, *private.forward_hook_tables(module))
+    """The hook is called with the module, its arguments, its keyword arguments and its output.
+
+    It comes last, or just ahead of the first hook that ``before`` picks.
+    """
+    hooks, *flags = private.forward_hook_tables(module)
+    later: list[int] = []
+    for key, other in hooks.items():
+        if later or (before is not None and before(other)):
+            later.append(key)
+    handle = module.register_forward_hook(hook, with_kwargs=True, always_call=always_call)
+    for key in later:
+        hooks[key] = hooks.pop(key)
+    return Attachment(handle, hooks, *flags)
 
 
 def attach_before(module: torch.nn.Module, hook: Hook) -> Attachment:
@@ -117,3 +131,35 @@ class MethodWrapper:
             return functools.partial, (self._shadowed,)
         owner = self._owner()
         return functools.partial, (getattr(type(owner), self._name), owner)
+
+
+class FunctionWrapper:
+    """Routes calls of a module's function, or of a class's method, through a bound method.
+
+    That is called as ``around(function, *args, **kwargs)``. Its object is not kept alive, and code
+    that is being compiled gets the function itself.
+    """
+
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._owner = owner
+        self._name = name
+        function = getattr(owner, name)
+        targets = self._targets = [weakref.WeakMethod(around)]
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            method = None if torch.compiler.is_compiling() or not targets else targets[0]()
+            if method is None:
+                return function(*args, **kwargs)
+            return method(function, *args, **kwargs)
+
+        vars(wrapper)[_TARGETS] = (wrapper, targets)
+        setattr(owner, name, wrapper)
+
+    def remove(self) -> None:
+        """Restore it. If someone has wrapped it since, stay in place and pass calls on."""
+        self._targets.clear()
+        function = getattr(self._owner, self._name)
+        while vars(function).get(_TARGETS) == (function, []):  # Also those that had to stay.
+            function = function.__wrapped__
+            setattr(self._owner, self._name, function)

@@ -75,7 +75,7 @@ class DeviceBuffer:
 
     def __init__(self, capacity: int, width: int, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self.slots = torch.empty((capacity, width), dtype=torch.float64, device=device)
+            self.slots = torch.zeros((capacity, width), dtype=torch.float64, device=device)
         self.capacity = capacity
         self.labels: list[Label] = []
         self._histograms: dict[Label, torch.Tensor] = {}

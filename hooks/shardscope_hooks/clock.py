@@ -22,6 +22,11 @@ def start_of(microbatch: int) -> int:
     return microbatch << _MICROBATCH_SHIFT
 
 
+def delay_of(stages: int) -> int:
+    """How much later a forward pass is, and how much earlier a backward pass, so many stages on."""
+    return stages << _POSITION_BITS
+
+
 class Clock:
     """Counts the microbatches of one model chunk from one optimizer step to the next, and the
     tensors within each.

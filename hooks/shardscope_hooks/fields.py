@@ -69,6 +69,10 @@ NEGMIN = declare("negmin", _MAX, power=1, slot=columns.NEGMIN, stored=8)
 """The negated minimum, so that one MAX reduction serves both extremes."""
 REFERENCE = declare("reference", stored=10)
 """For an update, the sum of squares of the weight that it was applied to."""
+UNCLIPPED = declare("unclipped", power=2)
+"""For a weight's gradient that torch has clipped, its sum of squares before that. Otherwise 0."""
+PROJECTION = declare("projection", power=1)
+"""See :mod:`shardscope_hooks.projection`. It is 0 once the ranks have been compared."""
 
 FIRST_NAN = declare("first_nan", _MAX, first_time_of=NANS, is_bookkeeping=True)
 FIRST_POSINF = declare("first_posinf", _MAX, first_time_of=POSINFS, is_bookkeeping=True)
@@ -109,13 +113,13 @@ class FieldSet:
         self.sums = slice(0, summed)
         self.maxima = slice(summed, self.width)
 
-        # A kernel's slot has the kernel's own columns, the fields with a function, and the moments.
+        # A kernel's slot has the kernel's own columns, those that torch writes, and the moments.
         self.slot = {field: field.slot for field in self.fields if field.slot is not None}
         self.measured = [field for field in self.fields if field.measure is not None]
-        for offset, field in enumerate(self.measured):
+        for offset, field in enumerate([*self.measured, PROJECTION]):
             self.slot[field] = columns.SLOT_WIDTH + offset
         self.has_moments = PIVOT in self.column
-        self.slot_width = columns.SLOT_WIDTH + len(self.measured)
+        self.slot_width = columns.SLOT_WIDTH + len(self.measured) + 1
         if self.has_moments:
             self.slot_width += columns.MOMENT_WIDTH
 

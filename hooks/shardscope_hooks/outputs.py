@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -36,6 +36,15 @@ def first_input(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Found:
     found: Found = []
     _collect((*args, *kwargs.values()), "", 0, found)
     return [("", tensor) for _, tensor in found if tensor.is_floating_point()][:1]
+
+
+def all_tensors(value: object, depth: int = 0) -> Iterator[torch.Tensor]:
+    """Those of any dtype, such as a batch's tokens."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth < _MAX_DEPTH:
+        for _, item in _items(value):
+            yield from all_tensors(item, depth + 1)
 
 
 def _collect(value: object, path: str, depth: int, found: Found) -> None:

@@ -10,8 +10,9 @@ import torch
 
 from shardscope_hooks import columns, private, tensors
 from shardscope_hooks.buffers import DeviceBuffer, HostBuffer, Label
-from shardscope_hooks.fields import FieldSet
+from shardscope_hooks.fields import PROJECTION, FieldSet
 from shardscope_hooks.kernels.choice import Kernels
+from shardscope_hooks.projection import project
 
 _BUFFER_SLOTS = 2048
 
@@ -25,9 +26,10 @@ class Measurement(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, kernels: Kernels, fields: FieldSet) -> None:
+    def __init__(self, kernels: Kernels, fields: FieldSet, *, takes_projections: bool) -> None:
         self._kernels = kernels
         self._fields = fields
+        self._takes_projections = takes_projections
         self._buffers: dict[Hashable, DeviceBuffer] = {}
         self.filled: list[HostBuffer] = []
         """What buffers held when they ran out of slots, until it is taken."""
@@ -70,6 +72,14 @@ class Recorder:
                     except Exception as error:
                         failures += [(measurement.label, error) for measurement in batch]
         return failures
+
+    def stop_taking_projections(self) -> None:
+        """From now on they are zero, since nothing writes them in a new buffer."""
+        with self._lock:
+            if self._takes_projections:
+                self._takes_projections = False
+                self.filled = self.take_all()
+                self._buffers.clear()
 
     def take_filled(self) -> list[HostBuffer]:
         with self._lock:
@@ -132,6 +142,8 @@ class Recorder:
         slot = len(buffer.labels)
         if self._fields.has_moments:
             self._kernels[piece.device].add_moments(piece, buffer.slots, slot)
+        if self._takes_projections:
+            buffer.slots[slot, self._fields.slot[PROJECTION]].copy_(project(piece))
         for field in self._fields.measured:
             assert field.measure is not None
             buffer.slots[slot, self._fields.slot[field]].copy_(field.measure(piece.detach()))

@@ -1,9 +1,13 @@
-"""Find how the ranks are arranged from what the frameworks show, or check what the user says."""
+"""What the frameworks show of how the ranks are arranged, or what the user says.
+
+Whatever they leave open is assumed for now, and found from the evidence of the first step.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from shardscope.adapters.descriptions import RankDescription
 from shardscope.adapters.frameworks import Frameworks
@@ -12,42 +16,60 @@ from shardscope.core.messages import name_ranks
 from shardscope.group import ProcessGroup, coordinates_of, degrees_of, from_axes
 
 
-def arrange(frameworks: Frameworks, given: object) -> ProcessGroup:
-    """The user's group if the model bears it out, or else the one that the model shows."""
-    if given is None:
-        return _discover(frameworks.describe_ranks() if world()[1] > 1 else [])
-    if not isinstance(given, ProcessGroup):
+class Arrangement(NamedTuple):
+    group: ProcessGroup
+    known_axes: Collection[str]
+    """Those that a framework has shown."""
+    is_given: bool
+    is_complete: bool
+    """Whether the frameworks' own groups account for all ranks."""
+    has_parallel_layers: bool
+
+
+def arrange(frameworks: Frameworks, given: object) -> Arrangement:
+    if given is not None and not isinstance(given, ProcessGroup):
         raise ValueError(
             f"group is a {type(given).__module__}.{type(given).__name__}, not a"
             " shardscope.ProcessGroup; use ProcessGroup.from_groups(tp=...) or .from_mesh()"
         )
-    for description in frameworks.describe_ranks():
-        if description.binding_axes:
-            _check(given, description)
-    return given
-
-
-def _discover(descriptions: Sequence[RankDescription]) -> ProcessGroup:
     size = world()[1]
+    descriptions = frameworks.describe_ranks() if size > 1 or given is not None else []
+    axes = _combine(descriptions)
+    has_layers = any(description.has_parallel_layers for description in descriptions)
+    if given is not None:
+        for description in descriptions:
+            if description.binding_axes:
+                _check(given, description)
+        return Arrangement(given, list(axes), True, False, has_layers)
+
+    for description in descriptions:
+        if description.problem:
+            raise ValueError(description.problem)
+    is_complete = math.prod(map(len, axes.values())) >= size
+    rest = "dp" if is_complete else _open_axis(axes, size)
+    return Arrangement(from_axes(axes, rest), list(axes), False, is_complete, has_layers)
+
+
+def _combine(descriptions: Sequence[RankDescription]) -> Axes:
     axes: Axes = {}
     for description in descriptions:
         axes = description.axes | axes
     if len(set(axes.get("cp", ())) & set(axes.get("dp", ()))) > 1:
         del axes["dp"]  # Gradients are reduced over both; what cp leaves is derived.
-    if "dp" in axes and math.prod(map(len, axes.values())) < size:
-        found = "; ".join(f"{axis} over {name_ranks(ranks)}" for axis, ranks in axes.items())
-        raise ValueError(
-            f"the model's groups ({found}) do not account for all {size} ranks; describe them"
-            " with group=shardscope.ProcessGroup(tp_degree=..., pp_degree=...), or"
-            " ProcessGroup(ranks=...) to watch only some"
-        )
-    for description in descriptions:
-        # A data-parallel group that fills the world leaves no room for tensor parallelism.
-        if description.problem_without_tp and "tp" not in axes and "dp" not in axes:
-            raise ValueError(description.problem_without_tp)
-        if description.problem:
-            raise ValueError(description.problem)
-    return from_axes(axes)
+    return axes
+
+
+def _open_axis(axes: Axes, size: int) -> str:
+    """The one that the ranks which no framework accounts for are assumed to lie along."""
+    for axis in ("dp", "pp", "tp"):
+        if axis not in axes and size % math.prod(map(len, axes.values())) == 0:
+            return axis
+    found = "; ".join(f"{axis} over {name_ranks(ranks)}" for axis, ranks in axes.items())
+    raise ValueError(
+        f"the model's groups ({found}) do not account for all {size} ranks; describe them"
+        " with group=shardscope.ProcessGroup(tp_degree=..., pp_degree=...), or"
+        " ProcessGroup(ranks=...) to watch only some"
+    )
 
 
 def _check(given: ProcessGroup, description: RankDescription) -> None:

@@ -15,14 +15,14 @@ from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.groups import world
 from shardscope.adapters.optimizers import check_kinds
 from shardscope.alerts.rules import RuleRunner
-from shardscope.arrangement import arrange
+from shardscope.arrangement import Arrangement, arrange
 from shardscope.background import Worker
 from shardscope.capture.capture import Capture
 from shardscope.capture.divisors import GradientScaling
+from shardscope.capture.evidence_needs import EvidenceNeeds
 from shardscope.core import kinds
-from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
-from shardscope.exchange.gatherer import Gatherer
+from shardscope.exchange.gatherer import AssumedLayout, Gatherer
 from shardscope.exchange.network import Network, check_interface
 from shardscope.exchange.rendezvous import Message, Rendezvous
 from shardscope.group import ProcessGroup
@@ -58,7 +58,7 @@ class _Local:
 
     options: Options
     frameworks: Frameworks
-    group: ProcessGroup
+    arrangement: Arrangement
 
 
 def build(given: Mapping[str, Any]) -> Parts:
@@ -76,16 +76,15 @@ def build(given: Mapping[str, Any]) -> Parts:
     def propose() -> Message:
         nonlocal local
         local = _read_arguments(given, rendezvous)
-        return handshake.propose(local.options, local.frameworks, local.group)
+        return handshake.propose(local.options, local.frameworks, local.arrangement)
 
     def decide(proposals: dict[int, Message]) -> dict[int, Message]:
         nonlocal decision
         agreed = handshake.decide(
             proposals,
             local.options,
-            local.group,
+            local.arrangement,
             is_known_pipeline=local.frameworks.model.is_pipeline,
-            is_group_given=given["group"] is not None,
         )
         decision = agreed, Folder.for_writing(local.options.logdir)
         return agreed.answers
@@ -106,11 +105,12 @@ def build(given: Mapping[str, Any]) -> Parts:
 def _read_arguments(given: Mapping[str, Any], rendezvous: Rendezvous) -> _Local:
     options = options_.parse(given, logs=rendezvous.is_leader)
     frameworks = Frameworks(given["model"], given["optimizer"])
+    options = options_.without_prefixes(options, frameworks.wrapper_prefixes())
     check_kinds(options.kinds, frameworks.optimizers)
-    group = arrange(frameworks, given["group"])
+    arrangement = arrange(frameworks, given["group"])
     if len(rendezvous.members) > 1:
         check_interface()
-    return _Local(options, frameworks, group)
+    return _Local(options, frameworks, arrangement)
 
 
 def _build_parts(
@@ -122,7 +122,7 @@ def _build_parts(
     undo: contextlib.ExitStack,
 ) -> Parts:
     options, frameworks = local.options, local.frameworks
-    grid, names = handshake.read_answer(answer, local.group)
+    grid, names, needs_evidence, is_open = handshake.read_answer(answer)
     view = grid.locate(rendezvous.rank)
     network = Network(rendezvous.store, view, options.timeout)
 
@@ -131,26 +131,28 @@ def _build_parts(
     kernels.prepare({own.device for own in frameworks.parameters()} or {torch.device("cpu")})
     scaling = GradientScaling(options, frameworks.model, frameworks.optimizers, grid.data_size)
 
-    publisher = None
+    publisher = layout = review = None
     later_workers: list[Worker[Any]] = []
     if decision is not None:
         agreed, folder = decision
+        layout, review = agreed.layout, agreed.review
         for warning in agreed.warnings:
             messages.warn(warning)
-        sinks = SinkChain(_sinks(options, folder, grid, messages), messages)
+        sinks = SinkChain(_sinks(options, folder, messages), messages)
         watches_outputs = any(kind in kinds.OUTPUTS for kind in options.kinds)
-        notes = [f"{kernels.names} kernel", scaling.describe_assumption()]
+        watches_everything = options.include is None and not options.exclude.patterns
         publisher = Publisher(
-            Merger(grid, options.kinds, options.stats),
-            RowWarnings(agreed.modules if watches_outputs else {}, messages),
+            Merger(options.kinds, options.stats, watches_everything=watches_everything),
+            RowWarnings(watches_outputs, messages),
             RuleRunner(options.alerts, messages),
             sinks,
-            StartUpLine(folder.label, options.charts, notes),
+            StartUpLine(folder.label, options.charts, kernels.names, scaling.assumes_mean),
             messages,
         )
         later_workers = [publisher.worker, *sinks.workers]
     gatherer = Gatherer(
         network,
+        AssumedLayout([own.stage for own in names], not needs_evidence, layout, review),
         publisher,
         messages,
         per_replica=options.per_replica,
@@ -159,23 +161,17 @@ def _build_parts(
     )
     undo.callback(gatherer.close)
 
-    capture = Capture(options, frameworks, names, view, kernels, scaling, gatherer, messages)
+    needs = EvidenceNeeds(grid, len(names), of_layout=needs_evidence, is_open=is_open)
+    capture = Capture(options, frameworks, names, view, needs, kernels, scaling, gatherer, messages)
     threads = Threads(capture, gatherer, later_workers, messages, options.timeout)
     undo.callback(threads.close, is_failing=True)
     capture.attach()
     return Parts(capture, threads, publisher, messages, grid.logging_rank)
 
 
-def _sinks(options: Options, folder: Folder, grid: RankGrid, messages: Messages) -> list[Sink]:
+def _sinks(options: Options, folder: Folder, messages: Messages) -> list[Sink]:
     """Every report goes through these, in order."""
-    writer = TensorBoardSink(
-        folder,
-        grid,
-        messages,
-        charts=options.charts,
-        moments=options.moments,
-        per_replica=options.per_replica,
-    )
+    writer = TensorBoardSink(folder, messages, charts=options.charts, moments=options.moments)
     sinks = [LogSink(), writer]
     if options.on_report is not None:
         sinks.append(CallbackSink(options.on_report))

@@ -128,13 +128,13 @@ class ProcessGroup:
 class Place(NamedTuple):
     """Where one rank is, as far as it can tell alone."""
 
-    tp: int
+    tp: int | None
     cp: int
     dp: int | None
-    """None if only all ranks together can tell."""
-    pp: int
+    pp: int | None
+    """One of them is None if only all ranks together can tell."""
     anchor: int
-    """What to sort ranks by to number replicas, so that tensor-parallel peers stay together."""
+    """What to sort ranks by to number them on that axis, so that known groups stay together."""
 
 
 def degrees_of(group: ProcessGroup) -> dict[str, int]:
@@ -152,30 +152,29 @@ def place_of(group: ProcessGroup) -> Place:
 
 def build_grid(group: ProcessGroup, places: Mapping[int, Place]) -> RankGrid:
     """From every rank's place in a group like this one."""
-    tp, cp, dp, pp = (group._degrees[axis] for axis in AXES)
-    rank_at: dict[tuple[int, int], int] = {}
-    replicas_so_far: collections.Counter[tuple[int, int]] = collections.Counter()
+    degrees = group._degrees
+    rank_at: dict[tuple[int, ...], int] = {}
+    numbered_so_far: collections.Counter[tuple[int | None, ...]] = collections.Counter()
     for rank in sorted(places, key=lambda rank: places[rank].anchor):
-        place = places[rank]
-        model_index = place.pp * tp + place.tp
-        replica = place.dp
-        if replica is None:
-            replica = replicas_so_far[model_index, place.cp]
-            replicas_so_far[model_index, place.cp] += 1
-        holder = rank_at.setdefault((model_index, replica * cp + place.cp), rank)
-        if holder != rank or replica >= dp:
+        known = places[rank][: len(AXES)]
+        place = tuple(numbered_so_far[known] if index is None else index for index in known)
+        numbered_so_far[known] += 1
+        is_on_grid = all(index < degrees[axis] for axis, index in zip(AXES, place, strict=True))
+        if rank_at.setdefault(place, rank) != rank or not is_on_grid:
             raise ValueError(
                 f"ranks disagree on the arrangement: rank {rank} is not the only one at tp index"
-                f" {place.tp}, cp index {place.cp}, dp index {replica} and pp index {place.pp};"
+                f" {place[0]}, cp index {place[1]}, dp index {place[2]} and pp index {place[3]};"
                 " pass the same group, with the same order, on every rank"
             )
+    tp, cp, dp, pp = (range(degrees[axis]) for axis in AXES)
     groups = []
-    for model_index in range(pp * tp):
-        groups.append(tuple(rank_at[model_index, index] for index in range(dp * cp)))
-    return RankGrid(tp, cp, dp, pp, tuple(groups))
+    for stage, shard in itertools.product(pp, tp):
+        groups.append(tuple(rank_at[shard, part, replica, stage] for replica in dp for part in cp))
+    return RankGrid(len(tp), len(cp), len(dp), len(pp), tuple(groups))
 
 
-def from_axes(axes: Mapping[str, tuple[int, ...]]) -> ProcessGroup:
+def from_axes(axes: Mapping[str, tuple[int, ...]], rest: str = "dp") -> ProcessGroup:
+    """Unless it is among the ``axes``, the ``rest`` axis takes what they leave of the world."""
     rank, size = world()
     for (one, these), (other, those) in itertools.combinations(axes.items(), 2):
         if len({*these} & {*those}) > 1:
@@ -185,18 +184,19 @@ def from_axes(axes: Mapping[str, tuple[int, ...]]) -> ProcessGroup:
             )
     degrees = {axis: len(axes.get(axis, [rank])) for axis in AXES}
     ranks = None
-    if "dp" in axes and math.prod(degrees.values()) < size:
+    if rest not in axes:
+        degrees[rest] = size // math.prod(degrees.values())
+    elif math.prod(degrees.values()) < size:
         # Part of the world. The rest of its grid is taken to repeat this rank's own steps.
         steps = itertools.product(*([other - rank for other in ranks] for ranks in axes.values()))
         ranks = [rank + sum(step) for step in steps]
-    dp = degrees["dp"] if "dp" in axes else None
     group = ProcessGroup(
-        None, ranks, degrees["tp"], dp, pp_degree=degrees["pp"], cp_degree=degrees["cp"]
+        None, ranks, degrees["tp"], degrees["dp"], pp_degree=degrees["pp"], cp_degree=degrees["cp"]
     )
     group._coordinates = {axis: axes.get(axis, [rank]).index(rank) for axis in AXES}
-    if dp is None:
-        group._coordinates["dp"] = None
-        group._anchor = min(axes.get("tp", [rank]))
+    if rest not in axes:
+        group._coordinates[rest] = None
+        group._anchor = min(axes.get("tp" if rest == "dp" else "dp", [rank]))
     return group
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,8 @@ from shardscope.core import statistics
 from shardscope.core.patterns import Globs, module_of, require_match, split_kind
 from shardscope.core.placement import Placement, PlacementHint, Source
 from shardscope.core.report import Report
+
+_LAYER_NUMBER = re.compile(r"(^|[.*\[])[0-9]")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,14 @@ class Options:
     @property
     def built_in_rules(self) -> list[str]:
         return [name for name in rules.BUILT_IN if name in self.alerts]
+
+    @property
+    def has_numbered_patterns(self) -> bool:
+        """Whether what is measured depends on the layers' numbers."""
+        globs = [self.include, self.exclude, self.histograms]
+        globs += [glob for _, glob, _ in self.placements]
+        patterns = [pattern for glob in globs if glob for pattern in glob.patterns]
+        return any(_LAYER_NUMBER.search(pattern) for pattern in patterns)
 
     def watches(self, name: str) -> bool:
         return (self.include is None or name in self.include) and name not in self.exclude
@@ -145,6 +157,28 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         alerts=rules.parse(given["alerts"]),
         on_report=on_report,
         timeout=float(given["timeout"]),
+    )
+
+
+def without_prefixes(options: Options, prefixes: Sequence[str]) -> Options:
+    """Patterns may spell out a wrapper, as in ``module.layers.*``, though names do not."""
+
+    def stripped(globs: Globs) -> Globs:
+        patterns = []
+        for pattern in globs.patterns:
+            kind, glob = split_kind(pattern, options.kinds)
+            for prefix in prefixes:
+                glob = glob.removeprefix(prefix)
+            patterns.append(glob if kind is None else f"{kind}:{glob}")
+        return Globs(patterns)
+
+    return dataclasses.replace(
+        options,
+        include=options.include and stripped(options.include),
+        exclude=stripped(options.exclude),
+        charts=options.charts and stripped(options.charts),
+        histograms=stripped(options.histograms),
+        placements=tuple((kind, stripped(glob), own) for kind, glob, own in options.placements),
     )
 
 

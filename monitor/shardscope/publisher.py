@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
 
 from shardscope.alerts.rules import RuleRunner
 from shardscope.background import Worker
@@ -21,10 +20,11 @@ from shardscope.storage.charts import describe_choice
 class StartUpLine:
     """The one line that says, after the first step, what is being logged and where."""
 
-    def __init__(self, logdir: str, charts: Globs | None, notes: Sequence[str]) -> None:
+    def __init__(self, logdir: str, charts: Globs | None, kernels: str, assumes_mean: bool) -> None:
         self._logdir = logdir
         self._charts = charts
-        self._notes = notes
+        self._kernels = kernels
+        self._assumes_mean = assumes_mean
 
     def text(self, step: MergedStep) -> str:
         logged = step.plan.logged
@@ -36,7 +36,10 @@ class StartUpLine:
         if assumed:
             rows += f" ({len(assumed):,} assumed sharded; see explain())"
         charts = describe_choice(self._charts, logged.rows, step.contents.values.scalars)
-        parts = filter(None, [str(step.grid), rows, *self._notes, charts])
+        notes = [f"{self._kernels} kernel"]
+        if self._assumes_mean and step.grid.data_size > 1:
+            notes.append("replicas' gradients taken to be averaged (grad_reduction='mean')")
+        parts = filter(None, [str(step.grid), rows, *notes, charts])
         return f"{'; '.join(parts)}. To view: tensorboard --logdir {shlex.quote(self._logdir)}"
 
 

@@ -13,7 +13,7 @@ from shardscope.core import statistics
 from shardscope.core.grid import RankGrid
 from shardscope.core.kinds import SCALAR
 from shardscope.core.patterns import Globs, require_match, suggestion
-from shardscope.core.report import TOTALS, Alert, tag_of
+from shardscope.core.report import ALL_TOTALS, Alert, tag_of
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
@@ -38,7 +38,7 @@ class Run:
         """The steps and values of one chart, such as ``activation.norm/layers.3``."""
         head, _, name = tag.partition("/")
         kind, _, stat = head.rpartition(".")
-        if head == "model" and name in TOTALS:
+        if head == "model" and name in ALL_TOTALS:
             raise KeyError(
                 f"{tag!r} is not a row; it is the root of its rows' summed squared norms"
             )

@@ -59,9 +59,8 @@ class Adapter:
         be watched.
         """
 
-    @staticmethod
-    def adapt_optimizer(optimizer: object) -> OptimizerAdapter | None:
-        """If the optimizer is one of this framework's."""
+    def adapt_optimizer(self, optimizer: object) -> OptimizerAdapter | None:
+        """If the optimizer is one of this framework's. It is None if the user has given none."""
         return None
 
     def describe_model(self) -> ModelDescription:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,9 @@ from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.core.placement import ShardingInfo
 from shardscope_hooks.lineage import Role
 
+ValueReader = Callable[[Any], torch.Tensor]
+"""From a parameter, the values that this rank holds of it."""
+
 
 @dataclass(frozen=True)
 class RankDescription:
@@ -21,10 +25,10 @@ class RankDescription:
     axes: Axes = field(default_factory=dict)
     binding_axes: Collection[str] = ()
     """Those on which the user's ``group=`` has to agree with the framework."""
-    problem_without_tp: str | None = None
-    """Why the model cannot be watched if no framework shows a tensor- or data-parallel group."""
+    has_parallel_layers: bool = False
+    """Whether some layers' classes are named like tensor-parallel ones."""
     problem: str | None = None
-    """Why it cannot be watched without ``group=`` in any case."""
+    """Why the model cannot be watched without ``group=``."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,12 @@ class ModelDescription:
     """Weights that the one-process model has under another name, or not at all."""
     parameters: Mapping[Weight, Callable[[], torch.Tensor]] = field(default_factory=dict)
     """How to get the parameter that the optimizer updates, where a module may show another."""
+    values: Mapping[Weight, ValueReader] = field(default_factory=dict)
+    """For weights whose parameter is packed, padded or empty."""
     never_called: Collection[Node] = ()
     """Modules whose parents are known to use their weights without calling them."""
+    is_passive_hook: Callable[[object], bool] | None = None
+    """Picks the framework's forward hooks that outputs have to be seen before."""
     data_groups: Sequence[dist.ProcessGroup] = ()
     """The groups over which gradients are reduced."""
     gradient_divisor: Callable[[int], float] | None = None

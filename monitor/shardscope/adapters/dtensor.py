@@ -51,7 +51,8 @@ class DTensorAdapter(Adapter):
         if view.grid.tp == 1:
             return []
         return [
-            attach_after(node.module, hook, prepend=True) for node, hook in self._shapes.items()
+            attach_after(node.module, hook, before=lambda other: True)
+            for node, hook in self._shapes.items()
         ]
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:

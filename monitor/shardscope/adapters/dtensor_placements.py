@@ -5,15 +5,16 @@ Only local tensors are ever touched, since an operation on a DTensor may start a
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from shardscope.adapters.groups import ranks_along
 from shardscope.core.grid import RankView
-from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
+from shardscope.core.placement import Copies, Placement, PlacementHint, ShardingInfo, Source
 from shardscope_hooks import compiled
 
 _COMPILED = {
@@ -21,6 +22,10 @@ _COMPILED = {
     compiled.PARTIAL: Placement.PARTIAL,
     compiled.SHARD: Placement.SHARDED,
 }
+_OF_ALL_REPLICAS = (
+    "it is replicated over the data-parallel ranks, so it belongs to no one replica's microbatch"
+)
+_PARTIAL_ELSEWHERE = "it is a partial sum, and not over the tensor-parallel ranks alone"
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -38,8 +43,23 @@ def is_partial(tensor: Any) -> bool:
     return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
+def term_of_sum(tensor: Any) -> torch.Tensor | None:
+    """What this rank adds to a partial tensor. None if that is no sum, but a maximum or so."""
+    term: torch.Tensor = local_part(tensor).detach()
+    for dim, placement in enumerate(tensor.placements if is_dtensor(tensor) else ()):
+        if not placement.is_partial():
+            continue
+        if type(placement).__name__ != "Partial" or placement.reduce_op not in ("sum", "avg"):
+            return None
+        if placement.reduce_op == "avg":
+            term = term.double() / tensor.device_mesh.size(dim)
+    return term if term.layout is torch.strided else None
+
+
 class DTensorPlacements:
-    def __init__(self, view: RankView) -> None:
+    def __init__(self, view: RankView, on_global_batch: Callable[[], None]) -> None:
+        """That is called if an activation turns out to be one DTensor of all replicas' tokens."""
+        self._on_global_batch = on_global_batch
         self._view = view
         self._cache: dict[tuple[Any, ...], ShardingInfo] = {}
 
@@ -56,43 +76,79 @@ class DTensorPlacements:
         split = [(size, code) for size, code in dims if size > 1]
         if not split:
             return ShardingInfo()
-        size, code = split[0]
-        if len(split) == 1 and size == self._view.grid.tp:
+        grid = self._view.grid
+        *others, (size, code) = split
+        is_whole_stage = math.prod(call.mesh_sizes) == grid.tp * grid.data_size
+        if is_whole_stage and all(own == compiled.SHARD for _, own in split):
+            return ShardingInfo.of(Placement.SHARDED, Source.DTENSOR)
+        # The tensor-parallel dimension comes last, and each rank along the others has its own data.
+        has_own_data = is_whole_stage and all(own == compiled.SHARD for _, own in others)
+        if size == grid.tp and (has_own_data or not others):
             return ShardingInfo.of(_COMPILED[code], Source.DTENSOR)
-        reason = f"in compiled code, its mesh of shape {call.mesh_sizes} is not the tp group alone"
+        reason = f"in compiled code, its mesh of shape {call.mesh_sizes} cannot be placed"
         return ShardingInfo(withheld_because=reason)
 
     def _describe(self, mesh: Any, placements: Sequence[Any], is_flowing: bool) -> ShardingInfo:
         view = self._view
-        unknown = ShardingInfo(
-            withheld_because=f"its placements {placements} on {mesh} are not understood"
-        )
-        on_tp: set[Placement] = set()
-        tp_size = 1
-        dims_sharded_over_data = []
-        for dim, own in enumerate(placements):
-            ranks, placement = set(ranks_along(mesh, [dim])), _placement_of(own)
-            if len(ranks) == 1:
-                continue
-            if placement is None:
-                return unknown
-            if ranks.issubset(view.tp_ranks):
-                on_tp.add(placement)
-                tp_size *= len(ranks)
-            elif is_flowing or not ranks.issubset(view.data_ranks):
-                return unknown
-            elif placement is Placement.PARTIAL:
-                return ShardingInfo(withheld_because="it is a partial sum over data-parallel ranks")
-            elif placement is Placement.SHARDED:
-                dims_sharded_over_data.append(dim)
-        if len(on_tp) > 1 or tp_size not in (1, view.grid.tp):
-            return unknown
+        by_dim = {
+            dim: _placement_of(own) for dim, own in enumerate(placements) if mesh.size(dim) > 1
+        }
+        stage = set(view.grid.ranks_at(view.pipeline_rank))
+        if None in by_dim.values() or not stage.issuperset(mesh.mesh.flatten().tolist()):
+            reason = f"its placements {placements} on {mesh} are not understood"
+            return ShardingInfo(withheld_because=reason)
 
-        hint = PlacementHint(on_tp.pop(), Source.DTENSOR) if on_tp else None
-        if is_flowing:
-            return ShardingInfo(hint)
-        copies = view.copies_of_shard(ranks_along(mesh, dims_sharded_over_data))
-        return unknown if copies is None else ShardingInfo(hint, copies)
+        def dims_within(ranks: Sequence[int]) -> dict[int, Any]:
+            return {d: own for d, own in by_dim.items() if {*ranks_along(mesh, [d])} <= {*ranks}}
+
+        on_tp, on_data = dims_within(view.tp_ranks), dims_within(view.data_ranks)
+        is_plain_sum = set(on_tp.values()) == {Placement.PARTIAL} and self._spans_tp(mesh, on_tp)
+        for dim, placement in by_dim.items():
+            if placement is Placement.PARTIAL and not (dim in on_tp and is_plain_sum):
+                return ShardingInfo(withheld_because=_PARTIAL_ELSEWHERE)
+
+        copies = None
+        if is_flowing and Placement.REPLICATED in on_data.values():
+            return ShardingInfo(withheld_because=_OF_ALL_REPLICAS)
+        if is_flowing and on_data:
+            self._on_global_batch()
+        if not is_flowing:
+            sharded = [dim for dim, own in on_data.items() if own is Placement.SHARDED]
+            copies = view.copies_of_shard(ranks_along(mesh, sharded))
+        if len(on_tp) + len(on_data) < len(by_dim) or (copies is None and not is_flowing):
+            return self._across_axes(mesh, by_dim, stage, is_flowing)
+        return ShardingInfo(self._hint_on_tp(mesh, on_tp), copies)
+
+    def _spans_tp(self, mesh: Any, dims: Collection[int]) -> bool:
+        return len(ranks_along(mesh, dims)) == self._view.grid.tp
+
+    def _hint_on_tp(self, mesh: Any, on_tp: Mapping[int, Placement]) -> PlacementHint | None:
+        if not (on_tp and self._spans_tp(mesh, on_tp)):
+            return None
+        if len(set(on_tp.values())) == 1:
+            return PlacementHint(next(iter(on_tp.values())), Source.DTENSOR)
+        # Several ranks hold each shard, as when there are more ranks than key heads.
+        sharded = [dim for dim, own in on_tp.items() if own is Placement.SHARDED]
+        shards = []
+        for rank in self._view.tp_ranks:
+            [coordinate] = (mesh.mesh == rank).nonzero().tolist()
+            shards.append([coordinate[dim] for dim in sharded])
+        classes = tuple(shards.index(shard) for shard in shards)
+        return PlacementHint(Placement.SHARDED, Source.DTENSOR, classes=classes)
+
+    def _across_axes(
+        self, mesh: Any, by_dim: Mapping[int, Any], stage: set[int], is_flowing: bool
+    ) -> ShardingInfo:
+        """For a mesh that cuts across the grid, as experts' do. Each rank says if it is counted."""
+        if Placement.PARTIAL in by_dim.values():
+            return ShardingInfo(withheld_because=_PARTIAL_ELSEWHERE)
+        replicated = [dim for dim, own in by_dim.items() if own is Placement.REPLICATED]
+        first_holder = min(ranks_along(mesh, replicated))
+        is_spare = first_holder != self._view.rank
+        if not is_flowing:  # Other meshes of the stage hold copies of this one's weights.
+            is_spare |= min(stage) not in mesh.mesh.flatten().tolist()
+        copies = Copies(piece=self._view.rank, is_spare=is_spare)
+        return ShardingInfo.of(Placement.SHARDED, Source.DTENSOR, copies)
 
 
 def _placement_of(placement: Any) -> Placement | None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
+from shardscope.adapters import private
 from shardscope.adapters.base import Adapter, LoopListener, all_weights
+from shardscope.adapters.deepspeed import DeepSpeedAdapter
 from shardscope.adapters.descriptions import (
     ModelDescription,
     ModuleCall,
@@ -19,10 +22,12 @@ from shardscope.adapters.descriptions import (
 )
 from shardscope.adapters.dtensor import DTensorAdapter
 from shardscope.adapters.fsdp import Fsdp1Adapter, Fsdp2Adapter
+from shardscope.adapters.groups import world
 from shardscope.adapters.layers import LayersAdapter
 from shardscope.adapters.megatron import MegatronAdapter
 from shardscope.adapters.model import ModelReader, Node, Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.packed import PackedStorageAdapter
 from shardscope.adapters.pipelining import PipeliningAdapter
 from shardscope.adapters.pytorch import PyTorchAdapter
 from shardscope.core.grid import RankView
@@ -30,11 +35,13 @@ from shardscope_hooks.attachments import Removable
 
 ADAPTERS: list[type[Adapter]] = [
     MegatronAdapter,
+    DeepSpeedAdapter,
     PipeliningAdapter,
     DTensorAdapter,
     Fsdp2Adapter,
     Fsdp1Adapter,
     PyTorchAdapter,
+    PackedStorageAdapter,
     LayersAdapter,
 ]
 
@@ -53,7 +60,7 @@ class Frameworks:
             for weight in chunk.weights:
                 weight.name = names.get(weight) or weight.name
 
-        adapted = [_adapt(own) for own in _listed(optimizer) if own is not None]
+        adapted = filter(None, map(self._adapt, _listed(optimizer)))
         self.optimizers = list({id(own.optimizer): own for own in adapted}.values())
 
     def describe_ranks(self) -> list[RankDescription]:
@@ -76,23 +83,53 @@ class Frameworks:
         get_parameter = self.model.parameters.get(weight)
         return weight.parameter if get_parameter is None else get_parameter()
 
+    def wrapper_prefixes(self) -> list[str]:
+        """What names would begin with if the root's wrappers were part of the model."""
+        prefixes = []
+        for chunk in self.chunks:
+            own_keys = private.children(chunk.root)
+            for wrapper in chunk.wrappers[: chunk.root_wrappers]:
+                prefixes += [f"{key}." for key in private.children(wrapper) if key not in own_keys]
+        return prefixes
+
     def parameters(self) -> Iterator[torch.Tensor]:
         for weight in all_weights(self.chunks):
             parameter = self.parameter_of(weight)
             if parameter is not None:
                 yield parameter
 
+    def _adapt(self, optimizer: object) -> OptimizerAdapter | None:
+        for adapter in self._adapters:
+            adapted = adapter.adapt_optimizer(optimizer)
+            if adapted is not None:
+                return adapted
+        if optimizer is None:
+            return None
+        raise ValueError(
+            f"optimizer is a {type(optimizer).__name__}, not a torch.optim, Megatron or DeepSpeed"
+            " optimizer; leave it out and call monitor.step() just before updating the weights"
+        )
+
 
 def _listed(given: object) -> list[object]:
     return list(given) if isinstance(given, (list, tuple)) else [given]
 
 
-def _unwrap(module: nn.Module) -> nn.Module | None:
+def _unwrap(module: nn.Module, is_root: bool) -> nn.Module | None:
     for cls in ADAPTERS:
         inner = cls.unwrap(module)
         if inner is not None:
             return inner
-    return None
+    return _inside_unknown_wrapper(module) if is_root and world()[1] > 1 else None
+
+
+def _inside_unknown_wrapper(wrapper: nn.Module) -> nn.Module | None:
+    """Hand-written data parallelism holds nothing but the model, and calls it what DDP does."""
+    children = private.children(wrapper)
+    is_container = isinstance(wrapper, (nn.DataParallel, nn.ModuleDict, nn.Sequential))
+    if list(children) != ["module"] or private.own_parameters(wrapper) or is_container:
+        return None
+    return children["module"]
 
 
 def _rename(owner: Node, key: str, member: object) -> str | None:
@@ -103,20 +140,13 @@ def _rename(owner: Node, key: str, member: object) -> str | None:
     return None
 
 
-def _adapt(optimizer: object) -> OptimizerAdapter:
-    for cls in ADAPTERS:
-        adapter = cls.adapt_optimizer(optimizer)
-        if adapter is not None:
-            return adapter
-    raise ValueError(
-        f"optimizer is a {type(optimizer).__name__}, not a torch.optim or Megatron optimizer; leave"
-        " it out and call monitor.step() just before updating the weights"
-    )
-
-
 def _combined(descriptions: Sequence[ModelDescription]) -> ModelDescription:
     """Each item from the first description that has something to say about it."""
-    items = {}
+    items: dict[str, Any] = {}
     for description in reversed(descriptions):
-        items.update({name: value for name, value in vars(description).items() if value})
+        for name, value in vars(description).items():
+            if isinstance(value, Mapping):
+                items[name] = {**items.get(name, {}), **value}
+            elif value:
+                items[name] = value
     return ModelDescription(**items)

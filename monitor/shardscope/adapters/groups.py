@@ -86,3 +86,27 @@ class CollectiveCounter:
             if group is not None:
                 total += private.collectives_started(group)
         return total - self._start
+
+
+class ModelCollectives:
+    """Counts the collectives that may be part of the model's own arithmetic, and not DDP's or
+    FSDP's.
+    """
+
+    def __init__(self, data_groups: Sequence[dist.ProcessGroup]) -> None:
+        self._groups: list[tuple[tuple[int, ...], weakref.ref[dist.ProcessGroup]]] = []
+        for group in private.own_groups() if world()[1] > 1 else ():
+            with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
+                ranks = ranks_of(group)
+                if len(ranks) > 1 and group not in data_groups:
+                    private.collectives_started(group)
+                    self._groups.append((ranks, weakref.ref(group)))
+
+    def by_group(self) -> dict[tuple[int, ...], int]:
+        """By the groups' ranks."""
+        counts: dict[tuple[int, ...], int] = {}
+        for ranks, reference in self._groups:
+            group = reference()
+            if group is not None:
+                counts[ranks] = counts.get(ranks, 0) + private.collectives_started(group)
+        return counts

@@ -23,7 +23,7 @@ from shardscope.adapters.groups import ranks_of
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.core.grid import RankView
 from shardscope.core.messages import name_ranks
-from shardscope.core.placement import Placement, ShardingInfo, Source
+from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
 from shardscope_hooks.lineage import Role, is_gathered
 
 
@@ -32,7 +32,7 @@ class Layer(enum.Enum):
     ROW = enum.auto()
     EMBEDDING = enum.auto()
     DUPLICATED = enum.auto()
-    """One of TransformerEngine's that is the same on all ranks."""
+    """One that is the same on all ranks."""
 
 
 _CLASS_NAMES = {
@@ -52,6 +52,27 @@ _GLOBAL_GROUPS = {
 
 
 def layer_of(module: nn.Module) -> Layer | None:
+    """Whatever its class is called, a layer whose group has one rank splits nothing.
+
+    An expert's does not either, but each rank has other experts.
+    """
+    layer = _layer_by_class(module)
+    group = None if layer is None else carried_group(module)
+    if group is not None and group.size() == 1 and not getattr(module, "is_expert", False):
+        return Layer.DUPLICATED
+    return layer
+
+
+def carried_group(module: nn.Module) -> dist.ProcessGroup | None:
+    """A parallel layer may keep it under any name."""
+    attributes = vars(module)
+    is_parallel = _layer_by_class(module) or is_a(module, "TensorParallel_Layer")  # DeepSpeed's.
+    names = [*_GROUP_ATTRIBUTES, *(attributes if is_parallel else ())]
+    values = (attributes.get(name) for name in names)
+    return next((value for value in values if isinstance(value, dist.ProcessGroup)), None)
+
+
+def _layer_by_class(module: nn.Module) -> Layer | None:
     for cls in type(module).__mro__:
         for layer, pattern in _CLASS_NAMES.items():
             if pattern.search(cls.__name__):
@@ -84,20 +105,12 @@ class LayersAdapter(Adapter):
                 self._layers[node] = layer
 
     def describe_ranks(self) -> RankDescription:
-        carried = [self._carried_group(node) for node in self._nodes]
+        carried = [carried_group(node.module) for node in self._nodes]
         groups = {ranks_of(group) for group in carried if group is not None}
         if not groups and self._layers:
             groups = _global_groups()
-        if not groups and self._layers:
-            name = next(iter(self._layers)).name
-            return RankDescription(
-                problem_without_tp=f"the model has tensor-parallel layers, such as {name}, but"
-                " their process group cannot be found; pass"
-                " group=shardscope.ProcessGroup(tp_degree=...), or"
-                " group=shardscope.ProcessGroup.from_groups(tp=...)"
-            )
-        if not groups:
-            return RankDescription()
+        if all(len(ranks) == 1 for ranks in groups):  # Other layers may be split all the same.
+            return RankDescription(has_parallel_layers=bool(self._layers) and not groups)
 
         # Megatron's expert and duplicated layers have groups of their own, which are no larger.
         problem = None
@@ -130,7 +143,11 @@ class LayersAdapter(Adapter):
             placement = Placement.REPLICATED if is_replicated else Placement.SHARDED
         if placement is None:
             return WeightDescription()
-        return WeightDescription(_structural(placement))
+        carrier = weight.owner if weight.owner in self._layers else weight.owner.parent
+        group = None if carrier is None else carried_group(carrier.module)
+        is_confirmed = group is not None and group.size() > 1
+        hint = PlacementHint(placement, Source.STRUCTURE, is_confirmed)
+        return WeightDescription(ShardingInfo(hint))
 
     def _role_of(self, call: ModuleCall) -> Role:
         layer, module = self._layers.get(call.node), call.node.module
@@ -165,12 +182,6 @@ class LayersAdapter(Adapter):
         working = [child for child in outer.module.children() if _has_weight(child)]
         has_own = _has_weight(outer.module)
         return self._layers[outer] if working == [node.module] and not has_own else None
-
-    def _carried_group(self, node: Node) -> dist.ProcessGroup | None:
-        attributes = vars(node.module)
-        names = [*_GROUP_ATTRIBUTES, *(attributes if node in self._layers else ())]
-        values = (attributes.get(name) for name in names)
-        return next((value for value in values if isinstance(value, dist.ProcessGroup)), None)
 
 
 def _global_groups() -> set[tuple[int, ...]]:

@@ -77,8 +77,7 @@ class MegatronAdapter(Adapter):
         if self._is_language_model:
             self._check_chunks()
 
-    @staticmethod
-    def adapt_optimizer(optimizer: object) -> OptimizerAdapter | None:
+    def adapt_optimizer(self, optimizer: object) -> OptimizerAdapter | None:
         return MegatronOptimizer(optimizer) if is_a(optimizer, "MegatronOptimizer") else None
 
     def describe_model(self) -> ModelDescription:

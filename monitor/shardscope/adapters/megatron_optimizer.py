@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from shardscope.adapters.groups import ranks_of
 from shardscope.adapters.optimizers import (
     OptimizerAdapter,
     OptimizerListener,
-    keys_of_class,
+    keys_of_classes,
     per_element,
 )
 from shardscope.core.grid import RankView
@@ -40,14 +40,7 @@ class MegatronOptimizer(OptimizerAdapter):
         return self._optimizer
 
     def attach(self, listener: OptimizerListener) -> list[Removable]:
-        def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            listener.update_begins(self)
-            listener.gradients_ready(self)
-            result = method(*args, **kwargs)
-            listener.update_ends(self)
-            return result
-
-        return [MethodWrapper(self._optimizer, "step", step)]
+        return [MethodWrapper(self._optimizer, "step", self.around_step(listener))]
 
     def parameters(self) -> Iterable[torch.Tensor]:
         return self._part_of.keys()
@@ -94,13 +87,7 @@ class MegatronOptimizer(OptimizerAdapter):
         return scale
 
     def expected_keys(self) -> set[str] | None:
-        keys: set[str] = set()
-        for part in self._parts:
-            own = keys_of_class(part.optimizer)
-            if own is None:
-                return None
-            keys |= own
-        return keys if self._parts else None
+        return keys_of_classes(part.optimizer for part in self._parts) if self._parts else None
 
     def existing_keys(self) -> set[str]:
         return {key for parameter in self.parameters() for key in self._state(parameter)}

@@ -13,9 +13,8 @@ import torch
 from torch import nn
 
 from shardscope.adapters import private
+from shardscope.core.patterns import ROOT
 from shardscope_hooks.attachments import Hook
-
-ROOT = "(root)"
 
 _FREED = nn.Module()
 """Stands in for a module that no longer exists, such as a container made only for ``watch``."""
@@ -72,10 +71,18 @@ class Chunk:
     nodes: list[Node] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
     wrapper_references: list[weakref.ref[nn.Module]] = field(default_factory=list)
+    root_wrappers: int = 0
+    """How many of the wrappers are around the root."""
 
     @property
     def root(self) -> nn.Module:
         return self.nodes[0].module
+
+    @property
+    def outermost(self) -> nn.Module:
+        """The root, or the wrapper that the user has passed in its place."""
+        wrapper = self.wrapper_references[0]() if self.root_wrappers else None
+        return self.root if wrapper is None else wrapper
 
     @property
     def wrappers(self) -> list[nn.Module]:
@@ -87,10 +94,12 @@ class Chunk:
 class ModelReader:
     def __init__(
         self,
-        unwrap: Callable[[nn.Module], nn.Module | None],
+        unwrap: Callable[[nn.Module, bool], nn.Module | None],
         rename: Callable[[Node, str, object], str | None],
     ) -> None:
-        """See :class:`shardscope.adapters.base.Adapter` for the two functions."""
+        """See :class:`shardscope.adapters.base.Adapter` for the two functions. The first is also
+        told whether the module is a root.
+        """
         self._unwrap = unwrap
         self._rename = rename
         self._seen: set[int] = set()
@@ -115,8 +124,9 @@ class ModelReader:
         return chunks
 
     def _walk(self, module: nn.Module, name: str, parent: Node | None, chunk: Chunk) -> None:
-        while (inner := self._unwrap(module)) is not None:
+        while (inner := self._unwrap(module, parent is None)) is not None:
             chunk.wrapper_references.append(weakref.ref(module))
+            chunk.root_wrappers += parent is None
             module = inner
         if id(module) in self._seen:
             return

@@ -58,6 +58,18 @@ class OptimizerAdapter:
     def attach(self, listener: OptimizerListener) -> list[Removable]:
         return []
 
+    def around_step(self, listener: OptimizerListener) -> Callable[..., Any]:
+        """What a method that takes the step is wrapped in, where there is no hook."""
+
+        def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            listener.update_begins(self)
+            listener.gradients_ready(self)
+            result = method(*args, **kwargs)
+            listener.update_ends(self)
+            return result
+
+        return step
+
     def attach_to_zero_grad(self, cleared: Callable[[], None]) -> list[Removable]:
         """For a model whose ``.grad`` does not show when its gradients are cleared."""
         return []
@@ -92,7 +104,7 @@ class OptimizerAdapter:
             return weight.sharding | ShardingInfo(withheld_because=weight.gradient_problem)
         return weight.sharding
 
-    def loss_scale(self) -> torch.Tensor | None:
+    def loss_scale(self) -> torch.Tensor | float | None:
         return None
 
     def expected_keys(self) -> set[str] | None:
@@ -122,15 +134,17 @@ def per_element(state: Mapping[str, Any], like: torch.Tensor) -> dict[str, torch
     }
 
 
-def keys_of_class(optimizer: Any) -> set[str] | None:
+def keys_of_classes(optimizers: Iterable[Any]) -> set[str] | None:
     """State is created by the first step, so the class has to tell. A subclass may add any."""
-    name = type(optimizer).__name__
-    if name not in _STATE_KEYS:
-        return None
-    keys = set(_STATE_KEYS[name])
-    for setting, key in _KEY_OF_SETTING.items():
-        if any(group.get(setting) for group in optimizer.param_groups):
-            keys.add(key)
+    keys: set[str] = set()
+    for optimizer in optimizers:
+        name = type(optimizer).__name__
+        if name not in _STATE_KEYS:
+            return None
+        keys.update(_STATE_KEYS[name])
+        for setting, key in _KEY_OF_SETTING.items():
+            if any(group.get(setting) for group in optimizer.param_groups):
+                keys.add(key)
     return keys
 
 

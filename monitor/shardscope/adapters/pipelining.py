@@ -17,7 +17,11 @@ from shardscope.core.grid import RankView
 from shardscope_hooks.attachments import MethodWrapper, Removable
 
 _STAGE_MODULE = "torch.distributed.pipelining.stage"
-_SHAPE_INFERENCE = ("_forward_metadata_inference", "_shape_inference")  # Newer and older torch.
+_SHAPE_INFERENCE = (
+    "_forward_metadata_inference",
+    "_backward_metadata_inference",  # It runs the loss, which may call modules.
+    "_shape_inference",  # Older torch.
+)
 
 
 class PipeliningAdapter(Adapter):

@@ -46,6 +46,19 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
     return scale
 
 
+def clipping_functions() -> list[tuple[str, object, str]]:
+    """Those that this torch has: what each does, where it is looked up, and its name."""
+    utils = torch.nn.utils
+    functions: list[tuple[str, object, str]] = [
+        ("norm", utils.clip_grad, "_get_total_norm"),
+        ("norm", utils, "get_total_norm"),
+        ("scale", utils.clip_grad, "_clip_grads_with_norm_"),
+        ("scale", utils, "clip_grads_with_norm_"),
+        ("group", utils.clip_grad, "_group_tensors_by_device_and_dtype"),
+    ]
+    return [(job, owner, name) for job, owner, name in functions if hasattr(owner, name)]
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a compiled ``optimizer.step`` from tracing its hooks."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]

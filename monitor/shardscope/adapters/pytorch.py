@@ -22,6 +22,7 @@ _INNER = {
     "DistributedDataParallel": "module",
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
+    "_FabricModule": "_forward_module",
 }
 _SHADOW_BACKWARD = "_match_all_reduce_for_bwd_pass"
 """What DDP calls under ``join()``, for each backward pass that only the other ranks run."""
@@ -44,15 +45,14 @@ class PyTorchAdapter(Adapter):
                 " supported; use DistributedDataParallel"
             )
 
-    @staticmethod
-    def adapt_optimizer(optimizer: object) -> OptimizerAdapter | None:
+    def adapt_optimizer(self, optimizer: object) -> OptimizerAdapter | None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             return None
         if private.has_step_hooks(optimizer):
             return TorchOptimizer(optimizer)
         # Accelerate's and Lightning's wrappers pass for optimizers.
         inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
-        return PyTorchAdapter.adapt_optimizer(inner)
+        return self.adapt_optimizer(inner)
 
     def describe_model(self) -> ModelDescription:
         never_called = set()
@@ -82,3 +82,13 @@ class PyTorchAdapter(Adapter):
     def _ddp_wrappers(self) -> list[Any]:
         wrappers = all_wrappers(self._chunks)
         return [own for own in wrappers if isinstance(own, nn.parallel.DistributedDataParallel)]
+
+
+def is_redirected(module: nn.Module) -> bool:
+    """Whether the call that begins now is not one of ``forward``. Lightning runs methods such as
+    ``training_step`` that way, so that they pass through DDP's or DeepSpeed's wrapper.
+    """
+    forward: Any = vars(module).get("forward")
+    if getattr(forward, "__name__", "") != "wrapped_forward":
+        return False
+    return "lightning" in forward.__module__

@@ -13,7 +13,7 @@ from shardscope.adapters.base import is_a
 from shardscope.adapters.optimizers import (
     OptimizerAdapter,
     OptimizerListener,
-    keys_of_class,
+    keys_of_classes,
     per_element,
 )
 from shardscope_hooks.attachments import MethodWrapper, Removable
@@ -53,8 +53,9 @@ class TorchOptimizer(OptimizerAdapter):
             self._hooks.abandon()
 
     def parameters(self) -> Iterable[torch.Tensor]:
-        for group in getattr(self.optimizer, "param_groups", ()):
-            yield from group["params"]
+        for optimizer in _members(self.optimizer) or [self.optimizer]:
+            for group in getattr(optimizer, "param_groups", ()):
+                yield from group["params"]
 
     def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
         return parameter
@@ -66,21 +67,34 @@ class TorchOptimizer(OptimizerAdapter):
         return getattr(self.optimizer, "grad_scale", None)  # A scaler lends it to a fused step.
 
     def expected_keys(self) -> set[str] | None:
-        return keys_of_class(self._stateful)
+        return keys_of_classes(self._stateful)
 
     def existing_keys(self) -> set[str]:
         return {key for parameter in self.parameters() for key in self._state(parameter)}
 
     @property
-    def _stateful(self) -> Any:
+    def _stateful(self) -> list[Any]:
         """``ZeroRedundancyOptimizer`` keeps this rank's share of the state in an inner one."""
         if is_a(self.optimizer, "ZeroRedundancyOptimizer"):
-            return getattr(self.optimizer, "optim", self.optimizer)
-        return self.optimizer
+            return [getattr(self.optimizer, "optim", self.optimizer)]
+        return _members(self.optimizer) or [self.optimizer]
 
     def _state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-        # The state is a defaultdict, in which looking a parameter up would create an entry.
-        return per_element(self._stateful.state.get(parameter, {}), parameter)
+        for optimizer in self._stateful:
+            # The state is a defaultdict, in which looking a parameter up would create an entry.
+            if parameter in optimizer.state:
+                return per_element(optimizer.state[parameter], parameter)
+        return {}
+
+
+def _members(container: Any) -> list[torch.optim.Optimizer]:
+    """The optimizers that this one steps, if it is a container such as torchtitan's."""
+    members = getattr(container, "__dict__", {}).get("optimizers")
+    if isinstance(members, dict):
+        members = list(members.values())
+    if not isinstance(members, (list, tuple)):
+        return []
+    return [own for own in members if isinstance(own, torch.optim.Optimizer)]
 
 
 class _Keywords(dict[str, Any]):

@@ -73,17 +73,18 @@ class ReplicaDrift:
 def _differences(step: MergedStep) -> list[tuple[int, _Axis]]:
     """The weights whose copies differ, with the axis along which they do."""
     plan, parts = step.plan, step.parts
-    over_data = plan.is_weight & (parts[f.IMBALANCE] != 0)
+    over_data = plan.is_weight & (step.shards[f.IMBALANCE] != 0).any(axis=0)
     checksums = step.shards[f.CHECKSUM]
-    over_tp = plan.is_weight & plan.is_replicated & step.shards.has_elements().all(axis=0)
-    over_tp &= (checksums != checksums[0]).any(axis=0)
+    over_tp = plan.is_weight & step.shards.has_elements().all(axis=0)
+    over_tp &= (checksums != np.take_along_axis(checksums, plan.classes, axis=0)).any(axis=0)
 
     found = [(number, _Axis.DATA) for number in np.flatnonzero(over_data).tolist()]
     found += [(number, _Axis.TENSOR) for number in np.flatnonzero(over_tp).tolist()]
     for copy, original in plan.tied_to.items():
         if parts[f.CHECKSUM][copy] != parts[f.CHECKSUM][original]:
             found.append((original, _Axis.TIED))
-    return [(number, axis) for number, axis in found if not parts[f.MISSED][number]]
+    is_unknown = parts.is_missed() | plan.is_withheld
+    return [(number, axis) for number, axis in found if not is_unknown[number]]
 
 
 def _odd_ranks(context: AlertContext, number: int) -> tuple[tuple[int, ...], str] | None:
@@ -103,7 +104,7 @@ def _odd_ranks(context: AlertContext, number: int) -> tuple[tuple[int, ...], str
     holders: dict[int, list[tuple[float, int]]] = {}
     for model_index, data_index, copy in np.argwhere(is_held).tolist():
         own = (model_index, data_index, copy)
-        tp_index = 0 if plan.is_replicated[number] else model_index % grid.tp
+        tp_index = plan.classes[model_index % grid.tp, number]
         counterpart = (first_of_stage + tp_index, data_index, 0)
         piece = fetched.pieces[counterpart if is_held[counterpart] else own]
         rank = grid.grid[model_index][data_index]

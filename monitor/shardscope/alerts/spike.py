@@ -153,4 +153,4 @@ def _is_judged(step: MergedStep) -> Mask:
 
 def _log_sizes(table: Table) -> Floats:
     with np.errstate(all="ignore"):
-        return np.asarray(np.log(table[f.SQUARES] / table[f.COUNT]) / 2)
+        return np.asarray(np.log(table.unclipped_squares() / table[f.COUNT]) / 2)

@@ -15,7 +15,7 @@ from shardscope.capture.sites import Site
 from shardscope.capture.step import Miss
 from shardscope.core import kinds
 from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
-from shardscope.core.report import TOTALS
+from shardscope.core.report import ALL_TOTALS
 from shardscope.core.rows import RowSpec, Treatment
 from shardscope_hooks import compiled, private, tensors
 from shardscope_hooks.buffers import HostCopy
@@ -65,6 +65,10 @@ class ByHand:
                 compiled.trace_tensors(self._handle, [(name, tensor)], True, tag=_SCALAR_TAG)
         else:
             self._add_scalar(name, value, is_partial(value))
+
+    @property
+    def probes(self) -> list[Probe]:
+        return list(self._probes.values())
 
     def run_compiled(self, call: compiled.CompiledCall) -> None:
         if call.tag == _SCALAR_TAG:
@@ -121,7 +125,7 @@ class ByHand:
 def _check_scalar(name: object, value: object) -> None:
     if not isinstance(name, str) or not name:
         raise ValueError(f"scalar() needs a name first, such as 'loss', but got {name!r}")
-    if name in TOTALS:
+    if name in ALL_TOTALS:
         raise ValueError(f"scalar({name!r}) has the name of one of the totals; choose another")
     if not isinstance(value, torch.Tensor):
         if not isinstance(value, numbers.Real):

@@ -5,29 +5,34 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import torch
 
+from shardscope.adapters.clipping import ClippingWatcher
+from shardscope.adapters.dtensor_placements import DTensorPlacements
 from shardscope.adapters.frameworks import Frameworks
-from shardscope.adapters.groups import CollectiveCounter
+from shardscope.adapters.groups import CollectiveCounter, ModelCollectives
 from shardscope.adapters.model import Chunk
 from shardscope.adapters.optimizers import ManualUpdate, OptimizerAdapter
 from shardscope.capture.by_hand import ByHand
 from shardscope.capture.call_places import CallPlaces
 from shardscope.capture.counter import StepCounter
 from shardscope.capture.divisors import GradientScaling
+from shardscope.capture.edge_probes import ChunkEdgeProbe
+from shardscope.capture.evidence import EvidenceNotes
+from shardscope.capture.evidence_needs import EvidenceNeeds
+from shardscope.capture.first_step import FirstStep
 from shardscope.capture.ledger import GradientLedger
 from shardscope.capture.loop import LoopTracker
 from shardscope.capture.meter import Meter
 from shardscope.capture.missing_steps import MissingStepWarning
-from shardscope.capture.names import ChunkNames
 from shardscope.capture.probe_context import ProbeContext
-from shardscope.capture.probes import InputProbe, OutputProbe
+from shardscope.capture.probes import InputProbe, OutputProbe, Probe
 from shardscope.capture.root_probes import Root, RootEntryProbe, RootExitProbe
 from shardscope.capture.rows import OwnRows
+from shardscope.capture.scalers import ScalerSearch, follow_skipped_steps
 from shardscope.capture.sites import Site, SiteRows
 from shardscope.capture.tracker import StepReceiver, StepTracker
 from shardscope.capture.weights import WeightMeter
@@ -35,9 +40,10 @@ from shardscope.core import kinds
 from shardscope.core.grid import RankView
 from shardscope.core.messages import Messages
 from shardscope.core.placement import Placement, ShardingInfo, Source
+from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import Calibration
 from shardscope.options import Options
-from shardscope_hooks.attachments import MethodWrapper, Removable, attach_after, attach_before
+from shardscope_hooks.attachments import Removable, attach_after, attach_before
 from shardscope_hooks.fields import scalar_fields
 from shardscope_hooks.kernels.choice import Kernels
 from shardscope_hooks.lineage import Lineage, Role
@@ -48,6 +54,8 @@ class Downstream(StepReceiver, Protocol):
     """The gatherer. None of its methods blocks."""
 
     def calibration(self) -> Calibration: ...
+
+    def final_view(self) -> RankView | None: ...
 
     def close(self) -> None: ...
 
@@ -65,6 +73,7 @@ class Capture:
         frameworks: Frameworks,
         names: Sequence[ChunkNames],
         view: RankView,
+        needs: EvidenceNeeds,
         kernels: Kernels,
         scaling: GradientScaling,
         downstream: Downstream,
@@ -74,12 +83,14 @@ class Capture:
         self._frameworks = frameworks
         self._names = names
         self._view = view
+        self._needs = needs
         self._kernels = kernels
         self._scaling = scaling
         self._downstream = downstream
         self._messages = messages
         self._pid = os.getpid()
         self._handles: list[Removable] = []
+        self._probes: list[Probe] = []
 
         model = frameworks.model
         self._optimizers: list[OptimizerAdapter] = frameworks.optimizers or [
@@ -88,7 +99,13 @@ class Capture:
         new_origin = itertools.count().__next__
         fields = scalar_fields(moments=options.moments)
         rows = OwnRows(options, view)
-        meter = Meter(Recorder(kernels, fields), rows, view, messages)
+        self._recorder = Recorder(kernels, fields, takes_projections=needs.is_comparing)
+        dtensors = DTensorPlacements(view, scaling.note_global_batch)
+        meter = Meter(self._recorder, rows, dtensors, messages)
+        self._weights = WeightMeter(
+            options, frameworks, names, view, needs, meter, scaling, new_origin
+        )
+        evidence = _evidence_notes(frameworks, view, needs, rows)
         ledger = GradientLedger(self._optimizers, is_visible=not model.hides_gradients)
         collectives = CollectiveCounter(view.data_ranks, model.data_groups)
         self.counter = StepCounter(options, collectives.count, downstream.calibration, messages)
@@ -97,8 +114,9 @@ class Capture:
             self.counter,
             ledger,
             meter,
-            WeightMeter(options, frameworks, names, view, meter, scaling, new_origin),
+            self._weights,
             scaling,
+            evidence,
             downstream,
             messages,
             fields=fields,
@@ -107,21 +125,32 @@ class Capture:
             on_seal=self._after_step,
         )
         self._loop = LoopTracker(
-            self.steps, self.counter, ledger, scaling, model, self._optimizers, messages, new_origin
+            self.steps,
+            self.counter,
+            ledger,
+            scaling,
+            model,
+            self._optimizers,
+            messages,
+            new_origin,
+            on_backward=self._at_backward,
         )
+        self._clipping = ClippingWatcher(self.steps)
+        self._scalers = ScalerSearch()
         self._warning = MissingStepWarning(frameworks, self.counter, messages)
 
         lineage = places = None
-        if view.grid.tp > 1:
+        if needs.may_have_tp:
             is_shard = ShardingInfo.of(Placement.SHARDED, Source.STRUCTURE)
             lineage = Lineage(functools.partial(rows.revise, sharding=is_shard))
             places = CallPlaces()
-        site_rows = SiteRows(options, frameworks, view, rows)
+        site_rows = SiteRows(options, frameworks, view, rows, needs)
         self._context = ProbeContext(
             self.steps,
             self._loop,
             meter,
             site_rows,
+            evidence,
             messages,
             lineage,
             places,
@@ -169,12 +198,40 @@ class Capture:
     def __del__(self) -> None:
         self.close(warns_of_no_step=False, warns_of_nan=False)
 
-    def _after_step(self, first_open_origin: int) -> None:
+    def _at_backward(self) -> None:
+        self._context.evidence.note_backward()
+        if self._scalers.is_searching and self._scalers.in_backward is not None:
+            self._scalers.is_searching = False
+            self._scaling.scaler = self._scalers.in_backward
+            self._handles += self._attach_to_scaler()
+
+    def _after_step(self, first_open_origin: int, was_measured: bool) -> None:
+        needs = self._needs
+        if needs.is_comparing or needs.is_open or self._context.evidence.of_layout is not None:
+            self._take_less_evidence(was_measured)
+        self._weights.end_step(needs)
         self._loop.forget_before(first_open_origin)
         if self._context.lineage is not None:
             self._context.lineage.end_step()
         if not self._is_closed:
             self._kernels.prepare()  # For a device that the step has met for the first time.
+
+    def _take_less_evidence(self, was_measured: bool) -> None:
+        needs, context = self._needs, self._context
+        if was_measured:
+            needs.note_measured_step()
+        view = self._downstream.final_view()
+        if view is not None:
+            context.evidence.of_layout = None
+            needs.note_grid(view.grid)
+            self._scaling.replicas = view.grid.data_size
+        if not needs.may_have_tp:
+            context.lineage = context.places = None
+        if not needs.is_comparing:
+            context.evidence.marks_collectives = False
+            self._recorder.stop_taking_projections()
+            for probe in (*self._probes, *self.by_hand.probes):
+                probe.drop_unneeded_rows()
 
     def _warn_of_unfinished_step(self) -> None:
         """A script that stops at a NaN loss never ends the step that matters most. The other ranks
@@ -195,14 +252,25 @@ class Capture:
                 root = Root(self._context, chunk.index, self._warning, self._view.grid.size > 1)
                 yield attach_before(chunk.root, RootEntryProbe(root))
                 yield attach_after(chunk.root, RootExitProbe(root), always_call=True)
+            if self._needs.of_layout and not isinstance(chunk.outermost, torch.jit.ScriptModule):
+                yield attach_before(chunk.outermost, ChunkEdgeProbe(self._context, chunk.index))
+                yield attach_after(chunk.outermost, ChunkEdgeProbe(self._context, chunk.index))
         for optimizer in self._optimizers:
             yield from optimizer.attach(self.steps)
             if self._frameworks.model.hides_gradients:
                 cleared = functools.partial(self._loop.gradients_cleared, optimizer)
                 yield from optimizer.attach_to_zero_grad(cleared)
+        yield self._weights.attach()
+        yield from self._attach_to_scaler()
+        if self._options.grad_scale is None:
+            yield from self._scalers.attach()
+        if kinds.WEIGHT_GRAD in self._options.kinds:
+            yield from self._clipping.attach()
+
+    def _attach_to_scaler(self) -> Iterator[Removable]:
         yield from self._scaling.attach()
         if self._scaling.scaler is not None and self._frameworks.optimizers:
-            yield _follow_skipped_steps(self._scaling.scaler, self.steps, self._optimizers)
+            yield follow_skipped_steps(self._scaling.scaler, self.steps, self._optimizers)
 
     def _attach_probes(self, chunk: Chunk, names: ChunkNames) -> Iterator[Removable]:
         options = self._options
@@ -226,9 +294,12 @@ class Capture:
                 if not (is_watched or self._guides_lineage(site)):
                     continue
                 if kind == kinds.INPUT:
-                    yield attach_before(node.module, InputProbe(self._context, chunk, site))
+                    self._probes.append(InputProbe(self._context, chunk, site))
+                    yield attach_before(node.module, self._probes[-1])
                 else:
-                    yield attach_after(node.module, OutputProbe(self._context, chunk, site))
+                    self._probes.append(OutputProbe(self._context, chunk, site))
+                    before = self._frameworks.model.is_passive_hook
+                    yield attach_after(node.module, self._probes[-1], before=before)
 
     def _guides_lineage(self, site: Site) -> bool:
         """Whether it is the edge of a tensor-parallel layer."""
@@ -237,24 +308,10 @@ class Capture:
         return self._context.site_rows.describe(site).role is not Role.UNKNOWN
 
 
-def _follow_skipped_steps(
-    scaler: Any, tracker: StepTracker, optimizers: Sequence[OptimizerAdapter]
-) -> Removable:
-    """A step that the scaler skips fires no optimizer hook, and is the one to be seen."""
-    # A scaler may outlive the model, so it gets only weak references.
-    adapter_of = weakref.WeakValueDictionary({id(own.optimizer): own for own in optimizers})
-    reference = weakref.ref(tracker)
-
-    def step(method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        steps = reference()
-        inner = getattr(optimizer, "optimizer", optimizer)  # That of a trainer's wrapper.
-        adapter = adapter_of.get(id(optimizer)) or adapter_of.get(id(inner))
-        if steps is None or adapter is None:
-            return method(optimizer, *args, **kwargs)
-        updates_before = steps.updates_begun
-        result = method(optimizer, *args, **kwargs)
-        if steps.updates_begun == updates_before:
-            steps.update_now(adapter)
-        return result
-
-    return MethodWrapper(scaler, "step", step)
+def _evidence_notes(
+    frameworks: Frameworks, view: RankView, needs: EvidenceNeeds, rows: OwnRows
+) -> EvidenceNotes:
+    collectives = ModelCollectives(frameworks.model.data_groups)
+    first_step = FirstStep(frameworks, view, collectives) if needs.of_layout else None
+    peers = set(view.tp_ranks) - {view.rank}
+    return EvidenceNotes(first_step, rows, collectives, peers or (None if needs.is_open else ()))

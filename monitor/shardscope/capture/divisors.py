@@ -62,8 +62,10 @@ class GradientScaling:
     ) -> None:
         self._model = model
         self._optimizers = optimizers
-        self._replicas = replicas
+        self.replicas = replicas
+        """As far as the rank grid is known."""
         self._reduction = options.grad_reduction
+        self._has_global_loss = False
         self.scaler: Any = None
         self._given = options.grad_scale
         # Only a scaler itself knows whether unscale_ has been called, so look behind get_scale.
@@ -72,11 +74,25 @@ class GradientScaling:
             self._given = 1.0
             if not hasattr(owner, "is_enabled") or owner.is_enabled():
                 self.scaler = owner
-        self.skips_overflows = self.scaler is not None or any(
-            optimizer.skips_overflows for optimizer in optimizers
-        )
         self._unscaled: set[int] = set()
         """The ids of the parameters whose gradients the scaler has already divided."""
+
+    @property
+    def skips_overflows(self) -> bool:
+        return self.scaler is not None or any(own.skips_overflows for own in self._optimizers)
+
+    @property
+    def assumes_mean(self) -> bool:
+        """Whether nobody has said how the replicas' gradients are reduced."""
+        return self._reduction is None and self._model.gradient_divisor is None
+
+    @property
+    def divides_by_replicas(self) -> bool:
+        return (self.assumes_mean and not self._has_global_loss) or self._reduction == "mean"
+
+    def note_global_batch(self) -> None:
+        """DTensor itself differentiates the loss of all replicas, unless DDP averages theirs."""
+        self._has_global_loss = not self._model.data_groups
 
     def attach(self) -> list[Removable]:
         unscaled = self._unscaled  # Not self: a scaler may outlive the model.
@@ -108,9 +124,9 @@ class GradientScaling:
             return 1.0 if scale is None else scale  # Until its first use, it has scaled nothing.
         if self._given is None:
             for own in self._optimizers if optimizer is None else [optimizer]:
-                scale = own.loss_scale()
-                if scale is not None:
-                    return scale
+                own_scale = own.loss_scale()
+                if own_scale is not None:
+                    return own_scale
             return None
         given = self._given() if callable(self._given) else self._given
         if isinstance(given, torch.Tensor):
@@ -125,16 +141,9 @@ class GradientScaling:
 
     def activation_factors(self, optimizer: OptimizerAdapter | None = None) -> list[Factor]:
         """A replica's activations have the gradients of its own loss, not of the replicas' mean."""
-        over_replicas: float = self._replicas
-        if self._reduction == "sum":
-            over_replicas = 1
+        over_replicas: float = 1
+        if self.divides_by_replicas:
+            over_replicas = self.replicas
         elif self._reduction is None and self._model.gradient_divisor is not None:
-            over_replicas = self._model.gradient_divisor(self._replicas)
+            over_replicas = self._model.gradient_divisor(self.replicas)
         return [over_replicas, *self.weight_factors(optimizer)]
-
-    def describe_assumption(self) -> str:
-        """For the start-up line, where the monitor had to assume something."""
-        is_known = self._reduction is not None or self._model.gradient_divisor is not None
-        if self._replicas == 1 or is_known:
-            return ""
-        return "replicas' gradients taken to be averaged (grad_reduction='mean')"

@@ -43,6 +43,8 @@ class _Calls(threading.local):
     def __init__(self) -> None:
         self.roots: list[ForwardPass | None] = []
         """The calls of roots that are under way on this thread, with None for an evaluation."""
+        self.redirected: list[bool] = []
+        """For each of those, whether it runs another method in place of ``forward``."""
 
 
 class LoopTracker:
@@ -58,7 +60,10 @@ class LoopTracker:
         optimizers: Sequence[OptimizerAdapter],
         messages: Messages,
         new_origin: Callable[[], int],
+        on_backward: Callable[[], None],
     ) -> None:
+        """``on_backward`` is called as each backward pass first reaches the model."""
+        self._on_backward = on_backward
         self._steps = steps
         self._counter = counter
         self._ledger = ledger
@@ -80,8 +85,13 @@ class LoopTracker:
     def root_pass(self) -> ForwardPass | None:
         return self._calls.roots[-1] if self._calls.roots else None
 
-    def enter_root(self, chunk: int, mode: Mode) -> bool:
+    @property
+    def is_redirected(self) -> bool:
+        return bool(self._calls.redirected) and self._calls.redirected[-1]
+
+    def enter_root(self, chunk: int, mode: Mode, is_redirected: bool) -> bool:
         """Returns whether that begins a pass."""
+        self._calls.redirected.append(is_redirected)
         outer = self.root_pass
         if outer is not None or mode.is_evaluation:
             self._calls.roots.append(outer)
@@ -93,6 +103,7 @@ class LoopTracker:
     def leave_root(self) -> ForwardPass | None:
         """Returns the pass that has ended, if one has."""
         ended = self._calls.roots.pop() if self._calls.roots else None
+        del self._calls.redirected[len(self._calls.roots) :]
         return ended if self.root_pass is None else None
 
     def begin_call(self, site: Hashable, chunk: int, mode: Mode) -> ForwardPass | None:
@@ -106,6 +117,7 @@ class LoopTracker:
     def forget_before(self, origin: int) -> None:
         self.waiting.forget_before(origin)
         self._calls.roots.clear()  # An interrupt leaves a root without calling its hooks.
+        self._calls.redirected.clear()
 
     def _begin_forward(self, site: Hashable, chunk: int, mode: Mode, is_root: bool) -> ForwardPass:
         self._backward_origin = None  # If one is still noted, it has raised.
@@ -149,6 +161,7 @@ class LoopTracker:
         origin = self._new_origin()
         self._backward_origin = origin  # Even if what follows raises.
         private.after_backward(self._end_backward)
+        self._on_backward()
         self._backward_origin = self._ledger.begin_backward(origin, is_full=is_full)
         if is_full and self._backward_origin == origin:
             self._steps.forget_captured()
@@ -157,6 +170,7 @@ class LoopTracker:
         self._backward_origin = None
         try:
             self._ledger.end_backward()
+            self._steps.backward_ended()
         except Exception as error:
             self._messages.fault("a hook failed", error)
 

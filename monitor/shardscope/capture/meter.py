@@ -11,7 +11,6 @@ from shardscope.capture.divisors import Factor
 from shardscope.capture.rows import OwnRows
 from shardscope.capture.step import Interval, Miss
 from shardscope.core import kinds
-from shardscope.core.grid import RankView
 from shardscope.core.messages import Messages
 from shardscope_hooks import private, tensors
 from shardscope_hooks.buffers import Label
@@ -21,10 +20,10 @@ from shardscope_hooks.tensors import Unmeasurable
 
 class Meter:
     def __init__(
-        self, recorder: Recorder, rows: OwnRows, view: RankView, messages: Messages
+        self, recorder: Recorder, rows: OwnRows, dtensors: DTensorPlacements, messages: Messages
     ) -> None:
         self.rows = rows
-        self.dtensors = DTensorPlacements(view)
+        self.dtensors = dtensors
         self._recorder = recorder
         self._messages = messages
 
@@ -32,6 +31,8 @@ class Meter:
         self, interval: Interval, label: Label, tensor: torch.Tensor, divisor: Factor = 1.0
     ) -> None:
         """``divisor`` is what the tensor is divided by for its histogram, if it has one."""
+        if label.row in self.rows.unreadable:
+            return
         try:
             self._recorder.record(self._measurement(label, tensor, divisor))
         except Exception as error:
@@ -50,6 +51,8 @@ class Meter:
 
         def measurements() -> Iterable[Measurement]:
             for row, tensor in tensors_by_row:
+                if row in self.rows.unreadable:
+                    continue
                 try:
                     yield self._measurement(Label(row, origin), tensor, divisor)
                 except Exception as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from shardscope.capture.call_places import CallPlaces
+from shardscope.capture.evidence import EvidenceNotes
 from shardscope.capture.loop import LoopTracker
 from shardscope.capture.meter import Meter
 from shardscope.capture.sites import SiteRows
@@ -15,16 +16,17 @@ from shardscope.core.messages import Messages
 from shardscope_hooks.lineage import Lineage
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ProbeContext:
     steps: StepTracker
     loop: LoopTracker
     meter: Meter
     site_rows: SiteRows
+    evidence: EvidenceNotes
     messages: Messages
     lineage: Lineage | None
     places: CallPlaces | None
-    """These two are None without tensor parallelism."""
+    """These two are None once it is known that there is no tensor parallelism."""
     splits_backward: bool
 
     def is_off(self) -> bool:

@@ -53,6 +53,8 @@ class Probe(Hook):
             self._see_replay(found, arguments)
             return
         loop = self._context.loop
+        if module is self._root() and self.site.node is not None and loop.is_redirected:
+            return
         forward = loop.root_pass
         if forward is None:
             mode = Mode.now(self.is_training(module))
@@ -63,6 +65,9 @@ class Probe(Hook):
         interval = self._context.steps.interval()
         if not interval.is_recorded:
             return
+        first_step = self._context.evidence.first_step
+        if first_step is not None and arguments is not None and self.site.node is not None:
+            first_step.see_call(self.site.node, arguments, found)
         call = self._call_number(found, interval, is_replay=False)
         microbatch = interval.clocks[self.site.chunk].microbatch
         for suffix, tensor in found:
@@ -70,6 +75,11 @@ class Probe(Hook):
                 interval, forward, suffix, tensor, call, arguments, tensor.requires_grad
             )
             self._follow(interval, forward, suffix, tensor, rows, microbatch)
+
+    def drop_unneeded_rows(self) -> None:
+        """Stop measuring what was measured only as evidence, once that is in."""
+        for key, rows in self._rows.items():
+            self._rows[key] = self._context.site_rows.still_needed(self.site, rows)
 
     def run_compiled(self, call: compiled.CompiledCall) -> None:
         context = self._context
@@ -143,6 +153,8 @@ class Probe(Hook):
             interval.sites_in_roots.add(self.site)
         rows = self._rows_of(interval, suffix, tensor, call, arguments, has_gradient)
         if rows.value is not None:
+            if self._context.evidence.marks_collectives:
+                self._context.evidence.note_tensor(rows.value)
             self._context.meter.measure(interval, Label(rows.value, forward.origin, time), tensor)
         return rows
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardscope.adapters.pytorch import is_redirected
 from shardscope.capture.gradient_probes import PassMarker
 from shardscope.capture.loop import Mode
 from shardscope.capture.missing_steps import MissingStepWarning
@@ -29,9 +30,9 @@ class Root:
         self._warning = warning
         self._has_peers = has_peers
 
-    def enter(self, mode: Mode) -> None:
+    def enter(self, mode: Mode, redirected: bool = False) -> None:
         context = self.context
-        if private.in_backward() or not context.loop.enter_root(self._chunk, mode):
+        if private.in_backward() or not context.loop.enter_root(self._chunk, mode, redirected):
             return
         if context.lineage is not None:
             context.lineage.forget_graph()
@@ -104,7 +105,7 @@ class RootEntryProbe(Hook):
                 compiled.trace_event(root.handle, compiled.ENTRY, is_training)
         elif not root.context.is_off():
             try:
-                root.enter(Mode.now(is_training))
+                root.enter(Mode.now(is_training), is_redirected(call[0]))
             except Exception as error:
                 root.context.fault(error)
 

@@ -8,11 +8,15 @@ import torch
 
 from shardscope.core import kinds
 from shardscope.core.grid import RankView
-from shardscope.core.placement import Copies, PlacementHint, ShardingInfo, strongest
+from shardscope.core.placement import Copies, Placement, PlacementHint, ShardingInfo, strongest
 from shardscope.core.rows import RowIndex, RowSpec
 from shardscope.core.steps import LocalRows
 from shardscope.options import Options
 from shardscope_hooks.tensors import dtype_name
+
+_MAX_CARRIED_TENSOR = 1 << 16
+_MAX_CARRIED = 1 << 21
+"""Elements of partial sums that a rank sends at each step: of one, and of all."""
 
 
 class OwnRows:
@@ -23,11 +27,16 @@ class OwnRows:
         self.index = RowIndex()
         self._copies: list[Copies] = []
         self._copies_version = 0
+        self._carried = 0
         self._snapshot = LocalRows(0, (), ())
         self._self_described: dict[int, ShardingInfo] = {}
         """For each row whose tensors say how they are sharded, what the first one said."""
         self.withheld: set[int] = set()
         """The rows that can have no value at any step."""
+        self.unreadable: set[int] = set()
+        """Those among them whose tensors are not even looked at."""
+        self.partial: set[int] = set()
+        """The rows that are declared to be partial sums."""
         self.has_fp16_gradients = False
 
     def hint(self, kind: str, name: str, sharding: ShardingInfo) -> PlacementHint | None:
@@ -55,6 +64,9 @@ class OwnRows:
             self.has_fp16_gradients = True
         if sharding.withheld_because:
             self._withhold(row, sharding.withheld_because)
+        if sharding.is_unreadable:
+            self.unreadable.add(row)
+        self._note_if_partial(row)
         return row
 
     def add_complete(self, spec: RowSpec, copies: Copies | None = None) -> int:
@@ -74,6 +86,7 @@ class OwnRows:
             self._copies_version += 1
         placement = self._copies[row].placement
         self.index.add(self.index[row]._replace(hint=sharding.hint, data_placement=placement))
+        self._note_if_partial(row)
         if sharding.withheld_because:
             self._withhold(row, sharding.withheld_because)
 
@@ -89,11 +102,28 @@ class OwnRows:
         """Note why a row may have no value at this step."""
         self.index.add(self.index[row]._replace(reason=reason))
 
+    def mark_collective_after(self, row: int) -> None:
+        self.index.add(self.index[row]._replace(precedes_collective=True))
+
+    def carry(self, row: int, size: int) -> bool:
+        """Have a partial sum's terms sent whole, if they are few. Returns whether they are."""
+        spec = self.index[row]
+        is_small = size <= _MAX_CARRIED_TENSOR and self._carried + size <= _MAX_CARRIED
+        if is_small and not spec.carried_size and self._copies[row].is_whole:
+            self._carried += size
+            self.index.add(spec._replace(carried_size=size))
+        return self.index[row].carried_size == size > 0
+
     def snapshot(self) -> LocalRows:
         version = self.index.version + self._copies_version
         if version != self._snapshot.version:
             self._snapshot = LocalRows(version, tuple(self.index), tuple(self._copies))
         return self._snapshot
+
+    def _note_if_partial(self, row: int) -> None:
+        hint = self.index[row].hint
+        if hint is not None and hint.placement is Placement.PARTIAL and hint.is_declared:
+            self.partial.add(row)
 
     def _withhold(self, row: int, reason: str) -> None:
         self.withheld.add(row)

@@ -12,12 +12,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from shardscope.capture import unclipping
 from shardscope.capture.accumulator import Entries
+from shardscope.capture.divisors import GradientScaling
+from shardscope.capture.first_step import FirstStep
 from shardscope.capture.passes import BackwardPass, ForwardPass, select_passes
+from shardscope.capture.rows import OwnRows
 from shardscope.capture.step import Interval, Step
 from shardscope.core import reduction
 from shardscope.core.messages import Messages
-from shardscope.core.steps import LocalRows, LocalStep
+from shardscope.core.steps import LocalStep
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope_hooks import clock
 from shardscope_hooks import fields as f
@@ -31,10 +35,10 @@ class SealedStep:
     def __init__(
         self,
         step: Step,
-        rows: LocalRows,
-        withheld: Collection[int],
+        rows: OwnRows,
         fields: FieldSet,
-        skips_overflows: bool,
+        scaling: GradientScaling,
+        evidence: FirstStep | None,
         messages: Messages,
     ) -> None:
         assert step.stamp is not None
@@ -44,16 +48,25 @@ class SealedStep:
         self._intervals = step.intervals
         self._batches = step.batches
         self._contributions = step.contributions
-        self._rows = rows
-        self._withheld = list(withheld)
+        self._clippings = step.clippings
+        self._rows = rows.snapshot()
+        self._withheld = list(rows.withheld)
         self._fields = fields
-        self._skips_overflows = skips_overflows
+        self._skips_overflows = scaling.skips_overflows
+        self._replicas = scaling.replicas if scaling.divides_by_replicas else None
+        self._evidence = evidence
         self._messages = messages
         self._wall_time = time.time()
 
     def is_ready(self) -> bool:
         parts: list[_OnItsWay] = [*self.stamp.unconfirmed]
-        parts += [batch.divisor for batch in self._batches if batch.divisor is not None]
+        parts += [own.factor for own in self._clippings if own.factor is not None]
+        for batch in (*self._batches, *(own for one in self._clippings for own in one.before)):
+            parts += [term.values for term in batch.terms]
+            if batch.divisor is not None:
+                parts.append(batch.divisor)
+        if self._evidence is not None:
+            parts.append(self._evidence)
         parts += self._contributions
         for interval in self._intervals:
             parts += [interval.accumulator, interval.divisor]
@@ -63,12 +76,15 @@ class SealedStep:
         return all(part.is_ready() for part in parts)
 
     def result(self) -> LocalStep:
+        terms: dict[int, Floats] = {}
         try:
             origins = self._sort_origins()
             scalars, vectors = joined_entries(self._intervals, self._fields)
             values = RowValues(
                 self._merge(scalars, origins), *self._merge_vectors(vectors, origins)
             )
+            terms = unclipping.terms_of(self._batches)
+            unclipping.undo_clipping(self._clippings, scalars, values.scalars, terms)
         except Exception as error:  # The other ranks still need this one to take part.
             self._messages.fault("a step's measurements could not be read", error)
             values = RowValues.without_vectors(Table.blank(self._fields, len(self._rows.specs)))
@@ -82,6 +98,9 @@ class SealedStep:
             wall_time=self._wall_time,
             rows=self._rows,
             values=values,
+            replicas=self._replicas,
+            terms=terms,
+            evidence=None if self._evidence is None else self._evidence.result(),
         )
 
     def _sort_origins(self) -> _Origins:
@@ -108,7 +127,7 @@ class SealedStep:
             if batch.is_reference:
                 references.add(batch.origin)
             else:
-                divisors[batch.origin] = 1.0 if batch.divisor is None else batch.divisor.value()
+                divisors[batch.origin] = batch.divisor_value()
         if not counted_forwards and any(forward.was_reached for forward in forwards):
             self._messages.warn_for_run(
                 "a step has no activations: the gradients of all its passes had been cleared when"

@@ -11,10 +11,11 @@ from torch import nn
 from shardscope.adapters.descriptions import ModuleCall, TensorDescription
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Node
+from shardscope.capture.evidence_needs import EvidenceNeeds
 from shardscope.capture.rows import OwnRows
 from shardscope.core import kinds
 from shardscope.core.grid import RankView
-from shardscope.core.placement import Placement, ShardingInfo, Source
+from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
 from shardscope.core.rows import RowSpec, Treatment
 from shardscope.options import Options
 
@@ -48,8 +49,14 @@ class Site:
 
 class SiteRows:
     def __init__(
-        self, options: Options, frameworks: Frameworks, view: RankView, rows: OwnRows
+        self,
+        options: Options,
+        frameworks: Frameworks,
+        view: RankView,
+        rows: OwnRows,
+        evidence_needs: EvidenceNeeds,
     ) -> None:
+        self._evidence_needs = evidence_needs
         self._options = options
         self._frameworks = frameworks
         self._view = view
@@ -97,21 +104,35 @@ class SiteRows:
             treatment = Treatment.PLACEHOLDER
         spec = RowSpec(site.kind, name, site.stage, call, order, treatment=treatment)
 
+        hint = self._rows.hint(site.kind, name, description.sharding)
+        needs_value, needs_gradient = self._needs(site, hint)
         value_row = gradient_row = None
-        is_value_needed = site.kind in self._options.kinds
-        gradient_kind = kinds.GRADIENT_OF[site.kind]
-        if gradient_kind in self._options.kinds:
-            gradient_spec = spec._replace(kind=gradient_kind)
+        if needs_gradient:
+            gradient_spec = spec._replace(kind=kinds.GRADIENT_OF[site.kind])
             gradient_row = self._rows.add(gradient_spec, tensor, description.gradient_sharding)
-            # A gradient inherits its placement, so the tensor may have to be compared after all.
-            is_value_needed |= (
-                self._view.grid.tp > 1 and self._rows.index[gradient_row].hint is None
-            )
-        if is_value_needed:
+        if needs_value:
             if self._view.grid.cp > 1 and treatment is Treatment.PLAIN and not has_gradient:
                 spec = spec._replace(treatment=Treatment.CONSTANT)
             value_row = self._rows.add(spec, tensor, description.sharding)
         return RowPair(value_row, gradient_row)
+
+    def still_needed(self, site: Site, rows: RowPair) -> RowPair:
+        if rows.value is None:
+            return rows
+        needs_value, needs_gradient = self._needs(site, self._rows.index[rows.value].hint)
+        if not needs_value:
+            rows = rows._replace(value=None)
+        return rows if needs_gradient else rows._replace(gradient=None)
+
+    def _needs(self, site: Site, hint: PlacementHint | None) -> tuple[bool, bool]:
+        """Whether a tensor is measured, and its gradient. Each is evidence about the other."""
+        wants_value = site.kind in self._options.kinds
+        wants_gradient = kinds.GRADIENT_OF[site.kind] in self._options.kinds
+        needs_value, needs_gradient = self._evidence_needs.of_flowing_tensor(hint)
+        return (
+            wants_value or (wants_gradient and needs_value),
+            wants_gradient or (wants_value and needs_gradient),
+        )
 
     def _is_wanted(self, site: Site, name: str) -> bool:
         if site.node is None:  # include= does not apply to observed names.

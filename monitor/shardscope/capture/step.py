@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,6 +31,13 @@ class Miss(NamedTuple):
     origins: tuple[int, ...]
 
 
+class Term(NamedTuple):
+    """This rank's term of a small partial sum."""
+
+    row: int
+    values: HostCopy
+
+
 class WeightBatch(NamedTuple):
     """Tensors of some weights that were measured together."""
 
@@ -38,6 +45,18 @@ class WeightBatch(NamedTuple):
     divisor: Divisor | None = None
     is_reference: bool = False
     """Whether they are the weights that updates are compared with."""
+    terms: Sequence[Term] = ()
+
+    def divisor_value(self) -> float:
+        return 1.0 if self.divisor is None else self.divisor.value()
+
+
+class Clipping(NamedTuple):
+    """A call that clipped some gradients. Either it has a factor, or they were measured first."""
+
+    rows: Collection[int]
+    factor: HostCopy | None = None
+    before: Sequence[WeightBatch] = ()
 
 
 class Original(NamedTuple):
@@ -123,6 +142,7 @@ class Update:
     batches: list[WeightBatch] = field(default_factory=list)
     contributions: list[Contributions] = field(default_factory=list)
     """For each time that its gradients were ready."""
+    clippings: list[Clipping] = field(default_factory=list)
     originals: list[Original] = field(default_factory=list)
 
 
@@ -138,8 +158,12 @@ class Step:
     updated: set[OptimizerAdapter] = field(default_factory=set)
     batches: list[WeightBatch] = field(default_factory=list)
     contributions: list[Contributions] = field(default_factory=list)
+    clippings: list[Clipping] = field(default_factory=list)
     captured: dict[OptimizerAdapter, list[WeightBatch]] = field(default_factory=dict)
     """The gradients that ``capture_grads`` took, for the updates still to come."""
+    early_weights: tuple[Collection[int], list[WeightBatch]] | None = None
+    """The numbers of the weights that something else may update before the step ends, and their
+    values from before that."""
     owned: dict[OptimizerAdapter, list[int]] | None = None
     """The numbers of each optimizer's weights, once they have been looked up."""
 
@@ -154,6 +178,7 @@ class Step:
             self.batches += update.weights
         self.batches += update.batches
         self.contributions += update.contributions
+        self.clippings += update.clippings
         self.captured.pop(optimizer, None)
         self.updated.add(optimizer)
         self.intervals[-1].is_closed = True

@@ -7,9 +7,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
+import torch
+
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.capture.clippings import PendingClippings
 from shardscope.capture.counter import StepCounter
 from shardscope.capture.divisors import Divisor, GradientScaling
+from shardscope.capture.evidence import EvidenceNotes
 from shardscope.capture.ledger import GradientLedger
 from shardscope.capture.meter import Meter
 from shardscope.capture.sealed import SealedStep, first_nonfinite
@@ -18,6 +22,8 @@ from shardscope.capture.weights import WeightMeter
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope.core.steps import PendingStep
+from shardscope_hooks import private
+from shardscope_hooks.buffers import HostCopy
 from shardscope_hooks.fields import FieldSet
 
 MAX_INTERVAL_BYTES = 256 << 20
@@ -32,7 +38,7 @@ class StepReceiver(Protocol):
 
 
 class StepTracker:
-    """Implements :class:`shardscope.adapters.optimizers.OptimizerListener`.
+    """Implements ``OptimizerListener`` and ``ClippingListener``.
 
     A step is opened by the first thing that happens in it, and takes its settings then. It ends
     when all optimizers have stepped, or when one steps again.
@@ -46,15 +52,18 @@ class StepTracker:
         meter: Meter,
         weights: WeightMeter,
         scaling: GradientScaling,
+        evidence: EvidenceNotes,
         receiver: StepReceiver,
         messages: Messages,
         *,
         fields: FieldSet,
         stages: Sequence[int],
         new_origin: Callable[[], int],
-        on_seal: Callable[[int], None],
+        on_seal: Callable[[int, bool], None],
     ) -> None:
-        """``on_seal`` is told the lowest origin that belongs to no step that has ended."""
+        """``on_seal`` is told the lowest origin that belongs to no step that has ended, and whether
+        the step was measured.
+        """
         self._optimizers = optimizers
         self._nobody = OptimizerAdapter()
         """Owns the weights that no optimizer has."""
@@ -63,6 +72,8 @@ class StepTracker:
         self._meter = meter
         self._weights = weights
         self._scaling = scaling
+        self._evidence = evidence
+        self._clippings = PendingClippings()
         self._receiver = receiver
         self._messages = messages
         self._fields = fields
@@ -134,6 +145,41 @@ class StepTracker:
         """The gradients that were taken are no longer those that an update would get."""
         if self._step is not None:
             self._step.captured.clear()
+        self._clippings.clear()
+
+    def backward_ended(self) -> None:
+        """Something else may update the weights that no optimizer has, so they are taken now."""
+        step = self._step
+        if step is None or not step.is_measured:
+            return
+        with self._guard(step):
+            unowned = self._weights.note_gradients(self._optimizers)
+            if unowned and step.early_weights is None and not step.updated:
+                step.early_weights = set(unowned), self._weights.values(self.interval(), unowned)
+
+    def gradients_may_be_clipped(self, gradients: Sequence[torch.Tensor]) -> None:
+        numbers = self._clipped_weights(gradients)
+        if numbers:
+            with self._guard(self._open_step()):
+                scale = self._scaling.weight_factors()
+                before = self._weights.gradients(self.interval(), numbers, self._nobody, scale)
+                self._clippings.add(numbers, gradients, before=before)
+
+    def gradients_were_scaled(
+        self, gradients: Sequence[torch.Tensor], get_factor: Callable[[], torch.Tensor]
+    ) -> None:
+        numbers = self._clipped_weights(gradients)
+        if numbers:
+            with self._guard(self._open_step()), private.outside_dispatch_modes():
+                self._clippings.add(numbers, gradients, factor=HostCopy(get_factor()))
+                self._weights.note_gradients(self._optimizers)
+
+    def _clipped_weights(self, gradients: Sequence[torch.Tensor]) -> list[int]:
+        """Those that have these gradients, if they are still to be measured."""
+        numbers = [] if self.is_idle else self._weights.holders_of(gradients)
+        if numbers and self.interval().is_recorded and not self._open_step().captured:
+            return numbers
+        return []
 
     def update_begins(self, optimizer: OptimizerAdapter) -> None:
         self.updates_begun += 1
@@ -146,7 +192,8 @@ class StepTracker:
             with self._guard(step):
                 interval, numbers = step.intervals[-1], self._owned(step)[optimizer]
                 if not step.updated:
-                    update.weights = self._weights.values(interval)
+                    early, batches = step.early_weights or ((), [])
+                    update.weights = batches + self._weights.values(interval, without=early)
                 update.originals, batches = self._weights.copy_originals(
                     interval, numbers, optimizer
                 )
@@ -162,6 +209,7 @@ class StepTracker:
             is_manual = optimizer.optimizer is None  # monitor.step() may come after zero_grad().
             contributions = self._ledger.contributions(optimizer, may_be_empty=not is_manual)
             update.contributions.append(contributions)
+            self._evidence.note_update(self._optimizers)
             if not step.is_measured:
                 return
             if interval.backwards and not interval.is_closed:  # Before the loss scale changes.
@@ -213,6 +261,8 @@ class StepTracker:
                 numbers = self._owned(step)[owner]
                 batches = self._weights.gradients(step.intervals[-1], numbers, owner, scale)
             update.batches += batches
+            numbers = self._owned(step)[owner]
+            update.clippings += self._clippings.take(numbers, self._weights.gradient_rows)
         if self._meter.rows.has_fp16_gradients and not scale:
             self._messages.warn_for_run(
                 "gradients are fp16 but no loss scale is known, so they are logged as they are;"
@@ -246,6 +296,7 @@ class StepTracker:
             for interval in self._step.intervals:
                 interval.remove_leaf_hooks()
             self._step = None
+        self._clippings.clear()
         self._ledger.forget_before(self._new_origin())
 
     def describe_first_nan(self) -> str | None:
@@ -281,13 +332,13 @@ class StepTracker:
         for interval in step.intervals:
             interval.remove_leaf_hooks()
         self._ledger.forget_before(first_open_origin)
-        self._on_seal(first_open_origin)
 
         assert step.stamp is not None
         # Without get_step, the other ranks may yet show that it is due.
         if step.is_measured and (step.stamp.is_due or step.stamp.given_number is None):
             with self._guard(step):
                 self._submit(step)
+        self._on_seal(first_open_origin, step.is_measured)
 
     def _submit(self, step: Step) -> None:
         rows = self._meter.rows
@@ -296,9 +347,8 @@ class StepTracker:
                 if spec.kind in kinds.FORWARD:
                     rows.set_reason(row, _EARLIER_FORWARD)
                     step.intervals[0].misses.add(Miss(row, (backward.origin,)))
-        skips_overflows = self._scaling.skips_overflows
         sealed = SealedStep(
-            step, rows.snapshot(), rows.withheld, self._fields, skips_overflows, self._messages
+            step, rows, self._fields, self._scaling, self._evidence.of_layout, self._messages
         )
         stamp = sealed.stamp
         self._receiver.offer(sealed, stamp.progress.step, sealed.nbytes, stamp.is_due)

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from shardscope.adapters.dtensor_placements import term_of_sum
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.capture.divisors import Divisor, Factor, GradientScaling, on_device
+from shardscope.capture.evidence_needs import EvidenceNeeds
 from shardscope.capture.meter import Meter
-from shardscope.capture.names import ChunkNames
-from shardscope.capture.step import Interval, Original, WeightBatch
+from shardscope.capture.step import Interval, Original, Term, WeightBatch
+from shardscope.capture.stray_gradients import StrayGradients
 from shardscope.core import kinds
 from shardscope.core.grid import RankView
 from shardscope.core.rows import RowSpec, Treatment
+from shardscope.core.stages import ChunkNames
 from shardscope.options import Options
 from shardscope_hooks import private, tensors
-from shardscope_hooks.buffers import Label
+from shardscope_hooks.attachments import Removable
+from shardscope_hooks.buffers import HostCopy, Label
+from shardscope_hooks.tensors import Unmeasurable
 
 _WIDENED_AT_ONCE = 1 << 24
-"""Elements. Narrow weights are subtracted in float32, a few at a time."""
+"""Elements. Narrow weights are unpacked, or subtracted in float32, a few at a time."""
 
 
 class _Watched(NamedTuple):
@@ -39,6 +44,7 @@ class WeightMeter:
         frameworks: Frameworks,
         names: Sequence[ChunkNames],
         view: RankView,
+        needs: EvidenceNeeds,
         meter: Meter,
         scaling: GradientScaling,
         new_origin: Callable[[], int],
@@ -59,14 +65,21 @@ class WeightMeter:
         self.state_kinds = [kind for kind in options.kinds if kind not in kinds.BUILT_IN]
         self._has_histograms = bool(options.histograms.patterns)
         self._takes_checksums = "replica_drift" in options.alerts and view.grid.size > 1
-        self._kinds = set(options.kinds)
-        if any(map(kinds.belongs_to_weight, options.kinds)):
-            # Placements are inherited from the weight, and ties are told by both.
-            is_pipeline = view.grid.pp > 1 or len(names) > 1
-            if is_pipeline or view.grid.tp > 1:
-                self._kinds.add(kinds.WEIGHT)
-            if is_pipeline:
-                self._kinds.add(kinds.WEIGHT_GRAD)
+        self._wanted = set(options.kinds)
+        self._kinds = needs.weight_kinds(self._wanted)
+        self._strays = StrayGradients()
+        self._unowned: list[int] | None = None
+        """The trainable weights that belong to no optimizer, as of the latest look."""
+
+    def attach(self) -> Removable:
+        if not self._frameworks.model.hides_gradients:
+            self._strays.watch_first_step(self._parameters(range(len(self._watched))))
+        return self._strays
+
+    def end_step(self, needs: EvidenceNeeds) -> None:
+        self._kinds = needs.weight_kinds(self._wanted)
+        self._strays.remove()
+        self._strays.forget()
 
     def find_owners(
         self, optimizers: Sequence[OptimizerAdapter], nobody: OptimizerAdapter
@@ -78,17 +91,47 @@ class WeightMeter:
         owned: dict[OptimizerAdapter, list[int]] = {own: [] for own in (*optimizers, nobody)}
         for number, parameter in self._parameters(range(len(self._watched))):
             owned[owner_of.get(id(parameter), nobody)].append(number)
+        self._unowned = [n for n, own in self._parameters(owned[nobody]) if own.requires_grad]
         return owned
 
-    def values(self, interval: Interval) -> list[WeightBatch]:
+    def note_gradients(self, optimizers: Sequence[OptimizerAdapter]) -> list[int]:
+        """Note them as they are now. Returns the trainable weights that belong to no optimizer."""
+        if self._unowned is None:
+            self.find_owners(optimizers, OptimizerAdapter())
+        assert self._unowned is not None
+        owned = (parameter for optimizer in optimizers for parameter in optimizer.parameters())
+        self._strays.note(dict(self._parameters(self._unowned)), owned)
+        return self._unowned
+
+    def values(
+        self, interval: Interval, only: Sequence[int] | None = None, without: Collection[int] = ()
+    ) -> list[WeightBatch]:
         if kinds.WEIGHT not in self._kinds:
             return []
-        by_row = (
-            (self._row(kinds.WEIGHT, number, parameter, None), parameter)
-            for number, parameter in self._parameters(range(len(self._watched)))
-        )
+        numbers = range(len(self._watched)) if only is None else only
         origin = self._new_origin()
-        self._meter.measure_all(interval, origin, by_row, checksum=self._takes_checksums)
+        checksum = self._takes_checksums
+        readers = self._frameworks.model.values
+        waiting, read_elements = [], 0
+        for number, parameter in self._parameters(numbers):
+            if number in without:
+                continue
+            values = parameter
+            reader = readers.get(self._watched[number].weight)
+            try:
+                if reader is not None:
+                    with private.outside_dispatch_modes(), torch.no_grad():
+                        values = reader(parameter)
+                    read_elements += values.numel()
+            except Exception as error:
+                row = self._row(kinds.WEIGHT, number, parameter, None)
+                self._meter.miss(interval, Label(row, origin), error)
+                continue
+            waiting.append((self._row(kinds.WEIGHT, number, values, None), values))
+            if read_elements > _WIDENED_AT_ONCE:
+                self._meter.measure_all(interval, origin, waiting, checksum=checksum)
+                waiting, read_elements = [], 0
+        self._meter.measure_all(interval, origin, waiting, checksum=checksum)
         return [WeightBatch(origin)]
 
     def gradients(
@@ -97,23 +140,40 @@ class WeightMeter:
         """``scale`` is what those are still multiplied by that no scaler has unscaled."""
         if kinds.WEIGHT_GRAD not in self._kinds:
             return []
-        scaled, unscaled = [], []
+        scaled, unscaled, missing = [], [], WeightBatch(self._new_origin())
         for number, parameter in self._parameters(numbers):
             gradient = owner.gradient(parameter)
-            if gradient is None:
+            problem = self._strays.problem(number, parameter, gradient is not None)
+            if problem is not None:
+                row = self._row(kinds.WEIGHT_GRAD, number, parameter, owner)
+                self._meter.miss(interval, Label(row, missing.origin), Unmeasurable(problem))
+            elif gradient is None:
                 continue
-            row = self._row(kinds.WEIGHT_GRAD, number, gradient, owner)
-            if self._scaling.is_unscaled(parameter):
-                unscaled.append((row, gradient))
+            elif self._scaling.is_unscaled(parameter):
+                unscaled.append((self._row(kinds.WEIGHT_GRAD, number, gradient, owner), gradient))
             else:
-                scaled.append((row, gradient))
-        batches = []
+                scaled.append((self._row(kinds.WEIGHT_GRAD, number, gradient, owner), gradient))
+        batches = [missing]
         for by_row, factors in ((scaled, scale), (unscaled, [])):
             if by_row:
-                batches.append(WeightBatch(self._new_origin(), Divisor(factors)))
+                origin = self._new_origin()
                 divisor = on_device(factors) if self._has_histograms else 1.0
-                self._meter.measure_all(interval, batches[-1].origin, by_row, divisor)
+                self._meter.measure_all(interval, origin, by_row, divisor)
+                batches.append(WeightBatch(origin, Divisor(factors), terms=self._terms(by_row)))
         return batches
+
+    def holders_of(self, gradients: Iterable[torch.Tensor]) -> list[int]:
+        """The numbers of the weights that have these gradients, if gradients are logged."""
+        if kinds.WEIGHT_GRAD not in self._wanted:
+            return []
+        wanted = set(map(id, gradients))
+        parameters = self._parameters(range(len(self._watched)))
+        return [number for number, parameter in parameters if id(parameter.grad) in wanted]
+
+    def gradient_rows(self, numbers: Iterable[int]) -> list[int]:
+        """Of those of these weights whose gradients have been measured."""
+        rows = self._rows.get(kinds.WEIGHT_GRAD)
+        return [] if rows is None else [rows[number] for number in numbers if rows[number] >= 0]
 
     def copy_originals(
         self, interval: Interval, numbers: list[int], owner: OptimizerAdapter
@@ -128,7 +188,7 @@ class WeightMeter:
             if master is not None:
                 row = self._row(kinds.UPDATE, number, master, owner)
                 values = self._readable(interval, Label(row, origin), master)
-                if values is not None:
+                if values is not None and row not in self._meter.rows.unreadable:
                     originals.append(Original(row, number, values.clone()))
         self._meter.measure_all(interval, origin, [(own.row, own.values) for own in originals])
         return originals, [WeightBatch(origin, is_reference=True)]
@@ -150,6 +210,17 @@ class WeightMeter:
             changes = self._changes(interval, origin, originals, owner)
             self._meter.measure_all(interval, origin, changes)
         return [WeightBatch(origin)]
+
+    def _terms(self, gradients: list[tuple[int, torch.Tensor]]) -> list[Term]:
+        """Copies of those that are small partial sums."""
+        rows, terms = self._meter.rows, []
+        for row, gradient in gradients if rows.partial else ():
+            if row in rows.partial and row not in rows.withheld:
+                with private.outside_dispatch_modes():
+                    term = term_of_sum(gradient)
+                    if term is not None and rows.carry(row, term.numel()):
+                        terms.append(Term(row, HostCopy(tensors.plain(term))))
+        return terms
 
     def _state(
         self, kind: str, numbers: list[int], owner: OptimizerAdapter
@@ -187,7 +258,7 @@ class WeightMeter:
             with private.outside_dispatch_modes():
                 values = self._meter.plain(label.row, weight).detach()
                 tensors.require_real(values)
-        except tensors.Unmeasurable as error:
+        except Unmeasurable as error:
             self._meter.miss(interval, label, error)
             return None
         return values

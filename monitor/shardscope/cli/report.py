@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 
 from shardscope.analysis.overview import trends
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
 from shardscope.core import kinds
+from shardscope.core.messages import name_some
+from shardscope.core.rows import Row
 
 _ALERTS = 6
 _LAYERS = 2
@@ -27,6 +30,7 @@ def run(options: argparse.Namespace) -> int:
         say(f"  {alert}")
     if len(alerts) > _ALERTS:
         say(f"  and {len(alerts) - _ALERTS:,} more, in alerts.jsonl")
+    _say_what_is_left_out(store.rows)
     present = dict.fromkeys(row.kind for row in store.rows)
     shown: list[str] = [kind for kind in kinds.DEFAULT if kind in present] or list(present)
     by_kind = [trends(store, kind) for kind in shown]
@@ -49,3 +53,15 @@ def run(options: argparse.Namespace) -> int:
         say(f"{title}:{'' if lines else ' none'}")
         terminal.table(lines)
     return 0
+
+
+def _say_what_is_left_out(rows: Sequence[Row]) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for row in rows:
+        if row.reason:
+            by_reason.setdefault(row.reason, []).append(f"{row.kind} {row.name}")
+    if by_reason:
+        say()
+        say("Left out, at some steps or all:")
+    for reason, names in by_reason.items():
+        say(f"  {name_some(names)}: {reason}")

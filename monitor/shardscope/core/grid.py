@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from shardscope.core.messages import count_of
 from shardscope.core.placement import Copies
@@ -46,6 +47,10 @@ class RankGrid:
                 return RankView(self, rank, model_index, data_ranks.index(rank))
         raise ValueError(f"rank {rank} is not among the {self}")
 
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> RankGrid:
+        return cls(**{**fields, "grid": tuple(map(tuple, fields["grid"]))})
+
     def ranks_at(self, pipeline_rank: int) -> list[int]:
         groups = self.grid[pipeline_rank * self.tp : (pipeline_rank + 1) * self.tp]
         return sorted(rank for group in groups for rank in group)
@@ -64,6 +69,10 @@ class RankView:
     rank: int
     model_index: int
     data_index: int
+
+    @property
+    def pipeline_rank(self) -> int:
+        return self.model_index // self.grid.tp
 
     @property
     def data_ranks(self) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 logger = logging.getLogger("shardscope")
 
@@ -89,6 +89,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
     if len(parts) > 12:
         parts[12:] = [f"... ({len(ordered)} in all)"]
     return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)
+
+
+def name_some(names: Sequence[str]) -> str:
+    """``a, b and 3 more``"""
+    text = ", ".join(names[:2])
+    if len(names) > 2:
+        text += f" and {len(names) - 2:,} more"
+    return text
 
 
 def count_of(number: int, noun: str) -> str:

@@ -7,6 +7,8 @@ import fnmatch
 import re
 from collections.abc import Collection, Iterable
 
+ROOT = "(root)"
+
 _NUMBERED = re.compile(r"((?:[^.:]+\.)*?)([0-9]+)([.:].*)?", re.DOTALL)
 
 

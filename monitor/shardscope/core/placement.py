@@ -55,6 +55,15 @@ class PlacementHint(NamedTuple):
 
     placement: Placement
     source: Source
+    is_confirmed: bool = False
+    """Whether it is about a layer that carries the tensor-parallel group itself."""
+    classes: tuple[int, ...] = ()
+    """If some ranks hold the same shard: for each rank, the first that holds it."""
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether it is more than a class's name or an attribute, which anything may have."""
+        return self.source in (Source.USER, Source.DTENSOR)
 
     def inherited_by(self, kind: str) -> PlacementHint:
         """The hint for a row derived from this one.
@@ -75,7 +84,10 @@ def strongest(*hints: PlacementHint | None) -> PlacementHint | None:
     given = [hint for hint in hints if hint is not None]
     if not given:
         return None
-    return min(given, key=lambda hint: (hint.source, _BY_CAUTION.index(hint.placement)))
+    best = min(given, key=lambda hint: (hint.source, _BY_CAUTION.index(hint.placement)))
+    if any(hint.is_confirmed and hint.placement is best.placement for hint in given):
+        return best._replace(is_confirmed=True)
+    return best
 
 
 class Copies(NamedTuple):
@@ -109,6 +121,12 @@ class ShardingInfo:
     """Why its statistics cannot be had. It completes "left out: ..."."""
     is_unsplit: bool = False
     """Its shape shows that it is no shard. If ranks differ, it is a partial sum."""
+    is_unreadable: bool = False
+    """Some of its memory holds no values, so it is not even searched for NaNs."""
+
+    @classmethod
+    def unreadable(cls, reason: str) -> ShardingInfo:
+        return cls(withheld_because=reason, is_unreadable=True)
 
     @classmethod
     def of(cls, placement: Placement, source: Source, copies: Copies | None = None) -> ShardingInfo:
@@ -121,4 +139,5 @@ class ShardingInfo:
             self.copies or other.copies,
             self.withheld_because or other.withheld_because,
             self.is_unsplit or other.is_unsplit,
+            self.is_unreadable or other.is_unreadable,
         )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardscope.core import kinds, reduction, statistics
+from shardscope.core.grid import RankGrid
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Mask, RowValues, Table
@@ -17,6 +18,8 @@ from shardscope_hooks import fields as f
 
 TOTALS = {"weight.norm": kinds.WEIGHT, "weight_grad.norm": kinds.WEIGHT_GRAD}
 """The tags under ``model/`` that cover all rows of a kind."""
+UNCLIPPED_TOTAL = "weight_grad.unclipped_norm"
+ALL_TOTALS = (*TOTALS, UNCLIPPED_TOTAL)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Tags:
         self.version = version
         kind_of = np.array([row.kind for row in rows], dtype=object)
         is_scalar = kind_of == kinds.SCALAR
-        self._in_total = [kind_of == kind for kind in TOTALS.values()]
+        self._in_total = {kind: kind_of == kind for kind in TOTALS.values()}
         self._rows_by_stat = []
         for name, statistic in STATISTICS.items():
             if statistic.kind is not None:
@@ -66,7 +69,7 @@ class Tags:
                 self._rows_by_stat.append((name, np.flatnonzero(~is_scalar)))
         self._rows_by_stat.append(("mean", np.flatnonzero(is_scalar)))
         numbers = [own for _, own in self._rows_by_stat]
-        self.row_of = np.concatenate([*numbers, np.full(len(TOTALS), -1)]).astype(np.int32)
+        self.row_of = np.concatenate([*numbers, np.full(len(ALL_TOTALS), -1)]).astype(np.int32)
         """For each tag, the number of its row; -1 for the model's totals."""
 
     def names(self, wanted: Mask) -> list[str]:
@@ -77,7 +80,7 @@ class Tags:
             chosen = numbers[wanted[start : start + len(numbers)]]
             names += [tag_of(self.rows[number], stat) for number in chosen.tolist()]
             start += len(numbers)
-        for total, is_wanted in zip(TOTALS, wanted[start:], strict=True):
+        for total, is_wanted in zip(ALL_TOTALS, wanted[start:], strict=True):
             if is_wanted:
                 names.append(f"model/{total}")
         return names
@@ -90,13 +93,21 @@ class Tags:
                 value, exists = STATISTICS[name](table)
                 values.append(value[numbers])
                 present.append(exists[numbers])
-        for members in self._in_total:
+        for members in self._in_total.values():
             total = Table.blank(table.fields, 1)
             if members.any():
                 total = reduction.merge(table.at(members, None))
             value, exists = STATISTICS["norm"](total)
             values.append(value)
             present.append(exists & ~total.is_missed())
+
+        # The gradients' total came last, and whatever it lacks, its unclipped version lacks too.
+        is_gradient = self._in_total[kinds.WEIGHT_GRAD]
+        was_clipped = table[f.UNCLIPPED][is_gradient].any()
+        unclipped = np.sqrt(table.unclipped_squares()[is_gradient].sum(keepdims=True))
+        is_known = present[-1] & np.isfinite(values[-1]) & np.isfinite(unclipped)
+        values.append(unclipped)
+        present.append(is_known & was_clipped)
         return np.concatenate(values), np.concatenate(present)
 
 
@@ -122,6 +133,7 @@ class ReportContents:
     """The part of a report that is for the library's own sinks."""
 
     wall_time: float
+    grid: RankGrid
     tags: Tags
     values: RowValues
     replicas: Sequence[RowValues] = ()

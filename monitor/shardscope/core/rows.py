@@ -54,6 +54,10 @@ class RowSpec(NamedTuple):
     reason: str = ""
     """Why it last could not be measured."""
     treatment: Treatment = Treatment.PLAIN
+    precedes_collective: bool = False
+    """Whether the model communicated between this tensor and the next that was watched."""
+    carried_size: int = 0
+    """For a partial sum whose terms are sent whole and added up, its number of elements."""
 
     @property
     def key(self) -> RowKey:
@@ -71,6 +75,8 @@ class RowSpec(NamedTuple):
             hint=strongest(self.hint, news.hint),
             data_placement=news.data_placement,
             reason=news.reason or self.reason,
+            precedes_collective=self.precedes_collective or news.precedes_collective,
+            carried_size=max(self.carried_size, news.carried_size),
         )
 
 
@@ -137,6 +143,8 @@ class Row(NamedTuple):
     source: str = ""
     data_placement: str = ""
     """The value of a :class:`~shardscope.core.placement.DataPlacement`."""
+    reason: str = ""
+    """Why it was left out, the last time that it was. Empty if it never has been."""
 
 
 def describe_merge(row: Row, grid: RankGrid) -> list[str]:

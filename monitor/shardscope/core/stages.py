@@ -4,11 +4,25 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 from shardscope.core.patterns import split_number
 
 Offsets = dict[str, int]
 """What to add to the numbers that follow each prefix, such as ``layers.``."""
+
+
+@dataclass(frozen=True)
+class ChunkNames:
+    """Where one of a rank's chunks lies in the one-process model."""
+
+    stage: int
+    offsets: Offsets
+    on_earlier_stages: Collection[str]
+    """The global names of its modules that an earlier stage has too, and takes the input of."""
+
+    def global_name(self, name: str) -> str:
+        return renumber(name, self.offsets)
 
 
 def layer_offsets(

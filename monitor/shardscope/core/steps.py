@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from shardscope.core.layout import RankEvidence, RunLayout
 from shardscope.core.placement import Copies
 from shardscope.core.rows import RowIndex, RowSpec
-from shardscope.core.table import Ints, RowValues, Table
+from shardscope.core.table import Floats, Ints, RowValues, Table
 
 
 class Progress(NamedTuple):
@@ -78,6 +79,12 @@ class LocalStep:
     wall_time: float
     rows: LocalRows
     values: RowValues
+    replicas: int | None = None
+    """What the activations' gradients were divided by, if that was read off the rank grid."""
+    terms: Mapping[int, Floats] = field(default_factory=dict)
+    """For each small partial sum's row, this rank's term, and below that the term unclipped."""
+    evidence: RankEvidence | None = None
+    """Until the ranks have compared theirs."""
 
 
 class PendingStep(Protocol):
@@ -120,6 +127,7 @@ class GatheredStep:
     number: int
     wall_time: float
     skips_overflows: bool
+    layout: RunLayout
     rows: RunRows
     shards: RowValues
     """``[tensor-parallel rank, row]``"""

@@ -71,6 +71,10 @@ class Table:
     def is_nonfinite(self) -> Mask:
         return self.nonfinite_count() > 0
 
+    def unclipped_squares(self) -> Floats:
+        """The sum of squares, and for a gradient that has been clipped, that from before."""
+        return np.where(self[f.UNCLIPPED] != 0, self[f.UNCLIPPED], self[f.SQUARES])
+
     def is_varied(self) -> Mask:
         """Whether the finite elements differ. Equal constants are no evidence of anything."""
         return self[f.MAX] > -self[f.NEGMIN]

@@ -6,22 +6,27 @@ import functools
 import json
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from shardscope.background import Worker
+from shardscope.core.grid import RankView
+from shardscope.core.layout import RunLayout
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.rows import RowKey
 from shardscope.core.steps import Calibration, GatheredStep, LocalStep, PendingStep, RankRows
-from shardscope.core.table import RowValues, Table
-from shardscope.exchange import algorithms
+from shardscope.core.table import Floats, RowValues, Table
+from shardscope.exchange import algorithms, partial_sums, survey
 from shardscope.exchange.channel import ExchangeError
 from shardscope.exchange.group_rows import GroupRows
 from shardscope.exchange.network import Abandoned, Network, Notice
 from shardscope.exchange.pairing import Pair, Pairing
 from shardscope.exchange.requests import RankRowRequests
 from shardscope.exchange.run_rows import RunRowsBuilder
+from shardscope.layout.relocation import Relocation
+from shardscope.layout.review import LayoutReview
 
 _MAX_RULE_WAIT = 30.0
 """The most seconds that all ranks are kept waiting in case a rule wants their rows."""
@@ -36,10 +41,24 @@ class Receiver(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class AssumedLayout:
+    """What a rank has learnt in ``watch``."""
+
+    stages: Sequence[int]
+    """Of its chunks."""
+    is_final: bool
+    """If not, the ranks compare their evidence at their first step."""
+    run: RunLayout | None
+    review: LayoutReview | None
+    """Only the logging rank has these two."""
+
+
 class Gatherer:
     def __init__(
         self,
         network: Network,
+        assumed: AssumedLayout,
         receiver: Receiver | None,
         messages: Messages,
         *,
@@ -47,16 +66,19 @@ class Gatherer:
         serves_rules: bool,
         timeout: float,
     ) -> None:
-        grid = network.view.grid
         self.network = network
+        self._assumed = assumed
+        self._layout = assumed.run
+        self._final_view = network.view if assumed.is_final else None
+        self._relocation: Relocation | None = None
         self._receiver = receiver
         self._messages = messages
-        self._replicas = grid.dp if per_replica else 0
+        self._per_replica = per_replica
         self._serves_rules = serves_rules
         self._rule_wait = min(timeout / 4, _MAX_RULE_WAIT)
-        self._pairing = Pairing(network)
+        self._pairing = Pairing(network, Calibration())
         self._group_rows = GroupRows(network)
-        self._run_rows = RunRowsBuilder(grid)
+        self._run_rows = RunRowsBuilder(network.view.grid)
         self._overdue: RankRowRequests | None = None
         """The requests of a step that the rules did not finish in time."""
         self._number = -1
@@ -77,6 +99,10 @@ class Gatherer:
     def calibration(self) -> Calibration:
         """Any thread may call this."""
         return self._pairing.calibration
+
+    def final_view(self) -> RankView | None:
+        """This rank's place, once the evidence is in. Any thread may call this."""
+        return self._final_view
 
     def close(self) -> None:
         """Take no more steps. The thread ends when it has gathered those that it has."""
@@ -123,26 +149,68 @@ class Gatherer:
         if pair.is_mixed or not pair.is_due:
             return
 
+        if self._final_view is None:
+            self._settle_layout(step)
+        if self._relocation is not None:
+            step = self._relocation.apply(step)
         if pair.has_new_rows:
             news = self._group_rows.agree(step.rows)
             if news is not None:
                 self._run_rows.add(news)
         own = self._group_rows.arrange(step.values)
-        algorithm = algorithms.choose(self.network, own, self._replicas)
-        gathered = algorithm(self.network, own, self._replicas)
+        replicas = self.network.view.grid.dp if self._per_replica else 0
+        algorithm = algorithms.choose(self.network, own, replicas)
+        gathered = algorithm(self.network, own, replicas)
+        terms = self._gather_terms(step)
         if gathered is not None:
-            self._hand_over(step, own, gathered)
+            self._hand_over(step, own, self._align(gathered, terms))
         elif self._serves_rules:
             while request := self.network.broadcast_bytes(b""):
                 self._send_own_rows(own.scalars, request)
 
-    def _hand_over(self, step: LocalStep, own: RowValues, gathered: list[RowValues]) -> None:
+    def _settle_layout(self, step: LocalStep) -> None:
+        """Compare the ranks' evidence, and regroup if they are not where they were assumed."""
+        network, verdict = self.network, None
+        assert step.evidence is not None
+        evidence = survey.gather_evidence(network, step.evidence)
+        if evidence is not None:
+            assert self._assumed.review is not None
+            verdict = self._assumed.review.decide(evidence)
+            self._layout = verdict.layout
+        answer = survey.share_verdict(network, verdict)
+
+        has_moved = answer.grid != network.view.grid
+        if has_moved:
+            network.connect(answer.grid.locate(network.view.rank))
+            self._pairing = Pairing(network, self._pairing.calibration)
+            self._run_rows = RunRowsBuilder(answer.grid)
+        has_stages = len(answer.chunks) > 1 or answer.grid.pp > 1
+        if answer.chunks and (has_moved or has_stages):
+            chunks = dict(zip(self._assumed.stages, answer.chunks, strict=True))
+            self._relocation = Relocation(network.view, chunks)
+        self._final_view = network.view
+
+    def _gather_terms(self, step: LocalStep) -> Floats | None:
+        rows = self._group_rows
+        if not (rows.carried_length and self.network.leads_data_group):
+            return None
+        terms = {rows.number_of(row): term for row, term in step.terms.items()}
+        return partial_sums.gather_terms(self.network, rows.index, terms, rows.carried_length)
+
+    def _align(self, gathered: list[RowValues], terms: Floats | None) -> list[RowValues]:
+        aligned = [self._run_rows.align(values) for values in gathered]
+        if terms is None:
+            return aligned
+        sums = partial_sums.add_up(terms, self._run_rows.rows.index, self._run_rows.numbers)
+        return [partial_sums.put_sums(values, sums) for values in aligned]
+
+    def _hand_over(self, step: LocalStep, own: RowValues, aligned: list[RowValues]) -> None:
         """Pass the step on, and fetch what rules ask for while the other ranks still have it."""
-        assert self._receiver is not None
-        shards, *replicas = map(self._run_rows.align, gathered)
+        assert self._receiver is not None and self._layout is not None
+        shards, *replicas = aligned
         rows = self._run_rows.rows
         whole = GatheredStep(
-            self._number, step.wall_time, step.skips_overflows, rows, shards, replicas
+            self._number, step.wall_time, step.skips_overflows, self._layout, rows, shards, replicas
         )
         requests = RankRowRequests()
         is_taken = self._receiver.offer(whole, requests)

@@ -30,6 +30,8 @@ class GroupRows:
         self._row_count = 1
         self._vector_count = 0
         """Tables are padded to the longest list of any group, and are never empty."""
+        self.carried_length = 0
+        """The same for the elements of small partial sums."""
         self._describe_own_rows()
 
     def has_news(self, rows: LocalRows) -> bool:
@@ -46,9 +48,12 @@ class GroupRows:
         for spec in news:
             self.index.add(spec)
         own_counts = [max(len(self.index), 1), sum(spec.has_histogram for spec in self.index)]
-        self._row_count, self._vector_count = network.model.maximum(np.array(own_counts)).tolist()
+        own_counts.append(sum(spec.carried_size for spec in self.index))
+        counts = network.model.maximum(np.array(own_counts)).tolist()
+        self._row_count, self._vector_count, self.carried_length = counts
         self._agreed = rows
         self._describe_own_rows()
+        self._count_holders()
 
         if not network.leads_data_group:
             return None
@@ -69,6 +74,10 @@ class GroupRows:
         scalars[f.IMBALANCE] = np.where(scalars.has_elements(), self._imbalance(scalars), 0)
         return RowValues(scalars, vectors, vector_rows)
 
+    def number_of(self, own_row: int) -> int:
+        """The group's number for one of this rank's rows."""
+        return int(self._numbers[own_row])
+
     def piece_of(self, number: int) -> int:
         """Which piece of a row's tensor this rank holds."""
         return int(self._copies["piece"][number])
@@ -87,6 +96,20 @@ class GroupRows:
         self._is_weight[self._numbers] = [spec.kind == kinds.WEIGHT for spec in specs]
         self._is_gradient[self._numbers] = [spec.kind == kinds.WEIGHT_GRAD for spec in specs]
         self._is_constant[self._numbers] = [spec.treatment is Treatment.CONSTANT for spec in specs]
+
+    def _count_holders(self) -> None:
+        """A weight that only some replicas have, such as an expert's, is compared among those."""
+        copies, data = self._copies, self._network.data
+        is_whole = copies["is_whole"] == 1
+        holders = data.total(is_whole.astype(np.int64))
+        first_holder = -data.maximum(np.where(is_whole, -data.index, -data.size))
+        for number in np.flatnonzero(is_whole & (holders < data.size)).tolist():
+            weight = self.index.find(self.index[number].key._replace(kind=kinds.WEIGHT))
+            if self._is_gradient[number] and weight is not None and holders[weight] == data.size:
+                continue  # It is only the gradient that the others lack.
+            copies["total"][number] = holders[number]
+            if data.index == first_holder[number]:
+                copies["number"][number] = 0
 
     def _preference(self, table: Table) -> Floats:
         """The first copy is preferred, unless another has gone non-finite: that one is shown."""
@@ -134,7 +157,10 @@ def _decode(message: bytes) -> list[RowSpec]:
     specs = []
     for items in json.loads(zlib.decompress(message)):
         spec = RowSpec._make(sys.intern(item) if isinstance(item, str) else item for item in items)
-        hint = spec.hint and PlacementHint(Placement(spec.hint[0]), Source(spec.hint[1]))
+        hint = None
+        if spec.hint is not None:
+            placement, source, is_confirmed, classes = spec.hint
+            hint = PlacementHint(Placement(placement), Source(source), is_confirmed, tuple(classes))
         data_placement = DataPlacement(spec.data_placement)
         treatment = Treatment(spec.treatment)
         specs.append(spec._replace(hint=hint, data_placement=data_placement, treatment=treatment))

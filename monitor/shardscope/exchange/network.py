@@ -38,18 +38,27 @@ class Notice(NamedTuple):
 
 class Network:
     def __init__(self, store: dist.Store | None, view: RankView, timeout: float) -> None:
-        self.view = view
         self.rounds = 0
         """How many rounds this rank has begun. All ranks take part in each."""
         self._store: Any = store
+        self._timeout = timeout
         self._next_look = 0.0
         self._abandoned = threading.Event()
+        self._channels: list[Channel] = []
+        """Also those of an earlier grid: closing one could cut off a rank that still reads it."""
+        self.connect(view)
+
+    def connect(self, view: RankView) -> None:
+        """Form the two groups of a place on a grid. All ranks call this together."""
         grid = view.grid
         root = grid.locate(grid.logging_rank)
 
-        def channel(prefix: str, index: int, size: int, root_index: int) -> Channel:
-            own_store = None if store is None else dist.PrefixStore(prefix, store)
-            return Channel(own_store, index, size, root_index, timeout, self.keep_waiting)
+        def channel(name: str, index: int, size: int, root_index: int) -> Channel:
+            prefix = f"{len(self._channels)}/{name}"
+            store = None if self._store is None else dist.PrefixStore(prefix, self._store)
+            own = Channel(store, index, size, root_index, self._timeout, self.keep_waiting)
+            self._channels.append(own)
+            return own
 
         try:
             self.model = channel(
@@ -60,6 +69,7 @@ class Network:
             )
         except RuntimeError as error:
             raise _connection_error(error) from error
+        self.view = view
 
     @property
     def leads_data_group(self) -> bool:
@@ -128,8 +138,8 @@ class Network:
         return None
 
     def close(self) -> None:
-        self.model.close()
-        self.data.close()
+        for channel in self._channels:
+            channel.close()
         self._store = None
 
 

@@ -85,9 +85,9 @@ class _Trust(enum.Enum):
 
 
 class Pairing:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, calibration: Calibration) -> None:
         self._network = network
-        self.calibration = Calibration()
+        self.calibration = calibration
         self._collectives = _Trust.UNTESTED
         """gloo counts sends and receives too, which need not be symmetric."""
         self._gradients = _Trust.UNTESTED

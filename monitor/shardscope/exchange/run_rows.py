@@ -20,7 +20,7 @@ class RunRowsBuilder:
         self._tp = grid.tp
         no_rows = np.zeros(0, np.int64)
         self.rows = RunRows(RowIndex(), no_rows, no_rows, {})
-        self._numbers: list[Ints] = [no_rows] * grid.model_size
+        self.numbers: list[Ints] = [no_rows] * grid.model_size
         """For each group, the run's number of each of its rows."""
         self._has_vectors = np.zeros(0, bool)
 
@@ -29,11 +29,11 @@ class RunRowsBuilder:
         index = self.rows.index.copy()  # Earlier steps may still be using the old one.
         pipeline_rank = dict(self.rows.pipeline_rank)
         for model_index, specs in enumerate(news):
-            numbers = dict.fromkeys(self._numbers[model_index].tolist())
+            numbers = dict.fromkeys(self.numbers[model_index].tolist())
             for spec in specs:
                 numbers[index.add(spec)] = None
                 pipeline_rank[spec.stage] = model_index // self._tp
-            self._numbers[model_index] = np.array(list(numbers), np.int64)
+            self.numbers[model_index] = np.array(list(numbers), np.int64)
         order = _execution_order(index, self.rows.order.tolist())
         self.rows = RunRows(index, order, np.argsort(order), pipeline_rank)
         self._has_vectors = np.array([spec.has_histogram for spec in index], bool)
@@ -43,7 +43,7 @@ class RunRowsBuilder:
         vector_rows = np.flatnonzero(self._has_vectors)
         scalars = Table.blank(groups.scalars.fields, self._tp, len(self.rows.index))
         vectors = Table.blank(groups.vectors.fields, self._tp, len(vector_rows))
-        for model_index, numbers in enumerate(self._numbers):
+        for model_index, numbers in enumerate(self.numbers):
             tp_index = model_index % self._tp
             scalars.values[tp_index, numbers] = groups.scalars.values[model_index, : len(numbers)]
             places = np.searchsorted(vector_rows, numbers[self._has_vectors[numbers]])

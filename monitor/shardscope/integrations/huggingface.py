@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 
 from shardscope.integrations.arguments import checked
 from shardscope.monitor import Monitor, watch
+from shardscope_hooks.attachments import FunctionWrapper
 
 
 class ShardscopeCallback(TrainerCallback):
@@ -41,7 +42,7 @@ class ShardscopeCallback(TrainerCallback):
             "grad_scale": getattr(optimizer, "scaler", None),
         }
         self.monitor = watch(kwargs["model"], optimizer, **{**defaults, **self._options})
-        self._clipping = _BeforeClipping(optimizer, self.monitor)
+        self._clipping = _BeforeClipping(kwargs["model"], optimizer, self.monitor)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
@@ -67,23 +68,33 @@ class _BeforeClipping:
     given neither the trainer nor its accelerator. So the method is wrapped on the class.
     """
 
-    def __init__(self, optimizer: Any, monitor: Monitor) -> None:
+    def __init__(self, model: Any, optimizer: Any, monitor: Monitor) -> None:
         # Weak, because train() may raise and never call the callback again.
+        self._model = weakref.ref(model)
         self._optimizer = weakref.ref(optimizer)
-        self._monitor: weakref.ref[Monitor] | None = weakref.ref(monitor)
-        self._original: Callable[..., Any] = Accelerator.clip_grad_norm_
-
-        @functools.wraps(self._original)
-        def clip(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-            own_monitor = None if self._monitor is None else self._monitor()
-            if own_monitor is not None and self._optimizer() in accelerator._optimizers:
-                own_monitor.capture_grads()
-            return self._original(accelerator, *args, **kwargs)
-
-        self._wrapper = Accelerator.clip_grad_norm_ = clip
+        self._monitor = weakref.ref(monitor)
+        if type(optimizer).__name__ == "DeepSpeedOptimizerWrapper":  # The engine clips instead.
+            engine_class = sys.modules["deepspeed"].DeepSpeedEngine
+            self._wrapper = FunctionWrapper(engine_class, "clip_fp32_gradients", self._in_engine)
+        else:
+            self._wrapper = FunctionWrapper(Accelerator, "clip_grad_norm_", self._in_accelerator)
 
     def remove(self) -> None:
-        """Restore the method. If someone has wrapped it since, stay in place and pass calls on."""
-        self._monitor = None
-        if Accelerator.clip_grad_norm_ is self._wrapper:
-            Accelerator.clip_grad_norm_ = self._original
+        self._wrapper.remove()
+
+    def _in_accelerator(
+        self, clip: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._optimizer() in accelerator._optimizers:
+            self._capture()
+        return clip(accelerator, *args, **kwargs)
+
+    def _in_engine(self, clip: Callable[[Any], Any], engine: Any) -> Any:
+        if engine.module is self._model():
+            self._capture()
+        return clip(engine)
+
+    def _capture(self) -> None:
+        monitor = self._monitor()
+        if monitor is not None:
+            monitor.capture_grads()

@@ -68,11 +68,11 @@ def _describe_values(logged_row: int, step: MergedStep) -> list[str]:
     counted, replicas = [], []
     for number in parts:
         shards = step.shards.at(slice(None), number)
-        held = list(shards.values[shards.has_elements()])
-        if step.plan.is_replicated[number]:
-            replicas += held
-            held = held[:1]
-        counted += held
+        is_held, classes = shards.has_elements(), step.plan.classes[:, number]
+        _, first_of_each_class = np.unique(classes[is_held], return_index=True)
+        counted += list(shards.values[is_held][first_of_each_class])
+        if len(classes) > 1 and not classes.any():
+            replicas += list(shards.values[is_held])
     if len(counted) > 1:
         return _formulas(Table(whole.fields, np.array(counted)), whole)
 

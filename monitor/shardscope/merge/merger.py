@@ -9,13 +9,16 @@ import numpy as np
 
 from shardscope.core import kinds, reduction
 from shardscope.core.grid import RankGrid
-from shardscope.core.placement import DataPlacement, Placement
+from shardscope.core.layout import RunLayout
+from shardscope.core.placement import DataPlacement
 from shardscope.core.report import ReportContents, Tags
 from shardscope.core.rows import Treatment
 from shardscope.core.steps import GatheredStep, RunRows
-from shardscope.core.table import Mask, RowValues, Table
+from shardscope.core.table import Ints, Mask, RowValues, Table
+from shardscope.merge.decisions import ResolvedPlacement
 from shardscope.merge.naming import LoggedRows, name_rows
-from shardscope.merge.placements import PlacementResolver, ResolvedPlacement
+from shardscope.merge.placements import PlacementResolver
+from shardscope.merge.replicas import ReplicaCheck
 from shardscope.merge.ties import TieFinder
 from shardscope_hooks import columns
 from shardscope_hooks import fields as f
@@ -33,8 +36,10 @@ class MergePlan:
     tied_to: Mapping[int, int]
     logged: LoggedRows
     tags: Tags
-    is_replicated: Mask
-    is_partial: Mask
+    classes: Ints
+    """As ``[tensor-parallel rank, row]``, the first rank that holds the same values."""
+    is_withheld: Mask
+    """Whether its placement, or the layout, keeps it from having a value."""
     is_weight: Mask
     is_scalar: Mask
     has_histogram: Mask
@@ -51,7 +56,7 @@ class MergedStep:
     """One step, at each level of merging."""
 
     number: int
-    grid: RankGrid
+    layout: RunLayout
     plan: MergePlan
     shards: Table
     """``[tensor-parallel rank, row]``, merged over the data axes."""
@@ -60,67 +65,96 @@ class MergedStep:
     contents: ReportContents
     """The logged rows. One that is left out is empty and marked as missed."""
 
+    @property
+    def grid(self) -> RankGrid:
+        return self.layout.grid
+
     def why_left_out(self, logged_row: int) -> str | None:
-        for number in self.plan.logged.parts_of(logged_row):
-            if self.parts[f.MISSED][number]:
-                return self.plan.rows.index[number].reason or "a rank could not measure it"
-            resolved = self.plan.resolved[number]
-            if resolved is not None and resolved.placement is Placement.PARTIAL:
-                return resolved.reason
-        return None
+        if not self.contents.values.scalars[f.MISSED][logged_row]:
+            return None
+        return self.plan.tags.rows[logged_row].reason
 
 
 class Merger:
-    def __init__(self, grid: RankGrid, logged_kinds: Sequence[str], stats: Sequence[str]) -> None:
-        self._grid = grid
+    def __init__(
+        self, logged_kinds: Sequence[str], stats: Sequence[str], *, watches_everything: bool
+    ) -> None:
         self._logged_kinds = {*logged_kinds, kinds.SCALAR}
         self._stats = stats
-        self._placements = PlacementResolver()
+        self._placements = PlacementResolver(watches_everything)
+        self._replicas = ReplicaCheck()
         self._ties = TieFinder()
         self._is_whole_over_cp: dict[int, bool] = {}
         """For each row without a gradient whose values have told."""
-        self._is_replicated = np.zeros(0, bool)
+        self._reasons: dict[int, str] = {}
+        """For each row that has been left out, why it was the last time."""
+        self._reasons_version = 0
+        self._classes: Ints = np.zeros((0, 0), np.int64)
+        self._withheld: dict[int, str] = {}
         self._placements_version = -1
         self._plan: MergePlan | None = None
         self._plan_versions: tuple[int, ...] = ()
 
     def merge(self, step: GatheredStep) -> MergedStep:
+        grid, index = step.layout.grid, step.rows.index
         self._placements.review(step.rows, step.shards.scalars)
+        if self._placements.version != self._placements_version:
+            self._take_placements(step)
         parts = self._merge_shards(step.shards)
-        self._review_constants(step.rows, parts.scalars)
-        self._count_once_over_cp(parts)
+        if grid.cp > 1:
+            self._review_constants(step.rows, parts.scalars)
+            self._count_once_over_cp(parts, grid)
         self._ties.review(step.rows, parts.scalars)
+
+        reasons = self._replicas.review(index, step.shards.scalars) | self._withheld
+        for number in np.flatnonzero(parts.scalars.is_missed()).tolist():
+            reasons[number] = index[number].reason or "a rank could not measure it"
+        if not reasons.items() <= self._reasons.items():
+            self._reasons |= reasons
+            self._reasons_version += 1
         plan = self._current_plan(step.rows)
 
-        values = _merge_stages(parts, plan, plan.is_partial)
+        is_unknown = np.zeros(len(index), bool)
+        is_unknown[list(reasons)] = True
+        values = _merge_stages(parts, plan, is_unknown)
         replicas = []
         for shards in step.replicas:  # One replica's values decide nothing.
             own = self._merge_shards(shards)
-            self._count_once_over_cp(own)
+            self._count_once_over_cp(own, grid)
             replicas.append(
-                _merge_stages(own, plan, plan.is_partial | plan.is_split_among_replicas)
+                _merge_stages(own, plan, plan.is_withheld | plan.is_split_among_replicas)
             )
-        contents = ReportContents(step.wall_time, plan.tags, values, replicas)
+        contents = ReportContents(step.wall_time, grid, plan.tags, values, replicas)
         return MergedStep(
-            step.number, self._grid, plan, step.shards.scalars, parts.scalars, contents
+            step.number, step.layout, plan, step.shards.scalars, parts.scalars, contents
         )
 
+    def _take_placements(self, step: GatheredStep) -> None:
+        self._placements_version = self._placements.version
+        self._classes = self._placements.classes(step.layout.grid.tp)
+        self._withheld = {}
+        doubt = step.layout.doubt
+        for number, resolved in enumerate(self._placements.resolved):
+            if doubt is not None and doubt.covers(step.rows.index[number]):
+                self._withheld[number] = doubt.reason
+            elif resolved is not None and resolved.reason:
+                self._withheld[number] = resolved.reason
+
     def _merge_shards(self, shards: RowValues) -> RowValues:
-        if self._placements.version != self._placements_version:
-            self._placements_version = self._placements.version
-            self._is_replicated = self._placements.where(Placement.REPLICATED)
-        table = shards.scalars
-        # Of replicas, the first is counted, unless another has gone non-finite.
+        """Of each class of ranks, the first is counted, unless another has gone non-finite."""
+        table, classes = shards.scalars, self._classes
+        ranks = np.arange(len(table))
+        is_spare = classes != ranks[:, None]
         merit = table.has_elements() * (1 + table.is_nonfinite())
-        ranks = np.arange(len(table))[:, None]
-        is_spare = self._is_replicated & (ranks != merit.argmax(axis=0))
+        has_better = is_spare & (merit > np.take_along_axis(merit, classes, axis=0))
+        for rank, number in np.argwhere(has_better).tolist():
+            members = ranks[classes[:, number] == classes[rank, number]]
+            is_spare[members, number] = members != members[merit[members, number].argmax()]
         table = reduction.without_values(table, is_spare)
         return reduction.reduce_axis(RowValues(table, shards.vectors, shards.vector_rows), is_spare)
 
     def _review_constants(self, rows: RunRows, table: Table) -> None:
         """A table or a mask, unlike anything computed from tokens, may be whole on each cp rank."""
-        if self._grid.cp == 1:
-            return
         for number in np.flatnonzero(table.is_varied() & ~table.is_nonfinite()).tolist():
             if rows.index[number].treatment is Treatment.CONSTANT:
                 self._is_whole_over_cp.setdefault(number, bool(table[f.IMBALANCE][number] == 0))
@@ -128,20 +162,26 @@ class Merger:
     def _whole_over_cp(self) -> list[int]:
         return [number for number, is_whole in self._is_whole_over_cp.items() if is_whole]
 
-    def _count_once_over_cp(self, parts: RowValues) -> None:
-        if self._grid.cp == 1:
-            return
+    def _count_once_over_cp(self, parts: RowValues, grid: RankGrid) -> None:
         is_whole = np.zeros(len(parts.scalars), bool)
         is_whole[self._whole_over_cp()] = True
-        reduction.count_once(parts.scalars, is_whole, self._grid.cp)
-        reduction.count_once(parts.vectors, is_whole[parts.vector_rows], self._grid.cp)
+        reduction.count_once(parts.scalars, is_whole, grid.cp)
+        reduction.count_once(parts.vectors, is_whole[parts.vector_rows], grid.cp)
 
     def _current_plan(self, rows: RunRows) -> MergePlan:
-        versions = (self._placements.version, self._ties.version, len(self._is_whole_over_cp))
+        versions = (
+            self._placements.version,
+            self._ties.version,
+            self._reasons_version,
+            len(self._is_whole_over_cp),
+        )
         if self._plan is not None and versions == self._plan_versions:
             return self._plan
         resolved, tied_to = self._placements.resolved, self._ties.original_of
-        logged = name_rows(rows, self._logged_kinds, resolved, tied_to, {*self._whole_over_cp()})
+        whole_over_cp = set(self._whole_over_cp())
+        logged = name_rows(
+            rows, self._logged_kinds, resolved, self._reasons, tied_to, whole_over_cp
+        )
         if self._plan is None:
             tags = Tags(logged.rows, self._stats)
         elif logged.rows == self._plan.tags.rows:
@@ -160,8 +200,8 @@ class Merger:
             tied_to,
             logged,
             tags,
-            is_replicated=self._is_replicated,
-            is_partial=self._placements.where(Placement.PARTIAL),
+            classes=self._classes,
+            is_withheld=np.isin(np.arange(len(rows.index)), list(self._withheld)),
             is_weight=np.array([spec.kind == kinds.WEIGHT for spec in rows.index], bool),
             is_scalar=np.array([spec.kind == kinds.SCALAR for spec in rows.index], bool),
             has_histogram=np.array([spec.has_histogram for spec in rows.index], bool),

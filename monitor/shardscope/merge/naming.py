@@ -13,7 +13,7 @@ from shardscope.core.placement import DataPlacement
 from shardscope.core.rows import Row, RowIndex, RowSpec, Treatment
 from shardscope.core.steps import RunRows
 from shardscope.core.table import Ints
-from shardscope.merge.placements import ResolvedPlacement
+from shardscope.merge.decisions import ResolvedPlacement
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ def name_rows(
     rows: RunRows,
     logged_kinds: Collection[str],
     resolved: Sequence[ResolvedPlacement | None],
+    reasons: Mapping[int, str],
     tied_copies: Collection[int],
     whole_over_cp: Collection[int],
 ) -> LoggedRows:
@@ -58,7 +59,10 @@ def name_rows(
         data = first.data_placement
         if numbers[0] in whole_over_cp:
             data = DataPlacement.REPLICATED_OVER_CP
-        logged.append(Row(kind, name, first.dtype, pipeline_ranks, placement, source, data.value))
+        reason = next((reasons[number] for number in numbers if number in reasons), "")
+        logged.append(
+            Row(kind, name, first.dtype, pipeline_ranks, placement, source, data.value, reason)
+        )
     return LoggedRows(tuple(logged), row_of)
 
 
@@ -102,9 +106,7 @@ def _describe_placements(resolved: list[ResolvedPlacement | None]) -> tuple[str,
     known = [own for own in resolved if own is not None]
     if not known:
         return "", ""
-    words = dict.fromkeys(
-        "assumed sharded" if own.is_assumed else own.placement.value for own in known
-    )
+    words = dict.fromkeys(own.description for own in known)
     text = " in some calls, ".join(words)
     if len(words) > 1:
         text += " in others"

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 
 from shardscope.core import kinds
-from shardscope.core.messages import Messages, count_of
+from shardscope.core.messages import Messages, count_of, name_some
 from shardscope.core.patterns import module_of
 from shardscope.core.report import TOTALS
 from shardscope.merge.merger import MergedStep
@@ -21,9 +19,8 @@ _BYPASSED = (
 
 
 class RowWarnings:
-    def __init__(self, modules: Mapping[str, bool], messages: Messages) -> None:
-        """``modules`` has those whose outputs are watched, and whether each should be called."""
-        self._modules = modules
+    def __init__(self, watches_outputs: bool, messages: Messages) -> None:
+        self._watches_outputs = watches_outputs
         self._messages = messages
         self._is_first_step = True
         self._left_out: set[tuple[str, str]] = set()
@@ -34,17 +31,16 @@ class RowWarnings:
             self._warn_of_bypassed_modules(step)
         self._warn_of_rows_left_out(step)
         self._warn_of_missing_histograms(step)
-        self._warn_of_unreduced_gradients(step)
 
     def silent_modules(self, step: MergedStep) -> list[str]:
         """The watched modules that have given no tensor."""
         index = step.plan.rows.index
         seen = {module_of(spec.name) for spec in index if spec.kind in kinds.FLOWING}
-        return [name for name in self._modules if name not in seen]
+        return [name for name in step.layout.modules if self._watches_outputs and name not in seen]
 
     def _warn_of_bypassed_modules(self, step: MergedStep) -> None:
         silent = self.silent_modules(step)
-        if silent and len(silent) == len(self._modules):
+        if silent and len(silent) == len(step.layout.modules):
             self._messages.warn(
                 f"no module's hook has fired, so no activation is logged. {_BYPASSED}"
             )
@@ -53,11 +49,11 @@ class RowWarnings:
         for spec, squares in zip(step.plan.rows.index, step.parts[f.SQUARES], strict=True):
             if spec.kind == kinds.WEIGHT_GRAD and squares:
                 trained.add(spec.name.rpartition(".")[0])
-        missing = [name for name in silent if name in trained and self._modules[name]]
+        missing = [name for name in silent if name in trained and step.layout.modules[name]]
         if missing:
             self._messages.warn(
                 f"{count_of(len(missing), 'module')} had gradients, but their hooks never fired, so"
-                f" their activations are missing: {_some(missing)}. {_BYPASSED}"
+                f" their activations are missing: {name_some(missing)}. {_BYPASSED}"
             )
 
     def _warn_of_rows_left_out(self, step: MergedStep) -> None:
@@ -68,7 +64,7 @@ class RowWarnings:
                 self._left_out.add((kind, name))
                 by_reason.setdefault(step.why_left_out(number), []).append((kind, name))
         for reason, rows in by_reason.items():
-            text = "left out " + _some([f"{kind} {name}" for kind, name in rows])
+            text = "left out " + name_some([f"{kind} {name}" for kind, name in rows])
             affected = {kind for kind, _ in rows}
             totals = [f"model/{tag}" for tag, kind in TOTALS.items() if kind in affected]
             if totals:
@@ -85,29 +81,8 @@ class RowWarnings:
         if len(missing):
             names = [f"{logged.rows[n].kind} {logged.rows[n].name}" for n in missing]
             self._messages.warn(
-                f"no histogram of {_some(names)} at steps where the loss is divided by a number,"
-                " such as a token count, that was not known when the gradient was binned",
+                f"no histogram of {name_some(names)} at steps where the loss is divided by a"
+                " number, such as that of tokens or of replicas, that was not known when the"
+                " gradient was binned",
                 key="histograms",
             )
-
-    def _warn_of_unreduced_gradients(self, step: MergedStep) -> None:
-        is_uneven = (step.parts[f.IMBALANCE] != 0) & ~step.parts.is_missed()
-        names = []
-        for number in np.flatnonzero(is_uneven & (step.plan.logged.row_of >= 0)).tolist():
-            spec = step.plan.rows.index[number]
-            if spec.kind == kinds.WEIGHT_GRAD:
-                names.append(spec.name)
-        if names:
-            self._messages.warn(
-                f"the gradient of {_some(names)} differs between data-parallel replicas, so what is"
-                " logged is not the global loss's; reduce gradients before the step, and check"
-                " that group= describes the run",
-                key="unreduced",
-            )
-
-
-def _some(names: Sequence[str]) -> str:
-    text = ", ".join(names[:2])
-    if len(names) > 2:
-        text += f" and {len(names) - 2:,} more"
-    return text

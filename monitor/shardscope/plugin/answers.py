@@ -103,7 +103,10 @@ class Answers:
         assert store.layout is not None
         merging = [f"its {len(line.members)} weights, merged; expand the layer to see how each is"]
         if len(line.members) == 1:
-            merging = describe_merge(store.rows[line.members[0]], store.layout)
+            row = store.rows[line.members[0]]
+            merging = describe_merge(row, store.layout)
+            if row.reason:
+                merging.append(f"where it is left out: {row.reason}")
         charted = dict.fromkeys(
             [stat, *(s for s in statistics.DEFAULT if {s, stat} != {"norm", "rms"})]
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
 from shardscope.core.patterns import Globs
 from shardscope.core.report import Report, contents_of
@@ -18,20 +17,13 @@ class TensorBoardSink(Sink):
     name = "the writer"
 
     def __init__(
-        self,
-        folder: Folder,
-        grid: RankGrid,
-        messages: Messages,
-        *,
-        charts: Globs | None,
-        moments: bool,
-        per_replica: bool,
+        self, folder: Folder, messages: Messages, *, charts: Globs | None, moments: bool
     ) -> None:
-        self._writer = RunWriter(folder, grid, moments, messages)
-        self._replica_writers = []
-        for index in range(grid.dp if per_replica else 0):
-            own_folder = folder.child(f"replica_{index}")
-            self._replica_writers.append(RunWriter(own_folder, grid, moments, messages))
+        self._folder = folder
+        self._messages = messages
+        self._moments = moments
+        self._writers: list[RunWriter] = []
+        """The run's, and then each replica's. The first report says how many there are."""
         self._charts = Charts(charts)
         self._has_chart = np.zeros(0, bool)
         self._tags_version = -1
@@ -42,11 +34,18 @@ class TensorBoardSink(Sink):
         if tags.version != self._tags_version:
             self._tags_version = tags.version
             self._has_chart = self._charts.select(tags.rows, contents.values.scalars)
+        if not self._writers:
+            replicas = range(len(contents.replicas))
+            for folder in [self._folder, *(self._folder.child(f"replica_{n}") for n in replicas)]:
+                self._writers.append(
+                    RunWriter(folder, contents.grid, self._moments, self._messages)
+                )
         step, wall_time = report.step, contents.wall_time
-        self._writer.write(step, wall_time, tags, self._has_chart, contents.values, report.alerts)
-        for writer, values in zip(self._replica_writers, contents.replicas, strict=True):
+        whole, *of_replicas = self._writers
+        whole.write(step, wall_time, tags, self._has_chart, contents.values, report.alerts)
+        for writer, values in zip(of_replicas, contents.replicas, strict=True):
             writer.write(step, wall_time, tags, self._has_chart, values, ())
 
     def close(self) -> None:
-        for writer in (self._writer, *self._replica_writers):
+        for writer in self._writers:
             writer.close()

@@ -1,0 +1,75 @@
+"""What each rank's first step shows of the layout, and what is concluded from that."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shardscope.core import kinds
+from shardscope.core.grid import RankGrid
+from shardscope.core.patterns import module_of
+from shardscope.core.rows import RowSpec
+
+
+class Fingerprint(NamedTuple):
+    """Enough of a tensor to recognise it on another rank."""
+
+    size: int
+    norm: float
+    projection: float
+    is_varied: bool
+
+    def is_near(self, other: Fingerprint) -> bool:
+        """Equal, but for a flipped bit or a rounding error."""
+        difference = max(abs(self.norm - other.norm), abs(self.projection - other.projection))
+        return self.size == other.size and difference <= 1e-5 * self.norm
+
+
+class WeightEvidence(NamedTuple):
+    values: Fingerprint
+    gradient: Fingerprint | None
+
+
+class ChunkEvidence(NamedTuple):
+    """From a chunk's first training pass."""
+
+    first_module: str | None = None
+    inputs: tuple[Fingerprint, ...] | None = None
+    """What the chunk was given. None if its pass could not be seen."""
+    received: tuple[Fingerprint, ...] = ()
+    """The inputs of its first modules that it has not computed itself."""
+    sent: tuple[Fingerprint, ...] = ()
+    """The outputs of its last modules."""
+
+
+class RankEvidence(NamedTuple):
+    weights: Mapping[str, WeightEvidence]
+    """Those that no framework has described, by their chunk's index and name: ``0/head.bias``."""
+    chunks: Sequence[ChunkEvidence]
+    forward_groups: Sequence[tuple[int, ...]]
+    """The ranks of each process group that was used during a forward pass."""
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """The layout is contradicted or unknown, so some rows have no value."""
+
+    reason: str
+    names: Collection[str] | None = None
+    """The modules and weights that depend on the answer. None for all."""
+
+    def covers(self, spec: RowSpec) -> bool:
+        if spec.kind == kinds.SCALAR:  # It is a mean over all ranks, wherever they are.
+            return False
+        return self.names is None or module_of(spec.name) in self.names
+
+
+@dataclass(frozen=True)
+class RunLayout:
+    """What the logging rank knows of the run as a whole."""
+
+    grid: RankGrid
+    modules: Mapping[str, bool] = field(default_factory=dict)
+    """The global names of the watched modules that can be called, and whether each should be."""
+    doubt: Doubt | None = None

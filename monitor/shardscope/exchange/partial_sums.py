@@ -1,0 +1,82 @@
+"""Add up small partial sums, such as a norm's gradient under sequence parallelism.
+
+The statistics of the terms say nothing about their sum's, so the terms themselves are sent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from shardscope.core import reduction
+from shardscope.core.rows import RowIndex
+from shardscope.core.table import Floats, Ints, RowValues, Table
+from shardscope.exchange.network import Network
+from shardscope_hooks import fields as f
+from shardscope_hooks.kernels.portable import TorchKernel
+
+
+def gather_terms(
+    network: Network, index: RowIndex, terms: Mapping[int, Floats], length: int
+) -> Floats | None:
+    """The leaders of the data-parallel groups call this together, each with its own terms.
+
+    The logging rank gets ``[model index, clipped or unclipped, element]``. It has no unclipped
+    terms if no rank has.
+    """
+    own_versions = max(map(len, terms.values()), default=1)
+    [versions] = network.model.maximum(np.array([own_versions])).tolist()
+    packed = np.zeros((versions, length), np.float32)
+    for number, place in _places(index, range(len(index))).items():
+        if number in terms:
+            packed[:, place] = terms[number]
+    gathered = network.model.gather(packed)
+    return None if gathered is None else gathered.astype(np.float64)
+
+
+def add_up(gathered: Floats, index: RowIndex, numbers: Sequence[Ints]) -> dict[int, Floats]:
+    """``numbers`` has, for each model index, the run's number of each of that group's rows."""
+    sums: dict[int, Floats] = {}
+    with np.errstate(invalid="ignore"):
+        for packed, own in zip(gathered, numbers, strict=True):
+            for number, place in _places(index, own.tolist()).items():
+                sums[number] = sums.get(number, 0) + packed[:, place]
+    return sums
+
+
+def put_sums(shards: RowValues, sums: Mapping[int, Floats]) -> RowValues:
+    """Put each sum on the first tensor-parallel rank, in place of the terms on all."""
+    is_term = np.zeros(shards.scalars.values.shape[:2], bool)
+    is_term[:, list(sums)] = True
+    is_term &= shards.scalars.has_elements().any(axis=0)
+    scalars = reduction.without_values(shards.scalars, is_term)
+    vectors = reduction.without_values(shards.vectors, is_term[:, shards.vector_rows])
+
+    kernel, fields = TorchKernel(), scalars.fields
+    is_value = [not field.is_bookkeeping for field in fields.by_column]
+    for number in np.flatnonzero(is_term[0]).tolist():
+        whole = torch.from_numpy(sums[number][0])
+        slots = whole.new_zeros((1, fields.slot_width))
+        kernel.measure(whole, slots, 0, checksum=False)
+        if fields.has_moments:
+            kernel.add_moments(whole, slots, 0)
+        row = Table.from_slots(fields, slots.numpy(), np.zeros(1))
+        was_clipped = shards.scalars[f.UNCLIPPED][:, number].any()
+        row[f.UNCLIPPED] = np.square(sums[number][-1]).sum() if was_clipped else 0
+        scalars.values[0, number, is_value] = row.values[0, is_value]
+        for place in np.flatnonzero(shards.vector_rows == number):
+            kernel.add_histogram(whole, torch.from_numpy(vectors[f.HISTOGRAM][0, place]), 1.0)
+    return RowValues(scalars, vectors, shards.vector_rows)
+
+
+def _places(index: RowIndex, numbers: Sequence[int]) -> dict[int, slice]:
+    """Where each of these rows' terms lies in a rank's message."""
+    places, start = {}, 0
+    for number in numbers:
+        size = index.specs[number].carried_size
+        if size:
+            places[number] = slice(start, start + size)
+            start += size
+    return places

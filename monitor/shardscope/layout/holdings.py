@@ -1,0 +1,42 @@
+"""Compare what two ranks hold."""
+
+from __future__ import annotations
+
+from shardscope.core.layout import RankEvidence
+
+
+def unequal_weights(one: RankEvidence, other: RankEvidence) -> list[str]:
+    """Among those that both have."""
+    if one.weights is other.weights:  # Ranks that have sent the same get the very same object.
+        return []
+    return [
+        key
+        for key, weight in one.weights.items()
+        if key in other.weights and not weight.values.is_near(other.weights[key].values)
+    ]
+
+
+def have_equal_gradients(one: RankEvidence, other: RankEvidence) -> bool:
+    """Whether they have been averaged, as far as they show anything."""
+    verdicts = []
+    for key, weight in one.weights.items():
+        theirs = other.weights[key].gradient if key in other.weights else None
+        if weight.gradient is not None and theirs is not None and weight.gradient.is_varied:
+            verdicts.append(weight.gradient.is_near(theirs))
+    return bool(verdicts) and all(verdicts)
+
+
+def have_equal_inputs(one: RankEvidence, other: RankEvidence) -> bool | None:
+    """None if either's pass could not be seen."""
+    inputs = [own.chunks[0].inputs for own in (one, other)]
+    return None if None in inputs else inputs[0] == inputs[1]
+
+
+def communicates_with(evidence: RankEvidence, rank: int) -> bool:
+    """During a forward pass."""
+    return any(rank in group for group in evidence.forward_groups)
+
+
+def name_of(key: str) -> str:
+    """A weight's name, without its chunk's index."""
+    return key.partition("/")[2]

@@ -1,0 +1,81 @@
+"""Put the ranks' names of modules and weights together into those of the one-process model."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from shardscope.core.patterns import split_number
+from shardscope.core.stages import ChunkNames, Offsets, layer_offsets, renumber
+from shardscope.layout.pipeline import Stages
+
+Names = dict[str, None]
+"""A set that keeps its order."""
+ProposedNames = Mapping[int, Sequence[Mapping[str, list[str]]]]
+"""For each rank and chunk, a list for each field of :class:`StageNames`."""
+
+
+@dataclass
+class StageNames:
+    """The names that any rank of one pipeline stage has."""
+
+    modules: Names = field(default_factory=dict)
+    callable: Names = field(default_factory=dict)
+    never_called: Names = field(default_factory=dict)
+    placeholders: Names = field(default_factory=dict)
+    weights: Names = field(default_factory=dict)
+
+    def add(self, names: Mapping[str, Sequence[str] | Names], offsets: Offsets) -> None:
+        for key, own in names.items():
+            getattr(self, key).update(dict.fromkeys(renumber(name, offsets) for name in own))
+
+
+class ModelNames:
+    def __init__(self, proposed: ProposedNames, stages: Stages, *, renumbers: bool) -> None:
+        """Raises ``ValueError`` if it ``renumbers``, and the stages do not form a pipeline."""
+        local: dict[int, StageNames] = collections.defaultdict(StageNames)
+        seen = set()
+        for rank, chunks in proposed.items():
+            for stage, chunk in zip(stages[rank], chunks, strict=True):
+                if (stage, id(chunk)) not in seen:  # Ranks that sent the same share one object.
+                    seen.add((stage, id(chunk)))
+                    local[stage].add(chunk, {})
+        self._local = dict(sorted(local.items()))
+
+        offsets: dict[int, Offsets] = {stage: {} for stage in local}
+        if renumbers:
+            offsets = layer_offsets(
+                {stage: names.modules for stage, names in self._local.items()},
+                {stage: names.placeholders for stage, names in self._local.items()},
+            )
+        self.whole = StageNames()
+        self.chunks: dict[int, ChunkNames] = {}
+        """By stage."""
+        working: set[str] = set()
+        for stage, names in self._local.items():
+            own = StageNames()
+            own.add(vars(names), offsets[stage])
+            self.whole.add(vars(own), {})
+            earlier = [name for name in own.modules if renumbers and name in working]
+            self.chunks[stage] = ChunkNames(stage, offsets[stage], earlier)
+            working.update(own.modules.keys() - own.placeholders.keys())
+
+    @property
+    def are_renumbered(self) -> bool:
+        return any(any(chunk.offsets.values()) for chunk in self.chunks.values())
+
+    def clashes(self) -> list[str]:
+        """The weights and the numbered modules that several stages have under one local name."""
+        counts: collections.Counter[str] = collections.Counter()
+        for stage in self._local.values():
+            counts.update(stage.weights.keys())
+            counts.update(filter(split_number, stage.modules.keys() - stage.placeholders.keys()))
+        return sorted(name for name, count in counts.items() if count > 1)
+
+    def on_several_stages(self) -> set[str]:
+        """The modules and weights whose rows depend on the order of the stages."""
+        counts: collections.Counter[str] = collections.Counter()
+        for stage in self._local.values():
+            counts.update((stage.modules.keys() - stage.placeholders.keys()) | stage.weights.keys())
+        return {name for name, count in counts.items() if count > 1}

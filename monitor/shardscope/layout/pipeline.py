@@ -1,0 +1,79 @@
+"""Which pipeline stages each rank holds."""
+
+from __future__ import annotations
+
+import collections
+import graphlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from shardscope.core.layout import Fingerprint, RankEvidence
+from shardscope.layout.holdings import have_equal_inputs
+
+Stages = dict[int, tuple[int, ...]]
+"""For each rank, the stage of each of its chunks."""
+_Node = tuple[int, int]
+"""A rank, and the index of one of its chunks."""
+
+
+class Pipeline(NamedTuple):
+    stages: Stages
+    senders: dict[int, int]
+    """For each rank past the first stage, one whose output it was given."""
+
+
+def follow_tensors(ranks: Mapping[int, RankEvidence]) -> Pipeline | None:
+    """A stage's input is the output of the one before. None if that shows no pipeline."""
+    makers: dict[Fingerprint, list[_Node]] = collections.defaultdict(list)
+    for rank, evidence in ranks.items():
+        for index, chunk in enumerate(evidence.chunks):
+            for tensor in chunk.sent:
+                makers[tensor].append((rank, index))
+    earlier: dict[_Node, list[_Node]] = {}
+    for rank, evidence in ranks.items():
+        for index, chunk in enumerate(evidence.chunks):
+            earlier[rank, index] = [node for tensor in chunk.received for node in makers[tensor]]
+
+    depth: dict[_Node, int] = {}
+    try:
+        for node in graphlib.TopologicalSorter(earlier).static_order():
+            depth[node] = 1 + max((depth[sender] for sender in earlier[node]), default=-1)
+    except graphlib.CycleError:
+        return None
+    stages = {
+        rank: tuple(depth[rank, index] for index in range(len(evidence.chunks)))
+        for rank, evidence in ranks.items()
+    }
+    holders = collections.Counter(stages.values())
+    numbers = sorted(number for own in holders for number in own)
+    if len(holders) < 2 or len(set(holders.values())) > 1 or numbers != list(range(len(numbers))):
+        return None
+    senders = {}
+    for rank in ranks:
+        nodes = earlier[rank, stages[rank].index(min(stages[rank]))]
+        if nodes:
+            senders[rank] = min(nodes)[0]
+    return Pipeline(stages, senders)
+
+
+def group_by_names(ranks: Mapping[int, RankEvidence]) -> list[list[int]]:
+    """The ranks that seem to hold the same stage, if perhaps with different experts."""
+    groups: list[list[int]] = []
+    for rank, evidence in sorted(ranks.items()):
+        for group in groups:
+            if _hold_one_stage(ranks[group[0]], evidence):
+                group.append(rank)
+                break
+        else:
+            groups.append([rank])
+    return groups
+
+
+def _hold_one_stage(one: RankEvidence, other: RankEvidence) -> bool:
+    if one.weights.keys() == other.weights.keys() or not (one.weights and other.weights):
+        return True
+    if one.forward_groups and have_equal_inputs(one, other):
+        return True
+    first_modules = {own.chunks[0].first_module for own in (one, other)}
+    begin_alike = None in first_modules or len(first_modules) == 1
+    return begin_alike and not one.weights.keys().isdisjoint(other.weights)

@@ -1,0 +1,103 @@
+"""Sort the tensor-parallel ranks into classes that hold the same values of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardscope.core.table import Floats, Mask, Table
+from shardscope_hooks import fields as f
+
+Classes = tuple[int, ...]
+"""For each tensor-parallel rank, the first rank that holds the same values.
+
+On four ranks, a replica is ``(0, 0, 0, 0)``, a sharded tensor ``(0, 1, 2, 3)``, and key heads that
+two ranks share ``(0, 0, 2, 2)``.
+"""
+
+_SUMMING_ERROR = 1e-6  # Replicas may have been summed by different kernels.
+# Replicas may have been computed by kernels that do not repeat, and differ in the last place.
+_ROUNDING = {"float64": 1e-5, "float32": 1e-5, "float16": 2**-10}
+_ROUNDING_OTHERWISE = 2**-7
+_NONFINITE_COUNTS = (f.NANS, f.POSINFS, f.NEGINFS)
+
+
+class Evidence(NamedTuple):
+    """What one step shows of one row."""
+
+    classes: Classes
+    is_identical: bool
+    """Whether the ranks of each class agree exactly, and not only up to rounding."""
+    is_on_all_ranks: bool
+    is_finite: bool
+    is_varied: bool
+    """Whether its elements differ. Equal constants may be a coincidence."""
+    is_zero: bool
+
+    @property
+    def is_equal(self) -> bool:
+        return not any(self.classes)
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether its classes can be believed."""
+        return self.is_finite and (self.is_varied or not self.is_equal)
+
+
+def splits(one: Classes, other: Classes) -> bool:
+    """Whether ``one`` tells some ranks apart that ``other`` has in the same class."""
+    return any(one[rank] != one[first] for rank, first in enumerate(other))
+
+
+def compare_ranks(shards: Table, dtypes: Sequence[str]) -> list[Evidence]:
+    """For each row of ``[tensor-parallel rank, row]``."""
+    rounding = np.array([_ROUNDING.get(dtype, _ROUNDING_OTHERWISE) for dtype in dtypes])
+    size, rows = len(shards), np.arange(len(dtypes))
+    own_classes = np.tile(np.arange(size)[:, None], len(dtypes))
+    classes = own_classes.copy()
+    for first in range(size - 1):
+        later = classes[first + 1 :]
+        is_free = (later == own_classes[first + 1 :]) & (classes[first] == first)
+        is_alike = _are_alike(shards.at(slice(first + 1, None)), shards.at(first), rounding)
+        later[is_free & is_alike] = first
+
+    # Some ranks may hold the same constant by chance, such as the zeros of an unused shard.
+    is_varied = shards.is_varied().any(axis=0)
+    is_zero = shards[f.SQUARES] == 0
+    class_sizes = (classes[:, None] == classes[None]).sum(axis=0)
+    is_irregular = (class_sizes != class_sizes[0]).any(axis=0)
+    is_by_chance = (is_irregular & ~is_varied) | (is_zero & ~is_zero.all(axis=0))
+    classes = np.where(is_by_chance, own_classes, classes)
+
+    firsts = shards.at(classes, rows)
+    is_identical = np.ones(len(dtypes), bool)
+    for field in (f.CHECKSUM, f.MAX, f.NEGMIN, f.SUM, f.SQUARES):
+        is_identical &= (shards[field] == firsts[field]).all(axis=0)
+    findings = [
+        is_identical,
+        shards.has_elements().all(axis=0),
+        ~shards.is_nonfinite().any(axis=0),
+        is_varied,
+        is_zero.all(axis=0),
+    ]
+    by_row = zip(classes.T.tolist(), np.transpose(findings).tolist(), strict=True)
+    return [Evidence(tuple(own), *flags) for own, flags in by_row]
+
+
+def _are_alike(these: Table, that: Table, rounding: Floats) -> Mask:
+    """Rounding errors cancel in a sum, and so do the differences between two shards that were drawn
+    alike. So sums are held to the spread of the elements, and not to their total size.
+    """
+    alike = these.is_close(that, rounding) & that.has_elements()
+    for field in _NONFINITE_COUNTS:
+        alike &= these[field] == that[field]
+    with np.errstate(all="ignore"):
+        squares, total = that[f.SQUARES], that[f.SUM]
+        spread = np.sqrt(np.maximum(squares - total * total / that[f.COUNT], 0))
+        slack = rounding * spread + _SUMMING_ERROR * np.sqrt(squares)
+        alike &= ~(abs(these[f.SUM] - total) > slack + _SUMMING_ERROR * abs(total))
+        has_projections = (these[f.PROJECTION] != 0) & (that[f.PROJECTION] != 0)
+        alike &= ~(has_projections & (abs(these[f.PROJECTION] - that[f.PROJECTION]) > slack))
+    return alike

@@ -1,0 +1,170 @@
+"""What the rest of a pipeline stage shows about one tensor, where its own values cannot tell."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from shardscope.core import kinds
+from shardscope.core.patterns import ROOT, module_of
+from shardscope.core.placement import Placement
+from shardscope.core.rows import RowIndex, RowKey, RowSpec
+from shardscope.core.table import Table
+from shardscope.merge.comparison import Evidence
+from shardscope_hooks import fields as f
+
+
+class NextCollective(enum.Enum):
+    """What the first collective after a tensor does, judged by the tensor that comes out of it."""
+
+    UNSEEN = enum.auto()
+    """The stage has not been seen to communicate at all."""
+    NONE = enum.auto()
+    NO_SUM = enum.auto()
+    """It is a gather, or it is inside a layer that takes the tensor as its shard."""
+    SUM_OF_ITS_SIZE = enum.auto()
+    SUM = enum.auto()
+    """It may add up something that is computed from the tensor."""
+    UNWATCHED = enum.auto()
+    """No watched tensor comes out of it."""
+    UNCLEAR = enum.auto()
+
+
+class Surroundings:
+    def __init__(
+        self,
+        index: RowIndex,
+        numbers: Sequence[int],
+        evidence: Mapping[int, Evidence],
+        shards: Table,
+        is_whole_stage: bool,
+    ) -> None:
+        """``numbers`` are the stage's rows that have ``evidence``, in order of execution. They are
+        not the whole stage if ``include=`` or ``exclude=`` hides some.
+        """
+        self._index = index
+        self._evidence = evidence
+        self._shards = shards
+        self._with_own_shard: set[str] = set()
+        """The modules that have a weight which differs between the ranks."""
+        self._with_any_shard: set[str] = set()
+        """Those and all around them, also if a weight is only claimed to be sharded."""
+        self._with_any_weight: set[str] = set()
+        self.has_twin_shards = False
+        """Whether some equal weights are shards, or may be. They make other tensors equal too."""
+
+        forward = [number for number in numbers if index[number].kind in kinds.FORWARD]
+        self._crossing: dict[int, tuple[int, int | None]] = {}
+        """For each tensor, the two between which the next collective lies."""
+        crossing = None
+        for number, following in reversed(list(zip(forward, [*forward[1:], None], strict=False))):
+            if index[number].precedes_collective:
+                crossing = (number, following)
+            if crossing is not None:
+                self._crossing[number] = crossing
+
+        weights = [number for number in numbers if index[number].kind == kinds.WEIGHT]
+        for number in weights:
+            self._note_weight(index[number], evidence[number])
+        self._symmetric = set(self._find_symmetric_modules() if is_whole_stage else ())
+        self.has_twin_shards = any(self._may_be_twin(number) for number in weights)
+
+    @property
+    def communicates(self) -> bool:
+        return bool(self._crossing)
+
+    @property
+    def has_unequal_weights(self) -> bool:
+        return bool(self._with_own_shard)
+
+    def has_sharded_sibling(self, weight: RowSpec) -> bool:
+        return _parent_of(weight.name) in self._with_own_shard
+
+    def has_sharded_output(self, weight: RowSpec) -> bool:
+        """Whether the weight's module gives each rank other values, with other gradients."""
+        module = _parent_of(weight.name)
+        output = self._find(kinds.ACTIVATION, module, weight.stage)
+        gradient = self._find(kinds.ACTIVATION_GRAD, module, weight.stage)
+        if output is None or output.is_equal:
+            return False
+        return gradient is None or not (gradient.is_equal and gradient.is_telling)
+
+    def is_in_symmetric_module(self, spec: RowSpec) -> bool:
+        """Whether it is inside a module that communicates, though all its weights are equal."""
+        return any(module in self._symmetric for module in _ancestors(module_of(spec.name)))
+
+    def next_collective(self, number: int) -> NextCollective:
+        if number not in self._crossing:
+            return NextCollective.NONE if self.communicates else NextCollective.UNSEEN
+        before, after = self._crossing[number]
+        if after is None:
+            return NextCollective.UNWATCHED
+        count, count_after = self._shards[f.COUNT][:, [number, after]].max(axis=0)
+        if not self._evidence[after].is_equal:  # It may be a reduce-scatter.
+            whole = self._shards[f.COUNT][:, after].sum()
+            if count == whole:
+                return NextCollective.SUM_OF_ITS_SIZE
+            return NextCollective.SUM if whole and count % whole == 0 else NextCollective.UNCLEAR
+        layer = module_of(self._index[after].name)
+        is_around = layer in _ancestors(self._index[number].name)
+        if self._is_gathered(before, after) or (layer in self._with_own_shard and not is_around):
+            return NextCollective.NO_SUM
+        return NextCollective.SUM_OF_ITS_SIZE if count == count_after else NextCollective.SUM
+
+    def _is_gathered(self, pieces: int, whole: int) -> bool:
+        counts, squares = self._shards[f.COUNT], self._shards[f.SQUARES]
+        if counts[:, pieces].sum() != counts[0, whole]:
+            return False
+        return math.isclose(squares[:, pieces].sum(), squares[0, whole], rel_tol=1e-5)
+
+    def _note_weight(self, spec: RowSpec, evidence: Evidence) -> None:
+        self._with_any_weight.update(_ancestors(spec.name))
+        if not evidence.is_equal:
+            self._with_own_shard.add(_parent_of(spec.name))
+        if not evidence.is_equal or _is_claimed_sharded(spec):
+            self._with_any_shard.update(_ancestors(spec.name))
+
+    def _may_be_twin(self, number: int) -> bool:
+        spec, own = self._index[number], self._evidence[number]
+        if not (own.is_equal and own.is_varied):
+            return False
+        gradient = self._find(kinds.WEIGHT_GRAD, spec.name, spec.stage)
+        has_own_gradients = gradient is not None and gradient.is_finite and not gradient.is_equal
+        if spec.hint is not None:
+            is_certain = spec.hint.is_declared or spec.hint.is_confirmed
+            return _is_claimed_sharded(spec) and (is_certain or has_own_gradients)
+        is_replica = self.has_sharded_sibling(spec) or self.has_sharded_output(spec)
+        return has_own_gradients and self.communicates and not is_replica
+
+    def _find_symmetric_modules(self) -> Iterator[str]:
+        """For each collective between equal tensors, the largest such module around it."""
+        for before, after in set(self._crossing.values()):
+            if after is None or not self._evidence[before].is_equal:
+                continue
+            name_after = module_of(self._index[after].name)
+            around_after = {name_after, *_ancestors(name_after)}
+            for module in reversed(list(_ancestors(self._index[before].name))):
+                if module in around_after and module not in self._with_any_shard:
+                    if module in self._with_any_weight and self._evidence[after].is_equal:
+                        yield module
+                    break
+
+    def _find(self, kind: str, name: str, stage: int) -> Evidence | None:
+        number = self._index.find(RowKey(kind, name, stage))
+        return None if number is None else self._evidence.get(number)
+
+
+def _is_claimed_sharded(spec: RowSpec) -> bool:
+    return spec.hint is not None and spec.hint.placement is Placement.SHARDED
+
+
+def _parent_of(name: str) -> str:
+    return name.rpartition(".")[0] or ROOT
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    """The modules around a module or a weight, from the parent outwards."""
+    while name != ROOT:
+        name = _parent_of(name)
+        yield name
