@@ -5,11 +5,13 @@ LAUNCH := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 
 
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 MEGATRON_LM := .venv/megatron-lm
+STACKS := .venv/stacks
+TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
 # All but the tests of other frameworks, the browser and the GPU kernel.
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tab.py kernels.py cuda.py),$(wildcard tests/test_*.py))
 
-.PHONY: demo test test-megatron-lm test-newest lint bench
+.PHONY: demo test test-conformance test-megatron-lm test-newest lint bench
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -19,6 +21,12 @@ demo: .venv/demo.installed
 
 test: .venv/dev.installed
 	$(BIN)/pytest -q $(IN_PARALLEL)
+
+test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(STACKS)) $(BIN)/pytest -q $(IN_PARALLEL) \
+		$(filter-out %_4.py,$(wildcard tests/conformance/test_*.py))
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(TRANSFORMERS_4)) $(BIN)/pytest -q -p no:huggingface_hub \
+		tests/conformance/test_transformers_4.py
 
 test-megatron-lm: $(MEGATRON_LM)/installed
 	PYTHONPATH=$(abspath $(MEGATRON_LM)) $(BIN)/pytest -q -m megatron_lm
@@ -48,6 +56,17 @@ bench: .venv/dev.installed
 
 .venv/dev.installed: .venv/demo.installed
 	$(INSTALL) --requirement requirements-dev.txt
+	@touch $@
+
+# Apart from the other packages, because the trainers import whichever of these they find.
+$(STACKS)/installed: .venv/dev.installed requirements-stacks.txt
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(INSTALL) --no-deps --no-build-isolation --upgrade \
+		--target $(STACKS) --requirement requirements-stacks.txt
+	@touch $@
+
+$(TRANSFORMERS_4)/installed: .venv/dev.installed
+	$(INSTALL) --no-deps --upgrade --target $(TRANSFORMERS_4) \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	@touch $@
 
 # The first megatron-core whose wheel has Megatron-LM's training loop. It asks for Python 3.12, but

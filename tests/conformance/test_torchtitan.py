@@ -35,6 +35,15 @@ class Case:
     def world_size(self):
         return self.replicas * self.fsdp * self.tp * self.pp
 
+    @property
+    def line(self):
+        """Its line in the table of stacks."""
+        if self.tp == 1:
+            return "FSDP, HSDP, PP and EP"
+        if self.model == MOE and self.ep == 1:
+            return "MoE under TP without EP"
+        return "TP with the chunked loss" if self.chunked_loss else "TP with the plain loss"
+
 
 MOE = "qwen3_moe"
 CASES = {
@@ -103,4 +112,4 @@ def test_the_one_call_logs_what_one_process_would(titan_ranks, tmp_path, name):
 
     assert_same_weights(outcomes, weights)
     # The trainer calls torch's clipping at every step, whether or not the norm is above the limit.
-    assert_conforms("torchtitan", name, logdir, expected, outcomes, unclipped=norms)
+    assert_conforms("torchtitan", case.line, logdir, expected, outcomes, unclipped=norms)
