@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import os
 import socket
@@ -67,6 +68,9 @@ def megatron_ranks():
 
 @pytest.fixture
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the system hands out, which other ranks could take before it is used."""
+    for port in range(20000 + os.getpid() % 500 * 20, 32000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")

@@ -55,10 +55,10 @@ def watch(
 
     Args:
         model: A module, wrapped or not, or a list of this rank's pipeline chunks.
-        optimizer: A ``torch.optim`` or Megatron optimizer, or a list. Its step ends the monitor's.
-            Without one, call :meth:`Monitor.step` just before updating the weights.
+        optimizer: A ``torch.optim``, Megatron or DeepSpeed optimizer, or a list. Its step ends the
+            monitor's. Without one, call :meth:`Monitor.step` just before updating weights.
         logdir: Where the logging rank writes; by default a new folder under ``runs/``.
-        group: How ranks are arranged; by default what the model shows.
+        group: How ranks are arranged; by default it is found from what they hold.
         every: The first step and every multiple of this are measured.
         start_step: Steps already done, for a resumed run.
         get_step: Gives the trainer's own number for the step that is ending, in place of counting.
