@@ -102,7 +102,8 @@ class SiteRows:
             treatment = Treatment.ADDITIVE
         elif isinstance(site.node.module, nn.Identity):
             treatment = Treatment.PLACEHOLDER
-        spec = RowSpec(site.kind, name, site.stage, call, order, treatment=treatment)
+        width = 0 if tensor.is_nested or not tensor.dim() else int(tensor.shape[-1])
+        spec = RowSpec(site.kind, name, site.stage, call, order, treatment=treatment, width=width)
 
         hint = self._rows.hint(site.kind, name, description.sharding)
         needs_value, needs_gradient = self._needs(site, hint)

@@ -54,6 +54,8 @@ class RowSpec(NamedTuple):
     reason: str = ""
     """Why it last could not be measured."""
     treatment: Treatment = Treatment.PLAIN
+    width: int = 0
+    """The size of the last dimension of what flows through a module."""
     precedes_collective: bool = False
     """Whether the model communicated between this tensor and the next that was watched."""
     carried_size: int = 0
@@ -110,6 +112,12 @@ class RowIndex:
 
     def find(self, key: RowKey) -> int | None:
         return self._numbers.get((key.kind, key.stage, key.call), {}).get(key.name)
+
+    def gradient_of(self, number: int) -> int | None:
+        """The number of the row of a row's gradient, if there is one."""
+        key = self.specs[number].key
+        kind = kinds.WEIGHT_GRAD if key.kind == kinds.WEIGHT else kinds.GRADIENT_OF.get(key.kind)
+        return None if kind is None else self.find(key._replace(kind=kind))
 
     def number_of(self, key: RowKey) -> int:
         return self._numbers[key.kind, key.stage, key.call][key.name]

@@ -185,10 +185,10 @@ def _decide_equal(case: Case) -> ResolvedPlacement:
         return as_shards
     if around.has_sharded_sibling(spec):  # A bias that starts constant, or that was drawn alike.
         return as_replica._replace(is_settled=True) if values.is_varied else as_shards
-    if around.has_sharded_output(spec):  # As a norm has under sequence parallelism.
-        return as_replica
-    if values.is_zero:
+    if values.is_zero and not around.has_sharded_output(spec):  # Such as a LoRA's second matrix.
         return as_shards
+    if around.explains_unequal_gradients(spec):
+        return as_replica
     return _unknown(ranks, _SHARD_OR_REPLICA) if around.communicates else as_replica
 
 
@@ -198,6 +198,8 @@ def _decide_unequal(case: Case) -> ResolvedPlacement:
     as_shards = _compared(values.classes, is_settled=values.is_varied)
     if spec.is_unsplit:
         return _partial(ranks, _UNEQUAL_WHOLES)._replace(is_settled=True)
+    if around.sum_has_unequal_gradients(case.number):
+        gradient = None
     if gradient is not None and not splits(values.classes, gradient.classes):
         return as_shards
     if spec.kind not in kinds.FORWARD:

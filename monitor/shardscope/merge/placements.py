@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from shardscope.core import kinds
 from shardscope.core.rows import RowIndex, RowSpec
 from shardscope.core.steps import RunRows
 from shardscope.core.table import Ints, Table
@@ -12,8 +11,6 @@ from shardscope.merge import decisions
 from shardscope.merge.comparison import Evidence, compare_ranks
 from shardscope.merge.decisions import Case, ResolvedPlacement
 from shardscope.merge.surroundings import Surroundings
-
-_GRADIENT_OF = {**kinds.GRADIENT_OF, kinds.WEIGHT: kinds.WEIGHT_GRAD}
 
 
 class PlacementResolver:
@@ -60,9 +57,9 @@ class PlacementResolver:
 
     def _list_unsettled(self, candidates: list[int]) -> None:
         unsettled = [number for number in candidates if not _is_settled(self.resolved[number])]
-        gradients = {self._gradient_of(self._index[number]) for number in unsettled}
+        gradients = [own for own in map(self._index.gradient_of, unsettled) if own is not None]
         self._unsettled = np.array(unsettled, np.int64)
-        self._compared = np.array(sorted({*unsettled, *gradients} - {-1}), np.int64)
+        self._compared = np.array(sorted({*unsettled, *gradients}), np.int64)
 
     def _compare(self, shards: Table) -> bool:
         """Take in the evidence of the rows that have values. Returns whether any has changed."""
@@ -102,7 +99,8 @@ class PlacementResolver:
             parent = self._parent_of(spec)
             inherited = None if parent is None else resolved[parent]
             if inherited is None:
-                gradient = self._evidence.get(self._gradient_of(spec))
+                gradient_row = self._index.gradient_of(number)
+                gradient = None if gradient_row is None else self._evidence.get(gradient_row)
                 case = Case(number, spec, evidence, gradient, surroundings[spec.stage])
                 decision = decisions.decide(case)
             else:
@@ -112,11 +110,6 @@ class PlacementResolver:
             self.resolved = tuple(resolved)
             self.version += 1
         self._list_unsettled(self._unsettled.tolist())
-
-    def _gradient_of(self, spec: RowSpec) -> int:
-        """-1 if it has no such row."""
-        number = self._index.find(spec.key._replace(kind=_GRADIENT_OF.get(spec.kind, "")))
-        return -1 if number is None else number
 
     def _parent_of(self, spec: RowSpec) -> int | None:
         """The row that this one follows, unless something else is claimed of it than of that."""

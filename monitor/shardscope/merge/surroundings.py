@@ -64,6 +64,8 @@ class Surroundings:
             if crossing is not None:
                 self._crossing[number] = crossing
 
+        self._crossings_of_shards = {self._crossing.get(n) for n in forward if self._is_shard(n)}
+
         weights = [number for number in numbers if index[number].kind == kinds.WEIGHT]
         for number in weights:
             self._note_weight(index[number], evidence[number])
@@ -82,13 +84,30 @@ class Surroundings:
         return _parent_of(weight.name) in self._with_own_shard
 
     def has_sharded_output(self, weight: RowSpec) -> bool:
-        """Whether the weight's module gives each rank other values, with other gradients."""
-        module = _parent_of(weight.name)
-        output = self._find(kinds.ACTIVATION, module, weight.stage)
-        gradient = self._find(kinds.ACTIVATION_GRAD, module, weight.stage)
-        if output is None or output.is_equal:
+        output = self._output_of(weight)
+        return output is not None and self._is_shard(output)
+
+    def explains_unequal_gradients(self, weight: RowSpec) -> bool:
+        """Whether a replica in this place would get other gradients on each rank.
+
+        A norm does under sequence parallelism, and so does a layer whose output goes into shards.
+        Twin shards would instead make everything equal up to the next collective.
+        """
+        number = self._output_of(weight)
+        if number is None:
             return False
-        return gradient is None or not (gradient.is_equal and gradient.is_telling)
+        gradient = self._gradient_of(number)
+        is_among_shards = self._crossing.get(number) in self._crossings_of_shards
+        has_own_gradients = gradient is not None and not gradient.is_equal
+        return self._is_shard(number) or (has_own_gradients and is_among_shards)
+
+    def sum_has_unequal_gradients(self, number: int) -> bool:
+        """Whether the backward pass lacks a collective, so that gradients are no evidence here."""
+        _, after = self._crossing.get(number, (None, None))
+        gradient = None if after is None else self._gradient_of(after)
+        if after is None or gradient is None:
+            return False
+        return self._evidence[after].is_equal and gradient.is_finite and not gradient.is_equal
 
     def is_in_symmetric_module(self, spec: RowSpec) -> bool:
         """Whether it is inside a module that communicates, though all its weights are equal."""
@@ -110,7 +129,22 @@ class Surroundings:
         is_around = layer in _ancestors(self._index[number].name)
         if self._is_gathered(before, after) or (layer in self._with_own_shard and not is_around):
             return NextCollective.NO_SUM
-        return NextCollective.SUM_OF_ITS_SIZE if count == count_after else NextCollective.SUM
+        # An expert's part of a sum has fewer tokens than the sum, but all of its features.
+        is_as_wide = self._index[number].width == self._index[after].width
+        is_like_piece = self._shards[f.COUNT][:, number].sum() == count_after and number == before
+        if count == count_after or (is_as_wide and not is_like_piece):
+            return NextCollective.SUM_OF_ITS_SIZE
+        return NextCollective.SUM
+
+    def _output_of(self, weight: RowSpec) -> int | None:
+        """The row of the output of the weight's module, if there is evidence of it."""
+        number = self._index.find(RowKey(kinds.ACTIVATION, _parent_of(weight.name), weight.stage))
+        return number if number in self._evidence else None
+
+    def _is_shard(self, number: int) -> bool:
+        gradient = self._gradient_of(number)
+        is_term = gradient is not None and gradient.is_equal and gradient.is_telling
+        return not (self._evidence[number].is_equal or is_term)
 
     def _is_gathered(self, pieces: int, whole: int) -> bool:
         counts, squares = self._shards[f.COUNT], self._shards[f.SQUARES]
@@ -129,12 +163,12 @@ class Surroundings:
         spec, own = self._index[number], self._evidence[number]
         if not (own.is_equal and own.is_varied):
             return False
-        gradient = self._find(kinds.WEIGHT_GRAD, spec.name, spec.stage)
+        gradient = self._gradient_of(number)
         has_own_gradients = gradient is not None and gradient.is_finite and not gradient.is_equal
         if spec.hint is not None:
             is_certain = spec.hint.is_declared or spec.hint.is_confirmed
             return _is_claimed_sharded(spec) and (is_certain or has_own_gradients)
-        is_replica = self.has_sharded_sibling(spec) or self.has_sharded_output(spec)
+        is_replica = self.has_sharded_sibling(spec) or self.explains_unequal_gradients(spec)
         return has_own_gradients and self.communicates and not is_replica
 
     def _find_symmetric_modules(self) -> Iterator[str]:
@@ -150,9 +184,9 @@ class Surroundings:
                         yield module
                     break
 
-    def _find(self, kind: str, name: str, stage: int) -> Evidence | None:
-        number = self._index.find(RowKey(kind, name, stage))
-        return None if number is None else self._evidence.get(number)
+    def _gradient_of(self, number: int) -> Evidence | None:
+        gradient = self._index.gradient_of(number)
+        return None if gradient is None else self._evidence.get(gradient)
 
 
 def _is_claimed_sharded(spec: RowSpec) -> bool:
