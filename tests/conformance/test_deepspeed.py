@@ -39,7 +39,7 @@ from torch import nn
 import shardscope
 from support.conformance import assert_conforms
 from support.ranks import Ranks
-from support.reference import Reference
+from support.reference import Reference, assert_matches, read_scalars
 
 STAGES = [0, 1, 2, 3]
 STATE = ("exp_avg",)
@@ -158,6 +158,54 @@ def test_zero_logs_the_gradients_before_clipping(pool, tmp_path, stage):
     assert_conforms("deepspeed", "ZeRO 0 to 3", tmp_path, expected.steps, outcomes)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zero_with_an_offloaded_optimizer(pool, tmp_path, stage):
+    config = configuration(stage, accumulation=2, zero_force_ds_cpu_optimizer=False)
+    config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+    expected = without_zero(4, TinyModel, state=STATE)
+    outcomes = pool(2, with_zero, tmp_path, config, TinyModel, kinds=KINDS_WITH_STATE)
+    assert_same_weights(outcomes, expected)
+    assert_conforms("deepspeed", "ZeRO 0 to 3", tmp_path, expected.steps, outcomes)
+
+
+def with_other_arguments(logdir, stage, given):
+    start_deepspeed()
+    model = partly_frozen_model()
+    own_optimizer = adam(trainable(model))
+    engine, _ = initialize(model, own_optimizer, configuration(stage))
+    arguments = {"engine": [engine], "own optimizer": [engine, own_optimizer], "module": [model]}
+    monitor = None
+    if given is not None:
+        monitor = shardscope.watch(*arguments[given], logdir=logdir, strict=True)
+    for [tokens] in own_microbatches():
+        engine.backward(loss_from_logits(engine, tokens))
+        if given == "module":
+            monitor.step()
+        engine.step()
+    if monitor is not None:
+        monitor.close()
+    return gathered_weights(model)
+
+
+@pytest.mark.parametrize(("stage", "given"), [(2, "engine"), (3, "own optimizer")])
+def test_the_engine_stands_for_its_optimizer_and_trains_bitwise_the_same(
+    pool, tmp_path, stage, given
+):
+    outcomes = pool(2, with_other_arguments, tmp_path, stage, given)
+    assert_conforms("deepspeed", "ZeRO 0 to 3", tmp_path, without_zero(2).steps, outcomes)
+    bare = pool(2, with_other_arguments, tmp_path, stage, None)
+    torch.testing.assert_close(outcomes[0].value, bare[0].value, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_without_the_engine_gradients_are_left_out_with_a_reason(pool, tmp_path, stage):
+    [warning] = pool(2, with_other_arguments, tmp_path, stage, "module")[0].warnings
+    assert "pass watch() the engine" in warning and "model/weight_grad.norm" in warning
+    assert_matches(
+        read_scalars(tmp_path), without_zero(2).steps, without=lambda kind, _: kind == "weight_grad"
+    )
+
+
 # Mixed precision
 
 
@@ -224,6 +272,22 @@ def test_fp16_with_a_loss_scale_that_grows(pool, tmp_path, stage):
     fp16 = {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 1}
     config = configuration(stage, accumulation=2, fp16=fp16)
     check_mixed_precision(pool, tmp_path, config, torch.float16, loss_scales=(256, 256, 512, 1024))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_overflow_is_a_step_with_a_handled_alert(pool, tmp_path, stage):
+    fp16 = {"enabled": True, "initial_scale_power": 24, "hysteresis": 1}
+    outcomes = pool(2, with_zero, tmp_path, configuration(stage, fp16=fp16))
+    run = shardscope.load(tmp_path)
+    assert run.steps.tolist() == [1, 2, 3] and not outcomes[0].warnings
+    assert [(alert.step, alert.handled) for alert in run.alerts] == [(1, True)]
+
+
+def test_fp16_without_zero_has_the_losss_own_gradients(pool, tmp_path):
+    """This DeepSpeed never applies its scale there, so only the first step has a reference."""
+    pool(2, with_zero, tmp_path, configuration(0, fp16={"enabled": True, "loss_scale": 128}))
+    first_step = {1: read_scalars(tmp_path)[1]}
+    assert_matches(first_step, {1: without_zero(2).steps[1]}, tolerance=2**-7)
 
 
 # Pipelines
@@ -375,7 +439,8 @@ def test_experts_get_their_global_numbers(pool, tmp_path, size, zero_stage):
 def check_engine(engine, stage, expected_norm):
     """Clipping hides the gradients' scale from the final weights, so their norm is compared too."""
     assert engine.zero_optimization_stage() == stage
-    assert float(engine.get_global_grad_norm()) == pytest.approx(expected_norm, rel=1e-5)
+    if stage:  # Without ZeRO, the engine does not keep it.
+        assert float(engine.get_global_grad_norm()) == pytest.approx(expected_norm, rel=1e-5)
 
 
 def with_hugging_face(logdir, stage, expected_norm):
@@ -420,7 +485,7 @@ def with_hugging_face(logdir, stage, expected_norm):
     return gathered_weights(model)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_zero_in_the_hugging_face_trainer(pool, tmp_path, stage):
     expected = pool(1, whole_llama, 4, clip=CLIP)[0].value
     outcomes = pool(2, with_hugging_face, tmp_path, stage, expected.unclipped[STEPS])

@@ -144,6 +144,8 @@ class WeightMeter:
         for number, parameter in self._parameters(numbers):
             gradient = owner.gradient(parameter)
             problem = self._strays.problem(number, parameter, gradient is not None)
+            if gradient is None and problem is None and parameter.requires_grad:
+                problem = self._hidden_gradient(number, owner)
             if problem is not None:
                 row = self._row(kinds.WEIGHT_GRAD, number, parameter, owner)
                 self._meter.miss(interval, Label(row, missing.origin), Unmeasurable(problem))
@@ -210,6 +212,13 @@ class WeightMeter:
             changes = self._changes(interval, origin, originals, owner)
             self._meter.measure_all(interval, origin, changes)
         return [WeightBatch(origin)]
+
+    def _hidden_gradient(self, number: int, owner: OptimizerAdapter) -> str | None:
+        """Why a weight shows no gradient, if a framework keeps it out of the owner's reach."""
+        if not self._frameworks.model.hides_gradients or owner.optimizer is not None:
+            return None
+        weight = self._watched[number].weight
+        return self._frameworks.describe_weight(weight, self._view).gradient_problem
 
     def _terms(self, gradients: list[tuple[int, torch.Tensor]]) -> list[Term]:
         """Copies of those that are small partial sums."""
