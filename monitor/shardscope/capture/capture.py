@@ -18,6 +18,7 @@ from shardscope.adapters.model import Chunk
 from shardscope.adapters.optimizers import ManualUpdate, OptimizerAdapter
 from shardscope.capture.by_hand import ByHand
 from shardscope.capture.call_places import CallPlaces
+from shardscope.capture.clipping_recorder import ClippingRecorder
 from shardscope.capture.counter import StepCounter
 from shardscope.capture.divisors import GradientScaling
 from shardscope.capture.edge_probes import ChunkEdgeProbe
@@ -35,6 +36,8 @@ from shardscope.capture.rows import OwnRows
 from shardscope.capture.scalers import ScalerSearch, follow_skipped_steps
 from shardscope.capture.sites import Site, SiteRows
 from shardscope.capture.tracker import StepReceiver, StepTracker
+from shardscope.capture.watched_weights import WatchedWeights
+from shardscope.capture.weight_gradients import GradientMeter
 from shardscope.capture.weights import WeightMeter
 from shardscope.core import kinds
 from shardscope.core.grid import RankView
@@ -102,8 +105,19 @@ class Capture:
         self._recorder = Recorder(kernels, fields, takes_projections=needs.is_comparing)
         dtensors = DTensorPlacements(view, scaling.note_global_batch)
         meter = Meter(self._recorder, rows, dtensors, messages)
-        self._weights = WeightMeter(
-            options, frameworks, names, view, needs, meter, scaling, new_origin
+        weight_kinds = needs.weight_kinds(options.kinds)
+        self._watched = WatchedWeights(options, frameworks, names, view, rows, weight_kinds)
+        weights = WeightMeter(
+            options, self._watched, meter, new_origin, has_peers=view.grid.size > 1
+        )
+        self._gradients = GradientMeter(
+            options,
+            self._watched,
+            self._optimizers,
+            meter,
+            scaling,
+            new_origin,
+            hides_gradients=model.hides_gradients,
         )
         evidence = _evidence_notes(frameworks, view, needs, rows)
         ledger = GradientLedger(self._optimizers, is_visible=not model.hides_gradients)
@@ -114,7 +128,9 @@ class Capture:
             self.counter,
             ledger,
             meter,
-            self._weights,
+            self._watched,
+            weights,
+            self._gradients,
             scaling,
             evidence,
             downstream,
@@ -135,7 +151,7 @@ class Capture:
             new_origin,
             on_backward=self._at_backward,
         )
-        self._clipping = ClippingWatcher(self.steps)
+        self._clipping = ClippingWatcher(ClippingRecorder(self.steps, self._gradients, scaling))
         self._scalers = ScalerSearch()
         self._warning = MissingStepWarning(frameworks, self.counter, messages)
 
@@ -209,7 +225,7 @@ class Capture:
         needs = self._needs
         if needs.is_comparing or needs.is_open or self._context.evidence.of_layout is not None:
             self._take_less_evidence(was_measured)
-        self._weights.end_step(needs)
+        self._gradients.strays.end_step()
         self._loop.forget_before(first_open_origin)
         if self._context.lineage is not None:
             self._context.lineage.end_step()
@@ -225,6 +241,7 @@ class Capture:
             context.evidence.of_layout = None
             needs.note_grid(view.grid)
             self._scaling.replicas = view.grid.data_size
+        self._watched.kinds = needs.weight_kinds(self._options.kinds)
         if not needs.may_have_tp:
             context.lineage = context.places = None
         if not needs.is_comparing:
@@ -260,7 +277,9 @@ class Capture:
             if self._frameworks.model.hides_gradients:
                 cleared = functools.partial(self._loop.gradients_cleared, optimizer)
                 yield from optimizer.attach_to_zero_grad(cleared)
-        yield self._weights.attach()
+        if not self._frameworks.model.hides_gradients:
+            yield self._gradients.strays
+            self._gradients.strays.watch_first_step(self._watched.parameters())
         yield from self._attach_to_scaler()
         if self._options.grad_scale is None:
             yield from self._scalers.attach()

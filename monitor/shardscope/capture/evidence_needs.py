@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from shardscope.core import kinds
 from shardscope.core.grid import RankGrid
 from shardscope.core.placement import PlacementHint
@@ -41,11 +43,11 @@ class EvidenceNeeds:
         is_checked = self.is_comparing and (hint is None or not hint.is_declared)
         return is_checked or (self.may_have_tp and hint is None), is_checked
 
-    def weight_kinds(self, wanted: set[str]) -> set[str]:
+    def weight_kinds(self, wanted: Collection[str]) -> set[str]:
         """Placements are inherited from the weight, and ties are told by it and its gradient."""
         wants_any = any(map(kinds.belongs_to_weight, wanted))
         if self.is_comparing or (wants_any and self._may_have_stages):
-            return wanted | {kinds.WEIGHT, kinds.WEIGHT_GRAD}
+            return {*wanted, kinds.WEIGHT, kinds.WEIGHT_GRAD}
         if wants_any and self.may_have_tp:
-            return wanted | {kinds.WEIGHT}
-        return wanted
+            return {*wanted, kinds.WEIGHT}
+        return set(wanted)

@@ -59,8 +59,13 @@ class StrayGradients:
         sample = next((own for own in owned if own.grad is not None), None) if unowned else None
         self._owned_sample = None if sample is None else (sample, _state(sample))
 
-    def forget(self) -> None:
-        """The step has ended."""
+    @property
+    def unowned(self) -> list[int]:
+        """Those that were last noted."""
+        return list(self._after_backward)
+
+    def end_step(self) -> None:
+        self.remove()
         self._after_backward = {}
         self._owned_sample = None
 

@@ -7,10 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-import torch
-
 from shardscope.adapters.optimizers import OptimizerAdapter
-from shardscope.capture.clippings import PendingClippings
 from shardscope.capture.counter import StepCounter
 from shardscope.capture.divisors import Divisor, GradientScaling
 from shardscope.capture.evidence import EvidenceNotes
@@ -18,12 +15,12 @@ from shardscope.capture.ledger import GradientLedger
 from shardscope.capture.meter import Meter
 from shardscope.capture.sealed import SealedStep, first_nonfinite
 from shardscope.capture.step import Interval, Miss, Step, Update
+from shardscope.capture.watched_weights import WatchedWeights
+from shardscope.capture.weight_gradients import GradientMeter
 from shardscope.capture.weights import WeightMeter
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope.core.steps import PendingStep
-from shardscope_hooks import private
-from shardscope_hooks.buffers import HostCopy
 from shardscope_hooks.fields import FieldSet
 
 MAX_INTERVAL_BYTES = 256 << 20
@@ -38,7 +35,7 @@ class StepReceiver(Protocol):
 
 
 class StepTracker:
-    """Implements ``OptimizerListener`` and ``ClippingListener``.
+    """Implements :class:`shardscope.adapters.optimizers.OptimizerListener`.
 
     A step is opened by the first thing that happens in it, and takes its settings then. It ends
     when all optimizers have stepped, or when one steps again.
@@ -50,7 +47,9 @@ class StepTracker:
         counter: StepCounter,
         ledger: GradientLedger,
         meter: Meter,
+        watched: WatchedWeights,
         weights: WeightMeter,
+        gradients: GradientMeter,
         scaling: GradientScaling,
         evidence: EvidenceNotes,
         receiver: StepReceiver,
@@ -70,10 +69,13 @@ class StepTracker:
         self._counter = counter
         self._ledger = ledger
         self._meter = meter
+        self._watched = watched
         self._weights = weights
+        self._gradients = gradients
+        self._unowned: list[int] | None = None
+        """The trainable weights that belong to no optimizer, as of the latest look."""
         self._scaling = scaling
         self._evidence = evidence
-        self._clippings = PendingClippings()
         self._receiver = receiver
         self._messages = messages
         self._fields = fields
@@ -138,14 +140,14 @@ class StepTracker:
             with self._guard(step):
                 scale = self._scaling.weight_factors()
                 for owner, numbers in self._owned(step).items():
-                    step.captured[owner] = self._weights.gradients(interval, numbers, owner, scale)
+                    step.captured[owner] = self._gradients.measure(interval, numbers, owner, scale)
         self._messages.raise_fault()
 
     def forget_captured(self) -> None:
         """The gradients that were taken are no longer those that an update would get."""
         if self._step is not None:
             self._step.captured.clear()
-        self._clippings.clear()
+        self._gradients.clippings.clear()
 
     def backward_ended(self) -> None:
         """Something else may update the weights that no optimizer has, so they are taken now."""
@@ -153,33 +155,19 @@ class StepTracker:
         if step is None or not step.is_measured:
             return
         with self._guard(step):
-            unowned = self._weights.note_gradients(self._optimizers)
+            if self._unowned is None:
+                self._find_owners()
+            unowned = self._unowned or []
+            self._gradients.note_unowned(unowned)
             if unowned and step.early_weights is None and not step.updated:
                 step.early_weights = set(unowned), self._weights.values(self.interval(), unowned)
 
-    def gradients_may_be_clipped(self, gradients: Sequence[torch.Tensor]) -> None:
-        numbers = self._clipped_weights(gradients)
-        if numbers:
-            with self._guard(self._open_step()):
-                scale = self._scaling.weight_factors()
-                before = self._weights.gradients(self.interval(), numbers, self._nobody, scale)
-                self._clippings.add(numbers, gradients, before=before)
-
-    def gradients_were_scaled(
-        self, gradients: Sequence[torch.Tensor], get_factor: Callable[[], torch.Tensor]
-    ) -> None:
-        numbers = self._clipped_weights(gradients)
-        if numbers:
-            with self._guard(self._open_step()), private.outside_dispatch_modes():
-                self._clippings.add(numbers, gradients, factor=HostCopy(get_factor()))
-                self._weights.note_gradients(self._optimizers)
-
-    def _clipped_weights(self, gradients: Sequence[torch.Tensor]) -> list[int]:
-        """Those that have these gradients, if they are still to be measured."""
-        numbers = [] if self.is_idle else self._weights.holders_of(gradients)
-        if numbers and self.interval().is_recorded and not self._open_step().captured:
-            return numbers
-        return []
+    def before_capture(self, action: Callable[[Interval], None]) -> None:
+        """Do something about the gradients, if they are still to be measured."""
+        interval, step = self.interval(), self._open_step()
+        if interval.is_recorded and not step.captured:
+            with self._guard(step):
+                action(interval)
 
     def update_begins(self, optimizer: OptimizerAdapter) -> None:
         self.updates_begun += 1
@@ -250,8 +238,14 @@ class StepTracker:
 
     def _owned(self, step: Step) -> dict[OptimizerAdapter, list[int]]:
         if step.owned is None:
-            step.owned = self._weights.find_owners(self._optimizers, self._nobody)
+            step.owned = self._find_owners()
         return step.owned
+
+    def _find_owners(self) -> dict[OptimizerAdapter, list[int]]:
+        owned = self._watched.find_owners(self._optimizers, self._nobody)
+        parameters = self._watched.parameters(owned[self._nobody])
+        self._unowned = [number for number, parameter in parameters if parameter.requires_grad]
+        return owned
 
     def _measure_gradients(self, step: Step, update: Update, optimizer: OptimizerAdapter) -> None:
         scale = self._scaling.weight_factors(optimizer)
@@ -259,10 +253,10 @@ class StepTracker:
             batches = step.captured.get(owner)
             if batches is None:
                 numbers = self._owned(step)[owner]
-                batches = self._weights.gradients(step.intervals[-1], numbers, owner, scale)
+                batches = self._gradients.measure(step.intervals[-1], numbers, owner, scale)
             update.batches += batches
             numbers = self._owned(step)[owner]
-            update.clippings += self._clippings.take(numbers, self._weights.gradient_rows)
+            update.clippings += self._gradients.take_clippings(numbers)
         if self._meter.rows.has_fp16_gradients and not scale:
             self._messages.warn_for_run(
                 "gradients are fp16 but no loss scale is known, so they are logged as they are;"
@@ -296,7 +290,7 @@ class StepTracker:
             for interval in self._step.intervals:
                 interval.remove_leaf_hooks()
             self._step = None
-        self._clippings.clear()
+        self._gradients.clippings.clear()
         self._ledger.forget_before(self._new_origin())
 
     def describe_first_nan(self) -> str | None:

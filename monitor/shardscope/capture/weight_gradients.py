@@ -1,0 +1,109 @@
+"""Measure the weights' gradients, and follow what happens to them before the update."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from shardscope.adapters.dtensor_placements import term_of_sum
+from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.capture.clippings import PendingClippings
+from shardscope.capture.divisors import Divisor, Factor, GradientScaling, on_device
+from shardscope.capture.meter import Meter
+from shardscope.capture.step import Clipping, Interval, Term, WeightBatch
+from shardscope.capture.stray_gradients import StrayGradients
+from shardscope.capture.watched_weights import WatchedWeights
+from shardscope.core import kinds
+from shardscope.options import Options
+from shardscope_hooks import private, tensors
+from shardscope_hooks.buffers import HostCopy, Label
+
+
+class GradientMeter:
+    def __init__(
+        self,
+        options: Options,
+        weights: WatchedWeights,
+        optimizers: Sequence[OptimizerAdapter],
+        meter: Meter,
+        scaling: GradientScaling,
+        new_origin: Callable[[], int],
+        *,
+        hides_gradients: bool,
+    ) -> None:
+        self._weights = weights
+        self._optimizers = optimizers
+        self._meter = meter
+        self._scaling = scaling
+        self._new_origin = new_origin
+        self._hides_gradients = hides_gradients
+        self._has_histograms = bool(options.histograms.patterns)
+        self.strays = StrayGradients()
+        self.clippings = PendingClippings()
+
+    def measure(
+        self, interval: Interval, numbers: list[int], owner: OptimizerAdapter, scale: list[Factor]
+    ) -> list[WeightBatch]:
+        """``scale`` is what those are still multiplied by that no scaler has unscaled."""
+        if kinds.WEIGHT_GRAD not in self._weights.kinds:
+            return []
+        scaled, unscaled, missing = [], [], WeightBatch(self._new_origin())
+        for number, parameter in self._weights.parameters(numbers):
+            gradient = owner.gradient(parameter)
+            problem = self._problem(number, parameter, owner, gradient is not None)
+            if problem is not None:
+                row = self._weights.row(kinds.WEIGHT_GRAD, number, parameter, owner)
+                self._meter.miss(
+                    interval, Label(row, missing.origin), tensors.Unmeasurable(problem)
+                )
+            elif gradient is not None:
+                row = self._weights.row(kinds.WEIGHT_GRAD, number, gradient, owner)
+                if self._scaling.is_unscaled(parameter):
+                    unscaled.append((row, gradient))
+                else:
+                    scaled.append((row, gradient))
+        batches = [missing]
+        for by_row, factors in ((scaled, scale), (unscaled, [])):
+            if by_row:
+                origin = self._new_origin()
+                divisor = on_device(factors) if self._has_histograms else 1.0
+                self._meter.measure_all(interval, origin, by_row, divisor)
+                batches.append(WeightBatch(origin, Divisor(factors), terms=self._terms(by_row)))
+        return batches
+
+    def note_unowned(self, unowned: Iterable[int]) -> None:
+        """Note how the gradients of the weights that no optimizer has are now."""
+        owned = (parameter for own in self._optimizers for parameter in own.parameters())
+        self.strays.note(dict(self._weights.parameters(unowned)), owned)
+
+    def holders_of(self, gradients: Iterable[torch.Tensor]) -> list[int]:
+        """The numbers of the weights that have these gradients."""
+        wanted = set(map(id, gradients))
+        return [number for number, own in self._weights.parameters() if id(own.grad) in wanted]
+
+    def take_clippings(self, numbers: Sequence[int]) -> list[Clipping]:
+        """Those of these weights' gradients, once they have been measured."""
+        rows_of = functools.partial(self._weights.existing_rows, kinds.WEIGHT_GRAD)
+        return self.clippings.take(numbers, rows_of)
+
+    def _problem(
+        self, number: int, parameter: torch.Tensor, owner: OptimizerAdapter, has_gradient: bool
+    ) -> str | None:
+        """Why the gradient that a weight shows, or lacks, is not the one that trains it."""
+        may_be_hidden = self._hides_gradients and not has_gradient and parameter.requires_grad
+        if may_be_hidden and owner.optimizer is None:
+            return self._weights.describe(number).gradient_problem
+        return self.strays.problem(number, parameter, has_gradient)
+
+    def _terms(self, gradients: list[tuple[int, torch.Tensor]]) -> list[Term]:
+        """Copies of those that are small partial sums."""
+        rows, terms = self._meter.rows, []
+        for row, gradient in gradients if rows.partial else ():
+            if row in rows.partial and row not in rows.withheld:
+                with private.outside_dispatch_modes():
+                    term = term_of_sum(gradient)
+                    if term is not None and rows.carry(row, term.numel()):
+                        terms.append(Term(row, HostCopy(tensors.plain(term))))
+        return terms
