@@ -418,3 +418,162 @@ def test_experts_by_hand_need_their_global_names(ranks, tmp_path):
 
     [warning] = ranks(2, with_experts_by_hand, tmp_path / "local", False)[0].warnings
     assert "global names" in warning and read_scalars(tmp_path / "local") == {}
+
+
+# Habits of hand-written code
+
+
+def assert_exact_but_for(logdir, net, loss_of, absent, steps=2):
+    """``net`` is the unsharded model, which is trained as ``one_step`` does."""
+    expected, optimizer = Reference(net), torch.optim.SGD(net.parameters(), 0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss_of(net).backward()
+        expected.step(optimizer)
+    assert_matches(read_scalars(logdir), expected.steps, without=lambda *row: row in absent)
+    assert shardscope.load(logdir).alerts == ()
+
+
+class BuiltWhole(nn.Module):
+    """Every stage builds the whole model, and runs its own part."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head = nn.Linear(3, 4), nn.Linear(4, 2)
+        self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Tanh()])
+
+    def forward(self, x, stage=None):
+        halves = [self.embed, *self.layers[:2]], [*self.layers[2:], self.head]
+        for number, half in enumerate(halves):
+            if stage in (number, None):
+                x = nn.Sequential(*half)(x)
+            if (number, stage) == (0, None):
+                x = x.bfloat16().float()
+        return x
+
+
+def with_stages_built_whole(logdir, degrees):
+    def loss_of(model):
+        """It sends in bf16. The first stage's loss is one that has the gradient that it got."""
+        wire = torch.empty(models.TOKENS, 4, dtype=torch.bfloat16)
+        if dist.get_rank():
+            dist.recv(wire, 0)
+            x = wire.float().requires_grad_()
+            x.register_hook(lambda gradient: dist.send(gradient.bfloat16(), 0))
+            return model(x, 1).square().mean()
+        output = model(models.batch(1), 0)
+        dist.send(output.detach().bfloat16(), 1)
+        dist.recv(wire, 1)
+        return (output * wire.float()).sum()
+
+    one_step(logdir, BuiltWhole(), loss_of, 2, 0.1, group=degrees and ProcessGroup(**degrees))
+
+
+def test_stages_may_build_the_whole_model_and_send_in_bf16(ranks, tmp_path):
+    assert not ranks(2, with_stages_built_whole, tmp_path, None)[0].warnings
+    assert_exact_but_for(
+        tmp_path, BuiltWhole(), lambda net: net(models.batch(1)).square().mean(), ()
+    )
+
+
+def test_a_group_cannot_number_stages_that_build_the_whole_model(ranks, tmp_path):
+    [warning] = ranks(2, with_stages_built_whole, tmp_path, {"pp_degree": 2})[0].warnings
+    assert "leave group out" in warning and read_scalars(tmp_path) == {}
+
+
+class Adapted(nn.Module):
+    """A masked embedding, and a row-parallel LoRA whose second matrix starts at zero."""
+
+    def __init__(self, group):
+        super().__init__()
+        torch.manual_seed(0)
+        self.split, self.first = Split(group), 4 * group.rank() if group else 0
+        self.embed = layouts.Part(self._look_up)
+        self.embed.table = nn.Embedding.from_pretrained(models.share(torch.randn(8, 6), 0, group))
+        self.up = linear(models.share(torch.randn(8, 6), 0, group).tolist())
+        self.a = linear(models.share(torch.randn(2, 8), 1, group).tolist())
+        self.b = linear(torch.zeros(6, 2).tolist())
+        self.embed.requires_grad_()
+
+    def _look_up(self, embed, tokens):
+        own = tokens - self.first
+        is_own = (own >= 0) & (own < embed.table.num_embeddings)
+        return self.split.leave(embed.table(own * is_own) * is_own[:, None])
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        return x + self.split.leave(self.b(self.a(self.up(self.split.enter(x)))))
+
+
+def adapted_loss(net):
+    return net(torch.tensor([1, 5, 7, 2, 6])).square().mean()
+
+
+def with_adapted(logdir):
+    one_step(logdir, Adapted(dist.group.WORLD), adapted_loss, kinds="activation")
+
+
+def test_partial_sums_whose_gradients_cannot_tell_are_left_out(ranks, tmp_path):
+    ranks(2, with_adapted, tmp_path)
+    net = Adapted(None)
+    expected = Reference(net)
+    adapted_loss(net)
+    expected.end_step()
+    absent = ("embed.table", "a")
+    assert_matches(read_scalars(tmp_path), expected.steps, without=lambda _, name: name in absent)
+
+
+def with_one_seed(logdir, sequence_parallel, degrees, **options):
+    net = Net(Split(dist.group.WORLD, sequence_parallel, recognised=False, twin_shards=True))
+    optimizer, group = adam(net), degrees and ProcessGroup(**degrees)
+    with shardscope.watch(net, optimizer, logdir=logdir, group=group, **options):
+        models.train(net, optimizer, 2)
+
+
+@pytest.mark.parametrize("degrees", [None, TP], ids=str)
+@pytest.mark.parametrize(
+    ("sequence_parallel", "options"),
+    [(True, {}), (False, {"exclude": "head"}), (False, {"kinds": ["weight", "weight_grad"]})],
+    ids=str,
+)
+def test_shards_that_stay_equal_are_never_taken_for_replicas(
+    ranks, tmp_path, sequence_parallel, options, degrees
+):
+    outcome = ranks(2, with_one_seed, tmp_path, sequence_parallel, degrees, **options)[0]
+    tags = {tag for scalars in read_scalars(tmp_path).values() for tag in scalars}
+    assert not [tag for tag in tags if ".up" in tag or tag.startswith("model/")]
+    assert "share a seed" in outcome.warnings[0]
+
+
+def with_local_experts(logdir):
+    """Rank 0's expert gets the first three tokens, and rank 1's the other nine."""
+    rank = dist.get_rank()
+    model = nn.ModuleDict({"embed": linear([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])})
+    model["experts"] = nn.ModuleList([linear([[1.0 + rank, 2.0]])])
+    split = Split(dist.group.WORLD)
+
+    def forward(x):
+        tokens = split.enter(model.embed(x)).tensor_split([3])[rank]
+        return split.leave(model.experts[0](tokens).square().sum())
+
+    model.forward = forward
+    one_step(logdir, model, lambda _: model(models.batch(1)))
+
+
+def test_experts_with_local_names_are_not_merged_as_shards(ranks, tmp_path):
+    [warning] = ranks(2, with_local_experts, tmp_path)[0].warnings
+    logged = read_scalars(tmp_path)[1]
+    assert "global names" in warning and not [tag for tag in logged if "experts" in tag]
+    assert logged["weight.norm/embed.weight"] == pytest.approx(91**0.5)
+
+
+def with_gradients_that_share_their_extremes(logdir):
+    model, factors = Holder([1, 2, 3]), torch.tensor([0.0, 1.0 + dist.get_rank(), 9.0])
+    one_step(logdir, model, lambda _: model().dot(factors))
+
+
+def test_an_unreduced_gradient_is_told_by_more_than_its_extremes(ranks, tmp_path):
+    [warning] = ranks(2, with_gradients_that_share_their_extremes, tmp_path)[0].warnings
+    assert "reduce gradients" in warning
+    assert "weight_grad.norm/weight" not in read_scalars(tmp_path)[1]

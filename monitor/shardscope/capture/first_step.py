@@ -17,6 +17,7 @@ from shardscope.adapters.model import Node
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.core.grid import RankView
 from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence, WeightEvidence
+from shardscope.core.patterns import layer_around
 from shardscope_hooks import private, tensors
 from shardscope_hooks.buffers import HostCopy
 from shardscope_hooks.outputs import Found, all_tensors
@@ -28,12 +29,14 @@ _TENSORS_PER_CALL = 8
 
 
 class _PendingFingerprint:
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, is_rounded: bool) -> None:
         values = tensors.plain(local_part(tensor))
         tensors.require_readable_now(values)
         self._is_float = values.is_floating_point()
         if self._is_float:
             values, _ = tensors.stored_values(values)
+            if is_rounded:
+                values = values.bfloat16()
         self._size = values.numel()
         self.copy = HostCopy(outline(values))
 
@@ -57,6 +60,8 @@ class _FirstPass:
         default_factory=lambda: collections.deque(maxlen=_EDGE_CALLS)
     )
     counts_at_start: dict[tuple[int, ...], int] | None = None
+    used_names: set[str] = field(default_factory=set)
+    """Of the modules that were called, and of the weights that got gradients."""
     was_entered: bool = False
     is_over: bool = False
 
@@ -77,7 +82,8 @@ class _FirstPass:
             computed.update(_varied(outputs))
         sent = [own for outputs in self.last_outputs for own in _varied(outputs)]
         sent = [own for own in sent if own not in received]
-        return ChunkEvidence(self.first_module, inputs, tuple(set(received)), tuple(set(sent)))
+        layers = tuple(sorted(set(filter(None, map(layer_around, self.used_names)))))
+        return ChunkEvidence(self.first_module, inputs, tuple(received), tuple(sent), layers)
 
 
 class FirstStep:
@@ -115,6 +121,7 @@ class FirstStep:
         if own.is_over or node in own.sites:
             return
         own.sites[node] = None
+        own.used_names.add(node.name)
         self._note_collectives(own)
         results = _fingerprints(tensor for _, tensor in outputs)
         own.last_outputs.append(results)
@@ -141,8 +148,10 @@ class FirstStep:
                 if parameter is None or is_described:
                     continue
                 gradient = owners.get(id(parameter), OptimizerAdapter()).gradient(parameter)
-                for values in _fingerprints([parameter]):
-                    gradients = _fingerprints([] if gradient is None else [gradient])
+                if gradient is not None:
+                    self._passes[chunk.index].used_names.add(weight.name)
+                for values in _fingerprints([parameter], is_rounded=False):
+                    gradients = _fingerprints(all_tensors(gradient), is_rounded=False)
                     key = f"{chunk.index}/{weight.name}"
                     self._weights[key] = (values, next(iter(gradients), None))
 
@@ -170,14 +179,14 @@ class FirstStep:
         )
 
 
-def _fingerprints(found: Iterable[torch.Tensor]) -> _Pending:
-    """Of those that can be read."""
+def _fingerprints(found: Iterable[torch.Tensor], *, is_rounded: bool = True) -> _Pending:
+    """Of those that can be read. Rounding keeps a tensor the same if it is sent as bf16."""
     pending: _Pending = []
     with private.outside_dispatch_modes(), torch.no_grad():
         for tensor in found:
             if len(pending) < _TENSORS_PER_CALL and not tensor.is_complex():
                 with contextlib.suppress(tensors.Unmeasurable):
-                    pending.append(_PendingFingerprint(tensor))
+                    pending.append(_PendingFingerprint(tensor, is_rounded))
     return pending
 
 

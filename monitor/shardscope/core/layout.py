@@ -41,6 +41,8 @@ class ChunkEvidence(NamedTuple):
     """The inputs of its first modules that it has not computed itself."""
     sent: tuple[Fingerprint, ...] = ()
     """The outputs of its last modules."""
+    used_layers: tuple[str, ...] = ()
+    """The numbered modules, such as ``layers.3``, that were called or got gradients."""
 
 
 class RankEvidence(NamedTuple):
@@ -73,3 +75,7 @@ class RunLayout:
     modules: Mapping[str, bool] = field(default_factory=dict)
     """The global names of the watched modules that can be called, and whether each should be."""
     doubt: Doubt | None = None
+    starts_equal: bool = False
+    """Whether tensor-parallel ranks began with the same weights, but communicate as they run."""
+    is_found: bool = False
+    """Whether nobody has said that there are tensor-parallel ranks."""

@@ -46,6 +46,12 @@ def is_layer(name: str) -> bool:
     return parts is not None and not parts[2]
 
 
+def layer_around(name: str) -> str | None:
+    """``layers.3.mlp`` is in ``layers.3``."""
+    parts = split_number(name)
+    return None if parts is None else f"{parts[0]}{parts[1]}"
+
+
 def split_kind(pattern: str, kinds: Collection[str]) -> tuple[str | None, str]:
     """Take a leading ``kind:`` off a pattern."""
     kind, colon, rest = pattern.partition(":")

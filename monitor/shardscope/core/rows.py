@@ -11,6 +11,9 @@ from shardscope.core.grid import RankGrid
 from shardscope.core.messages import name_ranks
 from shardscope.core.placement import DataPlacement, PlacementHint, strongest
 
+UNEVEN = -1
+"""The width of a row whose ranks have different ones."""
+
 
 class RowKey(NamedTuple):
     """What makes a row the same row on every rank."""
@@ -55,7 +58,7 @@ class RowSpec(NamedTuple):
     """Why it last could not be measured."""
     treatment: Treatment = Treatment.PLAIN
     width: int = 0
-    """The size of the last dimension of what flows through a module."""
+    """The size of the last dimension of what flows through a module, or ``UNEVEN``."""
     precedes_collective: bool = False
     """Whether the model communicated between this tensor and the next that was watched."""
     carried_size: int = 0
@@ -77,6 +80,7 @@ class RowSpec(NamedTuple):
             hint=strongest(self.hint, news.hint),
             data_placement=news.data_placement,
             reason=news.reason or self.reason,
+            width=self.width if self.width == news.width else UNEVEN,
             precedes_collective=self.precedes_collective or news.precedes_collective,
             carried_size=max(self.carried_size, news.carried_size),
         )

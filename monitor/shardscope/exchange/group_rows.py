@@ -126,9 +126,10 @@ class GroupRows:
         """
         # Only weights have a checksum. Extremes are exact in any kernel, so they stand in for it.
         of_extremes = _bits(table[f.MAX]) + np.uint32(3) * _bits(table[f.NEGMIN])
+        of_gradient = of_extremes ^ (_high_bits(table[f.SQUARES]) >> 4)
         fingerprint = np.select(
             [self._is_weight, self._is_gradient, self._is_constant],
-            [table[f.CHECKSUM], of_extremes, of_extremes ^ _high_bits(table[f.SUM])],
+            [table[f.CHECKSUM], of_gradient, of_extremes ^ _high_bits(table[f.SUM])],
         )
         view = self._network.view
         number = np.where(self._is_constant, view.data_index % view.grid.cp, self._copies["number"])

@@ -71,9 +71,11 @@ def _parse_weights(text: str) -> Mapping[str, WeightEvidence]:
     }
 
 
-def _parse_chunk(first_module: str | None, inputs: Any, received: Any, sent: Any) -> ChunkEvidence:
+def _parse_chunk(
+    first_module: str | None, inputs: Any, received: Any, sent: Any, used: list[str]
+) -> ChunkEvidence:
     def parse(items: Any) -> tuple[Fingerprint, ...]:
         return tuple(Fingerprint(*item) for item in items)
 
     own_inputs = None if inputs is None else parse(inputs)
-    return ChunkEvidence(first_module, own_inputs, parse(received), parse(sent))
+    return ChunkEvidence(first_module, own_inputs, parse(received), parse(sent), tuple(used))

@@ -41,6 +41,9 @@ def _against_replicas(claimed: Found, ranks: Mapping[int, RankEvidence]) -> Iter
             if ours.weights and theirs.weights and ours.weights.keys().isdisjoint(theirs.weights):
                 yield f"{taken}, but have no weight in common"
                 return
+            if holdings.train_apart(ours, theirs):
+                yield f"{taken}, but train no weight in common"
+                return
 
 
 def _against_model_axes(claimed: Found, ranks: Mapping[int, RankEvidence]) -> Iterator[str]:

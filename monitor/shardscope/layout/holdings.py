@@ -26,6 +26,15 @@ def have_equal_gradients(one: RankEvidence, other: RankEvidence) -> bool:
     return bool(verdicts) and all(verdicts)
 
 
+def train_apart(one: RankEvidence, other: RankEvidence) -> bool:
+    """Whether both have gradients, but never for the same weight."""
+    ours, theirs = (
+        {key for key, weight in own.weights.items() if weight.gradient is not None}
+        for own in (one, other)
+    )
+    return bool(ours and theirs) and ours.isdisjoint(theirs)
+
+
 def have_equal_inputs(one: RankEvidence, other: RankEvidence) -> bool | None:
     """None if either's pass could not be seen."""
     inputs = [own.chunks[0].inputs for own in (one, other)]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardscope.core.patterns import split_number
+from shardscope.core.patterns import layer_around, split_number
 from shardscope.core.stages import ChunkNames, Offsets, layer_offsets, renumber
 from shardscope.layout.pipeline import Stages
 
@@ -30,10 +30,28 @@ class StageNames:
         for key, own in names.items():
             getattr(self, key).update(dict.fromkeys(renumber(name, offsets) for name in own))
 
+    def mark_unused_layers(self, used_layers: Collection[str]) -> None:
+        """In each list that has a used layer, take the others for placeholders."""
+        lists = {layer.rpartition(".")[0] for layer in used_layers}
+        for name in self.modules:
+            layer = layer_around(name)
+            if layer is not None and layer not in used_layers and layer.rpartition(".")[0] in lists:
+                self.placeholders[name] = None
+
 
 class ModelNames:
-    def __init__(self, proposed: ProposedNames, stages: Stages, *, renumbers: bool) -> None:
-        """Raises ``ValueError`` if it ``renumbers``, and the stages do not form a pipeline."""
+    def __init__(
+        self,
+        proposed: ProposedNames,
+        stages: Stages,
+        *,
+        renumbers: bool,
+        used_layers: Mapping[int, Collection[str]] | None = None,
+    ) -> None:
+        """Raises ``ValueError`` if it ``renumbers``, and the stages do not form a pipeline.
+
+        A stage may have built layers that only other stages run, as ``used_layers`` shows.
+        """
         local: dict[int, StageNames] = collections.defaultdict(StageNames)
         seen = set()
         for rank, chunks in proposed.items():
@@ -42,6 +60,8 @@ class ModelNames:
                     seen.add((stage, id(chunk)))
                     local[stage].add(chunk, {})
         self._local = dict(sorted(local.items()))
+        for stage, used in (used_layers or {}).items():
+            self._local[stage].mark_unused_layers(used)
 
         offsets: dict[int, Offsets] = {stage: {} for stage in local}
         if renumbers:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardscope.core.layout import Fingerprint, RankEvidence
-from shardscope.layout.holdings import have_equal_inputs
+from shardscope.layout.holdings import have_equal_inputs, train_apart
 
 Stages = dict[int, tuple[int, ...]]
 """For each rank, the stage of each of its chunks."""
@@ -70,9 +70,11 @@ def group_by_names(ranks: Mapping[int, RankEvidence]) -> list[list[int]]:
 
 
 def _hold_one_stage(one: RankEvidence, other: RankEvidence) -> bool:
-    if one.weights.keys() == other.weights.keys() or not (one.weights and other.weights):
-        return True
     if one.forward_groups and have_equal_inputs(one, other):
+        return True
+    if train_apart(one, other):  # Each may have built the whole model.
+        return False
+    if one.weights.keys() == other.weights.keys() or not (one.weights and other.weights):
         return True
     first_modules = {own.chunks[0].first_module for own in (one, other)}
     begin_alike = None in first_modules or len(first_modules) == 1

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardscope.core.grid import RankGrid
 from shardscope.core.layout import Doubt, RankEvidence, RunLayout
 from shardscope.core.stages import ChunkNames
+from shardscope.layout import holdings
 from shardscope.layout.advice import spell_choices, spell_group
 from shardscope.layout.claims import contradiction
 from shardscope.layout.finder import Found, LayoutFinder, Undecided
 from shardscope.layout.names import ModelNames, ProposedNames
 from shardscope.layout.pipeline import Stages
+
+_BUILT_WHOLE = (
+    "the stages have built layers that only others run, so watch() has numbered them wrongly; leave"
+    " group out, or put nn.Identity in place of the other stages' layers"
+)
 
 
 class Verdict(NamedTuple):
@@ -38,11 +46,19 @@ class LayoutReview:
     watched_modules: Callable[[ModelNames], Mapping[str, bool]]
 
     def decide(self, ranks: Mapping[int, RankEvidence]) -> Verdict:
-        if self.is_claimed:
-            return self._check_claim(ranks)
+        verdict = self._check_claim(ranks) if self.is_claimed else self._find_layout(ranks)
+        is_split_by_hand = "tp" not in self.known_axes
+        layout = dataclasses.replace(
+            verdict.layout,
+            starts_equal=is_split_by_hand and _starts_equal(verdict.layout.grid, ranks),
+            is_found=not self.is_claimed,
+        )
+        return verdict._replace(layout=layout)
+
+    def _find_layout(self, ranks: Mapping[int, RankEvidence]) -> Verdict:
         try:
             found = self._find(ranks, self.known_axes)
-            names = ModelNames(self.proposed, found.stages, renumbers=True)
+            names = self._names(found.stages, ranks)
         except (Undecided, ValueError) as error:
             advice = spell_choices(len(ranks))
             return self._unchanged(Doubt(f"the layout is not known: {error}; {advice}"))
@@ -51,6 +67,13 @@ class LayoutReview:
             return Verdict(RunLayout(found.grid, self.watched_modules(names)), found.stages, chunks)
         layout = RunLayout(found.grid, self.watched_modules(names), self._doubt(found, names))
         return Verdict(layout, found.stages, names.chunks)
+
+    def _names(self, stages: Stages, ranks: Mapping[int, RankEvidence]) -> ModelNames:
+        used: dict[int, set[str]] = {}
+        for rank, evidence in ranks.items():
+            for stage, chunk in zip(stages[rank], evidence.chunks, strict=True):
+                used.setdefault(stage, set()).update(chunk.used_layers)
+        return ModelNames(self.proposed, stages, renumbers=True, used_layers=used)
 
     def _find(self, ranks: Mapping[int, RankEvidence], known_axes: Collection[str]) -> Found:
         found = LayoutFinder(ranks, self.assumed, known_axes, self.has_parallel_layers).find()
@@ -62,7 +85,10 @@ class LayoutReview:
     def _check_claim(self, ranks: Mapping[int, RankEvidence]) -> Verdict:
         finding = contradiction(self.assumed, ranks, trusts_replicas="dp" in self.known_axes)
         if finding is None:
-            return self._unchanged(None)
+            stages = self.assumed.stages
+            were_renumbered = ModelNames(self.proposed, stages, renumbers=True).are_renumbered
+            is_wrong = were_renumbered and not self._names(stages, ranks).are_renumbered
+            return self._unchanged(Doubt(_BUILT_WHOLE) if is_wrong else None)
         try:
             advice = f"leave group out, or pass {spell_group(self._find(ranks, ()).grid)}"
         except Undecided:
@@ -94,3 +120,16 @@ class LayoutReview:
         names = ModelNames(self.proposed, self.assumed.stages, renumbers=renumbers)
         layout = RunLayout(self.assumed.grid, self.watched_modules(names), doubt)
         return Verdict(layout, self.assumed.stages, {})
+
+
+def _starts_equal(grid: RankGrid, ranks: Mapping[int, RankEvidence]) -> bool:
+    """Whether tensor-parallel ranks communicate, though none holds other weights than its peers."""
+    communicates = False
+    for model_index, (rank, *_) in enumerate(grid.grid):
+        first = grid.grid[model_index - model_index % grid.tp][0]
+        ours, theirs = ranks[first], ranks[rank]
+        if ours.weights.keys() != theirs.weights.keys() or holdings.unequal_weights(ours, theirs):
+            return False
+        if rank != first and ours.weights:
+            communicates |= holdings.communicates_with(ours, rank)
+    return communicates

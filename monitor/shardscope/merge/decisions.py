@@ -44,6 +44,15 @@ _SHARD_OR_REPLICA = (
     "it is equal on the tensor-parallel ranks, but may be a shard that started equal, as it does"
     " when ranks share a seed; say which with placements="
 )
+_NOTHING_SPLIT = (
+    "the ranks work on one batch together, but all their weights are equal. If they split the"
+    " sequence, pass group=shardscope.ProcessGroup(cp_degree=...). If they hold shards that started"
+    " equal, as they do when ranks share a seed, say which with placements="
+)
+_LOCAL_EXPERTS = (
+    "the ranks hold different weights under its name and give them different tokens, as with"
+    " experts; give those their global names, for example as keys of a ModuleDict"
+)
 
 
 class ResolvedPlacement(NamedTuple):
@@ -101,6 +110,10 @@ def decide(case: Case) -> ResolvedPlacement:
         return _partial(ranks, "")._replace(source=spec.hint.source if spec.hint else Source.USER)
     if spec.hint is not None:
         return _check_claim(spec.hint, case)
+    if case.surroundings.is_in_expert(spec):
+        return _unknown(ranks, _LOCAL_EXPERTS)._replace(is_settled=True)
+    if case.surroundings.has_nothing_split:
+        return _unknown(ranks, _NOTHING_SPLIT)
     if not values.is_on_all_ranks:
         if spec.call:
             return _unknown(ranks, _UNMATCHED_CALLS)
@@ -163,7 +176,7 @@ def _check_claim(hint: PlacementHint, case: Case) -> ResolvedPlacement:
 def _decide_equal(case: Case) -> ResolvedPlacement:
     spec, values, gradient = case.spec, case.values, case.telling_gradient
     around, ranks = case.surroundings, len(values.classes)
-    if around.is_in_symmetric_module(spec):
+    if around.is_in_symmetric_module(spec) and (gradient is None or values.is_identical):
         return _unknown(ranks, _SHARD_OR_REPLICA)
     if gradient is None:
         has_zero_gradient = case.gradient is not None and case.gradient.is_zero
@@ -198,6 +211,8 @@ def _decide_unequal(case: Case) -> ResolvedPlacement:
     as_shards = _compared(values.classes, is_settled=values.is_varied)
     if spec.is_unsplit:
         return _partial(ranks, _UNEQUAL_WHOLES)._replace(is_settled=True)
+    if around.is_summed_next(case.number):  # A mask on the way may make its gradients differ.
+        return _partial(ranks, _PARTIAL_SUM)._replace(is_settled=True)
     if around.sum_has_unequal_gradients(case.number):
         gradient = None
     if gradient is not None and not splits(values.classes, gradient.classes):
@@ -216,7 +231,9 @@ def _decide_unequal(case: Case) -> ResolvedPlacement:
             return _unknown(ranks, _SHARD_OR_PARTIAL)
         return _partial(ranks, _PARTIAL_SUM)._replace(is_settled=True)
     if collective is NextCollective.SUM_OF_ITS_SIZE:
-        return _partial(ranks, _PARTIAL_SUM)
+        return _partial(ranks, _SHARD_OR_PARTIAL)
+    if collective is NextCollective.SUM and around.may_contract_a_shard(case.number):
+        return _unknown(ranks, _SHARD_OR_PARTIAL)
     if collective is NextCollective.UNWATCHED and spec.precedes_collective and case.gradient:
         return _unknown(ranks, _SHARD_OR_PARTIAL)
     return as_shards._replace(is_settled=False, is_assumed=True)

@@ -19,6 +19,7 @@ from shardscope.merge.decisions import ResolvedPlacement
 from shardscope.merge.naming import LoggedRows, name_rows
 from shardscope.merge.placements import PlacementResolver
 from shardscope.merge.replicas import ReplicaCheck
+from shardscope.merge.surroundings import RunContext
 from shardscope.merge.ties import TieFinder
 from shardscope_hooks import columns
 from shardscope_hooks import fields as f
@@ -81,7 +82,8 @@ class Merger:
     ) -> None:
         self._logged_kinds = {*logged_kinds, kinds.SCALAR}
         self._stats = stats
-        self._placements = PlacementResolver(watches_everything)
+        self._watches_everything = watches_everything
+        self._placements = PlacementResolver()
         self._replicas = ReplicaCheck()
         self._ties = TieFinder()
         self._is_whole_over_cp: dict[int, bool] = {}
@@ -97,7 +99,10 @@ class Merger:
 
     def merge(self, step: GatheredStep) -> MergedStep:
         grid, index = step.layout.grid, step.rows.index
-        self._placements.review(step.rows, step.shards.scalars)
+        context = RunContext(
+            self._watches_everything, step.layout.starts_equal, step.layout.is_found
+        )
+        self._placements.review(step.rows, step.shards.scalars, context)
         if self._placements.version != self._placements_version:
             self._take_placements(step)
         parts = self._merge_shards(step.shards)
@@ -178,10 +183,9 @@ class Merger:
         if self._plan is not None and versions == self._plan_versions:
             return self._plan
         resolved, tied_to = self._placements.resolved, self._ties.original_of
+        copies = self._ties.unused | tied_to.keys()
         whole_over_cp = set(self._whole_over_cp())
-        logged = name_rows(
-            rows, self._logged_kinds, resolved, self._reasons, tied_to, whole_over_cp
-        )
+        logged = name_rows(rows, self._logged_kinds, resolved, self._reasons, copies, whole_over_cp)
         if self._plan is None:
             tags = Tags(logged.rows, self._stats)
         elif logged.rows == self._plan.tags.rows:

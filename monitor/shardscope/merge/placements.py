@@ -10,14 +10,13 @@ from shardscope.core.table import Ints, Table
 from shardscope.merge import decisions
 from shardscope.merge.comparison import Evidence, compare_ranks
 from shardscope.merge.decisions import Case, ResolvedPlacement
-from shardscope.merge.surroundings import Surroundings
+from shardscope.merge.surroundings import RunContext, Surroundings
 
 
 class PlacementResolver:
     """Keeps a decision once there is evidence, so that drifting replicas stay replicas."""
 
-    def __init__(self, watches_everything: bool) -> None:
-        self._watches_everything = watches_everything
+    def __init__(self) -> None:
         self.resolved: tuple[ResolvedPlacement | None, ...] = ()
         """For each row. None without tensor parallelism, or before there is any evidence."""
         self.version = 0
@@ -30,13 +29,13 @@ class PlacementResolver:
         self._compared = self._unsettled
         """Those, and their gradients."""
 
-    def review(self, rows: RunRows, shards: Table) -> None:
+    def review(self, rows: RunRows, shards: Table, context: RunContext) -> None:
         """Weigh one step's values, given as ``[tensor-parallel rank, row]``."""
         has_news = rows.index.version != self._index.version
         if has_news:
             self._take_new_rows(rows, has_tp=len(shards) > 1)
         if len(self._unsettled) and (self._compare(shards) or has_news):
-            self._decide(rows, shards)
+            self._decide(rows, shards, context)
 
     def classes(self, ranks: int) -> Ints:
         """As ``[tensor-parallel rank, row]``. A row with no decision counts on every rank."""
@@ -77,13 +76,13 @@ class PlacementResolver:
             self._evidence[number] = distinct.setdefault(evidence, evidence)
         return has_changed
 
-    def _decide(self, rows: RunRows, shards: Table) -> None:
+    def _decide(self, rows: RunRows, shards: Table, context: RunContext) -> None:
         by_stage: dict[int, list[int]] = {}
         for number in rows.order.tolist():
             if number in self._evidence:
                 by_stage.setdefault(self._index[number].stage, []).append(number)
         surroundings = {
-            stage: Surroundings(self._index, own, self._evidence, shards, self._watches_everything)
+            stage: Surroundings(self._index, own, self._evidence, shards, context)
             for stage, own in by_stage.items()
         }
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from shardscope.core import kinds
 from shardscope.core.patterns import ROOT, module_of
 from shardscope.core.placement import Placement
-from shardscope.core.rows import RowIndex, RowKey, RowSpec
+from shardscope.core.rows import UNEVEN, RowIndex, RowKey, RowSpec
 from shardscope.core.table import Table
 from shardscope.merge.comparison import Evidence
 from shardscope_hooks import fields as f
@@ -31,6 +33,15 @@ class NextCollective(enum.Enum):
     UNCLEAR = enum.auto()
 
 
+class RunContext(NamedTuple):
+    watches_everything: bool
+    """False if ``include=`` or ``exclude=`` hides some modules or weights."""
+    starts_equal: bool
+    """Whether the ranks began with the very same weights, but communicate as they run."""
+    is_found: bool
+    """Whether only that has made them a tensor-parallel group."""
+
+
 class Surroundings:
     def __init__(
         self,
@@ -38,19 +49,20 @@ class Surroundings:
         numbers: Sequence[int],
         evidence: Mapping[int, Evidence],
         shards: Table,
-        is_whole_stage: bool,
+        context: RunContext,
     ) -> None:
-        """``numbers`` are the stage's rows that have ``evidence``, in order of execution. They are
-        not the whole stage if ``include=`` or ``exclude=`` hides some.
-        """
+        """``numbers`` are the stage's rows that have ``evidence``, in order of execution."""
         self._index = index
         self._evidence = evidence
         self._shards = shards
         self._with_own_shard: set[str] = set()
         """The modules that have a weight which differs between the ranks."""
+        self._with_shard_on_each_rank: set[str] = set()
         self._with_any_shard: set[str] = set()
         """Those and all around them, also if a weight is only claimed to be sharded."""
         self._with_any_weight: set[str] = set()
+        self._matrix_sizes: dict[str, list[float]] = {}
+        """For each module, the elements of each of its weights that differ."""
         self.has_twin_shards = False
         """Whether some equal weights are shards, or may be. They make other tensors equal too."""
 
@@ -69,7 +81,18 @@ class Surroundings:
         weights = [number for number in numbers if index[number].kind == kinds.WEIGHT]
         for number in weights:
             self._note_weight(index[number], evidence[number])
+            if not evidence[number].is_equal:
+                sizes = self._matrix_sizes.setdefault(_parent_of(index[number].name), [])
+                sizes.append(shards[f.COUNT][0, number])
+        is_whole_stage = context.watches_everything and bool(forward)
         self._symmetric = set(self._find_symmetric_modules() if is_whole_stage else ())
+        if context.starts_equal and not is_whole_stage:
+            self._symmetric = {ROOT}
+        self.has_nothing_split = (
+            context.starts_equal and context.is_found and not self._with_any_shard
+        )
+        """Its ranks may share a seed, or be context-parallel ones."""
+        self._expert_lists = set(self._find_expert_lists(forward))
         self.has_twin_shards = any(self._may_be_twin(number) for number in weights)
 
     @property
@@ -113,6 +136,38 @@ class Surroundings:
         """Whether it is inside a module that communicates, though all its weights are equal."""
         return any(module in self._symmetric for module in _ancestors(module_of(spec.name)))
 
+    def is_in_expert(self, spec: RowSpec) -> bool:
+        """Whether its name stands for another expert on each rank."""
+        return any(module in self._expert_lists for module in _ancestors(module_of(spec.name)))
+
+    def is_summed_next(self, number: int) -> bool:
+        """Whether a sum of its very size follows at once, with no layer in between."""
+        before, after = self._crossing.get(number, (None, None))
+        if before != number or after is None:
+            return False
+        if module_of(self._index[after].name) in self._with_own_shard:
+            return False
+        counts = self._shards[f.COUNT]
+        whole = counts[0, after] if self._evidence[after].is_equal else counts[:, after].sum()
+        is_as_wide = self._index[number].width == self._index[after].width
+        return is_as_wide and bool((counts[:, number] == whole).all())
+
+    def may_contract_a_shard(self, number: int) -> bool:
+        """Whether its module has a matrix that fits an earlier shard's features, and not the sum's.
+
+        Its output is then a partial sum, as that of a LoRA's first matrix on a row-parallel layer.
+        """
+        spec, (_, after) = self._index[number], self._crossing.get(number, (None, None))
+        if after is None or spec.width <= 0:
+            return False
+        widths = {
+            self._index[earlier].width
+            for earlier, crossing in self._crossing.items()
+            if crossing == self._crossing[number] and self._is_shard(earlier)
+        }
+        widths -= {self._index[after].width}
+        return any(size / spec.width in widths for size in self._matrix_sizes.get(spec.name, ()))
+
     def next_collective(self, number: int) -> NextCollective:
         if number not in self._crossing:
             return NextCollective.NONE if self.communicates else NextCollective.UNSEEN
@@ -130,7 +185,7 @@ class Surroundings:
         if self._is_gathered(before, after) or (layer in self._with_own_shard and not is_around):
             return NextCollective.NO_SUM
         # An expert's part of a sum has fewer tokens than the sum, but all of its features.
-        is_as_wide = self._index[number].width == self._index[after].width
+        is_as_wide = self._index[number].width == self._index[after].width != UNEVEN
         is_like_piece = self._shards[f.COUNT][:, number].sum() == count_after and number == before
         if count == count_after or (is_as_wide and not is_like_piece):
             return NextCollective.SUM_OF_ITS_SIZE
@@ -154,6 +209,8 @@ class Surroundings:
 
     def _note_weight(self, spec: RowSpec, evidence: Evidence) -> None:
         self._with_any_weight.update(_ancestors(spec.name))
+        if evidence.is_on_all_ranks and not evidence.is_equal:
+            self._with_shard_on_each_rank.add(_parent_of(spec.name))
         if not evidence.is_equal:
             self._with_own_shard.add(_parent_of(spec.name))
         if not evidence.is_equal or _is_claimed_sharded(spec):
@@ -172,7 +229,7 @@ class Surroundings:
         return has_own_gradients and self.communicates and not is_replica
 
     def _find_symmetric_modules(self) -> Iterator[str]:
-        """For each collective between equal tensors, the largest such module around it."""
+        """For each collective that follows an equal tensor, the largest such module around it."""
         for before, after in set(self._crossing.values()):
             if after is None or not self._evidence[before].is_equal:
                 continue
@@ -180,9 +237,20 @@ class Surroundings:
             around_after = {name_after, *_ancestors(name_after)}
             for module in reversed(list(_ancestors(self._index[before].name))):
                 if module in around_after and module not in self._with_any_shard:
-                    if module in self._with_any_weight and self._evidence[after].is_equal:
+                    if module in self._with_any_weight:
                         yield module
                     break
+
+    def _find_expert_lists(self, forward: Sequence[int]) -> Iterator[str]:
+        """The shards of a layer all get the same tokens, unless a collective in it splits them."""
+        for previous, number in itertools.pairwise(forward):
+            spec, counts = self._index[number], self._shards[f.COUNT][:, number]
+            has_other_tokens = spec.width != UNEVEN and counts.min() != counts.max()
+            is_alone = not self._index[previous].precedes_collective
+            if has_other_tokens and is_alone and spec.name in self._with_shard_on_each_rank:
+                members = [own for own in (spec.name, *_ancestors(spec.name)) if _is_numbered(own)]
+                if members:
+                    yield _parent_of(members[0])
 
     def _gradient_of(self, number: int) -> Evidence | None:
         gradient = self._index.gradient_of(number)
@@ -191,6 +259,10 @@ class Surroundings:
 
 def _is_claimed_sharded(spec: RowSpec) -> bool:
     return spec.hint is not None and spec.hint.placement is Placement.SHARDED
+
+
+def _is_numbered(name: str) -> bool:
+    return name.rpartition(".")[2].isdigit()
 
 
 def _parent_of(name: str) -> str:

@@ -19,8 +19,10 @@ class TieFinder:
     def __init__(self) -> None:
         self.original_of: dict[int, int] = {}
         """For the row of each copy, the row of the first weight of its kind."""
+        self.unused: set[int] = set()
+        """The rows of weights that a stage has built, and that only another stage uses."""
         self.version = 0
-        """Grows whenever ``original_of`` changes."""
+        """Grows whenever either changes."""
         self._rows_version = -1
         self._decided: set[int] = set()
         self._is_pending = False
@@ -33,13 +35,16 @@ class TieFinder:
             return
         self._rows_version = index.version
         self._is_pending = False
-        original_of = dict(self.original_of)
+        unused = _unused_copies(index)
+        original_of = {n: own for n, own in self.original_of.items() if unused.isdisjoint((n, own))}
         first_with_name: dict[str, int] = {}
         lookalikes: dict[tuple[float, ...], list[int]] = {}
         for number in rows.order.tolist():
             spec = index[number]
             if spec.kind != kinds.WEIGHT:
                 break  # Weights come first.
+            if number in unused:
+                continue
             first = first_with_name.setdefault(spec.name, number)
             outline = tuple(table[field][number] for field in (f.COUNT, f.MAX, f.NEGMIN))
             earlier = lookalikes.setdefault(outline, [])
@@ -52,8 +57,8 @@ class TieFinder:
                     original_of[number] = original
             if number not in original_of:
                 earlier.append(number)
-        if original_of != self.original_of:
-            self.original_of = original_of
+        if (original_of, unused) != (self.original_of, self.unused):
+            self.original_of, self.unused = original_of, unused
             self.version += 1
 
     def _find_original(
@@ -80,6 +85,19 @@ class TieFinder:
         else:
             self._is_pending = True
         return original
+
+
+def _unused_copies(index: RowIndex) -> set[int]:
+    """A row for a gradient, or for a module's output, exists only once there has been one."""
+    used, idle = set(), {}
+    for number, spec in enumerate(index):
+        if spec.kind == kinds.WEIGHT and spec.treatment is not Treatment.TIED:
+            output = RowKey(kinds.ACTIVATION, spec.name.rpartition(".")[0], spec.stage)
+            if index.gradient_of(number) is None and index.find(output) is None:
+                idle[number] = spec.name
+            else:
+                used.add(spec.name)
+    return {number for number, name in idle.items() if name in used}
 
 
 def _gradients_agree(one: int, other: int, index: RowIndex, table: Table) -> bool | None:
