@@ -40,7 +40,7 @@ def _widen(module, args, output):
     return output.double()
 
 
-def run(logdir, tp, microbatches=1, ddp=True, watch=True, options=None, **variant):
+def run(logdir, tp, microbatches=1, ddp=True, watch=True, options=None, adds=False, **variant):
     tp_group, dp_group = models.groups(tp)
     net = Net(Split(tp_group, **variant))
     model = DistributedDataParallel(net, process_group=dp_group) if ddp else net
@@ -51,7 +51,7 @@ def run(logdir, tp, microbatches=1, ddp=True, watch=True, options=None, **varian
     def reduce_by_hand(step):
         for parameter in [] if ddp else net.parameters():
             dist.all_reduce(parameter.grad, group=dp_group)
-            parameter.grad /= 1 if options.get("grad_reduction") == "sum" else dp_group.size()
+            parameter.grad /= 1 if adds else dp_group.size()
 
     monitor = watch and shardscope.watch(model, optimizer, logdir=logdir, strict=True, **options)
     replica = dp_group.rank()
@@ -111,8 +111,9 @@ def test_gradients_alone_still_get_their_tensors_placement(ranks, tmp_path):
     assert_matches(read_scalars(tmp_path), reference(), without=lambda kind, _: kind not in kinds)
 
 
-def test_added_gradients_are_not_divided_by_the_replicas(ranks, tmp_path):
-    ranks(2, run, tmp_path, 1, ddp=False, options={"grad_reduction": "sum"})
+@pytest.mark.parametrize(("tp", "options"), [(1, {"grad_reduction": "sum"}), (1, {}), (2, {})])
+def test_added_gradients_are_not_divided_by_the_replicas(ranks, tmp_path, tp, options):
+    ranks(2 * tp, run, tmp_path, tp, ddp=False, options=options, adds=True)
     assert_matches(read_scalars(tmp_path), reference(2, loss_factor=2))
 
 

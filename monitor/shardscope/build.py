@@ -84,7 +84,7 @@ def build(given: Mapping[str, Any]) -> Parts:
             proposals,
             local.options,
             local.arrangement,
-            is_known_pipeline=local.frameworks.model.is_pipeline,
+            local.frameworks.model,
         )
         decision = agreed, Folder.for_writing(local.options.logdir)
         return agreed.answers

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from shardscope.adapters.descriptions import ModelDescription
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.arrangement import Arrangement
 from shardscope.core.grid import RankGrid
@@ -71,8 +72,7 @@ def decide(
     proposals: Mapping[int, Message],
     options: Options,
     arrangement: Arrangement,
-    *,
-    is_known_pipeline: bool,
+    model: ModelDescription,
 ) -> Decision:
     """Raises ``ValueError`` unless the ranks' proposals fit together."""
     _require_agreement({rank: proposal["bulk"]["shared"] for rank, proposal in proposals.items()})
@@ -85,7 +85,7 @@ def decide(
     proposed = {rank: proposal["bulk"]["chunks"] for rank, proposal in proposals.items()}
     warnings = []
     may_be_pipeline = is_open and len(set(map(id, proposed.values()))) > 1
-    if grid.pp == 1 and not (is_known_pipeline or may_be_pipeline):
+    if grid.pp == 1 and not (model.is_pipeline or may_be_pipeline):
         clashes = ModelNames(proposed, stages, renumbers=False).clashes()
         warnings += _check_list_of_models(clashes, arrangement.is_given)
     names = ModelNames(proposed, stages, renumbers=not is_open or "pp" in arrangement.known_axes)
@@ -99,6 +99,7 @@ def decide(
             known_axes=arrangement.known_axes,
             is_claimed=not is_open,
             has_parallel_layers=any(own["has_parallel_layers"] for own in proposals.values()),
+            assumes_mean=options.grad_reduction is None and model.gradient_divisor is None,
             has_numbered_patterns=options.has_numbered_patterns,
             proposed=proposed,
             watched_modules=watched_modules,

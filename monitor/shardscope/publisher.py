@@ -37,7 +37,9 @@ class StartUpLine:
             rows += f" ({len(assumed):,} assumed sharded; see explain())"
         charts = describe_choice(self._charts, logged.rows, step.contents.values.scalars)
         notes = [f"{self._kernels} kernel"]
-        if self._assumes_mean and step.grid.data_size > 1:
+        if step.layout.adds_gradients:
+            notes.append("replicas' gradients found to be added")
+        elif self._assumes_mean and step.grid.data_size > 1:
             notes.append("replicas' gradients taken to be averaged (grad_reduction='mean')")
         parts = filter(None, [str(step.grid), rows, *notes, charts])
         return f"{'; '.join(parts)}. To view: tensorboard --logdir {shlex.quote(self._logdir)}"

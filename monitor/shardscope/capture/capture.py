@@ -44,7 +44,7 @@ from shardscope.core.grid import RankView
 from shardscope.core.messages import Messages
 from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope.core.stages import ChunkNames
-from shardscope.core.steps import Calibration
+from shardscope.core.steps import Calibration, FinalPlace
 from shardscope.options import Options
 from shardscope_hooks.attachments import Removable, attach_after, attach_before
 from shardscope_hooks.fields import scalar_fields
@@ -58,7 +58,7 @@ class Downstream(StepReceiver, Protocol):
 
     def calibration(self) -> Calibration: ...
 
-    def final_view(self) -> RankView | None: ...
+    def final_place(self) -> FinalPlace | None: ...
 
     def close(self) -> None: ...
 
@@ -236,11 +236,11 @@ class Capture:
         needs, context = self._needs, self._context
         if was_measured:
             needs.note_measured_step()
-        view = self._downstream.final_view()
-        if view is not None:
+        place = self._downstream.final_place()
+        if place is not None:
             context.evidence.of_layout = None
-            needs.note_grid(view.grid)
-            self._scaling.replicas = view.grid.data_size
+            needs.note_grid(place.view.grid)
+            self._scaling.replicas = place.averaged_replicas
         self._watched.kinds = needs.weight_kinds(self._options.kinds)
         if not needs.may_have_tp:
             context.lineage = context.places = None

@@ -46,6 +46,10 @@ class EvidenceNotes:
         if self.first_step is not None:
             self.first_step.end_passes()
 
+    def note_backward_end(self) -> None:
+        if self.first_step is not None:
+            self.first_step.take_own_gradients()
+
     def note_update(self, optimizers: Sequence[OptimizerAdapter]) -> None:
         self._latest = None
         if self.first_step is not None:

@@ -26,6 +26,7 @@ from shardscope_hooks.projection import outline
 _EDGE_CALLS = 6
 """So many calls at each end of a chunk may hold what it receives or sends."""
 _TENSORS_PER_CALL = 8
+_OWN_GRADIENTS = 3
 
 
 class _PendingFingerprint:
@@ -98,6 +99,7 @@ class FirstStep:
         self._passes = [_FirstPass() for _ in frameworks.chunks]
         self._forward_groups: set[tuple[int, ...]] = set()
         self._weights: dict[str, tuple[_PendingFingerprint, _PendingFingerprint | None]] = {}
+        self._own_gradients: dict[str, _PendingFingerprint] = {}
 
     def enter_chunk(self, chunk: int, arguments: object) -> None:
         own = self._passes[chunk]
@@ -137,6 +139,16 @@ class FirstStep:
         for own in self._passes:
             own.is_over |= bool(own.sites)
 
+    def take_own_gradients(self) -> None:
+        """A backward pass has ended. What they become by the update shows how they are reduced."""
+        self._own_gradients = {}
+        for chunk in self._frameworks.chunks:
+            for weight in chunk.weights:
+                gradient = getattr(weight.parameter, "grad", None)
+                if gradient is not None and len(self._own_gradients) < _OWN_GRADIENTS:
+                    for own in _fingerprints([gradient], is_rounded=False):
+                        self._own_gradients[f"{chunk.index}/{weight.name}"] = own
+
     def take_weights(self, optimizers: Sequence[OptimizerAdapter]) -> None:
         """Just before the first update."""
         owners = {id(own): optimizer for optimizer in optimizers for own in optimizer.parameters()}
@@ -157,6 +169,7 @@ class FirstStep:
 
     def is_ready(self) -> bool:
         pending: list[Any] = [own for pair in self._weights.values() for own in pair if own]
+        pending += self._own_gradients.values()
         for own in self._passes:
             pending += own.pending()
         return all(own.copy.is_ready() for own in pending)
@@ -166,9 +179,9 @@ class FirstStep:
             key: WeightEvidence(values.value(), None if gradient is None else gradient.value())
             for key, (values, gradient) in self._weights.items()
         }
-        return RankEvidence(
-            weights, [own.result() for own in self._passes], sorted(self._forward_groups)
-        )
+        chunks = [own.result() for own in self._passes]
+        own_gradients = {key: own.value().projection for key, own in self._own_gradients.items()}
+        return RankEvidence(weights, chunks, sorted(self._forward_groups), own_gradients)
 
     def _note_collectives(self, own: _FirstPass) -> None:
         counts = self._collectives.by_group()

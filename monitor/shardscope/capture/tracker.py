@@ -155,6 +155,7 @@ class StepTracker:
         if step is None or not step.is_measured:
             return
         with self._guard(step):
+            self._evidence.note_backward_end()
             if self._unowned is None:
                 self._find_owners()
             unowned = self._unowned or []

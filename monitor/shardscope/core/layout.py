@@ -51,6 +51,8 @@ class RankEvidence(NamedTuple):
     chunks: Sequence[ChunkEvidence]
     forward_groups: Sequence[tuple[int, ...]]
     """The ranks of each process group that was used during a forward pass."""
+    own_gradients: Mapping[str, float]
+    """For a few of the weights, the gradient's projection just after the last backward pass."""
 
 
 @dataclass(frozen=True)
@@ -77,5 +79,7 @@ class RunLayout:
     doubt: Doubt | None = None
     starts_equal: bool = False
     """Whether tensor-parallel ranks began with the same weights, but communicate as they run."""
+    adds_gradients: bool = False
+    """Whether the replicas' gradients have been seen to be added, and not averaged."""
     is_found: bool = False
     """Whether nobody has said that there are tensor-parallel ranks."""

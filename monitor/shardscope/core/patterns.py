@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 ROOT = "(root)"
 
@@ -33,6 +33,18 @@ class Globs:
 def module_of(name: str) -> str:
     """``attention:1`` is an output of ``attention``."""
     return name.partition(":")[0]
+
+
+def parent_of(name: str) -> str:
+    """The module that a module or a weight belongs to."""
+    return name.rpartition(".")[0] or ROOT
+
+
+def ancestors_of(name: str) -> Iterator[str]:
+    """From the parent outwards."""
+    while name != ROOT:
+        name = parent_of(name)
+        yield name
 
 
 def split_number(name: str) -> tuple[str, int, str] | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from shardscope.core.grid import RankView
 from shardscope.core.layout import RankEvidence, RunLayout
 from shardscope.core.placement import Copies
 from shardscope.core.rows import RowIndex, RowSpec
@@ -53,6 +54,14 @@ class Calibration(NamedTuple):
         """Whether the run's number for a step may be a multiple of ``every``."""
         lowest = progress.step + self.offset
         return -lowest % every <= progress.since(self.progress).most_steps_missed
+
+
+class FinalPlace(NamedTuple):
+    """What a rank learns once the ranks have compared their first steps."""
+
+    view: RankView
+    averaged_replicas: int
+    """How many replicas' gradients are averaged. It is 1 if they are added."""
 
 
 class LocalRows(NamedTuple):

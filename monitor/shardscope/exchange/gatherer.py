@@ -12,11 +12,18 @@ from typing import Protocol
 import numpy as np
 
 from shardscope.background import Worker
-from shardscope.core.grid import RankView
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.rows import RowKey
-from shardscope.core.steps import Calibration, GatheredStep, LocalStep, PendingStep, RankRows
+from shardscope.core.stages import ChunkNames
+from shardscope.core.steps import (
+    Calibration,
+    FinalPlace,
+    GatheredStep,
+    LocalStep,
+    PendingStep,
+    RankRows,
+)
 from shardscope.core.table import Floats, RowValues, Table
 from shardscope.exchange import algorithms, partial_sums, survey
 from shardscope.exchange.channel import ExchangeError
@@ -69,7 +76,7 @@ class Gatherer:
         self.network = network
         self._assumed = assumed
         self._layout = assumed.run
-        self._final_view = network.view if assumed.is_final else None
+        self._final_place: FinalPlace | None = None
         self._relocation: Relocation | None = None
         self._receiver = receiver
         self._messages = messages
@@ -100,9 +107,9 @@ class Gatherer:
         """Any thread may call this."""
         return self._pairing.calibration
 
-    def final_view(self) -> RankView | None:
-        """This rank's place, once the evidence is in. Any thread may call this."""
-        return self._final_view
+    def final_place(self) -> FinalPlace | None:
+        """None until the ranks have compared their evidence. Any thread may call this."""
+        return self._final_place
 
     def close(self) -> None:
         """Take no more steps. The thread ends when it has gathered those that it has."""
@@ -149,7 +156,7 @@ class Gatherer:
         if pair.is_mixed or not pair.is_due:
             return
 
-        if self._final_view is None:
+        if self._final_place is None and not self._assumed.is_final:
             self._settle_layout(step)
         if self._relocation is not None:
             step = self._relocation.apply(step)
@@ -184,11 +191,13 @@ class Gatherer:
             network.connect(answer.grid.locate(network.view.rank))
             self._pairing = Pairing(network, self._pairing.calibration)
             self._run_rows = RunRowsBuilder(answer.grid)
-        has_stages = len(answer.chunks) > 1 or answer.grid.pp > 1
-        if answer.chunks and (has_moved or has_stages):
-            chunks = dict(zip(self._assumed.stages, answer.chunks, strict=True))
-            self._relocation = Relocation(network.view, chunks)
-        self._final_view = network.view
+        place = FinalPlace(network.view, 1 if answer.adds_gradients else answer.grid.data_size)
+        is_renamed = answer.chunks and (len(answer.chunks) > 1 or answer.grid.pp > 1)
+        if has_moved or is_renamed or answer.adds_gradients:
+            stages = self._assumed.stages
+            chunks = answer.chunks or [ChunkNames(stage, {}, ()) for stage in stages]
+            self._relocation = Relocation(place, dict(zip(stages, chunks, strict=True)))
+        self._final_place = place
 
     def _gather_terms(self, step: LocalStep) -> Floats | None:
         rows = self._group_rows

@@ -22,13 +22,14 @@ class Answer(NamedTuple):
     grid: RankGrid
     chunks: list[ChunkNames]
     """Empty if nothing has changed."""
+    adds_gradients: bool
 
 
 def gather_evidence(network: Network, own: RankEvidence) -> dict[int, RankEvidence] | None:
     """All ranks call this together. Replicas have the same weights, which are sent once."""
     weights = json.dumps(own.weights).encode()
     distinct = network.data.share_bytes(zlib.compress(weights))
-    message = [network.view.rank, _digest(weights), own.chunks, own.forward_groups]
+    message = [network.view.rank, _digest(weights), *own[1:]]
     of_group = network.data.gather_bytes(json.dumps(message).encode())
     if of_group is None:
         return None
@@ -42,9 +43,10 @@ def gather_evidence(network: Network, own: RankEvidence) -> dict[int, RankEviden
     for packed in bundles:
         texts, messages = json.loads(zlib.decompress(packed))
         weights_of = {_digest(text.encode()): _parse_weights(text) for text in texts}
-        for rank, digest, chunks, groups in messages:
+        for rank, digest, chunks, groups, own_gradients in messages:
             parsed = [_parse_chunk(*chunk) for chunk in chunks]
-            ranks[rank] = RankEvidence(weights_of[digest], parsed, list(map(tuple, groups)))
+            groups = list(map(tuple, groups))
+            ranks[rank] = RankEvidence(weights_of[digest], parsed, groups, own_gradients)
     return ranks
 
 
@@ -53,11 +55,12 @@ def share_verdict(network: Network, verdict: Verdict | None) -> Answer:
     text = b""
     if verdict is not None:
         chunks = {stage: vars(chunk) for stage, chunk in verdict.chunks.items()}
-        content = [dataclasses.asdict(verdict.layout.grid), verdict.stages, chunks]
+        layout = verdict.layout
+        content = [dataclasses.asdict(layout.grid), verdict.stages, chunks, layout.adds_gradients]
         text = zlib.compress(json.dumps(content).encode())
-    grid, stages, chunks = json.loads(zlib.decompress(network.broadcast_bytes(text)))
+    grid, stages, chunks, adds = json.loads(zlib.decompress(network.broadcast_bytes(text)))
     own = [chunks[str(stage)] for stage in stages[str(network.view.rank)]] if chunks else []
-    return Answer(RankGrid.from_json(grid), [ChunkNames(**chunk) for chunk in own])
+    return Answer(RankGrid.from_json(grid), [ChunkNames(**chunk) for chunk in own], adds)
 
 
 def _digest(data: bytes) -> str:

@@ -11,18 +11,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from shardscope.core import kinds, reduction
-from shardscope.core.grid import RankView
 from shardscope.core.rows import Treatment
 from shardscope.core.stages import ChunkNames
-from shardscope.core.steps import LocalRows, LocalStep
+from shardscope.core.steps import FinalPlace, LocalRows, LocalStep
 from shardscope.core.table import RowValues
 from shardscope_hooks import clock
 
 
 class Relocation:
-    def __init__(self, view: RankView, chunks: Mapping[int, ChunkNames]) -> None:
+    def __init__(self, place: FinalPlace, chunks: Mapping[int, ChunkNames]) -> None:
         """``chunks`` is by the stage that each was assumed to be."""
-        self._view = view
+        self._place = place
         self._chunks = chunks
         self._move_rows(LocalRows(0, (), ()))
 
@@ -36,7 +35,7 @@ class Relocation:
         vector_rows = self._numbers[step.values.vector_rows]
         is_binned_right = vector_rows >= 0
 
-        replicas = self._view.grid.data_size
+        replicas = self._place.averaged_replicas
         if step.replicas not in (None, replicas):
             assert step.replicas is not None
             divisors = np.where(self._is_backward, replicas / step.replicas, 1.0)
@@ -52,7 +51,7 @@ class Relocation:
 
     def _move_rows(self, rows: LocalRows) -> None:
         specs, copies, kept, delays = [], [], [], []
-        whole_copy = self._view.whole_copy()
+        whole_copy = self._place.view.whole_copy()
         for number, (spec, own_copies) in enumerate(zip(rows.specs, rows.copies, strict=True)):
             chunk = self._chunks[spec.stage]
             is_users = spec.treatment is Treatment.ADDITIVE

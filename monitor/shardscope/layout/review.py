@@ -40,6 +40,8 @@ class LayoutReview:
     is_claimed: bool
     """If so, the assumed layout is checked. If not, it was only a way for the ranks to meet."""
     has_parallel_layers: bool
+    assumes_mean: bool
+    """Whether nobody has said how the replicas' gradients are reduced."""
     has_numbered_patterns: bool
     """Whether an option picks layers by number, which needs their global names from the start."""
     proposed: ProposedNames
@@ -52,6 +54,7 @@ class LayoutReview:
             verdict.layout,
             starts_equal=is_split_by_hand and _starts_equal(verdict.layout.grid, ranks),
             is_found=not self.is_claimed,
+            adds_gradients=self.assumes_mean and _adds_gradients(verdict.layout.grid, ranks),
         )
         return verdict._replace(layout=layout)
 
@@ -133,3 +136,15 @@ def _starts_equal(grid: RankGrid, ranks: Mapping[int, RankEvidence]) -> bool:
         if rank != first and ours.weights:
             communicates |= holdings.communicates_with(ours, rank)
     return communicates
+
+
+def _adds_gradients(grid: RankGrid, ranks: Mapping[int, RankEvidence]) -> bool:
+    """Whether the gradients that the optimizer got are the sums of the replicas' own."""
+    replicas = [ranks[rank] for rank in grid.grid[0]]
+    findings = []
+    for key, weight in replicas[0].weights.items():
+        terms = [own.own_gradients[key] for own in replicas if key in own.own_gradients]
+        if weight.gradient is not None and weight.gradient.norm and len(terms) == len(replicas) > 1:
+            total = weight.gradient.projection
+            findings.append(abs(sum(terms) - total) < abs(total) / 100)
+    return 2 * sum(findings) > len(findings)

@@ -17,8 +17,9 @@ from typing import NamedTuple
 from shardscope.core import kinds
 from shardscope.core.placement import Placement, PlacementHint, Source
 from shardscope.core.rows import RowSpec
+from shardscope.merge.collectives import NextCollective
 from shardscope.merge.comparison import Classes, Evidence, splits
-from shardscope.merge.surroundings import NextCollective, Surroundings
+from shardscope.merge.surroundings import Surroundings
 
 _PARTIAL_SUM = "it is a partial sum, whose max, min and norm say nothing about the whole sum's"
 _UNEQUAL_WHOLES = (
@@ -166,7 +167,7 @@ def _check_claim(hint: PlacementHint, case: Case) -> ResolvedPlacement:
         return claimed._replace(is_settled=gradient is not None or hint.is_confirmed)
     if case.spec.kind in kinds.FORWARD and gradient and splits(values.classes, gradient.classes):
         sums = (NextCollective.SUM_OF_ITS_SIZE, NextCollective.SUM)
-        if around.next_collective(case.number) in sums:
+        if around.collectives.after(case.number) in sums:
             return _partial(ranks, _PARTIAL_SUM)._replace(is_settled=True)
     if _is_shared_by_some(values):
         return _compared(values.classes, is_settled=values.is_varied)
@@ -211,9 +212,11 @@ def _decide_unequal(case: Case) -> ResolvedPlacement:
     as_shards = _compared(values.classes, is_settled=values.is_varied)
     if spec.is_unsplit:
         return _partial(ranks, _UNEQUAL_WHOLES)._replace(is_settled=True)
-    if around.is_summed_next(case.number):  # A mask on the way may make its gradients differ.
+    if around.collectives.is_summed_next(
+        case.number
+    ):  # A mask on the way may make its gradients differ.
         return _partial(ranks, _PARTIAL_SUM)._replace(is_settled=True)
-    if around.sum_has_unequal_gradients(case.number):
+    if around.collectives.sum_has_unequal_gradients(case.number):
         gradient = None
     if gradient is not None and not splits(values.classes, gradient.classes):
         return as_shards
@@ -222,7 +225,7 @@ def _decide_unequal(case: Case) -> ResolvedPlacement:
         is_term = gradient is not None and gradient.is_varied and not around.has_twin_shards
         return _partial(ranks, _PARTIAL_SUM) if is_term else as_shards
 
-    collective = around.next_collective(case.number)
+    collective = around.collectives.after(case.number)
     if collective in (NextCollective.NONE, NextCollective.NO_SUM):
         return as_shards  # A loss such as sum() gives all tokens the same gradient.
     if gradient is not None and gradient.is_varied:
@@ -232,7 +235,7 @@ def _decide_unequal(case: Case) -> ResolvedPlacement:
         return _partial(ranks, _PARTIAL_SUM)._replace(is_settled=True)
     if collective is NextCollective.SUM_OF_ITS_SIZE:
         return _partial(ranks, _SHARD_OR_PARTIAL)
-    if collective is NextCollective.SUM and around.may_contract_a_shard(case.number):
+    if collective is NextCollective.SUM and around.collectives.may_contract_a_shard(case.number):
         return _unknown(ranks, _SHARD_OR_PARTIAL)
     if collective is NextCollective.UNWATCHED and spec.precedes_collective and case.gradient:
         return _unknown(ranks, _SHARD_OR_PARTIAL)

@@ -10,6 +10,7 @@ from shardscope.core.table import Ints, Table
 from shardscope.merge import decisions
 from shardscope.merge.comparison import Evidence, compare_ranks
 from shardscope.merge.decisions import Case, ResolvedPlacement
+from shardscope.merge.stage_evidence import StageEvidence
 from shardscope.merge.surroundings import RunContext, Surroundings
 
 
@@ -82,7 +83,7 @@ class PlacementResolver:
             if number in self._evidence:
                 by_stage.setdefault(self._index[number].stage, []).append(number)
         surroundings = {
-            stage: Surroundings(self._index, own, self._evidence, shards, context)
+            stage: Surroundings(StageEvidence(self._index, own, self._evidence, shards), context)
             for stage, own in by_stage.items()
         }
 

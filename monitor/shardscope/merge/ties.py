@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shardscope.core import kinds
+from shardscope.core.patterns import parent_of
 from shardscope.core.rows import RowIndex, RowKey, Treatment
 from shardscope.core.steps import RunRows
 from shardscope.core.table import Table
@@ -92,7 +93,7 @@ def _unused_copies(index: RowIndex) -> set[int]:
     used, idle = set(), {}
     for number, spec in enumerate(index):
         if spec.kind == kinds.WEIGHT and spec.treatment is not Treatment.TIED:
-            output = RowKey(kinds.ACTIVATION, spec.name.rpartition(".")[0], spec.stage)
+            output = RowKey(kinds.ACTIVATION, parent_of(spec.name), spec.stage)
             if index.gradient_of(number) is None and index.find(output) is None:
                 idle[number] = spec.name
             else:
