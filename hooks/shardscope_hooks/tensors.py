@@ -65,11 +65,14 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         sparse = tensor.detach()
         values = (sparse.coalesce() if sparse.is_sparse else sparse).values()
         return values, tensor.numel() - values.numel()
-    if tensor.is_neg() or private.is_lazy_zero(tensor):
+    if tensor.is_neg():
         return tensor.detach().clone(), 0
     if tensor.is_mps:  # No float64 there.
         return tensor.detach().cpu(), 0
-    if tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size()) and tensor.numel():
+    offset = tensor.storage_offset()
+    if tensor.data_ptr() in (0, offset and offset * tensor.element_size()) and tensor.numel():
+        if private.is_lazy_zero(tensor):
+            return tensor.detach().clone(), 0
         raise Unmeasurable("its memory has been freed")
     return tensor, 0
 

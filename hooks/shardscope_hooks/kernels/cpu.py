@@ -35,7 +35,9 @@ class NumbaKernel(TorchKernel):
         count = tensor.numel()
         source = (tensor.data_ptr(), *_decoding(tensor.dtype))
         out = table.data_ptr() + 8 * slot * table.stride(0)
-        threads = min(count // _ELEMENTS_PER_THREAD, torch.get_num_threads())
+        threads = count // _ELEMENTS_PER_THREAD
+        if threads >= 2:
+            threads = min(threads, torch.get_num_threads())
         if threads < 2:
             cpu_loops.measure(*source, 0, count, checksum, out)
             return None

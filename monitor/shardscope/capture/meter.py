@@ -95,4 +95,6 @@ class Meter:
 
     def _measurement(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> Measurement:
         has_histogram = self.rows.index.specs[label.row].has_histogram
-        return Measurement(label, self.plain(label.row, tensor), divisor if has_histogram else None)
+        if type(tensor) not in tensors.PLAIN_TYPES:
+            tensor = self.plain(label.row, tensor)
+        return Measurement(label, tensor, divisor if has_histogram else None)

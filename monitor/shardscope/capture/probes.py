@@ -15,6 +15,7 @@ from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.sites import RowPair, Site
 from shardscope.capture.step import Interval
 from shardscope.core import kinds
+from shardscope.core.patterns import ROOT
 from shardscope_hooks import compiled, private
 from shardscope_hooks.attachments import Hook
 from shardscope_hooks.buffers import Label
@@ -53,7 +54,7 @@ class Probe(Hook):
             self._see_replay(found, arguments)
             return
         loop = self._context.loop
-        if module is self._root() and self.site.node is not None and loop.is_redirected:
+        if self.site.name == ROOT and loop.is_redirected:
             return
         forward = loop.root_pass
         if forward is None:

@@ -46,6 +46,13 @@ class WatchedWeights:
                 name = own.global_name(weight.name)
                 if options.watches(name):
                     self._watched.append(_Watched(weight, name, own.stage))
+        readers = frameworks.model.values
+        self.readers: dict[int, ValueReader] = {
+            number: readers[own.weight]
+            for number, own in enumerate(self._watched)
+            if own.weight in readers
+        }
+        """For the weights whose parameters do not hold their values."""
         self._rows: dict[str, array.array[int]] = {}
         """For each kind, each weight's row, or -1."""
 
@@ -72,10 +79,6 @@ class WatchedWeights:
 
     def describe(self, number: int) -> WeightDescription:
         return self._frameworks.describe_weight(self._watched[number].weight, self._view)
-
-    def reader(self, number: int) -> ValueReader | None:
-        """None if the parameter holds its own values."""
-        return self._frameworks.model.values.get(self._watched[number].weight)
 
     def row(
         self, kind: str, number: int, tensor: torch.Tensor, owner: OptimizerAdapter | None

@@ -50,9 +50,12 @@ class GradientMeter:
         if kinds.WEIGHT_GRAD not in self._weights.kinds:
             return []
         scaled, unscaled, missing = [], [], WeightBatch(self._new_origin())
+        unowned = set(self.strays.unowned)
         for number, parameter in self._weights.parameters(numbers):
             gradient = owner.gradient(parameter)
-            problem = self._problem(number, parameter, owner, gradient is not None)
+            problem = None
+            if gradient is None or number in unowned:
+                problem = self._problem(number, parameter, owner, gradient is not None)
             if problem is not None:
                 row = self._weights.row(kinds.WEIGHT_GRAD, number, parameter, owner)
                 self._meter.miss(

@@ -46,7 +46,7 @@ class WeightMeter:
         for number, parameter in self._weights.parameters(only):
             if number in without:
                 continue
-            values, reader = parameter, self._weights.reader(number)
+            values, reader = parameter, self._weights.readers.get(number)
             if reader is not None:
                 try:
                     with private.outside_dispatch_modes(), torch.no_grad():

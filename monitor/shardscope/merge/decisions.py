@@ -239,7 +239,8 @@ def _decide_unequal(case: Case) -> ResolvedPlacement:
         return _unknown(ranks, _SHARD_OR_PARTIAL)
     if collective is NextCollective.UNWATCHED and spec.precedes_collective and case.gradient:
         return _unknown(ranks, _SHARD_OR_PARTIAL)
-    return as_shards._replace(is_settled=False, is_assumed=True)
+    may_tell_later = case.gradient is not None and not case.gradient.is_telling
+    return as_shards._replace(is_settled=values.is_varied and not may_tell_later, is_assumed=True)
 
 
 def _is_shared_by_some(values: Evidence) -> bool:

@@ -151,8 +151,7 @@ class Merger:
         ranks = np.arange(len(table))
         is_spare = classes != ranks[:, None]
         merit = table.has_elements() * (1 + table.is_nonfinite())
-        has_better = is_spare & (merit > np.take_along_axis(merit, classes, axis=0))
-        for rank, number in np.argwhere(has_better).tolist():
+        for rank, number in np.argwhere(is_spare & (merit > merit.min(axis=0))).tolist():
             members = ranks[classes[:, number] == classes[rank, number]]
             is_spare[members, number] = members != members[merit[members, number].argmax()]
         table = reduction.without_values(table, is_spare)
