@@ -391,3 +391,19 @@ def test_a_parametrization_is_never_evaluated_by_the_monitor(one_step):
         return model.state_dict()
 
     torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
+
+
+def test_packed_weights_are_left_out_and_never_searched_for_nans(watch, reports, caplog):
+    model = nn.ModuleDict({name: nn.Module() for name in ("plain", "scaled", "packed")})
+    values = torch.tensor([3.0, 4.0]).to(torch.float8_e4m3fn)
+    model.plain.weight = nn.Parameter(values, requires_grad=False)
+    model.scaled.weight = nn.Parameter(values.clone(), requires_grad=False)
+    model.scaled.register_buffer("weight_scale_inv", torch.tensor(0.5))
+    model.packed.weight = nn.Parameter(torch.tensor([torch.nan, 1.0]), requires_grad=False)
+    model.packed.quant_state = object()
+    with watch(model, kinds="weight") as monitor:
+        monitor.step()
+    [report] = reports
+    norms = {tag: value for tag, value in report.scalars().items() if "norm" in tag}
+    assert norms == {"weight.norm/plain.weight": 5} and report.alerts == ()
+    assert "left out weight scaled.weight, weight packed.weight" in caplog.text
