@@ -201,3 +201,18 @@ def test_a_gradient_that_is_taken_away_costs_the_total_but_an_unused_weight_does
             monitor.step()
     assert series(reports, TOTAL) == [5, None, None]
     assert caplog.text.count("taken away") == 1 and "taken away" in monitor.explain("b.weight")
+
+
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_a_deleted_gradient_costs_the_total_only_if_it_was_used(watch, reports, is_updated):
+    model, loss_of = pair()
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, optimizer):
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss_of().backward()
+            if is_updated:
+                model.b.weight.detach().sub_(model.b.weight.grad)
+            model.b.weight.grad = None
+            optimizer.step()
+    assert series(reports, TOTAL) == [None if is_updated else 3] * 2

@@ -11,8 +11,8 @@ from shardscope_hooks import private
 from shardscope_hooks.attachments import Removable
 
 _TAKEN = (
-    "it is trained, but its gradient is taken away during the backward pass; pass watch() the"
-    " optimizer or the engine that takes it"
+    "it is trained, but its gradient is taken away before the step ends; pass watch() the"
+    " optimizer or the engine that takes it, or call monitor.step() before that does"
 )
 _USED = (
     "it belongs to no optimizer that watch() was given, and something else has changed or cleared"
@@ -29,6 +29,8 @@ class StrayGradients:
     def __init__(self) -> None:
         self._hooks: list[Removable] = []
         self._accumulated: dict[int, torch.Tensor] = {}
+        self._first_versions: dict[int, int | None] = {}
+        """Of the weights that the first step's backward passes have left a gradient."""
         self._taken: set[int] = set()
         self._after_backward: dict[int, tuple[_State, int | None]] = {}
         """For each weight of no optimizer, the state of its gradient, and its own version."""
@@ -45,6 +47,7 @@ class StrayGradients:
         while self._hooks:
             self._hooks.pop().remove()
         self._accumulated.clear()
+        self._first_versions.clear()
 
     def note(self, unowned: Mapping[int, torch.Tensor], owned: Iterator[torch.Tensor]) -> None:
         """Call it after a backward pass, and after whatever is done to all gradients alike."""
@@ -52,6 +55,8 @@ class StrayGradients:
             number, parameter = self._accumulated.popitem()
             if parameter.grad is None:
                 self._taken.add(number)
+            else:
+                self._first_versions[number] = private.version(parameter)
         self._after_backward = {
             number: (_state(parameter), private.version(parameter))
             for number, parameter in unowned.items()
@@ -71,10 +76,14 @@ class StrayGradients:
 
     def problem(self, number: int, parameter: torch.Tensor, has_gradient: bool) -> str | None:
         """Why the gradient that a weight shows now is not the one that it is trained with."""
-        if not has_gradient and number in self._taken:
-            return _TAKEN
         if number not in self._after_backward:
-            return None
+            # A loop may also freeze a weight by deleting its gradient, but then it does not change.
+            version = private.version(parameter)
+            if not has_gradient and self._first_versions.get(number, version) != version:
+                self._taken.add(number)
+            return _TAKEN if number in self._taken and not has_gradient else None
+        if number in self._taken and not has_gradient:
+            return _TAKEN
         state, version = self._after_backward[number]
         if state is None or state == _state(parameter):
             return None

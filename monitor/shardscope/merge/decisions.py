@@ -212,9 +212,7 @@ def _decide_unequal(case: Case) -> ResolvedPlacement:
     as_shards = _compared(values.classes, is_settled=values.is_varied)
     if spec.is_unsplit:
         return _partial(ranks, _UNEQUAL_WHOLES)._replace(is_settled=True)
-    if around.collectives.is_summed_next(
-        case.number
-    ):  # A mask on the way may make its gradients differ.
+    if around.collectives.is_summed_next(case.number):  # Even if a mask makes its gradients differ.
         return _partial(ranks, _PARTIAL_SUM)._replace(is_settled=True)
     if around.collectives.sum_has_unequal_gradients(case.number):
         gradient = None
