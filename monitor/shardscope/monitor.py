@@ -8,9 +8,10 @@ parts together.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -171,3 +172,20 @@ class Monitor:
     def __reduce__(self) -> tuple[Any, ...]:
         # A model may keep its monitor, to call observe(). Its copies get one that does nothing.
         return stand_in(["observe", "scalar", "step", "capture_grads", "flush", "close"])
+
+
+@contextlib.contextmanager
+def scalars_after_update(monitor: Monitor) -> Iterator[dict[str, Callable[[], Any]]]:
+    """For integrations whose trainer has some of a step's numbers only after the update.
+
+    A step that ends within the block is kept open until the block does. It then gets the scalars
+    that have been put in the dict, each as a function that gives the value, or None for none.
+    """
+    scalars: dict[str, Callable[[], Any]] = {}
+    capture = monitor._capture
+    if capture is None:
+        yield scalars
+        return
+    with capture.steps.kept_open():
+        yield scalars
+        capture.by_hand.add_to_updated_step(scalars)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
@@ -12,7 +12,7 @@ from shardscope.adapters.model import Chunk
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.probes import Probe
 from shardscope.capture.sites import Site
-from shardscope.capture.step import Miss
+from shardscope.capture.step import Interval, Miss
 from shardscope.core import kinds
 from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
 from shardscope.core.report import ALL_TOTALS
@@ -66,6 +66,18 @@ class ByHand:
         else:
             self._add_scalar(name, value, is_partial(value))
 
+    def add_to_updated_step(self, scalars: Mapping[str, Callable[[], object]]) -> None:
+        """For a step that is being kept open. Each function gives a value, or None for none."""
+        interval = self._context.steps.updated_interval()
+        if interval is None:
+            return
+        for name, get_value in scalars.items():
+            with self._context.messages.guard(f"the trainer's {name} could not be read"):
+                value = get_value()
+                if value is not None:
+                    _check_scalar(name, value)
+                    self._record_scalar(interval, name, value, is_partial(value))
+
     @property
     def probes(self) -> list[Probe]:
         return list(self._probes.values())
@@ -92,8 +104,13 @@ class ByHand:
         if context.steps.is_idle or context.is_off() or private.in_backward():
             return
         interval = context.steps.interval()
-        if not interval.is_recorded:
-            return
+        if interval.is_recorded:
+            self._record_scalar(interval, name, value, is_partial_sum)
+
+    def _record_scalar(
+        self, interval: Interval, name: str, value: object, is_partial_sum: bool
+    ) -> None:
+        context = self._context
         row = self._scalar_row(name)
         try:
             if is_partial_sum:

@@ -84,6 +84,7 @@ class StepTracker:
         self._on_seal = on_seal
         self._step: Step | None = None
         self._is_closed = False
+        self._is_kept_open = False
         self.is_idle = False
         """Whether it is certain that nothing is being recorded. Hooks then look no further."""
         self.updates_begun = 0
@@ -222,9 +223,26 @@ class StepTracker:
         step.commit(optimizer)
         self._ledger.note_update(optimizer)
         self.is_idle = self._is_closed
-        if len(step.updated) == len(self._optimizers):
-            self._seal(step)
+        if not self._is_kept_open:
+            self._seal_if_complete()
         self._messages.raise_fault()
+
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Within this, a step is not sealed by its last update."""
+        self._is_kept_open = True
+        try:
+            yield
+        finally:
+            self._is_kept_open = False
+            self._seal_if_complete()
+
+    def updated_interval(self) -> Interval | None:
+        """The first interval of the open step, if that is measured and has had an update."""
+        step = self._step
+        if step is None or not (step.updated and step.is_measured):
+            return None
+        return step.intervals[0]
 
     def update_now(self, optimizer: OptimizerAdapter) -> None:
         """An update that no hook shows: a manual one, or one that a loss scaler has skipped."""
@@ -310,6 +328,10 @@ class StepTracker:
             return None
         spec = self._meter.rows.index[found[0]]
         return f"{spec.kind} {spec.name} is the first to hold NaN or +inf, in microbatch {found[1]}"
+
+    def _seal_if_complete(self) -> None:
+        if self._step is not None and len(self._step.updated) == len(self._optimizers):
+            self._seal(self._step)
 
     def _seal(self, step: Step) -> None:
         """End the step. Passes that have followed its last update begin the next one."""

@@ -48,7 +48,7 @@ class Messages:
 
     @contextlib.contextmanager
     def guard(self, what: str) -> Iterator[None]:
-        """On a background thread, turn whatever the block raises into a :meth:`fault`."""
+        """Turn whatever the block raises into a :meth:`fault`."""
         try:
             yield
         except (Exception, SystemExit) as error:

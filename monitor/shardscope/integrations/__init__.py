@@ -1,1 +1,1 @@
-"""Callbacks for trainers that own the training loop. Each imports its own trainer."""
+"""For trainers that own the training loop. Each imports its own trainer."""

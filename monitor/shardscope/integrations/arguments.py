@@ -1,4 +1,4 @@
-"""What the callbacks share."""
+"""What the integrations share."""
 
 from __future__ import annotations
 

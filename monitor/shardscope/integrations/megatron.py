@@ -1,0 +1,117 @@
+"""Watch the model that Megatron-LM's ``pretrain()`` trains."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from shardscope.integrations.arguments import checked
+from shardscope.monitor import Monitor, scalars_after_update, watch
+from shardscope_hooks.attachments import FunctionWrapper
+
+_MAIN_LOSS = "lm loss"
+_installed: list[PretrainWatcher] = []
+"""The latest one. It is kept alive here, since the user need not keep it."""
+
+
+def watch_pretrain(**options: Any) -> PretrainWatcher:
+    """Call this on every rank, before ``pretrain()``. It takes the options of ``watch``.
+
+    ``logdir`` and the steps' numbers default to Megatron's own. Its loss and learning rate are
+    logged as ``model/loss`` and ``model/learning_rate``. A second call replaces the first.
+
+    Raises:
+        ImportError: Megatron-LM's training loop is not installed.
+        TypeError: There is no such option.
+    """
+    options = checked(options)
+    try:
+        training = importlib.import_module("megatron.training.training")
+    except ImportError as error:
+        raise ImportError(
+            f"watch_pretrain() needs Megatron-LM's megatron.training ({error}); in a loop of your"
+            " own, call shardscope.watch(model, optimizer)"
+        ) from error
+    while _installed:
+        _installed.pop()._uninstall()
+    _installed.append(PretrainWatcher(training, options))
+    return _installed[0]
+
+
+class PretrainWatcher:
+    """Wraps ``train`` and ``train_step`` in Megatron's module, where ``pretrain`` looks them up."""
+
+    def __init__(self, training: Any, options: Mapping[str, Any]) -> None:
+        self._training = training
+        self._options = options
+        self._step = 0
+        """Megatron's number for the latest iteration that has begun."""
+        self._is_training = False
+        self.monitor: Monitor | None = None
+        """Set once training has begun. An in-process restart closes it, and makes a new one."""
+        self._wrappers = [
+            FunctionWrapper(training, "train", self._train),
+            FunctionWrapper(training, "train_step", self._train_step),
+        ]
+
+    def _uninstall(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper.remove()
+
+    def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = _by_name(["forward_step_func", "model", "optimizer"], args, kwargs)
+        logdir, self._step = _folder_and_steps_done(self._training)
+        defaults = {"logdir": logdir, "start_step": self._step, "get_step": lambda: self._step}
+        if self.monitor is not None:  # A restart may have interrupted its closing.
+            self.monitor.close()
+        self.monitor = watch(given["model"], given["optimizer"], **{**defaults, **self._options})
+        self._is_training = True
+        try:
+            with self.monitor:
+                return train(*args, **kwargs)
+        finally:
+            self._is_training = False
+
+    def _train_step(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.monitor is None or not self._is_training:
+            return train_step(*args, **kwargs)
+        given = _by_name(["forward_step_func", "data_iterator", "model", "optimizer"], args, kwargs)
+        iteration = given.get("iteration")
+        if iteration is None:  # Before it became an argument.
+            iteration = self._training.get_args().curr_iteration
+        self._step = iteration + 1
+        # Megatron averages the loss over all tokens only after the optimizer has stepped.
+        with scalars_after_update(self.monitor) as scalars:
+            results = train_step(*args, **kwargs)
+            scalars["loss"] = lambda: _main_loss(results[0])
+            scalars["learning_rate"] = lambda: _learning_rate(self._training, given["optimizer"])
+        return results
+
+
+def _by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's first arguments. Its signature cannot be asked, since others may have wrapped it."""
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _folder_and_steps_done(training: Any) -> tuple[str | None, int]:
+    if hasattr(training, "get_train_state"):  # From megatron-core 0.21 on.
+        folder = training.get_run_config().logger.tensorboard_dir
+        return folder or None, training.get_train_state().iteration
+    settings = training.get_args()
+    return settings.tensorboard_dir or None, settings.iteration
+
+
+def _main_loss(losses: Mapping[str, Any]) -> Any:
+    """None on the ranks that are not in the last pipeline stage."""
+    if _MAIN_LOSS in losses:
+        return losses[_MAIN_LOSS]
+    return next(iter(losses.values()), None)
+
+
+def _learning_rate(training: Any, optimizer: Any) -> Any:
+    """The one that Megatron logs: that of the weights with no setting of their own."""
+    groups = optimizer.param_groups
+    if hasattr(training, "get_canonical_lr_for_logging"):
+        return training.get_canonical_lr_for_logging(groups)
+    return next((group["lr"] for group in groups if not group.get("is_decoupled_lr")), None)
