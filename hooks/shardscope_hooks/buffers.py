@@ -89,6 +89,14 @@ class DeviceBuffer:
                 self._histograms[key] = self.slots.new_zeros(columns.HISTOGRAM_WIDTH)
         return self._histograms[key]
 
+    def peek(self) -> HostBuffer | None:
+        """For a buffer on the CPU, a copy of its used slots. Any thread may call this."""
+        labels = self.labels
+        used = list(labels)
+        slots = HostCopy(self.slots[: len(used)])
+        is_intact = self.labels is labels  # Otherwise they have been sent on, and written over.
+        return HostBuffer(slots, used, {}) if is_intact and used else None
+
     def to_host(self) -> HostBuffer:
         """Start copying the used slots to the host, and make all slots free again."""
         on_stream: Any = contextlib.nullcontext()

@@ -22,6 +22,16 @@ def start_of(microbatch: int) -> int:
     return microbatch << _MICROBATCH_SHIFT
 
 
+def start_of_pass(time: int) -> int:
+    """The earliest time of the same microbatch's forward or backward pass, through all stages."""
+    return time - time % _BACKWARD
+
+
+def position_of(time: int) -> int:
+    """Counted from 1 in each stage's pass."""
+    return time % (1 << _POSITION_BITS)
+
+
 def delay_of(stages: int) -> int:
     """How much later a forward pass is, and how much earlier a backward pass, so many stages on."""
     return stages << _POSITION_BITS
@@ -37,6 +47,8 @@ class Clock:
         self.microbatch = 0
         self.position = 0
         """How many tensors of this microbatch's forward pass have been seen."""
+        self.has_seen_input = False
+        """Whether what the stage has received for this microbatch has been looked at."""
         self._has_entered_root = False
         self._in_backward: int | None = None
         """The microbatch of the latest gradient."""
@@ -56,6 +68,9 @@ class Clock:
 
     def forward_time(self) -> int:
         self.position += 1
+        return self.latest_forward_time()
+
+    def latest_forward_time(self) -> int:
         return start_of(self.microbatch) | self._stage << _POSITION_BITS | self.position
 
     def backward_time(self, microbatch: int | None) -> int:
@@ -77,5 +92,6 @@ class Clock:
     def _advance(self) -> None:
         self.microbatch += 1
         self.position = 0
+        self.has_seen_input = False
         self._has_entered_root = False
         self._has_advanced_since_backward = True

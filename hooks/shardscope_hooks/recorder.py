@@ -92,6 +92,19 @@ class Recorder:
             self.filled += [buffer.to_host() for buffer in self._buffers.values() if buffer.labels]
             return self.take_filled()
 
+    def send_to_host(self) -> None:
+        """Start copying what is still on a device, where :meth:`peek` cannot see it."""
+        for buffer in list(self._buffers.values()):
+            if buffer.labels and not buffer.slots.is_cpu:
+                with self._lock, private.outside_dispatch_modes():
+                    self.filled.append(buffer.to_host())
+
+    def peek(self) -> list[HostBuffer]:
+        """What has not been taken, and is on the host or on its way. It takes no lock."""
+        buffers = [buffer for buffer in list(self._buffers.values()) if buffer.slots.is_cpu]
+        in_use = [buffer.peek() for buffer in buffers]
+        return [*self.filled, *filter(None, in_use)]
+
     def _buffer_for(self, tensor: torch.Tensor) -> DeviceBuffer:
         """The buffer of the tensor's device and current stream, with at least one free slot."""
         key: Hashable = tensor.device

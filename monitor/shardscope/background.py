@@ -59,6 +59,10 @@ class Worker(Generic[T]):
             self._changed.notify_all()
             return True
 
+    def items(self) -> list[T]:
+        """Those that have not been handled to their end. It takes no lock."""
+        return [entry.item for entry in list(self._backlog)]  # type: ignore[misc]
+
     def when_finished(self, callback: Callable[[], None]) -> None:
         """Have the thread call this last of all. Call it before the worker is closed."""
         self._finishers.append(callback)

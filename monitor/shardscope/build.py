@@ -24,11 +24,13 @@ from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope.exchange.gatherer import AssumedLayout, Gatherer
 from shardscope.exchange.network import Network, check_interface
+from shardscope.exchange.notes import NoteBoard
 from shardscope.exchange.rendezvous import Message, Rendezvous
 from shardscope.group import ProcessGroup
 from shardscope.merge.merger import Merger
 from shardscope.merge.warnings import RowWarnings
 from shardscope.options import Options
+from shardscope.postmortem import Postmortem
 from shardscope.publisher import Publisher, StartUpLine
 from shardscope.sinks.base import Sink
 from shardscope.sinks.callback import CallbackSink
@@ -36,6 +38,7 @@ from shardscope.sinks.chain import SinkChain
 from shardscope.sinks.log import LogSink
 from shardscope.sinks.tensorboard import TensorBoardSink
 from shardscope.storage.files import Folder
+from shardscope.storage.unfinished import NotesFile
 from shardscope.threads import Threads
 from shardscope_hooks.kernels.choice import Kernels
 
@@ -70,7 +73,7 @@ def build(given: Mapping[str, Any]) -> Parts:
     rendezvous = Rendezvous(rank, members, timeout)
     messages = Messages(strict=bool(given["strict"]), is_logging_rank=rendezvous.is_leader)
     local: _Local
-    decision: tuple[handshake.Decision, Folder] | None = None
+    decision: handshake.Decision | None = None
     parts: Parts
 
     def propose() -> Message:
@@ -80,14 +83,13 @@ def build(given: Mapping[str, Any]) -> Parts:
 
     def decide(proposals: dict[int, Message]) -> dict[int, Message]:
         nonlocal decision
-        agreed = handshake.decide(
+        decision = handshake.decide(
             proposals,
             local.options,
             local.arrangement,
             local.frameworks.model,
         )
-        decision = agreed, Folder.for_writing(local.options.logdir)
-        return agreed.answers
+        return decision.answers
 
     def connect() -> Message:
         nonlocal parts
@@ -116,13 +118,13 @@ def _read_arguments(given: Mapping[str, Any], rendezvous: Rendezvous) -> _Local:
 def _build_parts(
     local: _Local,
     answer: Message,
-    decision: tuple[handshake.Decision, Folder] | None,
+    decision: handshake.Decision | None,
     rendezvous: Rendezvous,
     messages: Messages,
     undo: contextlib.ExitStack,
 ) -> Parts:
     options, frameworks = local.options, local.frameworks
-    grid, names, needs_evidence, is_open = handshake.read_answer(answer)
+    grid, names, needs_evidence, is_open, logdir, watch_id = handshake.read_answer(answer)
     view = grid.locate(rendezvous.rank)
     network = Network(rendezvous.store, view, options.timeout)
 
@@ -134,9 +136,8 @@ def _build_parts(
     publisher = layout = review = None
     later_workers: list[Worker[Any]] = []
     if decision is not None:
-        agreed, folder = decision
-        layout, review = agreed.layout, agreed.review
-        for warning in agreed.warnings:
+        layout, review, folder = decision.layout, decision.review, decision.folder
+        for warning in decision.warnings:
             messages.warn(warning)
         sinks = SinkChain(_sinks(options, folder, messages), messages)
         watches_outputs = any(kind in kinds.OUTPUTS for kind in options.kinds)
@@ -161,9 +162,19 @@ def _build_parts(
     )
     undo.callback(gatherer.close)
 
+    board = None
+    if grid.size > 1:
+        board = NoteBoard(rendezvous.store, view.rank, rendezvous.members)
+    notes_file = NotesFile(logdir, watch_id, view.rank, may_create=rendezvous.is_leader)
+    raises_alerts = "nonfinite" in options.alerts
+    postmortem = Postmortem(view, board, notes_file, messages, raises_alerts=raises_alerts)
+    undo.callback(postmortem.worker.close)
+
     needs = EvidenceNeeds(grid, len(names), of_layout=needs_evidence, is_open=is_open)
-    capture = Capture(options, frameworks, names, view, needs, kernels, scaling, gatherer, messages)
-    threads = Threads(capture, gatherer, later_workers, messages, options.timeout)
+    capture = Capture(
+        options, frameworks, names, view, needs, kernels, scaling, gatherer, postmortem, messages
+    )
+    threads = Threads(capture, gatherer, later_workers, postmortem, messages, options.timeout)
     undo.callback(threads.close, is_failing=True)
     capture.attach()
     return Parts(capture, threads, publisher, messages, grid.logging_rank)

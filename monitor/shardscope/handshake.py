@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from shardscope.layout.names import ModelNames
 from shardscope.layout.pipeline import Stages
 from shardscope.layout.review import LayoutReview
 from shardscope.options import Options
+from shardscope.storage.files import Folder
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Decision:
     layout: RunLayout
     review: LayoutReview | None
     warnings: list[str]
+    folder: Folder
 
 
 class Answer(NamedTuple):
@@ -46,6 +49,9 @@ class Answer(NamedTuple):
     """Whether the ranks will compare what they hold at their first step."""
     is_open: bool
     """Whether that may move them to another grid."""
+    logdir: str
+    """The logging rank's."""
+    watch_id: str
 
 
 def propose(options: Options, frameworks: Frameworks, arrangement: Arrangement) -> Message:
@@ -104,11 +110,13 @@ def decide(
             proposed=proposed,
             watched_modules=watched_modules,
         )
-    shared = {"grid": dataclasses.asdict(grid), "flags": [needs_evidence, is_open]}
+    folder = Folder.for_writing(options.logdir)
+    rest = [needs_evidence, is_open, folder.location, uuid.uuid4().hex[:12]]
+    shared = {"grid": dataclasses.asdict(grid), "rest": rest}
     answers: dict[int, Message] = {}
     for rank, own in stages.items():
         answers[rank] = {"bulk": shared | {"chunks": [vars(names.chunks[stage]) for stage in own]}}
-    return Decision(answers, RunLayout(grid, watched_modules(names)), review, warnings)
+    return Decision(answers, RunLayout(grid, watched_modules(names)), review, warnings, folder)
 
 
 def read_answer(answer: Message) -> Answer:
@@ -117,7 +125,7 @@ def read_answer(answer: Message) -> Answer:
         ChunkNames(own["stage"], own["offsets"], set(own["on_earlier_stages"]))
         for own in content["chunks"]
     ]
-    return Answer(RankGrid.from_json(content["grid"]), chunks, *content["flags"])
+    return Answer(RankGrid.from_json(content["grid"]), chunks, *content["rest"])
 
 
 def _watched_modules(options: Options, names: ModelNames) -> dict[str, bool]:

@@ -19,7 +19,7 @@ import torch
 from shardscope.build import Parts, build
 from shardscope.capture.capture import Capture
 from shardscope.core import kinds as kinds_
-from shardscope.core import statistics
+from shardscope.core import statistics, unfinished
 from shardscope.core.report import Report
 from shardscope.group import ProcessGroup
 from shardscope.options import parse_placement, whole_number
@@ -156,9 +156,11 @@ class Monitor:
 
     def close(self) -> None:
         """Remove every hook and write what is finished. It runs at exit, and may be repeated."""
-        is_failing = sys.exc_info()[0] is not None
+        error = sys.exc_info()[1]
+        is_failing = error is not None
         if self._capture is not None:
-            self._threads.close(is_failing=is_failing)
+            ending = unfinished.CLOSED if error is None else unfinished.raised(error)
+            self._threads.close(ending, is_failing=is_failing)
             self._capture = None
         if not is_failing:
             self._messages.raise_fault()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from shardscope.core.report import ALL_TOTALS, Alert, tag_of
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
+from shardscope.core.unfinished import UnfinishedStep
 from shardscope.storage.reader import Store
 
 
@@ -33,6 +35,8 @@ class Run:
     """``[step, row]``: whether the row had any elements, which tells a gap from a real NaN."""
     alerts: tuple[Alert, ...]
     layout: RankGrid
+    unfinished: UnfinishedStep | None = None
+    """The step that the job stopped in, if it did."""
 
     def series(self, tag: str) -> tuple[Ints, Floats]:
         """The steps and values of one chart, such as ``activation.norm/layers.3``."""
@@ -81,7 +85,8 @@ def load(
     for problem in store.damage[:1]:
         warnings.warn(f"{store.folder.label} is damaged: {problem}", stacklevel=2)
     rows = select_rows(store, _listed(names), _listed(kinds))
-    positions = select_steps(store, steps)
+    wanted = None if steps is None else _step_numbers(steps)
+    positions = select_steps(store, wanted)
     chosen = select_stats(store, _listed(stats))
     shape = (len(positions), len(rows))
     values = {name: np.empty(shape) for name in chosen}
@@ -92,13 +97,16 @@ def load(
             value, exists = STATISTICS[name](columns)
             values[name][part] = np.where(exists, value, np.nan)
     loaded = store.steps[positions]
-    alerts = tuple(alert for alert in store.alerts if alert.step in loaded)
+    alerts = tuple(alert for alert in store.alerts if wanted is None or alert.step in wanted)
     assert store.layout is not None
-    return Run(loaded, tuple(store.rows[i] for i in rows), values, present, alerts, store.layout)
+    described = tuple(store.rows[index] for index in rows)
+    return Run(loaded, described, values, present, alerts, store.layout, store.unfinished)
 
 
 def select_rows(store: Store, names: Sequence[str], kinds: Sequence[str]) -> Ints:
     """The positions of the matching rows. An empty list of either selects all."""
+    if not len(store.steps):
+        return np.zeros(0, np.int64)
     known = list(dict.fromkeys(row.kind for row in store.rows))
     for kind in kinds:
         if kind not in known:
@@ -113,25 +121,29 @@ def select_rows(store: Store, names: Sequence[str], kinds: Sequence[str]) -> Int
 def select_steps(store: Store, steps: Iterable[int] | slice | None) -> Ints:
     if steps is None:
         return np.arange(len(store.steps))
+    wanted = _step_numbers(steps)
+    positions = np.flatnonzero([step in wanted for step in store.steps.tolist()])
+    has_unfinished = store.unfinished is not None and store.unfinished.step in wanted
+    if not (len(positions) or has_unfinished):
+        raise ValueError(f"the run has none of those steps; it has {store.describe_steps()}")
+    return positions
+
+
+def _step_numbers(steps: Iterable[int] | slice) -> Collection[int]:
     if isinstance(steps, slice):
         if min(steps.start or 0, steps.stop or 0) < 0:
             raise ValueError(f"steps={steps} must give step numbers, not places from the end")
-        stop = int(store.steps[-1]) + 1 if steps.stop is None else steps.stop
-        steps = range(steps.start or 0, stop, steps.step or 1)
-    listed = steps if isinstance(steps, Iterable) else [steps]
-    wanted = steps if isinstance(steps, range) else {*listed}
-    positions = np.flatnonzero([step in wanted for step in store.steps.tolist()])
-    if not len(positions):
-        raise ValueError(
-            f"the run has none of those steps; it has {store.steps[0]} to {store.steps[-1]}"
-        )
-    return positions
+        stop = sys.maxsize if steps.stop is None else steps.stop
+        return range(steps.start or 0, stop, steps.step or 1)
+    if isinstance(steps, range):
+        return steps
+    return set(steps) if isinstance(steps, Iterable) else {steps}
 
 
 def select_stats(store: Store, stats: Sequence[str]) -> Sequence[str]:
     statistics.require_known("stats", stats)
     for name in stats:
-        if STATISTICS[name].moments and not store.has_moments:
+        if STATISTICS[name].moments and len(store.steps) and not store.has_moments:
             raise ValueError(
                 f"the run has no {name}; it is measured only if watch() has it in stats"
             )

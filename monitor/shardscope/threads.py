@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import math
 import multiprocessing.util
 import os
@@ -12,10 +13,14 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from shardscope import sigterm
 from shardscope.background import Worker
 from shardscope.capture.capture import Capture
+from shardscope.capture.unfinished import LastSteps
+from shardscope.core import unfinished
 from shardscope.core.messages import Messages, count_of
 from shardscope.exchange.gatherer import Gatherer
+from shardscope.postmortem import Postmortem, Sources
 
 _EXIT_WAIT = 9.0
 """Seconds that a process which is exiting or failing waits for other ranks, or for a sink."""
@@ -30,6 +35,7 @@ class Threads:
         capture: Capture,
         gatherer: Gatherer,
         later_workers: Sequence[Worker[Any]],
+        postmortem: Postmortem,
         messages: Messages,
         timeout: float,
     ) -> None:
@@ -37,6 +43,7 @@ class Threads:
         self.gatherer = gatherer
         self._workers = [gatherer.worker, *later_workers]
         """In the order in which a step passes through them. Each closes the next as it ends."""
+        self._postmortem = postmortem
         self._messages = messages
         self._timeout = timeout
         self._pid = os.getpid()
@@ -44,7 +51,11 @@ class Threads:
         # A child that multiprocessing has forked never runs atexit.
         self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
         # If the monitor was dropped and its threads have ended, exit has nothing left to do.
-        self._workers[-1].when_finished(self._forget_if_collected)
+        self._running = {self._workers[-1], postmortem.worker}
+        for worker in list(self._running):
+            worker.when_finished(functools.partial(self._forget_if_collected, worker))
+        gatherer.worker.when_finished(postmortem.after_gathering)
+        postmortem.start(Sources(self._last_steps, self._wait_until_written))
 
     def flush(self) -> None:
         self._wait(self._workers, self._timeout)
@@ -53,21 +64,38 @@ class Threads:
         """Wait for the gatherer and the publisher, but for no sink."""
         self._wait(self._workers[:2], timeout)
 
-    def close(self, *, is_failing: bool, is_exiting: bool = False) -> None:
+    def close(
+        self, ending: str = unfinished.CLOSED, *, is_failing: bool, is_exiting: bool = False
+    ) -> None:
         if os.getpid() != self._pid:
             return
         capture = self._capture()
         if capture is not None:
-            capture.close(warns_of_no_step=not is_failing, warns_of_nan=True)
+            capture.close(ending, warns_of_no_step=not is_failing)
         self.gatherer.close()
         if self._is_own_thread():  # It cannot wait for itself; exit will.
             return
         self._forget()
         timeout = min(self._timeout, _EXIT_WAIT) if is_failing or is_exiting else self._timeout
-        self._join(timeout, time.monotonic() + timeout if is_failing else math.inf)
+        start = time.monotonic()
+        try:
+            self._join(timeout, start + timeout if is_failing else math.inf)
+        finally:
+            self._postmortem.worker.close()
+            deadline = max(start + sigterm.MAX_DELAY, time.monotonic() + _LAST_WAIT)
+            self._postmortem.worker.join(sigterm.MAX_DELAY, deadline)
+            self._postmortem.release_signal()
+
+    def _last_steps(self) -> LastSteps | None:
+        capture = self._capture()
+        return None if capture is None else capture.last_steps.read()
+
+    def _wait_until_written(self, timeout: float) -> None:
+        """Wait for the gatherer, the publisher, the log and the writer, but not for on_report."""
+        self._wait(self._workers[:4], timeout)
 
     def _wait(self, workers: Sequence[Worker[Any]], timeout: float) -> None:
-        if not self._is_own_thread():
+        if not any(worker.is_current_thread for worker in self._workers):
             for worker in workers:
                 worker.flush(timeout)
 
@@ -89,16 +117,18 @@ class Threads:
                 )
 
     def _is_own_thread(self) -> bool:
-        return any(worker.is_current_thread for worker in self._workers)
+        return any(worker.is_current_thread for worker in (*self._workers, self._postmortem.worker))
 
     def _close_at_exit(self) -> None:
         # An uncaught exception leaves this trace. sys.exit() leaves none, so no exit waits long.
-        is_failing = hasattr(sys, "last_value") or sys.exc_info()[0] is not None
-        self.close(is_failing=is_failing, is_exiting=True)
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        ending = unfinished.EXITED if error is None else unfinished.raised(error)
+        self.close(ending, is_failing=error is not None, is_exiting=True)
         self._messages.log_unraised()
 
-    def _forget_if_collected(self) -> None:
-        if self._capture() is None:
+    def _forget_if_collected(self, finished: Worker[Any]) -> None:
+        self._running.discard(finished)
+        if not self._running and self._capture() is None:
             self._messages.log_unraised()
             self._forget()
 

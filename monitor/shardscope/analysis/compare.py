@@ -77,10 +77,13 @@ class Pair:
         )
         self.steps, *self._steps = np.intersect1d(a.steps, b.steps, return_indices=True)
         names = f"{a.folder.label} and {b.folder.label}"
+        for run in (a, b):
+            if not len(run.steps):
+                raise RunError(f"{run.folder.label} has not finished a step")
         if not self.rows:
             raise RunError(f"{names} have no row in common; are they runs of the same model?")
         if not len(self.steps):
-            spans = " and ".join(f"{run.steps[0]} to {run.steps[-1]}" for run in (a, b))
+            spans = " and ".join(run.describe_steps() for run in (a, b))
             raise RunError(f"{names} have no step in common: they cover {spans}")
         self._given = tolerance
         own = [

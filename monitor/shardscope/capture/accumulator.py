@@ -70,9 +70,9 @@ class Accumulator:
     def is_ready(self) -> bool:
         return all(buffer.is_ready() for buffer in self._buffers)
 
-    def entries(self) -> tuple[Entries, Entries]:
-        """The scalars and the vectors, once it is ready."""
-        return self._joined(self._buffers)
+    def entries(self, more: Sequence[HostBuffer] = ()) -> tuple[Entries, Entries]:
+        """The scalars and the vectors that have reached the host."""
+        return self._joined([buffer for buffer in (*self._buffers, *more) if buffer.is_ready()])
 
     def compact(self, same_as: Mapping[int, int]) -> None:
         """Merge what has arrived. ``same_as`` maps origins to others that will share their fate."""

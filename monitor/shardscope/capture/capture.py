@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -36,15 +37,16 @@ from shardscope.capture.rows import OwnRows
 from shardscope.capture.scalers import ScalerSearch, follow_skipped_steps
 from shardscope.capture.sites import Site, SiteRows
 from shardscope.capture.tracker import StepReceiver, StepTracker
+from shardscope.capture.unfinished import Gathering, LastSteps, LastStepsReader
 from shardscope.capture.watched_weights import WatchedWeights
 from shardscope.capture.weight_gradients import GradientMeter
 from shardscope.capture.weights import WeightMeter
-from shardscope.core import kinds
+from shardscope.core import kinds, unfinished
 from shardscope.core.grid import RankView
 from shardscope.core.messages import Messages
 from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope.core.stages import ChunkNames
-from shardscope.core.steps import Calibration, FinalPlace
+from shardscope.core.steps import Calibration
 from shardscope.options import Options
 from shardscope_hooks.attachments import Removable, attach_after, attach_before
 from shardscope_hooks.fields import scalar_fields
@@ -53,14 +55,22 @@ from shardscope_hooks.lineage import Lineage, Role
 from shardscope_hooks.recorder import Recorder
 
 
-class Downstream(StepReceiver, Protocol):
+class Downstream(StepReceiver, Gathering, Protocol):
     """The gatherer. None of its methods blocks."""
 
     def calibration(self) -> Calibration: ...
 
-    def final_place(self) -> FinalPlace | None: ...
-
     def close(self) -> None: ...
+
+
+class LifeListener(Protocol):
+    """Is told of the steps' ends, and of the monitor's. None of its methods blocks."""
+
+    def after_step(self) -> None: ...
+
+    def on_close(self, ending: str, steps: LastSteps) -> None: ...
+
+    def after_close(self) -> None: ...
 
 
 class Capture:
@@ -80,6 +90,7 @@ class Capture:
         kernels: Kernels,
         scaling: GradientScaling,
         downstream: Downstream,
+        listener: LifeListener,
         messages: Messages,
     ) -> None:
         self._options = options
@@ -90,6 +101,7 @@ class Capture:
         self._kernels = kernels
         self._scaling = scaling
         self._downstream = downstream
+        self._listener = listener
         self._messages = messages
         self._pid = os.getpid()
         self._handles: list[Removable] = []
@@ -171,11 +183,23 @@ class Capture:
             lineage,
             places,
             model.splits_backward,
+            may_have_stages=view.grid.pp > 1 or needs.is_open,
         )
         module_names: set[str] = set()
         for chunk, own in zip(frameworks.chunks, names, strict=True):
             module_names.update(own.global_name(node.name) for node in chunk.nodes)
         self.by_hand = ByHand(self._context, frameworks.chunks[-1], names[-1].stage, module_names)
+        self.last_steps = LastStepsReader(
+            self.steps,
+            self.counter,
+            self._recorder,
+            rows,
+            scaling,
+            downstream,
+            fields=fields,
+            chunks=len(names),
+            known_grid=None if needs.is_open else view.grid,
+        )
         self._is_closed = False
 
     def attach(self) -> None:
@@ -191,15 +215,21 @@ class Capture:
         else:
             self.steps.update_now(self._optimizers[0])
 
-    def close(self, *, warns_of_no_step: bool, warns_of_nan: bool) -> None:
-        """Hand over what is finished, and remove every hook. It does not wait for the threads."""
+    def close(self, ending: str, *, warns_of_no_step: bool, is_collected: bool = False) -> None:
+        """Hand over what is finished, and remove every hook. It does not wait for the threads.
+
+        ``ending`` says how the rank is stopping, as a ``RankNote`` does.
+        """
         if self._is_closed or os.getpid() != self._pid:  # A forked child has none of them.
             return
         self._is_closed = True
         try:
             self.steps.close()
-            if warns_of_nan and "nonfinite" in self._options.alerts:
-                self._warn_of_unfinished_step()
+            if not is_collected:
+                self.steps.take_stranded_gradients()
+            with contextlib.suppress(Exception):  # The device may be what has failed.
+                self._recorder.send_to_host()
+            self._listener.on_close(ending, self.last_steps.read())
         except Exception as error:
             self._messages.fault("the last step could not be finished", error)
         finally:
@@ -208,11 +238,12 @@ class Capture:
                 self._handles.pop().remove()
             self._kernels.close()
             self._downstream.close()
+            self._listener.after_close()
         if warns_of_no_step:
             self._warning.on_close()
 
     def __del__(self) -> None:
-        self.close(warns_of_no_step=False, warns_of_nan=False)
+        self.close(unfinished.CLOSED, warns_of_no_step=False, is_collected=True)
 
     def _at_backward(self) -> None:
         self._context.evidence.note_backward()
@@ -231,6 +262,7 @@ class Capture:
             self._context.lineage.end_step()
         if not self._is_closed:
             self._kernels.prepare()  # For a device that the step has met for the first time.
+            self._listener.after_step()
 
     def _take_less_evidence(self, was_measured: bool) -> None:
         needs, context = self._needs, self._context
@@ -241,6 +273,7 @@ class Capture:
             context.evidence.of_layout = None
             needs.note_grid(place.view.grid)
             self._scaling.replicas = place.averaged_replicas
+            context.may_have_stages = place.view.grid.pp > 1
         self._watched.kinds = needs.weight_kinds(self._options.kinds)
         if not needs.may_have_tp:
             context.lineage = context.places = None
@@ -249,17 +282,6 @@ class Capture:
             self._recorder.stop_taking_projections()
             for probe in (*self._probes, *self.by_hand.probes):
                 probe.drop_unneeded_rows()
-
-    def _warn_of_unfinished_step(self) -> None:
-        """A script that stops at a NaN loss never ends the step that matters most. The other ranks
-        may be anywhere by now, so each says only what it has seen itself.
-        """
-        finding = self.steps.describe_first_nan()
-        if finding is not None:
-            self._messages.warn(
-                f"step {self.counter.next_number} was not finished. On rank {self._view.rank},"
-                f" {finding}"
-            )
 
     def _attach_all(self) -> Iterator[Removable]:
         yield from self._frameworks.attach(self._loop, self._view)

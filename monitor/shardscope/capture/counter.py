@@ -72,6 +72,20 @@ class StepCounter:
             return self._given + 1
         return self._progress.step + 1 + self._get_calibration().offset
 
+    def unfinished_number(self) -> int:
+        """The number of a step that has begun and will not end. The trainer may have jumped."""
+        if self._get_step is not None:
+            with contextlib.suppress(Exception):
+                number = self._ask_trainer()
+                if number != self._given:  # Otherwise it counts on only later in the step.
+                    return number
+        return self.next_number
+
+    def number_of(self, stamp: StepStamp) -> int:
+        if stamp.given_number is not None:
+            return stamp.given_number
+        return stamp.progress.step + self._get_calibration().offset
+
     def note_shadowed(self) -> None:
         self._shadowed += 1
 

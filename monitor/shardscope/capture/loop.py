@@ -104,7 +104,10 @@ class LoopTracker:
         """Returns the pass that has ended, if one has."""
         ended = self._calls.roots.pop() if self._calls.roots else None
         del self._calls.redirected[len(self._calls.roots) :]
-        return ended if self.root_pass is None else None
+        if ended is None or self.root_pass is not None:
+            return None
+        self._steps.pass_ended()
+        return ended
 
     def begin_call(self, site: Hashable, chunk: int, mode: Mode) -> ForwardPass | None:
         """The pass of a module that is called outside any root."""
@@ -123,6 +126,7 @@ class LoopTracker:
         self._backward_origin = None  # If one is still noted, it has raised.
         interval = self._steps.begin_pass()
         forward = ForwardPass(self._new_origin(), site, chunk, is_root, *mode)
+        interval.has_training_pass |= mode.is_training and mode.is_grad_enabled
         if interval.is_recorded:
             interval.forwards.append(forward)
         return forward
@@ -156,7 +160,9 @@ class LoopTracker:
         return interval.histogram_divisor[0]
 
     def _begin_backward(self) -> None:
-        self._steps.begin_pass().backward_count += 1
+        interval = self._steps.begin_pass()
+        interval.backward_count += 1
+        interval.has_training_pass = True
         is_full = private.in_full_backward() or self._model.splits_backward
         origin = self._new_origin()
         self._backward_origin = origin  # Even if what follows raises.
@@ -171,6 +177,7 @@ class LoopTracker:
         try:
             self._ledger.end_backward()
             self._steps.backward_ended()
+            self._steps.pass_ended()
         except Exception as error:
             self._messages.fault("a hook failed", error)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from shardscope.adapters.dtensor_placements import DTensorPlacements, is_dtensor, local_part
 from shardscope.capture.divisors import Factor
 from shardscope.capture.rows import OwnRows
-from shardscope.capture.step import Interval, Miss
+from shardscope.capture.step import RECEIVED, Interval, Miss
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope_hooks import private, tensors
@@ -60,6 +61,16 @@ class Meter:
 
         for label, error in self._recorder.record_all(measurements(), checksum=checksum):
             self.miss(interval, label, error)
+
+    def measure_received(self, time: int, tensor: torch.Tensor) -> None:
+        """What a pipeline stage has received. Nothing is lost if it cannot be measured."""
+        with contextlib.suppress(Exception):
+            with private.outside_dispatch_modes():
+                values = tensors.plain(local_part(tensor))
+            self._recorder.record(Measurement(Label(0, RECEIVED, time), values))
+
+    def send_to_host(self) -> None:
+        self._recorder.send_to_host()
 
     def plain(self, row: int, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's part of a tensor, as an ordinary one. It raises ``Unmeasurable``."""

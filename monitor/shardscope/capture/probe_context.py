@@ -28,6 +28,7 @@ class ProbeContext:
     places: CallPlaces | None
     """These two are None once it is known that there is no tensor parallelism."""
     splits_backward: bool
+    may_have_stages: bool
 
     def is_off(self) -> bool:
         return self.loop.is_paused or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]

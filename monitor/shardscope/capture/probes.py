@@ -69,6 +69,8 @@ class Probe(Hook):
         first_step = self._context.evidence.first_step
         if first_step is not None and arguments is not None and self.site.node is not None:
             first_step.see_call(self.site.node, arguments, found)
+        if self._context.may_have_stages and forward.is_training:
+            self._see_received(interval, found, arguments)
         call = self._call_number(found, interval, is_replay=False)
         microbatch = interval.clocks[self.site.chunk].microbatch
         for suffix, tensor in found:
@@ -125,6 +127,21 @@ class Probe(Hook):
         if call.mesh_sizes and row is not None:
             meter = self._context.meter
             meter.rows.confirm(row, meter.dtensors.describe_compiled(call))
+
+    def _see_received(self, interval: Interval, found: Found, arguments: Arguments | None) -> None:
+        """The first input of a microbatch shows whether a NaN has come from an earlier stage."""
+        clock = interval.clocks[self.site.chunk]
+        if clock.has_seen_input:
+            return
+        if self.site.kind == kinds.INPUT:
+            received = found
+        else:
+            received = [] if arguments is None else first_input(*arguments)
+        for _, tensor in received:
+            clock.has_seen_input = True
+            is_overwritten = received is not found and tensor is found[0][1]
+            if not is_overwritten:
+                self._context.meter.measure_received(clock.latest_forward_time(), tensor)
 
     def _see_replay(self, found: Found, arguments: Arguments | None) -> None:
         """A checkpoint's replay has been measured already, but in the reentrant mode it is the

@@ -25,7 +25,7 @@ from shardscope.core.steps import LocalStep
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope_hooks import clock
 from shardscope_hooks import fields as f
-from shardscope_hooks.buffers import HostCopy
+from shardscope_hooks.buffers import HostBuffer, HostCopy
 from shardscope_hooks.fields import FieldSet
 
 
@@ -45,7 +45,7 @@ class SealedStep:
         self.stamp = step.stamp
         self.nbytes = sum(interval.nbytes for interval in step.intervals)
         self._every = step.plan.every
-        self._intervals = step.intervals
+        self.intervals = step.intervals
         self._batches = step.batches
         self._contributions = step.contributions
         self._clippings = step.clippings
@@ -58,6 +58,10 @@ class SealedStep:
         self._messages = messages
         self._wall_time = time.time()
 
+    @property
+    def weight_origins(self) -> set[int]:
+        return {batch.origin for batch in self._batches}
+
     def is_ready(self) -> bool:
         parts: list[_OnItsWay] = [*self.stamp.unconfirmed]
         parts += [own.factor for own in self._clippings if own.factor is not None]
@@ -68,7 +72,7 @@ class SealedStep:
         if self._evidence is not None:
             parts.append(self._evidence)
         parts += self._contributions
-        for interval in self._intervals:
+        for interval in self.intervals:
             parts += [interval.accumulator, interval.divisor]
             parts += [value for _, value in interval.scalars if isinstance(value, HostCopy)]
             if interval.histogram_divisor is not None:
@@ -79,7 +83,7 @@ class SealedStep:
         terms: dict[int, Floats] = {}
         try:
             origins = self._sort_origins()
-            scalars, vectors = joined_entries(self._intervals, self._fields)
+            scalars, vectors = joined_entries(self.intervals, self._fields)
             values = RowValues(
                 self._merge(scalars, origins), *self._merge_vectors(vectors, origins)
             )
@@ -110,7 +114,7 @@ class SealedStep:
         sites_in_roots = set()
         divisors: dict[int, float] = {}
         wrongly_binned: set[int] = set()
-        for interval in self._intervals:
+        for interval in self.intervals:
             forwards += interval.forwards
             backwards += interval.backwards.values()
             sites_in_roots |= interval.sites_in_roots
@@ -133,7 +137,7 @@ class SealedStep:
                 "a step has no activations: the gradients of all its passes had been cleared when"
                 " the optimizer stepped"
             )
-        dropped = training_origins(self._intervals) - divisors.keys()
+        dropped = training_origins(self.intervals) - divisors.keys()
         return _Origins(divisors, references, wrongly_binned, dropped)
 
     def _merge(self, entries: Entries, origins: _Origins) -> Table:
@@ -159,7 +163,7 @@ class SealedStep:
         table = reduction.merge_groups(kept, rows, count)
         table[f.REFERENCE] = references
         table[f.MISSED][self._withheld] = 1
-        for interval in self._intervals:
+        for interval in self.intervals:
             for row, causes in interval.misses:
                 if all(own in origins.divisors or own in origins.references for own in causes):
                     table[f.MISSED][row] = 1
@@ -188,12 +192,19 @@ class _Origins(NamedTuple):
     """The training passes that the update did not come from."""
 
 
-def joined_entries(intervals: Sequence[Interval], fields: FieldSet) -> tuple[Entries, Entries]:
-    """All scalars and all vectors, with the microbatches numbered on through the intervals."""
+def joined_entries(
+    intervals: Sequence[Interval], fields: FieldSet, loose: Sequence[HostBuffer] = ()
+) -> tuple[Entries, Entries]:
+    """All scalars and all vectors, with the microbatches numbered on through the intervals.
+
+    ``loose`` are further measurements of the last interval.
+    """
     scalars, vectors = [], []
     microbatches = 0
     for interval in intervals:
-        own_scalars, own_vectors = interval.accumulator.entries()
+        own_scalars, own_vectors = interval.accumulator.entries(
+            loose if interval is intervals[-1] else ()
+        )
         for field in fields.fields:
             if field.first_time_of is not None:
                 own_scalars.table[field] -= clock.start_of(microbatches)
@@ -212,16 +223,6 @@ def training_origins(intervals: Sequence[Interval]) -> set[int]:
             own.origin for own in interval.forwards if own.is_training or own.was_reached
         )
     return origins
-
-
-def first_nonfinite(intervals: Sequence[Interval], fields: FieldSet) -> tuple[int, int] | None:
-    """The row and the microbatch of the earliest NaN or +inf in some passes that are ready."""
-    entries, _ = joined_entries(intervals, fields)
-    times = -np.maximum(entries.table[f.FIRST_NAN], entries.table[f.FIRST_POSINF])
-    times[~_is_among(entries, training_origins(intervals))] = np.inf
-    if not np.isfinite(times).any():
-        return None
-    return int(entries.rows[times.argmin()]), clock.microbatch_of(times.min())
 
 
 def _is_among(entries: Entries, origins: Collection[int]) -> Mask:

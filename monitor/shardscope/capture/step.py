@@ -19,6 +19,9 @@ from shardscope_hooks.buffers import HostCopy
 from shardscope_hooks.clock import Clock
 from shardscope_hooks.fields import FieldSet
 
+RECEIVED = -1
+"""The origin of what a pipeline stage receives. It is only searched for NaNs, and has no row."""
+
 _COMPACT_AT = 4 << 20
 """Bytes of measurements from which they are merged before the step ends."""
 _BYTES_PER_PASS = 200
@@ -95,6 +98,8 @@ class Interval:
         self.forwards: list[ForwardPass] = []
         self.backwards: dict[int, BackwardPass] = {}
         self.backward_count = 0
+        self.has_training_pass = False
+        """Whether one with gradients has begun, recorded or not."""
         self.sites_in_roots: set[Hashable] = set()
         self._fields = fields
         self.accumulator = Accumulator(fields)
@@ -182,6 +187,11 @@ class Step:
         self.captured.pop(optimizer, None)
         self.updated.add(optimizer)
         self.intervals[-1].is_closed = True
+
+    def gradient_batches(self) -> list[WeightBatch]:
+        """Those that have been measured for updates that have not ended."""
+        batches = [batch for own in list(self.captured.values()) for batch in own]
+        return batches + [batch for own in list(self.updating.values()) for batch in own.batches]
 
     def backwards_of_earlier_passes(self) -> list[BackwardPass]:
         """Those that were the first to reach a forward pass of an earlier step."""

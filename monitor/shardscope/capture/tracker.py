@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -13,7 +12,7 @@ from shardscope.capture.divisors import Divisor, GradientScaling
 from shardscope.capture.evidence import EvidenceNotes
 from shardscope.capture.ledger import GradientLedger
 from shardscope.capture.meter import Meter
-from shardscope.capture.sealed import SealedStep, first_nonfinite
+from shardscope.capture.sealed import SealedStep
 from shardscope.capture.step import Interval, Miss, Step, Update
 from shardscope.capture.watched_weights import WatchedWeights
 from shardscope.capture.weight_gradients import GradientMeter
@@ -25,7 +24,6 @@ from shardscope_hooks.fields import FieldSet
 
 MAX_INTERVAL_BYTES = 256 << 20
 """A step whose passes take more than this on the host is dropped."""
-_DEVICE_WAIT = 1.0  # Seconds that an unfinished step's measurements get to reach the host.
 
 _EARLIER_FORWARD = "some of the step's forward passes ran before the previous step had ended"
 
@@ -88,8 +86,14 @@ class StepTracker:
         self.is_idle = False
         """Whether it is certain that nothing is being recorded. Hooks then look no further."""
         self.updates_begun = 0
+        self.latest_sealed: SealedStep | None = None
 
     # Opening.
+
+    @property
+    def open_step(self) -> Step | None:
+        """Unlike :meth:`interval`, this opens none."""
+        return self._step
 
     def interval(self) -> Interval:
         """The interval that passes belong to now."""
@@ -119,13 +123,18 @@ class StepTracker:
                 self._drop_measurements()
         return interval
 
+    def pass_ended(self) -> None:
+        """The device may block for good in what comes next. The host still gets this pass."""
+        if not self.is_idle:
+            self._meter.send_to_host()
+
     def _new_interval(self, may_join: bool) -> Interval:
         plan = self._counter.plan()
         is_recorded = (plan.is_measured or may_join) and not self._is_closed
         self.is_idle = not is_recorded
         return Interval(self._new_origin(), plan, is_recorded, self._fields, self._stages)
 
-    def _open_step(self) -> Step:
+    def _current_step(self) -> Step:
         if self._step is None:
             self.interval()
         assert self._step is not None
@@ -136,7 +145,7 @@ class StepTracker:
     def capture_gradients(self) -> None:
         """Take the weight gradients now, for the updates to come."""
         interval = self.interval()
-        step = self._open_step()
+        step = self._current_step()
         if interval.is_recorded:
             with self._guard(step):
                 scale = self._scaling.weight_factors()
@@ -166,17 +175,17 @@ class StepTracker:
 
     def before_capture(self, action: Callable[[Interval], None]) -> None:
         """Do something about the gradients, if they are still to be measured."""
-        interval, step = self.interval(), self._open_step()
+        interval, step = self.interval(), self._current_step()
         if interval.is_recorded and not step.captured:
             with self._guard(step):
                 action(interval)
 
     def update_begins(self, optimizer: OptimizerAdapter) -> None:
         self.updates_begun += 1
-        step = self._open_step()
+        step = self._current_step()
         if optimizer in step.updated:
             self._seal(step)
-            step = self._open_step()
+            step = self._current_step()
         update = step.updating[optimizer] = Update()  # In place of one that raised.
         if step.is_measured:
             with self._guard(step):
@@ -309,25 +318,21 @@ class StepTracker:
             for interval in self._step.intervals:
                 interval.remove_leaf_hooks()
             self._step = None
+        self.latest_sealed = None
         self._gradients.clippings.clear()
         self._ledger.forget_before(self._new_origin())
 
-    def describe_first_nan(self) -> str | None:
-        """In the passes that no update has followed, once it is closed."""
-        if self._step is None:
-            return None
-        [interval] = self._step.intervals
-        self._meter.collect_all(interval)
-        deadline = time.monotonic() + _DEVICE_WAIT
-        while not interval.accumulator.is_ready():
-            if time.monotonic() > deadline:
-                return None
-            time.sleep(0.01)
-        found = first_nonfinite([interval], self._fields)
-        if found is None:
-            return None
-        spec = self._meter.rows.index[found[0]]
-        return f"{spec.kind} {spec.name} is the first to hold NaN or +inf, in microbatch {found[1]}"
+    def take_stranded_gradients(self) -> None:
+        """As a job stops: its weight gradients may be the only tensors that hold a NaN."""
+        step = self._step
+        if step is None or not step.is_measured or not step.intervals[-1].backward_count:
+            return
+        with contextlib.suppress(Exception):  # The device may be what has failed.
+            for owner, numbers in self._owned(step).items():
+                if owner not in step.captured:
+                    step.captured[owner] = self._gradients.measure(
+                        step.intervals[-1], numbers, owner, []
+                    )
 
     def _seal_if_complete(self) -> None:
         if self._step is not None and len(self._step.updated) == len(self._optimizers):
@@ -368,11 +373,12 @@ class StepTracker:
             step, rows, self._fields, self._scaling, self._evidence.of_layout, self._messages
         )
         stamp = sealed.stamp
+        self.latest_sealed = sealed
         self._receiver.offer(sealed, stamp.progress.step, sealed.nbytes, stamp.is_due)
 
     def _drop_measurements(self) -> None:
         """Free what the open step has measured. It still ends, and is counted, as usual."""
-        step = self._open_step()
+        step = self._current_step()
         step.is_measured = False
         self.is_idle = True
         self._meter.collect_all(step.intervals[-1])

@@ -24,12 +24,18 @@ def run(options: argparse.Namespace) -> int:
     store = terminal.open_run(options.logdir)
     say(terminal.describe(store))
     say()
-    alerts = sorted(store.alerts, key=lambda alert: alert.handled)
+    fatal = None if store.unfinished is None else store.unfinished.alert
+    if store.unfinished is not None and fatal is None:
+        say(f"Stopped: {store.unfinished.message}")
+        say()
+    alerts = sorted(store.alerts, key=lambda alert: (alert != fatal, alert.handled))
     say(f"Alerts: {len(alerts) or 'none'}")
     for alert in sorted(alerts[:_ALERTS], key=lambda alert: alert.step):
         say(f"  {alert}")
     if len(alerts) > _ALERTS:
         say(f"  and {len(alerts) - _ALERTS:,} more, in alerts.jsonl")
+    if not len(store.steps):
+        return 0
     _say_what_is_left_out(store.rows)
     present = dict.fromkeys(row.kind for row in store.rows)
     shown: list[str] = [kind for kind in kinds.DEFAULT if kind in present] or list(present)

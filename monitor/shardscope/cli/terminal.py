@@ -41,9 +41,11 @@ def open_run(location: str) -> Store:
 
 
 def describe(store: Store) -> str:
+    if not len(store.steps):
+        return f"{store.folder.label}: {store.layout}, no finished step"
     return (
         f"{store.folder.label}: {store.layout}, {count_of(len(store.rows), 'row')},"
-        f" {count_of(len(store.steps), 'step')} from {store.steps[0]} to {store.steps[-1]}"
+        f" {count_of(len(store.steps), 'step')} from {store.describe_steps()}"
     )
 
 

@@ -10,6 +10,7 @@ from shardscope.core.grid import RankView
 from shardscope.core.layout import RankEvidence, RunLayout
 from shardscope.core.placement import Copies
 from shardscope.core.rows import RowIndex, RowSpec
+from shardscope.core.stages import ChunkNames
 from shardscope.core.table import Floats, Ints, RowValues, Table
 
 
@@ -62,6 +63,8 @@ class FinalPlace(NamedTuple):
     view: RankView
     averaged_replicas: int
     """How many replicas' gradients are averaged. It is 1 if they are added."""
+    chunks: Mapping[int, ChunkNames]
+    """Where its chunks lie, by the stage that each was assumed to be. Empty if none has moved."""
 
 
 class LocalRows(NamedTuple):

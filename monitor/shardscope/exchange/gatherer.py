@@ -95,6 +95,8 @@ class Gatherer:
         """Steps that found no partner since the last that did."""
         self._dropped = 0
         self._has_stopped = False
+        self._stranded: list[PendingStep] = []
+        """The steps that were waiting when it stopped."""
         self.worker: Worker[PendingStep] = Worker("the gatherer", self._handle, self._finish)
 
     def offer(self, step: PendingStep, count: int, nbytes: int, is_due: bool) -> None:
@@ -110,6 +112,10 @@ class Gatherer:
     def final_place(self) -> FinalPlace | None:
         """None until the ranks have compared their evidence. Any thread may call this."""
         return self._final_place
+
+    def ungathered(self) -> list[PendingStep]:
+        """The steps that this rank has finished and others may not have. Any thread may ask."""
+        return self._stranded or self.worker.items()
 
     def close(self) -> None:
         """Take no more steps. The thread ends when it has gathered those that it has."""
@@ -191,12 +197,14 @@ class Gatherer:
             network.connect(answer.grid.locate(network.view.rank))
             self._pairing = Pairing(network, self._pairing.calibration)
             self._run_rows = RunRowsBuilder(answer.grid)
-        place = FinalPlace(network.view, 1 if answer.adds_gradients else answer.grid.data_size)
+        replicas = 1 if answer.adds_gradients else answer.grid.data_size
+        place = FinalPlace(network.view, replicas, {})
         is_renamed = answer.chunks and (len(answer.chunks) > 1 or answer.grid.pp > 1)
         if has_moved or is_renamed or answer.adds_gradients:
             stages = self._assumed.stages
             chunks = answer.chunks or [ChunkNames(stage, {}, ()) for stage in stages]
-            self._relocation = Relocation(place, dict(zip(stages, chunks, strict=True)))
+            place = place._replace(chunks=dict(zip(stages, chunks, strict=True)))
+            self._relocation = Relocation(place)
         self._final_place = place
 
     def _gather_terms(self, step: LocalStep) -> Floats | None:
@@ -283,6 +291,7 @@ class Gatherer:
     def _stop(self, notice: Notice) -> int:
         """Leave the exchange. Returns how many steps were still waiting."""
         self._has_stopped = True
+        self._stranded = self.worker.items()
         self.network.post_notice(notice)
         return self.worker.abandon()
 

@@ -11,11 +11,16 @@ import torch.distributed as dist
 
 def own_store_connection() -> dist.Store:
     """The default group's store. A shared connection would make training wait for the monitor."""
-    store: Any = dist.distributed_c10d._get_default_store()
+    store = dist.distributed_c10d._get_default_store()
+    return new_connection(store) or store
+
+
+def new_connection(store: Any) -> dist.Store | None:
+    """To the same keys. None for an older torch, or for a store that is written in Python."""
     try:
         return cast(dist.Store, store.clone())
-    except (AttributeError, RuntimeError):  # Older torch, or a store written in Python.
-        return cast(dist.Store, store)
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def gloo_group(store: dist.Store, index: int, size: int, timeout: float) -> Any:

@@ -89,7 +89,9 @@ class PretrainWatcher:
         return results
 
 
-def _by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _by_name(
+    names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
     """A call's first arguments. Its signature cannot be asked, since others may have wrapped it."""
     return {**dict(zip(names, args, strict=False)), **kwargs}
 

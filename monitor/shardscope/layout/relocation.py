@@ -6,12 +6,11 @@ Hooks go on recording under their own names and stages, since training does not 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 
 import numpy as np
 
 from shardscope.core import kinds, reduction
-from shardscope.core.rows import Treatment
+from shardscope.core.rows import RowSpec, Treatment
 from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import FinalPlace, LocalRows, LocalStep
 from shardscope.core.table import RowValues
@@ -19,10 +18,8 @@ from shardscope_hooks import clock
 
 
 class Relocation:
-    def __init__(self, place: FinalPlace, chunks: Mapping[int, ChunkNames]) -> None:
-        """``chunks`` is by the stage that each was assumed to be."""
+    def __init__(self, place: FinalPlace) -> None:
         self._place = place
-        self._chunks = chunks
         self._move_rows(LocalRows(0, (), ()))
 
     def apply(self, step: LocalStep) -> LocalStep:
@@ -53,19 +50,26 @@ class Relocation:
         specs, copies, kept, delays = [], [], [], []
         whole_copy = self._place.view.whole_copy()
         for number, (spec, own_copies) in enumerate(zip(rows.specs, rows.copies, strict=True)):
-            chunk = self._chunks[spec.stage]
-            is_users = spec.treatment is Treatment.ADDITIVE
-            name = spec.name if is_users else chunk.global_name(spec.name)
-            if spec.kind in kinds.INPUTS and name in chunk.on_earlier_stages:
+            chunk = self._place.chunks[spec.stage]
+            moved, delay = relocated(spec, chunk)
+            if moved.kind in kinds.INPUTS and moved.name in chunk.on_earlier_stages:
                 continue
             kept.append(number)
-            specs.append(spec._replace(name=name, stage=chunk.stage))
+            specs.append(moved)
             copies.append(whole_copy if own_copies.is_whole else own_copies)
-            direction = (spec.kind in kinds.FORWARD) - (spec.kind in kinds.BACKWARD)
-            delays.append(direction * clock.delay_of(chunk.stage - spec.stage))
+            delays.append(delay)
         self._rows = LocalRows(rows.version, specs, copies)
         self._kept = np.array(kept, np.int64)
         self._numbers = np.full(len(rows.specs), -1)
         self._numbers[self._kept] = np.arange(len(kept))
         self._delays = np.array(delays, np.float64)
         self._is_backward = np.array([spec.kind in kinds.BACKWARD for spec in specs], bool)
+
+
+def relocated(spec: RowSpec, chunk: ChunkNames) -> tuple[RowSpec, int]:
+    """A row in the place that was found, and how much later in a microbatch its tensors are."""
+    is_users = spec.treatment is Treatment.ADDITIVE
+    name = spec.name if is_users else chunk.global_name(spec.name)
+    direction = (spec.kind in kinds.FORWARD) - (spec.kind in kinds.BACKWARD)
+    delay = direction * clock.delay_of(chunk.stage - spec.stage)
+    return spec._replace(name=name, stage=chunk.stage), delay

@@ -45,17 +45,20 @@ class Answers:
             self._runs.get(query["other"], refresh=True)
         present = {row.kind: None for row in store.rows}
         ordered = [kind for kind in kinds.BUILT_IN if kind in present]
+        unfinished, alerts = store.unfinished, store.alerts[:_MAX_ALERTS]
+        if unfinished is not None and unfinished.alert not in (None, *alerts):
+            alerts[-1:] = filter(None, [unfinished.alert])
+        has_steps = len(store.steps) > 0
         return {
             "layout": str(store.layout),
             "rows": len(store.rows),
             "count": len(store.steps),
-            "first": int(store.steps[0]),
-            "last": int(store.steps[-1]),
+            "first": int(store.steps[0]) if has_steps else None,
+            "last": int(store.steps[-1]) if has_steps else None,
+            "unfinished": unfinished and {"step": unfinished.step, "message": unfinished.message},
             "revision": [run.revision for run in self._stores(query)],
             "kinds": {kind: _stats_of(store, kind) for kind in [*ordered, *present]},
-            "alerts": [
-                {**a.as_dict(), "layer": layer_of(a.name)} for a in store.alerts[:_MAX_ALERTS]
-            ],
+            "alerts": [{**alert.as_dict(), "layer": layer_of(alert.name)} for alert in alerts],
             "alertCount": len(store.alerts),
             "damage": store.damage[:3],
         }

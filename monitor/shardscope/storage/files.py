@@ -48,6 +48,11 @@ class Folder:
         return folder
 
     @property
+    def location(self) -> str:
+        """Unlike the label, it does not depend on the working directory."""
+        return self.label if self.is_remote else self._path
+
+    @property
     def is_remote(self) -> bool:
         return self._fs is not None
 

@@ -7,7 +7,7 @@ import json
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,17 @@ from shardscope.core.grid import RankGrid
 from shardscope.core.report import Alert
 from shardscope.core.rows import Row
 from shardscope.core.table import Floats, Table
+from shardscope.core.unfinished import RankNote
 
 VERSION: Final = 1
 TAG_PREFIX: Final = "shardscope/"
 MAGIC: Final = b"SSCP"
-ROWS, TABLE, ALERTS = 1, 2, 3
+ROWS, TABLE, ALERTS, NOTES = 1, 2, 3, 4
 TAGS: Final = {
     ROWS: TAG_PREFIX + "rows",
     TABLE: TAG_PREFIX + "table",
     ALERTS: TAG_PREFIX + "alerts",
+    NOTES: TAG_PREFIX + "notes",
 }
 
 HEADER: Final = struct.Struct("<4sHHqI")
@@ -55,10 +57,7 @@ def parse_rows(body: bytes) -> tuple[list[Row], RankGrid, bool]:
     content = json.loads(zlib.decompress(body))
     records = (dict(zip(content["fields"], row, strict=True)) for row in content["rows"])
     rows = [Row(**_known(Row._fields, record)) for record in records]
-    layout = RankGrid(
-        **_known([field.name for field in dataclasses.fields(RankGrid)], content["layout"])
-    )
-    return rows, layout, content["moments"]
+    return rows, _parse_layout(content["layout"]), content["moments"]
 
 
 def table_payload(step: int, table: Table) -> bytes:
@@ -88,6 +87,33 @@ def alerts_payload(step: int, alerts: Sequence[Alert]) -> bytes:
 def parse_alerts(body: bytes) -> list[Alert]:
     fields = [field.name for field in dataclasses.fields(Alert)]
     return [Alert(**_known(fields, record)) for record in json.loads(body)]
+
+
+class Notes(NamedTuple):
+    """What some ranks have said of an unfinished step."""
+
+    watch_id: str
+    layout: RankGrid
+    notes: list[RankNote]
+
+
+def notes_payload(step: int, record: Notes) -> bytes:
+    content = {
+        "watch": record.watch_id,
+        "layout": dataclasses.asdict(record.layout),
+        "notes": [dataclasses.asdict(note) for note in record.notes],
+    }
+    return _payload(NOTES, step, zlib.compress(json.dumps(content).encode()))
+
+
+def parse_notes(body: bytes) -> Notes:
+    content = json.loads(zlib.decompress(body))
+    notes = [RankNote.from_dict(note) for note in content["notes"]]
+    return Notes(content["watch"], _parse_layout(content["layout"]), notes)
+
+
+def _parse_layout(content: dict[str, Any]) -> RankGrid:
+    return RankGrid(**_known([field.name for field in dataclasses.fields(RankGrid)], content))
 
 
 def _payload(kind: int, step: int, body: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import struct
@@ -17,6 +18,7 @@ from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
 from shardscope.core.rows import Row
 from shardscope.core.table import Floats, Ints
+from shardscope.core.unfinished import RankNote, UnfinishedStep, conclude
 from shardscope.storage import events
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
@@ -57,11 +59,27 @@ class _Cursor:
     stuck: bool = False
 
 
+@dataclass
+class _Stop:
+    """The notes that the ranks of one attempt have left."""
+
+    layout: RankGrid
+    notes: list[RankNote]
+    is_passed: bool = False
+    """Whether a later attempt has got beyond its step."""
+
+    @functools.cached_property
+    def verdict(self) -> UnfinishedStep | None:
+        return conclude(self.notes, self.layout)
+
+
 class Store:
     """The steps of one run. A step that is written again, on a resume, replaces all from it on."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(self, location: str | os.PathLike[str], only_files: str = "tfevents") -> None:
+        """``only_files`` is a part of the names of the files that are read."""
         self.folder = Folder(location)
+        self._only_files = only_files
         self.revision = 0
         """Changes whenever a step is added."""
         self.rewrites = 0
@@ -76,7 +94,7 @@ class Store:
         if not folder.exists():
             raise FileNotFoundError(f"{folder.label} is not a folder; pass the logdir of a run")
         store.refresh(progress)
-        if len(store.steps):
+        if len(store.steps) or store.unfinished is not None:
             return store
         if store.damage:
             raise RunError(f"{folder.label} is damaged: {store.damage[0]}")
@@ -94,9 +112,8 @@ class Store:
 
     def refresh(self, progress: Progress | None = None) -> None:
         """Index what has been written since the last call."""
-        sizes = {
-            name: size for name, size in sorted(self.folder.sizes().items()) if "tfevents" in name
-        }
+        listing = sorted(self.folder.sizes().items())
+        sizes = {name: size for name, size in listing if self._only_files in name}
         if any(sizes.get(name, -1) < cursor.offset for name, cursor in self._cursors.items()):
             self._forget()  # Files were replaced.
         done, total = 0, sum(sizes.values())
@@ -110,6 +127,14 @@ class Store:
             done += size
         self.steps: Ints = np.array([entry.step for entry in self._entries], np.int64)
         self._order_rows()
+        self._conclude_unfinished()
+
+    def describe_steps(self) -> str:
+        return f"{self.steps[0]} to {self.steps[-1]}" if len(self.steps) else "no finished step"
+
+    def notes_of(self, watch_id: str) -> list[RankNote]:
+        stop = self._stops.get(watch_id)
+        return [] if stop is None else stop.notes
 
     def read(self, steps: Ints, rows: Ints) -> Selection:
         """By position in ``steps`` and ``rows``. Nothing is read until a column is asked for."""
@@ -127,7 +152,10 @@ class Store:
         self._entries: list[_Entry] = []
         self._ids: dict[tuple[str, str], int] = {}
         self._described: list[Row] = []
-        self.alerts: list[Alert] = []
+        self._alerts: list[Alert] = []
+        """Of the finished steps."""
+        self._stops: dict[str, _Stop] = {}
+        """By the call of ``watch`` that each ended, in order."""
         self.layout: RankGrid | None = None
         self.damage: list[str] = []
         """What had to be skipped. A torn last record is not damage: it may still be growing."""
@@ -172,7 +200,9 @@ class Store:
             elif kind == stored.ROWS:
                 cursor.rows = self._take_rows(data[start : start + length])
             elif kind == stored.ALERTS:
-                self.alerts += stored.parse_alerts(data[start : start + length])
+                self._alerts += stored.parse_alerts(data[start : start + length])
+            elif kind == stored.NOTES:
+                self._take_notes(stored.parse_notes(data[start : start + length]))
         except RunError:
             raise
         except (ValueError, KeyError, TypeError, struct.error, zlib.error) as error:
@@ -195,13 +225,43 @@ class Store:
             raise ValueError("its list of rows is missing")
         if start + count * sum(stored.ENCODINGS[e].itemsize for e in encodings if e) > len(data):
             raise ValueError("it is too short")
-        if self._entries and self._entries[-1].step >= step:
+        is_rewrite = bool(self._entries) and self._entries[-1].step >= step
+        if self._stops:
+            self._pass_stops(step, is_rewrite)
+        if is_rewrite:
             self.rewrites += 1
             self._entries = [entry for entry in self._entries if entry.step < step]
-            self.alerts = [alert for alert in self.alerts if alert.step < step]
+            self._alerts = [alert for alert in self._alerts if alert.step < step]
         self.revision += 1
         offset = cursor.offset + events.HEAD.size + start
         self._entries.append(_Entry(step, name, offset, cursor.rows, encodings))
+
+    def _take_notes(self, record: stored.Notes) -> None:
+        self._stops[record.watch_id] = _Stop(
+            record.layout, self.notes_of(record.watch_id) + record.notes
+        )
+        self.layout = self.layout or record.layout
+        self.revision += 1
+
+    def _pass_stops(self, step: int, is_rewrite: bool) -> None:
+        """A later attempt has finished this step. Like a table, a stop goes when it is replayed."""
+        for watch_id, stop in list(self._stops.items()):
+            verdict = stop.verdict
+            if verdict is None or verdict.step == step or (is_rewrite and verdict.step > step):
+                del self._stops[watch_id]
+            elif verdict.step < step:
+                stop.is_passed = True
+
+    def _conclude_unfinished(self) -> None:
+        self.unfinished: UnfinishedStep | None = None
+        """The step that the latest attempt stopped in, if it left a record."""
+        by_step = {}  # Of attempts that stopped in the same step, the last.
+        for stop in self._stops.values():
+            if stop.verdict is not None:
+                by_step[stop.verdict.step] = stop.verdict.alert
+                self.unfinished = None if stop.is_passed else stop.verdict
+        alerts = [*self._alerts, *filter(None, by_step.values())]
+        self.alerts = sorted(alerts, key=lambda alert: alert.step)
 
     def _order_rows(self) -> None:
         """The latest step's order of execution, then the rows that only earlier steps have."""

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,10 @@ from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
 from shardscope_hooks import fields as f
 
-_OWN_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.\d+\.shardscope")
+ALERTS_FILE = "alerts.jsonl"
+_STAMP = r"events\.out\.tfevents\.(\d+)\.(\d+)\.\d+"
+_STEPS_FILE = re.compile(_STAMP + r"\.shardscope")
+_OWN_FILE = re.compile(_STAMP + r"(\.unfinished-[\w-]+)?\.shardscope")
 _HELD_BYTES = 8 << 20  # Of steps that could not be written yet.
 _ABSENCE = 30.0  # Seconds that a vanished folder, or its mount, gets to come back by itself.
 _REMOTE_FILE_BYTES = 16 << 20  # An object store appends by copying the whole file.
@@ -81,8 +84,7 @@ class RunWriter:
         records = b"".join(
             events.summary(wall_time, step, values) for values in summaries if values
         )
-        lines = "".join(json.dumps(alert.as_dict()) + "\n" for alert in alerts).encode()
-        self._held.append(_Encoded(step, self._rows, records, lines))
+        self._held.append(_Encoded(step, self._rows, records, alert_lines(alerts)))
         self._write_held(last_chance=False)
 
     def close(self) -> None:
@@ -125,33 +127,41 @@ class RunWriter:
         self._file_rows, self._has_written = encoded.rows, True
         self._file_bytes += len(data)
         if encoded.alert_lines:
-            folder.append("alerts.jsonl", encoded.alert_lines)
+            folder.append(ALERTS_FILE, encoded.alert_lines)
 
     def _new_file(self, step: int, last_chance: bool) -> str:
-        """A name that sorts after those of the earlier files, even if a clock is wrong."""
         folder, now = self._folder, time.time()
         if not folder.exists():
             waited = 0 if self._failing_since is None else time.monotonic() - self._failing_since
             if self._has_written and not (last_chance or folder.is_remote or waited > _ABSENCE):
                 raise FileNotFoundError("the folder has vanished")
             folder.create()
-        names = folder.sizes() if folder.exists() else ()
-        latest = max(
-            filter(None, map(_OWN_FILE.fullmatch, names)), key=lambda m: m[0], default=None
-        )
-        stamp = time.time_ns() // 1000
-        if latest is not None:
-            stamp = max(stamp, int(latest[1]) * 10**6 + int(latest[2]) + 1)
-            if not self._has_written:
-                if step == 1:
-                    self._messages.inform(
-                        f"this run replaces the one in {folder.label}; pass start_step to resume it"
-                    )
-                # In a file of its own that sorts before anything new, since it makes TensorBoard
-                # forget every tag, and the user's own writer may have started before this one.
-                marker = events.file_start(now) + events.restart(now, step)
-                folder.append(f"{latest[0]}.resumed-{stamp}", marker)
-        return f"events.out.tfevents.{stamp // 10**6}.{stamp % 10**6:06d}.{os.getpid()}.shardscope"
+        names = folder.sizes() if folder.exists() else {}
+        earlier = [name for name in names if _STEPS_FILE.fullmatch(name)]
+        if earlier and not self._has_written:
+            if step == 1:
+                self._messages.inform(
+                    f"this run replaces the one in {folder.label}; pass start_step to resume it"
+                )
+            # In a file of its own that sorts before anything new, since it makes TensorBoard
+            # forget every tag, and the user's own writer may have started before this one.
+            marker = events.file_start(now) + events.restart(now, step)
+            latest = max(name for name in names if _OWN_FILE.fullmatch(name))
+            folder.append(f"{latest}.resumed-{time.time_ns() // 1000}", marker)
+        return next_file_name(names)
+
+
+def next_file_name(names: Iterable[str], label: str = "") -> str:
+    """A name that sorts after those of the earlier files, even if a clock is wrong."""
+    stamp = time.time_ns() // 1000
+    for match in filter(None, map(_OWN_FILE.fullmatch, names)):
+        stamp = max(stamp, int(match[1]) * 10**6 + int(match[2]) + 1)
+    seconds, microseconds = divmod(stamp, 10**6)
+    return f"events.out.tfevents.{seconds}.{microseconds:06d}.{os.getpid()}{label}.shardscope"
+
+
+def alert_lines(alerts: Iterable[Alert]) -> bytes:
+    return "".join(json.dumps(alert.as_dict()) + "\n" for alert in alerts).encode()
 
 
 def _histograms(tags: Tags, rows: RowValues) -> bytes:

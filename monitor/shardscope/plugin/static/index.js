@@ -129,6 +129,7 @@ class Tab {
       this.controls.all.value = this.view.all;
       this.reset.hidden = !this.range;
       if (!this.view.other || !onlyIfChanged) this.divergence = null;
+      if (!run.count) return this.explainEarlyStop();
       this.show(await latest("heatmap", { ...this.query, columns: this.heatmap.columns }));
       if (this.view.other) {
         this.divergence = await latest("divergence", this.view);
@@ -177,10 +178,12 @@ class Tab {
   }
 
   showSide() {
-    const { layout, rows, first, last, alertCount, alerts, damage } = this.run;
+    const { layout, rows, count, first, last, unfinished, alertCount, alerts, damage } = this.run;
+    const isListed = alerts.some((alert) => alert.message === unfinished?.message);
     const same = this.divergence && !this.divergence.first;
     this.summary.replaceChildren(
-      `${layout}; ${rows.toLocaleString("en")} rows; steps ${first} to ${last}.`,
+      count ? `${layout}; ${rows.toLocaleString("en")} rows; steps ${first} to ${last}.` : `${layout}.`,
+      unfinished ? element("strong", {}, ` Stopped: ${isListed ? `in step ${unfinished.step}` : unfinished.message}.`) : "",
       same ? element("strong", {}, ` The runs are the same, within ${format(this.divergence.tolerance, 2)}.`) : "",
       damage.length ? element("strong", { class: "damage" }, ` Damaged: ${damage.join("; ")}.`) : "",
     );
@@ -211,6 +214,12 @@ class Tab {
     this.heatmap.node.hidden = this.legend.hidden = true;
   }
 
+  explainEarlyStop() {
+    this.showSide();
+    this.details.replaceChildren();
+    this.say("No step was finished", this.run.unfinished.message);
+  }
+
   explainEmptiness() {
     this.say(
       "No runs yet",
@@ -239,6 +248,8 @@ class Tab {
 
   async follow({ kind, name, layer, step }) {
     const { first, last, count, kinds } = this.run;
+    if (!count) return;
+    step = Math.min(step, last); // An unfinished step has no column.
     const reach = Math.ceil((AROUND_ALERT * (last - first + 1)) / count);
     this.range = count > 2 * AROUND_ALERT ? [step - reach, step + reach] : null;
     if (Object.hasOwn(kinds, kind)) {

@@ -1,0 +1,220 @@
+"""Read the steps that will never be gathered, to find each one's first NaN on this rank.
+
+Another thread may do this while the training thread is blocked, runs on, or has been interrupted
+by a signal with a lock in its hand. So nothing here takes a lock, or asks anything of a device.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from shardscope.capture.accumulator import Entries
+from shardscope.capture.counter import StepCounter
+from shardscope.capture.divisors import GradientScaling
+from shardscope.capture.rows import OwnRows
+from shardscope.capture.sealed import SealedStep, joined_entries, training_origins
+from shardscope.capture.step import RECEIVED, Interval
+from shardscope.capture.tracker import StepTracker
+from shardscope.core import kinds
+from shardscope.core.grid import RankGrid
+from shardscope.core.rows import RowSpec
+from shardscope.core.steps import FinalPlace, PendingStep
+from shardscope.core.table import Table
+from shardscope.core.unfinished import FirstNonFinite, RankNote, order_in_run
+from shardscope.layout.relocation import relocated
+from shardscope_hooks import clock
+from shardscope_hooks import fields as f
+from shardscope_hooks.buffers import HostBuffer
+from shardscope_hooks.fields import FieldSet
+from shardscope_hooks.recorder import Recorder
+
+_WORDS = {f.FIRST_NAN: "NaN", f.FIRST_POSINF: "+inf", f.FIRST_NEGINF: "-inf"}
+_DEVICE_WAIT = 0.3  # Seconds that measurements get to reach the host.
+
+
+@dataclass(frozen=True)
+class LastSteps:
+    """A rank's open step and its latest finished ones. It holds nothing of the model's."""
+
+    number: int
+    """Of the open step."""
+    has_begun: bool
+    intervals: Sequence[Interval]
+    """Those of the open step, if it is measured."""
+    loose: Sequence[HostBuffer]
+    """Its measurements that no interval has collected yet."""
+    gradient_origins: Collection[int]
+    """Those of its weight gradients, if they have been measured."""
+    finished: Sequence[tuple[int, SealedStep]]
+    """With their numbers, in order."""
+    specs: Sequence[RowSpec]
+    fields: FieldSet
+    skips_overflows: bool
+    place: FinalPlace | None
+    last_stage: int | None
+    """The number of the pipeline's last stage. None while the layout is not known."""
+
+    def note(self, rank: int, ending: str, wall_time: float, *, finds_nonfinite: bool) -> RankNote:
+        findings = self._findings() if finds_nonfinite else ()
+        has_begun = self.has_begun or any(finding.step == self.number for finding in findings)
+        is_searched = finds_nonfinite and bool(self.intervals)
+        return RankNote(rank, ending, wall_time, self.number, has_begun, is_searched, findings)
+
+    def _findings(self) -> tuple[FirstNonFinite, ...]:
+        deadline = time.monotonic() + _DEVICE_WAIT
+        while not self._is_ready() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+        search = _Search(self)
+        findings = []
+        for number, sealed in self.finished:
+            entries, _ = joined_entries(sealed.intervals, self.fields)
+            origins = training_origins(sealed.intervals) | sealed.weight_origins
+            findings.append(search.first_in(number, entries, origins, is_finished=True))
+        entries, _ = joined_entries(self.intervals, self.fields, self.loose)
+        origins = training_origins(self.intervals) | set(self.gradient_origins)
+        findings.append(search.first_in(self.number, entries, origins, is_finished=False))
+        return tuple(finding for finding in findings if finding is not None)
+
+    def _is_ready(self) -> bool:
+        return all(buffer.is_ready() for buffer in self.loose) and all(
+            interval.accumulator.is_ready() for interval in self.intervals
+        )
+
+
+class Gathering(Protocol):
+    """What the gatherer knows. Neither method blocks."""
+
+    def final_place(self) -> FinalPlace | None: ...
+
+    def ungathered(self) -> Sequence[PendingStep]: ...
+
+
+class LastStepsReader:
+    def __init__(
+        self,
+        steps: StepTracker,
+        counter: StepCounter,
+        recorder: Recorder,
+        rows: OwnRows,
+        scaling: GradientScaling,
+        gathering: Gathering,
+        *,
+        fields: FieldSet,
+        chunks: int,
+        known_grid: RankGrid | None,
+    ) -> None:
+        """``known_grid`` is None if the layout has yet to be found."""
+        self._steps = steps
+        self._counter = counter
+        self._recorder = recorder
+        self._rows = rows
+        self._scaling = scaling
+        self._gathering = gathering
+        self._fields = fields
+        self._chunks = chunks
+        self._known_grid = known_grid
+
+    def read(self) -> LastSteps:
+        loose = self._recorder.peek()  # First, since they move on to the step.
+        step = self._steps.open_step
+        intervals = [] if step is None else list(step.intervals)
+        measured = [own for own in intervals if own.is_recorded and (own.forwards or own.backwards)]
+        has_begun = any(interval.has_training_pass for interval in intervals)
+        number = self._counter.next_number
+        if has_begun or measured:
+            number = self._counter.unfinished_number()
+        gradients = [] if step is None else step.gradient_batches()
+        sealed = dict.fromkeys([*self._gathering.ungathered(), self._steps.latest_sealed])
+        finished = [own for own in sealed if isinstance(own, SealedStep)]
+        place = self._gathering.final_place()
+        grid = self._known_grid if place is None else place.view.grid
+        return LastSteps(
+            number=number,
+            has_begun=has_begun,
+            intervals=measured,
+            loose=loose,
+            gradient_origins=[batch.origin for batch in gradients],
+            finished=[(self._counter.number_of(own.stamp), own) for own in finished],
+            specs=list(self._rows.index.specs),
+            fields=self._fields,
+            skips_overflows=self._scaling.skips_overflows,
+            place=place,
+            last_stage=None if grid is None else grid.pp * self._chunks - 1,
+        )
+
+
+class _Search:
+    """Goes through steps in order. It blames the same tensors as the rule ``nonfinite``."""
+
+    def __init__(self, steps: LastSteps) -> None:
+        self._steps = steps
+        self._never_masked = np.zeros(len(steps.specs), bool)
+        """For each row, whether it had no -inf in the latest healthy step."""
+        self._is_gradient = np.array([spec.kind in kinds.GRADIENTS for spec in steps.specs], bool)
+
+    def first_in(
+        self, step: int, entries: Entries, origins: Collection[int], *, is_finished: bool
+    ) -> FirstNonFinite | None:
+        is_counted = np.isin(entries.origins, list(origins)) & (
+            entries.rows < len(self._steps.specs)
+        )
+        rows, table = entries.rows[is_counted], entries.table.at(is_counted)
+        times = {field: -table[field] for field in _WORDS}
+        has_neginf = times[f.FIRST_NEGINF] < np.inf
+        is_bad = (times[f.FIRST_NAN] < np.inf) | (times[f.FIRST_POSINF] < np.inf)
+        is_bad |= has_neginf & self._is_gradient[rows]
+        if self._steps.skips_overflows:  # The loss scaler would have dealt with them.
+            is_bad &= ~self._is_gradient[rows]
+        if not is_bad.any():
+            self._never_masked[rows] = True
+            self._never_masked[rows[has_neginf]] = False
+            return None
+
+        # -inf in the forward pass is an attention mask, unless it is new and worse has followed.
+        is_blamed = self._is_gradient[rows] | self._never_masked[rows]
+        times[f.FIRST_NEGINF] = np.where(is_blamed, times[f.FIRST_NEGINF], np.inf)
+        is_bad |= (times[f.FIRST_NEGINF] < np.inf) & ~self._is_gradient[rows]
+        received = _first_time(entries.table.at(entries.origins == RECEIVED))
+        candidates = []
+        for row in np.unique(rows[is_bad]).tolist():
+            own = is_bad & (rows == row)
+            first_times = {word: times[field][own].min() for field, word in _WORDS.items()}
+            candidates.append(self._finding(step, self._steps.specs[row], first_times, received))
+        spoils_weights = is_finished and any(kinds.belongs_to_weight(c.kind) for c in candidates)
+        first = min(candidates, key=lambda own: order_in_run(_without_arrival(own)))
+        return dataclasses.replace(first, spoils_weights=spoils_weights)
+
+    def _finding(
+        self, step: int, spec: RowSpec, first_times: dict[str, float], received: float
+    ) -> FirstNonFinite:
+        when = int(min(first_times.values()))
+        held = " and ".join(word for word, own in first_times.items() if own == when)
+        delay, place, last_stage = 0, self._steps.place, self._steps.last_stage
+        if place is not None and place.chunks:
+            spec, delay = relocated(spec, place.chunks[spec.stage])
+        if spec.kind in kinds.FORWARD:
+            has_arrived = received < when and (last_stage is None or spec.stage > 0)
+        elif spec.kind in kinds.BACKWARD:
+            has_arrived = clock.position_of(when) == 1 and spec.stage < (last_stage or 0)
+        else:
+            return FirstNonFinite(
+                step, spec.kind, spec.name, held, clock.delay_of(spec.stage) + spec.order
+            )
+        return FirstNonFinite(step, spec.kind, spec.name, held, when + delay, has_arrived)
+
+
+def _without_arrival(finding: FirstNonFinite) -> FirstNonFinite:
+    """On one rank, the time alone gives the order."""
+    return dataclasses.replace(finding, has_arrived=False)
+
+
+def _first_time(table: Table) -> float:
+    """Of a NaN or +inf. Infinite if there is none."""
+    return -float(np.maximum(table[f.FIRST_NAN], table[f.FIRST_POSINF]).max(initial=-np.inf))

@@ -1,0 +1,191 @@
+"""A step that the job did not finish: what each rank says of it, and what they say together."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from shardscope.core import kinds
+from shardscope.core.grid import RankGrid
+from shardscope.core.messages import name_ranks
+from shardscope.core.report import Alert
+from shardscope_hooks import clock
+
+CLOSED: Final = "called close()"
+EXITED: Final = "exited"
+TERMINATED: Final = "got SIGTERM"
+_MAX_ERROR_TEXT = 200
+
+
+@dataclass(frozen=True)
+class FirstNonFinite:
+    """The first tensor of one step, on one rank, that held a NaN or an infinity."""
+
+    step: int
+    kind: str
+    name: str
+    held: str
+    """Such as ``NaN``, or ``NaN and +inf``."""
+    time: int
+    """See :mod:`shardscope_hooks.clock`. Among weights, it only gives their order."""
+    has_arrived: bool = False
+    """Whether what the pipeline stage received held one already."""
+    spoils_weights: bool = False
+    """Whether the step was finished, with an update that left weights non-finite."""
+
+    @property
+    def microbatch(self) -> int | None:
+        return clock.microbatch_of(self.time) if self.kind in kinds.FLOWING else None
+
+    @property
+    def place(self) -> tuple[int, str, str, int | None]:
+        """What is the same on all ranks where it began."""
+        return self.step, self.kind, self.name, self.microbatch
+
+
+@dataclass(frozen=True)
+class RankNote:
+    """What one rank knew when the job stopped."""
+
+    rank: int
+    ending: str
+    """How it stopped, such as ``got SIGTERM``. Empty if it was still running, or blocked."""
+    wall_time: float
+    step: int
+    """The first that it has not finished."""
+    has_begun: bool
+    """Whether it has run a training pass of that step."""
+    is_searched: bool
+    """Whether that step was measured, with the rule ``nonfinite`` on."""
+    findings: tuple[FirstNonFinite, ...]
+    """For that step, and for the latest ones that it has finished."""
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> RankNote:
+        return cls.from_dict(json.loads(text))
+
+    @classmethod
+    def from_dict(cls, content: Mapping[str, Any]) -> RankNote:
+        findings = [FirstNonFinite(**_known(FirstNonFinite, own)) for own in content["findings"]]
+        return cls(**_known(cls, {**content, "findings": tuple(findings)}))
+
+
+@dataclass(frozen=True)
+class UnfinishedStep:
+    """The one verdict of all ranks that were heard from."""
+
+    step: int
+    message: str
+    unheard_ranks: tuple[int, ...]
+    alert: Alert | None
+    """If a NaN or an infinity first appeared in this step."""
+
+
+def raised(error: BaseException) -> str:
+    """The ending of a rank that an exception has stopped."""
+    if isinstance(error, SystemExit):
+        return EXITED
+    try:
+        lines = str(error).strip().splitlines()
+    except Exception:
+        lines = []
+    if not lines:
+        return f"raised {type(error).__name__}"
+    text = lines[0]
+    if len(text) > _MAX_ERROR_TEXT:
+        text = text[:_MAX_ERROR_TEXT] + "..."
+    return f"raised {type(error).__name__} ({text})"
+
+
+def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None:
+    """None if no step was under way, or if one was only left over when the monitors closed."""
+    begun = [note for note in notes if note.has_begun]
+    stopped = sorted((note for note in notes if note.ending), key=lambda note: note.wall_time)
+    if not (begun and stopped):
+        return None
+    # Other ranks may be behind, or may have finished that step and gone on to the next.
+    step = min(note.step for note in [own for own in begun if own.ending] or begun)
+    heard = {note.rank for note in notes}
+    unheard = tuple(sorted(rank for group in grid.grid for rank in group if rank not in heard))
+    circumstances = _describe_ending(stopped, unheard)
+
+    findings = [(note.rank, finding) for note in notes for finding in note.findings]
+    spoilt_at = [own.step for _, own in findings if own.spoils_weights and own.step < step]
+    findings = [(rank, own) for rank, own in findings if own.step >= step]
+    if findings and not spoilt_at:
+        alert = _alert(findings, circumstances, bool(unheard))
+        return UnfinishedStep(alert.step, alert.message, unheard, alert)
+
+    if all(note.ending == CLOSED for note in stopped):
+        return None
+    if spoilt_at:
+        seen = f"Weights were already non-finite after the update of step {min(spoilt_at)}"
+    elif any(note.is_searched for note in begun):
+        seen = "No NaN or infinity was seen in it"
+    else:
+        seen = "It was not searched for NaNs, as every= or alerts= asks"
+    return UnfinishedStep(
+        step, f"step {step} was not finished. {seen}; {circumstances}", unheard, None
+    )
+
+
+def order_in_run(finding: FirstNonFinite) -> tuple[int, ...]:
+    """Sorts findings in the order in which one process would have come to them."""
+    if finding.kind not in kinds.FLOWING:
+        return finding.step, kinds.phase(finding.kind), finding.time
+    # Until the layout has been found, all ranks take themselves for the first stage. Then only
+    # has_arrived tells an earlier stage from a later one.
+    start_of_pass = clock.start_of_pass(finding.time)
+    phase = kinds.phase(kinds.ACTIVATION)
+    return finding.step, phase, start_of_pass, finding.has_arrived, finding.time
+
+
+def _alert(
+    findings: Sequence[tuple[int, FirstNonFinite]], circumstances: str, has_unheard: bool
+) -> Alert:
+    first = min((finding for _, finding in findings), key=order_in_run)
+    ranks = set()
+    for rank, finding in findings:
+        if (finding.place, finding.has_arrived) == (first.place, first.has_arrived):
+            ranks.add(rank)
+    when = "" if first.microbatch is None else f", in microbatch {first.microbatch}"
+    start = f"step {first.step} was not finished."
+    if first.has_arrived and has_unheard:
+        message = (
+            f"{start} Where its {first.held} began is not known: it only arrived on"
+            f" {name_ranks(ranks)}{when}; {circumstances}"
+        )
+        return Alert(first.step, "nonfinite", "", "", (), message, first.microbatch)
+
+    message = f"{start} On {name_ranks(ranks)}, {first.kind} {first.name} is the first to hold"
+    message += f" {first.held}{when}"
+    if first.has_arrived:
+        message += ", but it arrived from something that is not watched"
+    message += f"; {circumstances}"
+    if has_unheard:
+        message += ", and it may have begun there"
+    holders = tuple(sorted(ranks))
+    return Alert(
+        first.step, "nonfinite", first.kind, first.name, holders, message, first.microbatch
+    )
+
+
+def _describe_ending(stopped: Sequence[RankNote], unheard: Sequence[int]) -> str:
+    """Only the first ending is told. Later ones are usually its consequences."""
+    ending = next((note.ending for note in stopped if note.ending != CLOSED), CLOSED)
+    text = f"{name_ranks({note.rank for note in stopped if note.ending == ending})} {ending}"
+    if unheard:
+        text += f"; {name_ranks(unheard)} {'was' if len(unheard) == 1 else 'were'} not heard from"
+    return text
+
+
+def _known(cls: type, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Later releases may add keys."""
+    names = {field.name for field in dataclasses.fields(cls)}
+    return {key: value for key, value in content.items() if key in names}

@@ -1,0 +1,105 @@
+"""Pass the ranks' notes on an unfinished step through torch's key-value store.
+
+No collective can do that, since any rank may be blocked or dead. Every method raises
+``RuntimeError`` once the store's host is gone.
+"""
+
+from __future__ import annotations
+
+import datetime
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from shardscope.core.unfinished import RankNote
+from shardscope.exchange import private
+
+_ASKED, _RELEASED = "asked", "released"
+_FOREVER = datetime.timedelta(days=20)  # TCPStore counts milliseconds in 32 bits.
+_SHARED_POLL = 0.25
+
+
+class NoteBoard:
+    """The first rank to stop asks all for their notes. One rank collects them."""
+
+    def __init__(self, store: dist.Store, rank: int, members: Sequence[int]) -> None:
+        self._store: Any = dist.PrefixStore("notes", store)
+        self._waiting: Any = private.new_connection(self._store)
+        """One that can block without holding up other threads, if the store can make one."""
+        self._rank = rank
+        self._members = members
+        self._listener: threading.Thread | None = None
+        self.is_listening = False
+
+    def listen(self, on_asked: Callable[[], object]) -> None:
+        """Have a thread wait until this rank is asked, or released. Waiting sends nothing."""
+
+        def wait() -> None:
+            try:
+                reason = self._wait_for(f"wake/{self._rank}")
+            except RuntimeError:
+                reason = _RELEASED
+            self.is_listening = False
+            if reason == _ASKED:
+                on_asked()
+
+        self.is_listening = True
+        self._listener = threading.Thread(target=wait, name="shardscope: the listener", daemon=True)
+        self._listener.start()
+
+    def stop_listening(self, timeout: float) -> None:
+        """A thread that is still blocked in the store could abort the interpreter as that exits."""
+        if self.is_listening:
+            self._store.set(f"wake/{self._rank}", _RELEASED)
+        if self._listener is not None:
+            self._listener.join(timeout)
+
+    def ask_all(self) -> None:
+        self._wake_all(_ASKED)
+
+    def release_all(self) -> None:
+        """For the rank that may host the store: the others would see it vanish, and say so."""
+        self._wake_all(_RELEASED)
+
+    def post(self, note: RankNote) -> None:
+        self._store.append("notes", note.to_json() + "\n")
+        self._store.add("count", 1)
+
+    def count(self) -> int:
+        return int(self._store.add("count", 0))
+
+    def read(self) -> list[RankNote]:
+        return [RankNote.from_json(line) for line in self._store.get("notes").splitlines()]
+
+    def has_collector(self) -> bool:
+        return bool(self._store.check(["collectors"]))
+
+    def become_collector(self) -> bool:
+        """Returns whether this rank is the first to."""
+        return bool(self._store.add("collectors", 1) == 1)
+
+    def stop_collecting(self) -> None:
+        self._store.set("collected", "yes")
+
+    def is_too_late(self) -> bool:
+        return bool(self._store.check(["collected"]))
+
+    def _wake_all(self, reason: str) -> None:
+        if self._store.add("woken", 1) == 1:
+            keys = [f"wake/{rank}" for rank in self._members]
+            self._store.multi_set(keys, [reason] * len(keys))
+
+    def _wait_for(self, key: str) -> str:
+        store = self._waiting or self._store
+        while not store.check([key]):
+            if self._waiting is None:
+                time.sleep(_SHARED_POLL)
+                continue
+            try:
+                store.wait([key], _FOREVER)
+            except RuntimeError:  # Unless it has only timed out, the next check raises too.
+                time.sleep(_SHARED_POLL)
+        return str(store.get(key).decode())

@@ -1,0 +1,268 @@
+"""Keep a record of the step that a job stops in.
+
+The first rank to stop asks the others for their notes, which a thread answers even on a rank that
+is blocked. The logging rank collects them, stores them and logs the verdict. If it is dead,
+another rank does. If the store is dead too, each rank stores its own note, for readers to merge.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from shardscope import sigterm
+from shardscope.background import Worker
+from shardscope.capture.unfinished import LastSteps
+from shardscope.core import unfinished
+from shardscope.core.grid import RankView
+from shardscope.core.messages import Messages, logger
+from shardscope.core.unfinished import RankNote, UnfinishedStep
+from shardscope.exchange.notes import NoteBoard
+from shardscope.storage.unfinished import NotesFile
+
+# All in seconds. Only a rank that is dead makes the others wait for long.
+_POLL = 0.01
+_SETTLE = 0.1  # For a rank that is asked to come to the point where it blocks, or fails too.
+_COLLECTOR_WAIT = 0.5
+_SILENCE = 1.0  # After the latest note.
+_COLLECTING = 2.0
+
+
+class Sources(NamedTuple):
+    """How the rest of the monitor is asked. Any thread may call these."""
+
+    last_steps: Callable[[], LastSteps | None]
+    """None once the monitor has been collected."""
+    write_finished_steps: Callable[[float], None]
+    """Waits for them, for at most so many seconds without progress."""
+
+
+class _Ending(NamedTuple):
+    how: str
+    wall_time: float
+    steps: LastSteps | None
+    """None if they are still to be read."""
+
+
+class Postmortem:
+    """Implements :class:`shardscope.capture.capture.LifeListener`.
+
+    All of its work is done on its own thread, so that a rank can stop waiting for it.
+    """
+
+    def __init__(
+        self,
+        view: RankView,
+        board: NoteBoard | None,
+        file: NotesFile,
+        messages: Messages,
+        *,
+        raises_alerts: bool,
+    ) -> None:
+        """There is no ``board`` if there is no other rank."""
+        self._sources = Sources(lambda: None, lambda timeout: None)
+        self._rank = view.rank
+        self._grid = view.grid
+        self._is_logging_rank = view.rank == view.grid.logging_rank
+        self._board = board
+        self._file = file
+        self._messages = messages
+        self._raises_alerts = raises_alerts
+        self._users = {"the hooks", "the gatherer"}
+        self._ending: _Ending | None = None
+        self._has_ended = threading.Event()
+        self._note: RankNote | None = None
+        """The one that this rank has left."""
+        self.worker: Worker[Callable[[], object]] = Worker("the last step", self._run, self._finish)
+
+    def start(self, sources: Sources) -> None:
+        """Once the parts that it asks exist."""
+        self._sources = sources
+        sigterm.subscribe(self._on_sigterm)
+        if self._board is not None:
+            self._board.listen(lambda: self._later(self._leave_note))
+
+    def after_step(self) -> None:
+        sigterm.check()
+
+    def on_close(self, how: str, steps: LastSteps) -> None:
+        """The hooks are being removed. It does not block."""
+        self._end(_Ending(how, time.time(), steps))
+        is_ordinary = how in (unfinished.CLOSED, unfinished.EXITED)
+        if steps.has_begun or steps.intervals or not is_ordinary:
+            self._later(self._leave_note)
+
+    def after_close(self) -> None:
+        self._stop_once_unused("the hooks")
+
+    def after_gathering(self) -> None:
+        """Until then, a rank that has closed may still be asked about the steps that it holds."""
+        self._stop_once_unused("the gatherer")
+
+    def _stop_once_unused(self, user: str) -> None:
+        self._users.discard(user)
+        if not self._users:
+            self.worker.close()
+
+    def release_signal(self) -> None:
+        """Only on the main thread does that leave no trace."""
+        sigterm.unsubscribe(self._on_sigterm)
+
+    def _on_sigterm(self) -> threading.Event:
+        is_done = threading.Event()
+        if self._ending is None:
+            self._end(_Ending(unfinished.TERMINATED, time.time(), None))
+            self._later(self._leave_note)
+        if not self._later(is_done.set):
+            self.worker.join(sigterm.MAX_DELAY, time.monotonic() + sigterm.MAX_DELAY)
+            is_done.set()
+        return is_done
+
+    def _end(self, ending: _Ending) -> None:
+        if self._ending is None:
+            self._ending = ending
+        self._has_ended.set()
+
+    def _later(self, job: Callable[[], object]) -> bool:
+        return self.worker.offer(job, 0)
+
+    def _run(self, job: Callable[[], object]) -> None:
+        with self._messages.guard("the unfinished step could not be recorded"):
+            job()
+
+    def _finish(self) -> None:
+        """At an ordinary end, a note is left too, so that a rank that fails later need not wait."""
+        board = self._board
+        with contextlib.suppress(RuntimeError):
+            if board is not None and board.is_listening:
+                if self._note is None and self._ending is not None:
+                    board.post(self._take_note())
+                if self._is_logging_rank:
+                    board.release_all()
+            if board is not None:
+                board.stop_listening(_SILENCE)
+        self._board = self._ending = None
+        self.release_signal()
+
+    # Leaving a note.
+
+    def _leave_note(self) -> None:
+        if self._note is not None:
+            self._add_to_note()
+            return
+        if self._board is not None:
+            with contextlib.suppress(RuntimeError):
+                if not self._board.is_too_late():
+                    self._leave_on_board(self._board)
+                    return
+        self._leave_in_folder(self._note or self._settled_note())
+
+    def _add_to_note(self) -> None:
+        """A rank that was asked early may have run into a NaN of its own since."""
+        assert self._note is not None
+        if self._ending is not None and not (self._note.ending or self._note.findings):
+            note = self._take_note()
+            if any(not finding.has_arrived for finding in note.findings):
+                self._leave_in_folder(note)
+
+    def _leave_on_board(self, board: NoteBoard) -> None:
+        board.ask_all()
+        if not self._is_logging_rank:
+            # The note comes only after this. A collector that hosts the store could otherwise have
+            # all notes, and be gone, before this rank has seen that there is one.
+            _wait_until(board.has_collector, _COLLECTOR_WAIT)
+        is_first_collector = board.become_collector()
+        board.post(self._settled_note())
+        if is_first_collector or self._is_logging_rank:
+            self._wait_for_notes(board.count)
+            board.stop_collecting()
+            notes = board.read()
+            verdict = unfinished.conclude(notes, self._grid)
+            if verdict is not None:
+                self._store(lambda: self._file.write_notes(notes, self._grid))
+            if verdict is not None and is_first_collector:
+                self._announce(verdict)
+
+    def _leave_in_folder(self, note: RankNote) -> None:
+        """Of the ranks that do this, only the one that the verdict rests on announces it."""
+        self._note = note
+        is_alone = self._grid.size == 1
+        if not (note.has_begun or note.findings):
+            return
+        if is_alone and unfinished.conclude([note], self._grid) is None:
+            return
+        notes = [note]
+        is_stored = self._store(lambda: self._file.write_notes(notes, self._grid))
+        if is_stored and note.findings and not is_alone:
+            self._wait_for_notes(lambda: len({own.rank for own in self._file.read_notes()}))
+            notes = self._file.read_notes()
+        verdict = unfinished.conclude(notes, self._grid)
+        if verdict is not None and (is_alone or self._is_speaker(verdict, notes)):
+            self._announce(verdict)
+
+    def _is_speaker(self, verdict: UnfinishedStep, notes: Sequence[RankNote]) -> bool:
+        if verdict.alert is None:
+            return False
+        finders = [
+            note.rank for note in notes if any(f.step == verdict.step for f in note.findings)
+        ]
+        return self._rank == min(verdict.alert.ranks or finders)
+
+    def _settled_note(self) -> RankNote:
+        if not self._has_ended.is_set():
+            self._has_ended.wait(_SETTLE)
+        self._sources.write_finished_steps(_SETTLE)
+        self._note = self._take_note()
+        return self._note
+
+    def _take_note(self) -> RankNote:
+        steps = None
+        if self._ending is None or self._ending.steps is None:
+            steps = self._sources.last_steps()
+        how, wall_time, final_steps = self._ending or _Ending("", time.time(), None)
+        steps = final_steps or steps
+        if steps is None:
+            return RankNote(self._rank, how, wall_time, 0, False, False, ())
+        if steps.place is not None:
+            self._grid = steps.place.view.grid
+        return steps.note(self._rank, how, wall_time, finds_nonfinite=self._raises_alerts)
+
+    def _wait_for_notes(self, count_notes: Callable[[], int]) -> None:
+        start = latest = time.monotonic()
+        count = 0
+        while count < self._grid.size:
+            before, count = count, count_notes()
+            now = time.monotonic()
+            if count > before:
+                latest = now
+            if now - latest > _SILENCE or now - start > _COLLECTING:
+                return
+            time.sleep(_POLL)
+
+    # The verdict.
+
+    def _announce(self, verdict: UnfinishedStep) -> None:
+        alert = verdict.alert
+        if alert is None:
+            self._messages.inform(verdict.message)
+        else:
+            self._store(lambda: self._file.write_alert(alert))
+            logger.warning("shardscope: %s", alert)
+
+    def _store(self, write: Callable[[], None]) -> bool:
+        """Returns whether it could. A rank on another host may have no such folder."""
+        try:
+            write()
+        except Exception as error:  # Remote file systems raise their own kinds.
+            self._messages.warn_for_run(f"cannot write to {self._file.logdir} ({error})", "write")
+            return False
+        return True
+
+
+def _wait_until(condition: Callable[[], bool], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_POLL)

@@ -1,0 +1,210 @@
+"""Put off the default action of SIGTERM, which is to die at once, until the monitors have written.
+
+A job's own handler is left alone, whether it is installed before this one or after. Python runs
+handlers only on the main thread, which may be blocked in a collective for good. So a thread of
+ours learns of the signal through Python's wake-up descriptor, and ends the process itself.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+MAX_DELAY = 3.0
+"""Seconds after which the process dies, whatever has been written."""
+
+Callback = Callable[[], threading.Event]
+"""Starts the work without blocking. The event is set when that is done."""
+
+_SIGNAL = bytes([signal.SIGTERM])
+_LOOK_AGAIN = b"\0"
+
+
+class _LikeDefault(int):
+    """A handler that ``signal.signal`` and ``signal.getsignal`` report as ``SIG_DFL``.
+
+    Frameworks call the handler that they replace, unless it is the default. They must not call
+    this one, since it would end a job that meant to save a checkpoint first.
+    """
+
+    def __int__(self) -> int:
+        raise TypeError  # Or signal.signal would take it for SIG_DFL too.
+
+    def __call__(self, number: int, frame: object) -> None:
+        """Training must not go on meanwhile, so the main thread waits here."""
+        _watcher.wake(_SIGNAL)
+        time.sleep(MAX_DELAY + 0.5)
+        _die()
+
+
+_HANDLER = _LikeDefault(signal.SIG_DFL)
+
+
+class _Watcher:
+    """There is one for the process, since there is one handler."""
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callback] = []
+        self._thread: threading.Thread | None = None
+        self._pipe: tuple[int, int] | None = None
+        """Never closed: only the main thread could tell Python to stop writing to it."""
+        self._has_descriptor = False
+        self._lock = threading.Lock()
+
+    def subscribe(self, callback: Callback) -> None:
+        # The first process of a container ignores the signal by default.
+        if os.name != "posix" or os.getpid() == 1 or not _is_main_thread():
+            return
+        with self._lock:
+            if self._thread is None and not self._install():
+                return
+            self._callbacks.append(callback)
+
+    def unsubscribe(self, callback: Callback) -> None:
+        with self._lock:
+            if callback in self._callbacks:
+                self._callbacks.remove(callback)
+            if not self._callbacks:
+                self._uninstall()
+
+    def check(self) -> None:
+        """Give up if the descriptor has been taken, as by asyncio. Call it now and then."""
+        if self._has_descriptor and _is_main_thread() and not self._take_descriptor():
+            with self._lock:
+                self._uninstall()
+
+    def wake(self, message: bytes) -> None:
+        if self._pipe is not None:
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._pipe[1], message)
+
+    def forget_in_child(self) -> None:
+        """A forked child has no watcher, and its signals must not reach the parent's."""
+        if self._pipe is not None:
+            self._thread = None
+            self._uninstall()
+            for descriptor in self._pipe:
+                os.close(descriptor)
+        self.__init__()  # type: ignore[misc]
+
+    def _install(self) -> bool:
+        if _get_c_handler(signal.SIGTERM) is not None:
+            return False
+        if self._pipe is None:
+            self._pipe = os.pipe()
+            for descriptor in self._pipe:
+                os.set_blocking(descriptor, False)
+        if not self._take_descriptor():
+            return False
+        _read_all(self._pipe[0])
+        self._thread = threading.Thread(target=self._run, name="shardscope: SIGTERM", daemon=True)
+        self._thread.start()
+        signal.signal(signal.SIGTERM, _HANDLER)
+        return True
+
+    def _uninstall(self) -> None:
+        if _is_installed() and _is_main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        elif _is_installed():
+            _set_c_handler(signal.SIGTERM, None)
+        if self._has_descriptor and _is_main_thread() and self._take_descriptor():
+            signal.set_wakeup_fd(-1)
+            self._has_descriptor = False
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            self.wake(_LOOK_AGAIN)
+            thread.join(MAX_DELAY)
+
+    def _take_descriptor(self) -> bool:
+        """Unless another has it. Python can tell who has it only by replacing it."""
+        assert self._pipe is not None
+        previous = signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
+        self._has_descriptor = previous in (-1, self._pipe[1])
+        if not self._has_descriptor:
+            signal.set_wakeup_fd(previous)
+        return self._has_descriptor
+
+    def _run(self) -> None:
+        assert self._pipe is not None
+        readable = select.poll()
+        readable.register(self._pipe[0], select.POLLIN)
+        while self._thread is threading.current_thread():
+            readable.poll()
+            if _SIGNAL in _read_all(self._pipe[0]) and _is_installed():
+                self._terminate()
+
+    def _terminate(self) -> None:
+        deadline = time.monotonic() + MAX_DELAY
+        try:
+            for is_done in [callback() for callback in list(self._callbacks)]:
+                is_done.wait(max(deadline - time.monotonic(), 0))
+        finally:
+            _die()
+
+
+# Unlike the signal module, these work on any thread, and see the handlers of C libraries too.
+# None stands for the default action.
+def _get_c_handler(number: int) -> int | None:
+    function = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return function(number)  # type: ignore[no-any-return]
+
+
+def _set_c_handler(number: int, handler: None) -> None:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+    prototype(("PyOS_setsig", ctypes.pythonapi))(number, handler)
+
+
+def _die() -> None:
+    _set_c_handler(signal.SIGTERM, None)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _is_installed() -> bool:
+    return _signal.getsignal(signal.SIGTERM) is _HANDLER
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _read_all(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, 1 << 16)
+    except BlockingIOError:
+        return b""
+
+
+class _ForkGuard(threading.local):
+    """Holds the signal back during a fork, until the child has the default action again."""
+
+    was_blocked = True
+
+    def before(self) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        self.was_blocked = signal.SIGTERM in before
+
+    def after(self) -> None:
+        if not self.was_blocked:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def in_child(self) -> None:
+        try:
+            _watcher.forget_in_child()
+        finally:
+            self.after()
+
+
+_watcher = _Watcher()
+subscribe, unsubscribe, check = _watcher.subscribe, _watcher.unsubscribe, _watcher.check
+if os.name == "posix":
+    _guard = _ForkGuard()
+    os.register_at_fork(
+        before=_guard.before, after_in_parent=_guard.after, after_in_child=_guard.in_child
+    )

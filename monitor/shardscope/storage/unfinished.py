@@ -1,0 +1,55 @@
+"""Write the ranks' notes on an unfinished step. Any rank may have to, so each has its own file."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from shardscope.core.grid import RankGrid
+from shardscope.core.report import Alert
+from shardscope.core.unfinished import RankNote
+from shardscope.storage import events
+from shardscope.storage import format as stored
+from shardscope.storage.files import Folder
+from shardscope.storage.reader import Store
+from shardscope.storage.writer import ALERTS_FILE, alert_lines, next_file_name
+
+
+class NotesFile:
+    def __init__(self, logdir: str, watch_id: str, rank: int, *, may_create: bool) -> None:
+        """``watch_id`` is the same on all ranks of one call of ``watch``.
+
+        On another host the folder may not exist, and then nobody would look there.
+        """
+        self.logdir = logdir
+        self._may_create = may_create
+        self._watch_id = watch_id
+        self._rank = rank
+        self._name: str | None = None
+
+    def write_notes(self, notes: Sequence[RankNote], grid: RankGrid) -> None:
+        step = min(note.step for note in notes)
+        payload = stored.notes_payload(step, stored.Notes(self._watch_id, grid, list(notes)))
+        self._append(step, events.blob(stored.TAGS[stored.NOTES], payload))
+
+    def write_alert(self, alert: Alert) -> None:
+        """For TensorBoard's Text tab and ``alerts.jsonl``. Readers work it out from the notes."""
+        self._append(alert.step, events.text("alerts", [str(alert)]))
+        Folder(self.logdir).append(ALERTS_FILE, alert_lines([alert]))
+
+    def read_notes(self) -> list[RankNote]:
+        """Those that any rank has written."""
+        store = Store(self.logdir, only_files=f".unfinished-{self._watch_id}-")
+        store.refresh()
+        return store.notes_of(self._watch_id)
+
+    def _append(self, step: int, values: bytes) -> None:
+        folder = Folder(self.logdir)
+        if self._may_create:
+            folder.create()
+        data = events.summary(time.time(), step, values)
+        if self._name is None:
+            label = f".unfinished-{self._watch_id}-{self._rank}"
+            self._name = next_file_name(folder.sizes(), label)
+            data = events.file_start(time.time()) + data
+        folder.append(self._name, data)
