@@ -16,12 +16,10 @@ from shardscope.adapters.optimizers import (
     keys_of_classes,
     per_element,
 )
+from shardscope.adapters.scaled_state import MASTER, may_scale_state, true_state
 from shardscope.core.grid import RankView
 from shardscope.core.placement import Copies, ShardingInfo
 from shardscope_hooks.attachments import MethodWrapper, Removable
-
-_MASTER = "master_param"
-"""The key under which a precision-aware optimizer keeps its own master copy of a weight."""
 
 
 class MegatronOptimizer(OptimizerAdapter):
@@ -34,6 +32,9 @@ class MegatronOptimizer(OptimizerAdapter):
         self._part_of: dict[torch.Tensor, Any] = {}
         for part in self._parts:
             self._part_of.update(dict.fromkeys(_trained(part), part))
+        self._shared_among = _layer_wise_weights(optimizer)
+        """For each weight that one replica updates for all, how many replicas that is."""
+        self.widens_state = any(may_scale_state(part.optimizer) for part in self._parts)
 
     @property
     def optimizer(self) -> Any:
@@ -43,11 +44,13 @@ class MegatronOptimizer(OptimizerAdapter):
         return [MethodWrapper(self._optimizer, "step", self.around_step(listener))]
 
     def parameters(self) -> Iterable[torch.Tensor]:
-        return self._part_of.keys()
+        return self._part_of.keys() | self._shared_among.keys()
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        part = self._part_of.get(parameter)
+        if part is None:  # Only its owner's gradient may have been reduced.
+            return None
         gradient = getattr(parameter, "main_grad", parameter.grad)
-        part = self._part_of[parameter]
         if gradient is None or not _is_distributed(part):
             return gradient
         if parameter not in part.model_param_gbuf_map:
@@ -57,25 +60,24 @@ class MegatronOptimizer(OptimizerAdapter):
         return gradient.view(-1)[valid.start : valid.end]
 
     def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        master = self.state(parameter, _MASTER)  # It is made by the first step.
+        master = self.state(parameter, MASTER)  # It is made by the first step.
         return self._inner_parameter(parameter) if master is None else master
 
     def state(self, parameter: torch.Tensor, key: str) -> torch.Tensor | None:
-        value = self._state(parameter).get(key)
-        inner = self._part_of[parameter].optimizer
-        is_narrow = value is not None and value.dtype is not torch.float32
-        if is_narrow and hasattr(inner, "get_unscaled_state"):  # TransformerEngine scales these.
-            value = inner.get_unscaled_state(self._inner_parameter(parameter), key)
-        return value
+        inner = self._inner_parameter(parameter)
+        if inner is None:
+            return None
+        stored = self._state(parameter).get(key)
+        return true_state(self._part_of[parameter].optimizer, inner, key, stored)
 
     def sharding(
         self, parameter: torch.Tensor, kind: str, weight: WeightDescription, view: RankView
     ) -> ShardingInfo:
-        part = self._part_of[parameter]
-        if not _is_distributed(part):
-            return super().sharding(parameter, kind, weight, view)
-        # Each optimizer instance splits the tensor among so many consecutive copies.
-        slices = len(ranks_of(part.data_parallel_group))
+        # Each optimizer instance splits the tensor among so many consecutive copies. The
+        # layer-wise one gives all of it to one of them.
+        part, slices = self._part_of.get(parameter), self._shared_among.get(parameter, 1)
+        if part is not None and _is_distributed(part):
+            slices = len(ranks_of(part.data_parallel_group))
         copies = weight.sharding.copies or view.whole_copy()
         if slices > 1:
             number = copies.number // slices
@@ -94,7 +96,9 @@ class MegatronOptimizer(OptimizerAdapter):
 
     def _inner_parameter(self, parameter: torch.Tensor) -> torch.Tensor | None:
         """What the inner optimizer has in place of a parameter. None if this rank has no slice."""
-        part = self._part_of[parameter]
+        part = self._part_of.get(parameter)
+        if part is None:
+            return None
         if not _is_distributed(part):
             return getattr(parameter, "main_param", parameter)
         if parameter not in part.model_param_gbuf_map:
@@ -117,6 +121,18 @@ def _leaves(optimizer: Any) -> list[Any]:
     if not hasattr(optimizer, "chained_optimizers"):
         return [optimizer]
     return [leaf for inner in optimizer.chained_optimizers for leaf in _leaves(inner)]
+
+
+def _layer_wise_weights(optimizer: Any) -> dict[torch.Tensor, int]:
+    """The layer-wise optimizer, as for Muon, lists the weights that each replica owns."""
+    counts: dict[torch.Tensor, int] = {}
+    for name in ("dp_cp_params_list", "expt_dp_params_list"):
+        by_replica = getattr(optimizer, name, None) or []
+        for weights in by_replica:
+            counts.update(dict.fromkeys(weights, len(by_replica)))
+    for inner in getattr(optimizer, "chained_optimizers", ()):
+        counts |= _layer_wise_weights(inner)
+    return counts
 
 
 def _is_stub(part: Any) -> bool:

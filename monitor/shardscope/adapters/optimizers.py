@@ -49,6 +49,8 @@ class OptimizerAdapter:
 
     skips_overflows = False
     """Whether it leaves the weights alone when their gradients overflow."""
+    widens_state = False
+    """Whether reading its state may make a copy in float32."""
 
     @property
     def optimizer(self) -> Any:
@@ -93,7 +95,10 @@ class OptimizerAdapter:
         return None
 
     def state(self, parameter: torch.Tensor, key: str) -> torch.Tensor | None:
-        """The state under this key, if it has one value for each element."""
+        """The state under this key, if it has one value for each element.
+
+        Like :meth:`master`, it may raise ``Unmeasurable``.
+        """
         return None
 
     def sharding(

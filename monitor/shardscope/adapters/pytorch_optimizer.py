@@ -16,6 +16,7 @@ from shardscope.adapters.optimizers import (
     keys_of_classes,
     per_element,
 )
+from shardscope.adapters.scaled_state import may_scale_state, true_state
 from shardscope_hooks.attachments import MethodWrapper, Removable
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -25,6 +26,7 @@ class TorchOptimizer(OptimizerAdapter):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._reference = weakref.ref(optimizer)
         self._hooks: _StepHooks | None = None
+        self.widens_state = any(may_scale_state(own) for own in self._stateful)
 
     @property
     def optimizer(self) -> Any:
@@ -61,7 +63,10 @@ class TorchOptimizer(OptimizerAdapter):
         return parameter
 
     def state(self, parameter: torch.Tensor, key: str) -> torch.Tensor | None:
-        return self._state(parameter).get(key)
+        for optimizer in self._stateful:
+            if parameter in optimizer.state:
+                return true_state(optimizer, parameter, key, self._state(parameter).get(key))
+        return None
 
     def loss_scale(self) -> torch.Tensor | None:
         return getattr(self.optimizer, "grad_scale", None)  # A scaler lends it to a fused step.

@@ -72,7 +72,7 @@ class WeightMeter:
         origin = self._new_origin()
         originals = []
         for number, parameter in self._weights.parameters(numbers):
-            master = owner.master(parameter)
+            master = self._read(interval, origin, kinds.UPDATE, number, parameter, owner)
             if master is not None:
                 row = self._weights.row(kinds.UPDATE, number, master, owner)
                 values = self._readable(interval, Label(row, origin), master)
@@ -93,19 +93,47 @@ class WeightMeter:
             return []
         origin = self._new_origin()
         for kind in self.state_kinds:
-            self._meter.measure_all(interval, origin, self._state(kind, numbers, owner))
+            self._measure_state(interval, origin, kind, numbers, owner)
         while originals:
             changes = self._changes(interval, origin, originals, owner)
             self._meter.measure_all(interval, origin, changes)
         return [WeightBatch(origin)]
 
-    def _state(
-        self, kind: str, numbers: list[int], owner: OptimizerAdapter
-    ) -> Iterator[tuple[int, torch.Tensor]]:
+    def _measure_state(
+        self,
+        interval: Interval,
+        origin: int,
+        kind: str,
+        numbers: list[int],
+        owner: OptimizerAdapter,
+    ) -> None:
+        waiting, widened = [], 0
         for number, parameter in self._weights.parameters(numbers):
-            state = owner.state(parameter, kind)
+            state = self._read(interval, origin, kind, number, parameter, owner)
             if state is not None:
-                yield self._weights.row(kind, number, state, owner), state
+                waiting.append((self._weights.row(kind, number, state, owner), state))
+                widened += state.numel() if owner.widens_state else 0
+            if widened > _WIDENED_AT_ONCE:
+                self._meter.measure_all(interval, origin, waiting)
+                waiting, widened = [], 0
+        self._meter.measure_all(interval, origin, waiting)
+
+    def _read(
+        self,
+        interval: Interval,
+        origin: int,
+        kind: str,
+        number: int,
+        parameter: torch.Tensor,
+        owner: OptimizerAdapter,
+    ) -> torch.Tensor | None:
+        """A weight's state, or for an update its master copy."""
+        try:
+            return owner.master(parameter) if kind == kinds.UPDATE else owner.state(parameter, kind)
+        except Unmeasurable as error:
+            row = self._weights.row(kind, number, parameter, owner)
+            self._meter.miss(interval, Label(row, origin), error)
+            return None
 
     def _changes(
         self, interval: Interval, origin: int, originals: list[Original], owner: OptimizerAdapter
@@ -115,7 +143,7 @@ class WeightMeter:
         while originals and widened < _WIDENED_AT_ONCE:
             row, number, before = originals.pop()
             for _, parameter in self._weights.parameters([number]):
-                master = owner.master(parameter)
+                master = self._read(interval, origin, kinds.UPDATE, number, parameter, owner)
                 after = (
                     None if master is None else self._readable(interval, Label(row, origin), master)
                 )
