@@ -79,6 +79,20 @@ def attach_before(module: torch.nn.Module, hook: Hook) -> Attachment:
     return Attachment(handle, *private.forward_pre_hook_tables(module))
 
 
+def call_before(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Run the monitor's hooks, and no others, for a module whose work is done without a call."""
+    for hook in list(private.forward_pre_hook_tables(module)[0].values()):
+        if isinstance(hook, Hook):
+            hook(module, args, kwargs)
+
+
+def call_after(module: torch.nn.Module, output: object) -> None:
+    """The same, with what it would have returned."""
+    for hook in list(private.forward_hook_tables(module)[0].values()):
+        if isinstance(hook, Hook):
+            hook(module, (), {}, output)
+
+
 def _without_hooks(table: dict[int, Any], hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
     kept = [item for item in table.items() if not isinstance(hooks.get(item[0]), Hook)]
     return collections.OrderedDict, (), None, None, iter(kept)

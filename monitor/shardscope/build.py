@@ -142,12 +142,16 @@ def _build_parts(
         sinks = SinkChain(_sinks(options, folder, messages), messages)
         watches_outputs = any(kind in kinds.OUTPUTS for kind in options.kinds)
         watches_everything = options.include is None and not options.exclude.patterns
+        experts = frameworks.model.expert_layout
+        start_up_line = StartUpLine(
+            folder.label, options.charts, kernels.names, scaling.assumes_mean, experts
+        )
         publisher = Publisher(
             Merger(options.kinds, options.stats, watches_everything=watches_everything),
             RowWarnings(watches_outputs, messages),
             RuleRunner(options.alerts, messages),
             sinks,
-            StartUpLine(folder.label, options.charts, kernels.names, scaling.assumes_mean),
+            start_up_line,
             messages,
         )
         later_workers = [publisher.worker, *sinks.workers]

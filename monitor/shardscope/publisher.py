@@ -20,7 +20,10 @@ from shardscope.storage.charts import describe_choice
 class StartUpLine:
     """The one line that says, after the first step, what is being logged and where."""
 
-    def __init__(self, logdir: str, charts: Globs | None, kernels: str, assumes_mean: bool) -> None:
+    def __init__(
+        self, logdir: str, charts: Globs | None, kernels: str, assumes_mean: bool, experts: str
+    ) -> None:
+        self._experts = experts
         self._logdir = logdir
         self._charts = charts
         self._kernels = kernels
@@ -41,7 +44,10 @@ class StartUpLine:
             notes.append("replicas' gradients found to be added")
         elif self._assumes_mean and step.grid.data_size > 1:
             notes.append("replicas' gradients taken to be averaged (grad_reduction='mean')")
-        parts = filter(None, [str(step.grid), rows, *notes, charts])
+        layout = str(step.grid)
+        if self._experts:
+            layout += f", with experts as {self._experts}"
+        parts = filter(None, [layout, rows, *notes, charts])
         return f"{'; '.join(parts)}. To view: tensorboard --logdir {shlex.quote(self._logdir)}"
 
 

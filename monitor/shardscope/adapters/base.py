@@ -37,6 +37,15 @@ class LoopListener(Protocol):
     def paused(self) -> AbstractContextManager[None]:
         """Within this, the model is run for some purpose other than training."""
 
+    def current_pass(self) -> object:
+        """The call of a root that is under way, if there is one."""
+
+    def replaying(self, forward_pass: object) -> AbstractContextManager[None]:
+        """Within this, part of that pass is run again, for the tensors that get its gradients."""
+
+    def guard(self, what: str) -> AbstractContextManager[None]:
+        """What the block raises is the monitor's fault, and does not reach training."""
+
 
 class Adapter:
     """One framework's knowledge of a model and its optimizer.

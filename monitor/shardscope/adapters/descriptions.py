@@ -16,6 +16,8 @@ from shardscope_hooks.lineage import Role
 
 ValueReader = Callable[[Any], torch.Tensor]
 """From a parameter, the values that this rank holds of it."""
+UseNamer = Callable[[tuple[Any, ...], dict[str, Any]], str]
+"""From the arguments of a module's call, what it is being used for. Empty for its main use."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class ModelDescription:
     """For weights whose parameter is packed, padded or empty."""
     never_called: Collection[Node] = ()
     """Modules whose parents are known to use their weights without calling them."""
+    uses: Mapping[Node, UseNamer] = field(default_factory=dict)
+    """For modules that do several jobs, each of which gets rows of its own."""
+    expert_layout: str = ""
+    """How experts are split, such as ``ep=8``. That cuts across the rank grid."""
     is_passive_hook: Callable[[object], bool] | None = None
     """Picks the framework's forward hooks that outputs have to be seen before."""
     data_groups: Sequence[dist.ProcessGroup] = ()

@@ -19,8 +19,15 @@ from shardscope.adapters.descriptions import (
 )
 from shardscope.adapters.groups import Axes, ranks_of
 from shardscope.adapters.layers import tensor_placement
-from shardscope.adapters.megatron_experts import ExpertGroups, global_expert_key, is_expert
+from shardscope.adapters.megatron_experts import (
+    ExpertGroups,
+    describe_expert_layout,
+    global_expert_key,
+    is_expert,
+)
+from shardscope.adapters.megatron_mtp import embeds_again, head_namers
 from shardscope.adapters.megatron_optimizer import MegatronOptimizer
+from shardscope.adapters.megatron_schedule import OverlapSchedule
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.core.grid import RankView
@@ -37,7 +44,7 @@ _GETTERS = {
     "expt_dp": "get_expert_data_parallel_group",
 }
 _WRAPPERS = ("_BaseDataParallel", "DistributedDataParallel", "Float16Module")
-_BLOCKS = ("TransformerBlock", "TransformerLayer")
+_BLOCKS = ("TransformerBlock", "TransformerLayer", "HybridStack", "MambaStack", "MambaLayer")
 _RESIDUAL_STREAM = (*_BLOCKS, "Attention", "MLP", "MoELayer")
 _PER_HEAD = ("core_attention", "q_layernorm", "k_layernorm")
 _OUTPUT_WEIGHT = "output_layer.weight"
@@ -76,6 +83,10 @@ class MegatronAdapter(Adapter):
         self._is_language_model = all(is_a(chunk.root, "LanguageModule") for chunk in chunks)
         if self._is_language_model:
             self._check_chunks()
+        self._schedules: dict[Chunk, OverlapSchedule] = {}
+        if getattr(self._config, "overlap_moe_expert_parallel_comm", False):
+            planning = [chunk for chunk in chunks if hasattr(chunk.root, "build_schedule_plan")]
+            self._schedules = {chunk: OverlapSchedule(chunk) for chunk in planning}
 
     def adapt_optimizer(self, optimizer: object) -> OptimizerAdapter | None:
         return MegatronOptimizer(optimizer) if is_a(optimizer, "MegatronOptimizer") else None
@@ -84,6 +95,8 @@ class MegatronAdapter(Adapter):
         return ModelDescription(
             is_pipeline=self._is_language_model or bool(self._ddp),
             weight_names=self._tied_output_names(),
+            uses=head_namers(self._chunks),
+            expert_layout=describe_expert_layout(self._config),
             gradient_divisor=self._gradient_divisor if self._ddp else None,
             hides_gradients=bool(self._ddp),  # It moves each one to main_grad at once.
         )
@@ -110,24 +123,23 @@ class MegatronAdapter(Adapter):
             listener.gradients_cleared()
             return method(*args, **kwargs)
 
-        if not self._ddp:
-            return []
-        return [
-            MethodWrapper(self._ddp[0], "scale_gradients", scale_gradients),
-            MethodWrapper(self._ddp[0], "zero_grad_buffer", zero_grad_buffer),
-        ]
+        handles: list[Removable] = []
+        if self._ddp:
+            handles.append(MethodWrapper(self._ddp[0], "scale_gradients", scale_gradients))
+            handles.append(MethodWrapper(self._ddp[0], "zero_grad_buffer", zero_grad_buffer))
+        for schedule in self._schedules.values():
+            handles += schedule.attach(listener)
+        return handles
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
         if self._config is None:
             return TensorDescription()
         if is_expert(call.node):
             return self._expert_groups(view).describe_tensor(call)
-        # Multi-token prediction embeds its own tokens, with a copy of the embedding.
-        root = call.node.chunk.root
-        predicts = getattr(root, "mtp_process", False) and not getattr(root, "pre_process", True)
-        is_further_call = predicts and call.node.name.partition(".")[0] == "embedding"
-        sharding = self._tensor_sharding(call, view)
-        return TensorDescription.of(sharding) | TensorDescription(is_further_call=is_further_call)
+        description = TensorDescription.of(self._tensor_sharding(call, view))
+        description |= TensorDescription(is_further_call=embeds_again(call.node))
+        schedule = self._schedules.get(call.node.chunk)
+        return description if schedule is None else description | schedule.describe_tensor(call)
 
     def describe_weight(self, weight: Weight, view: RankView) -> WeightDescription:
         is_marked = hasattr(weight.parameter, "tensor_model_parallel")

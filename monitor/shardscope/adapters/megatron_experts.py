@@ -10,7 +10,7 @@ from shardscope.adapters.base import is_a
 from shardscope.adapters.descriptions import ModuleCall, TensorDescription
 from shardscope.adapters.layers import Layer, layer_of
 from shardscope.adapters.model import Node
-from shardscope.core.grid import RankView
+from shardscope.core.grid import RankView, describe_degrees
 from shardscope.core.placement import Copies, Placement, ShardingInfo, Source
 
 _GROUPED_TENSOR = re.compile(r"(weight|bias)(\d+)")
@@ -41,6 +41,15 @@ def global_expert_key(owner: Node, key: str) -> str | None:
             return f"{match[1]}{experts[int(match[2])]}"
         return None
     return None
+
+
+def describe_expert_layout(config: Any) -> str:
+    if not getattr(config, "num_moe_experts", None):
+        return ""
+    ep, tp = config.expert_model_parallel_size, config.expert_tensor_parallel_size
+    if ep == 1 and tp == config.tensor_model_parallel_size:
+        return ""
+    return describe_degrees(ep=ep, expert_tp=tp) or "ep=1"
 
 
 @dataclass(frozen=True)

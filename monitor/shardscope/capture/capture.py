@@ -328,6 +328,7 @@ class Capture:
                 continue
             name = names.global_name(node.name)
             is_selected = (included is None or name in included) and name not in options.exclude
+            name_use = self._frameworks.model.uses.get(node)
             for kind in kinds.FORWARD:
                 is_later_input = kind == kinds.INPUT and name in names.on_earlier_stages
                 is_watched = is_selected and kind in wanted and not is_later_input
@@ -335,10 +336,10 @@ class Capture:
                 if not (is_watched or self._guides_lineage(site)):
                     continue
                 if kind == kinds.INPUT:
-                    self._probes.append(InputProbe(self._context, chunk, site))
+                    self._probes.append(InputProbe(self._context, chunk, site, name_use))
                     yield attach_before(node.module, self._probes[-1])
                 else:
-                    self._probes.append(OutputProbe(self._context, chunk, site))
+                    self._probes.append(OutputProbe(self._context, chunk, site, name_use))
                     before = self._frameworks.model.is_passive_hook
                     yield attach_after(node.module, self._probes[-1], before=before)
 

@@ -73,6 +73,8 @@ class LoopTracker:
         self._messages = messages
         self._new_origin = new_origin
         self.is_paused = False
+        self.replayed: ForwardPass | None = None
+        """The pass that a framework is running again, outside autograd's backward pass."""
         self.waiting = WaitingPasses()
         self._calls = _Calls()
         self._backward_origin: int | None = None
@@ -96,8 +98,11 @@ class LoopTracker:
         if outer is not None or mode.is_evaluation:
             self._calls.roots.append(outer)
             return False
-        self._calls.roots.append(self._begin_forward(chunk, chunk, mode, is_root=True))
-        self._steps.interval().clocks[chunk].enter_root()
+        forward = self._begin_forward(chunk, chunk, mode, is_root=True)
+        self._calls.roots.append(forward)
+        clock = self._steps.interval().clocks[chunk]
+        clock.enter_root()
+        forward.microbatch = clock.microbatch
         return True
 
     def leave_root(self) -> ForwardPass | None:
@@ -199,3 +204,17 @@ class LoopTracker:
             yield
         finally:
             self.is_paused = False
+
+    def current_pass(self) -> ForwardPass | None:
+        return self.root_pass
+
+    @contextlib.contextmanager
+    def replaying(self, forward_pass: object) -> Iterator[None]:
+        self.replayed = forward_pass if isinstance(forward_pass, ForwardPass) else None
+        try:
+            yield
+        finally:
+            self.replayed = None
+
+    def guard(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return self._messages.guard(what)

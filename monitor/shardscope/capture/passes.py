@@ -33,6 +33,8 @@ class ForwardPass:
     has_graph: bool = True
     """Whether a backward pass can reach it. That is assumed until its outputs are known."""
     was_reached: bool = False
+    microbatch: int | None = None
+    """For a root."""
 
 
 @dataclass(eq=False, slots=True)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import nn
 
+from shardscope.adapters.descriptions import UseNamer
 from shardscope.adapters.model import Chunk
 from shardscope.capture.gradient_probes import GradientProbe, PassMarker, record_gradient
 from shardscope.capture.loop import LoopTracker, Mode
@@ -50,10 +52,10 @@ class Probe(Hook):
         """Handle the tensors of one eager call."""
         if not found or self._context.is_off():
             return
-        if private.in_backward():
+        loop = self._context.loop
+        if private.in_backward() or loop.replayed is not None:
             self._see_replay(found, arguments)
             return
-        loop = self._context.loop
         if self.site.name == ROOT and loop.is_redirected:
             return
         forward = loop.root_pass
@@ -151,10 +153,12 @@ class Probe(Hook):
         if not interval.is_recorded:
             return
         call = self._call_number(found, interval, is_replay=True)
+        loop = self._context.loop
+        microbatch = None if loop.replayed is None else loop.replayed.microbatch
         for suffix, tensor in found:
-            forward = self._context.loop.waiting.take_checkpointed(self.site, suffix)
+            forward = loop.replayed or loop.waiting.take_checkpointed(self.site, suffix)
             rows = self._rows_of(interval, suffix, tensor, call, arguments, tensor.requires_grad)
-            self._follow(interval, forward, suffix, tensor, rows, None)
+            self._follow(interval, forward, suffix, tensor, rows, microbatch)
 
     def _record(
         self,
@@ -246,11 +250,31 @@ class Probe(Hook):
 class ModuleProbe(Probe):
     """One that is a hook of a module, and so may be traced with it."""
 
-    __slots__ = ("handle",)
+    __slots__ = ("_name_use", "_other_uses", "handle")
 
-    def __init__(self, context: ProbeContext, chunk: Chunk, site: Site) -> None:
+    def __init__(
+        self, context: ProbeContext, chunk: Chunk, site: Site, name_use: UseNamer | None
+    ) -> None:
         super().__init__(context, chunk, site)
         self.handle = compiled.register(self)
+        self._name_use = name_use
+        self._other_uses: dict[str, Probe] = {}
+
+    def drop_unneeded_rows(self) -> None:
+        super().drop_unneeded_rows()
+        for probe in self._other_uses.values():
+            probe.drop_unneeded_rows()
+
+    def for_use(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Probe:
+        """The probe for one call. A module may have further uses, with rows of their own."""
+        use = "" if self._name_use is None else self._name_use(args, kwargs)
+        if not use:
+            return self
+        if use not in self._other_uses:
+            assert self.site.node is not None
+            site = dataclasses.replace(self.site, name=f"{self.site.name}:{use}")
+            self._other_uses[use] = Probe(self._context, self.site.node.chunk, site)
+        return self._other_uses[use]
 
     def trace(self, found: Found, module: nn.Module | None) -> None:
         """Under ``torch.compile``, leave operators that will call :meth:`run_compiled`.
@@ -275,7 +299,7 @@ class OutputProbe(ModuleProbe):
         elif not self._context.steps.is_idle:
             try:
                 module, args, kwargs, output = call
-                self.see(output_tensors(output), module, (args, kwargs))
+                self.for_use(args, kwargs).see(output_tensors(output), module, (args, kwargs))
             except Exception as error:
                 self._context.fault(error)
 
@@ -291,7 +315,7 @@ class InputProbe(ModuleProbe):
         elif not self._context.steps.is_idle:
             try:
                 module, args, kwargs = call
-                self.see(first_input(args, kwargs), module)
+                self.for_use(args, kwargs).see(first_input(args, kwargs), module)
             except Exception as error:
                 self._context.fault(error)
 
