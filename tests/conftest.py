@@ -66,6 +66,14 @@ def megatron_ranks():
     pool.close()
 
 
+@pytest.fixture(scope="session")
+def pretrain_ranks():
+    """With Megatron-LM's training loop."""
+    pool = Ranks("support.megatron_lm")
+    yield pool
+    pool.close()
+
+
 @pytest.fixture
 def free_port():
     """Below the ports that the system hands out, which other ranks could take before it is used."""

@@ -1,5 +1,6 @@
 """Megatron-LM's own training loop under the one call: `make test-megatron-lm`."""
 
+import json
 import os
 import pathlib
 import subprocess
@@ -9,57 +10,135 @@ import pytest
 
 import shardscope
 from shardscope.cli import main
-from support.reference import read_scalars
+from support.pretraining import PP, TP, assert_equals_megatrons_log, in_loop, warnings_of
 
 pytestmark = pytest.mark.megatron_lm
 
-SCRIPT = pathlib.Path(__file__).parents[1] / "examples" / "pretrain_tiny.py"
-SHARED = "--train-iters 6 --eval-interval 2 --eval-iters 1 --adam-eps 1e-4"
+EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
+EVALUATING = "--train-iters 6 --eval-interval 2 --eval-iters 1 --lr-warmup-iters 4"
 
 
-def pretrain(logdir, flags):
-    """Returns shardscope's warnings."""
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    launch += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    result = subprocess.run(
-        [*launch, SCRIPT, "--tensorboard-dir", logdir, *SHARED.split(), *flags.split()],
-        env={**os.environ, "CUDA_DEVICE_MAX_CONNECTIONS": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-4000:]
-    lines = [line for line in result.stdout.splitlines() if "shardscope" in line]
-    return [line for line in lines if "shardscope: " in line and "To view:" not in line]
+def tokens_in(logdir):
+    run = shardscope.load(logdir, names="(root)", kinds="activation", stats="count")
+    return run.values["count"].ravel().tolist()
 
 
-def assert_equals_megatrons_log(logdir, steps):
-    """Both write to the same folder."""
-    logged = read_scalars(logdir)
-    theirs = {step: own["grad-norm"] for step, own in logged.items() if "grad-norm" in own}
-    ours = {step: logged[step].get("model/weight_grad.norm") for step in theirs}
-    assert list(theirs) == shardscope.load(logdir).steps.tolist() == steps
-    assert ours == pytest.approx(theirs, rel=1e-5)
-
-
-def test_tensor_parallel_with_evaluation_and_a_checkpoint_resumed_as_a_pipeline(tmp_path, capsys):
+def test_tensor_parallel_with_evaluation_and_a_checkpoint_resumed_as_a_pipeline(
+    pretrain_ranks, tmp_path, capsys
+):
     first, resumed, checkpoints = (tmp_path / name for name in ("tp", "pp", "checkpoints"))
-    assert not pretrain(
-        first, f"--tensor-model-parallel-size 2 --save {checkpoints} --save-interval 3"
-    )
-    assert not pretrain(
-        resumed, f"--pipeline-model-parallel-size 2 --load {checkpoints} --ckpt-step 3"
-    )
+    saving = f"{EVALUATING} {TP} --save {checkpoints} --save-interval 3"
+    assert not warnings_of(pretrain_ranks(2, in_loop, "watched", first, saving))
+    loading = f"{EVALUATING} {PP} --load {checkpoints} --ckpt-step 3"
+    assert not warnings_of(pretrain_ranks(2, in_loop, "watched", resumed, loading))
     assert_equals_megatrons_log(first, [1, 2, 3, 4, 5, 6])
     assert_equals_megatrons_log(resumed, [4, 5, 6])
     assert (shardscope.load(first).layout.tp, shardscope.load(resumed).layout.pp) == (2, 2)
 
     # Evaluation follows steps 2 and 4, and must not add to the steps after them.
-    tokens = shardscope.load(first, names="(root)", kinds="activation", stats="count")
-    assert tokens.values["count"].ravel().tolist() == [8 * 32] * 6
+    assert tokens_in(first) == [8 * 32] * 6
     assert main(["compare", str(first), str(resumed)]) == 0, capsys.readouterr().out
 
 
-def test_skipped_iterations_keep_megatrons_numbers(tmp_path):
-    assert not pretrain(tmp_path, "--use-distributed-optimizer --iterations-to-skip 3 4")
-    assert_equals_megatrons_log(tmp_path, [1, 2, 5, 6])
+def test_skipped_iterations_keep_megatrons_numbers(pretrain_ranks, tmp_path):
+    flags = "--train-iters 7 --use-distributed-optimizer --iterations-to-skip 3 4"
+    assert not warnings_of(pretrain_ranks(2, in_loop, "watched", tmp_path / "all", flags))
+    assert_equals_megatrons_log(tmp_path / "all", [1, 2, 5, 6, 7])
+    pretrain_ranks(2, in_loop, "watched", tmp_path / "some", flags, options={"every": 5})
+    assert shardscope.load(tmp_path / "some").steps.tolist() == [1, 5]
+
+
+def rerun_every_step(chunks, optimizer):
+    from megatron.core.rerun_state_machine import RerunMode, get_rerun_state_machine
+
+    get_rerun_state_machine().set_mode(RerunMode.REPORT_DETERMINISM_STATS)
+    calls = []
+    chunks[0].register_forward_hook(lambda *_: calls.append(1))
+    step = optimizer.step
+
+    def checked_step():
+        assert len(calls) == 2 * 4, "Megatron has not rerun the step"
+        calls.clear()
+        return step()
+
+    optimizer.step = checked_step
+
+
+def test_a_step_that_megatron_reruns_counts_once(pretrain_ranks, tmp_path):
+    once, twice = tmp_path / "once", tmp_path / "twice"
+    pretrain_ranks(2, in_loop, "watched", once, PP)
+    assert not warnings_of(
+        pretrain_ranks(2, in_loop, "watched", twice, PP, prepare=rerun_every_step)
+    )
+    assert_equals_megatrons_log(twice, [1, 2])
+    assert tokens_in(twice) == [8 * 32] * 2
+    assert main(["compare", "--tolerance", "0", str(once), str(twice)]) == 0
+
+
+def test_an_in_process_restart_gets_a_new_monitor_and_one_curve(pretrain_ranks, tmp_path):
+    checkpoints = tmp_path / "checkpoints"
+    flags = f"--train-iters 5 {TP} --save {checkpoints} --load {checkpoints} --save-interval 2"
+    outcomes = pretrain_ranks(2, in_loop, "restarted", tmp_path / "run", flags, fatal_step=4)
+    threads_left, is_new, explanation = outcomes[0].value
+    assert not threads_left and is_new and "Step 5" in explanation
+    assert_equals_megatrons_log(tmp_path / "run", [1, 2, 3, 4, 5])
+    assert any("step 4 was not finished" in text for _, text in outcomes[0].log)
+    assert not warnings_of(outcomes) and shardscope.load(tmp_path / "run").unfinished is None
+
+
+PLANTED = """
+import itertools, sys, torch, pretrain_tiny
+from shardscope.integrations.megatron import watch_pretrain
+pretrain_tiny.enable()
+from megatron.core.transformer.mlp import MLP
+forward, calls = MLP.forward, itertools.count()
+def spoilt(*args, **kwargs):
+    output, bias = forward(*args, **kwargs)
+    is_fatal = torch.distributed.get_rank() == 0 and next(calls) == 2 * 4 + 2
+    return output * torch.nan if is_fatal else output, bias
+MLP.forward = spoilt
+watch_pretrain()
+pretrain_tiny.main(sys.argv[1:])
+"""
+
+
+def torchrun(script, logdir, flags):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    launch += ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    path = os.pathsep.join([str(EXAMPLES), os.environ.get("PYTHONPATH", "")])
+    return subprocess.run(
+        [*launch, script, "--tensorboard-dir", logdir, *flags.split()],
+        env={**os.environ, "CUDA_DEVICE_MAX_CONNECTIONS": "1", "PYTHONPATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "ending"), [("disabled", "rank 1 raised RuntimeError"), ("validate_results", "exited")]
+)
+def test_megatrons_nan_check_leaves_one_alert_for_the_stage_where_it_began(
+    tmp_path, capsys, mode, ending
+):
+    script, logdir = tmp_path / "planted.py", tmp_path / "run"
+    script.write_text(PLANTED)
+    flags = f"{PP} --train-iters 6 --iterations-to-skip 3 4 --rerun-mode {mode}"
+    result = torchrun(script, logdir, flags)
+    assert result.returncode == 1 and "the loss is NaN" in result.stdout, result.stdout[-4000:]
+
+    run = shardscope.load(logdir)
+    [alert] = run.alerts
+    assert (alert.step, alert.ranks, alert.microbatch) == (5, (0,), 2)
+    assert (alert.kind, alert.name) == ("activation", "decoder.layers.0.mlp")
+    assert run.steps.tolist() == [1, 2] and run.unfinished.unheard_ranks == ()
+    [line] = [line for line in result.stdout.splitlines() if "is the first to hold" in line]
+    assert str(alert) in line and ending in line
+    assert json.loads((logdir / "alerts.jsonl").read_text()) == alert.as_dict()
+    assert main(["report", str(logdir)]) == 0 and str(alert) in capsys.readouterr().out
+
+
+def test_the_example_runs_as_its_docstring_says(tmp_path):
+    result = torchrun(EXAMPLES / "pretrain_tiny.py", tmp_path, TP)
+    assert result.returncode == 0, result.stdout[-4000:]
+    assert_equals_megatrons_log(tmp_path, [1, 2, 3])

@@ -75,6 +75,8 @@ class Reference:
         self.end_step()
 
     def _input(self, name, args, kwargs):
+        if not self.model.training:
+            return None
         if args and _is_view(args[0]):
             args = (args[0].clone(), *args[1:])
         for _, tensor in list(_floats([*args, *kwargs.values()]))[:1]:

@@ -21,6 +21,14 @@ from shardscope.adapters.model import Chunk, Node
 from shardscope.core.placement import ShardingInfo
 from shardscope_hooks.attachments import MethodWrapper, Removable, call_after, call_before
 
+_NODES_OF_A_LAYER = (
+    "attn",  # The next one's name in older releases.
+    "pre_dispatch_computation",
+    "moe_dispatch",
+    "mlp",
+    "moe_combine",
+    "mtp_post_process",
+)
 _NEVER_FORMED = "overlap_moe_expert_parallel_comm never shows it as a tensor of its own"
 
 
@@ -162,24 +170,28 @@ class OverlapSchedule:
 
 
 def _read_plan(plan: Any, root: Any) -> dict[Any, _PlanNode]:
-    """Those of Megatron's nodes that matter, in order."""
+    """Megatron's nodes, in order."""
     nodes = {plan.pre_process: _PlanNode()}
     for index in range(plan.num_layers()):
-        steps = plan.get_layer(index)
-        inner = _inner_layer(steps.layer)
+        layer_plan = plan.get_layer(index)
+        layer, inner = layer_plan.layer, _inner_layer(layer_plan.layer)
         block = root.decoder if inner is None else root.mtp
-        first = getattr(steps, "pre_dispatch_computation", None) or steps.attn  # Its old name.
-        nodes[first] = _PlanNode(begins=[block] if steps.layer is block.layers[0] else [])
-        nodes[first].begins += filter(None, [steps.layer, inner])
+        parts = [getattr(layer_plan, name, None) for name in _NODES_OF_A_LAYER]
+        # Where a layer has nothing to do, it has a placeholder with no function.
+        own = {part: _PlanNode() for part in parts if hasattr(part, "forward_func")}
+        nodes |= own
 
-        # A dense layer has a placeholder for combining, with no function.
-        last = steps.moe_combine if hasattr(steps.moe_combine, "forward_func") else steps.mlp
-        nodes[last] = _PlanNode(ends=[inner or steps.layer])
-        if inner is not None:
-            last = steps.mtp_post_process
-            nodes[last] = _PlanNode()
-        if steps.layer is block.layers[-1]:
-            nodes[last].ends.append(block)
+        in_order = list(own.values())
+        if layer is block.layers[0]:
+            in_order[0].begins.append(block)
+        in_order[0].begins.append(layer)
+        if inner is None:
+            in_order[-1].ends.append(layer)
+        else:  # The last node holds more than the rest of this layer, so _postprocess ends that.
+            in_order[0].begins.append(inner)
+            in_order[-2].ends.append(inner)
+        if layer is block.layers[-1]:
+            in_order[-1].ends.append(block)
     if plan.post_process is not None:
         nodes[plan.post_process] = _PlanNode()
     list(nodes.values())[-1].ends.append(root)

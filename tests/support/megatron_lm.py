@@ -1,0 +1,234 @@
+"""Megatron-LM's own loop, with weights that do not depend on the layout, and its reference.
+
+Import it only in ranks: it patches torch for good.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import pretrain_tiny
+
+pretrain_tiny.enable()
+
+from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.hybrid import hybrid_block
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import (
+    ModuleSpec,
+    TransformerConfig,
+    multi_latent_attention,
+    multi_token_prediction,
+)
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.utils import unwrap_model
+from megatron.training import inprocess_restart, training
+
+import megatron_gpt
+from shardscope.integrations.megatron import watch_pretrain
+from support.reference import Reference
+
+# The default epsilon turns rounding noise into updates, and a balancing loss depends on the split.
+FLAGS = "--train-iters 2 --adam-eps 1e-4 --moe-router-load-balancing-type none"
+FLAGS += " --make-vocab-size-divisible-by 8 --init-method-std 0.1"
+
+
+def hybrid_spec():
+    """Attention, MLP and MoE layers. Megatron's own spec needs TransformerEngine."""
+
+    def layer(parts, *names):
+        kept = {name: getattr(parts, name) for name in names}
+        return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**kept))
+
+    dense, moe = get_gpt_layer_local_spec().submodules, get_gpt_layer_local_spec(4).submodules
+    layers = hybrid_block.HybridStackSubmodules(
+        attention_layer=layer(dense, "input_layernorm", "self_attention", "self_attn_bda"),
+        mlp_layer=layer(dense, "pre_mlp_layernorm", "mlp", "mlp_bda"),
+        moe_layer=layer(moe, "pre_mlp_layernorm", "mlp", "mlp_bda"),
+    )
+    layers.final_norm = hybrid_block.TENorm = WrappedTorchNorm  # From 0.21 on, and before.
+    return ModuleSpec(hybrid_block.HybridStack, submodules=layers)
+
+
+HYBRID_SPEC = hybrid_spec()
+
+# In 0.21 these take TransformerEngine and a GPU for granted.
+multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})
+multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
+RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: self._get_emb_and_scale(
+    length, offset
+)
+
+
+def _accepting_latent_widths(init):
+    def build(self, *args, k_channels=None, v_channels=None, **kwargs):
+        init(self, *args, **kwargs)
+        if v_channels is not None:
+            self.hidden_size_per_partition = -1
+
+    return build
+
+
+def _accepting_packed_sequences(forward):
+    """Megatron leaves these to TransformerEngine."""
+
+    def attend(self, query, key, value, *args, packed_seq_params=None, **kwargs):
+        if packed_seq_params is None:
+            return forward(self, query, key, value, *args, **kwargs)
+        lengths = packed_seq_params.cu_seqlens_q.diff().tolist()
+        heads_first = [part.transpose(0, 1).split(lengths, dim=1) for part in (query, key, value)]
+        attended = map(
+            functools.partial(F.scaled_dot_product_attention, is_causal=True), *heads_first
+        )
+        return torch.cat(list(attended), dim=1).transpose(0, 1).flatten(1)
+
+    return attend
+
+
+def _allowing_overlap_in_fp32(check):
+    """Megatron asks for 16 bits, which would hide small errors, though it runs without."""
+
+    def check_as_bf16(config):
+        is_bf16 = config.bf16
+        config.bf16 |= config.overlap_moe_expert_parallel_comm
+        check(config)
+        config.bf16 = is_bf16
+
+    return check_as_bf16
+
+
+TransformerConfig.__post_init__ = _allowing_overlap_in_fp32(TransformerConfig.__post_init__)
+DotProductAttention.__init__ = _accepting_latent_widths(DotProductAttention.__init__)
+DotProductAttention.forward = _accepting_packed_sequences(DotProductAttention.forward)
+
+
+def _packed_forward_step(batches, model):
+    """Documents of different lengths in one row, and a loss over different numbers of tokens."""
+    batch = {key: value.view(1, -1) for key, value in next(batches).items()}
+    size, cut = batch["tokens"].numel(), 3 + int(batch["tokens"][0, 0]) % 20
+    ends = torch.tensor([0, cut, cut + 7, size], dtype=torch.int32)
+    packing = PackedSeqParams("thd", ends, ends, max_seqlen_q=size, max_seqlen_kv=size)
+    positions = torch.cat([torch.arange(length) for length in ends.diff()])[None]
+    output = model(
+        batch["tokens"], positions, None, labels=batch["labels"], packed_seq_params=packing
+    )
+    return output, lambda losses: pretrain_tiny._loss(True, losses[:, cut:])
+
+
+def _train(flags, before_training, packed):
+    os.environ.update(
+        RANK=str(dist.get_rank()),
+        WORLD_SIZE=str(dist.get_world_size()),
+        CUDA_DEVICE_MAX_CONNECTIONS="1",
+    )
+    if packed:
+        pretrain_tiny.forward_step = _packed_forward_step
+    setup = training.setup_model_and_optimizer
+
+    def set_up_alike(*args, **kwargs):
+        model, optimizer, scheduler = setup(*args, **kwargs)
+        if not scheduler.num_steps:  # It has loaded no checkpoint.
+            for chunk in unwrap_model(model):
+                megatron_gpt.initialise(chunk, chunk.config.init_method_std)
+            optimizer.reload_model_params()
+        before_training(unwrap_model(model), optimizer)
+        return model, optimizer, scheduler
+
+    training.setup_model_and_optimizer = set_up_alike
+    try:
+        pretrain_tiny.main([*FLAGS.split(), *flags.split()])
+    finally:
+        training.setup_model_and_optimizer = setup
+        if training.get_tensorboard_writer():
+            training.get_tensorboard_writer().close()
+
+
+def watched(logdir, flags="", *, options=None, prepare=None, packed=False):
+    """Returns the weights that it has trained. ``prepare`` gets the chunks and the optimizer."""
+    watch_pretrain(strict=True, **options or {})
+    return unwatched(f"--tensorboard-dir {logdir} {flags}", prepare=prepare, packed=packed)
+
+
+def restarted(logdir, flags, fatal_step):
+    """As ``--inprocess-restart`` does it: the same process calls ``pretrain`` again."""
+    watcher, monitors = watch_pretrain(strict=True), []
+
+    def fail_at_step(chunks, optimizer):
+        def fail(*_):
+            if len(monitors) == fatal_step:
+                raise ConnectionError("a peer has failed")
+
+        optimizer.zero_grad = lambda: monitors.append(watcher.monitor)
+        chunks[0].decoder.register_forward_hook(fail)
+
+    with contextlib.suppress(ConnectionError):
+        unwatched(f"--tensorboard-dir {logdir} {flags}", prepare=fail_at_step)
+    threads = [thread.name for thread in threading.enumerate() if "shardscope" in thread.name]
+    inprocess_restart.destroy_state()
+    unwatched(f"--tensorboard-dir {logdir} {flags}")
+    return threads, watcher.monitor is not monitors[0], watcher.monitor.explain("(root)")
+
+
+def unwatched(flags, *, prepare=None, packed=False):
+    weights = []
+
+    def before_training(chunks, optimizer):
+        weights.extend(weight for chunk in chunks for weight in chunk.parameters())
+        if prepare is not None:
+            prepare(chunks, optimizer)
+
+    _train(flags, before_training, packed)
+    return [weight.detach().clone() for weight in weights]
+
+
+class ReferenceWithHeads(Reference):
+    """The extra heads of multi-token prediction come first, and the main head last."""
+
+    def _input(self, name, args, kwargs):
+        """A norm's input goes on as the residual, whose gradient a copy would not get."""
+        if name.endswith("input_layernorm"):
+            return self.observe(name, args[0], "input") if self.model.training else None
+        return super()._input(name, args, kwargs)
+
+    def observe(self, name, tensor, kind="activation"):
+        heads = self.model.config.mtp_num_layers
+        if name == "output_layer" and heads:
+            calls = vars(self).setdefault("calls", {})
+            head = calls[kind] = (calls.get(kind, -1) + 1) % (heads + 1)
+            name = name if head == heads else f"{name}:mtp.{head}"
+        super().observe(name, tensor, kind)
+
+
+def reference(flags, *, inputs=False, state=(), packed=False):
+    """On one process, without shardscope."""
+    made = []
+
+    def attach(chunks, optimizer):
+        expected, step = ReferenceWithHeads(chunks[0], inputs=inputs), optimizer.step
+        made.append(expected)
+        masters = {n: getattr(p, "main_param", p) for n, p in chunks[0].named_parameters()}
+
+        def measured_step():
+            expected.weights(lambda parameter: parameter.main_grad)
+            before = {name: master.double().clone() for name, master in masters.items()}
+            result = step()
+            for name, master in masters.items() if state else ():
+                expected.add("update", name, master.double() - before[name])
+                for part in optimizer.chained_optimizers:
+                    for key in state:
+                        expected.add(key, name, part.optimizer.state.get(master, {}).get(key))
+            expected.end_step()
+            return result
+
+        optimizer.step = measured_step
+
+    _train(flags, attach, packed)
+    return made[0].steps
