@@ -10,7 +10,19 @@ import pytest
 
 import shardscope
 from shardscope.cli import main
-from support.pretraining import PP, TP, assert_equals_megatrons_log, in_loop, warnings_of
+from support.pretraining import (
+    MLA,
+    MOE,
+    PP,
+    ROPE,
+    SP,
+    TP,
+    assert_equals_megatrons_log,
+    in_loop,
+    own_scalars,
+    warnings_of,
+)
+from support.reference import assert_matches
 
 pytestmark = pytest.mark.megatron_lm
 
@@ -142,3 +154,57 @@ def test_the_example_runs_as_its_docstring_says(tmp_path):
     result = torchrun(EXAMPLES / "pretrain_tiny.py", tmp_path, TP)
     assert result.returncode == 0, result.stdout[-4000:]
     assert_equals_megatrons_log(tmp_path, [1, 2, 3])
+
+
+def first_difference(pool, folder, capsys, model, *variants):
+    """Between one process and each variant, which is a number of ranks and flags."""
+    pool(1, in_loop, "watched", folder / "one", model)
+    for number, (size, flags) in enumerate(variants):
+        pool(size, in_loop, "watched", folder / str(number), f"{model} {flags}")
+        main(["compare", str(folder / "one"), str(folder / str(number)), "--json"])
+        yield json.loads(capsys.readouterr().out)["first"]
+
+
+def test_compare_tells_rerouting_from_a_wrong_epsilon_in_bf16(pretrain_ranks, tmp_path, capsys):
+    model = f"{MOE} {ROPE} --num-experts 8 --bf16 --init-method-std 0.012 --train-iters 4"
+    variants = [(2, SP), (2, f"{SP} --norm-epsilon 1e-6")]
+    healthy, wrong = first_difference(pretrain_ranks, tmp_path, capsys, model, *variants)
+    one, split = (
+        shardscope.load(tmp_path / name, names="*experts*fc1", kinds="activation", stats="count")
+        for name in ("one", "0")
+    )
+    assert (one.values["count"] != split.values["count"]).any(), "no token has been rerouted"
+    assert healthy is None
+    assert (wrong["step"], wrong["name"]) == (1, "decoder.layers.0.input_layernorm")
+    assert wrong["error"] == pytest.approx(0.03, abs=0.005)
+
+
+def test_compare_finds_the_missing_all_reduce_in_latent_attention(pretrain_ranks, tmp_path, capsys):
+    """The example in docs/diagnosis.md. If this fails, Megatron may have fixed it."""
+    for first in first_difference(pretrain_ranks, tmp_path, capsys, MLA, (2, TP), (2, SP)):
+        assert (first["step"], first["kind"]) == (1, "activation_grad")
+        assert first["name"] == "decoder.layers.1.self_attention.linear_kv_down_proj"
+
+
+def reduce_the_shared_keys_gradient(chunks, optimizer):
+    """What Megatron lacks. All heads use the rotary key, so its gradient is a sum over tp."""
+    from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
+    from megatron.core.transformer import multi_latent_attention as module
+
+    rotate = module.apply_rotary_pos_emb
+
+    def rotate_shared(tensor, *args, **kwargs):
+        is_key = tensor.shape[-2] == 1
+        shared = copy_to_tensor_model_parallel_region(tensor) if is_key else tensor
+        return rotate(shared, *args, **kwargs)
+
+    module.apply_rotary_pos_emb = rotate_shared
+
+
+def test_with_that_all_reduce_every_row_is_the_one_process_value(pretrain_ranks, tmp_path):
+    expected = pretrain_ranks(1, in_loop, "reference", MLA)[0].value
+    outcomes = pretrain_ranks(
+        2, in_loop, "watched", tmp_path, f"{MLA} {SP}", prepare=reduce_the_shared_keys_gradient
+    )
+    assert_matches(own_scalars(tmp_path), expected, noise=1e-7)
+    assert not warnings_of(outcomes)

@@ -9,8 +9,10 @@ import torch
 import shardscope
 from support.pretraining import (
     EP,
+    MLA,
     MOE,
     PP,
+    ROPE,
     SP,
     TP,
     assert_equals_megatrons_log,
@@ -22,9 +24,6 @@ from support.reference import assert_matches
 
 pytestmark = pytest.mark.megatron_lm
 
-ROPE = "--position-embedding-type rope"
-MLA = f"{ROPE} --multi-latent-attention --rope-type rope --qk-layernorm --q-lora-rank 16"
-MLA += " --kv-lora-rank 16 --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 8"
 SHARED = f"{MOE} --moe-shared-expert-intermediate-size 32"
 MTP = f"{ROPE} --mtp-num-layers 2"
 HYBRID = f"{MOE} --spec support.megatron_lm HYBRID_SPEC --num-layers 4 --hybrid-layer-pattern"

@@ -12,6 +12,9 @@ SP = f"{TP} --sequence-parallel"
 PP = "--pipeline-model-parallel-size 2"
 EP = "--expert-model-parallel-size 2"
 MOE = "--num-experts 4 --disable-bias-linear --moe-token-dispatcher-type alltoall"
+ROPE = "--position-embedding-type rope"
+MLA = f"{ROPE} --multi-latent-attention --rope-type rope --qk-layernorm --q-lora-rank 16"
+MLA += " --kv-lora-rank 16 --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 8"
 
 
 def in_loop(function, *args, **kwargs):

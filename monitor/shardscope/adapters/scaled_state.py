@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardscope_hooks.tensors import Unmeasurable
+from shardscope_hooks.tensors import Unmeasurable, dtype_name
 
 MASTER = "master_param"
 """The key under which such an optimizer keeps its own master copy of a weight."""
@@ -28,12 +28,15 @@ def true_state(
         return stored
     if stored.dtype is torch.int16 and key == MASTER and parameter.dtype is torch.bfloat16:
         return _with_remainder(parameter, stored)
-    if stored.dtype is not torch.float16:
+    if stored.element_size() >= 4:
         return stored
-    if type(stored) is not torch.Tensor or not hasattr(optimizer, "get_unscaled_state"):
-        raise Unmeasurable("the optimizer keeps it in fp16, with a scale that cannot be read")
-    unscaled: torch.Tensor = optimizer.get_unscaled_state(parameter, key)
-    return unscaled
+    if type(stored) is torch.Tensor and hasattr(optimizer, "get_unscaled_state"):
+        unscaled: torch.Tensor = optimizer.get_unscaled_state(parameter, key)
+        return unscaled
+    if stored.dtype is torch.bfloat16:  # It has the range of float32, so it needs no scale.
+        return stored
+    dtype = dtype_name(stored)
+    raise Unmeasurable(f"the optimizer keeps it in {dtype}, with a scale that cannot be read")
 
 
 def _with_remainder(weight: torch.Tensor, remainder: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardscope.analysis.routing import Experts
+from shardscope.analysis.tolerances import Limits, Tolerances
 from shardscope.core import kinds
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS, Columns
@@ -14,15 +16,10 @@ from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage.reader import Progress, RunError, Store
 from shardscope_hooks import fields as f
 
-TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 2**-7, "bfloat16": 2**-4}
-"""Relative to a tensor's scale. Layouts sum in different orders, so they round differently."""
-_FLOAT8 = 2**-2
-
 # A tensor that is zero on paper, like the gradient of a key bias, is all rounding noise. So a
 # scale counts as at least this share of the median scale of its kind.
 _FLOOR = 1e-2
 
-_GROWTH = 10
 _STATS = ("rms", "max", "min", "mean", "count")
 
 
@@ -34,7 +31,22 @@ class Difference(NamedTuple):
     a: float
     b: float
     error: float
-    """Relative to the tensor's scale."""
+    """Relative to the tensor's scale. For an expert's count, the share of tokens rerouted."""
+    tolerance: float
+
+
+class Errors(NamedTuple):
+    """Each array is ``[step, row]``."""
+
+    by_stat: dict[str, Floats]
+    limits: Limits
+    in_both: Mask
+    in_one: Mask
+    """Where both runs have the row, and where only one has."""
+
+    def is_different(self) -> Mask:
+        beyond = [errors > self.limits.of(stat) for stat, errors in self.by_stat.items()]
+        return np.logical_or.reduce(beyond)  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -85,14 +97,12 @@ class Pair:
         if not len(self.steps):
             spans = " and ".join(run.describe_steps() for run in (a, b))
             raise RunError(f"{names} have no step in common: they cover {spans}")
-        self._given = tolerance
-        own = [
-            max(TOLERANCES.get(row.dtype, _FLOAT8) for row in (ours, b.rows[in_b[ours[:2]]]))
-            for ours in self.rows
-        ]
-        self._own = np.array(own)
-        # Errors of the coarsest working type reach every tensor, including float32 gradients.
-        self.tolerance = min(max(own), TOLERANCES["bfloat16"]) if tolerance is None else tolerance
+        self._experts = Experts(self.rows)
+        pairs = [(row, b.rows[in_b[row[:2]]]) for row in self.rows]
+        self._tolerances = Tolerances(
+            pairs, self._experts.is_of_mixture, int(self.steps[0]), tolerance
+        )
+        self.tolerance = self._tolerances.smallest
         self._kinds = np.array([row.kind for row in self.rows], object)
 
     def only_in(self, run: Store) -> tuple[list[Row], list[int]]:
@@ -109,42 +119,16 @@ class Pair:
         )
         return a, b
 
-    def tolerances(self, steps: Ints, rows: Ints) -> Floats:
-        """As ``[step, row]``, by position."""
-        shape = (len(steps), len(rows))
-        if self._given is not None:
-            return np.full(shape, self._given)
-        # Rounding differences feed back through the weights, so they grow for a while.
-        growth = np.minimum(self.steps[steps] - self.steps[0] + 1, _GROWTH)[:, None]
-        grown = np.minimum(
-            self.tolerance * growth, max(self.tolerance, _GROWTH * TOLERANCES["float32"])
-        )
-        untrained = (self.steps[steps] == 1)[:, None] & (self._kinds[rows] == kinds.WEIGHT)
-        return np.where(untrained, self._own[rows], np.maximum(grown, self._own[rows]))
-
-    def errors(self, steps: Ints, rows: Ints) -> tuple[dict[str, Floats], Mask, Mask]:
-        """Each statistic's relative error, and where both runs, or only one, have the row.
-
-        ``rows`` must hold all or none of each kind, whose median sets a floor under the scale.
-        """
+    def errors(self, steps: Ints, rows: Ints) -> Errors:
+        """``rows`` must hold all or none of each kind, whose median sets a floor under the scale."""
         a, b = self.read(steps, rows)
         has_a, has_b = a[f.COUNT] > 0, b[f.COUNT] > 0
         both, errors = has_a & has_b, {}
         with np.errstate(all="ignore"):
-            size = np.fmax(*(np.sqrt(run[f.SQUARES] / run[f.COUNT]) for run in (a, b)))
-            size[~both] = 0
-            for kind in set(self._kinds[rows]) - {*kinds.FORWARD}:
-                members = np.flatnonzero(self._kinds[rows] == kind)
-                sizes = size[:, members]
-                typical = np.partition(sizes, len(members) // 2, axis=1)[:, len(members) // 2, None]
-                size[:, members] = np.maximum(sizes, _FLOOR * typical)
+            rms = np.fmax(*(np.sqrt(run[f.SQUARES] / run[f.COUNT]) for run in (a, b)))
+            rms[~both] = 0
+            size = self._with_floor(rms, rows)
             reach = np.maximum.reduce([size, a[f.MAX], a[f.NEGMIN], b[f.MAX], b[f.NEGMIN]])
-            # A table that is computed once per microbatch has a count that depends on the layout.
-            # Its gradient, or most other rows, would show a count that is really wrong.
-            recounted = both & (a[f.COUNT] != b[f.COUNT])
-            forward = np.isin(self._kinds[rows], kinds.FORWARD)
-            batch_differs = 2 * recounted[:, forward].sum(axis=1) > both[:, forward].sum(axis=1)
-            errors["count"] = np.where(recounted & (~forward | batch_differs[:, None]), np.inf, 0)
             for stat in _STATS[:-1]:
                 one, other = (STATISTICS[stat](_Unmasked(*runs))[0] for runs in ((a, b), (b, a)))
                 error = abs(one - other) / (reach if stat in ("max", "min") else size)
@@ -153,7 +137,35 @@ class Pair:
                 error[odd] = np.where(same, 0, np.inf)
                 error[~both] = 0
                 errors[stat] = error
-        return errors, both, has_a != has_b
+            # A few outliers may carry most of a norm, and noise has no part that cancels.
+            elements = np.where(size > rms, 1, np.fmax(a[f.COUNT] * (rms / reach) ** 2, 1))
+
+        rerouting = self._experts.rerouting(*self.read(steps, self._experts.flowing))
+        is_routed = rerouting.is_routed[:, rows]
+        recounted = both & (a[f.COUNT] != b[f.COUNT])
+        errors["count"] = np.where(recounted, rerouting.of_layer[:, rows], 0)
+        errors["count"][self._is_miscounted(recounted & ~is_routed, both & ~is_routed, rows)] = (
+            np.inf
+        )
+        limits = self._tolerances.limits(self.steps[steps], rows, elements, rerouting)
+        return Errors(errors, limits, both, has_a != has_b)
+
+    def _with_floor(self, rms: Floats, rows: Ints) -> Floats:
+        size = rms.copy()
+        for kind in set(self._kinds[rows]) - {*kinds.FORWARD}:
+            members = np.flatnonzero(self._kinds[rows] == kind)
+            middle = len(members) // 2
+            typical = np.partition(rms[:, members], middle, axis=1)[:, middle, None]
+            size[:, members] = np.maximum(rms[:, members], _FLOOR * typical)
+        return size
+
+    def _is_miscounted(self, recounted: Mask, compared: Mask, rows: Ints) -> Mask:
+        """A table that is computed once per microbatch has a count that depends on the layout. Its
+        gradient, or most other rows, would show a count that is really wrong.
+        """
+        forward = np.isin(self._kinds[rows], kinds.FORWARD)
+        batch_differs = 2 * recounted[:, forward].sum(axis=1) > compared[:, forward].sum(axis=1)
+        return recounted & (~forward | batch_differs[:, None])  # type: ignore[no-any-return]
 
     def compare(
         self,
@@ -168,30 +180,36 @@ class Pair:
         size = max((1 << 16) // len(rows), 1)
         for first in range(start, len(self.steps), size):
             steps = np.arange(first, min(first + size, len(self.steps)))
-            errors, both, lone = self.errors(steps, rows)
-            worst = np.maximum.reduce(list(errors.values()))
-            tolerances = self.tolerances(steps, rows)
-            differing = worst > tolerances
-            result.compared += int(both.sum())
-            result.unpaired += int(lone.sum())
+            errors = self.errors(steps, rows)
+            differing = errors.is_different()
+            result.compared += int(errors.in_both.sum())
+            result.unpaired += int(errors.in_one.sum())
             result.different += int(differing.sum())
             result.steps_different += int(differing.any(axis=1).sum())
-            result.largest_error = max(result.largest_error, float(worst.max()))
+            largest = max(float(own.max()) for own in errors.by_stat.values())
+            result.largest_error = max(result.largest_error, largest)
             if len(result.first_few) < few:
                 for step, row in np.argwhere(differing)[: few - len(result.first_few)]:
-                    stat = next(s for s in _STATS if errors[s][step, row] > tolerances[step, row])
-                    error = float(errors[stat][step, row])
-                    result.first_few.append(self._difference(steps[step], row, stat, error))
+                    result.first_few.append(self._difference(errors, steps, step, row))
             if progress is not None:
                 progress((steps[-1] + 1) / len(self.steps))
             if stop_early and result.different:
                 break
         return result
 
-    def _difference(self, step: int, row: int, stat: str, error: float) -> Difference:
-        a, b = self.read(np.array([step]), np.array([row]))
+    def _difference(self, errors: Errors, steps: Ints, place: int, row: int) -> Difference:
+        """Of the first statistic that is beyond its tolerance."""
+        for stat in _STATS:
+            error = float(errors.by_stat[stat][place, row])
+            tolerance = float(errors.limits.of(stat)[place, row])
+            if error > tolerance:
+                break
+        a, b = self.read(steps[[place]], np.array([row]))
         # The norm is the familiar one, but grows with how often a table is computed per step.
         if stat == "rms" and a[f.COUNT] == b[f.COUNT]:
             stat = "norm"
-        values = (float(STATISTICS[stat](run)[0][0, 0]) for run in (a, b))
-        return Difference(int(self.steps[step]), *self.rows[row][:2], stat, *values, error)  # type: ignore[call-arg]
+        in_a, in_b = (float(STATISTICS[stat](run)[0][0, 0]) for run in (a, b))
+        kind, name = self.rows[row][:2]
+        return Difference(
+            int(self.steps[steps[place]]), kind, name, stat, in_a, in_b, error, tolerance
+        )

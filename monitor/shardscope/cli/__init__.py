@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
 import shardscope
-from shardscope.cli import compare, export, report
+from shardscope.cli import compare, export, report, terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,14 +23,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_arguments(own)
         own.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
+    status = 0
     try:
-        status: int = options.run(options)
-        sys.stdout.flush()
-    except BrokenPipeError:  # As with `| head`. Python would complain again while it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        with terminal.unless_closed(sys.stdout):
+            status = options.run(options)
     except (OSError, ValueError) as error:
-        print(f"shardscope: {error}", file=sys.stderr)
+        terminal.say_aside(f"shardscope: {error}")
         return 2
     except KeyboardInterrupt:
         return 130

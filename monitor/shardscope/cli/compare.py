@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import sys
 from typing import Any
 
 from shardscope.analysis.compare import Comparison, Pair
@@ -18,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="a run's logdir")
     parser.add_argument("b", metavar="B", help="another run's logdir")
     parser.add_argument(
-        "--tolerance", type=float, help="relative to a tensor's scale (default: by dtype)"
+        "--tolerance",
+        type=float,
+        help="relative to a tensor's scale (default: what rounding can do)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -31,10 +34,11 @@ def run(options: argparse.Namespace) -> int:
         result = pair.compare(progress=update)
     if not result.compared:
         raise RunError(f"{options.a} and {options.b} have no value in common at any step")
-    if options.json:
-        print(json.dumps(_as_json(pair, result), indent=2))
-    else:
-        _print(pair, result)
+    with terminal.unless_closed(sys.stdout):  # The exit status is the answer, read or not.
+        if options.json:
+            print(json.dumps(_as_json(pair, result), indent=2))
+        else:
+            _print(pair, result)
     return int(result.different > 0)
 
 

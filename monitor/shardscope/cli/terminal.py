@@ -3,14 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from typing import TextIO
 
 from shardscope.core.messages import count_of
 from shardscope.storage.reader import Progress, Store
 
 _QUIET_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def unless_closed(stream: TextIO) -> Iterator[None]:
+    """Leave the block quietly if nobody reads the stream any more, as with ``| head``."""
+    try:
+        yield
+        stream.flush()
+    except BrokenPipeError:  # Python would complain again while it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say_aside(text: str, end: str = "\n") -> None:
+    """Print to stderr."""
+    with unless_closed(sys.stderr):
+        print(text, end=end, file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -23,20 +41,20 @@ def progress(label: str) -> Iterator[Progress]:
         nonlocal due, shown
         if time.monotonic() >= due:
             due, shown = time.monotonic() + (0.1 if live else 5.0), True
-            print(f"{label} {share:.0%}", end="\r" if live else "\n", file=sys.stderr, flush=True)
+            say_aside(f"{label} {share:.0%}", end="\r" if live else "\n")
 
     try:
         yield update
     finally:
         if live and shown:
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
+            say_aside("\x1b[K", end="")
 
 
 def open_run(location: str) -> Store:
     with progress(f"reading {location}") as update:
         store = Store.open(location, update)
     if store.damage:
-        print(f"shardscope: {location} is damaged: {store.damage[0]}", file=sys.stderr)
+        say_aside(f"shardscope: {location} is damaged: {store.damage[0]}")
     return store
 
 

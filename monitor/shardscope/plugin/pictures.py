@@ -46,11 +46,11 @@ def errors_of(pair: Pair, lines: Sequence[Line], kind: str) -> Source:
     places = np.searchsorted(rows, members)
 
     def source(steps: Ints) -> tuple[Floats, Mask]:
-        errors, both, _ = pair.errors(steps, rows)
-        # In proportion to each cell's own tolerance, so that one colour marks the threshold.
-        stricter = pair.tolerance / pair.tolerances(steps, rows)
-        worst = (np.maximum.reduce(list(errors.values())) * stricter)[:, places]
-        present = np.logical_or.reduceat(both[:, places], starts, axis=1)
+        errors = pair.errors(steps, rows)
+        # In proportion to each one's own tolerance, so that one colour marks the threshold.
+        shares = [own / errors.limits.of(stat) for stat, own in errors.by_stat.items()]
+        worst = (np.maximum.reduce(shares) * pair.tolerance)[:, places]
+        present = np.logical_or.reduceat(errors.in_both[:, places], starts, axis=1)
         return np.maximum.reduceat(worst, starts, axis=1), present
 
     return source

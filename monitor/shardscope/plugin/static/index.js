@@ -184,7 +184,7 @@ class Tab {
     this.summary.replaceChildren(
       count ? `${layout}; ${rows.toLocaleString("en")} rows; steps ${first} to ${last}.` : `${layout}.`,
       unfinished ? element("strong", {}, ` Stopped: ${isListed ? `in step ${unfinished.step}` : unfinished.message}.`) : "",
-      same ? element("strong", {}, ` The runs are the same, within ${format(this.divergence.tolerance, 2)}.`) : "",
+      same ? element("strong", {}, ` The runs are the same, within tolerances that start at ${format(this.divergence.tolerance, 2)}.`) : "",
       damage.length ? element("strong", { class: "damage" }, ` Damaged: ${damage.join("; ")}.`) : "",
     );
     const { marks } = this;

@@ -1,0 +1,146 @@
+"""What rounding can do to each statistic, relative to its tensor's scale.
+
+Layouts add in different orders, so each element of a 16-bit tensor is off by several units of
+rounding. An extreme is one element, and has its whole error. In the rms and the mean, the errors
+of many elements cancel, so those are held much closer. A rerouted token is the same kind of noise,
+but in few elements, each of which it changes entirely.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardscope.analysis.routing import Rerouting
+from shardscope.core import kinds
+from shardscope.core.rows import Row
+from shardscope.core.table import Floats, Ints, Mask
+
+_OF_ELEMENT = {"float64": 1e-9, "float32": 1e-4, "float16": 2**-7, "bfloat16": 2**-4}
+"""For the 16-bit types, that is 16 units of rounding."""
+_FLOAT8 = 2**-2
+_UNITS = 16
+_WIDE_GROWTH, _NARROW_GROWTH = 10, 4
+_ANY_EXTREME = 0.5
+"""The token that held an extreme may be the one that was rerouted."""
+
+
+class _Noise(NamedTuple):
+    """In units of rounding, at the first step. docs/diagnosis.md says how they were checked."""
+
+    lasting: float
+    """The part of a sum's error that all elements share, as when a common factor is rounded."""
+    cancelling: float
+    """The part that shrinks with the root of their number."""
+    of_extreme: float
+    of_rerouting: float
+    """A factor on the share of rerouted tokens. A layer's output dilutes its experts'."""
+
+
+_FORWARD = _Noise(2, 8, 16, 0.25)
+_GRADIENT = _Noise(4, 32, 24, 1)
+_UPDATED = _Noise(8, 256, 48, 1)  # Adam turns a gradient near zero into a whole step, up or down.
+
+
+class Limits(NamedTuple):
+    """Each is ``[step, row]``."""
+
+    of_sums: Floats
+    of_extremes: Floats
+    of_rerouted_share: Floats
+
+    def of(self, stat: str) -> Floats:
+        if stat == "count":
+            return self.of_rerouted_share
+        return self.of_extremes if stat in ("max", "min") else self.of_sums
+
+
+class Tolerances:
+    def __init__(
+        self,
+        pairs: Sequence[tuple[Row, Row]],
+        is_of_mixture: Mask,
+        first_step: int,
+        given: float | None,
+    ) -> None:
+        """``pairs`` are the two runs' rows, in order of execution."""
+        own = [max(_OF_ELEMENT.get(row.dtype, _FLOAT8) for row in pair) for pair in pairs]
+        self._own = np.array(own)
+        # Errors of the coarsest working type reach every tensor, including float32 gradients.
+        self._of_element = min(max(own), _OF_ELEMENT["bfloat16"])
+        self._is_narrow = given is None and self._of_element > _OF_ELEMENT["float32"]
+        self._unit = self._of_element / _UNITS
+        self._first_step = first_step
+        self._given = given
+
+        row_kinds = [row.kind for row, _ in pairs]
+        self._is_weight = np.array([kind == kinds.WEIGHT for kind in row_kinds], bool)
+        self._noise = np.array([_noise_of_kind(kind) for kind in row_kinds])
+        is_forward = np.array([kind in kinds.FORWARD for kind in row_kinds], bool)
+        self._has_router = bool(is_of_mixture.any())
+        has_met_router = np.logical_or.accumulate(is_of_mixture & is_forward)
+        self._precedes_routing = self._is_weight | (
+            is_forward & ~has_met_router & has_met_router[-1]
+        )
+
+    @property
+    def smallest(self) -> float:
+        """That of a large activation's rms, at the first step."""
+        if self._given is not None:
+            return self._given
+        return _FORWARD.lasting * self._unit if self._is_narrow else self._of_element
+
+    def limits(self, steps: Ints, rows: Ints, elements: Floats, rerouting: Rerouting) -> Limits:
+        """``steps`` are numbers, and ``elements`` how many of each tensor's carry its norm."""
+        # Rounding differences feed back through the weights, so they grow for a while.
+        age = (steps - self._first_step + 1)[:, None]
+        is_untrained = (steps == 1)[:, None] & self._is_weight[rows]
+        if self._given is not None:
+            limits = Limits(*np.full((3, *elements.shape), self._given))
+        elif self._is_narrow:
+            limits = self._of_16_bits(age, rows, elements, is_untrained)
+        else:
+            grown = self._of_element * np.minimum(age, _WIDE_GROWTH)
+            limit = np.where(is_untrained, self._own[rows], grown)
+            limits = Limits(limit, limit, limit)
+
+        share = rerouting.of_layer.max(axis=1, keepdims=True)
+        share = np.minimum(share, limits.of_rerouted_share)  # More than that is no rounding.
+        if self._is_narrow and self._has_router:
+            # Counts show neither tokens that have swapped places, nor any inside grouped experts.
+            share = np.maximum(share, 2 * self._unit * np.minimum(age, _NARROW_GROWTH**2))
+        if not share.any():
+            return limits
+        share = np.where((age == 1) & self._precedes_routing[rows], 0, share)
+        of_expert = rerouting.of_expert[:, rows] * (share > 0)
+        share = np.maximum(share * self._noise_of(rows).of_rerouting, of_expert)
+        of_sums = limits.of_sums + 2 * share + 4 * np.sqrt(share / elements)
+        of_extremes = limits.of_extremes + np.where(share > 0, _ANY_EXTREME + share, 0)
+        return Limits(of_sums, of_extremes, limits.of_rerouted_share)
+
+    def _noise_of(self, rows: Ints) -> _Noise:
+        """With an array in each field."""
+        return _Noise(*self._noise[rows].T)
+
+    def _of_16_bits(self, age: Ints, rows: Ints, elements: Floats, is_untrained: Mask) -> Limits:
+        unit, noise = self._unit * np.minimum(np.sqrt(age), _NARROW_GROWTH), self._noise_of(rows)
+        of_sums = unit * (noise.lasting + noise.cancelling / np.sqrt(elements))
+        of_extremes = unit * noise.of_extreme
+        of_share = unit * np.full(len(rows), _UNITS)
+
+        # Weights that no step has changed are only as far apart as their own type rounds them.
+        own = self._own[rows]
+        of_untrained = np.minimum(own, self.smallest)
+        is_float8 = own > self._of_element
+        choices = [is_float8, is_untrained]
+        of_sums = np.select(choices, [np.maximum(own, of_sums), of_untrained], of_sums)
+        of_extremes = np.select(choices, [np.maximum(own, of_extremes), of_untrained], of_extremes)
+        return Limits(of_sums, of_extremes, of_share)
+
+
+def _noise_of_kind(kind: str) -> _Noise:
+    if kind in (*kinds.FORWARD, kinds.SCALAR):
+        return _FORWARD
+    return _GRADIENT if kind in kinds.GRADIENTS else _UPDATED

@@ -1,0 +1,109 @@
+"""``shardscope compare`` in 16 bits tells rounding from faults, and its exit status is its answer."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import shardscope
+from shardscope.cli import main
+
+TOKENS, WIDTH, EXPERTS = 2048, 32, 4
+
+
+class Mixture(nn.Module):
+    """``moved`` tokens go to the next expert. Its layers are named as the test asks."""
+
+    def __init__(self, name, moved, eps, tokens):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH, eps, elementwise_affine=False)
+        self.add_module(name, nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(EXPERTS)))
+        self.head = nn.Linear(WIDTH, WIDTH)
+        self.name, self.choice = name, torch.arange(tokens) % EXPERTS
+        self.choice[: EXPERTS * moved : EXPERTS] = 1
+
+    def forward(self, x):
+        x = self.norm(x)
+        mixed = torch.zeros_like(x)
+        for number, expert in enumerate(getattr(self, self.name)):
+            mixed[self.choice == number] = expert(x[self.choice == number])
+        return self.head(x + mixed)
+
+
+def run(logdir, dtype=torch.bfloat16, name="experts", moved=0, eps=1e-5, tokens=TOKENS, gain=1.0):
+    torch.manual_seed(0)
+    model = Mixture(name, moved, eps, tokens).to(dtype)
+    batch = (0.012 * torch.randn(TOKENS, WIDTH))[:tokens].to(dtype)
+    with shardscope.watch(model, logdir=logdir, grad_scale=1) as monitor:
+        (gain * model(batch).float().square().sum() / WIDTH).backward()
+        monitor.step()
+    return str(logdir)
+
+
+def first_difference(capsys, *words):
+    status = main(["compare", *words, "--json"])
+    first = json.loads(capsys.readouterr().out)["first"]
+    assert status == (first is not None)
+    return first
+
+
+@pytest.mark.parametrize("name", ["experts", "ffns"])
+@pytest.mark.parametrize("flags", [[], ["--tolerance", "0.01"]])
+def test_a_few_rerouted_tokens_are_rounding(tmp_path, capsys, name, flags):
+    a, b = run(tmp_path / "a", name=name), run(tmp_path / "b", name=name, moved=3)
+    assert first_difference(capsys, a, b, *flags) is None
+
+
+@pytest.mark.parametrize(("dtype", "moved"), [(torch.bfloat16, 256), (torch.float32, 1)])
+def test_more_rerouted_tokens_than_rounding_explains_are_a_difference(
+    tmp_path, capsys, dtype, moved
+):
+    a, b = run(tmp_path / "a", dtype), run(tmp_path / "b", dtype, moved=moved)
+    first = first_difference(capsys, a, b)
+    assert (first["name"], first["stat"], first["error"]) == ("experts.0", "count", moved / TOKENS)
+
+
+def test_a_lost_token_is_no_rerouting(tmp_path, capsys):
+    first = first_difference(capsys, run(tmp_path / "a"), run(tmp_path / "b", tokens=TOKENS - 1))
+    assert (first["name"], first["stat"], float(first["error"])) == ("norm", "count", math.inf)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("moved", [0, 3])
+def test_a_norm_that_is_three_percent_off_is_found(tmp_path, capsys, dtype, moved):
+    a, b = run(tmp_path / "a", dtype), run(tmp_path / "b", dtype, moved=moved, eps=1e-6)
+    first = first_difference(capsys, a, b)
+    assert (first["kind"], first["name"], first["stat"]) == ("activation", "norm", "norm")
+    assert first["error"] == pytest.approx(0.03, abs=0.003)
+
+
+def test_gradients_that_are_three_percent_off_are_found(tmp_path, capsys):
+    a, b = run(tmp_path / "a", name="ffns"), run(tmp_path / "b", name="ffns", gain=1.03)
+    assert first_difference(capsys, a, b)["kind"] == "activation_grad"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_same_model_in_16_and_in_32_bits_is_the_same(tmp_path, capsys, dtype):
+    a, b = run(tmp_path / "a", torch.float32, "ffns"), run(tmp_path / "b", dtype, "ffns")
+    assert first_difference(capsys, a, b) is None
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_the_exit_status_survives_a_closed_pipe(tmp_path, unbuffered):
+    a, b = run(tmp_path / "a"), run(tmp_path / "b", eps=1e-6)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as closed:
+        for words, status in [([a, b], 1), ([a, b, "--json"], 1), ([a, a], 0), ([a, "missing"], 2)]:
+            result = subprocess.run(
+                [sys.executable, "-m", "shardscope", "compare", *words],
+                env={**os.environ, "PYTHONUNBUFFERED": unbuffered},
+                stdout=closed,
+                stderr=closed,
+            )
+            assert result.returncode == status
