@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 LAUNCH := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node
 
 IN_PARALLEL := --numprocesses 2 --dist loadfile
-MEGATRON_LM := .venv/megatron-lm
+MEGATRON_LM := .venv/megatron-0.19.2 .venv/megatron-0.21.0
 STACKS := .venv/stacks
 TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
@@ -28,8 +28,11 @@ test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(TRANSFORMERS_4)) $(BIN)/pytest -q -p no:huggingface_hub \
 		tests/conformance/test_transformers_4.py
 
-test-megatron-lm: $(MEGATRON_LM)/installed
-	PYTHONPATH=$(abspath $(MEGATRON_LM)) $(BIN)/pytest -q -m megatron_lm
+test-megatron-lm: $(addsuffix /installed,$(MEGATRON_LM))
+	for release in $(abspath $(MEGATRON_LM)); do \
+		OMP_NUM_THREADS=1 PYTHONPATH=$$release $(BIN)/pytest -q --numprocesses 2 -m megatron_lm \
+			tests/test_megatron_lm*.py || exit; \
+	done
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -c "import sys, torch; print('Python', sys.version, 'torch', torch.__version__)"
@@ -69,11 +72,11 @@ $(TRANSFORMERS_4)/installed: .venv/dev.installed
 		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	@touch $@
 
-# The first megatron-core whose wheel has Megatron-LM's training loop. It asks for Python 3.12, but
-# runs on 3.11.
-$(MEGATRON_LM)/installed: .venv/dev.installed
+# Wheels of megatron-core have Megatron-LM's training loop from 0.19 on. They ask for Python 3.12,
+# but run on 3.11.
+.venv/megatron-%/installed: .venv/dev.installed
 	$(INSTALL) --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
-		--upgrade --target $(MEGATRON_LM) megatron-core==0.19.2
+		--upgrade --target $(@D) megatron-core==$* emerging-optimizers==0.3.0
 	@touch $@
 
 # The newest torch that conda-forge has for a CPU, on the newest Python that it is built for.

@@ -1,6 +1,7 @@
 """What has been released keeps working. Add to these lists; never take from them."""
 
 import inspect
+import pathlib
 
 import pytest
 
@@ -64,6 +65,13 @@ def test_released_results_keep_their_members(watch, reports, tmp_path):
     assert (row.placement, row.source) == ("", "")
     assert (layout.tp, layout.cp, layout.dp, layout.pp) == (1, 1, 1, 1)
     assert (run.values["max"].tolist(), run.present.tolist(), run.alerts) == ([[2]], [[True]], ())
+
+
+def test_a_run_that_stopped_in_a_step_opens():
+    run = shardscope.load(pathlib.Path(__file__).parent / "data" / "format-1-unfinished")
+    [alert] = run.alerts
+    assert (alert.step, alert.name, alert.ranks, alert.microbatch) == (2, "layers.4", (2,), 1)
+    assert run.steps.tolist() == [1] and run.unfinished.unheard_ranks == (0,)
 
 
 def test_the_public_surface_is_only_this():

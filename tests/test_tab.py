@@ -41,9 +41,11 @@ def training(logdir):
         model, logdir=logdir, charts="layers.0", kinds=["activation", "weight"]
     ) as monitor:
 
-        def step(factor=1.0):
+        def step(factor=1.0, error=None):
             layers[2][1].factor = factor
             model["layers"](torch.full([4], 2.0))
+            if error is not None:
+                raise error
             monitor.step()
             monitor.flush()
 
@@ -221,6 +223,30 @@ def test_it_starts_empty_and_follows_a_live_run_and_dark_mode(page, tmp_path):
         page.get_by_label("Menu for changing light or dark theme").click()
         page.get_by_role("menuitem", name="Dark").click()
         expect(tab.find("body")).to_have_class("dark")
+
+
+def test_the_step_that_a_job_stopped_in(page, tmp_path):
+    def stop(name, steps, factor):
+        with pytest.raises(KeyError), training(tmp_path / name) as step:
+            for _ in range(steps):
+                step()
+            step(factor, error=KeyError(MARKUP))
+
+    stop("early", 0, math.nan)
+    stop("healthy", 3, 1)
+    stop("late", 3, math.nan)
+    with tensorboard(tmp_path) as url:
+        tab = Tab(page, url)
+        expect(tab.find(".summary")).to_contain_text("steps 1 to 3. Stopped: in step 4.")
+        tab.find(".alerts button", has_text="On rank 0, activation layers.2.1 is the first").click()
+        expect(tab.find(".label.current")).to_have_text("layers.2.1")
+        tab.find("#run").select_option("healthy")
+        expect(tab.find(".summary")).to_contain_text("step 4 was not finished. No NaN")
+        expect(tab.find(".summary")).to_contain_text(MARKUP)
+        tab.find("#run").select_option("early")
+        expect(tab.find(".message")).to_contain_text("step 1 was not finished. On rank 0")
+        expect(tab.find(".alerts button")).to_have_count(1)
+        expect(tab.find("img")).to_have_count(0)
 
 
 def test_a_failure_to_load_does_not_stop_tensorboard(monkeypatch, caplog):
