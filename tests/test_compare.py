@@ -1,4 +1,4 @@
-"""``shardscope compare`` in 16 bits tells rounding from faults, and its exit status is its answer."""
+"""``shardscope compare`` tells rounding in 16 bits from faults, and says so in its exit status."""
 
 import json
 import math

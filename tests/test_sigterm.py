@@ -1,6 +1,7 @@
 """SIGTERM does to a job what it would without the monitor."""
 
 import asyncio
+import faulthandler
 import math
 import multiprocessing
 import os
@@ -127,6 +128,17 @@ def after_closing(logdir, on_thread):
     monitor.close()
     assert not [thread for thread in threading.enumerate() if "shardscope" in thread.name]
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def with_faulthandler(logdir):
+    with watched_in_a_bad_step(logdir)[0], (logdir / "stack").open("w") as file:
+        faulthandler.register(signal.SIGTERM, os.dup(file.fileno()), chain=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_a_handler_written_in_c_outlives_the_monitor(ranks, tmp_path):
+    [outcome] = ranks.outcomes(1, with_faulthandler, tmp_path, limit=60)
+    assert outcome.status == -15 and "with_faulthandler" in (tmp_path / "stack").read_text()
 
 
 @pytest.mark.parametrize(

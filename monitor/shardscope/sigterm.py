@@ -39,8 +39,9 @@ class _LikeDefault(int):
 
     def __call__(self, number: int, frame: object) -> None:
         """Training must not go on meanwhile, so the main thread waits here."""
-        _watcher.wake(_SIGNAL)
-        time.sleep(MAX_DELAY + 0.5)
+        if _watcher.is_running:
+            _watcher.wake(_SIGNAL)
+            time.sleep(MAX_DELAY + 0.5)
         _die()
 
 
@@ -56,7 +57,13 @@ class _Watcher:
         self._pipe: tuple[int, int] | None = None
         """Never closed: only the main thread could tell Python to stop writing to it."""
         self._has_descriptor = False
+        self._c_handler: int | None = None
+        """Python's own, through which it calls ours."""
         self._lock = threading.Lock()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None
 
     def subscribe(self, callback: Callback) -> None:
         # The first process of a container ignores the signal by default.
@@ -107,12 +114,15 @@ class _Watcher:
         self._thread = threading.Thread(target=self._run, name="shardscope: SIGTERM", daemon=True)
         self._thread.start()
         signal.signal(signal.SIGTERM, _HANDLER)
+        self._c_handler = _get_c_handler(signal.SIGTERM)
         return True
 
     def _uninstall(self) -> None:
-        if _is_installed() and _is_main_thread():
+        # A C library, or faulthandler, may have put its own in front.
+        is_ours = _is_installed() and _get_c_handler(signal.SIGTERM) in (self._c_handler, None)
+        if is_ours and _is_main_thread():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        elif _is_installed():
+        elif is_ours:
             _set_c_handler(signal.SIGTERM, None)
         if self._has_descriptor and _is_main_thread() and self._take_descriptor():
             signal.set_wakeup_fd(-1)

@@ -27,7 +27,7 @@ def warnings_of(outcomes):
 
 
 def own_scalars(logdir):
-    """Those that a reference has: neither Megatron's, which share the folder, nor its two of ours."""
+    """Those that a reference has: not Megatron's own, nor the loss and the learning rate."""
     steps = {}
     for step, scalars in read_scalars(logdir).items():
         own = {tag: value for tag, value in scalars.items() if "." in tag.partition("/")[0]}

@@ -120,7 +120,7 @@ class Pair:
         return a, b
 
     def errors(self, steps: Ints, rows: Ints) -> Errors:
-        """``rows`` must hold all or none of each kind, whose median sets a floor under the scale."""
+        """``rows`` must hold all or none of each kind, whose median is a floor for the scale."""
         a, b = self.read(steps, rows)
         has_a, has_b = a[f.COUNT] > 0, b[f.COUNT] > 0
         both, errors = has_a & has_b, {}

@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     status = 0
     try:
         with terminal.unless_closed(sys.stdout):
-            status = options.run(options)
+            status = int(options.run(options))
     except (OSError, ValueError) as error:
         terminal.say_aside(f"shardscope: {error}")
         return 2

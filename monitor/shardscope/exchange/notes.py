@@ -6,9 +6,9 @@ No collective can do that, since any rank may be blocked or dead. Every method r
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +19,7 @@ from shardscope.exchange import private
 
 _ASKED, _RELEASED = "asked", "released"
 _FOREVER = datetime.timedelta(days=20)  # TCPStore counts milliseconds in 32 bits.
-_SHARED_POLL = 0.25
+_POLL = 0.1
 
 
 class NoteBoard:
@@ -27,15 +27,16 @@ class NoteBoard:
 
     def __init__(self, store: dist.Store, rank: int, members: Sequence[int]) -> None:
         self._store: Any = dist.PrefixStore("notes", store)
-        self._waiting: Any = private.new_connection(self._store)
-        """One that can block without holding up other threads, if the store can make one."""
+        self._waiting: Any = private.blocking_connection(self._store)
+        """If there is none, the listener polls."""
+        self._is_stopped = threading.Event()
         self._rank = rank
         self._members = members
         self._listener: threading.Thread | None = None
         self.is_listening = False
 
     def listen(self, on_asked: Callable[[], object]) -> None:
-        """Have a thread wait until this rank is asked, or released. Waiting sends nothing."""
+        """Have a thread wait until this rank is asked, or released."""
 
         def wait() -> None:
             try:
@@ -52,7 +53,8 @@ class NoteBoard:
 
     def stop_listening(self, timeout: float) -> None:
         """A thread that is still blocked in the store could abort the interpreter as that exits."""
-        if self.is_listening:
+        self._is_stopped.set()
+        if self.is_listening and self._waiting is not None:
             self._store.set(f"wake/{self._rank}", _RELEASED)
         if self._listener is not None:
             self._listener.join(timeout)
@@ -95,11 +97,10 @@ class NoteBoard:
     def _wait_for(self, key: str) -> str:
         store = self._waiting or self._store
         while not store.check([key]):
-            if self._waiting is None:
-                time.sleep(_SHARED_POLL)
-                continue
-            try:
-                store.wait([key], _FOREVER)
-            except RuntimeError:  # Unless it has only timed out, the next check raises too.
-                time.sleep(_SHARED_POLL)
+            if self._waiting is not None:
+                with contextlib.suppress(RuntimeError):  # If it is no timeout, check raises too.
+                    store.wait([key], _FOREVER)
+                    break
+            if self._is_stopped.wait(_POLL):
+                return _RELEASED
         return str(store.get(key).decode())

@@ -12,14 +12,24 @@ import torch.distributed as dist
 def own_store_connection() -> dist.Store:
     """The default group's store. A shared connection would make training wait for the monitor."""
     store = dist.distributed_c10d._get_default_store()
-    return new_connection(store) or store
+    return _cloned(store) or store
 
 
-def new_connection(store: Any) -> dist.Store | None:
-    """To the same keys. None for an older torch, or for a store that is written in Python."""
+def blocking_connection(store: Any) -> dist.Store | None:
+    """One to the same keys, on which waiting costs nothing and holds up nobody.
+
+    Only a TCPStore has that: a FileStore would poll its file a hundred times a second.
+    """
+    inner = store
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    return _cloned(store) if isinstance(inner, dist.TCPStore) else None
+
+
+def _cloned(store: Any) -> dist.Store | None:
     try:
         return cast(dist.Store, store.clone())
-    except (AttributeError, RuntimeError):
+    except (AttributeError, RuntimeError):  # Older torch, or a store written in Python.
         return None
 
 
