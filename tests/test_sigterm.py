@@ -130,6 +130,41 @@ def after_closing(logdir, on_thread):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def after_a_handler_for_a_while(logdir):
+    model, optimizer = unit()
+    shardscope.watch(model, optimizer, logdir=logdir)
+    previous = signal.signal(signal.SIGTERM, lambda *_: None)
+    os.kill(os.getpid(), signal.SIGTERM)
+    signal.signal(signal.SIGTERM, previous)
+    for _ in range(50):
+        take_step(model, optimizer)
+    model(torch.tensor([math.nan]))
+
+    def interrupt(*_):
+        raise RuntimeError("a DataLoader's worker has died")
+
+    signal.signal(signal.SIGALRM, interrupt)
+    append = shardscope.storage.files.Folder.append
+
+    def interrupted_append(folder, name, data):
+        if "unfinished" in name:
+            os.kill(os.getpid(), signal.SIGALRM)
+            threading.Event().wait(0.2)
+        append(folder, name, data)
+
+    shardscope.storage.files.Folder.append = interrupted_append
+    try:
+        os.kill(os.getpid(), signal.SIGTERM)
+    finally:
+        (logdir / "ran on").touch()
+
+
+def test_it_is_recorded_again_once_the_job_has_restored_the_default(ranks, tmp_path):
+    [outcome] = ranks.outcomes(1, after_a_handler_for_a_while, tmp_path, limit=60)
+    assert outcome.status == -15 and not (tmp_path / "ran on").exists()
+    assert [alert.step for alert in shardscope.load(tmp_path).alerts] == [51]
+
+
 def with_faulthandler(logdir):
     with watched_in_a_bad_step(logdir)[0], (logdir / "stack").open("w") as file:
         faulthandler.register(signal.SIGTERM, os.dup(file.fileno()), chain=True)

@@ -234,35 +234,57 @@ def test_replicas_that_all_stop_at_once_give_one_verdict(ranks, tmp_path, capsys
     assert [outcome.status for outcome in outcomes] == [-15 if how == "SIGTERM" else 0] * 4
 
 
+def finished_by_some(folder, dead, raises):
+    log_to(folder)
+    model, rank = Stage(0), dist.get_rank()
+    group = shardscope.ProcessGroup(dp_degree=2)
+    with shardscope.watch(model, logdir=folder / "run", group=group) as monitor:
+        dist.barrier()
+        if rank == dead:
+            os.kill(os.getpid(), signal.SIGKILL)
+        model.layers[1].fault = "forward"
+        model(torch.ones(4)).sum().backward()
+        monitor.step()
+        if raises:
+            raise ArithmeticError
+
+
+@pytest.mark.parametrize(("dead", "raises"), [(0, True), (1, True), (1, False)])
+def test_a_step_that_a_dead_rank_keeps_from_being_merged(ranks, tmp_path, capsys, dead, raises):
+    ranks.outcomes(2, finished_by_some, tmp_path, dead, raises)
+    run = only_verdict(tmp_path, capsys)
+    assert place_of(run.alerts[0]) == (1, "activation", "layers.1", (1 - dead,), 0)
+    assert run.unfinished.unheard_ranks == (dead,)
+
+
 WITHOUT_A_LAUNCHER = """
-import logging, math, os, signal, sys, torch, torch.distributed as dist, shardscope
-folder, rank, is_killed = sys.argv[1], int(sys.argv[2]), sys.argv[4] == "True"
+import logging, math, os, sys, torch, torch.distributed as dist, shardscope
+folder, rank = sys.argv[1], int(sys.argv[2])
 logging.getLogger("shardscope").addHandler(logging.FileHandler(f"{folder}/log-{rank}"))
 dist.init_process_group("gloo", init_method=sys.argv[3], rank=rank, world_size=3)
 model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Softmax(0))
-shardscope.watch(model, logdir=f"{folder}/run", group=shardscope.ProcessGroup(dp_degree=3))
+group = shardscope.ProcessGroup(dp_degree=3)
+shardscope.watch(model, logdir=f"{folder}/run", group=group)
 model(torch.full([2], -math.inf if rank else 1.0))
 dist.barrier()
-if rank == 0:
-    os.kill(os.getpid(), signal.SIGKILL) if is_killed else sys.stdin.read()
-    os._exit(0)
-if is_killed:
-    sys.stdin.read()
+print(flush=True)
+sys.stdin.read()
 raise KeyError("the script's own")
 """
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_the_rank_that_hosts_the_store_may_be_blocked_or_dead(
-    tmp_path, free_port, capsys, is_killed
-):
+@pytest.mark.parametrize("fate", [None, signal.SIGKILL, signal.SIGSTOP])
+def test_the_stores_host_may_be_blocked_dead_or_frozen(tmp_path, free_port, capsys, fate):
     command = [sys.executable, "-c", WITHOUT_A_LAUNCHER, tmp_path]
-    arguments = [f"tcp://127.0.0.1:{free_port}", str(is_killed)]
-    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    first, *others = [subprocess.Popen([*command, rank, *arguments], **pipes) for rank in "012"]
+    address = f"tcp://127.0.0.1:{free_port}"
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    processes = [subprocess.Popen([*command, n, address], text=True, **pipes) for n in "012"]
+    host, *others = processes
     try:
-        if is_killed:
-            first.wait()
+        assert all(process.stdout.readline() for process in processes)
+        if fate is not None:
+            host.send_signal(fate)
+            os.waitid(os.P_PID, host.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
         for process in others:
             process.stdin.close()
         errors = [process.stderr.read() for process in others]
@@ -270,13 +292,13 @@ def test_the_rank_that_hosts_the_store_may_be_blocked_or_dead(
         while not verdicts_logged(tmp_path):
             threading.Event().wait(0.05)
     finally:
-        for process in (first, *others):
+        for process in processes:
             with process:
                 process.kill()
     assert all(text.count("Traceback") == 1 and "the script's own" in text for text in errors)
     run = only_verdict(tmp_path, capsys)
     assert place_of(run.alerts[0]) == (1, "activation", "1", (1, 2), 0)
-    assert run.unfinished.unheard_ranks == ((0,) if is_killed else ())
+    assert run.unfinished.unheard_ranks == (() if fate is None else (0,))
 
 
 def stopped(logdir, steps, fatal, **options):

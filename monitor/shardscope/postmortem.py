@@ -8,6 +8,7 @@ another rank does. If the store is dead too, each rank stores its own note, for 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +30,9 @@ _SETTLE = 0.1  # For a rank that is asked to come to the point where it blocks, 
 _COLLECTOR_WAIT = 0.5
 _SILENCE = 1.0  # After the latest note.
 _COLLECTING = 2.0
+
+_ORDINARY = (unfinished.CLOSED, unfinished.EXITED)
+"""Endings that need be no failure: a loop often leaves a microbatch over."""
 
 
 class Sources(NamedTuple):
@@ -91,8 +95,7 @@ class Postmortem:
     def on_close(self, how: str, steps: LastSteps) -> None:
         """The hooks are being removed. It does not block."""
         self._end(_Ending(how, time.time(), steps))
-        is_ordinary = how in (unfinished.CLOSED, unfinished.EXITED)
-        if steps.has_begun or steps.intervals or not is_ordinary:
+        if steps.has_begun or steps.intervals or how not in _ORDINARY:
             self._later(self._leave_note)
 
     def after_close(self) -> None:
@@ -134,18 +137,24 @@ class Postmortem:
             job()
 
     def _finish(self) -> None:
-        """At an ordinary end, a note is left too, so that a rank that fails later need not wait."""
-        board = self._board
-        with contextlib.suppress(RuntimeError):
-            if board is not None and board.is_listening:
-                if self._note is None and self._ending is not None:
-                    board.post(self._take_note())
-                if self._is_logging_rank:
-                    board.release_all()
-            if board is not None:
-                board.stop_listening(_SILENCE)
+        if self._board is not None:
+            self._run(functools.partial(self._leave_in_order, self._board))
+            self._board.close(_SILENCE)
         self._board = self._ending = None
         self.release_signal()
+
+    def _leave_in_order(self, board: NoteBoard) -> None:
+        """At an ordinary end, a note is left too, so that a rank that fails later need not wait."""
+        if self._note is not None or self._ending is None:
+            return
+        note = self._take_note()
+        if _has_lost_nan(note):  # Another rank has left before its last steps were gathered.
+            self._leave_note()
+        elif board.is_listening:
+            with contextlib.suppress(RuntimeError):
+                board.post(note)
+                if self._is_logging_rank:
+                    board.release_all()
 
     # Leaving a note.
 
@@ -163,9 +172,9 @@ class Postmortem:
     def _add_to_note(self) -> None:
         """A rank that was asked early may have run into a NaN of its own since."""
         assert self._note is not None
-        if self._ending is not None and not (self._note.ending or self._note.findings):
+        if self._ending is not None and not (self._note.ending or _has_lost_nan(self._note)):
             note = self._take_note()
-            if any(not finding.has_arrived for finding in note.findings):
+            if any(not (own.has_arrived or own.is_gathered) for own in note.findings):
                 self._leave_in_folder(note)
 
     def _leave_on_board(self, board: NoteBoard) -> None:
@@ -184,24 +193,24 @@ class Postmortem:
             if verdict is not None:
                 self._store(lambda: self._file.write_notes(notes, self._grid))
             if verdict is not None and is_first_collector:
-                self._announce(verdict)
+                self._announce(verdict, notes)
 
     def _leave_in_folder(self, note: RankNote) -> None:
         """Of the ranks that do this, only the one that the verdict rests on announces it."""
         self._note = note
         is_alone = self._grid.size == 1
-        if not (note.has_begun or note.findings):
+        if not (note.has_begun or _has_lost_nan(note)):
             return
         if is_alone and unfinished.conclude([note], self._grid) is None:
             return
         notes = [note]
         is_stored = self._store(lambda: self._file.write_notes(notes, self._grid))
-        if is_stored and note.findings and not is_alone:
+        if is_stored and _has_lost_nan(note) and not is_alone:
             self._wait_for_notes(lambda: len({own.rank for own in self._file.read_notes()}))
             notes = self._file.read_notes()
         verdict = unfinished.conclude(notes, self._grid)
         if verdict is not None and (is_alone or self._is_speaker(verdict, notes)):
-            self._announce(verdict)
+            self._announce(verdict, notes)
 
     def _is_speaker(self, verdict: UnfinishedStep, notes: Sequence[RankNote]) -> bool:
         if verdict.alert is None:
@@ -244,13 +253,13 @@ class Postmortem:
 
     # The verdict.
 
-    def _announce(self, verdict: UnfinishedStep) -> None:
+    def _announce(self, verdict: UnfinishedStep, notes: Sequence[RankNote]) -> None:
         alert = verdict.alert
-        if alert is None:
-            self._messages.inform(verdict.message)
-        else:
+        if alert is not None:
             self._store(lambda: self._file.write_alert(alert))
             logger.warning("shardscope: %s", alert)
+        elif any(note.ending not in ("", *_ORDINARY) for note in notes):
+            self._messages.inform(verdict.message)
 
     def _store(self, write: Callable[[], None]) -> bool:
         """Returns whether it could. A rank on another host may have no such folder."""
@@ -260,6 +269,11 @@ class Postmortem:
             self._messages.warn_for_run(f"cannot write to {self._file.logdir} ({error})", "write")
             return False
         return True
+
+
+def _has_lost_nan(note: RankNote) -> bool:
+    """Whether it has one that no rule has seen."""
+    return any(not finding.is_gathered for finding in note.findings)
 
 
 def _wait_until(condition: Callable[[], bool], timeout: float) -> None:

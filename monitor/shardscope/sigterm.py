@@ -10,12 +10,14 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
+import functools
 import os
 import select
 import signal
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 MAX_DELAY = 3.0
 """Seconds after which the process dies, whatever has been written."""
@@ -39,9 +41,12 @@ class _LikeDefault(int):
 
     def __call__(self, number: int, frame: object) -> None:
         """Training must not go on meanwhile, so the main thread waits here."""
-        if _watcher.is_running:
-            _watcher.wake(_SIGNAL)
-            time.sleep(MAX_DELAY + 0.5)
+        deadline = time.monotonic() + MAX_DELAY + 0.5
+        _watcher.wake(_SIGNAL)
+        while _watcher.is_running and time.monotonic() < deadline:
+            # Other signals' handlers run meanwhile, and a DataLoader's raises as its workers die.
+            with contextlib.suppress(BaseException):
+                time.sleep(0.1)
         _die()
 
 
@@ -70,9 +75,8 @@ class _Watcher:
         if os.name != "posix" or os.getpid() == 1 or not _is_main_thread():
             return
         with self._lock:
-            if self._thread is None and not self._install():
-                return
             self._callbacks.append(callback)
+        self.check()
 
     def unsubscribe(self, callback: Callback) -> None:
         with self._lock:
@@ -82,8 +86,14 @@ class _Watcher:
                 self._uninstall()
 
     def check(self) -> None:
-        """Give up if the descriptor has been taken, as by asyncio. Call it now and then."""
-        if self._has_descriptor and _is_main_thread() and not self._take_descriptor():
+        """Follow what the job has done since the last call. Call it now and then."""
+        if not (self._callbacks and _is_main_thread()):
+            return
+        if _get_c_handler(signal.SIGTERM) is None:  # At first, or after a handler of the job's.
+            with self._lock:
+                self._uninstall()  # That thread may still know of a signal that the job handled.
+                self._install()
+        elif self._has_descriptor and not self._take_descriptor():  # As by asyncio.
             with self._lock:
                 self._uninstall()
 
@@ -101,21 +111,18 @@ class _Watcher:
                 os.close(descriptor)
         self.__init__()  # type: ignore[misc]
 
-    def _install(self) -> bool:
-        if _get_c_handler(signal.SIGTERM) is not None:
-            return False
+    def _install(self) -> None:
         if self._pipe is None:
             self._pipe = os.pipe()
             for descriptor in self._pipe:
                 os.set_blocking(descriptor, False)
         if not self._take_descriptor():
-            return False
+            return
         _read_all(self._pipe[0])
         self._thread = threading.Thread(target=self._run, name="shardscope: SIGTERM", daemon=True)
         self._thread.start()
         signal.signal(signal.SIGTERM, _HANDLER)
         self._c_handler = _get_c_handler(signal.SIGTERM)
-        return True
 
     def _uninstall(self) -> None:
         # A C library, or faulthandler, may have put its own in front.
@@ -162,13 +169,17 @@ class _Watcher:
 # Unlike the signal module, these work on any thread, and see the handlers of C libraries too.
 # None stands for the default action.
 def _get_c_handler(number: int) -> int | None:
-    function = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-    return function(number)  # type: ignore[no-any-return]
+    handler: int | None = _c_function("PyOS_getsig", ctypes.c_int)(number)
+    return handler
 
 
 def _set_c_handler(number: int, handler: None) -> None:
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
-    prototype(("PyOS_setsig", ctypes.pythonapi))(number, handler)
+    _c_function("PyOS_setsig", ctypes.c_int, ctypes.c_void_p)(number, handler)
+
+
+@functools.cache
+def _c_function(name: str, *argument_types: Any) -> Any:
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, *argument_types)((name, ctypes.pythonapi))
 
 
 def _die() -> None:

@@ -43,6 +43,7 @@ class SealedStep:
     ) -> None:
         assert step.stamp is not None
         self.stamp = step.stamp
+        self.is_gathered = False
         self.nbytes = sum(interval.nbytes for interval in step.intervals)
         self._every = step.plan.every
         self.intervals = step.intervals

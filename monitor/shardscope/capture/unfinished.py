@@ -76,11 +76,13 @@ class LastSteps:
         for number, sealed in self.finished:
             entries, _ = joined_entries(sealed.intervals, self.fields)
             origins = training_origins(sealed.intervals) | sealed.weight_origins
-            findings.append(search.first_in(number, entries, origins, is_finished=True))
+            finding = search.first_in(number, entries, origins, is_finished=True)
+            if finding is not None:
+                findings.append(dataclasses.replace(finding, is_gathered=sealed.is_gathered))
         entries, _ = joined_entries(self.intervals, self.fields, self.loose)
         origins = training_origins(self.intervals) | set(self.gradient_origins)
-        findings.append(search.first_in(self.number, entries, origins, is_finished=False))
-        return tuple(finding for finding in findings if finding is not None)
+        finding = search.first_in(self.number, entries, origins, is_finished=False)
+        return tuple(findings if finding is None else [*findings, finding])
 
     def _is_ready(self) -> bool:
         return all(buffer.is_ready() for buffer in self.loose) and all(

@@ -102,6 +102,9 @@ class LocalStep:
 class PendingStep(Protocol):
     """A step that has ended, whose measurements may still be on their way from the device."""
 
+    is_gathered: bool
+    """Set by the gatherer, once this rank has done its part."""
+
     def is_ready(self) -> bool: ...
 
     def result(self) -> LocalStep: ...

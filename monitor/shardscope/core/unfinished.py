@@ -35,6 +35,8 @@ class FirstNonFinite:
     """Whether what the pipeline stage received held one already."""
     spoils_weights: bool = False
     """Whether the step was finished, with an update that left weights non-finite."""
+    is_gathered: bool = False
+    """Whether all ranks finished the step and merged it, so that the rules have seen it."""
 
     @property
     def microbatch(self) -> int | None:
@@ -105,23 +107,32 @@ def raised(error: BaseException) -> str:
 
 def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None:
     """None if no step was under way, or if one was only left over when the monitors closed."""
-    begun = [note for note in notes if note.has_begun]
     stopped = sorted((note for note in notes if note.ending), key=lambda note: note.wall_time)
-    if not (begun and stopped):
+    if not stopped:
         return None
-    # Other ranks may be behind, or may have finished that step and gone on to the next.
-    step = min(note.step for note in [own for own in begun if own.ending] or begun)
     heard = {note.rank for note in notes}
     unheard = tuple(sorted(rank for group in grid.grid for rank in group if rank not in heard))
     circumstances = _describe_ending(stopped, unheard)
 
-    findings = [(note.rank, finding) for note in notes for finding in note.findings]
-    spoilt_at = [own.step for _, own in findings if own.spoils_weights and own.step < step]
-    findings = [(rank, own) for rank, own in findings if own.step >= step]
+    # The steps that all ranks have finished are left to the rules, unless a rank cannot send them.
+    is_cut_off = unheard or any(note.ending == TERMINATED for note in stopped)
+    first_lost = 0 if is_cut_off else min(note.step for note in notes)
+    findings, spoilt_at = [], []
+    for note in notes:
+        for finding in note.findings:
+            if not finding.is_gathered and finding.step >= first_lost:
+                findings.append((note.rank, finding))
+            elif finding.spoils_weights:
+                spoilt_at.append(finding.step)
     if findings and not spoilt_at:
         alert = _alert(findings, circumstances, bool(unheard))
         return UnfinishedStep(alert.step, alert.message, unheard, alert)
 
+    begun = [note for note in notes if note.has_begun]
+    if not begun:
+        return None
+    # Other ranks may be behind, or may have finished that step and gone on to the next.
+    step = min(note.step for note in [own for own in begun if own.ending] or begun)
     if all(note.ending == CLOSED for note in stopped):
         return None
     if spoilt_at:

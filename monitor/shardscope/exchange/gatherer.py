@@ -132,6 +132,7 @@ class Gatherer:
                 self.network.keep_waiting(0.0)
                 time.sleep(0.001)
             self._gather(pending.result())
+            pending.is_gathered = True
             self._warn_of_drops(is_final=False)
         except Abandoned:
             self._stop(Notice(f"rank {self.network.view.rank} is exiting"))

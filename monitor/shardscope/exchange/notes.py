@@ -1,33 +1,39 @@
 """Pass the ranks' notes on an unfinished step through torch's key-value store.
 
 No collective can do that, since any rank may be blocked or dead. Every method raises
-``RuntimeError`` once the store's host is gone.
+``RuntimeError`` once the store's host is gone, or has stopped answering.
 """
 
 from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import threading
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any
 
 import torch.distributed as dist
 
+from shardscope.background import Worker
 from shardscope.core.unfinished import RankNote
 from shardscope.exchange import private
 
 _ASKED, _RELEASED = "asked", "released"
 _FOREVER = datetime.timedelta(days=20)  # TCPStore counts milliseconds in 32 bits.
 _POLL = 0.1
+_NO_ANSWER = 1.0  # Seconds after which the store is taken for gone.
 
 
 class NoteBoard:
     """The first rank to stop asks all for their notes. One rank collects them."""
 
     def __init__(self, store: dist.Store, rank: int, members: Sequence[int]) -> None:
-        self._store: Any = dist.PrefixStore("notes", store)
-        self._waiting: Any = private.blocking_connection(self._store)
+        own_keys = dist.PrefixStore("notes", store)
+        self._store: Any = _PromptStore(own_keys)
+        self._polled = own_keys
+        self._waiting = private.blocking_connection(own_keys)
         """If there is none, the listener polls."""
         self._is_stopped = threading.Event()
         self._rank = rank
@@ -47,17 +53,24 @@ class NoteBoard:
             if reason == _ASKED:
                 on_asked()
 
+        # If the store's host is none of ours, nobody could release the listener before that exits.
+        if 0 not in self._members and private.is_hosted_by_rank_0(self._polled):
+            return
         self.is_listening = True
         self._listener = threading.Thread(target=wait, name="shardscope: the listener", daemon=True)
         self._listener.start()
 
-    def stop_listening(self, timeout: float) -> None:
+    def close(self, timeout: float) -> None:
         """A thread that is still blocked in the store could abort the interpreter as that exits."""
         self._is_stopped.set()
-        if self.is_listening and self._waiting is not None:
-            self._store.set(f"wake/{self._rank}", _RELEASED)
-        if self._listener is not None:
-            self._listener.join(timeout)
+        with contextlib.suppress(RuntimeError):
+            if self.is_listening and self._waiting is not None:
+                self._store.set(f"wake/{self._rank}", _RELEASED)
+        self._store.worker.close()
+        if not self._store.is_silent:
+            self._store.worker.join(timeout)
+            if self._listener is not None:
+                self._listener.join(timeout)
 
     def ask_all(self) -> None:
         self._wake_all(_ASKED)
@@ -95,7 +108,7 @@ class NoteBoard:
             self._store.multi_set(keys, [reason] * len(keys))
 
     def _wait_for(self, key: str) -> str:
-        store = self._waiting or self._store
+        store = self._waiting or self._polled
         while not store.check([key]):
             if self._waiting is not None:
                 with contextlib.suppress(RuntimeError):  # If it is no timeout, check raises too.
@@ -104,3 +117,35 @@ class NoteBoard:
             if self._is_stopped.wait(_POLL):
                 return _RELEASED
         return str(store.get(key).decode())
+
+
+class _PromptStore:
+    """Calls a store's methods on another thread: they wait for minutes for a frozen host."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+        self.is_silent = False
+        self.worker: Worker[Callable[[], None]] = Worker("the store", _run, lambda: None)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(self._call, getattr(self._store, method))
+
+    def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+        answer: futures.Future[Any] = futures.Future()
+
+        def call() -> None:
+            try:
+                answer.set_result(method(*args))
+            except Exception as error:
+                answer.set_exception(error)
+
+        if not self.is_silent and self.worker.offer(call, 0):
+            futures.wait([answer], _NO_ANSWER)
+        if not answer.done():
+            self.is_silent = True
+            raise RuntimeError("the store does not answer")
+        return answer.result()
+
+
+def _run(job: Callable[[], None]) -> None:
+    job()

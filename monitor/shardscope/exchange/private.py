@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import os
 from typing import Any, cast
 
 import torch
@@ -20,10 +21,18 @@ def blocking_connection(store: Any) -> dist.Store | None:
 
     Only a TCPStore has that: a FileStore would poll its file a hundred times a second.
     """
-    inner = store
-    while isinstance(inner, dist.PrefixStore):
-        inner = inner.underlying_store
-    return _cloned(store) if isinstance(inner, dist.TCPStore) else None
+    return _cloned(store) if _is_tcp(store) else None
+
+
+def is_hosted_by_rank_0(store: dist.Store) -> bool:
+    """Under torchrun, its agent is the host."""
+    return _is_tcp(store) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
+def _is_tcp(store: Any) -> bool:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return isinstance(store, dist.TCPStore)
 
 
 def _cloned(store: Any) -> dist.Store | None:

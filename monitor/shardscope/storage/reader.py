@@ -260,6 +260,9 @@ class Store:
             if stop.verdict is not None:
                 by_step[stop.verdict.step] = stop.verdict.alert
                 self.unfinished = None if stop.is_passed else stop.verdict
+        for alert in self._alerts:  # The ranks may have merged that step at the last moment.
+            if alert.rule == "nonfinite" and not alert.handled:
+                by_step.pop(alert.step, None)
         alerts = [*self._alerts, *filter(None, by_step.values())]
         self.alerts = sorted(alerts, key=lambda alert: alert.step)
 
