@@ -8,10 +8,11 @@ MEGATRON_LM := .venv/megatron-0.19.2 .venv/megatron-0.21.0
 STACKS := .venv/stacks
 TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
+FRAMEWORK_TESTS := tests/test_megatron.py tests/test_trainers.py
 # All but the tests of other frameworks, the browser and the GPU kernel.
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tab.py kernels.py cuda.py),$(wildcard tests/test_*.py))
 
-.PHONY: demo test test-conformance test-megatron-lm test-newest lint bench
+.PHONY: demo test test-frameworks test-conformance test-megatron-lm test-newest lint bench
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -20,7 +21,10 @@ demo: .venv/demo.installed
 	@echo "and open:   http://localhost:6006/#shardscope"
 
 test: .venv/dev.installed
-	$(BIN)/pytest -q $(IN_PARALLEL)
+	$(BIN)/pytest -q $(IN_PARALLEL) $(addprefix --ignore ,$(FRAMEWORK_TESTS))
+
+test-frameworks: .venv/dev.installed
+	$(BIN)/pytest -q $(IN_PARALLEL) $(FRAMEWORK_TESTS)
 
 test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(STACKS)) $(BIN)/pytest -q $(IN_PARALLEL) \

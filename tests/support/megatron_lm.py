@@ -3,8 +3,6 @@
 Import it only in ranks: it patches torch for good.
 """
 
-# ruff: noqa: E402
-
 import contextlib
 import functools
 import os
