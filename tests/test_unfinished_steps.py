@@ -1,5 +1,6 @@
 """The step that a job stops in leaves one verdict, whichever ranks are blocked or dead."""
 
+import contextlib
 import gc
 import json
 import logging
@@ -187,6 +188,30 @@ def test_a_nan_of_a_stages_own_is_blamed_though_another_is_dead(ranks, tmp_path,
     run = only_verdict(tmp_path, capsys)
     assert place_of(run.alerts[0]) == (2, "activation", "layers.4", (2,), 1)
     assert run.unfinished.unheard_ranks == (0,)
+
+
+def passed_on_within_a_stage(folder):
+    """Rank 2 gets a NaN from the dead rank 0, and its peer gets it from their all-reduce."""
+    rank, peers = dist.get_rank(), dist.new_group([2, 3])
+    log_to(folder)
+    model = Stage(rank)
+    group = shardscope.ProcessGroup(tp_degree=2, pp_degree=2)
+    with shardscope.watch(model, logdir=folder / "run", group=group):
+        x = model.layers[0](torch.full([4], math.nan if rank == 2 else 1.0)).detach()
+        if rank >= 2:
+            dist.all_reduce(x, group=peers)
+        model.layers[1](x)
+        with contextlib.suppress(RuntimeError):
+            dist.barrier()
+            if rank == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            dist.recv(x, 0)  # It fails once that rank is dead.
+
+
+def test_a_peer_that_such_a_nan_was_passed_on_to_is_not_blamed(ranks, tmp_path, capsys):
+    ranks.outcomes(4, passed_on_within_a_stage, tmp_path)
+    run = only_verdict(tmp_path, capsys)
+    assert run.alerts[0].name == "" and "only arrived on rank 2" in run.alerts[0].message
 
 
 def on_other_hosts(folder):

@@ -27,6 +27,10 @@ def start_of_pass(time: int) -> int:
     return time - time % _BACKWARD
 
 
+def forward_stage_of(time: int) -> int:
+    return time % _BACKWARD >> _POSITION_BITS
+
+
 def position_of(time: int) -> int:
     """Counted from 1 in each stage's pass."""
     return time % (1 << _POSITION_BITS)

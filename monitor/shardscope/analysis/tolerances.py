@@ -81,9 +81,9 @@ class Tolerances:
         is_forward = np.array([kind in kinds.FORWARD for kind in row_kinds], bool)
         self._has_router = bool(is_of_mixture.any())
         has_met_router = np.logical_or.accumulate(is_of_mixture & is_forward)
-        self._precedes_routing = self._is_weight | (
-            is_forward & ~has_met_router & has_met_router[-1]
-        )
+        self._precedes_routing = self._is_weight.copy()
+        if has_met_router[-1]:
+            self._precedes_routing |= is_forward & ~has_met_router
 
     @property
     def smallest(self) -> float:

@@ -114,16 +114,7 @@ def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None
     unheard = tuple(sorted(rank for group in grid.grid for rank in group if rank not in heard))
     circumstances = _describe_ending(stopped, unheard)
 
-    # The steps that all ranks have finished are left to the rules, unless a rank cannot send them.
-    is_cut_off = unheard or any(note.ending == TERMINATED for note in stopped)
-    first_lost = 0 if is_cut_off else min(note.step for note in notes)
-    findings, spoilt_at = [], []
-    for note in notes:
-        for finding in note.findings:
-            if not finding.is_gathered and finding.step >= first_lost:
-                findings.append((note.rank, finding))
-            elif finding.spoils_weights:
-                spoilt_at.append(finding.step)
+    findings, spoilt_at = _sort_findings(notes, has_unheard=bool(unheard))
     if findings and not spoilt_at:
         alert = _alert(findings, circumstances, bool(unheard))
         return UnfinishedStep(alert.step, alert.message, unheard, alert)
@@ -141,20 +132,37 @@ def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None
         seen = "No NaN or infinity was seen in it"
     else:
         seen = "It was not searched for NaNs, as every= or alerts= asks"
-    return UnfinishedStep(
-        step, f"step {step} was not finished. {seen}; {circumstances}", unheard, None
-    )
+    message = f"step {step} was not finished. {seen}; {circumstances}"
+    return UnfinishedStep(step, message, unheard, None)
 
 
 def order_in_run(finding: FirstNonFinite) -> tuple[int, ...]:
     """Sorts findings in the order in which one process would have come to them."""
     if finding.kind not in kinds.FLOWING:
         return finding.step, kinds.phase(finding.kind), finding.time
-    # Until the layout has been found, all ranks take themselves for the first stage. Then only
-    # has_arrived tells an earlier stage from a later one.
+    # Until the layout has been found, all ranks take themselves for the first stage. Then a NaN
+    # that has arrived shows a later one.
+    is_first_stage = finding.kind in kinds.FORWARD and clock.forward_stage_of(finding.time) == 0
+    is_misplaced = finding.has_arrived and is_first_stage
     start_of_pass = clock.start_of_pass(finding.time)
-    phase = kinds.phase(kinds.ACTIVATION)
-    return finding.step, phase, start_of_pass, finding.has_arrived, finding.time
+    return finding.step, kinds.phase(kinds.ACTIVATION), start_of_pass, is_misplaced, finding.time
+
+
+def _sort_findings(
+    notes: Sequence[RankNote], *, has_unheard: bool
+) -> tuple[list[tuple[int, FirstNonFinite]], list[int]]:
+    """Those that no rule will see, with their ranks, and the other steps that spoilt weights."""
+    # The steps that all ranks have finished are left to the rules, unless a rank cannot send them.
+    is_cut_off = has_unheard or any(note.ending == TERMINATED for note in notes)
+    first_lost = 0 if is_cut_off else min(note.step for note in notes)
+    lost, spoilt_at = [], []
+    for note in notes:
+        for finding in note.findings:
+            if not finding.is_gathered and finding.step >= first_lost:
+                lost.append((note.rank, finding))
+            elif finding.spoils_weights:
+                spoilt_at.append(finding.step)
+    return lost, spoilt_at
 
 
 def _alert(
