@@ -319,6 +319,8 @@ def test_however_a_script_ends_its_steps_are_on_disk_and_its_status_is_its_own(
     ]
     assert means(tmp_path) == {1: 1, 2: 2, 3: 3}
     assert errors[0].count("Traceback") == (ending == "raises") and "Traceback" not in errors[1]
+    if ending in ("ends", "destroys"):  # No thread of ours is waiting in the store when that goes.
+        assert not any("recvValue failed" in text for text in errors)
 
 
 RESTARTED = """

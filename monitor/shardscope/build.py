@@ -100,6 +100,7 @@ def build(given: Mapping[str, Any]) -> Parts:
         answer = rendezvous.negotiate(propose, decide)
         # A second round, so that no rank trains on while another has failed to connect.
         rendezvous.negotiate(connect, lambda ranks: {rank: {} for rank in ranks})
+        rendezvous.finish()
         undo.pop_all()
     return parts
 

@@ -153,8 +153,8 @@ class Postmortem:
         elif board.is_listening:
             with contextlib.suppress(RuntimeError):
                 board.post(note)
-                if self._is_logging_rank:
-                    board.release_all()
+            if self._is_logging_rank:
+                board.release_all()
 
     # Leaving a note.
 

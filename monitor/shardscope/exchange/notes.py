@@ -10,6 +10,8 @@ import contextlib
 import datetime
 import functools
 import threading
+import time
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
@@ -39,6 +41,7 @@ class NoteBoard:
         self._rank = rank
         self._members = members
         self._listener: threading.Thread | None = None
+        self._finalizer: weakref.finalize[..., Any] | None = None
         self.is_listening = False
 
     def listen(self, on_asked: Callable[[], object]) -> None:
@@ -54,8 +57,11 @@ class NoteBoard:
                 on_asked()
 
         # If the store's host is none of ours, nobody could release the listener before that exits.
-        if 0 not in self._members and private.is_hosted_by_rank_0(self._polled):
-            return
+        if private.is_hosted_by_rank_0(self._polled):
+            if 0 not in self._members:
+                return
+            if self._rank == 0:
+                self._finalizer = private.before_store_is_freed(self.release_all)
         self.is_listening = True
         self._listener = threading.Thread(target=wait, name="shardscope: the listener", daemon=True)
         self._listener.start()
@@ -63,6 +69,8 @@ class NoteBoard:
     def close(self, timeout: float) -> None:
         """A thread that is still blocked in the store could abort the interpreter as that exits."""
         self._is_stopped.set()
+        if self._finalizer is not None:
+            self._finalizer.detach()
         with contextlib.suppress(RuntimeError):
             if self.is_listening and self._waiting is not None:
                 self._store.set(f"wake/{self._rank}", _RELEASED)
@@ -77,7 +85,13 @@ class NoteBoard:
 
     def release_all(self) -> None:
         """For the rank that may host the store: the others would see it vanish, and say so."""
-        self._wake_all(_RELEASED)
+        with contextlib.suppress(RuntimeError):
+            self._wake_all(_RELEASED)
+            deadline = time.monotonic() + _NO_ANSWER
+            while self._finalizer is not None and time.monotonic() < deadline:
+                if self._store.add("awake", 0) == len(self._members):
+                    return
+                time.sleep(0.005)
 
     def post(self, note: RankNote) -> None:
         self._store.append("notes", note.to_json() + "\n")
@@ -116,7 +130,9 @@ class NoteBoard:
                     break
             if self._is_stopped.wait(_POLL):
                 return _RELEASED
-        return str(store.get(key).decode())
+        reason = str(store.get(key).decode())
+        store.add("awake", 1)
+        return reason
 
 
 class _PromptStore:

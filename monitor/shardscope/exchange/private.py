@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import datetime
 import os
+import weakref
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -58,3 +60,15 @@ def broadcast_options(root: int) -> Any:
     options = torch._C._distributed_c10d.BroadcastOptions()
     options.rootRank = root
     return options
+
+
+def before_store_is_freed(callback: Callable[[], None]) -> weakref.finalize[..., Any]:
+    """``destroy_process_group`` frees the default group, and with it a store that it hosts."""
+
+    def call(kept_alive: dist.Store) -> None:
+        callback()
+
+    store = dist.distributed_c10d._get_default_store()
+    finalizer = weakref.finalize(dist.group.WORLD, call, store)
+    finalizer.atexit = False
+    return finalizer

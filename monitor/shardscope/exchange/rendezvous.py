@@ -81,6 +81,11 @@ class Rendezvous:
             raise getattr(builtins, answer["error"])(answer["text"]) from own_error
         return answer
 
+    def finish(self) -> None:
+        """After the last round. A short job could destroy the store before all have read theirs."""
+        if self._lobby is not None:
+            self._leave_together(self.members if self.is_leader else [])
+
     def _find_prefix(self, timeout: float) -> bool:
         prefix = self._ticket
         if not self.is_leader:
@@ -127,7 +132,7 @@ class Rendezvous:
         return cause
 
     def _leave_together(self, present: list[int]) -> None:
-        """The lowest rank often hosts the store, so it stays until all have read their error."""
+        """The lowest rank often hosts the store, so it stays until all have read their answer."""
         with contextlib.suppress(RuntimeError):
             self._post(f"read/{self.rank}", {})
             _poll(lambda: all(self._has(f"read/{rank}") for rank in present), _GRACE)
