@@ -77,6 +77,7 @@ PROJECTION = declare("projection", power=1)
 FIRST_NAN = declare("first_nan", _MAX, first_time_of=NANS, is_bookkeeping=True)
 FIRST_POSINF = declare("first_posinf", _MAX, first_time_of=POSINFS, is_bookkeeping=True)
 FIRST_NEGINF = declare("first_neginf", _MAX, first_time_of=NEGINFS, is_bookkeeping=True)
+NONFINITE_NAMES = {FIRST_NAN: "NaN", FIRST_POSINF: "+inf", FIRST_NEGINF: "-inf"}
 MISSED = declare("missed", stored=9, is_bookkeeping=True)
 """Above zero if some rank could not measure its part, so that the row has no value."""
 PREFERENCE = declare("preference", _MAX, is_bookkeeping=True)

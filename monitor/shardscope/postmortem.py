@@ -221,8 +221,7 @@ class Postmortem:
         return self._rank == min(verdict.alert.ranks or finders)
 
     def _settled_note(self) -> RankNote:
-        if not self._has_ended.is_set():
-            self._has_ended.wait(_SETTLE)
+        self._has_ended.wait(_SETTLE)
         self._sources.write_finished_steps(_SETTLE)
         self._note = self._take_note()
         return self._note

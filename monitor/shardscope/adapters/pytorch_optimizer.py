@@ -65,7 +65,8 @@ class TorchOptimizer(OptimizerAdapter):
     def state(self, parameter: torch.Tensor, key: str) -> torch.Tensor | None:
         for optimizer in self._stateful:
             if parameter in optimizer.state:
-                return true_state(optimizer, parameter, key, self._state(parameter).get(key))
+                stored = per_element(optimizer.state[parameter], parameter).get(key)
+                return true_state(optimizer, parameter, key, stored)
         return None
 
     def loss_scale(self) -> torch.Tensor | None:

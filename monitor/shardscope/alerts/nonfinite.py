@@ -18,7 +18,6 @@ from shardscope_hooks.clock import microbatch_of
 _HOPELESS = 48
 """Overflows in a row. A loss scale of 2**32 has been halved to nothing long before."""
 _MAX_DROPPED_IN_A_ROW = 5
-_WORDS = {f.FIRST_NAN: "NaN", f.FIRST_POSINF: "+inf", f.FIRST_NEGINF: "-inf"}
 
 
 class _Cause(NamedTuple):
@@ -115,7 +114,11 @@ class NonFinite:
             is_holder[is_holder] = [microbatch_of(time) == microbatch for time in times[is_holder]]
         ranks = () if by_rank is None else context.ranks_where(is_holder)
 
-        held = [word for field, word in _WORDS.items() if (rows[field][is_holder] > -np.inf).any()]
+        held = [
+            word
+            for field, word in f.NONFINITE_NAMES.items()
+            if (rows[field][is_holder] > -np.inf).any()
+        ]
         message = f"{kind} {name} is the first to hold {' and '.join(held)}, {on_ranks(ranks)}"
         if microbatch is not None:
             message += f", in microbatch {microbatch}"

@@ -34,7 +34,6 @@ from shardscope_hooks.buffers import HostBuffer
 from shardscope_hooks.fields import FieldSet
 from shardscope_hooks.recorder import Recorder
 
-_WORDS = {f.FIRST_NAN: "NaN", f.FIRST_POSINF: "+inf", f.FIRST_NEGINF: "-inf"}
 _DEVICE_WAIT = 0.3  # Seconds that measurements get to reach the host.
 
 
@@ -168,7 +167,7 @@ class _Search:
             entries.rows < len(self._steps.specs)
         )
         rows, table = entries.rows[is_counted], entries.table.at(is_counted)
-        times = {field: -table[field] for field in _WORDS}
+        times = {field: -table[field] for field in f.NONFINITE_NAMES}
         has_neginf = times[f.FIRST_NEGINF] < np.inf
         is_bad = (times[f.FIRST_NAN] < np.inf) | (times[f.FIRST_POSINF] < np.inf)
         is_bad |= has_neginf & self._is_gradient[rows]
@@ -187,7 +186,9 @@ class _Search:
         candidates = []
         for row in np.unique(rows[is_bad]).tolist():
             own = is_bad & (rows == row)
-            first_times = {word: times[field][own].min() for field, word in _WORDS.items()}
+            first_times = {
+                word: times[field][own].min() for field, word in f.NONFINITE_NAMES.items()
+            }
             candidates.append(self._finding(step, self._steps.specs[row], first_times, received))
         spoils_weights = is_finished and any(kinds.belongs_to_weight(c.kind) for c in candidates)
         first = min(candidates, key=lambda own: order_in_run(_without_arrival(own)))
