@@ -37,6 +37,7 @@ def on_ranks(size, function, *args, reporter=0):
     results = context.SimpleQueue()
 
     def rank(number, path):
+        torch.set_num_threads(1)  # Makes torch's thread pool again, before two threads race to.
         dist.init_process_group(
             "gloo", store=dist.FileStore(path, size), rank=number, world_size=size
         )

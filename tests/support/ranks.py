@@ -98,17 +98,27 @@ def _run(size, job, limit, folder):
 
 
 def _rank(rank, size, job, folder):
+    # After a fork, torch makes its thread pool again at the first use, without a lock. Two threads
+    # that get there together fail with "Invalid thread pool", so this is made the first use.
+    torch.set_num_threads(1)
     warnings.filterwarnings("error", module=OWN_MODULES)
     outcome = Outcome()
     handler = logging.Handler()
     handler.emit = lambda record: outcome.log.append((record.levelno, handler.format(record)))
     logging.getLogger("shardscope").addHandler(handler)
     try:
-        store = dist.FileStore(str(folder / "store"), size)
-        timeout = datetime.timedelta(seconds=240)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+        _connect(rank, size, folder)
         function, args, kwargs = pickle.loads(job)
         outcome.value = function(*args, **kwargs)
     except BaseException:
         outcome.error = traceback.format_exc()
     (folder / str(rank)).write_bytes(pickle.dumps(outcome))
+
+
+def _connect(rank, size, folder):
+    store = dist.FileStore(str(folder / "store"), size)
+    timeout = datetime.timedelta(seconds=240)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    # A rank that ended at once would break the connection of one that is still making it.
+    store.set(f"connected/{rank}", "")
+    store.wait([f"connected/{other}" for other in range(size)], timeout)
