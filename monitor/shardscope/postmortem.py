@@ -21,6 +21,7 @@ from shardscope.core import unfinished
 from shardscope.core.grid import RankView
 from shardscope.core.messages import Messages, logger
 from shardscope.core.unfinished import RankNote, UnfinishedStep
+from shardscope.core.waiting import wait_until
 from shardscope.exchange.notes import NoteBoard
 from shardscope.storage.unfinished import NotesFile
 
@@ -182,7 +183,7 @@ class Postmortem:
         if not self._is_logging_rank:
             # The note comes only after this. A collector that hosts the store could otherwise have
             # all notes, and be gone, before this rank has seen that there is one.
-            _wait_until(board.has_collector, _COLLECTOR_WAIT)
+            wait_until(board.has_collector, _COLLECTOR_WAIT)
         is_first_collector = board.become_collector()
         board.post(self._settled_note())
         if is_first_collector or self._is_logging_rank:
@@ -273,9 +274,3 @@ class Postmortem:
 def _has_lost_nan(note: RankNote) -> bool:
     """Whether it has one that no rule has seen."""
     return any(not finding.is_gathered for finding in note.findings)
-
-
-def _wait_until(condition: Callable[[], bool], timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(_POLL)

@@ -7,7 +7,6 @@ by a signal with a lock in its hand. So nothing here takes a lock, or asks anyth
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -27,6 +26,7 @@ from shardscope.core.rows import RowSpec
 from shardscope.core.steps import FinalPlace, PendingStep
 from shardscope.core.table import Table
 from shardscope.core.unfinished import FirstNonFinite, RankNote, order_in_run
+from shardscope.core.waiting import wait_until
 from shardscope.layout.relocation import relocated
 from shardscope_hooks import clock
 from shardscope_hooks import fields as f
@@ -66,10 +66,7 @@ class LastSteps:
         return RankNote(rank, ending, wall_time, self.number, has_begun, is_searched, findings)
 
     def _findings(self) -> tuple[FirstNonFinite, ...]:
-        deadline = time.monotonic() + _DEVICE_WAIT
-        while not self._is_ready() and time.monotonic() < deadline:
-            time.sleep(0.01)
-
+        wait_until(self._is_ready, _DEVICE_WAIT)
         search = _Search(self)
         findings = []
         for number, sealed in self.finished:

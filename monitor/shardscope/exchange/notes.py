@@ -10,7 +10,6 @@ import contextlib
 import datetime
 import functools
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -20,6 +19,7 @@ import torch.distributed as dist
 
 from shardscope.background import Worker
 from shardscope.core.unfinished import RankNote
+from shardscope.core.waiting import wait_until
 from shardscope.exchange import private
 
 _ASKED, _RELEASED = "asked", "released"
@@ -87,11 +87,8 @@ class NoteBoard:
         """For the rank that may host the store: the others would see it vanish, and say so."""
         with contextlib.suppress(RuntimeError):
             self._wake_all(_RELEASED)
-            deadline = time.monotonic() + _NO_ANSWER
-            while self._finalizer is not None and time.monotonic() < deadline:
-                if self._store.add("awake", 0) == len(self._members):
-                    return
-                time.sleep(0.005)
+            if self._finalizer is not None:
+                wait_until(lambda: self._store.add("awake", 0) == len(self._members), _NO_ANSWER)
 
     def post(self, note: RankNote) -> None:
         self._store.append("notes", note.to_json() + "\n")

@@ -13,7 +13,6 @@ import builtins
 import contextlib
 import hashlib
 import json
-import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardscope.core.messages import name_ranks
+from shardscope.core.waiting import wait_until
 from shardscope.exchange import private
 
 _GRACE = 10.0
@@ -72,7 +72,7 @@ class Rendezvous:
         if self.is_leader:
             present = self._wait_for_proposals(timeout)
             own_error = self._answer(present, decide) or own_error
-        if not _poll(lambda: self._has(f"answer/{self.rank}"), timeout + 1):
+        if not wait_until(lambda: self._has(f"answer/{self.rank}"), timeout + 1):
             raise own_error or self._absence(self.members[:1])
 
         answer = self._read(f"answer/{self.rank}")
@@ -91,7 +91,7 @@ class Rendezvous:
         if not self.is_leader:
             self._lobby.set(f"ticket/{self.rank}", self._ticket)
             reply = f"prefix/{self._ticket}"
-            if not _poll(lambda: self._lobby.check([reply]), timeout):
+            if not wait_until(lambda: self._lobby.check([reply]), timeout):
                 return False
             prefix = self._lobby.get(reply).decode()
         self.store = dist.PrefixStore(prefix, self._lobby)
@@ -110,7 +110,7 @@ class Rendezvous:
                     self._lobby.set(f"prefix/{ticket}", self._ticket)
             return not missing
 
-        _poll(all_have_proposed, timeout)
+        wait_until(all_have_proposed, timeout)
         return [rank for rank in self.members if rank not in missing]
 
     def _answer(self, present: list[int], decide: Decide) -> Exception | None:
@@ -135,7 +135,7 @@ class Rendezvous:
         """The lowest rank often hosts the store, so it stays until all have read their answer."""
         with contextlib.suppress(RuntimeError):
             self._post(f"read/{self.rank}", {})
-            _poll(lambda: all(self._has(f"read/{rank}") for rank in present), _GRACE)
+            wait_until(lambda: all(self._has(f"read/{rank}") for rank in present), _GRACE)
 
     def _absence(self, ranks: list[int]) -> TimeoutError:
         return TimeoutError(
@@ -164,17 +164,6 @@ class Rendezvous:
                 self._bulk[digest] = json.loads(self.store.get(f"{self._round}/{digest}"))
             message["bulk"] = self._bulk[digest]
         return message
-
-
-def _poll(condition: Callable[[], bool], timeout: float) -> bool:
-    """Wait until the condition holds. Unlike the store's own wait, Ctrl-C can interrupt this."""
-    start = time.monotonic()
-    while not condition():
-        waited = time.monotonic() - start
-        if waited > timeout:
-            return False
-        time.sleep(min(0.001 + waited / 10, 0.25))
-    return True
 
 
 def _digest(text: str) -> str:
