@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import logging
 import math
@@ -18,7 +19,9 @@ from torch import nn
 
 import shardscope
 from shardscope import postmortem, sigterm
+from shardscope.capture import unfinished
 from shardscope.cli import main
+from shardscope_hooks.buffers import HostCopy
 from support.loops import take_step, unit
 
 MICROBATCHES = 3
@@ -280,6 +283,29 @@ def test_a_step_that_a_dead_rank_keeps_from_being_merged(ranks, tmp_path, capsys
     run = only_verdict(tmp_path, capsys)
     assert place_of(run.alerts[0]) == (1, "activation", "layers.1", (1 - dead,), 0)
     assert run.unfinished.unheard_ranks == (dead,)
+
+
+def terminated_before_the_copies_arrive(logdir):
+    """As from a GPU. They never reach the gatherer, and reach a note only if that keeps looking."""
+    looks = itertools.count()
+
+    def is_ready(copy):
+        is_for_note = threading.current_thread().name == "shardscope: the last step"
+        return is_for_note and next(looks) > 20
+
+    HostCopy.is_ready = is_ready
+    unfinished._DEVICE_WAIT = 60
+    wait_for_every_rank()
+    model, optimizer = unit()
+    with shardscope.watch(model, optimizer, logdir=logdir):
+        take_step(model, optimizer, math.nan)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_a_finished_step_that_is_still_on_its_way_to_the_host_is_searched(ranks, tmp_path):
+    [outcome] = ranks.outcomes(1, terminated_before_the_copies_arrive, tmp_path)
+    assert outcome.status == -15, outcome.error
+    assert place_of(*shardscope.load(tmp_path).alerts) == (1, "activation", "(root)", (0,), 0)
 
 
 WITHOUT_A_LAUNCHER = """

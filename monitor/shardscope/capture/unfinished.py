@@ -81,8 +81,11 @@ class LastSteps:
         return tuple(findings if finding is None else [*findings, finding])
 
     def _is_ready(self) -> bool:
+        intervals = list(self.intervals)
+        for _, sealed in self.finished:
+            intervals += sealed.intervals
         return all(buffer.is_ready() for buffer in self.loose) and all(
-            interval.accumulator.is_ready() for interval in self.intervals
+            interval.accumulator.is_ready() for interval in intervals
         )
 
 
