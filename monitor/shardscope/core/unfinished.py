@@ -11,6 +11,7 @@ from typing import Any, Final
 from shardscope.core import kinds
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import name_ranks
+from shardscope.core.records import from_record
 from shardscope.core.report import Alert
 from shardscope_hooks import clock
 
@@ -74,8 +75,8 @@ class RankNote:
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> RankNote:
-        findings = [FirstNonFinite(**_known(FirstNonFinite, own)) for own in content["findings"]]
-        return cls(**_known(cls, {**content, "findings": tuple(findings)}))
+        findings = [from_record(FirstNonFinite, own) for own in content["findings"]]
+        return from_record(cls, {**content, "findings": findings})
 
 
 @dataclass(frozen=True)
@@ -202,9 +203,3 @@ def _describe_ending(stopped: Sequence[RankNote], unheard: Sequence[int]) -> str
     if unheard:
         text += f"; {name_ranks(unheard)} {'was' if len(unheard) == 1 else 'were'} not heard from"
     return text
-
-
-def _known(cls: type, content: Mapping[str, Any]) -> dict[str, Any]:
-    """Later releases may add keys."""
-    names = {field.name for field in dataclasses.fields(cls)}
-    return {key: value for key, value in content.items() if key in names}

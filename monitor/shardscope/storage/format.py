@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from shardscope.core.grid import RankGrid
+from shardscope.core.records import from_record
 from shardscope.core.report import Alert
 from shardscope.core.rows import Row
 from shardscope.core.table import Floats, Table
@@ -56,8 +57,8 @@ def rows_payload(step: int, rows: Sequence[Row], layout: RankGrid, moments: bool
 def parse_rows(body: bytes) -> tuple[list[Row], RankGrid, bool]:
     content = json.loads(zlib.decompress(body))
     records = (dict(zip(content["fields"], row, strict=True)) for row in content["rows"])
-    rows = [Row(**_known(Row._fields, record)) for record in records]
-    return rows, _parse_layout(content["layout"]), content["moments"]
+    rows = [from_record(Row, record) for record in records]
+    return rows, from_record(RankGrid, content["layout"]), content["moments"]
 
 
 def table_payload(step: int, table: Table) -> bytes:
@@ -85,8 +86,7 @@ def alerts_payload(step: int, alerts: Sequence[Alert]) -> bytes:
 
 
 def parse_alerts(body: bytes) -> list[Alert]:
-    fields = [field.name for field in dataclasses.fields(Alert)]
-    return [Alert(**_known(fields, record)) for record in json.loads(body)]
+    return [from_record(Alert, record) for record in json.loads(body)]
 
 
 class Notes(NamedTuple):
@@ -109,21 +109,8 @@ def notes_payload(step: int, record: Notes) -> bytes:
 def parse_notes(body: bytes) -> Notes:
     content = json.loads(zlib.decompress(body))
     notes = [RankNote.from_dict(note) for note in content["notes"]]
-    return Notes(content["watch"], _parse_layout(content["layout"]), notes)
-
-
-def _parse_layout(content: dict[str, Any]) -> RankGrid:
-    return RankGrid(**_known([field.name for field in dataclasses.fields(RankGrid)], content))
+    return Notes(content["watch"], from_record(RankGrid, content["layout"]), notes)
 
 
 def _payload(kind: int, step: int, body: bytes) -> bytes:
     return HEADER.pack(MAGIC, VERSION, kind, step, len(body)) + body
-
-
-def _known(fields: Sequence[str], record: dict[str, Any]) -> dict[str, Any]:
-    """Later releases may add keys without a new version."""
-    return {key: _frozen(value) for key, value in record.items() if key in fields}
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
