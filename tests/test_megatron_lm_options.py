@@ -159,6 +159,14 @@ def test_muon_with_the_layer_wise_optimizer(pretrain_ranks, tmp_path, path):
     assert not warnings_of(outcomes)
 
 
+def test_without_bf16_the_layer_wise_optimizer_fails_as_it_does_unwatched(pretrain_ranks, tmp_path):
+    flags = f"--optimizer muon {DISTRIBUTED}"
+    [unwatched] = pretrain_ranks.outcomes(1, in_loop, "unwatched", flags)
+    options = {"strict": False}
+    [watched] = pretrain_ranks.outcomes(1, in_loop, "watched", tmp_path, flags, options=options)
+    assert watched.error.splitlines()[-3:] == unwatched.error.splitlines()[-3:]
+
+
 @pytest.mark.parametrize(
     ("size", "layout"), [(4, PP), (4, TP), (4, f"{MOE} {EP}"), (2, f"{MOE} {EP}")]
 )

@@ -153,7 +153,7 @@ def _train(flags, before_training, packed):
 
 def watched(logdir, flags="", *, options=None, prepare=None, packed=False):
     """Returns the weights that it has trained. ``prepare`` gets the chunks and the optimizer."""
-    watch_pretrain(strict=True, **options or {})
+    watch_pretrain(**{"strict": True} | (options or {}))
     return unwatched(f"--tensorboard-dir {logdir} {flags}", prepare=prepare, packed=packed)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -118,6 +119,8 @@ class MegatronOptimizer(OptimizerAdapter):
 
 
 def _leaves(optimizer: Any) -> list[Any]:
+    if isinstance(optimizer, torch.optim.Optimizer):  # The layer-wise one wraps only in bf16.
+        return [types.SimpleNamespace(optimizer=optimizer)]
     if not hasattr(optimizer, "chained_optimizers"):
         return [optimizer]
     return [leaf for inner in optimizer.chained_optimizers for leaf in _leaves(inner)]
