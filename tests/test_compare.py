@@ -35,10 +35,19 @@ class Mixture(nn.Module):
         return self.head(x + mixed)
 
 
-def run(logdir, dtype=torch.bfloat16, name="experts", moved=0, eps=1e-5, tokens=TOKENS, gain=1.0):
+def run(
+    logdir,
+    dtype=torch.bfloat16,
+    name="experts",
+    moved=0,
+    eps=1e-5,
+    tokens=TOKENS,
+    gain=1.0,
+    std=0.012,
+):
     torch.manual_seed(0)
     model = Mixture(name, moved, eps, tokens).to(dtype)
-    batch = (0.012 * torch.randn(TOKENS, WIDTH))[:tokens].to(dtype)
+    batch = (std * torch.randn(TOKENS, WIDTH))[:tokens].to(dtype)
     with shardscope.watch(model, logdir=logdir, grad_scale=1) as monitor:
         (gain * model(batch).float().square().sum() / WIDTH).backward()
         monitor.step()
@@ -80,6 +89,70 @@ def test_a_norm_that_is_three_percent_off_is_found(tmp_path, capsys, dtype, move
     first = first_difference(capsys, a, b)
     assert (first["kind"], first["name"], first["stat"]) == ("activation", "norm", "norm")
     assert first["error"] == pytest.approx(0.03, abs=0.003)
+
+
+def test_a_norm_that_is_off_by_more_than_one_rounding_is_found_if_its_input_agrees(
+    tmp_path, capsys
+):
+    """The epsilon against Megatron's default embeddings."""
+    a, b = run(tmp_path / "a", std=0.028), run(tmp_path / "b", std=0.028, eps=1e-6)
+    first = first_difference(capsys, a, b)
+    assert (first["kind"], first["name"], first["stat"]) == ("activation", "norm", "norm")
+    x = 0.028 * torch.randn(TOKENS, WIDTH, dtype=torch.float64)
+    right, wrong = (nn.functional.layer_norm(x, [WIDTH], eps=eps).norm() for eps in (1e-5, 1e-6))
+    assert first["error"] == pytest.approx(float(1 - right / wrong), abs=0.0003)
+    assert first["error"] < 2 * 2**-8
+
+
+class LanguageModel(nn.Module):
+    """It returns its loss. ``shards`` round its MLP's sum as so many tensor-parallel ranks do."""
+
+    def __init__(self, shards, offset):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(16, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 128), nn.Linear(128, WIDTH, bias=False)
+        self.lm_head = nn.Linear(WIDTH, 256)
+        # As if it had been trained, it is sure of each token.
+        self.tokens.weight.data = self.tokens.weight.data.sign()
+        self.positions.weight.data /= 10
+        self.lm_head.weight.data = self.tokens.weight.data / 2
+        self.lm_head.bias.data += offset
+        self.shards = shards
+
+    def forward(self, tokens):
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1]))
+        parts = self.up(x).chunk(self.shards, -1), self.down.weight.chunk(self.shards, -1)
+        x = x + sum(map(nn.functional.linear, *parts))
+        logits = self.lm_head(x).float().flatten(0, 1)
+        return nn.functional.cross_entropy(logits, tokens.flatten())
+
+
+def language_run(logdir, dtype=torch.bfloat16, shards=1, offset=0, microbatches=1, gain=1.0):
+    torch.manual_seed(0)
+    model, batch = LanguageModel(shards, offset).to(dtype), torch.randint(256, (64, 16))
+    with shardscope.watch(model, logdir=logdir, grad_scale=1) as monitor:
+        for tokens in batch.chunk(microbatches):
+            (gain * model(tokens) / microbatches).backward()
+        monitor.step()
+    return str(logdir)
+
+
+def test_large_logits_make_rounding_in_the_gradients_larger(tmp_path, capsys):
+    """A trained GPT-2's are near -100, where bfloat16 has steps of 0.5."""
+    a = language_run(tmp_path / "a", torch.float32, offset=-130)
+    b = language_run(tmp_path / "b", offset=-130, shards=4)
+    assert first_difference(capsys, a, b) is None
+    doubled = language_run(tmp_path / "doubled", offset=-130, shards=4, gain=2)
+    assert first_difference(capsys, a, doubled)["kind"] == "activation_grad"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_loss_and_a_position_table_do_not_make_microbatch_sizes_differ(tmp_path, capsys, dtype):
+    a, b = language_run(tmp_path / "a", dtype), language_run(tmp_path / "b", dtype, microbatches=4)
+    assert first_difference(capsys, a, b) is None
+    not_averaged = language_run(tmp_path / "summed", dtype, microbatches=4, gain=4)
+    first = first_difference(capsys, a, not_averaged)
+    assert (first["kind"], first["name"]) == ("activation_grad", "lm_head")
 
 
 def test_gradients_that_are_three_percent_off_are_found(tmp_path, capsys):

@@ -165,8 +165,14 @@ def first_difference(pool, folder, capsys, model, *variants):
         yield json.loads(capsys.readouterr().out)["first"]
 
 
-def test_compare_tells_rerouting_from_a_wrong_epsilon_in_bf16(pretrain_ranks, tmp_path, capsys):
-    model = f"{MOE} {ROPE} --num-experts 8 --bf16 --init-method-std 0.012 --train-iters 4"
+@pytest.mark.parametrize(
+    ("embeddings", "error"),
+    [(f"{ROPE} --init-method-std 0.012", 0.03), ("--init-method-std 0.02", 0.006)],
+)
+def test_compare_tells_rerouting_from_a_wrong_epsilon_in_bf16(
+    pretrain_ranks, tmp_path, capsys, embeddings, error
+):
+    model = f"{MOE} {embeddings} --num-experts 8 --bf16 --train-iters 4"
     variants = [(2, SP), (2, f"{SP} --norm-epsilon 1e-6")]
     healthy, wrong = first_difference(pretrain_ranks, tmp_path, capsys, model, *variants)
     one, split = (
@@ -176,7 +182,7 @@ def test_compare_tells_rerouting_from_a_wrong_epsilon_in_bf16(pretrain_ranks, tm
     assert (one.values["count"] != split.values["count"]).any(), "no token has been rerouted"
     assert healthy is None
     assert (wrong["step"], wrong["name"]) == (1, "decoder.layers.0.input_layernorm")
-    assert wrong["error"] == pytest.approx(0.03, abs=0.005)
+    assert wrong["error"] == pytest.approx(error, rel=0.15)
 
 
 def test_compare_finds_the_missing_all_reduce_in_latent_attention(pretrain_ranks, tmp_path, capsys):

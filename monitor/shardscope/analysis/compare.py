@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardscope.analysis.roles import find_roles
 from shardscope.analysis.routing import Experts
 from shardscope.analysis.tolerances import Limits, Tolerances
 from shardscope.core import kinds
@@ -99,8 +100,13 @@ class Pair:
             raise RunError(f"{names} have no step in common: they cover {spans}")
         self._experts = Experts(self.rows)
         pairs = [(row, b.rows[in_b[row[:2]]]) for row in self.rows]
+        self._roles = find_roles(self.rows, *self.read(np.array([0]), np.arange(len(self.rows))))
         self._tolerances = Tolerances(
-            pairs, self._experts.is_of_mixture, int(self.steps[0]), tolerance
+            pairs,
+            self._experts.is_of_mixture,
+            self._roles.is_first_to_differ,
+            int(self.steps[0]),
+            tolerance,
         )
         self.tolerance = self._tolerances.smallest
         self._kinds = np.array([row.kind for row in self.rows], object)
@@ -123,7 +129,8 @@ class Pair:
         """``rows`` must hold all or none of each kind, whose median is a floor for the scale."""
         a, b = self.read(steps, rows)
         has_a, has_b = a[f.COUNT] > 0, b[f.COUNT] > 0
-        both, errors = has_a & has_b, {}
+        both = has_a & has_b & ~self._roles.depends_on_split[rows]
+        errors = {}
         with np.errstate(all="ignore"):
             rms = np.fmax(*(np.sqrt(run[f.SQUARES] / run[f.COUNT]) for run in (a, b)))
             rms[~both] = 0
@@ -147,8 +154,15 @@ class Pair:
         errors["count"][self._is_miscounted(recounted & ~is_routed, both & ~is_routed, rows)] = (
             np.inf
         )
-        limits = self._tolerances.limits(self.steps[steps], rows, elements, rerouting)
+        logits = self._rms_of_logits(steps)
+        limits = self._tolerances.limits(self.steps[steps], rows, elements, rerouting, logits)
         return Errors(errors, limits, both, has_a != has_b)
+
+    def _rms_of_logits(self, steps: Ints) -> Floats:
+        """For each step, in the run where it is smaller. 0 if it is not known."""
+        a, b = (STATISTICS["rms"](run)[0] for run in self.read(steps, self._roles.logits))
+        rms: Floats = np.nan_to_num(np.minimum(a, b), posinf=0).max(axis=1, initial=0)
+        return rms
 
     def _with_floor(self, rms: Floats, rows: Ints) -> Floats:
         size = rms.copy()
@@ -160,8 +174,8 @@ class Pair:
         return size
 
     def _is_miscounted(self, recounted: Mask, compared: Mask, rows: Ints) -> Mask:
-        """A table that is computed once per microbatch has a count that depends on the layout. Its
-        gradient, or most other rows, would show a count that is really wrong.
+        """A table that is computed once per microbatch has a count that depends on the layout.
+        Gradients, or most other rows, would show a count that is really wrong.
         """
         forward = np.isin(self._kinds[rows], kinds.FORWARD)
         batch_differs = 2 * recounted[:, forward].sum(axis=1) > compared[:, forward].sum(axis=1)

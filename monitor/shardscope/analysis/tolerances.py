@@ -25,6 +25,9 @@ _UNITS = 16
 _WIDE_GROWTH, _NARROW_GROWTH = 10, 4
 _ANY_EXTREME = 0.5
 """The token that held an extreme may be the one that was rerouted."""
+_PLAIN_LOGITS, _MAX_SOFTMAX_GAIN = 8, 16
+"""A softmax makes a logit's absolute error a relative one, so logits with a larger rms than the
+first make all gradients noisier in proportion."""
 
 
 class _Noise(NamedTuple):
@@ -40,7 +43,7 @@ class _Noise(NamedTuple):
 
 
 _FORWARD = _Noise(2, 8, 16, 0.25)
-_GRADIENT = _Noise(4, 32, 24, 1)
+_GRADIENT = _Noise(4, 32, 32, 1)
 _UPDATED = _Noise(8, 256, 48, 1)  # Adam turns a gradient near zero into a whole step, up or down.
 
 
@@ -62,6 +65,7 @@ class Tolerances:
         self,
         pairs: Sequence[tuple[Row, Row]],
         is_of_mixture: Mask,
+        is_first_to_differ: Mask,
         first_step: int,
         given: float | None,
     ) -> None:
@@ -74,11 +78,13 @@ class Tolerances:
         self._unit = self._of_element / _UNITS
         self._first_step = first_step
         self._given = given
+        self._is_first_to_differ = is_first_to_differ
 
         row_kinds = [row.kind for row, _ in pairs]
         self._is_weight = np.array([kind == kinds.WEIGHT for kind in row_kinds], bool)
         self._noise = np.array([_noise_of_kind(kind) for kind in row_kinds])
         is_forward = np.array([kind in kinds.FORWARD for kind in row_kinds], bool)
+        self._follows_softmax = ~(is_forward | self._is_weight)
         self._has_router = bool(is_of_mixture.any())
         has_met_router = np.logical_or.accumulate(is_of_mixture & is_forward)
         self._precedes_routing = self._is_weight.copy()
@@ -87,20 +93,24 @@ class Tolerances:
 
     @property
     def smallest(self) -> float:
-        """That of a large activation's rms, at the first step."""
+        """That of the rms of the first activation to differ, if it is large."""
         if self._given is not None:
             return self._given
-        return _FORWARD.lasting * self._unit if self._is_narrow else self._of_element
+        return self._unit if self._is_narrow else self._of_element
 
-    def limits(self, steps: Ints, rows: Ints, elements: Floats, rerouting: Rerouting) -> Limits:
-        """``steps`` are numbers, and ``elements`` how many of each tensor's carry its norm."""
+    def limits(
+        self, steps: Ints, rows: Ints, elements: Floats, rerouting: Rerouting, logits: Floats
+    ) -> Limits:
+        """``steps`` are numbers, ``elements`` how many of each tensor's carry its norm, and
+        ``logits`` their rms at each step.
+        """
         # Rounding differences feed back through the weights, so they grow for a while.
         age = (steps - self._first_step + 1)[:, None]
         is_untrained = (steps == 1)[:, None] & self._is_weight[rows]
         if self._given is not None:
             limits = Limits(*np.full((3, *elements.shape), self._given))
         elif self._is_narrow:
-            limits = self._of_16_bits(age, rows, elements, is_untrained)
+            limits = self._of_16_bits(age, rows, elements, is_untrained, logits)
         else:
             grown = self._of_element * np.minimum(age, _WIDE_GROWTH)
             limit = np.where(is_untrained, self._own[rows], grown)
@@ -124,15 +134,22 @@ class Tolerances:
         """With an array in each field."""
         return _Noise(*self._noise[rows].T)
 
-    def _of_16_bits(self, age: Ints, rows: Ints, elements: Floats, is_untrained: Mask) -> Limits:
-        unit, noise = self._unit * np.minimum(np.sqrt(age), _NARROW_GROWTH), self._noise_of(rows)
-        of_sums = unit * (noise.lasting + noise.cancelling / np.sqrt(elements))
-        of_extremes = unit * noise.of_extreme
+    def _of_16_bits(
+        self, age: Ints, rows: Ints, elements: Floats, is_untrained: Mask, logits: Floats
+    ) -> Limits:
+        unit = self._unit * np.minimum(np.sqrt(age), _NARROW_GROWTH)
+        noise = self._noise_of(rows)
+        softmax_gain = np.clip(logits / _PLAIN_LOGITS, 1, _MAX_SOFTMAX_GAIN)[:, None]
+        gain = np.where(self._follows_softmax[rows], softmax_gain, 1)
+        # From the same weights and inputs, only one module's rounding can part the runs.
+        lasting = np.where((age == 1) & self._is_first_to_differ[rows], 1, noise.lasting)
+        of_sums = gain * unit * (lasting + noise.cancelling / np.sqrt(elements))
+        of_extremes = gain * unit * noise.of_extreme
         of_share = unit * np.full(len(rows), _UNITS)
 
         # Weights that no step has changed are only as far apart as their own type rounds them.
         own = self._own[rows]
-        of_untrained = np.minimum(own, self.smallest)
+        of_untrained = np.minimum(own, _FORWARD.lasting * self._unit)
         is_float8 = own > self._of_element
         choices = [is_float8, is_untrained]
         of_sums = np.select(choices, [np.maximum(own, of_sums), of_untrained], of_sums)
