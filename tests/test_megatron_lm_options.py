@@ -161,9 +161,8 @@ def test_muon_with_the_layer_wise_optimizer(pretrain_ranks, tmp_path, path):
 
 def test_without_bf16_the_layer_wise_optimizer_fails_as_it_does_unwatched(pretrain_ranks, tmp_path):
     flags = f"--optimizer muon {DISTRIBUTED}"
-    [unwatched] = pretrain_ranks.outcomes(1, in_loop, "unwatched", flags)
-    options = {"strict": False}
-    [watched] = pretrain_ranks.outcomes(1, in_loop, "watched", tmp_path, flags, options=options)
+    [unwatched] = pretrain_ranks.outcomes(1, in_loop, "as_given", flags)
+    [watched] = pretrain_ranks.outcomes(1, in_loop, "as_given", flags, tmp_path)
     assert watched.error.splitlines()[-3:] == unwatched.error.splitlines()[-3:]
 
 

@@ -123,12 +123,19 @@ def _packed_forward_step(batches, model):
     return output, lambda losses: pretrain_tiny._loss(True, losses[:, cut:])
 
 
-def _train(flags, before_training, packed):
+def as_given(flags, logdir=None):
+    """With Megatron's own weights. It is watched if there is a ``logdir``."""
+    if logdir is not None:
+        watch_pretrain(logdir=logdir)
     os.environ.update(
         RANK=str(dist.get_rank()),
         WORLD_SIZE=str(dist.get_world_size()),
         CUDA_DEVICE_MAX_CONNECTIONS="1",
     )
+    pretrain_tiny.main([*FLAGS.split(), *flags.split()])
+
+
+def _train(flags, before_training, packed):
     if packed:
         pretrain_tiny.forward_step = _packed_forward_step
     setup = training.setup_model_and_optimizer
@@ -144,7 +151,7 @@ def _train(flags, before_training, packed):
 
     training.setup_model_and_optimizer = set_up_alike
     try:
-        pretrain_tiny.main([*FLAGS.split(), *flags.split()])
+        as_given(flags)
     finally:
         training.setup_model_and_optimizer = setup
         if training.get_tensorboard_writer():
@@ -153,7 +160,7 @@ def _train(flags, before_training, packed):
 
 def watched(logdir, flags="", *, options=None, prepare=None, packed=False):
     """Returns the weights that it has trained. ``prepare`` gets the chunks and the optimizer."""
-    watch_pretrain(**{"strict": True} | (options or {}))
+    watch_pretrain(strict=True, **options or {})
     return unwatched(f"--tensorboard-dir {logdir} {flags}", prepare=prepare, packed=packed)
 
 
