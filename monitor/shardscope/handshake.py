@@ -20,6 +20,7 @@ from shardscope.arrangement import Arrangement
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import name_ranks
+from shardscope.core.records import from_record
 from shardscope.core.stages import ChunkNames
 from shardscope.exchange.rendezvous import Message
 from shardscope.group import Place, build_grid, degrees_of, place_of
@@ -125,7 +126,7 @@ def read_answer(answer: Message) -> Answer:
         ChunkNames(own["stage"], own["offsets"], set(own["on_earlier_stages"]))
         for own in content["chunks"]
     ]
-    return Answer(RankGrid.from_json(content["grid"]), chunks, *content["rest"])
+    return Answer(from_record(RankGrid, content["grid"]), chunks, *content["rest"])
 
 
 def _watched_modules(options: Options, names: ModelNames) -> dict[str, bool]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from shardscope.core.messages import count_of
 from shardscope.core.placement import Copies
@@ -46,10 +45,6 @@ class RankGrid:
             if rank in data_ranks:
                 return RankView(self, rank, model_index, data_ranks.index(rank))
         raise ValueError(f"rank {rank} is not among the {self}")
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> RankGrid:
-        return cls(**{**fields, "grid": tuple(map(tuple, fields["grid"]))})
 
     def ranks_at(self, pipeline_rank: int) -> list[int]:
         groups = self.grid[pipeline_rank * self.tp : (pipeline_rank + 1) * self.tp]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence, WeightEvidence
+from shardscope.core.records import from_record
 from shardscope.core.stages import ChunkNames
 from shardscope.exchange.network import Network
 from shardscope.layout.review import Verdict
@@ -60,7 +61,7 @@ def share_verdict(network: Network, verdict: Verdict | None) -> Answer:
         text = zlib.compress(json.dumps(content).encode())
     grid, stages, chunks, adds = json.loads(zlib.decompress(network.broadcast_bytes(text)))
     own = [chunks[str(stage)] for stage in stages[str(network.view.rank)]] if chunks else []
-    return Answer(RankGrid.from_json(grid), [ChunkNames(**chunk) for chunk in own], adds)
+    return Answer(from_record(RankGrid, grid), [ChunkNames(**chunk) for chunk in own], adds)
 
 
 def _digest(data: bytes) -> str:
