@@ -10,7 +10,7 @@ TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
 FRAMEWORK_TESTS := tests/test_megatron.py tests/test_trainers.py
 # All but the tests of other frameworks, the browser and the GPU kernel.
-CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tab.py kernels.py cuda.py),$(wildcard tests/test_*.py))
+CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tab.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-conformance test-megatron-lm test-newest lint bench
 

@@ -68,10 +68,10 @@ def bare(model, optimizer, folder):
 def ours(fused=True, **options):
     @contextlib.contextmanager
     def contender(model, optimizer, folder):
-        usual = choice._fused_kernel
-        choice._fused_kernel = usual if fused else lambda device: None
+        usual = choice.fused_kernels
+        choice.fused_kernels = usual if fused else lambda device, features: []
         with shardscope.watch(model, optimizer, logdir=folder, strict=True, **options) as monitor:
-            choice._fused_kernel = usual
+            choice.fused_kernels = usual
             yield nothing, monitor.flush
 
     return contender

@@ -18,6 +18,7 @@ from shardscope.core.table import Table
 from shardscope.exchange import algorithms
 from shardscope_hooks import fields
 from shardscope_hooks.kernels.cpu import NumbaKernel
+from support.kernels import CPU, EVERYTHING, workspace
 from support.reference import FORMULAS, read_scalars
 from test_tensor_and_data_parallel import ALL_KINDS, run
 
@@ -27,10 +28,10 @@ FIELDS = fields.scalar_fields(moments=True)
 def row_of(tensor):
     if not len(tensor):
         return Table.blank(FIELDS)
-    slots, kernel = torch.zeros(1, FIELDS.slot_width, dtype=torch.float64), NumbaKernel()
-    kernel.measure(tensor, slots, 0, False)
-    kernel.add_moments(tensor, slots, 0)
-    return Table.from_slots(FIELDS, slots.numpy(), np.zeros(1)).at(0)
+    kernel = NumbaKernel(CPU, EVERYTHING)
+    out = workspace(kernel, width=FIELDS.slot_width)
+    kernel.measure(tensor, out, 0)
+    return Table.from_slots(FIELDS, out.table.numpy(), np.zeros(1)).at(0)
 
 
 def stack_of(rows):
@@ -116,7 +117,7 @@ VALUES = [0.0, 0.75, 1.0, -1.0, -3.0, 2.0**-12, -(2.0**-30), 449.0, 6e4, 7e4, ma
 
 def with_histograms(logdir, fused):
     if not fused:
-        del NumbaKernel.add_histogram
+        del NumbaKernel.measure
     model = nn.ModuleDict(
         {"shard": nn.Identity(), "replica": nn.Identity(), "other": nn.Identity()}
     )

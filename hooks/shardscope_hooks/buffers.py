@@ -7,105 +7,131 @@ for another.
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from shardscope_hooks import columns
+from shardscope_hooks import columns, devices
+from shardscope_hooks.kernels.base import Kernel, Workspace
+from shardscope_hooks.pinned import Block
+from shardscope_hooks.tensors import IN_UNKNOWN_GRAPH, Unmeasurable
 
+Label = tuple[int, int, int]
+"""What a measurement is of: its row, its origin (the pass, or the batch of weights), and its time
+(see :mod:`shardscope_hooks.clock`). A named tuple would take as long to make as a launch.
+"""
 
-class Label(NamedTuple):
-    """What a measurement is of."""
-
-    row: int
-    origin: int
-    """The pass, or the batch of weights, that it belongs to."""
-    time: int = 0
-    """See :mod:`shardscope_hooks.clock`."""
+SLOTS = 2048
+HISTOGRAMS = 256
 
 
 class HostCopy:
-    """A tensor's values on their way to the host. Neither making nor polling it synchronises."""
+    """A tensor's values on their way to the host. Neither making nor polling it synchronises.
+
+    Once it is made, any thread may read it or let go of it, and none of that calls the device.
+    """
+
+    _block: Block | None = None
 
     def __init__(self, tensor: torch.Tensor) -> None:
         tensor = tensor.detach()
-        self._values = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
-        # The end of the copy is marked in pinned memory and not by an event, because querying an
-        # event from the background thread would invalidate a CUDA graph being captured.
-        self._arrived: torch.Tensor | None = None
-        if tensor.is_cuda:
-            self._arrived = torch.zeros(1, device="cpu", pin_memory=True)
-            self._arrived.copy_(torch.ones(1, device=tensor.device), non_blocking=True)
+        device = devices.of(tensor.device)
+        if device.is_capturing():
+            raise Unmeasurable(IN_UNKNOWN_GRAPH)
+        self._pool = device.pinned
+        if self._pool is None:
+            self._values = tensor.to("cpu", copy=True)
+        else:
+            self._block, self._values = self._pool.download(tensor)
 
     def is_ready(self) -> bool:
-        return self._arrived is None or bool(self._arrived)
+        return self._block is None or self._block.is_done()
 
     def numpy(self) -> npt.NDArray[np.float64]:
         """The values, once it is ready."""
-        return self._values.double().numpy()
+        return self._values.to(torch.float64, copy=self._block is not None).numpy()
 
     def item(self) -> float:
         return float(self.numpy().item())
 
+    def __del__(self) -> None:
+        if self._block is not None and self._pool is not None:
+            self._pool.release(self._block)
+
 
 @dataclass(frozen=True)
 class HostBuffer:
-    """What a device buffer held."""
+    """What some slots and histograms of a device held."""
 
     slots: HostCopy
     labels: list[Label]
     """For each slot."""
-    histograms: dict[Label, HostCopy]
+    histograms: HostCopy | None
+    histogram_labels: list[Label]
+
+    @classmethod
+    def copied(
+        cls,
+        table: torch.Tensor,
+        labels: list[Label],
+        bins: torch.Tensor,
+        histogram_labels: list[Label],
+    ) -> HostBuffer:
+        """Start copying as many slots and histograms as there are labels."""
+        histograms = HostCopy(bins[: len(histogram_labels)]) if histogram_labels else None
+        return cls(HostCopy(table[: len(labels)]), labels, histograms, histogram_labels)
 
     @property
     def nbytes(self) -> int:
         """About how much memory it takes."""
-        return 200 * len(self.labels) + 8 * columns.HISTOGRAM_WIDTH * len(self.histograms)
+        return 200 * len(self.labels) + 8 * columns.HISTOGRAM_WIDTH * len(self.histogram_labels)
 
     def is_ready(self) -> bool:
         return self.slots.is_ready()  # They are copied last.
 
 
-class DeviceBuffer:
-    """Slots on one device, for one stream. ``len(labels)`` of them are in use."""
+class DeviceBuffer(Workspace):
+    """Slots for one kernel on one stream. ``len(labels)`` of them are in use."""
 
-    def __init__(self, capacity: int, width: int, device: torch.device) -> None:
-        with torch.inference_mode(False):
-            self.slots = torch.zeros((capacity, width), dtype=torch.float64, device=device)
-        self.capacity = capacity
+    def __init__(self, kernel: Kernel, slot_width: int) -> None:
+        device = kernel.device
+        histograms = HISTOGRAMS if kernel.features.histograms else 0
+        super().__init__(
+            device.zeros(SLOTS, slot_width),
+            device.zeros(histograms, columns.HISTOGRAM_WIDTH),
+            device.zeros(kernel.scratch_size(for_batches=True)),
+            device.stream_id(),
+        )
+        self.kernel = kernel
         self.labels: list[Label] = []
-        self._histograms: dict[Label, torch.Tensor] = {}
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.histogram_labels: list[Label] = []
+        self.stream = device.current_stream()
 
-    def histogram(self, label: Label) -> torch.Tensor:
-        """The bins of a row and origin, whatever the time."""
-        key = Label(label.row, label.origin)
-        if key not in self._histograms:
-            with torch.inference_mode(False):
-                self._histograms[key] = self.slots.new_zeros(columns.HISTOGRAM_WIDTH)
-        return self._histograms[key]
+    def move_to_current_stream(self) -> None:
+        """For one that has not been used, and whose zeros the device has finished writing."""
+        self.stream_id = self.kernel.device.stream_id()
+        self.stream = self.kernel.device.current_stream()
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.kernel.device.pinned is None and self.table.is_cpu
+
+    def is_full(self) -> bool:
+        return len(self.labels) == SLOTS or len(self.histogram_labels) == HISTOGRAMS
 
     def peek(self) -> HostBuffer | None:
-        """For a buffer on the CPU, a copy of its used slots. Any thread may call this."""
+        """For a buffer on the host, a copy of its used slots. Any thread may call this."""
         labels = self.labels
-        used = list(labels)
-        slots = HostCopy(self.slots[: len(used)])
+        contents = HostBuffer.copied(self.table, list(labels), self.bins, [])
         is_intact = self.labels is labels  # Otherwise they have been sent on, and written over.
-        return HostBuffer(slots, used, {}) if is_intact and used else None
+        return contents if is_intact and contents.labels else None
 
     def to_host(self) -> HostBuffer:
         """Start copying the used slots to the host, and make all slots free again."""
-        on_stream: Any = contextlib.nullcontext()
-        if self._stream is not None:
-            on_stream = torch.cuda.stream(self._stream)
-        with on_stream:
-            histograms = {label: HostCopy(bins) for label, bins in self._histograms.items()}
-            slots = HostCopy(self.slots[: len(self.labels)])
-        contents = HostBuffer(slots, self.labels, histograms)
+        with self.kernel.device.on_stream(self.stream):
+            contents = HostBuffer.copied(self.table, self.labels, self.bins, self.histogram_labels)
         self.labels = []
-        self._histograms = {}
+        self.histogram_labels = []
         return contents

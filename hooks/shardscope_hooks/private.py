@@ -58,9 +58,8 @@ def outside_dispatch_modes() -> AbstractContextManager[Any]:
     return _NOTHING
 
 
-def in_functional_transform() -> bool:
-    """Whether ``vmap``, ``torch.func.grad`` or one of their relatives is running."""
-    return torch._C._are_functorch_transforms_active()
+in_functional_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+"""Whether ``vmap``, ``torch.func.grad`` or one of their relatives is running."""
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -131,3 +130,12 @@ def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
 
 def forward_pre_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+
+
+def raw_cuda_stream(index: int) -> int:
+    """The current stream's handle. Making a ``Stream`` object takes ten times as long."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def current_cuda_device() -> int:
+    return torch._C._cuda_getDevice()

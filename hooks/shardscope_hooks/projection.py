@@ -22,6 +22,11 @@ def project(tensor: torch.Tensor) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.stack(parts).sum()
 
 
+def prepare(device: torch.device) -> None:
+    """Allocate now what the other functions would when they first meet this device."""
+    _noise(device)
+
+
 def outline(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's norm, its projection, and 1 if its elements differ or else 0."""
     if not tensor.numel():

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
-from shardscope_hooks import columns, private, tensors
+from shardscope_hooks import buffers, columns, private, projection, tensors
 from shardscope_hooks.buffers import DeviceBuffer, HostBuffer, Label
 from shardscope_hooks.fields import PROJECTION, FieldSet
+from shardscope_hooks.kernels.base import Histogram, Kernel
 from shardscope_hooks.kernels.choice import Kernels
-from shardscope_hooks.projection import project
+from shardscope_hooks.kernels.native import NativeKernel
+from shardscope_hooks.kernels.portable import TorchKernel
 
-_BUFFER_SLOTS = 2048
+_SPARE_BUFFERS = 4
+"""For the streams of a GPU. A hook that Inductor warms up must allocate nothing that lasts."""
 
 
 class Measurement(NamedTuple):
@@ -30,10 +33,37 @@ class Recorder:
         self._kernels = kernels
         self._fields = fields
         self._takes_projections = takes_projections
-        self._buffers: dict[Hashable, DeviceBuffer] = {}
+        self._needs_only_a_launch = not (takes_projections or fields.measured)
+        self._buffers: dict[tuple[Kernel, int], DeviceBuffer] = {}
+        """By kernel and stream."""
+        self._spares: dict[Kernel, list[DeviceBuffer]] = {}
         self.filled: list[HostBuffer] = []
         """What buffers held when they ran out of slots, until it is taken."""
+        self.difficult_rows: set[int] = set()
+        """Those of which the native reductions have left something unknown. Any thread may add."""
         self._lock = threading.RLock()  # Each device's backward pass has a thread of its own.
+        for kernel in kernels.chosen.values():
+            if kernel.device.pinned is not None:
+                self._allocate_ahead(kernel)
+
+    def try_launch(self, label: Label, tensor: torch.Tensor) -> bool:
+        """The short way for nearly every tensor, on which each call counts.
+
+        Returns False, having done nothing, if the tensor needs :meth:`record`.
+        """
+        kernel = self._kernels.chosen.get(tensor.device)
+        if kernel is None or tensor.dtype not in kernel.fused_dtypes:
+            return False
+        device = kernel.device
+        if not (self._needs_only_a_launch and tensors.is_dense(tensor)) or device.is_capturing():
+            return False
+        with self._lock:
+            buffer = self._buffers.get((kernel, device.stream_id()))
+            if buffer is None or (slot := len(buffer.labels)) == buffers.SLOTS:
+                return False
+            kernel.measure(tensor, buffer, slot)
+            buffer.labels.append(label)
+        return True
 
     def record(self, measurement: Measurement) -> None:
         """Measure a tensor now, before anything can overwrite or free it.
@@ -42,9 +72,7 @@ class Recorder:
             Unmeasurable: The tensor has no statistics that can be trusted.
         """
         with self._lock, private.outside_dispatch_modes():
-            values = self._stored_values(measurement)
-            if values is not None:
-                self._record_pieces(measurement, values, checksum=False)
+            self._record_one(measurement, checksum=False)
 
     def record_all(
         self, measurements: Iterable[Measurement], *, checksum: bool
@@ -54,32 +82,35 @@ class Recorder:
         alike: dict[tuple[torch.device, torch.dtype], list[Measurement]] = {}
         with self._lock, private.outside_dispatch_modes():
             for measurement in measurements:
+                label, tensor, divisor = measurement
                 try:
-                    values = self._stored_values(measurement)
-                    if values is measurement.tensor and values.is_contiguous():
-                        alike.setdefault((values.device, values.dtype), []).append(measurement)
-                    elif values is not None:  # Possibly a copy, which should not be kept for long.
-                        self._record_pieces(measurement, values, checksum)
+                    is_usual = divisor is None and label[0] not in self.difficult_rows
+                    if is_usual and tensors.is_dense(tensor):
+                        alike.setdefault((tensor.device, tensor.dtype), []).append(measurement)
+                    else:
+                        self._record_one(measurement, checksum)
                 except Exception as error:
-                    failures.append((measurement.label, error))
+                    failures.append((label, error))
             for waiting in alike.values():
-                while waiting:
-                    buffer = self._buffer_for(waiting[0].tensor)
-                    room = buffer.capacity - len(buffer.labels)
-                    batch, waiting = waiting[:room], waiting[room:]
-                    try:
-                        self._record_batch(batch, buffer, checksum)
-                    except Exception as error:
-                        failures += [(measurement.label, error) for measurement in batch]
+                try:
+                    while waiting:
+                        del waiting[: self._record_batch(waiting, checksum)]
+                except Exception as error:
+                    failures += [(measurement.label, error) for measurement in waiting]
         return failures
 
     def stop_taking_projections(self) -> None:
-        """From now on they are zero, since nothing writes them in a new buffer."""
-        with self._lock:
-            if self._takes_projections:
-                self._takes_projections = False
-                self.filled = self.take_all()
-                self._buffers.clear()
+        """From now on they are zero."""
+        if not self._takes_projections:
+            return
+        with self._lock, private.outside_dispatch_modes():
+            self._takes_projections = False
+            self._needs_only_a_launch = not self._fields.measured
+            self.filled = self.take_all()
+            for buffer in self._buffers.values():
+                device = buffer.kernel.device
+                with device.on_stream(buffer.stream):
+                    device.fill(buffer.table[:, self._fields.slot[PROJECTION]], 0.0)
 
     def take_filled(self) -> list[HostBuffer]:
         with self._lock:
@@ -95,72 +126,90 @@ class Recorder:
     def send_to_host(self) -> None:
         """Start copying what is still on a device, where :meth:`peek` cannot see it."""
         for buffer in list(self._buffers.values()):
-            if buffer.labels and not buffer.slots.is_cpu:
+            if buffer.labels and not buffer.is_on_host:
                 with self._lock, private.outside_dispatch_modes():
                     self.filled.append(buffer.to_host())
 
     def peek(self) -> list[HostBuffer]:
         """What has not been taken, and is on the host or on its way. It takes no lock."""
-        buffers = [buffer for buffer in list(self._buffers.values()) if buffer.slots.is_cpu]
-        in_use = [buffer.peek() for buffer in buffers]
+        in_use = [buffer.peek() for buffer in list(self._buffers.values()) if buffer.is_on_host]
         return [*self.filled, *filter(None, in_use)]
+
+    def _allocate_ahead(self, kernel: Kernel) -> None:
+        width = self._fields.slot_width
+        self._spares[kernel] = [DeviceBuffer(kernel, width) for _ in range(_SPARE_BUFFERS)]
+        projection.prepare(kernel.device.where)
+        kernel.device.synchronize()
 
     def _buffer_for(self, tensor: torch.Tensor) -> DeviceBuffer:
         """The buffer of the tensor's device and current stream, with at least one free slot."""
-        key: Hashable = tensor.device
-        if tensor.is_cuda:
-            key = torch.cuda.current_stream(tensor.device)
+        kernel = self._kernels.of(tensor.device)
+        key = (kernel, kernel.device.stream_id())
         buffer = self._buffers.get(key)
         if buffer is None:
-            buffer = DeviceBuffer(_BUFFER_SLOTS, self._fields.slot_width, tensor.device)
+            if self._spares.get(kernel):
+                buffer = self._spares[kernel].pop()
+                buffer.move_to_current_stream()
+            else:
+                buffer = DeviceBuffer(kernel, self._fields.slot_width)
             self._buffers[key] = buffer
-        elif len(buffer.labels) == buffer.capacity:
+        elif buffer.is_full():
             self.filled.append(buffer.to_host())
         return buffer
 
-    def _stored_values(self, measurement: Measurement) -> torch.Tensor | None:
-        """The values that a tensor stores, if any. The zeros that it omits are recorded here."""
-        tensors.require_readable_now(measurement.tensor)
-        values, zeros = tensors.stored_values(measurement.tensor)
-        if zeros:
-            buffer = self._buffer_for(values)
-            slot = buffer.slots[len(buffer.labels)].zero_()
-            slot[columns.COUNT].fill_(zeros)
-            slot[columns.ZEROS].fill_(zeros)
-            buffer.labels.append(measurement.label)
-            if measurement.histogram_divisor is not None:
-                buffer.histogram(measurement.label)[columns.ZERO_BIN].add_(zeros)
-        return values if values.numel() else None
-
-    def _record_pieces(
-        self, measurement: Measurement, values: torch.Tensor, checksum: bool
-    ) -> None:
-        pieces = (values,) if values.is_contiguous() else tensors.dense_pieces(values)
-        for piece in pieces:
+    def _record_one(self, measurement: Measurement, checksum: bool) -> None:
+        label, tensor, divisor = measurement
+        tensors.require_readable_now(tensor)
+        values, omitted_zeros = tensors.stored_values(tensor)
+        if omitted_zeros:
+            self._record_zeros(measurement, omitted_zeros)
+        for piece in tensors.dense_pieces(values) if values.numel() else ():
             buffer = self._buffer_for(piece)
-            self._kernels[piece.device].measure(piece, buffer.slots, len(buffer.labels), checksum)
-            self._finish_slot(measurement, piece, buffer)
+            kernel, histogram = buffer.kernel, None
+            if divisor is not None:
+                histogram = Histogram(len(buffer.histogram_labels), divisor)
+            if label[0] in self.difficult_rows and isinstance(kernel, NativeKernel):
+                kernel = TorchKernel(kernel.device, kernel.features)
+            kernel.measure(piece, buffer, len(buffer.labels), checksum, histogram)
+            self._finish_slot(label, piece, buffer)
+            if histogram is not None:
+                buffer.histogram_labels.append(label)
 
-    def _record_batch(self, batch: list[Measurement], buffer: DeviceBuffer, checksum: bool) -> None:
+    def _record_zeros(self, measurement: Measurement, count: int) -> None:
+        """Those that a sparse tensor does not store."""
+        buffer = self._buffer_for(measurement.tensor)
+        device, slot = buffer.kernel.device, buffer.table[len(buffer.labels)]
+        device.fill(slot, 0.0)
+        device.fill(slot[columns.COUNT], count)
+        device.fill(slot[columns.ZEROS], count)
+        buffer.labels.append(measurement.label)
+        if measurement.histogram_divisor is not None:
+            bins = buffer.bins[len(buffer.histogram_labels)]
+            device.fill(bins, 0.0)
+            device.fill(bins[columns.ZERO_BIN], count)
+            buffer.histogram_labels.append(measurement.label)
+
+    def _record_batch(self, waiting: list[Measurement], checksum: bool) -> int:
+        """As many dense tensors of one device and dtype as there is room for. Returns how many."""
+        tensors.require_readable_now(waiting[0].tensor)
+        tensors.require_real(waiting[0].tensor)
+        buffer = self._buffer_for(waiting[0].tensor)
+        batch = waiting[: buffers.SLOTS - len(buffer.labels)]
         contents = [measurement.tensor for measurement in batch]
-        kernel = self._kernels[contents[0].device]
-        kernel.measure_many(contents, buffer.slots, len(buffer.labels), checksum)
-        for measurement in batch:
-            self._finish_slot(measurement, measurement.tensor, buffer)
+        buffer.kernel.measure_many(contents, buffer, len(buffer.labels), checksum)
+        if self._needs_only_a_launch:
+            buffer.labels += [measurement.label for measurement in batch]
+        else:
+            for measurement in batch:
+                self._finish_slot(measurement.label, measurement.tensor, buffer)
+        return len(batch)
 
-    def _finish_slot(
-        self, measurement: Measurement, piece: torch.Tensor, buffer: DeviceBuffer
-    ) -> None:
-        """Add the optional fields to the slot that a kernel has just filled, and label it."""
-        slot = len(buffer.labels)
-        if self._fields.has_moments:
-            self._kernels[piece.device].add_moments(piece, buffer.slots, slot)
+    def _finish_slot(self, label: Label, piece: torch.Tensor, buffer: DeviceBuffer) -> None:
+        """Add the fields that torch computes to the slot that a kernel has filled, and label it."""
+        device, slot, column_of = buffer.kernel.device, len(buffer.labels), self._fields.slot
         if self._takes_projections:
-            buffer.slots[slot, self._fields.slot[PROJECTION]].copy_(project(piece))
+            device.copy(buffer.table[slot, column_of[PROJECTION]], projection.project(piece))
         for field in self._fields.measured:
             assert field.measure is not None
-            buffer.slots[slot, self._fields.slot[field]].copy_(field.measure(piece.detach()))
-        if measurement.histogram_divisor is not None:
-            bins = buffer.histogram(measurement.label)
-            self._kernels[piece.device].add_histogram(piece, bins, measurement.histogram_divisor)
-        buffer.labels.append(measurement.label)
+            device.copy(buffer.table[slot, column_of[field]], field.measure(piece.detach()))
+        buffer.labels.append(label)

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 
 import torch
 
-from shardscope_hooks import private
+from shardscope_hooks import devices, private
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+IN_UNKNOWN_GRAPH = "it was computed during the capture of a CUDA graph that is not followed"
 
 _CPU_PIECE = 1 << 18
 _DEVICE_PIECE = 1 << 24
@@ -50,8 +52,18 @@ def require_readable_now(tensor: torch.Tensor) -> None:
         raise Unmeasurable("it was computed under vmap or another torch.func transform")
     if tensor.is_meta:
         raise Unmeasurable("it is on the meta device")
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise Unmeasurable("it was computed while a CUDA graph was being captured")
+    if devices.of(tensor.device).is_capturing():
+        raise Unmeasurable(IN_UNKNOWN_GRAPH)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor has elements, and they lie one after the other at its address."""
+    if private.in_functional_transform() or tensor.layout is not torch.strided:
+        return False
+    if tensor.is_nested or tensor.is_mps or tensor.is_neg() or not tensor.is_contiguous():
+        return False
+    # A tensor whose memory has been freed keeps its offset, and so has that as its address.
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -40,6 +40,8 @@ from shardscope.sinks.tensorboard import TensorBoardSink
 from shardscope.storage.files import Folder
 from shardscope.storage.unfinished import NotesFile
 from shardscope.threads import Threads
+from shardscope_hooks import devices
+from shardscope_hooks.kernels.base import Features
 from shardscope_hooks.kernels.choice import Kernels
 
 _DEFAULT_TIMEOUT = 1800.0
@@ -129,9 +131,7 @@ def _build_parts(
     view = grid.locate(rendezvous.rank)
     network = Network(rendezvous.store, view, options.timeout)
 
-    has_histograms = bool(options.histograms.patterns)
-    kernels = Kernels(moments=options.moments, histograms=has_histograms, warn=messages.warn)
-    kernels.prepare({own.device for own in frameworks.parameters()} or {torch.device("cpu")})
+    kernels = _prepared_kernels(options, frameworks, messages, has_peers=grid.size > 1)
     scaling = GradientScaling(options, frameworks.model, frameworks.optimizers, grid.data_size)
 
     publisher = layout = review = None
@@ -183,6 +183,24 @@ def _build_parts(
     undo.callback(threads.close, is_failing=True)
     capture.attach()
     return Parts(capture, threads, publisher, messages, grid.logging_rank)
+
+
+def _prepared_kernels(
+    options: Options, frameworks: Frameworks, messages: Messages, *, has_peers: bool
+) -> Kernels:
+    features = Features(
+        moments=options.moments,
+        histograms=bool(options.histograms.patterns),
+        checksums="replica_drift" in options.alerts and has_peers,
+        counts="nan_count" in options.stats or "inf_count" in options.stats,
+    )
+    places = {own.device for own in frameworks.parameters()} or {torch.device("cpu")}
+    accelerator = devices.current_accelerator()
+    if accelerator is not None and not any(own.type == accelerator.type for own in places):
+        places.add(accelerator)  # The weights are offloaded, or have yet to be moved.
+    kernels = Kernels(features, messages.warn)
+    kernels.prepare(places)
+    return kernels
 
 
 def _sinks(options: Options, folder: Folder, messages: Messages) -> list[Sink]:

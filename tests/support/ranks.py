@@ -65,9 +65,10 @@ def _serve(pipe, imports):
     torch.set_num_threads(1)
     for name in ("torch._dynamo", "shardscope.monitor", *imports):
         importlib.import_module(name)
+    from shardscope_hooks.kernels.base import Features
     from shardscope_hooks.kernels.choice import Kernels
 
-    Kernels(moments=True, histograms=True, warn=print).prepare([torch.device("cpu")])
+    Kernels(Features(moments=True, histograms=True), print).prepare([torch.device("cpu")])
     while True:
         try:
             size, job, limit = pipe.recv()

@@ -2,47 +2,78 @@
 
 from __future__ import annotations
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from shardscope_hooks import columns as c
+from shardscope_hooks.devices import Device
 from shardscope_hooks.kernels import cpu_loops
+from shardscope_hooks.kernels.base import Features, Histogram, Workspace
 from shardscope_hooks.kernels.portable import TorchKernel
 
 _ELEMENTS_PER_THREAD = 1 << 20  # Below this, handing work to a thread costs more than it saves.
-_ENCODINGS = {
-    torch.float32: cpu_loops.FLOAT32,
-    torch.bfloat16: cpu_loops.BFLOAT16,
-    torch.float16: cpu_loops.FLOAT16,
+_FLOAT8_VALUES = {
+    dtype: torch.arange(1 << 8, dtype=torch.uint8, device="cpu").view(dtype).float()
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
 }
+_DECODINGS = {
+    torch.float32: (cpu_loops.FLOAT32, 0),
+    torch.bfloat16: (cpu_loops.BFLOAT16, 0),
+    torch.float16: (cpu_loops.FLOAT16, 0),
+    **{dtype: (cpu_loops.LOOKUP8, own.data_ptr()) for dtype, own in _FLOAT8_VALUES.items()},
+}
+"""How the loops get float32 from a dtype: an encoding, and for float8 the address of its values."""
 
 
 class NumbaKernel(TorchKernel):
     """One vectorised pass over a tensor of up to 32 bits, on as many threads as torch uses."""
 
     name = "numba"
+    fused_dtypes = frozenset(_DECODINGS)
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device, features: Features) -> None:
+        super().__init__(device, features)
         self._pool: ThreadPoolExecutor | None = None
 
-    def measure(self, tensor: torch.Tensor, table: torch.Tensor, slot: int, checksum: bool) -> None:
-        if tensor.dtype is torch.float64:
-            return super().measure(tensor, table, slot, checksum)
-        count = tensor.numel()
-        source = (tensor.data_ptr(), *_decoding(tensor.dtype))
-        out = table.data_ptr() + 8 * slot * table.stride(0)
-        threads = count // _ELEMENTS_PER_THREAD
-        if threads >= 2:
-            threads = min(threads, torch.get_num_threads())
-        if threads < 2:
-            cpu_loops.measure(*source, 0, count, checksum, out)
-            return None
+    def measure(
+        self,
+        tensor: torch.Tensor,
+        out: Workspace,
+        slot: int,
+        checksum: bool = False,
+        histogram: Histogram | None = None,
+    ) -> None:
+        decoding = _DECODINGS.get(tensor.dtype)
+        if decoding is None:
+            super().measure(tensor, out, slot, checksum, histogram)
+            return
+        encoding, lookup = decoding
+        address, count = tensor.data_ptr(), tensor.numel()
+        if count < 2 * _ELEMENTS_PER_THREAD or torch.get_num_threads() < 2:
+            slot_address = out.table_address + slot * out.slot_bytes
+            cpu_loops.measure(address, encoding, lookup, 0, count, checksum, slot_address)
+        else:
+            merged = self._measure_on_threads((address, encoding, lookup), count, checksum)
+            out.table.numpy()[slot, : c.SLOT_WIDTH] = merged
+        if self.features.moments:
+            cpu_loops.moments(address, encoding, lookup, count, out.table.numpy()[slot])
+        if histogram is not None:
+            bins = out.bins.numpy()[histogram.number]
+            cpu_loops.histogram(address, encoding, lookup, count, float(histogram.divisor), bins)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown()
+            self._pool = None
+
+    def _measure_on_threads(
+        self, source: tuple[int, int, int], count: int, checksum: bool
+    ) -> list[float]:
         if self._pool is None:
             self._pool = ThreadPoolExecutor(torch.get_num_threads(), "shardscope-kernel")
+        threads = min(count // _ELEMENTS_PER_THREAD, torch.get_num_threads())
         parts = np.empty((threads, c.SLOT_WIDTH))
         edges = [count * index // threads for index in range(threads + 1)]
         calls = [
@@ -55,37 +86,6 @@ class NumbaKernel(TorchKernel):
         finally:  # They hold raw addresses, so even an interrupt has to wait for them.
             for other in others:
                 other.result()
-        merged = np.append(parts[:, : c.MAX].sum(0), parts[:, c.MAX :].max(0))
+        merged = [*parts[:, : c.MAX].sum(0), *parts[:, c.MAX :].max(0)]
         merged[c.CHECKSUM] %= c.CHECKSUM_MODULUS
-        table.numpy()[slot, : c.SLOT_WIDTH] = merged
-        return None
-
-    def add_moments(self, tensor: torch.Tensor, table: torch.Tensor, slot: int) -> None:
-        if tensor.dtype is torch.float64:
-            super().add_moments(tensor, table, slot)
-        else:
-            source = (tensor.data_ptr(), *_decoding(tensor.dtype))
-            cpu_loops.moments(*source, tensor.numel(), table.numpy()[slot])
-
-    def add_histogram(
-        self, tensor: torch.Tensor, bins: torch.Tensor, divisor: float | torch.Tensor
-    ) -> None:
-        if tensor.dtype is torch.float64:
-            super().add_histogram(tensor, bins, divisor)
-        else:
-            source = (tensor.data_ptr(), *_decoding(tensor.dtype))
-            cpu_loops.histogram(*source, tensor.numel(), float(divisor), bins.numpy())
-
-    def close(self) -> None:
-        if self._pool is not None:
-            self._pool.shutdown()
-            self._pool = None
-
-
-@functools.cache
-def _decoding(dtype: torch.dtype) -> tuple[int, npt.NDArray[np.float32]]:
-    """How the loops get float32 from this type: an encoding, and for float8 all its values."""
-    if dtype in _ENCODINGS:
-        return _ENCODINGS[dtype], np.zeros(1, np.float32)
-    patterns = torch.arange(1 << 8, dtype=torch.uint8, device="cpu")
-    return cpu_loops.LOOKUP8, patterns.view(dtype).float().numpy()
+        return merged

@@ -15,7 +15,7 @@ import numpy as np
 from numba.extending import intrinsic
 
 from shardscope_hooks import columns as c
-from shardscope_hooks.kernels.portable import SAFE_MAGNITUDES
+from shardscope_hooks.kernels.base import SAFE_MAGNITUDES
 
 FLOAT32, BFLOAT16, FLOAT16, LOOKUP8 = range(4)
 
@@ -136,14 +136,15 @@ def _from_half(bits: Any) -> Any:
 
 
 @_compiled
-def _decoded(address: int, encoding: int, lookup: Any, start: int, size: int, buffer: Any) -> Any:
+def _decoded(address: int, encoding: int, lookup: int, start: int, size: int, buffer: Any) -> Any:
     """A block as float32: in place if it already is, else in ``buffer``."""
     if encoding == FLOAT32:
         return _array(address + 4 * start, size, np.float32)
     if encoding == LOOKUP8:
         octets = _array(address + start, size, np.uint8)
+        values = _array(lookup, 1 << 8, np.float32)
         for index in range(size):
-            buffer[index] = lookup[octets[index]]
+            buffer[index] = values[octets[index]]
         return buffer[:size]
     halves = _array(address + 2 * start, size, np.uint16)
     if encoding == BFLOAT16:
@@ -178,7 +179,7 @@ def _block_checksum(address: int, encoding: int, start: int, size: int) -> Any:
 
 @_compiled
 def measure(
-    address: int, encoding: int, lookup: Any, first: int, stop: int, checksum: bool, slot: int
+    address: int, encoding: int, lookup: int, first: int, stop: int, checksum: bool, slot: int
 ) -> None:
     """Write the slot at address ``slot`` for elements ``first`` to ``stop``."""
     out = _array(slot, c.SLOT_WIDTH, np.float64)
@@ -204,7 +205,7 @@ def measure(
 
 
 @_compiled
-def moments(address: int, encoding: int, lookup: Any, count: int, out: Any) -> None:
+def moments(address: int, encoding: int, lookup: int, count: int, out: Any) -> None:
     pivot = out[c.SUM] / out[c.COUNT]
     first = second = third = fourth = 0.0
     buffer = np.empty(_BLOCK, np.float32)
@@ -224,10 +225,11 @@ def moments(address: int, encoding: int, lookup: Any, count: int, out: Any) -> N
 
 @_compiled
 def histogram(
-    address: int, encoding: int, lookup: Any, count: int, divisor: float, bins: Any
+    address: int, encoding: int, lookup: int, count: int, divisor: float, bins: Any
 ) -> None:
     buffer = np.empty(_BLOCK, np.float32)
     places = np.empty(_BLOCK, np.uint16)
+    bins[:] = 0.0
     # Neighbours often share a bin; with four copies, their increments do not wait on each other.
     counts = np.zeros((4, c.BIN_COUNT + 1), np.int64)
     for start in range(0, count, _BLOCK):

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from shardscope_hooks import columns as c
+from shardscope_hooks.devices import Device
 from shardscope_hooks.kernels import cuda_programs
+from shardscope_hooks.kernels.base import Features, Histogram, Workspace
 from shardscope_hooks.kernels.portable import TorchKernel
 
 _ENCODINGS = {
@@ -21,116 +20,165 @@ _ENCODINGS = {
     torch.float8_e5m2: cuda_programs.FLOAT8_E5M2.value,
     torch.float8_e4m3fn: cuda_programs.FLOAT8_E4M3.value,
 }
-_ELEMENTS_PER_PROGRAM = 8 * cuda_programs.BLOCK.value
-_SCRATCH_PROGRAMS = 8 * cuda_programs.MAX_PROGRAMS.value
-_CACHED_PLANS = 64
+_BYTES_PER_PROGRAM = 2 * cuda_programs.BLOCK_BYTES.value
+_MAX_PROGRAMS: int = cuda_programs.MAX_PROGRAMS.value
+_MAX_TENSORS: int = cuda_programs.MAX_TENSORS.value
+_PROGRAMS_PER_BATCH = 16 * _MAX_PROGRAMS
+_NO_HISTOGRAM = (0, 0, 0)
+
+Variant = tuple[torch.dtype, bool, bool]
+"""The dtype, and whether there is a checksum and a histogram. Each is compiled once."""
+
+
+class _Compiled(NamedTuple):
+    """What it takes to launch a variant without going through Triton's JIT."""
+
+    run: Callable[..., None]
+    leading: tuple[Any, ...]
+    """The arguments that come between the stream and the program's own."""
+    constants: tuple[Any, ...]
 
 
 class TritonKernel(TorchKernel):
     """One launch for a tensor, or for many, with results that repeat from run to run."""
 
     name = "triton"
+    fused_dtypes = frozenset(_ENCODINGS)
+    is_capturable = True
 
-    def __init__(self) -> None:
-        self._scratch: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._plans: dict[Hashable, torch.Tensor] = {}
+    def __init__(self, device: Device, features: Features, *, launches_directly: bool) -> None:
+        """A direct launch skips the JIT's binding and checks, which are most of a launch's cost.
+        Its arguments are no stable interface, so a kernel without it is the stand-by.
+        """
+        super().__init__(device, features)
+        self.launches_directly = launches_directly
+        self._compiled: dict[Variant, _Compiled] = {}
 
-    def measure(self, tensor: torch.Tensor, table: torch.Tensor, slot: int, checksum: bool) -> None:
-        encoding = _ENCODINGS.get(tensor.dtype)
-        if encoding is None:
-            super().measure(tensor, table, slot, checksum)
-            return
-        count, address = tensor.numel(), tensor.data_ptr()
-        with _on_device(table):
-            cuda_programs.measure_one[(_programs(count),)](
-                address,
-                count,
-                table,
-                slot * table.stride(0),
-                *self._scratch_for(table),
-                ENCODING=encoding,
-                ALIGNED=address % 16 == 0,
-                CHECKSUM=checksum,
-            )
+    def scratch_size(self, *, for_batches: bool) -> int:
+        programs = _PROGRAMS_PER_BATCH if for_batches else _MAX_PROGRAMS
+        return int(cuda_programs.PARTIALS.value + programs * cuda_programs.PARTIAL_WIDTH.value)
+
+    def measure(
+        self,
+        tensor: torch.Tensor,
+        out: Workspace,
+        slot: int,
+        checksum: bool = False,
+        histogram: Histogram | None = None,
+    ) -> None:
+        if tensor.dtype in _ENCODINGS:
+            self._measure_one(0, tensor, out, slot, checksum, histogram)
+        else:
+            super().measure(tensor, out, slot, checksum, histogram)
+
+    def measure_if(
+        self,
+        switch: torch.Tensor,
+        tensor: torch.Tensor,
+        out: Workspace,
+        slot: int,
+        histogram: Histogram | None,
+    ) -> None:
+        self._measure_one(switch.data_ptr(), tensor, out, slot, False, histogram)
 
     def measure_many(
-        self, tensors: Sequence[torch.Tensor], table: torch.Tensor, slot: int, checksum: bool
+        self, tensors: Sequence[torch.Tensor], out: Workspace, slot: int, checksum: bool
     ) -> None:
-        encoding = _ENCODINGS.get(tensors[0].dtype)
-        if encoding is None:
-            super().measure_many(tensors, table, slot, checksum)
+        dtype = tensors[0].dtype
+        if dtype not in _ENCODINGS:
+            super().measure_many(tensors, out, slot, checksum)
             return
-        extents = [(tensor.data_ptr(), tensor.numel()) for tensor in tensors]
-        with _on_device(table):
-            for batch in _batches(extents):
-                plan = self._plan(batch, table)
-                cuda_programs.measure_batch[(len(plan),)](
-                    plan,
-                    table,
-                    slot * table.stride(0),
-                    table.stride(0),
-                    *self._scratch_for(table),
-                    ENCODING=encoding,
-                    ALIGNED=all(address % 16 == 0 for address, _ in batch),
-                    CHECKSUM=checksum,
-                )
-                slot += len(batch)
+        for batch in _batches(tensors):
+            programs = self._send_plan(batch, out)
+            address = out.table_address + slot * out.slot_bytes
+            arguments = (0, len(batch), address, out.slot_bytes, out.scratch_address, 0)
+            self._launch((dtype, checksum, False), programs, out, arguments + _NO_HISTOGRAM)
+            slot += len(batch)
 
-    def close(self) -> None:
-        self._scratch.clear()
-        self._plans.clear()
+    def _measure_one(
+        self,
+        switch_address: int,
+        tensor: torch.Tensor,
+        out: Workspace,
+        slot: int,
+        checksum: bool,
+        histogram: Histogram | None,
+    ) -> None:
+        arguments = (
+            tensor.data_ptr(),
+            tensor.numel(),
+            out.table_address + slot * out.slot_bytes,
+            out.slot_bytes,
+            out.scratch_address,
+            switch_address,
+            *(_NO_HISTOGRAM if histogram is None else _histogram_arguments(histogram, out)),
+        )
+        variant = (tensor.dtype, checksum, histogram is not None)
+        self._launch(variant, _programs(tensor), out, arguments)
 
-    def _scratch_for(self, table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Partial results and tickets. Launches on one stream take turns, so they share them."""
-        key = _stream(table)
-        if key not in self._scratch:
-            partials = table.new_empty((c.SLOT_WIDTH, _SCRATCH_PROGRAMS))
-            self._scratch[key] = partials, table.new_zeros(_SCRATCH_PROGRAMS, dtype=torch.int32)
-        return self._scratch[key]
+    def _launch(
+        self, variant: Variant, programs: int, out: Workspace, arguments: tuple[int, ...]
+    ) -> None:
+        compiled = self._compiled.get(variant)
+        if compiled is not None and self.device.is_current():
+            run, leading, constants = compiled
+            run(programs, 1, 1, out.stream_id, *leading, *arguments, *constants)
+            return
+        dtype, checksum, has_histogram = variant
+        constants = (_ENCODINGS[dtype], checksum, self.features.moments, has_histogram)
+        with self.device.made_current():
+            launch = cuda_programs.measure[(programs,)]
+            kernel = launch(*arguments, *constants, **cuda_programs.OPTIONS)
+        if self.launches_directly:
+            no_profiler_hooks = (None, None, None)
+            leading = (kernel.function, kernel.packed_metadata, *no_profiler_hooks)
+            self._compiled[variant] = _Compiled(kernel.run, leading, constants)
 
-    def _plan(self, batch: tuple[tuple[int, int], ...], table: torch.Tensor) -> torch.Tensor:
-        """What each program reads. Weights do not move, so a plan is normally sent once."""
-        key = (_stream(table), batch)
-        if key not in self._plans:
-            if len(self._plans) >= _CACHED_PLANS:
-                del self._plans[next(iter(self._plans))]
-            programs = [_programs(count) for _, count in batch]
-            firsts = itertools.accumulate(programs, initial=0)
-            tensors = [
-                (address, count, index, first, number)
-                for index, ((address, count), first, number) in enumerate(
-                    zip(batch, firsts, programs, strict=False)
-                )
-            ]
-            plan = torch.tensor(tensors, dtype=torch.int64, device="cpu")
-            plan = plan.repeat_interleave(plan[:, -1], dim=0)
-            if table.is_cuda:
-                plan = plan.pin_memory().to(table.device, non_blocking=True)
-            self._plans[key] = plan
-        return self._plans[key]
+    def _send_plan(self, batch: Sequence[torch.Tensor], out: Workspace) -> int:
+        """Tell the device what each program reads. Returns the number of programs.
+
+        A plan is 8 kB, so it is sent each time. No cache would help with gradients, which move.
+        """
+        entries = []
+        first_program = 0
+        for tensor in batch:
+            programs = _programs(tensor)
+            entries.append((first_program, programs, tensor.data_ptr(), tensor.numel()))
+            first_program += programs
+        plan = torch.zeros((4, _MAX_TENSORS), dtype=torch.int64, device="cpu")
+        plan.numpy().T[: len(batch)] = entries
+        start = cuda_programs.PLAN.value
+        target = out.scratch[start : start + plan.numel()].view(torch.int64).view(plan.shape)
+        if self.device.pinned is None:  # Triton's interpreter.
+            target.copy_(plan)
+        else:
+            self.device.pinned.upload(target, plan)
+        return first_program
 
 
-def _programs(count: int) -> int:
-    return min(-(-count // _ELEMENTS_PER_PROGRAM), int(cuda_programs.MAX_PROGRAMS.value))
+def _programs(tensor: torch.Tensor) -> int:
+    programs = (tensor.nbytes + _BYTES_PER_PROGRAM - 1) // _BYTES_PER_PROGRAM
+    return programs if programs < _MAX_PROGRAMS else _MAX_PROGRAMS
 
 
-def _batches(extents: list[tuple[int, int]]) -> list[tuple[tuple[int, int], ...]]:
+def _batches(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     """Runs of tensors whose programs fit into the scratch memory together."""
-    batches: list[list[tuple[int, int]]] = [[]]
+    batch: list[torch.Tensor] = []
     programs = 0
-    for extent in extents:
-        programs += _programs(extent[1])
-        if programs > _SCRATCH_PROGRAMS:
-            batches.append([])
-            programs = _programs(extent[1])
-        batches[-1].append(extent)
-    return [tuple(batch) for batch in batches]
+    for tensor in tensors:
+        own = _programs(tensor)
+        if programs + own > _PROGRAMS_PER_BATCH or len(batch) == _MAX_TENSORS:
+            yield batch
+            batch, programs = [], 0
+        batch.append(tensor)
+        programs += own
+    yield batch
 
 
-# Triton's interpreter runs the same launches on CPU tensors.
-def _stream(table: torch.Tensor) -> Hashable:
-    return torch.cuda.current_stream(table.device) if table.is_cuda else None
-
-
-def _on_device(table: torch.Tensor) -> AbstractContextManager[Any]:
-    return torch.cuda.device(table.device) if table.is_cuda else contextlib.nullcontext()
+def _histogram_arguments(histogram: Histogram, out: Workspace) -> tuple[int, int, int]:
+    """The address of the bins, and either the divisor's bits or its address."""
+    bins = out.bins[histogram.number].data_ptr()
+    if isinstance(histogram.divisor, torch.Tensor):
+        return bins, 0, histogram.divisor.data_ptr()
+    (bits,) = struct.unpack("q", struct.pack("d", histogram.divisor))
+    return bins, bits, 0

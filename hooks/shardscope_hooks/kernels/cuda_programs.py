@@ -1,7 +1,11 @@
-"""The Triton programs of the CUDA kernel.
+"""The Triton program of the CUDA kernel.
 
-Several programs share a tensor. Each writes a partial slot and draws a ticket, and the last one
-adds up the partials in a fixed order. No float is added atomically, so results repeat exactly.
+Several programs share a tensor, and take its blocks in turn. Each writes a partial slot and draws
+a ticket, and the last one adds up the partials in a fixed order. No float is added atomically, so
+results repeat exactly.
+
+A block is read in tiles of one row for each thread, and a row is one 16-byte load. So a reduction
+along a row stays in its thread, and each thread needs only one accumulator for each column.
 
 Triton evaluates annotations, which rules out ``from __future__ import annotations`` here.
 """
@@ -12,49 +16,47 @@ import triton
 import triton.language as tl
 
 from shardscope_hooks import columns as c
-from shardscope_hooks.kernels.portable import SAFE_MAGNITUDES
+from shardscope_hooks.kernels.base import SAFE_MAGNITUDES
 
 FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E5M2, FLOAT8_E4M3 = map(tl.constexpr, range(5))
-BLOCK = tl.constexpr(2048)
-MAX_PROGRAMS = tl.constexpr(1024)
+WARPS = 8
+OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": True}
+THREADS = tl.constexpr(32 * WARPS)
+BLOCK_BYTES = tl.constexpr(4 * 16 * THREADS.value)
+"""Four loads of each thread, which are all in flight at once."""
+MAX_PROGRAMS = tl.constexpr(512)
 """The most programs that share one tensor."""
+MAX_TENSORS = tl.constexpr(THREADS.value)
+"""In one launch."""
 
-_STRIDE = tl.constexpr(8 * MAX_PROGRAMS.value)  # Between the columns of the partial slots.
-_RUN = tl.constexpr(16)  # Blocks that a lane adds up in float32 before float64 takes over.
+# The scratch memory, in 8-byte words: tickets, histogram counts, a plan, and partial slots.
+_COUNTS = tl.constexpr(MAX_TENSORS.value)
+PLAN = tl.constexpr(_COUNTS.value + 2 * c.ZERO_BIN + 8)
+"""Four lines with an entry for each tensor: first program, programs, address, elements."""
+PARTIALS = tl.constexpr(PLAN.value + 4 * MAX_TENSORS.value)
+PARTIAL_WIDTH = tl.constexpr(16)
+
 _SMALL, _LARGE = map(tl.constexpr, SAFE_MAGNITUDES)
+_INF = tl.constexpr(float("inf"))
 _FIRST_FACTOR, _FACTOR_STEP = tl.constexpr(c.FIRST_FACTOR), tl.constexpr(c.FACTOR_STEP)
 _MIX_SHIFT = tl.constexpr(c.MIX_SHIFT)
 _COUNT, _SUM, _SQUARES, _ZEROS = map(tl.constexpr, (c.COUNT, c.SUM, c.SQUARES, c.ZEROS))
 _NANS, _POSINFS, _NEGINFS = map(tl.constexpr, (c.NANS, c.POSINFS, c.NEGINFS))
 _CHECKSUM, _MAX, _NEGMIN = map(tl.constexpr, (c.CHECKSUM, c.MAX, c.NEGMIN))
-_INF = tl.constexpr(float("inf"))
+_POWERS, _PIVOT = tl.constexpr(c.SLOT_WIDTH), tl.constexpr(c.PIVOT)
+_ZERO_BIN, _LOWEST_EXPONENT = tl.constexpr(c.ZERO_BIN), tl.constexpr(c.LOWEST_EXPONENT)
+_FP16_MAX, _E4M3_MAX, _E5M2_MAX = (tl.constexpr(largest) for _, largest in c.FORMATS.values())
 
 
 @triton.jit
-def _typed(address: tl.tensor, ENCODING: tl.constexpr, ALIGNED: tl.constexpr) -> Any:
-    if ENCODING == FLOAT32:
-        words = address.to(tl.int64).to(tl.pointer_type(tl.uint32))
-    elif ENCODING <= FLOAT16:
-        words = address.to(tl.int64).to(tl.pointer_type(tl.uint16))
-    else:
-        words = address.to(tl.int64).to(tl.pointer_type(tl.uint8))
-    if ALIGNED:
-        words = tl.multiple_of(words, 16)
-    return words
+def _pointer(address: tl.tensor, dtype: tl.constexpr) -> Any:
+    return address.to(tl.int64).to(tl.pointer_type(dtype))
 
 
 @triton.jit
-def _load(words: tl.tensor, start: tl.tensor, count: tl.tensor, ENCODING: tl.constexpr) -> Any:
-    """A block's bits and its values as float32, both zero past the end, and which lanes count."""
-    lanes = tl.arange(0, BLOCK)
-    left = tl.minimum(count - start, BLOCK).to(tl.int32)
-    inside = lanes < left
-    if left == BLOCK:  # Without a mask, the loads are vectorised.
-        raw = tl.load(words + start + lanes)
-    else:
-        raw = tl.load(words + start + lanes, mask=inside, other=0)
+def _decode(raw: tl.tensor, ENCODING: tl.constexpr) -> Any:
+    """As float32. Decoding by hand works everywhere; sm_80 has no float8 conversions."""
     bits = raw.to(tl.uint32)
-    # Decoding by hand works on every architecture; sm_80 has no float8 conversions.
     if ENCODING == FLOAT32:
         values = bits.to(tl.float32, bitcast=True)
     elif ENCODING == BFLOAT16:
@@ -67,168 +69,352 @@ def _load(words: tl.tensor, start: tl.tensor, count: tl.tensor, ENCODING: tl.con
         half = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
         half = tl.where((bits & 0x7F) == 0x7F, 0x7E00, half)
         values = half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    return bits, values, inside
+    return values
 
 
 @triton.jit
-def _quick_share(
+def _tile(ROW: tl.constexpr) -> Any:
+    """The offsets of a tile's elements."""
+    return tl.arange(0, THREADS)[:, None] * ROW + tl.arange(0, ROW)[None, :]
+
+
+@triton.jit
+def _mixed(raw: tl.tensor, position: tl.tensor) -> Any:
+    """Each row's part of the checksum. A word that is zero adds nothing."""
+    bits = raw.to(tl.uint32)
+    factor = position.to(tl.uint32) * _FACTOR_STEP + _FIRST_FACTOR
+    mix = (bits ^ (bits >> _MIX_SHIFT)) * factor
+    return tl.sum(mix ^ (mix >> _MIX_SHIFT), 1).to(tl.uint32)
+
+
+@triton.jit
+def _scale_for(values: tl.tensor) -> Any:
+    """A power of two that brings the largest of these near 1, or 1 if all are zero."""
+    exponent = tl.max(values.to(tl.int32, bitcast=True) & 0x7F800000)
+    inverse = (0x7F000000 - tl.minimum(exponent, 0x7E000000)).to(tl.float32, bitcast=True)
+    return tl.where(exponent == 0, 1.0, inverse)
+
+
+@triton.jit
+def _quick_pass(
     words: tl.tensor,
-    first: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
     step: tl.tensor,
-    count: tl.tensor,
+    stop: tl.tensor,
+    partial: tl.tensor,
+    ROW: tl.constexpr,
     ENCODING: tl.constexpr,
     CHECKSUM: tl.constexpr,
 ) -> Any:
-    """Read this program's blocks once. Sums and extremes hold only if all values are ordinary."""
-    total = tl.zeros((), tl.float64)
-    squares = tl.zeros((), tl.float64)
-    high = tl.full((BLOCK,), -_INF, tl.float32)
-    low = tl.full((BLOCK,), _INF, tl.float32)
-    zeros = tl.zeros((BLOCK,), tl.int32)
-    mixed = tl.zeros((BLOCK,), tl.uint32)
-    start = first
-    while start < count:
-        stop = tl.minimum(start + _RUN * step, count)
-        run_total = tl.zeros((BLOCK,), tl.float32)
-        run_squares = tl.zeros((BLOCK,), tl.float32)
-        while start < stop:
-            bits, values, inside = _load(words, start, count, ENCODING)
-            run_total += values
-            run_squares += values * values
-            high = tl.maximum(high, tl.where(inside, values, -_INF))
-            low = tl.minimum(low, tl.where(inside, values, _INF))
-            zeros += (inside & (values == 0)).to(tl.int32)
-            if CHECKSUM:
-                position = start.to(tl.uint32) + tl.arange(0, BLOCK).to(tl.uint32)
-                mix = (bits ^ (bits >> _MIX_SHIFT)) * (position * _FACTOR_STEP + _FIRST_FACTOR)
-                mixed += mix ^ (mix >> _MIX_SHIFT)  # Zeros past the end add nothing.
-            start += step
-        total += tl.sum(run_total.to(tl.float64))
-        squares += tl.sum(run_squares.to(tl.float64))
-    checksum = tl.sum(mixed.to(tl.int64)) & 0xFFFFFFFF
-    return total, squares, tl.max(high), tl.min(low), tl.sum(zeros), checksum
+    """Write the partial slot of this program's whole blocks, in float32 and with no masks.
 
-
-@triton.jit
-def _careful_share(
-    words: tl.tensor, first: tl.tensor, step: tl.tensor, count: tl.tensor, ENCODING: tl.constexpr
-) -> Any:
-    """Read the blocks again in float64, for non-finite, huge or tiny values."""
-    total = tl.zeros((), tl.float64)
-    squares = tl.zeros((), tl.float64)
-    high = tl.full((), -_INF, tl.float32)
-    low = tl.full((), _INF, tl.float32)
-    nans = tl.zeros((), tl.int32)
-    posinfs = tl.zeros((), tl.int32)
-    neginfs = tl.zeros((), tl.int32)
-    start = first
-    while start < count:
-        _, values, inside = _load(words, start, count, ENCODING)
-        finite = inside & (tl.abs(values) < _INF)
-        wide = tl.where(finite, values, 0.0).to(tl.float64)
-        total += tl.sum(wide)
-        squares += tl.sum(wide * wide)
-        high = tl.maximum(high, tl.max(tl.where(finite, values, -_INF)))
-        low = tl.minimum(low, tl.min(tl.where(finite, values, _INF)))
-        nans += tl.sum((values != values).to(tl.int32))
-        posinfs += tl.sum((values == _INF).to(tl.int32))
-        neginfs += tl.sum((values == -_INF).to(tl.int32))
+    Returns whether it holds, which takes finite values whose squares float32 can add up.
+    """
+    TILE: tl.constexpr = THREADS * ROW
+    total = tl.zeros((THREADS,), tl.float64)
+    squares = tl.zeros((THREADS,), tl.float64)
+    high = tl.full((THREADS,), -_INF, tl.float32)
+    low = tl.full((THREADS,), _INF, tl.float32)
+    zeros = tl.zeros((THREADS,), tl.int32)
+    mixed = tl.zeros((THREADS,), tl.uint32)
+    if start < head:
         start += step
-    return total, squares, high, low, nans, posinfs, neginfs
+    scale = tl.full((), 1.0, tl.float32)
+    if ENCODING == FLOAT32:  # Optimizer state can be tiny throughout.
+        offsets = start + tl.arange(0, THREADS)
+        sample = tl.load(words + offsets, mask=offsets < stop, other=0)
+        scale = _scale_for(_decode(sample, ENCODING))
+
+    while start + 4 * TILE <= stop:
+        block = words + tl.multiple_of(start, 4 * TILE) + _tile(ROW)
+        block_total = tl.zeros((THREADS,), tl.float32)
+        block_squares = tl.zeros((THREADS,), tl.float32)
+        block_zeros = tl.zeros((THREADS,), tl.float32)
+        for index in tl.static_range(4):
+            raw = tl.load(block + index * TILE)
+            values = _decode(raw, ENCODING)
+            scaled = values * scale
+            block_total += tl.sum(values, 1)
+            block_squares += tl.sum(scaled * scaled, 1)
+            block_zeros += tl.sum(tl.where(values == 0, 1.0, 0.0), 1)
+            high = tl.maximum(high, tl.max(values, 1))
+            low = tl.minimum(low, tl.min(values, 1))
+            if CHECKSUM:
+                mixed += _mixed(raw, (start - head + index * TILE).to(tl.int32) + _tile(ROW))
+        total += block_total.to(tl.float64)
+        squares += block_squares.to(tl.float64)
+        zeros += block_zeros.to(tl.int32)
+        start += step
+
+    all_total, highest, lowest = tl.sum(total), tl.max(high), tl.min(low)
+    wide_scale = scale.to(tl.float64)
+    tl.store(partial + _SUM, all_total)
+    tl.store(partial + _SQUARES, tl.sum(squares) / (wide_scale * wide_scale))
+    tl.store(partial + _ZEROS, tl.sum(zeros).to(tl.float64))
+    tl.store(partial + _CHECKSUM, (tl.sum(mixed.to(tl.int64)) & 0xFFFFFFFF).to(tl.float64))
+    tl.store(partial + _MAX, highest.to(tl.float64))
+    tl.store(partial + _NEGMIN, (-lowest).to(tl.float64))
+    size = tl.maximum(highest, -lowest)
+    is_in_range = (size <= 0) | ((size * scale > _SMALL) & (size * scale < _LARGE))
+    return is_in_range & (tl.abs(all_total) < _INF)
 
 
 @triton.jit
-def _finish(partials: tl.tensor, programs: tl.tensor, count: tl.tensor, out: tl.tensor) -> None:
+def _pivot(words: tl.tensor, head: tl.tensor, stop: tl.tensor, ENCODING: tl.constexpr) -> Any:
+    """The mean of the first elements. It is near enough to the tensor's, and needs no pass."""
+    offsets = head + tl.arange(0, THREADS)
+    values = _decode(tl.load(words + offsets, mask=offsets < stop, other=0), ENCODING)
+    is_finite = (offsets < stop) & (tl.abs(values) < _INF)
+    total = tl.sum(tl.where(is_finite, values, 0.0).to(tl.float64))
+    return total / tl.maximum(tl.sum(is_finite.to(tl.int32)), 1).to(tl.float64)
+
+
+@triton.jit
+def _count_bins(wide: tl.tensor, divisor: tl.tensor) -> Any:
+    """Counts by sign and exponent, without the zero bin. Zeros are counted in the first."""
+    # The difference of two floats' bits holds the exponent of their quotient.
+    difference = tl.abs(wide).to(tl.int64, bitcast=True) - divisor.to(tl.int64, bitcast=True)
+    level = (difference >> 52).to(tl.int32) + 1 - _LOWEST_EXPONENT
+    level = tl.minimum(tl.maximum(level, 0), _ZERO_BIN - 1)
+    place = tl.where(wide > 0, _ZERO_BIN + level, _ZERO_BIN - 1 - level)
+    return tl.histogram(tl.ravel(tl.where(wide == 0, 0, place)), 2 * _ZERO_BIN)
+
+
+@triton.jit
+def _number_of(is_true: tl.tensor) -> Any:
+    return tl.sum(is_true.to(tl.int32), 1)
+
+
+@triton.jit
+def _add_to(partial: tl.tensor, value: tl.tensor, is_kept: tl.tensor) -> None:
+    earlier = tl.load(partial, mask=is_kept, other=0.0, volatile=True)
+    tl.store(partial, earlier + value.to(tl.float64))
+
+
+@triton.jit
+def _raise_to(partial: tl.tensor, value: tl.tensor, is_kept: tl.tensor) -> None:
+    earlier = tl.load(partial, mask=is_kept, other=-_INF, volatile=True)
+    tl.store(partial, tl.maximum(earlier, value.to(tl.float64)))
+
+
+@triton.jit
+def _careful_pass(
+    words: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    step: tl.tensor,
+    stop: tl.tensor,
+    partial: tl.tensor,
+    only_edges: tl.tensor,
+    pivot: tl.tensor,
+    divisor: tl.tensor,
+    counts: tl.tensor,
+    BLOCK: tl.constexpr,
+    ROW: tl.constexpr,
+    ENCODING: tl.constexpr,
+    CHECKSUM: tl.constexpr,
+    MOMENTS: tl.constexpr,
+    HISTOGRAM: tl.constexpr,
+) -> None:
+    """Read blocks in float64, which is right for any values.
+
+    With ``only_edges``, it adds those that the tensor fills in part to the quick pass's slot.
+    """
+    total = tl.zeros((THREADS,), tl.float64)
+    squares = tl.zeros((THREADS,), tl.float64)
+    first, second, third, fourth = total, total, total, total
+    high = tl.full((THREADS,), -_INF, tl.float32)
+    low = tl.full((THREADS,), _INF, tl.float32)
+    zeros = tl.zeros((THREADS,), tl.int32)
+    nans, posinfs, neginfs = zeros, zeros, zeros
+    unbinned, beyond_fp16, beyond_e4m3, beyond_e5m2 = zeros, zeros, zeros, zeros
+    mixed = tl.zeros((THREADS,), tl.uint32)
+    bins = tl.zeros((2 * _ZERO_BIN,), tl.int32)
+    while start < stop:
+        is_whole = (start >= head) & (start + BLOCK <= stop)
+        begin = tl.maximum(head - start, 0).to(tl.int32)
+        end = tl.where(only_edges & is_whole, 0, tl.minimum(stop - start, BLOCK)).to(tl.int32)
+        block = words + tl.multiple_of(start, BLOCK)
+        offset = tl.zeros((), tl.int32)
+        while offset < end:
+            offsets = tl.multiple_of(offset, THREADS * ROW) + _tile(ROW)
+            is_inside = (offsets >= begin) & (offsets < end)
+            if is_whole:  # Without a mask, the loads are vectorised.
+                raw = tl.load(block + offsets)
+            else:
+                raw = tl.load(block + offsets, mask=is_inside, other=0)
+            values = _decode(raw, ENCODING)
+            is_finite = is_inside & (tl.abs(values) < _INF)
+            wide = tl.where(is_finite, values, 0.0).to(tl.float64)
+            total += tl.sum(wide, 1)
+            squares += tl.sum(wide * wide, 1)
+            high = tl.maximum(high, tl.max(tl.where(is_finite, values, -_INF), 1))
+            low = tl.minimum(low, tl.min(tl.where(is_finite, values, _INF), 1))
+            zeros += _number_of(is_inside & (values == 0))
+            nans += _number_of(values != values)
+            posinfs += _number_of(values == _INF)
+            neginfs += _number_of(values == -_INF)
+            if CHECKSUM:
+                mixed += _mixed(raw, (start - head).to(tl.int32) + offsets)
+            if MOMENTS:
+                distance = tl.where(is_finite, wide - pivot, 0.0)
+                square = distance * distance
+                first += tl.sum(distance, 1)
+                second += tl.sum(square, 1)
+                third += tl.sum(square * distance, 1)
+                fourth += tl.sum(square * square, 1)
+            if HISTOGRAM:
+                bins += _count_bins(wide, divisor)
+                unbinned += _number_of(wide == 0)
+                beyond_fp16 += _number_of(tl.abs(wide) > divisor * _FP16_MAX)
+                beyond_e4m3 += _number_of(tl.abs(wide) > divisor * _E4M3_MAX)
+                beyond_e5m2 += _number_of(tl.abs(wide) > divisor * _E5M2_MAX)
+            offset += THREADS * ROW
+        start += step
+
+    _add_to(partial + _SUM, tl.sum(total), only_edges)
+    _add_to(partial + _SQUARES, tl.sum(squares), only_edges)
+    _add_to(partial + _ZEROS, tl.sum(zeros), only_edges)
+    _add_to(partial + _CHECKSUM, tl.sum(mixed.to(tl.int64)) & 0xFFFFFFFF, only_edges)
+    _raise_to(partial + _MAX, tl.max(high), only_edges)
+    _raise_to(partial + _NEGMIN, -tl.min(low), only_edges)
+    tl.store(partial + _NANS, tl.sum(nans).to(tl.float64))
+    tl.store(partial + _POSINFS, tl.sum(posinfs).to(tl.float64))
+    tl.store(partial + _NEGINFS, tl.sum(neginfs).to(tl.float64))
+    if MOMENTS:
+        tl.store(partial + _POWERS, tl.sum(first))
+        tl.store(partial + _POWERS + 1, tl.sum(second))
+        tl.store(partial + _POWERS + 2, tl.sum(third))
+        tl.store(partial + _POWERS + 3, tl.sum(fourth))
+    if HISTOGRAM:
+        places = tl.arange(0, 2 * _ZERO_BIN)
+        bins -= tl.where(places == 0, tl.sum(unbinned), 0)
+        tl.atomic_add(counts + places, bins.to(tl.int64), mask=bins != 0, sem="relaxed")
+        beyond = counts + 2 * _ZERO_BIN
+        tl.atomic_add(beyond, tl.sum(beyond_fp16).to(tl.int64), sem="relaxed")
+        tl.atomic_add(beyond + 1, tl.sum(beyond_e4m3).to(tl.int64), sem="relaxed")
+        tl.atomic_add(beyond + 2, tl.sum(beyond_e5m2).to(tl.int64), sem="relaxed")
+
+
+@triton.jit
+def _column(
+    partials: tl.tensor, programs: tl.tensor, column: tl.constexpr, other: tl.constexpr
+) -> Any:
     lanes = tl.arange(0, MAX_PROGRAMS)
-    used = lanes < programs
-    tl.store(out + _COUNT, count.to(tl.float64))
+    own = partials + lanes * PARTIAL_WIDTH + column
+    return tl.load(own, mask=lanes < programs, other=other, volatile=True)
+
+
+@triton.jit
+def _finish_slot(partials: tl.tensor, programs: tl.tensor, out: tl.tensor) -> None:
     for column in tl.static_range(_SUM, _MAX):
-        parts = tl.load(partials + column * _STRIDE + lanes, used, other=0.0, volatile=True)
-        total = tl.sum(parts)
+        total = tl.sum(_column(partials, programs, column, 0.0))
         if column == _CHECKSUM:
             total = (total.to(tl.int64) & 0xFFFFFFFF).to(tl.float64)
         tl.store(out + column, total)
     for column in tl.static_range(_MAX, _NEGMIN + 1):
-        parts = tl.load(partials + column * _STRIDE + lanes, used, other=-_INF, volatile=True)
-        tl.store(out + column, tl.max(parts))
+        tl.store(out + column, tl.max(_column(partials, programs, column, -_INF)))
 
 
 @triton.jit
-def _measure(
-    words: tl.tensor,
-    count: tl.tensor,
-    program: tl.tensor,
-    programs: tl.tensor,
-    out: tl.tensor,
-    partials: tl.tensor,
-    ticket: tl.tensor,
-    ENCODING: tl.constexpr,
-    CHECKSUM: tl.constexpr,
-) -> None:
-    first, step = program.to(tl.int64) * BLOCK, programs.to(tl.int64) * BLOCK
-    total, squares, high, low, zeros, checksum = _quick_share(
-        words, first, step, count, ENCODING, CHECKSUM
-    )
-    nans = tl.zeros((), tl.int32)
-    posinfs = tl.zeros((), tl.int32)
-    neginfs = tl.zeros((), tl.int32)
-    size = tl.maximum(high, -low)
-    if (total != total) | (size >= _LARGE) | ((size <= _SMALL) & (size != 0)):
-        total, squares, high, low, nans, posinfs, neginfs = _careful_share(
-            words, first, step, count, ENCODING
-        )
-    mine = partials + program
-    tl.store(mine + _SUM * _STRIDE, total)
-    tl.store(mine + _SQUARES * _STRIDE, squares)
-    tl.store(mine + _NANS * _STRIDE, nans.to(tl.float64))
-    tl.store(mine + _POSINFS * _STRIDE, posinfs.to(tl.float64))
-    tl.store(mine + _NEGINFS * _STRIDE, neginfs.to(tl.float64))
-    tl.store(mine + _ZEROS * _STRIDE, zeros.to(tl.float64))
-    tl.store(mine + _CHECKSUM * _STRIDE, checksum.to(tl.float64))
-    tl.store(mine + _MAX * _STRIDE, high.to(tl.float64))
-    tl.store(mine + _NEGMIN * _STRIDE, (-low).to(tl.float64))
-    tl.debug_barrier()  # The stores are done before the ticket announces them.
-    if tl.atomic_add(ticket, 1, sem="acq_rel") == programs - 1:
-        _finish(partials, programs, count, out)
-        tl.store(ticket, 0)
+def _finish_histogram(counts: tl.tensor, zeros: tl.tensor, out: tl.tensor) -> None:
+    """Move the counts to their bins, which leaves them zero for the next launch."""
+    places = tl.arange(0, 4 * _ZERO_BIN)
+    is_used = places < 2 * _ZERO_BIN + 3
+    counted = tl.load(counts + places, mask=is_used, other=0, volatile=True)
+    tl.store(out + places + (places >= _ZERO_BIN), counted.to(tl.float64), mask=is_used)
+    tl.store(out + _ZERO_BIN, zeros)
+    tl.debug_barrier()
+    tl.store(counts + places, 0, mask=is_used)
 
 
-@triton.jit(do_not_specialize=["address", "count", "offset"])
-def measure_one(
+@triton.jit(do_not_specialize=range(9))
+def measure(
     address: tl.int64,
     count: tl.int64,
-    table: tl.tensor,
-    offset: tl.int64,
-    partials: tl.tensor,
-    tickets: tl.tensor,
+    slot: tl.int64,
+    slot_bytes: tl.int64,
+    scratch: tl.int64,
+    switch: tl.int64,
+    bins: tl.int64,
+    divisor_bits: tl.int64,
+    divisor_address: tl.int64,
     ENCODING: tl.constexpr,
-    ALIGNED: tl.constexpr,
     CHECKSUM: tl.constexpr,
+    MOMENTS: tl.constexpr,
+    HISTOGRAM: tl.constexpr,
 ) -> None:
-    """All programs share one tensor."""
-    words = _typed(address, ENCODING, ALIGNED)
-    program, programs = tl.program_id(0), tl.num_programs(0)
-    out = table + offset
-    _measure(words, count, program, programs, out, partials, tickets, ENCODING, CHECKSUM)
+    """Every argument is a plain integer, so that nothing is ever compiled again.
 
+    With an ``address`` of 0, it measures the ``count`` tensors of the plan in the scratch memory.
+    A ``switch`` other than 0 is the address of a word that has to be non-zero.
+    """
+    if tl.load(_pointer(switch, tl.int64), mask=switch != 0, other=1) == 0:
+        return
+    integers = _pointer(scratch, tl.int64)
+    address, count = address.to(tl.int64), count.to(tl.int64)
+    tensor = tl.zeros((), tl.int32)
+    first_program = tl.zeros((), tl.int32)
+    programs = tl.zeros((), tl.int32) + tl.num_programs(0)
+    if address == 0:
+        entries = tl.arange(0, MAX_TENSORS)
+        firsts = tl.load(integers + PLAN + entries, mask=entries < count, other=1 << 30)
+        tensor = tl.sum((firsts <= tl.program_id(0)).to(tl.int32)) - 1
+        entry = integers + PLAN + tensor
+        first_program = tl.load(entry).to(tl.int32)
+        programs = tl.load(entry + MAX_TENSORS).to(tl.int32)
+        address = tl.load(entry + 2 * MAX_TENSORS)
+        count = tl.load(entry + 3 * MAX_TENSORS)
 
-@triton.jit(do_not_specialize=["offset", "width"])
-def measure_batch(
-    plan: tl.tensor,
-    table: tl.tensor,
-    offset: tl.int64,
-    width: tl.int64,
-    partials: tl.tensor,
-    tickets: tl.tensor,
-    ENCODING: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    CHECKSUM: tl.constexpr,
-) -> None:
-    """Each program reads its line of the plan: address, count, tensor, first program, programs."""
-    line = plan + 5 * tl.program_id(0)
-    words, count = _typed(tl.load(line), ENCODING, ALIGNED), tl.load(line + 1)
-    tensor, first, programs = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
-    program, out = tl.program_id(0) - first, table + offset + tensor * width
-    _measure(
-        words, count, program, programs, out, partials + first, tickets + tensor, ENCODING, CHECKSUM
+    # Offsets count from the 16-byte boundary before the tensor, which fills head to stop.
+    WORD: tl.constexpr = (
+        tl.uint32 if ENCODING == FLOAT32 else tl.uint16 if ENCODING <= FLOAT16 else tl.uint8
     )
+    BYTES: tl.constexpr = WORD.primitive_bitwidth // 8
+    BLOCK: tl.constexpr = BLOCK_BYTES // BYTES
+    words = tl.multiple_of(_pointer(address & -16, WORD), 16)
+    head = (address & 15) // BYTES
+    stop = head + count
+    start = (tl.program_id(0) - first_program).to(tl.int64) * BLOCK
+    step = programs.to(tl.int64) * BLOCK
+
+    partials = _pointer(scratch, tl.float64) + PARTIALS
+    partial = partials + tl.program_id(0) * PARTIAL_WIDTH
+    pivot = tl.zeros((), tl.float64)
+    if MOMENTS:
+        pivot = _pivot(words, head, stop, ENCODING)
+    divisor = divisor_bits.to(tl.int64).to(tl.float64, bitcast=True)
+    if HISTOGRAM:
+        on_device = _pointer(divisor_address, tl.float64)
+        divisor = tl.load(on_device, mask=divisor_address != 0, other=divisor)
+
+    only_edges = tl.zeros((), tl.int1)
+    if not (MOMENTS or HISTOGRAM):
+        only_edges = _quick_pass(
+            words, head, start, step, stop, partial, 16 // BYTES, ENCODING, CHECKSUM
+        )
+        tl.debug_barrier()
+    # Where it is only a stand-by, it reads short rows, so as not to cost the quick pass registers.
+    ROW: tl.constexpr = 16 // BYTES if MOMENTS or HISTOGRAM else 2
+    _careful_pass(
+        words, head, start, step, stop, partial, only_edges, pivot, divisor, integers + _COUNTS,
+        BLOCK, ROW, ENCODING, CHECKSUM, MOMENTS, HISTOGRAM,
+    )  # fmt: skip
+
+    tl.debug_barrier()  # The stores are done before the ticket announces them.
+    if tl.atomic_add(integers + tensor, 1, sem="acq_rel") == programs - 1:
+        partials += first_program * PARTIAL_WIDTH
+        out = _pointer(slot + tensor * slot_bytes, tl.float64)
+        tl.store(out + _COUNT, count.to(tl.float64))
+        _finish_slot(partials, programs, out)
+        if MOMENTS:
+            moments = out + slot_bytes // 8 + _PIVOT
+            tl.store(moments, pivot)
+            for power in tl.static_range(4):
+                total = tl.sum(_column(partials, programs, _POWERS + power, 0.0))
+                tl.store(moments + 1 + power, total)
+        if HISTOGRAM:
+            zeros = tl.sum(_column(partials, programs, _ZEROS, 0.0))
+            _finish_histogram(integers + _COUNTS, zeros, _pointer(bins, tl.float64))
+        tl.store(integers + tensor, 0)

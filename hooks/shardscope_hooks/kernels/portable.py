@@ -9,70 +9,76 @@ import numpy as np
 import torch
 
 from shardscope_hooks import columns as c
+from shardscope_hooks.kernels.base import SAFE_MAGNITUDES, Histogram, Kernel, Workspace
 
 # Work is done in chunks, which bounds temporaries, and on a CPU keeps a chunk in the cache.
 _CPU_CHUNK = 1 << 17
 _DEVICE_CHUNK = 1 << 22
 
-SAFE_MAGNITUDES = (1e-15, 1e15)
-"""A block whose largest magnitude lies within these can be squared and summed in float32."""
-
 _WORD_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
-class TorchKernel:
-    """Measures without synchronising with the device. Tensors are contiguous and not empty."""
+class TorchKernel(Kernel):
+    """It is right for any values. On an accelerator that takes float64, and many passes."""
 
     name = "torch"
 
-    def measure(self, tensor: torch.Tensor, table: torch.Tensor, slot: int, checksum: bool) -> None:
-        """Write the first ``SLOT_WIDTH`` columns of ``table[slot]``."""
-        out = table[slot, : c.SLOT_WIDTH]
-        if tensor.is_cpu:
-            parts = np.array([_on_host(chunk) for chunk in _chunks(tensor)])
+    def measure(
+        self,
+        tensor: torch.Tensor,
+        out: Workspace,
+        slot: int,
+        checksum: bool = False,
+        histogram: Histogram | None = None,
+    ) -> None:
+        flat, own = tensor.detach().reshape(-1), out.table[slot]
+        if flat.is_cpu:
+            parts = np.array([_on_host(chunk) for chunk in _chunks(flat)])
             with np.errstate(over="ignore", invalid="ignore"):
-                out.numpy()[:] = np.append(parts[:, : c.MAX].sum(0), parts[:, c.MAX :].max(0))
+                own.numpy()[: c.MAX] = parts[:, : c.MAX].sum(0)
+                own.numpy()[c.MAX : c.SLOT_WIDTH] = parts[:, c.MAX :].max(0)
         else:
-            stacked = torch.stack([branchless(chunk) for chunk in _chunks(tensor)])
-            out.copy_(torch.cat([stacked[:, : c.MAX].sum(0), stacked[:, c.MAX :].amax(0)]))
+            own[: c.SLOT_WIDTH].copy_(self._slot_on_device(flat))
         if checksum:
-            out[c.CHECKSUM].copy_(_checksum(tensor))
+            own[c.CHECKSUM].copy_(_checksum(flat))
+        if self.features.moments:
+            _write_moments(flat, own)
+        if histogram is not None:
+            _write_histogram(flat, out.bins[histogram.number], histogram.divisor)
 
-    def measure_many(
-        self, tensors: Sequence[torch.Tensor], table: torch.Tensor, slot: int, checksum: bool
-    ) -> None:
-        """Measure tensors of one dtype into consecutive slots."""
-        for offset, tensor in enumerate(tensors):
-            self.measure(tensor, table, slot + offset, checksum)
+    def _slot_on_device(self, flat: torch.Tensor) -> torch.Tensor:
+        return merged([branchless(chunk) for chunk in _chunks(flat)])
 
-    def add_moments(self, tensor: torch.Tensor, table: torch.Tensor, slot: int) -> None:
-        """Write the moment columns of a slot that has been measured."""
-        out = table[slot]
-        out[c.PIVOT].copy_(out[c.SUM] / out[c.COUNT])
-        out[c.POWERS].zero_()
-        for chunk in _chunks(tensor):
-            first = (chunk.double() - out[c.PIVOT]).nan_to_num_(0.0, 0.0, 0.0)
-            second = first * first
-            powers = (first.sum(), second.sum(), second.dot(first), second.dot(second))
-            out[c.POWERS].add_(torch.stack(powers))
 
-    def add_histogram(
-        self, tensor: torch.Tensor, bins: torch.Tensor, divisor: float | torch.Tensor
-    ) -> None:
-        """Count the finite elements of ``tensor / divisor`` into ``bins``."""
-        for chunk in _chunks(tensor):
-            values = chunk.double() / divisor
-            finite = values.isfinite()
-            values.nan_to_num_(0.0, 0.0, 0.0)
-            exponents = torch.frexp(values).exponent.clamp_(c.LOWEST_EXPONENT, c.HIGHEST_EXPONENT)
-            index = c.ZERO_BIN + values.sign().long() * (exponents - (c.LOWEST_EXPONENT - 1))
-            bins.index_add_(0, index, finite.double())
-            values.abs_()
-            beyond = [(values > largest).sum() for _, largest in c.FORMATS.values()]
-            bins[c.BIN_COUNT :].add_(torch.stack(beyond))
+def merged(slots: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The slot of a tensor, from those of its parts."""
+    stacked = torch.stack(list(slots))
+    return torch.cat([stacked[:, : c.MAX].sum(0), stacked[:, c.MAX :].amax(0)])
 
-    def close(self) -> None:
-        """Release whatever the kernel holds."""
+
+def _write_moments(flat: torch.Tensor, slot: torch.Tensor) -> None:
+    """Into a slot that has its sums."""
+    slot[c.PIVOT].copy_(slot[c.SUM] / slot[c.COUNT])
+    slot[c.POWERS].zero_()
+    for chunk in _chunks(flat):
+        first = (chunk.double() - slot[c.PIVOT]).nan_to_num_(0.0, 0.0, 0.0)
+        second = first * first
+        powers = (first.sum(), second.sum(), second.dot(first), second.dot(second))
+        slot[c.POWERS].add_(torch.stack(powers))
+
+
+def _write_histogram(flat: torch.Tensor, bins: torch.Tensor, divisor: float | torch.Tensor) -> None:
+    bins.zero_()
+    for chunk in _chunks(flat):
+        values = chunk.double() / divisor
+        finite = values.isfinite()
+        values.nan_to_num_(0.0, 0.0, 0.0)
+        exponents = torch.frexp(values).exponent.clamp_(c.LOWEST_EXPONENT, c.HIGHEST_EXPONENT)
+        index = c.ZERO_BIN + values.sign().long() * (exponents - (c.LOWEST_EXPONENT - 1))
+        bins.index_add_(0, index, finite.double())
+        values.abs_()
+        beyond = [(values > largest).sum() for _, largest in c.FORMATS.values()]
+        bins[c.BIN_COUNT :].add_(torch.stack(beyond))
 
 
 def branchless(chunk: torch.Tensor) -> torch.Tensor:
@@ -110,7 +116,7 @@ def _on_host(chunk: torch.Tensor) -> list[float]:
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    words = tensor.detach().reshape(-1).view(_WORD_TYPES[tensor.element_size()])
+    words = tensor.view(_WORD_TYPES[tensor.element_size()])
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     start = 0
     for chunk in _chunks(words):
@@ -127,8 +133,7 @@ def _folded(words: torch.Tensor) -> torch.Tensor:
     return (words >> c.MIX_SHIFT).bitwise_and_((1 << 32 - c.MIX_SHIFT) - 1).bitwise_xor_(words)
 
 
-def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    flat = tensor.detach().reshape(-1)
+def _chunks(flat: torch.Tensor) -> Iterator[torch.Tensor]:
     size = _CPU_CHUNK if flat.is_cpu else _DEVICE_CHUNK
     for start in range(0, len(flat), size):
         yield flat[start : start + size]

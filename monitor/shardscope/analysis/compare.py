@@ -72,7 +72,7 @@ class _Unmasked:
     def __getitem__(self, field: f.Field) -> Floats:
         values: Floats = self._own[field]
         if field is f.NEGINFS and values.any():
-            return np.where(values == self._other[field], 0, values)
+            return np.where((values == self._other[field]) & (values < np.inf), 0, values)
         return values
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardscope.core import reduction
-from shardscope.core.table import Floats, Ints, Table
+from shardscope.core.table import Ints, Table
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer, Label
 from shardscope_hooks.fields import FieldSet
@@ -98,11 +98,11 @@ class Accumulator:
         return Entries(rows, origins, Table.from_slots(self._fields, slots, times.astype(float)))
 
     def _read_vectors(self, buffers: list[HostBuffer]) -> Entries:
-        rows, origins, _ = _columns_of([label for own in buffers for label in own.histograms])
+        rows, origins, _ = _columns_of([label for own in buffers for label in own.histogram_labels])
         table = Table.blank(self._vector_fields, len(rows))
-        bins: list[Floats] = [copy.numpy() for own in buffers for copy in own.histograms.values()]
+        bins = [own.histograms.numpy() for own in buffers if own.histograms is not None]
         if bins:
-            table[f.HISTOGRAM] = bins
+            table[f.HISTOGRAM] = np.concatenate(bins)
         return Entries(rows, origins, table)
 
 

@@ -120,7 +120,7 @@ class Capture:
         weight_kinds = needs.weight_kinds(options.kinds)
         self._watched = WatchedWeights(options, frameworks, names, view, rows, weight_kinds)
         weights = WeightMeter(
-            options, self._watched, meter, new_origin, has_peers=view.grid.size > 1
+            options, self._watched, meter, new_origin, takes_checksums=kernels.features.checksums
         )
         self._gradients = GradientMeter(
             options,

@@ -8,7 +8,6 @@ from shardscope.capture.passes import ForwardPass
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.sites import Site
 from shardscope.capture.step import Interval, Miss
-from shardscope_hooks.buffers import Label
 from shardscope_hooks.gradients import GradientHook
 
 _SEVERAL_PASSES = "several backward passes reached it, and their sum is never formed"
@@ -31,7 +30,7 @@ def record_gradient(
     time = interval.clocks[site.chunk].backward_time(microbatch)
     has_histogram = context.meter.rows.index.specs[row].has_histogram
     divisor = context.loop.histogram_divisor(interval) if has_histogram else 1.0
-    context.meter.measure(interval, Label(row, backward.origin, time), gradient, divisor)
+    context.meter.measure(interval, (row, backward.origin, time), gradient, divisor)
     return backward.origin
 
 

@@ -25,6 +25,7 @@ class Meter:
     ) -> None:
         self.rows = rows
         self.dtensors = dtensors
+        self.difficult_rows = recorder.difficult_rows
         self._recorder = recorder
         self._messages = messages
 
@@ -32,10 +33,13 @@ class Meter:
         self, interval: Interval, label: Label, tensor: torch.Tensor, divisor: Factor = 1.0
     ) -> None:
         """``divisor`` is what the tensor is divided by for its histogram, if it has one."""
-        if label.row in self.rows.unreadable:
+        row = label[0]
+        if row in self.rows.unreadable:
             return
         try:
-            self._recorder.record(self._measurement(label, tensor, divisor))
+            is_usual = type(tensor) in tensors.PLAIN_TYPES and row not in self.rows.with_histogram
+            if not (is_usual and self._recorder.try_launch(label, tensor)):
+                self._recorder.record(self._measurement(label, tensor, divisor))
         except Exception as error:
             self.miss(interval, label, error)
 
@@ -55,9 +59,9 @@ class Meter:
                 if row in self.rows.unreadable:
                     continue
                 try:
-                    yield self._measurement(Label(row, origin), tensor, divisor)
+                    yield self._measurement((row, origin, 0), tensor, divisor)
                 except Exception as error:
-                    self.miss(interval, Label(row, origin), error)
+                    self.miss(interval, (row, origin, 0), error)
 
         for label, error in self._recorder.record_all(measurements(), checksum=checksum):
             self.miss(interval, label, error)
@@ -67,7 +71,7 @@ class Meter:
         with contextlib.suppress(Exception):
             with private.outside_dispatch_modes():
                 values = tensors.plain(local_part(tensor))
-            self._recorder.record(Measurement(Label(0, RECEIVED, time), values))
+            self._recorder.record(Measurement((0, RECEIVED, time), values))
 
     def send_to_host(self) -> None:
         self._recorder.send_to_host()
@@ -91,8 +95,9 @@ class Meter:
         if not isinstance(error, Unmeasurable):
             reason = f"measuring it raised {type(error).__name__}"
             self._messages.fault("a tensor could not be measured", error)
-        self.rows.set_reason(label.row, reason)
-        interval.misses.add(Miss(label.row, (label.origin,)))
+        row, origin, _ = label
+        self.rows.set_reason(row, reason)
+        interval.misses.add(Miss(row, (origin,)))
 
     def collect_filled(self, interval: Interval) -> None:
         """Give the interval the buffers that have run full."""
@@ -105,7 +110,7 @@ class Meter:
         interval.accumulator.add(self._recorder.take_all())
 
     def _measurement(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> Measurement:
-        has_histogram = self.rows.index.specs[label.row].has_histogram
+        row = label[0]
         if type(tensor) not in tensors.PLAIN_TYPES:
-            tensor = self.plain(label.row, tensor)
-        return Measurement(label, tensor, divisor if has_histogram else None)
+            tensor = self.plain(row, tensor)
+        return Measurement(label, tensor, divisor if row in self.rows.with_histogram else None)

@@ -20,7 +20,6 @@ from shardscope.core import kinds
 from shardscope.core.patterns import ROOT
 from shardscope_hooks import compiled, private
 from shardscope_hooks.attachments import Hook
-from shardscope_hooks.buffers import Label
 from shardscope_hooks.lineage import Role
 from shardscope_hooks.outputs import Found, first_input, output_tensors
 
@@ -177,7 +176,7 @@ class Probe(Hook):
         if rows.value is not None:
             if self._context.evidence.marks_collectives:
                 self._context.evidence.note_tensor(rows.value)
-            self._context.meter.measure(interval, Label(rows.value, forward.origin, time), tensor)
+            self._context.meter.measure(interval, (rows.value, forward.origin, time), tensor)
         return rows
 
     def _rows_of(

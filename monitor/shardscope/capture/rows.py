@@ -37,6 +37,7 @@ class OwnRows:
         """Those among them whose tensors are not even looked at."""
         self.partial: set[int] = set()
         """The rows that are declared to be partial sums."""
+        self.with_histogram: set[int] = set()
         self.has_fp16_gradients = False
 
     def hint(self, kind: str, name: str, sharding: ShardingInfo) -> PlacementHint | None:
@@ -60,6 +61,8 @@ class OwnRows:
             hint=self.hint(spec.kind, spec.name, sharding),
         )
         row = self.add_complete(spec, sharding.copies)
+        if spec.has_histogram:
+            self.with_histogram.add(row)
         if spec.kind in kinds.GRADIENTS and tensor.dtype is torch.float16:
             self.has_fp16_gradients = True
         if sharding.withheld_because:

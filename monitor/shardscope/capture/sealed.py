@@ -16,11 +16,11 @@ from shardscope.capture import unclipping
 from shardscope.capture.accumulator import Entries
 from shardscope.capture.divisors import GradientScaling
 from shardscope.capture.first_step import FirstStep
+from shardscope.capture.meter import Meter
 from shardscope.capture.passes import BackwardPass, ForwardPass, select_passes
-from shardscope.capture.rows import OwnRows
 from shardscope.capture.step import Interval, Step
 from shardscope.core import reduction
-from shardscope.core.messages import Messages
+from shardscope.core.messages import Messages, name_some
 from shardscope.core.steps import LocalStep
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope_hooks import clock
@@ -35,7 +35,7 @@ class SealedStep:
     def __init__(
         self,
         step: Step,
-        rows: OwnRows,
+        meter: Meter,
         fields: FieldSet,
         scaling: GradientScaling,
         evidence: FirstStep | None,
@@ -50,8 +50,9 @@ class SealedStep:
         self._batches = step.batches
         self._contributions = step.contributions
         self._clippings = step.clippings
-        self._rows = rows.snapshot()
-        self._withheld = list(rows.withheld)
+        self._rows = meter.rows.snapshot()
+        self._withheld = list(meter.rows.withheld)
+        self._difficult_rows = meter.difficult_rows
         self._fields = fields
         self._skips_overflows = scaling.skips_overflows
         self._replicas = scaling.replicas if scaling.divides_by_replicas else None
@@ -164,6 +165,7 @@ class SealedStep:
         table = reduction.merge_groups(kept, rows, count)
         table[f.REFERENCE] = references
         table[f.MISSED][self._withheld] = 1
+        self._leave_out_unknown(table)
         for interval in self.intervals:
             for row, causes in interval.misses:
                 if all(own in origins.divisors or own in origins.references for own in causes):
@@ -171,6 +173,23 @@ class SealedStep:
             for row, value in interval.scalars:
                 _add_number(table.at(row), value.item() if isinstance(value, HostCopy) else value)
         return table
+
+    def _leave_out_unknown(self, table: Table) -> None:
+        """Deal with what :mod:`shardscope_hooks.kernels.native` could not tell."""
+        lacks_norm = np.isnan(table[f.SQUARES] + table[f.REFERENCE])
+        difficult = np.flatnonzero(lacks_norm | np.isinf(table.nonfinite_count())).tolist()
+        if not difficult:
+            return
+        table.values[lacks_norm] = Table.blank(self._fields).values
+        table[f.MISSED][lacks_norm] = 1
+        self._difficult_rows.update(difficult)
+        names = [f"{self._rows.specs[row].kind} {self._rows.specs[row].name}" for row in difficult]
+        self._messages.warn(
+            "without Triton, a tensor that is full of huge or tiny values is left out, and one"
+            f" that is full of non-finite ones has no count of them: {name_some(names)}. From the"
+            " next steps on, such rows take a slower path that knows both",
+            key="difficult rows",
+        )
 
     def _merge_vectors(self, entries: Entries, origins: _Origins) -> tuple[Table, Ints]:
         is_kept = _is_among(entries, origins.divisors.keys() - origins.wrongly_binned)

@@ -370,7 +370,7 @@ class StepTracker:
                     rows.set_reason(row, _EARLIER_FORWARD)
                     step.intervals[0].misses.add(Miss(row, (backward.origin,)))
         sealed = SealedStep(
-            step, rows, self._fields, self._scaling, self._evidence.of_layout, self._messages
+            step, self._meter, self._fields, self._scaling, self._evidence.of_layout, self._messages
         )
         stamp = sealed.stamp
         self.latest_sealed = sealed

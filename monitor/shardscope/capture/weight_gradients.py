@@ -18,7 +18,7 @@ from shardscope.capture.watched_weights import WatchedWeights
 from shardscope.core import kinds
 from shardscope.options import Options
 from shardscope_hooks import private, tensors
-from shardscope_hooks.buffers import HostCopy, Label
+from shardscope_hooks.buffers import HostCopy
 
 
 class GradientMeter:
@@ -58,9 +58,7 @@ class GradientMeter:
                 problem = self._problem(number, parameter, owner, gradient is not None)
             if problem is not None:
                 row = self._weights.row(kinds.WEIGHT_GRAD, number, parameter, owner)
-                self._meter.miss(
-                    interval, Label(row, missing.origin), tensors.Unmeasurable(problem)
-                )
+                self._meter.miss(interval, (row, missing.origin, 0), tensors.Unmeasurable(problem))
             elif gradient is not None:
                 row = self._weights.row(kinds.WEIGHT_GRAD, number, gradient, owner)
                 if self._scaling.is_unscaled(parameter):

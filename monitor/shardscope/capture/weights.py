@@ -28,13 +28,13 @@ class WeightMeter:
         meter: Meter,
         new_origin: Callable[[], int],
         *,
-        has_peers: bool,
+        takes_checksums: bool,
     ) -> None:
         self._weights = weights
         self._meter = meter
         self._new_origin = new_origin
         self.state_kinds = [kind for kind in options.kinds if kind not in kinds.BUILT_IN]
-        self._takes_checksums = "replica_drift" in options.alerts and has_peers
+        self._takes_checksums = takes_checksums
 
     def values(
         self, interval: Interval, only: Iterable[int] | None = None, without: Collection[int] = ()
@@ -53,7 +53,7 @@ class WeightMeter:
                         values = reader(parameter)
                 except Exception as error:
                     row = self._weights.row(kinds.WEIGHT, number, parameter, None)
-                    self._meter.miss(interval, Label(row, origin), error)
+                    self._meter.miss(interval, (row, origin, 0), error)
                     continue
                 read_elements += values.numel()
             waiting.append((self._weights.row(kinds.WEIGHT, number, values, None), values))
@@ -75,7 +75,7 @@ class WeightMeter:
             master = self._read(interval, origin, kinds.UPDATE, number, parameter, owner)
             if master is not None:
                 row = self._weights.row(kinds.UPDATE, number, master, owner)
-                values = self._readable(interval, Label(row, origin), master)
+                values = self._readable(interval, (row, origin, 0), master)
                 if values is not None and row not in self._meter.rows.unreadable:
                     originals.append(Original(row, number, values.clone()))
         self._meter.measure_all(interval, origin, [(own.row, own.values) for own in originals])
@@ -132,7 +132,7 @@ class WeightMeter:
             return owner.master(parameter) if kind == kinds.UPDATE else owner.state(parameter, kind)
         except Unmeasurable as error:
             row = self._weights.row(kind, number, parameter, owner)
-            self._meter.miss(interval, Label(row, origin), error)
+            self._meter.miss(interval, (row, origin, 0), error)
             return None
 
     def _changes(
@@ -145,7 +145,7 @@ class WeightMeter:
             for _, parameter in self._weights.parameters([number]):
                 master = self._read(interval, origin, kinds.UPDATE, number, parameter, owner)
                 after = (
-                    None if master is None else self._readable(interval, Label(row, origin), master)
+                    None if master is None else self._readable(interval, (row, origin, 0), master)
                 )
                 if after is None:
                     continue
@@ -161,7 +161,7 @@ class WeightMeter:
     ) -> torch.Tensor | None:
         try:
             with private.outside_dispatch_modes():
-                values = self._meter.plain(label.row, weight).detach()
+                values = self._meter.plain(label[0], weight).detach()
                 tensors.require_real(values)
         except Unmeasurable as error:
             self._meter.miss(interval, label, error)

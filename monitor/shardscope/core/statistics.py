@@ -94,6 +94,11 @@ def _has_kurtosis(s: Columns) -> Mask:
     return np.asarray(np.isnan(second) | sound)
 
 
+def _are_counted(s: Columns) -> Mask:
+    """A counter is infinite where a kernel has seen that there are some, but not how many."""
+    return np.asarray(s[f.NANS] + s[f.POSINFS] + s[f.NEGINFS] < np.inf)
+
+
 STATISTICS: Final = {
     "max": Statistic(_max),
     "min": Statistic(_min),
@@ -104,8 +109,8 @@ STATISTICS: Final = {
     "std": Statistic(lambda s: np.sqrt(_central(s)[0]), moments=True),
     "kurtosis": Statistic(_kurtosis, _has_kurtosis, moments=True),
     "zero_fraction": Statistic(lambda s: s[f.ZEROS] / s[f.COUNT]),
-    "nan_count": Statistic(lambda s: s[f.NANS]),
-    "inf_count": Statistic(lambda s: s[f.POSINFS] + s[f.NEGINFS]),
+    "nan_count": Statistic(lambda s: s[f.NANS], _are_counted),
+    "inf_count": Statistic(lambda s: s[f.POSINFS] + s[f.NEGINFS], _are_counted),
     "count": Statistic(lambda s: s[f.COUNT]),
     "ratio": Statistic(
         lambda s: _norm(s) / np.sqrt(s[f.REFERENCE]),

@@ -1,0 +1,103 @@
+"""The interface of a kernel, and the memory that it writes to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from shardscope_hooks.devices import Device
+
+SAFE_MAGNITUDES = (1e-15, 1e15)
+"""A block whose largest magnitude lies within these can be squared and summed in float32."""
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a monitor will ask of its kernels, beyond the columns that every slot has."""
+
+    moments: bool = False
+    histograms: bool = False
+    checksums: bool = False
+    counts: bool = False
+    """Whether NaNs and infinities have to be counted, even where that takes further passes."""
+
+
+class Workspace:
+    """The float64 memory that one stream's launches write to."""
+
+    def __init__(
+        self, table: torch.Tensor, bins: torch.Tensor, scratch: torch.Tensor, stream_id: int
+    ) -> None:
+        self.table = table
+        """``[slot, column]``"""
+        self.bins = bins
+        """``[histogram, bin]``"""
+        self.scratch = scratch
+        """The kernel's own. It is zero at first."""
+        self.stream_id = stream_id
+        # Asking a tensor for these at each launch would cost more than the launch.
+        self.table_address = table.data_ptr()
+        self.slot_bytes = table.stride(0) * table.element_size()
+        self.scratch_address = scratch.data_ptr()
+
+
+class Histogram(NamedTuple):
+    """A request to count the finite elements of ``tensor / divisor``."""
+
+    number: int
+    """Which of the workspace's histograms is overwritten."""
+    divisor: float | torch.Tensor
+    """A tensor is 0-dim and float64."""
+
+
+class Kernel:
+    """Measures on one device, without synchronising. Tensors are contiguous and not empty."""
+
+    name: str
+    fused_dtypes: Collection[torch.dtype] = ()
+    """Those that it reads through their address, with no torch operation."""
+    is_capturable = False
+    """Whether it has :meth:`measure_if`, for those dtypes."""
+
+    def __init__(self, device: Device, features: Features) -> None:
+        self.device = device
+        self.features = features
+
+    def scratch_size(self, *, for_batches: bool) -> int:
+        """In float64 words."""
+        return 0
+
+    def measure(
+        self,
+        tensor: torch.Tensor,
+        out: Workspace,
+        slot: int,
+        checksum: bool = False,
+        histogram: Histogram | None = None,
+    ) -> None:
+        """Write a slot's first ``SLOT_WIDTH`` columns, and its moments if they are a feature."""
+        raise NotImplementedError
+
+    def measure_many(
+        self, tensors: Sequence[torch.Tensor], out: Workspace, slot: int, checksum: bool
+    ) -> None:
+        """Measure tensors of one dtype into consecutive slots."""
+        for offset, tensor in enumerate(tensors):
+            self.measure(tensor, out, slot + offset, checksum)
+
+    def measure_if(
+        self,
+        switch: torch.Tensor,
+        tensor: torch.Tensor,
+        out: Workspace,
+        slot: int,
+        histogram: Histogram | None,
+    ) -> None:
+        """For a graph: a launch that returns at once while a word on the device is zero."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release whatever the kernel holds."""

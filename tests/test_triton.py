@@ -1,0 +1,130 @@
+"""The Triton kernel without a GPU: interpreted, compiled, and launched on an idle driver."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from shardscope_hooks import columns as c
+from support.kernels import CPU, DTYPES, EVERYTHING, PLAIN, assert_measures, assert_slot, workspace
+
+pytest.importorskip("triton")
+
+
+def kernel_with(features, launches_directly=False):
+    from shardscope_hooks.kernels.cuda import TritonKernel
+
+    return TritonKernel(CPU, features, launches_directly=launches_directly)
+
+
+def every_dtype_is_exact():
+    for dtype in DTYPES:
+        assert_measures(kernel_with(PLAIN), dtype)
+
+
+def moments_and_histograms_are_exact():
+    assert_measures(kernel_with(EVERYTHING), torch.bfloat16, size=9001)
+
+
+def a_batch_may_need_several_launches():
+    from shardscope_hooks.kernels import cuda
+
+    cuda._PROGRAMS_PER_BATCH, cuda._MAX_PROGRAMS = 5, 2
+    assert_measures(kernel_with(PLAIN), torch.float32)
+
+
+def tiny_values_need_no_second_pass():
+    from shardscope_hooks.kernels import cuda_programs
+
+    careful_pass, verdicts = cuda_programs._careful_pass.fn, []
+
+    def spy(*args):
+        verdicts.append(bool(args[6]))
+        return careful_pass(*args)
+
+    cuda_programs._careful_pass.rewrite = lambda: spy
+    kernel, x = kernel_with(PLAIN), torch.rand(4 * 4096) * 1e-24
+    out = workspace(kernel)
+    kernel.measure(x, out, 0)
+    assert_slot(out.table[0], x, checksum=False)
+    assert verdicts == [True, True]
+
+
+def a_captured_launch_obeys_its_switch():
+    kernel, x, switch = kernel_with(PLAIN), torch.randn(100), CPU.zeros()
+    out = workspace(kernel)
+    kernel.measure_if(switch, x, out, 0, None)
+    assert out.table.isnan().all()
+    kernel.measure_if(switch.fill_(1), x, out, 0, None)
+    assert_slot(out.table[0], x, checksum=False)
+
+
+def a_direct_launch_gives_the_driver_what_the_jit_does():
+    import idle_driver
+    from shardscope_hooks.kernels import cuda_programs
+
+    launches = []
+    idle_driver.activate(lambda *args: launches.append(args))
+    kernel, x = kernel_with(PLAIN, launches_directly=True), torch.randn(50_000)
+    out = workspace(kernel)
+    kernel.measure(x, out, 0)
+    kernel.measure(x[1:2], out, 0)
+    assert len(cuda_programs.measure.device_caches[0][0]) == 1
+    cuda_programs.measure = None  # Only the first launch may need it.
+    kernel.measure(x, out, 0)
+    by_jit, _, direct = launches
+    profiler_hooks = slice(8, 11)
+    for part in (slice(profiler_hooks.start), slice(profiler_hooks.stop, None)):
+        assert direct[part] == by_jit[part]
+    assert direct[-1][:2] == (x.data_ptr(), 50_000)
+    assert out.table[0, c.COUNT].isnan()
+
+
+@pytest.mark.parametrize(
+    ("check", "is_interpreted"),
+    [
+        (every_dtype_is_exact, True),
+        (moments_and_histograms_are_exact, True),
+        (a_batch_may_need_several_launches, True),
+        (tiny_values_need_no_second_pass, True),
+        (a_captured_launch_obeys_its_switch, True),
+        (a_direct_launch_gives_the_driver_what_the_jit_does, False),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_in_a_process_of_its_own(check, is_interpreted):
+    """Triton chooses its interpreter once, on import."""
+    environment = {
+        **os.environ,
+        "TRITON_INTERPRET": str(int(is_interpreted)),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    code = f"import test_triton; test_triton.{check.__name__}()"
+    subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True, env=environment)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_the_machine_code_is_lean_enough_for_memory_bandwidth(dtype):
+    import machine_code
+
+    code = machine_code.inspect(dtype, 90)
+    assert code.registers <= 64 and not code.spilled_bytes
+    assert code.instructions <= 10
+    assert code.loads_in_loop == 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "architecture", "extras"),
+    [
+        ("bf16", 90, {"checksum": True}),
+        ("fp8 e4m3", 80, {}),
+        ("bf16", 80, {"checksum": True, "moments": True, "histogram": True}),
+    ],
+)
+def test_other_variants_compile_to_wide_loads(dtype, architecture, extras):
+    import machine_code
+
+    code = machine_code.inspect(dtype, architecture, **extras)
+    assert code.loads_in_loop and not code.spilled_bytes
