@@ -20,8 +20,8 @@ def kernel_with(features, launches_directly=False):
 
 
 def every_dtype_is_exact():
-    for dtype in DTYPES:
-        assert_measures(kernel_with(PLAIN), dtype)
+    for dtype in DTYPES:  # More than two blocks, and so two programs.
+        assert_measures(kernel_with(PLAIN), dtype, size=36_000 // dtype.itemsize + 1)
 
 
 def moments_and_histograms_are_exact():
@@ -32,7 +32,11 @@ def a_batch_may_need_several_launches():
     from shardscope_hooks.kernels import cuda
 
     cuda._PROGRAMS_PER_BATCH, cuda._MAX_PROGRAMS = 5, 2
-    assert_measures(kernel_with(PLAIN), torch.float32)
+    kernel, tensors = kernel_with(PLAIN), [torch.randn(n) for n in (30_000, 5, 9000, 9001, 1)]
+    out = workspace(kernel, len(tensors))
+    kernel.measure_many(tensors, out, 0, True)
+    for slot, tensor in zip(out.table, tensors, strict=True):
+        assert_slot(slot, tensor)
 
 
 def tiny_values_need_no_second_pass():

@@ -147,6 +147,28 @@ class MethodWrapper:
         return functools.partial, (getattr(type(owner), self._name), owner)
 
 
+class OutermostWrapper:
+    """A :class:`MethodWrapper` that can get back in front of whatever has wrapped it since."""
+
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._owner = weakref.ref(owner)
+        self._name = name
+        self._around = around
+        self._wrapper: MethodWrapper | None = MethodWrapper(owner, name, around)
+
+    def move_outermost(self) -> None:
+        owner = self._owner()
+        if self._wrapper is None or owner is None or vars(owner).get(self._name) is self._wrapper:
+            return
+        self._wrapper.remove()
+        self._wrapper = MethodWrapper(owner, self._name, self._around)
+
+    def remove(self) -> None:
+        if self._wrapper is not None:
+            self._wrapper.remove()
+            self._wrapper = None
+
+
 class FunctionWrapper:
     """Routes calls of a module's function, or of a class's method, through a bound method.
 

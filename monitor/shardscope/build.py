@@ -55,6 +55,7 @@ class Parts:
     """Only the logging rank has one."""
     messages: Messages
     logging_rank: int
+    kinds: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,7 @@ def _build_parts(
     threads = Threads(capture, gatherer, later_workers, postmortem, messages, options.timeout)
     undo.callback(threads.close, is_failing=True)
     capture.attach()
-    return Parts(capture, threads, publisher, messages, grid.logging_rank)
+    return Parts(capture, threads, publisher, messages, grid.logging_rank, options.kinds)
 
 
 def _prepared_kernels(

@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ from shardscope.core import kinds as kinds_
 from shardscope.core import statistics, unfinished
 from shardscope.core.report import Report
 from shardscope.group import ProcessGroup
-from shardscope.options import parse_placement, whole_number
+from shardscope.options import parse_every, parse_placement
 from shardscope_hooks.attachments import stand_in
 
 _EXPLAIN_WAIT = 5.0
@@ -34,7 +35,7 @@ def watch(
     *,
     logdir: str | os.PathLike[str] | None = None,
     group: ProcessGroup | None = None,
-    every: int = 1,
+    every: int | Mapping[str, int] = 1,
     start_step: int = 0,
     get_step: Callable[[], int] | None = None,
     include: str | Iterable[str] | None = None,
@@ -60,7 +61,8 @@ def watch(
             monitor's. Without one, call :meth:`Monitor.step` just before updating weights.
         logdir: Where the logging rank writes; by default a new folder under ``runs/``.
         group: How ranks are arranged; by default it is found from what they hold.
-        every: The first step and every multiple of this are measured.
+        every: The first step and every multiple of this are measured. ``{kind: n, "*": n}`` gives
+            each kind its own.
         start_step: Steps already done, for a resumed run.
         get_step: Gives the trainer's own number for the step that is ending, in place of counting.
         include: Globs on global names; only these are watched.
@@ -94,21 +96,22 @@ class Monitor:
         self._capture: Capture | None = parts.capture
         """None once closed, so that a closed monitor keeps nothing of the model's alive."""
         self._every = parts.capture.counter.every
+        self._kinds = parts.kinds
         self._threads = parts.threads
         self._publisher = parts.publisher
         self._messages = parts.messages
         self._logging_rank = parts.logging_rank
 
     @property
-    def every(self) -> int:
-        """The interval between measured steps. Set it on all ranks alike. A step that has begun
-        keeps the one that it began with.
+    def every(self) -> int | Mapping[str, int]:
+        """The interval between measured steps, or one for each kind. Set it on all ranks alike. A
+        step that has begun keeps the one that it began with.
         """
-        return self._every
+        return self._every if isinstance(self._every, int) else types.MappingProxyType(self._every)
 
     @every.setter
-    def every(self, every: int) -> None:
-        self._every = whole_number("every", every, 1)
+    def every(self, every: int | Mapping[str, int]) -> None:
+        self._every = parse_every(every, self._kinds)
         if self._capture is not None:
             self._capture.counter.every = self._every
 

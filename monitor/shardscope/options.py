@@ -17,6 +17,7 @@ from shardscope.core import statistics
 from shardscope.core.patterns import Globs, module_of, require_match, split_kind
 from shardscope.core.placement import Placement, PlacementHint, Source
 from shardscope.core.report import Report
+from shardscope.core.schedule import OTHERS
 
 _LAYER_NUMBER = re.compile(r"(^|[.*\[])[0-9]")
 
@@ -26,7 +27,7 @@ class Options:
     """See :func:`shardscope.watch` for what each means."""
 
     logdir: str | None
-    every: int
+    every: int | dict[str, int]
     start_step: int
     get_step: Callable[[], int] | None
     include: Globs | None
@@ -141,7 +142,7 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         raise ValueError(f"timeout={given['timeout']!r} must be a positive number of seconds")
     return Options(
         logdir=None if logdir is None else os.fspath(logdir),
-        every=whole_number("every", given["every"], 1),
+        every=parse_every(given["every"], kinds),
         start_step=whole_number("start_step", given["start_step"], 0),
         get_step=given["get_step"],
         include=None if given["include"] is None else Globs(_strings("include", given["include"])),
@@ -180,6 +181,19 @@ def without_prefixes(options: Options, prefixes: Sequence[str]) -> Options:
         histograms=stripped(options.histograms),
         placements=tuple((kind, stripped(glob), own) for kind, glob, own in options.placements),
     )
+
+
+def parse_every(value: Any, kinds: Collection[str]) -> int | dict[str, int]:
+    if not isinstance(value, Mapping):
+        return whole_number("every", value, 1)
+    known = [*kinds, kinds_.SCALAR, OTHERS]
+    for kind in value:
+        if kind not in known:
+            raise ValueError(
+                f"every={dict(value)!r} names {kind!r}, which is not among the kinds that are"
+                f" watched; add it to kinds=, or choose from {', '.join(map(repr, known))}"
+            )
+    return {kind: whole_number(f"every[{kind!r}]", value[kind], 1) for kind in sorted(value)}
 
 
 def whole_number(option: str, value: Any, least: int) -> int:

@@ -46,7 +46,7 @@ def _results(kernel: Kernel, tensors: list[torch.Tensor]) -> Workspace:
         device.zeros(kernel.scratch_size(for_batches=True)),
         device.stream_id(),
     )
-    divisors = [_DIVISOR, device.zeros().add_(_DIVISOR)]
+    divisors: list[float | torch.Tensor] = [_DIVISOR, device.zeros().add_(_DIVISOR)]
     slot = 0
     for checksum in checksums:
         kernel.measure_many(tensors, out, slot, checksum)

@@ -20,7 +20,7 @@ from shardscope.adapters.optimizers import (
 from shardscope.adapters.scaled_state import MASTER, may_scale_state, true_state
 from shardscope.core.grid import RankView
 from shardscope.core.placement import Copies, ShardingInfo
-from shardscope_hooks.attachments import MethodWrapper, Removable
+from shardscope_hooks.attachments import OutermostWrapper, Removable
 
 
 class MegatronOptimizer(OptimizerAdapter):
@@ -28,6 +28,7 @@ class MegatronOptimizer(OptimizerAdapter):
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
+        self._wrapper: OutermostWrapper | None = None
         self._parts = [part for part in _leaves(optimizer) if not _is_stub(part)]
         self.skips_overflows = any(getattr(part, "grad_scaler", None) for part in self._parts)
         self._part_of: dict[torch.Tensor, Any] = {}
@@ -42,7 +43,13 @@ class MegatronOptimizer(OptimizerAdapter):
         return self._optimizer
 
     def attach(self, listener: OptimizerListener) -> list[Removable]:
-        return [MethodWrapper(self._optimizer, "step", self.around_step(listener))]
+        self._wrapper = OutermostWrapper(self._optimizer, "step", self.around_step(listener))
+        return [self._wrapper]
+
+    def stay_attached(self) -> None:
+        """``--optimizer-cuda-graph`` wraps ``step`` later, and then calls it only to capture it."""
+        if self._wrapper is not None:
+            self._wrapper.move_outermost()
 
     def parameters(self) -> Iterable[torch.Tensor]:
         return self._part_of.keys() | self._shared_among.keys()

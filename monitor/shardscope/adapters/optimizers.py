@@ -60,6 +60,9 @@ class OptimizerAdapter:
     def attach(self, listener: OptimizerListener) -> list[Removable]:
         return []
 
+    def stay_attached(self) -> None:
+        """Called before each step's passes, by which time a trainer may have replaced a method."""
+
     def around_step(self, listener: OptimizerListener) -> Callable[..., Any]:
         """What a method that takes the step is wrapped in, where there is no hook."""
 

@@ -69,7 +69,7 @@ class ByHand:
     def add_to_updated_step(self, scalars: Mapping[str, Callable[[], object]]) -> None:
         """For a step that is being kept open. Each function gives a value, or None for none."""
         interval = self._context.steps.updated_interval()
-        if interval is None:
+        if interval is None or kinds.SCALAR not in interval.kinds:
             return
         for name, get_value in scalars.items():
             with self._context.messages.guard(f"the trainer's {name} could not be read"):
@@ -104,7 +104,7 @@ class ByHand:
         if context.steps.is_idle or context.is_off() or private.in_backward():
             return
         interval = context.steps.interval()
-        if interval.is_recorded:
+        if kinds.SCALAR in interval.kinds:
             self._record_scalar(interval, name, value, is_partial_sum)
 
     def _record_scalar(

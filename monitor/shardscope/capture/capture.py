@@ -117,8 +117,7 @@ class Capture:
         self._recorder = Recorder(kernels, fields, takes_projections=needs.is_comparing)
         dtensors = DTensorPlacements(view, scaling.note_global_batch)
         meter = Meter(self._recorder, rows, dtensors, messages)
-        weight_kinds = needs.weight_kinds(options.kinds)
-        self._watched = WatchedWeights(options, frameworks, names, view, rows, weight_kinds)
+        self._watched = WatchedWeights(options, frameworks, names, view, rows)
         weights = WeightMeter(
             options, self._watched, meter, new_origin, takes_checksums=kernels.features.checksums
         )
@@ -134,7 +133,13 @@ class Capture:
         evidence = _evidence_notes(frameworks, view, needs, rows)
         ledger = GradientLedger(self._optimizers, is_visible=not model.hides_gradients)
         collectives = CollectiveCounter(view.data_ranks, model.data_groups)
-        self.counter = StepCounter(options, collectives.count, downstream.calibration, messages)
+        self.counter = StepCounter(
+            options,
+            needs.kinds_needed_for(options.kinds),
+            collectives.count,
+            downstream.calibration,
+            messages,
+        )
         self.steps = StepTracker(
             self._optimizers,
             self.counter,
@@ -274,7 +279,7 @@ class Capture:
             needs.note_grid(place.view.grid)
             self._scaling.replicas = place.averaged_replicas
             context.may_have_stages = place.view.grid.pp > 1
-        self._watched.kinds = needs.weight_kinds(self._options.kinds)
+        self.counter.evidence_kinds = needs.kinds_needed_for(self._options.kinds)
         if not needs.may_have_tp:
             context.lineage = context.places = None
         if not needs.is_comparing:

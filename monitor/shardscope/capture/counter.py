@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from shardscope.capture.samples import Survival
 from shardscope.core.messages import Messages
-from shardscope.core.steps import Calibration, Progress
+from shardscope.core.schedule import Schedule
+from shardscope.core.steps import Calibration, Progress, StepPlan
 from shardscope.options import Options
-
-
-class StepPlan(NamedTuple):
-    """The settings of one step. They are fixed before anything of it is measured."""
-
-    every: int
-    is_measured: bool
-    number_at_start: int | None = None
-    """What ``get_step`` said at that time, if it was asked."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +35,15 @@ class StepCounter:
     def __init__(
         self,
         options: Options,
+        evidence_kinds: Mapping[str, Collection[str]],
         count_collectives: Callable[[], int],
         get_calibration: Callable[[], Calibration],
         messages: Messages,
     ) -> None:
         self.every = options.every
+        self.evidence_kinds = evidence_kinds
+        """For each kind, those that have to be measured with it."""
+        self._kinds = options.kinds
         self._get_step = options.get_step
         self._count_collectives = count_collectives
         self._get_calibration = get_calibration
@@ -90,24 +85,26 @@ class StepCounter:
         self._shadowed += 1
 
     def plan(self) -> StepPlan:
-        """For the step that is about to begin. In doubt, it is measured."""
-        every = self.every if self.has_stepped else 1
+        """For the step that is about to begin. In doubt, a kind is measured."""
+        logged = Schedule.of(self.every if self.has_stepped else 1, self._kinds)
+        measured = logged.with_evidence(self.evidence_kinds)
         if self._get_step is None:
             at_most = self._progress._replace(
                 step=self._progress.step + 1,
                 abandoned=self._progress.abandoned + len(self._unconfirmed),
                 shadowed=self._shadowed,
             )
-            return StepPlan(every, self._get_calibration().may_be_multiple(at_most, every))
+            numbers = self._get_calibration().possible_numbers(at_most)
+            return StepPlan(logged, measured, measured.kinds_at(*numbers))
 
         # The trainer may have jumped ahead, so it is asked now as well as at the end.
-        candidates = [self.next_number]
+        kinds = measured.kinds_at(self.next_number)
         at_start = None
-        if self.every > 1:
+        if self.every != 1:
             with contextlib.suppress(Exception):  # It need not have an answer yet.
                 at_start = self._ask_trainer()
-                candidates.append(at_start + self._lag)
-        return StepPlan(every, any(number % every == 0 for number in candidates), at_start)
+                kinds |= measured.kinds_at(at_start + self._lag)
+        return StepPlan(logged, measured, kinds, at_start)
 
     def advance(
         self, plan: StepPlan, backward_passes: int, clearings: list[Survival], is_unseen: bool
@@ -144,7 +141,7 @@ class StepCounter:
 
         number = self._progress.step + self._get_calibration().offset if given is None else given
         communicated = self._progress.collectives != before.collectives
-        is_due = number % plan.every == 0
+        is_due = plan.logged.is_due(number)
         return StepStamp(self._progress, tuple(self._unconfirmed), given, communicated, is_due)
 
     def _trainers_number(self) -> int:

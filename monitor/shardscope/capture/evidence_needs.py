@@ -43,11 +43,19 @@ class EvidenceNeeds:
         is_checked = self.is_comparing and (hint is None or not hint.is_declared)
         return is_checked or (self.may_have_tp and hint is None), is_checked
 
-    def weight_kinds(self, wanted: Collection[str]) -> set[str]:
-        """Placements are inherited from the weight, and ties are told by it and its gradient."""
-        wants_any = any(map(kinds.belongs_to_weight, wanted))
-        if self.is_comparing or (wants_any and self._may_have_stages):
-            return {*wanted, kinds.WEIGHT, kinds.WEIGHT_GRAD}
-        if wants_any and self.may_have_tp:
-            return {*wanted, kinds.WEIGHT}
-        return set(wanted)
+    def kinds_needed_for(self, wanted: Collection[str]) -> dict[str, set[str]]:
+        """For each wanted kind, those that have to be measured at the same steps.
+
+        Placements are inherited from a tensor by its gradient, and from a weight by all that
+        belongs to it. Ties between stages are told by a weight and its gradient.
+        """
+        needed: dict[str, set[str]] = {kind: set() for kind in wanted}
+        for kind, others in needed.items():
+            parent = kinds.parent(kind)
+            if self.may_have_tp and parent is not None:
+                others.add(parent)
+            if self._may_have_stages and kinds.belongs_to_weight(kind):
+                others.update([kinds.WEIGHT, kinds.WEIGHT_GRAD])
+            if self.is_comparing:
+                others.update(wanted, kinds.FLOWING, [kinds.WEIGHT, kinds.WEIGHT_GRAD])
+        return needed

@@ -23,7 +23,7 @@ def record_gradient(
 ) -> int | None:
     """Returns the origin of the backward pass, if the gradient was recorded."""
     interval, backward = context.loop.backward_pass(forward)
-    if not interval.is_recorded:
+    if site.gradient_kind not in interval.kinds:
         return None
     if context.places is not None:
         context.places.note_gradient()

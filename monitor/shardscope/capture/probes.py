@@ -173,7 +173,7 @@ class Probe(Hook):
         if forward.is_root:
             interval.sites_in_roots.add(self.site)
         rows = self._rows_of(interval, suffix, tensor, call, arguments, has_gradient)
-        if rows.value is not None:
+        if rows.value is not None and self.site.kind in interval.kinds:
             if self._context.evidence.marks_collectives:
                 self._context.evidence.note_tensor(rows.value)
             self._context.meter.measure(interval, (rows.value, forward.origin, time), tensor)
@@ -218,7 +218,7 @@ class Probe(Hook):
         is_own_pass = forward is not None and not forward.is_root
         if not is_own_pass and self.site.kind == kinds.INPUT:
             forward = None  # The input of one pass may get its gradient from another.
-        if rows.gradient is not None:
+        if rows.gradient is not None and self.site.gradient_kind in interval.kinds:
             is_leaf = tensor.grad_fn is None
             probe = GradientProbe(context, forward, self.site, rows.gradient, microbatch, is_leaf)
             probe.place(tensor, interval, needs_values=True)

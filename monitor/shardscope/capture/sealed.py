@@ -45,7 +45,7 @@ class SealedStep:
         self.stamp = step.stamp
         self.is_gathered = False
         self.nbytes = sum(interval.nbytes for interval in step.intervals)
-        self._every = step.plan.every
+        self._plan = step.plan
         self.intervals = step.intervals
         self._batches = step.batches
         self._contributions = step.contributions
@@ -98,7 +98,7 @@ class SealedStep:
         return LocalStep(
             progress=self.stamp.confirmed_progress(),
             given_number=self.stamp.given_number,
-            every=self._every,
+            plan=self._plan,
             communicated=self.stamp.communicated,
             skips_overflows=self._skips_overflows,
             wall_time=self._wall_time,

@@ -43,6 +43,10 @@ class Site:
     """What ``observe`` was told."""
 
     @property
+    def gradient_kind(self) -> str:
+        return kinds.GRADIENT_OF[self.kind]
+
+    @property
     def is_child_of_root(self) -> bool:
         return self.node is not None and self.node.parent is self.node.chunk.nodes[0]
 
@@ -109,7 +113,7 @@ class SiteRows:
         needs_value, needs_gradient = self._needs(site, hint)
         value_row = gradient_row = None
         if needs_gradient:
-            gradient_spec = spec._replace(kind=kinds.GRADIENT_OF[site.kind])
+            gradient_spec = spec._replace(kind=site.gradient_kind)
             gradient_row = self._rows.add(gradient_spec, tensor, description.gradient_sharding)
         if needs_value:
             if self._view.grid.cp > 1 and treatment is Treatment.PLAIN and not has_gradient:
@@ -128,7 +132,7 @@ class SiteRows:
     def _needs(self, site: Site, hint: PlacementHint | None) -> tuple[bool, bool]:
         """Whether a tensor is measured, and its gradient. Each is evidence about the other."""
         wants_value = site.kind in self._options.kinds
-        wants_gradient = kinds.GRADIENT_OF[site.kind] in self._options.kinds
+        wants_gradient = site.gradient_kind in self._options.kinds
         needs_value, needs_gradient = self._evidence_needs.of_flowing_tensor(hint)
         return (
             wants_value or (wants_gradient and needs_value),

@@ -10,10 +10,11 @@ import torch
 
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.capture.accumulator import Accumulator
-from shardscope.capture.counter import StepPlan, StepStamp
+from shardscope.capture.counter import StepStamp
 from shardscope.capture.divisors import Divisor, Factor
 from shardscope.capture.ledger import Contributions
 from shardscope.capture.passes import BackwardPass, ForwardPass, equivalent_passes
+from shardscope.core.steps import StepPlan
 from shardscope_hooks.attachments import Removable
 from shardscope_hooks.buffers import HostCopy
 from shardscope_hooks.clock import Clock
@@ -83,7 +84,7 @@ class Interval:
         self,
         first_origin: int,
         plan: StepPlan,
-        is_recorded: bool,
+        kinds: frozenset[str],
         fields: FieldSet,
         stages: Sequence[int],
     ) -> None:
@@ -91,7 +92,9 @@ class Interval:
         """All later origins are higher."""
         self.plan = plan
         """Of the step that it is the beginning of, or will be if it comes to that."""
-        self.is_recorded = is_recorded
+        self.kinds = kinds
+        """Those that are measured in it."""
+        self.is_recorded = bool(kinds)
         self.is_closed = False
         """Whether an update has followed it."""
         self.clocks = [Clock(stage) for stage in stages]
@@ -128,6 +131,7 @@ class Interval:
 
     def discard(self) -> None:
         """Free what has been recorded, and record no more."""
+        self.kinds = frozenset()
         self.is_recorded = False
         self.accumulator = Accumulator(self._fields)
         self.forwards.clear()
@@ -174,7 +178,7 @@ class Step:
 
     @classmethod
     def beginning_with(cls, interval: Interval) -> Step:
-        return cls(interval.plan, [interval], interval.plan.is_measured and interval.is_recorded)
+        return cls(interval.plan, [interval], bool(interval.plan.kinds) and interval.is_recorded)
 
     def commit(self, optimizer: OptimizerAdapter) -> None:
         """The optimizer's update has ended."""

@@ -99,11 +99,11 @@ class StepTracker:
         """The interval that passes belong to now."""
         step = self._step
         if step is None:
-            step = self._step = Step.beginning_with(self._new_interval(may_join=False))
+            step = self._step = Step.beginning_with(self._new_interval(may_join=None))
         elif step.intervals[-1].is_closed:
             with self._guard(step):
                 self._meter.collect_all(step.intervals[-1])
-            step.intervals.append(self._new_interval(may_join=step.is_measured))
+            step.intervals.append(self._new_interval(may_join=step))
         return step.intervals[-1]
 
     def begin_pass(self) -> Interval:
@@ -128,11 +128,15 @@ class StepTracker:
         if not self.is_idle:
             self._meter.send_to_host()
 
-    def _new_interval(self, may_join: bool) -> Interval:
+    def _new_interval(self, may_join: Step | None) -> Interval:
+        for optimizer in self._optimizers:
+            optimizer.stay_attached()
         plan = self._counter.plan()
-        is_recorded = (plan.is_measured or may_join) and not self._is_closed
-        self.is_idle = not is_recorded
-        return Interval(self._new_origin(), plan, is_recorded, self._fields, self._stages)
+        recorded: frozenset[str] = frozenset() if self._is_closed else plan.kinds
+        if may_join is not None and may_join.is_measured and not self._is_closed:
+            recorded |= may_join.plan.kinds
+        self.is_idle = not recorded
+        return Interval(self._new_origin(), plan, recorded, self._fields, self._stages)
 
     def _current_step(self) -> Step:
         if self._step is None:

@@ -33,10 +33,7 @@ class WatchedWeights:
         names: Sequence[ChunkNames],
         view: RankView,
         rows: OwnRows,
-        kinds: set[str],
     ) -> None:
-        self.kinds = kinds
-        """Those that are measured: the user's, and any that are needed as evidence."""
         self._frameworks = frameworks
         self._view = view
         self._own_rows = rows

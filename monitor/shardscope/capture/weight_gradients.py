@@ -47,7 +47,7 @@ class GradientMeter:
         self, interval: Interval, numbers: list[int], owner: OptimizerAdapter, scale: list[Factor]
     ) -> list[WeightBatch]:
         """``scale`` is what those are still multiplied by that no scaler has unscaled."""
-        if kinds.WEIGHT_GRAD not in self._weights.kinds:
+        if kinds.WEIGHT_GRAD not in interval.kinds:
             return []
         scaled, unscaled, missing = [], [], WeightBatch(self._new_origin())
         unowned = set(self.strays.unowned)

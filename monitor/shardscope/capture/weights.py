@@ -39,7 +39,7 @@ class WeightMeter:
     def values(
         self, interval: Interval, only: Iterable[int] | None = None, without: Collection[int] = ()
     ) -> list[WeightBatch]:
-        if kinds.WEIGHT not in self._weights.kinds:
+        if kinds.WEIGHT not in interval.kinds:
             return []
         origin, checksum = self._new_origin(), self._takes_checksums
         waiting, read_elements = [], 0
@@ -67,7 +67,7 @@ class WeightMeter:
         self, interval: Interval, numbers: list[int], owner: OptimizerAdapter
     ) -> tuple[list[Original], list[WeightBatch]]:
         """Copy and measure the weights that are about to be updated."""
-        if kinds.UPDATE not in self._weights.kinds:
+        if kinds.UPDATE not in interval.kinds:
             return [], []
         origin = self._new_origin()
         originals = []
@@ -93,7 +93,8 @@ class WeightMeter:
             return []
         origin = self._new_origin()
         for kind in self.state_kinds:
-            self._measure_state(interval, origin, kind, numbers, owner)
+            if kind in interval.kinds:
+                self._measure_state(interval, origin, kind, numbers, owner)
         while originals:
             changes = self._changes(interval, origin, originals, owner)
             self._meter.measure_all(interval, origin, changes)

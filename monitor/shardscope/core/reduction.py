@@ -97,6 +97,14 @@ def without_values(table: Table, where: Mask) -> Table:
     return _blanked(table, where, _value_columns(table.fields, *f.Reduction))
 
 
+def only_rows(values: RowValues, is_kept: Mask) -> RowValues:
+    """A copy in which all other rows are as if they had never been measured."""
+    scalars, vectors = values.scalars.copy(), values.vectors.copy()
+    scalars.values[~is_kept] = Table.blank(scalars.fields).values
+    vectors.values[~is_kept[values.vector_rows]] = Table.blank(vectors.fields).values
+    return RowValues(scalars, vectors, values.vector_rows)
+
+
 def divide_tensors(table: Table, divisors: Floats) -> None:
     """Make each row that of its tensor divided by its own positive number."""
     for field in table.fields.fields:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
+from shardscope.core import reduction
 from shardscope.core.grid import RankView
 from shardscope.core.layout import RankEvidence, RunLayout
 from shardscope.core.placement import Copies
 from shardscope.core.rows import RowIndex, RowSpec
+from shardscope.core.schedule import Schedule
 from shardscope.core.stages import ChunkNames
 from shardscope.core.table import Floats, Ints, RowValues, Table
+from shardscope_hooks import fields as f
 
 
 class Progress(NamedTuple):
@@ -51,10 +56,9 @@ class Calibration(NamedTuple):
     offset: int = 0
     """What has to be added to its count to get the run's step number."""
 
-    def may_be_multiple(self, progress: Progress, every: int) -> bool:
-        """Whether the run's number for a step may be a multiple of ``every``."""
-        lowest = progress.step + self.offset
-        return -lowest % every <= progress.since(self.progress).most_steps_missed
+    def possible_numbers(self, progress: Progress) -> tuple[int, int]:
+        """The lowest that the run's number for a step may be, and by how much it may be higher."""
+        return progress.step + self.offset, progress.since(self.progress).most_steps_missed
 
 
 class FinalPlace(NamedTuple):
@@ -65,6 +69,19 @@ class FinalPlace(NamedTuple):
     """How many replicas' gradients are averaged. It is 1 if they are added."""
     chunks: Mapping[int, ChunkNames]
     """Where its chunks lie, by the stage that each was assumed to be. Empty if none has moved."""
+
+
+class StepPlan(NamedTuple):
+    """The settings of one step. They are fixed before anything of it is measured."""
+
+    logged: Schedule
+    """As ``every=`` asks. For the first step, every period is 1."""
+    measured: Schedule
+    """The same, with the kinds that are needed as evidence about others."""
+    kinds: frozenset[str]
+    """Those that this rank measures. In doubt about the step's number, that may be too many."""
+    number_at_start: int | None = None
+    """What ``get_step`` said at that time, if it was asked."""
 
 
 class LocalRows(NamedTuple):
@@ -82,8 +99,7 @@ class LocalStep:
     progress: Progress
     given_number: int | None
     """What ``get_step`` said, if there is one."""
-    every: int
-    """The interval that was in force for this step. It is 1 for the first step."""
+    plan: StepPlan
     communicated: bool
     """Whether the data-parallel group started a collective during the step."""
     skips_overflows: bool
@@ -97,6 +113,17 @@ class LocalStep:
     """For each small partial sum's row, this rank's term, and below that the term unclipped."""
     evidence: RankEvidence | None = None
     """Until the ranks have compared theirs."""
+
+    def as_step(self, number: int) -> LocalStep:
+        """With the kinds of that step and no others, so that all ranks give the same ones."""
+        if self.plan.measured.is_uniform:
+            return self
+        due = self.plan.measured.kinds_at(number)
+        is_due = np.array([spec.kind in due for spec in self.rows.specs], bool)
+        is_measured = np.array([spec.kind in self.plan.kinds for spec in self.rows.specs], bool)
+        values = reduction.only_rows(self.values, is_due)
+        values.scalars[f.MISSED][is_due & ~is_measured] = 1
+        return replace(self, values=values)
 
 
 class PendingStep(Protocol):
@@ -140,6 +167,8 @@ class GatheredStep:
     """One step of all ranks, merged over the data axes, on the logging rank."""
 
     number: int
+    kinds: frozenset[str]
+    """Those that are logged at this step."""
     wall_time: float
     skips_overflows: bool
     layout: RunLayout

@@ -149,20 +149,21 @@ class Gatherer:
         calibration = self._pairing.calibration
         if step.given_number is not None:
             self._number = step.given_number
-        elif calibration.may_be_multiple(step.progress, step.every):
+        elif step.plan.logged.is_due(*calibration.possible_numbers(step.progress)):
             self._number = step.progress.step + calibration.offset
         else:
             return  # It was measured in a doubt that has been cleared up since.
 
         pair = self._pairing.pair(step, self._group_rows.has_news(step.rows))
         if pair is None:
-            self._unpaired += self._number % step.every == 0
+            self._unpaired += step.plan.logged.is_due(self._number)
             return
         self._number = pair.number
         self._account_for_gap(pair)
         if pair.is_mixed or not pair.is_due:
             return
 
+        step = step.as_step(pair.number)
         if self._final_place is None and not self._assumed.is_final:
             self._settle_layout(step)
         if self._relocation is not None:
@@ -228,7 +229,14 @@ class Gatherer:
         shards, *replicas = aligned
         rows = self._run_rows.rows
         whole = GatheredStep(
-            self._number, step.wall_time, step.skips_overflows, self._layout, rows, shards, replicas
+            self._number,
+            step.plan.logged.kinds_at(self._number),
+            step.wall_time,
+            step.skips_overflows,
+            self._layout,
+            rows,
+            shards,
+            replicas,
         )
         requests = RankRowRequests()
         is_taken = self._receiver.offer(whole, requests)

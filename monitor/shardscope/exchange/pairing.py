@@ -145,7 +145,7 @@ class Pairing:
             gradients=_fingerprint_gradients(step) if needs_fingerprint else 0,
             is_in_doubt=since.most_steps_missed > 0,
             is_unseen=since.unseen > 0,
-            is_due=number % step.every == 0,
+            is_due=step.plan.logged.is_due(number),
             has_new_rows=has_new_rows,
         )
 

@@ -15,6 +15,8 @@ from shardscope.core.rows import RowIndex
 from shardscope.core.table import Floats, Ints, RowValues, Table
 from shardscope.exchange.network import Network
 from shardscope_hooks import fields as f
+from shardscope_hooks.devices import Device
+from shardscope_hooks.kernels.base import Features, Histogram, Workspace
 from shardscope_hooks.kernels.portable import TorchKernel
 
 
@@ -54,20 +56,20 @@ def put_sums(shards: RowValues, sums: Mapping[int, Floats]) -> RowValues:
     scalars = reduction.without_values(shards.scalars, is_term)
     vectors = reduction.without_values(shards.vectors, is_term[:, shards.vector_rows])
 
-    kernel, fields = TorchKernel(), scalars.fields
+    fields = scalars.fields
+    host = Device(torch.device("cpu"))
+    kernel = TorchKernel(host, Features(moments=fields.has_moments))
     is_value = [not field.is_bookkeeping for field in fields.by_column]
     for number in np.flatnonzero(is_term[0]).tolist():
         whole = torch.from_numpy(sums[number][0])
-        slots = whole.new_zeros((1, fields.slot_width))
-        kernel.measure(whole, slots, 0, checksum=False)
-        if fields.has_moments:
-            kernel.add_moments(whole, slots, 0)
-        row = Table.from_slots(fields, slots.numpy(), np.zeros(1))
+        bins = torch.from_numpy(vectors[f.HISTOGRAM][0])
+        out = Workspace(host.zeros(1, fields.slot_width), bins, host.zeros(0), host.stream_id())
+        places = np.flatnonzero(shards.vector_rows == number).tolist()
+        kernel.measure(whole, out, 0, histogram=Histogram(places[0], 1.0) if places else None)
+        row = Table.from_slots(fields, out.table.numpy(), np.zeros(1))
         was_clipped = shards.scalars[f.UNCLIPPED][:, number].any()
         row[f.UNCLIPPED] = np.square(sums[number][-1]).sum() if was_clipped else 0
         scalars.values[0, number, is_value] = row.values[0, is_value]
-        for place in np.flatnonzero(shards.vector_rows == number):
-            kernel.add_histogram(whole, torch.from_numpy(vectors[f.HISTOGRAM][0, place]), 1.0)
     return RowValues(scalars, vectors, shards.vector_rows)
 
 

@@ -121,18 +121,26 @@ class Merger:
 
         is_unknown = np.zeros(len(index), bool)
         is_unknown[list(reasons)] = True
-        values = _merge_stages(parts, plan, is_unknown)
+        values = self._logged_values(step, parts, plan, is_unknown)
         replicas = []
         for shards in step.replicas:  # One replica's values decide nothing.
             own = self._merge_shards(shards)
             self._count_once_over_cp(own, grid)
-            replicas.append(
-                _merge_stages(own, plan, plan.is_withheld | plan.is_split_among_replicas)
-            )
+            is_unknown = plan.is_withheld | plan.is_split_among_replicas
+            replicas.append(self._logged_values(step, own, plan, is_unknown))
         contents = ReportContents(step.wall_time, grid, plan.tags, values, replicas)
         return MergedStep(
             step.number, step.layout, plan, step.shards.scalars, parts.scalars, contents
         )
+
+    def _logged_values(
+        self, step: GatheredStep, parts: RowValues, plan: MergePlan, is_unknown: Mask
+    ) -> RowValues:
+        """A kind that is not due may have been measured all the same, as evidence."""
+        if not step.kinds >= self._logged_kinds:
+            is_due = np.array([spec.kind in step.kinds for spec in plan.rows.index], bool)
+            parts, is_unknown = reduction.only_rows(parts, is_due), is_unknown & is_due
+        return _merge_stages(parts, plan, is_unknown)
 
     def _take_placements(self, step: GatheredStep) -> None:
         self._placements_version = self._placements.version

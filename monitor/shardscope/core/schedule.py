@@ -1,0 +1,51 @@
+"""At which steps each kind is measured."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from shardscope.core import kinds
+
+OTHERS = "*"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    periods: Mapping[str, frozenset[int]]
+    """A kind is due at the multiples of any of its periods."""
+
+    @classmethod
+    def of(cls, every: int | Mapping[str, int], logged: Collection[str]) -> Schedule:
+        """From a checked ``every=``. Unless it names them, scalars go with any other kind."""
+        given = every if isinstance(every, Mapping) else {OTHERS: every}
+        periods = {kind: frozenset([given.get(kind, given.get(OTHERS, 1))]) for kind in logged}
+        if kinds.SCALAR in given:
+            periods[kinds.SCALAR] = frozenset([given[kinds.SCALAR]])
+        else:
+            periods[kinds.SCALAR] = frozenset().union(*periods.values())
+        return cls(periods)
+
+    def with_evidence(self, needed_for: Mapping[str, Iterable[str]]) -> Schedule:
+        """The schedule in which some kinds are also measured whenever others are."""
+        periods = dict(self.periods)
+        for kind, own in self.periods.items():
+            for needed in needed_for.get(kind, ()):
+                periods[needed] = periods.get(needed, frozenset()) | own
+        return Schedule(periods)
+
+    def kinds_at(self, number: int, or_up_to: int = 0) -> frozenset[str]:
+        """The kinds that are due at a step, or at one of so many steps after it."""
+        due = []
+        for kind, periods in self.periods.items():
+            if any(-number % period <= or_up_to for period in periods):
+                due.append(kind)
+        return frozenset(due)
+
+    def is_due(self, number: int, or_up_to: int = 0) -> bool:
+        return bool(self.kinds_at(number, or_up_to))
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all kinds are measured at the same steps."""
+        return len(set(self.periods.values())) == 1
