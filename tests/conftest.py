@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import shardscope
+from support import real_gpu, simulated_gpu
 from support.ranks import OWN_MODULES, Ranks
 
 settings.register_profile(
@@ -82,3 +83,20 @@ def free_port():
             probe.bind(("127.0.0.1", port))
             return port
     raise OSError("no port is free")
+
+
+@pytest.fixture(params=["simulated", "cuda"])
+def gpu(request):
+    """A real GPU where there is one, and the simulated one everywhere."""
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+        yield real_gpu.RealGpu()
+    else:
+        yield request.getfixturevalue("simulated")
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    with simulated_gpu.installed(monkeypatch) as gpu:
+        yield gpu

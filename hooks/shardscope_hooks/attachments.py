@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -27,10 +28,10 @@ class Hook:
     __slots__ = ("__weakref__",)
 
     def __init_subclass__(cls) -> None:
-        private.never_compile_alone(cls.__call__)
+        if "__call__" in vars(cls):
+            private.never_compile_alone(cls.__call__)
 
-    def __call__(self, *args: Any) -> None:
-        raise NotImplementedError
+    __call__: Callable[..., None]
 
 
 class Attachment:
@@ -79,11 +80,51 @@ def attach_before(module: torch.nn.Module, hook: Hook) -> Attachment:
     return Attachment(handle, *private.forward_pre_hook_tables(module))
 
 
+def attach_to_forward(module: torch.nn.Module, hook: Hook) -> MethodWrapper:
+    """In place of :func:`attach_before`, for a framework that refuses pre-hooks."""
+    return MethodWrapper(module, "forward", _BeforeForward(module, hook))
+
+
+class _BeforeForward:
+    def __init__(self, module: torch.nn.Module, hook: Hook) -> None:
+        self._module = weakref.ref(module)
+        self.hook = hook
+
+    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.hook(self._module(), args, kwargs)
+        return forward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def set_aside(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Within this, these modules have none of the monitor's hooks. Their children keep theirs."""
+    taken = []
+    for module in modules:
+        for table, *_ in (
+            private.forward_hook_tables(module),
+            private.forward_pre_hook_tables(module),
+        ):
+            ours = {key: hook for key, hook in table.items() if isinstance(hook, Hook)}
+            taken.append((table, ours))
+            for key in ours:
+                del table[key]
+    try:
+        yield
+    finally:
+        for table, ours in taken:
+            table.update(ours)
+
+
 def call_before(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Run the monitor's hooks, and no others, for a module whose work is done without a call."""
     for hook in list(private.forward_pre_hook_tables(module)[0].values()):
         if isinstance(hook, Hook):
             hook(module, args, kwargs)
+    forward = vars(module).get("forward")
+    while isinstance(forward, MethodWrapper):
+        if isinstance(forward.around, _BeforeForward):
+            forward.around.hook(module, args, kwargs)
+        forward = forward.__wrapped__
 
 
 def call_after(module: torch.nn.Module, output: object) -> None:
@@ -114,7 +155,7 @@ class MethodWrapper:
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         self._owner = weakref.ref(owner)
         self._name = name
-        self._around: Callable[..., Any] | None = around
+        self.around: Callable[..., Any] | None = around
         self._shadowed = vars(owner).get(name)
         vars(owner)[name] = self
 
@@ -126,13 +167,13 @@ class MethodWrapper:
         return types.MethodType(getattr(type(owner), self._name), owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._around is None:
+        if self.around is None:
             return self.__wrapped__(*args, **kwargs)
-        return self._around(self.__wrapped__, *args, **kwargs)
+        return self.around(self.__wrapped__, *args, **kwargs)
 
     def remove(self) -> None:
         """Restore the method. If someone has wrapped it since, stay in place and pass calls on."""
-        self._around = None
+        self.around = None
         attributes = getattr(self._owner(), "__dict__", {})
         if attributes.get(self._name) is self:
             if self._shadowed is None:

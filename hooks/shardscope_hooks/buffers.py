@@ -35,7 +35,9 @@ class HostCopy:
 
     _block: Block | None = None
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, lines: list[int] | None = None) -> None:
+        """``lines`` picks some along the first dim, on the host."""
+        self._lines = lines
         tensor = tensor.detach()
         device = devices.of(tensor.device)
         if device.is_capturing():
@@ -51,7 +53,8 @@ class HostCopy:
 
     def numpy(self) -> npt.NDArray[np.float64]:
         """The values, once it is ready."""
-        return self._values.to(torch.float64, copy=self._block is not None).numpy()
+        values = self._values.to(torch.float64, copy=self._block is not None).numpy()
+        return values if self._lines is None else values[self._lines]
 
     def item(self) -> float:
         return float(self.numpy().item())

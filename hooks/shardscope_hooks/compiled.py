@@ -2,17 +2,24 @@
 
 The operator finds its target through a tensor, which is an input of the graph and not a constant.
 So identical blocks share one graph, and nothing that changes between steps is traced.
+
+For a model on a GPU that tensor is on the GPU too, and is known by its address. Inductor can then
+capture the operator into its CUDA graphs, which a tensor on the host would split or rule out.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
+import logging
 import weakref
 from typing import Any, Final, NamedTuple, Protocol
 
 import torch
 
-from shardscope_hooks import private
+from shardscope_hooks import devices, private
+from shardscope_hooks.graph_buffers import Captured
 from shardscope_hooks.outputs import Found
 
 # An operator takes only plain numbers, so these are no enums. What it is called for:
@@ -29,10 +36,10 @@ SHARD: Final = 2
 class CompiledCall(NamedTuple):
     """What an operator passes on. All but the first two is as it was when the graph was traced."""
 
-    tensor: torch.Tensor
-    """For a DTensor, its local part."""
+    tensor: torch.Tensor | Captured
+    """For a DTensor, its local part. When a CUDA graph is replayed, a stand-in."""
     ticket: int
-    """The same for a value and its gradient, and new each time that the graph runs. It is -1 for
+    """The same for a value and its gradient, and for no other that is under way. It is -1 for
     a gradient inside a checkpoint, whose replay cannot recover it."""
     event: int
     name: str
@@ -49,65 +56,138 @@ class Target(Protocol):
     def run_compiled(self, call: CompiledCall) -> None: ...
 
 
+class Handle(NamedTuple):
+    """The tensors by which compiled code reaches a target."""
+
+    on_host: torch.Tensor
+    """It holds the target's number."""
+    on_device: torch.Tensor | None
+
+    def for_tensors(self, found: Found) -> torch.Tensor:
+        if self.on_device is None:
+            return self.on_host
+        for _, tensor in found:
+            if tensor.device != self.on_device.device:
+                return self.on_host
+        return self.on_device
+
+
 # An operator is process-wide and takes no Python objects, so this much has to be global. Numbers
 # are never reused: a graph can outlive the monitor that it was traced with.
-_targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
+_by_number: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
+_by_address: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_redrawn_tickets: set[int] = set()
+"""The addresses of the tickets on a device that a checkpoint's replay has drawn."""
 
 
-def register(target: Target) -> torch.Tensor:
-    """The handle by which compiled code reaches ``target``."""
+def register(target: Target, where: torch.device) -> Handle:
+    """``where`` is the model's device."""
     number = next(_numbers)
-    _targets[number] = target
+    _by_number[number] = target
+    device, on_device = devices.of(where), None
     with torch.inference_mode(False), private.outside_dispatch_modes():
-        return torch.tensor([number], device="cpu")
+        if device.pinned is not None:
+            on_device = device.zeros(1)
+            private.mark_static(on_device)
+            _by_address[on_device.data_ptr()] = target
+        return Handle(torch.tensor([number], device="cpu"), on_device)
 
 
-# Spelled out, since torch 2.4 cannot infer it from postponed annotations.
-_SCHEMA = (
-    "(Tensor handle, Tensor tensor, Tensor ticket, int event, str name, int tag, int[] mesh_sizes,"
-    " int[] mesh_placements, bool requires_grad, bool is_grad_enabled, bool is_training) -> ()"
-)
-
-
-@torch.library.custom_op("shardscope::observe", mutates_args=(), schema=_SCHEMA)
-def _observe(handle: torch.Tensor, tensor: torch.Tensor, ticket: torch.Tensor, *rest: Any) -> None:
-    target = _targets.get(int(handle))
+def _run_on_host(
+    handle: torch.Tensor, tensor: torch.Tensor, ticket: torch.Tensor, *rest: Any
+) -> None:
+    target = _by_number.get(int(handle))
     if target is not None:
         target.run_compiled(CompiledCall(tensor, int(ticket), *rest))
 
 
-_observe.register_fake(lambda *args: None)
-_SUPPORTED = private.keep_in_order(_observe)
-"""Whether this torch can keep the operator in a graph. If not, compiled modules have no rows."""
+def _run_on_device(
+    handle: torch.Tensor, tensor: torch.Tensor, ticket: torch.Tensor, *rest: Any
+) -> None:
+    target = _by_address.get(handle.data_ptr())
+    if target is None:
+        _warn_of_copied_handle()
+        return
+    number = -1 if ticket.data_ptr() in _redrawn_tickets else ticket.data_ptr()
+    target.run_compiled(CompiledCall(tensor, number, *rest))
 
 
-# An operator of its own, since a checkpoint cannot recompute one that has an effect.
-@torch.library.custom_op("shardscope::ticket", mutates_args=(), schema="(Tensor handle) -> Tensor")
-def _ticket(handle: torch.Tensor) -> torch.Tensor:
+@functools.cache
+def _warn_of_copied_handle() -> None:
+    logging.getLogger("shardscope").warning(
+        "shardscope: some tensors of compiled code are not measured, because something copies the"
+        " monitor's inputs to it; if that is a saved-tensor hook, let it skip one-element tensors"
+    )
+
+
+def _ticket_on_host(handle: torch.Tensor) -> torch.Tensor:
     return torch.full_like(handle, -1 if private.in_backward() else next(_numbers))
 
 
-_ticket.register_fake(lambda handle: torch.empty_like(handle))
+def _ticket_on_device(handle: torch.Tensor) -> torch.Tensor:
+    ticket = torch.empty_like(handle)
+    if private.in_backward():
+        _redrawn_tickets.add(ticket.data_ptr())
+    else:
+        _redrawn_tickets.discard(ticket.data_ptr())
+    return ticket
 
 
-def can_trace() -> bool:
-    return _SUPPORTED and not torch.compiler.is_exporting()
+def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -> bool:
+    """Returns whether this torch can keep the operator in a graph."""
+    options: dict[str, Any] = {"mutates_args": ()}
+    if not may_be_captured and "tags" in inspect.signature(torch.library.custom_op).parameters:
+        options["tags"] = (torch.Tag.cudagraph_unsafe,)
+    # Spelled out, since torch 2.4 cannot infer it from postponed annotations.
+    schema = (
+        "(Tensor handle, Tensor tensor, Tensor ticket, int event, str name, int tag,"
+        " int[] mesh_sizes, int[] mesh_placements, bool requires_grad, bool is_grad_enabled,"
+        " bool is_training) -> ()"
+    )
+    observe = torch.library.custom_op(f"shardscope::observe{suffix}", run, schema=schema, **options)
+    observe.register_fake(lambda *args: None)
+    # An operator of its own, since a checkpoint cannot recompute one that has an effect.
+    schema = "(Tensor handle) -> Tensor"
+    ticket = torch.library.custom_op(
+        f"shardscope::ticket{suffix}", draw_ticket, schema=schema, **options
+    )
+    ticket.register_fake(lambda handle: torch.empty_like(handle))
+    return private.keep_in_order(observe)
 
 
-def trace_event(handle: torch.Tensor, event: int, is_training: bool) -> None:
+_SUPPORTED = _define("", _run_on_host, _ticket_on_host, may_be_captured=False)
+"""If not, compiled modules have no rows."""
+_define("_on_device", _run_on_device, _ticket_on_device, may_be_captured=True)
+
+
+def _is_on_device(handle: torch.Tensor) -> bool:
+    return handle.is_floating_point()
+
+
+def should_trace(is_training: bool) -> bool:
+    """An evaluation leaves no operators, and neither does an export."""
+    is_wanted = is_training or torch.is_grad_enabled()
+    return is_wanted and _SUPPORTED and not torch.compiler.is_exporting()
+
+
+def trace_event(handles: Handle, event: int, is_training: bool) -> None:
     """Leave an operator that only marks a point in the graph being traced."""
+    handle = handles.for_tensors([])
     _emit(handle, handle, handle, event, "", 0, is_training)
 
 
 def trace_tensors(
-    handle: torch.Tensor, found: Found, is_training: bool, *, tag: int = 0, owns_base: bool = False
+    handles: Handle, found: Found, is_training: bool, *, tag: int = 0, owns_base: bool = False
 ) -> None:
     """Leave operators for these tensors and their gradients in the graph being traced.
 
     ``owns_base`` says that if they are views, nothing else can reach what they are views of.
     """
-    ticket = torch.ops.shardscope.ticket(handle)
+    handle, operators = handles.for_tensors(found), torch.ops.shardscope
+    ticket = (
+        operators.ticket_on_device(handle) if _is_on_device(handle) else operators.ticket(handle)
+    )
     for name, tensor in found:
         _emit(handle, tensor, ticket, VALUE, name, tag, is_training)
         # A hook on a view is lost if an in-place operation follows.
@@ -144,9 +224,9 @@ def _emit(
             sizes.append(tensor.device_mesh.size(dim))
             placements.append(_code_of(placement))
         tensor = tensor.to_local()
-    torch.ops.shardscope.observe(
-        handle, tensor, ticket, event, name, tag, sizes, placements, *modes
-    )
+    operators = torch.ops.shardscope
+    observe = operators.observe_on_device if _is_on_device(handle) else operators.observe
+    observe(handle, tensor, ticket, event, name, tag, sizes, placements, *modes)
 
 
 def _code_of(placement: Any) -> int:

@@ -111,6 +111,11 @@ def keep_in_order(operator: Any) -> bool:
     return True
 
 
+def mark_static(tensor: torch.Tensor) -> None:
+    """Have Inductor's CUDA graphs use an input where it is, and not a copy of it."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
 def never_compile_alone(function: Any) -> None:
     """Let ``torch.compile`` inline the function, but run it eagerly when it is called from outside.
 

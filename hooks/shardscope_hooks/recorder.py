@@ -112,6 +112,10 @@ class Recorder:
                 with device.on_stream(buffer.stream):
                     device.fill(buffer.table[:, self._fields.slot[PROJECTION]], 0.0)
 
+    def add_filled(self, buffer: HostBuffer) -> None:
+        with self._lock:
+            self.filled.append(buffer)
+
     def take_filled(self) -> list[HostBuffer]:
         with self._lock:
             filled, self.filled = self.filled, []

@@ -31,6 +31,10 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         raise Unmeasurable("it is not initialised yet")
     if tensor.is_nested:
         raise Unmeasurable("it is a nested tensor")
+    members = getattr(tensor, "quantized_tensors", ())
+    if members and all(isinstance(member, torch.Tensor) for member in members):  # TransformerEngine's GroupedTensor, which holds the weights of all experts.
+        with torch.no_grad():
+            return torch.cat([plain(member).reshape(-1) for member in members])
     if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         with torch.no_grad():
             return torch.Tensor.as_subclass(tensor, torch.Tensor)

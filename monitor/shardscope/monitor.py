@@ -123,7 +123,7 @@ class Monitor:
     def capture_grads(self) -> None:
         """Take this step's weight gradients now, for example before they are clipped."""
         if self._capture is not None:
-            self._capture.steps.capture_gradients()
+            self._capture.updates.capture_gradients()
 
     def observe(self, name: str, tensor: torch.Tensor, placement: str | None = None) -> None:
         """Record a tensor that no module returns, and its gradient, like an activation."""

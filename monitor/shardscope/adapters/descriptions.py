@@ -18,6 +18,8 @@ ValueReader = Callable[[Any], torch.Tensor]
 """From a parameter, the values that this rank holds of it."""
 UseNamer = Callable[[tuple[Any, ...], dict[str, Any]], str]
 """From the arguments of a module's call, what it is being used for. Empty for its main use."""
+CallFilter = Callable[[Any, bool, object], bool]
+"""From a module, whether its input is meant, and its output: whether that is the module's own."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class ModelDescription:
     """Modules whose parents are known to use their weights without calling them."""
     uses: Mapping[Node, UseNamer] = field(default_factory=dict)
     """For modules that do several jobs, each of which gets rows of its own."""
+    partial_calls: Mapping[Node, CallFilter] = field(default_factory=dict)
+    """For modules whose work may be split over several calls."""
+    refuses_pre_hooks: bool = False
+    """Whether the modules below a root may have no forward pre-hook."""
     expert_layout: str = ""
     """How experts are split, such as ``ep=8``. That cuts across the rank grid."""
     is_passive_hook: Callable[[object], bool] | None = None

@@ -24,7 +24,9 @@ from shardscope.adapters.megatron_experts import (
     describe_expert_layout,
     global_expert_key,
     is_expert,
+    why_padded,
 )
+from shardscope.adapters.megatron_graphs import attach_to_replays, partial_calls
 from shardscope.adapters.megatron_mtp import embeds_again, head_namers
 from shardscope.adapters.megatron_optimizer import MegatronOptimizer
 from shardscope.adapters.megatron_schedule import OverlapSchedule
@@ -96,6 +98,9 @@ class MegatronAdapter(Adapter):
             is_pipeline=self._is_language_model or bool(self._ddp),
             weight_names=self._tied_output_names(),
             uses=head_namers(self._chunks),
+            partial_calls=partial_calls(self._chunks),
+            # Its own CUDA graphs assert that there is none, and its fused operations warn.
+            refuses_pre_hooks=self._is_in_use,
             expert_layout=describe_expert_layout(self._config),
             gradient_divisor=self._gradient_divisor if self._ddp else None,
             hides_gradients=bool(self._ddp),  # It moves each one to main_grad at once.
@@ -123,7 +128,7 @@ class MegatronAdapter(Adapter):
             listener.gradients_cleared()
             return method(*args, **kwargs)
 
-        handles: list[Removable] = []
+        handles = list(attach_to_replays(self._chunks))
         if self._ddp:
             handles.append(MethodWrapper(self._ddp[0], "scale_gradients", scale_gradients))
             handles.append(MethodWrapper(self._ddp[0], "zero_grad_buffer", zero_grad_buffer))
@@ -135,6 +140,9 @@ class MegatronAdapter(Adapter):
         if self._config is None:
             return TensorDescription()
         if is_expert(call.node):
+            reason = why_padded(call.node, self._config)
+            if reason is not None:
+                return TensorDescription.of(ShardingInfo.unreadable(reason))
             return self._expert_groups(view).describe_tensor(call)
         description = TensorDescription.of(self._tensor_sharding(call, view))
         description |= TensorDescription(is_further_call=embeds_again(call.node))

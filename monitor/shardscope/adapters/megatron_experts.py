@@ -14,6 +14,7 @@ from shardscope.core.grid import RankView, describe_degrees
 from shardscope.core.placement import Copies, Placement, ShardingInfo, Source
 
 _GROUPED_TENSOR = re.compile(r"(weight|bias)(\d+)")
+_PADDING_EXPERTS = ("SequentialMLP", "TEGroupedMLP")
 _WHOLE_EXPERTS = ("MLP", "SequentialMLP", "GroupedMLP", "TEGroupedMLP")
 
 
@@ -26,6 +27,18 @@ def is_expert(node: Node) -> bool:
         ):
             return True
     return False
+
+
+def why_padded(node: Node, config: Any) -> str | None:
+    """For an expert's module, the reason why its tensors hold rows that are no token's."""
+    if getattr(config, "moe_expert_rank_capacity_factor", None):
+        return "it is in a buffer of fixed size, whose unused part may hold anything"
+    if getattr(config, "moe_router_padding_for_quantization", False):
+        return "each rank pads its experts' tokens for quantisation"
+    is_quantised = getattr(config, "fp8", None) or getattr(config, "fp4", None)
+    if is_quantised and any(is_a(own.module, *_PADDING_EXPERTS) for own in node.ancestors()):
+        return "each expert's tokens are padded for quantisation"
+    return None
 
 
 def global_expert_key(owner: Node, key: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Collection, Mapping
 
@@ -9,10 +10,12 @@ import torch
 
 from shardscope.adapters.dtensor_placements import is_partial, local_part
 from shardscope.adapters.model import Chunk
+from shardscope.capture.graph_probes import capture_call, capture_compiled
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.probes import Probe
 from shardscope.capture.sites import Site
 from shardscope.capture.step import Interval, Miss
+from shardscope.capture.tape import NO_KERNEL, Tape
 from shardscope.core import kinds
 from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
 from shardscope.core.report import ALL_TOTALS
@@ -36,7 +39,7 @@ class ByHand:
         self._root = chunk.nodes[0].reference
         self._probes: dict[str, Probe] = {}
         self._scalar_rows: dict[str, int] = {}
-        self._handle = compiled.register(self)
+        self._handle = compiled.register(self, context.device)
 
     def observe(self, name: str, tensor: torch.Tensor, placement: Placement | None) -> None:
         if name in self._module_names:
@@ -45,20 +48,23 @@ class ByHand:
         if torch.compiler.is_compiling():
             root = self._root()
             is_training = root is None or root.training
-            if compiled.can_trace() and (is_training or torch.is_grad_enabled()):
+            if compiled.should_trace(is_training):
                 tag = _PLACEMENTS.index(placement)
                 compiled.trace_tensors(self._handle, [(name, tensor)], is_training, tag=tag)
-        elif not context.steps.is_idle:
-            probe = self._probe(name, placement)
+        elif context.steps.tape is not None or not context.steps.is_idle:
+            probe, found = self._probe(name, placement), [("", tensor)]
             try:
-                probe.see([("", tensor)], self._chunk.root)
+                if context.steps.tape is None:
+                    probe.see(found, self._chunk.root)
+                else:
+                    capture_call(probe, context.steps.tape, found, self._chunk.root, None)
             except Exception as error:
                 context.fault(error)
 
     def scalar(self, name: str, value: float | torch.Tensor) -> None:
         _check_scalar(name, value)
         if torch.compiler.is_compiling():
-            if compiled.can_trace():
+            if compiled.should_trace(is_training=True):
                 # A product, because making a tensor of a number would recompile for each value.
                 one = torch.ones((), dtype=torch.float64, device="cpu")
                 tensor = value.detach() if isinstance(value, torch.Tensor) else one * value
@@ -85,8 +91,15 @@ class ByHand:
     def run_compiled(self, call: compiled.CompiledCall) -> None:
         if call.tag == _SCALAR_TAG:
             self._add_scalar(call.name, call.tensor, compiled.PARTIAL in call.mesh_placements)
-        else:
-            self._probe(call.name, _PLACEMENTS[call.tag]).run_compiled(call._replace(name=""))
+            return
+        probe, tape = self._probe(call.name, _PLACEMENTS[call.tag]), self._context.steps.tape
+        try:
+            if tape is None:
+                probe.run_compiled(call._replace(name=""))
+            else:
+                capture_compiled(probe, tape, call._replace(name=""))
+        except Exception as error:
+            self._context.fault(error)
 
     def _probe(self, name: str, placement: Placement | None) -> Probe:
         if name not in self._probes:
@@ -100,12 +113,29 @@ class ByHand:
 
     def _add_scalar(self, name: str, value: object, is_partial_sum: bool) -> None:
         context = self._context
-        # A checkpoint's replay would give it a second time.
-        if context.steps.is_idle or context.is_off() or private.in_backward():
+        if private.in_backward():  # A checkpoint's replay would give it a second time.
+            return
+        if context.steps.tape is not None:
+            self._capture_scalar(context.steps.tape, name, value, is_partial_sum)
+            return
+        if context.steps.is_idle or context.is_off():
             return
         interval = context.steps.interval()
         if kinds.SCALAR in interval.kinds:
             self._record_scalar(interval, name, value, is_partial_sum)
+
+    def _capture_scalar(self, tape: Tape, name: str, value: object, is_partial_sum: bool) -> None:
+        try:
+            if not isinstance(value, torch.Tensor):
+                raise tensors.Unmeasurable("a replay cannot repeat a number; pass a tensor")
+            if tape.buffer is None:
+                raise tensors.Unmeasurable(NO_KERNEL)
+            kept = tape.buffer.keep(tensors.plain(local_part(value)))
+            tape.actions.append(functools.partial(self._add_scalar, name, kept, is_partial_sum))
+        except tensors.Unmeasurable as error:
+            self._context.messages.warn(f"scalar({name!r}) is left out of a CUDA graph: {error}")
+        except Exception as error:
+            self._context.fault(error)
 
     def _record_scalar(
         self, interval: Interval, name: str, value: object, is_partial_sum: bool

@@ -12,10 +12,11 @@ from typing import Protocol
 import torch
 
 from shardscope.adapters.clipping import ClippingWatcher
+from shardscope.adapters.cuda_graphs import GraphWatcher
 from shardscope.adapters.dtensor_placements import DTensorPlacements
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.groups import CollectiveCounter, ModelCollectives
-from shardscope.adapters.model import Chunk
+from shardscope.adapters.model import Chunk, Node
 from shardscope.adapters.optimizers import ManualUpdate, OptimizerAdapter
 from shardscope.capture.by_hand import ByHand
 from shardscope.capture.call_places import CallPlaces
@@ -26,12 +27,14 @@ from shardscope.capture.edge_probes import ChunkEdgeProbe
 from shardscope.capture.evidence import EvidenceNotes
 from shardscope.capture.evidence_needs import EvidenceNeeds
 from shardscope.capture.first_step import FirstStep
+from shardscope.capture.graph_updates import UpdateRouter
+from shardscope.capture.graphs import GraphFollower
 from shardscope.capture.ledger import GradientLedger
 from shardscope.capture.loop import LoopTracker
 from shardscope.capture.meter import Meter
 from shardscope.capture.missing_steps import MissingStepWarning
+from shardscope.capture.module_hooks import InputHook, ModuleHook, OutputHook
 from shardscope.capture.probe_context import ProbeContext
-from shardscope.capture.probes import InputProbe, OutputProbe, Probe
 from shardscope.capture.root_probes import Root, RootEntryProbe, RootExitProbe
 from shardscope.capture.rows import OwnRows
 from shardscope.capture.scalers import ScalerSearch, follow_skipped_steps
@@ -48,7 +51,7 @@ from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import Calibration
 from shardscope.options import Options
-from shardscope_hooks.attachments import Removable, attach_after, attach_before
+from shardscope_hooks.attachments import Removable, attach_after, attach_before, attach_to_forward
 from shardscope_hooks.fields import scalar_fields
 from shardscope_hooks.kernels.choice import Kernels
 from shardscope_hooks.lineage import Lineage, Role
@@ -105,7 +108,7 @@ class Capture:
         self._messages = messages
         self._pid = os.getpid()
         self._handles: list[Removable] = []
-        self._probes: list[Probe] = []
+        self._hooks: list[ModuleHook] = []
 
         model = frameworks.model
         self._optimizers: list[OptimizerAdapter] = frameworks.optimizers or [
@@ -121,6 +124,7 @@ class Capture:
         weights = WeightMeter(
             options, self._watched, meter, new_origin, takes_checksums=kernels.features.checksums
         )
+        evidence_kinds = needs.kinds_needed_for(options.kinds)
         self._gradients = GradientMeter(
             options,
             self._watched,
@@ -129,13 +133,16 @@ class Capture:
             scaling,
             new_origin,
             hides_gradients=model.hides_gradients,
+            is_ever_measured=any(
+                kinds.WEIGHT_GRAD in {own, *evidence_kinds[own]} for own in options.kinds
+            ),
         )
         evidence = _evidence_notes(frameworks, view, needs, rows)
         ledger = GradientLedger(self._optimizers, is_visible=not model.hides_gradients)
         collectives = CollectiveCounter(view.data_ranks, model.data_groups)
         self.counter = StepCounter(
             options,
-            needs.kinds_needed_for(options.kinds),
+            evidence_kinds,
             collectives.count,
             downstream.calibration,
             messages,
@@ -168,7 +175,12 @@ class Capture:
             new_origin,
             on_backward=self._at_backward,
         )
-        self._clipping = ClippingWatcher(ClippingRecorder(self.steps, self._gradients, scaling))
+        self._clipping = ClippingWatcher(
+            ClippingRecorder(self.steps, self._gradients, scaling, messages)
+        )
+        self.updates = UpdateRouter(
+            self.steps, self._optimizers, self._watched, self._gradients, meter, scaling, messages
+        )
         self._scalers = ScalerSearch()
         self._warning = MissingStepWarning(frameworks, self.counter, messages)
 
@@ -189,7 +201,12 @@ class Capture:
             places,
             model.splits_backward,
             may_have_stages=view.grid.pp > 1 or needs.is_open,
+            device=next((own.device for own in frameworks.parameters()), torch.device("cpu")),
         )
+        self._graphs = GraphFollower(
+            self._context, self.updates, self._optimizers, scaling, kernels, fields
+        )
+        self._graph_watcher = GraphWatcher(self._graphs)
         module_names: set[str] = set()
         for chunk, own in zip(frameworks.chunks, names, strict=True):
             module_names.update(own.global_name(node.name) for node in chunk.nodes)
@@ -218,7 +235,7 @@ class Capture:
                 "monitor.step() is ignored: the optimizer given to watch() ends each step"
             )
         else:
-            self.steps.update_now(self._optimizers[0])
+            self.updates.update_now(self._optimizers[0])
 
     def close(self, ending: str, *, warns_of_no_step: bool, is_collected: bool = False) -> None:
         """Hand over what is finished, and remove every hook. It does not wait for the threads.
@@ -232,6 +249,7 @@ class Capture:
             self.steps.close()
             if not is_collected:
                 self.steps.take_stranded_gradients()
+                self._graphs.switch_off()
             with contextlib.suppress(Exception):  # The device may be what has failed.
                 self._recorder.send_to_host()
             self._listener.on_close(ending, self.last_steps.read())
@@ -285,7 +303,8 @@ class Capture:
         if not needs.is_comparing:
             context.evidence.marks_collectives = False
             self._recorder.stop_taking_projections()
-            for probe in (*self._probes, *self.by_hand.probes):
+            probes = [probe for hook in self._hooks for probe in hook.probes.values()]
+            for probe in (*probes, *self.by_hand.probes):
                 probe.drop_unneeded_rows()
 
     def _attach_all(self) -> Iterator[Removable]:
@@ -300,13 +319,14 @@ class Capture:
                 yield attach_before(chunk.outermost, ChunkEdgeProbe(self._context, chunk.index))
                 yield attach_after(chunk.outermost, ChunkEdgeProbe(self._context, chunk.index))
         for optimizer in self._optimizers:
-            yield from optimizer.attach(self.steps)
+            yield from optimizer.attach(self.updates)
             if self._frameworks.model.hides_gradients:
                 cleared = functools.partial(self._loop.gradients_cleared, optimizer)
                 yield from optimizer.attach_to_zero_grad(cleared)
         if not self._frameworks.model.hides_gradients:
             yield self._gradients.strays
             self._gradients.strays.watch_first_step(self._watched.parameters())
+        yield from self._graph_watcher.attach()
         yield from self._attach_to_scaler()
         if self._options.grad_scale is None:
             yield from self._scalers.attach()
@@ -316,7 +336,7 @@ class Capture:
     def _attach_to_scaler(self) -> Iterator[Removable]:
         yield from self._scaling.attach()
         if self._scaling.scaler is not None and self._frameworks.optimizers:
-            yield follow_skipped_steps(self._scaling.scaler, self.steps, self._optimizers)
+            yield follow_skipped_steps(self._scaling.scaler, self.updates, self._optimizers)
 
     def _attach_probes(self, chunk: Chunk, names: ChunkNames) -> Iterator[Removable]:
         options = self._options
@@ -333,20 +353,25 @@ class Capture:
                 continue
             name = names.global_name(node.name)
             is_selected = (included is None or name in included) and name not in options.exclude
-            name_use = self._frameworks.model.uses.get(node)
             for kind in kinds.FORWARD:
                 is_later_input = kind == kinds.INPUT and name in names.on_earlier_stages
                 is_watched = is_selected and kind in wanted and not is_later_input
                 site = Site(kind, name, chunk.index, names.stage, node, is_watched)
-                if not (is_watched or self._guides_lineage(site)):
-                    continue
-                if kind == kinds.INPUT:
-                    self._probes.append(InputProbe(self._context, chunk, site, name_use))
-                    yield attach_before(node.module, self._probes[-1])
-                else:
-                    self._probes.append(OutputProbe(self._context, chunk, site, name_use))
-                    before = self._frameworks.model.is_passive_hook
-                    yield attach_after(node.module, self._probes[-1], before=before)
+                if is_watched or self._guides_lineage(site):
+                    yield self._attach_hook(node, site)
+
+    def _attach_hook(self, node: Node, site: Site) -> Removable:
+        model = self._frameworks.model
+        hook_class = InputHook if site.kind == kinds.INPUT else OutputHook
+        hook = hook_class(
+            self._context, node.chunk, site, model.uses.get(node), model.partial_calls.get(node)
+        )
+        self._hooks.append(hook)
+        if site.kind == kinds.ACTIVATION:
+            return attach_after(node.module, hook, before=model.is_passive_hook)
+        if model.refuses_pre_hooks and node.parent is not None:
+            return attach_to_forward(node.module, hook)
+        return attach_before(node.module, hook)
 
     def _guides_lineage(self, site: Site) -> bool:
         """Whether it is the edge of a tensor-parallel layer."""

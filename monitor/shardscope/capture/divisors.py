@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from shardscope_hooks.attachments import MethodWrapper, Removable
 from shardscope_hooks.buffers import HostCopy
 
 Factor = float | torch.Tensor
+LossScales = dict[OptimizerAdapter | None, Factor | None]
 
 
 class Divisor:
@@ -74,6 +77,7 @@ class GradientScaling:
             self._given = 1.0
             if not hasattr(owner, "is_enabled") or owner.is_enabled():
                 self.scaler = owner
+        self._fixed: LossScales | None = None
         self._unscaled: set[int] = set()
         """The ids of the parameters whose gradients the scaler has already divided."""
 
@@ -119,6 +123,8 @@ class GradientScaling:
 
     def loss_scale(self, optimizer: OptimizerAdapter | None = None) -> Factor | None:
         """None if nobody has said that there is one. Pass the optimizer, if one is stepping."""
+        if self._fixed is not None:
+            return self._fixed[optimizer]
         if self.scaler is not None:
             scale = private.scale_of(self.scaler)
             return 1.0 if scale is None else scale  # Until its first use, it has scaled nothing.
@@ -134,6 +140,22 @@ class GradientScaling:
         if not is_positive(given):
             raise ValueError(f"grad_scale gave {given!r}; it must give a positive number")
         return float(given)
+
+    def copy_loss_scales(self) -> LossScales:
+        copies: LossScales = {}
+        for optimizer in (None, *self._optimizers):
+            scale = self.loss_scale(optimizer)
+            copies[optimizer] = scale.clone() if isinstance(scale, torch.Tensor) else scale
+        return collections.defaultdict(lambda: copies[None], copies)
+
+    @contextlib.contextmanager
+    def using(self, copies: LossScales | None) -> Iterator[None]:
+        """Within this, these are the loss scales, whatever has become of the real ones."""
+        self._fixed = copies
+        try:
+            yield
+        finally:
+            self._fixed = None
 
     def weight_factors(self, optimizer: OptimizerAdapter | None = None) -> list[Factor]:
         scale = self.loss_scale(optimizer)

@@ -22,16 +22,17 @@ class ChunkEdgeProbe(Hook):
         self._context = context
         self._chunk = chunk
 
-    def __call__(self, *call: Any) -> None:
+    def __call__(
+        self, module: Any = None, args: Any = None, kwargs: Any = None, *output: Any
+    ) -> None:
         if torch.compiler.is_compiling():
             return
         context = self._context
-        first_step = context.evidence.first_step
-        if first_step is None or context.is_off() or private.in_backward():
-            return
         try:
-            module, args, kwargs, *output = call
-            if Mode.now(module.training).is_evaluation:
+            first_step = context.evidence.first_step
+            if first_step is None or context.steps.tape is not None or context.is_off():
+                return
+            if module is None or private.in_backward() or Mode.now(module.training).is_evaluation:
                 return
             if output:
                 first_step.leave_chunk(self._chunk, output_tensors(output[0]))

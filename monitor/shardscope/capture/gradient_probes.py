@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import torch
 
+from shardscope.capture.divisors import Factor
 from shardscope.capture.passes import ForwardPass
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.sites import Site
 from shardscope.capture.step import Interval, Miss
 from shardscope_hooks.gradients import GradientHook
+from shardscope_hooks.graph_buffers import Captured
 
 _SEVERAL_PASSES = "several backward passes reached it, and their sum is never formed"
 
@@ -17,7 +19,7 @@ def record_gradient(
     context: ProbeContext,
     site: Site,
     row: int,
-    gradient: torch.Tensor,
+    gradient: torch.Tensor | Captured,
     forward: ForwardPass | None,
     microbatch: int | None,
 ) -> int | None:
@@ -28,8 +30,9 @@ def record_gradient(
     if context.places is not None:
         context.places.note_gradient()
     time = interval.clocks[site.chunk].backward_time(microbatch)
-    has_histogram = context.meter.rows.index.specs[row].has_histogram
-    divisor = context.loop.histogram_divisor(interval) if has_histogram else 1.0
+    divisor: Factor = 1.0
+    if row in context.meter.rows.with_histogram and not isinstance(gradient, Captured):
+        divisor = context.loop.histogram_divisor(interval)
     context.meter.measure(interval, (row, backward.origin, time), gradient, divisor)
     return backward.origin
 
@@ -38,20 +41,19 @@ class PassMarker(GradientHook):
     """Notes that a backward pass has reached a forward pass."""
 
     __slots__ = ("_context", "_forward")
+    _needs_values = False
 
     def __init__(self, context: ProbeContext, forward: ForwardPass | None) -> None:
         super().__init__()
         self._context = context
         self._forward = forward
 
-    def place(
-        self, tensor: torch.Tensor, interval: Interval, *, needs_values: bool = False
-    ) -> None:
-        handle = self.attach(tensor, needs_values=needs_values)
+    def place(self, tensor: torch.Tensor, interval: Interval) -> None:
+        handle = self.attach(tensor, needs_values=self._needs_values)
         if handle is not None:
             interval.leaf_hooks.append(handle)
 
-    def on_gradient(self, gradient: torch.Tensor) -> None:
+    def on_gradient(self, gradient: torch.Tensor | Captured) -> None:
         self._context.loop.backward_pass(self._forward)
 
     def on_error(self, error: Exception) -> None:
@@ -62,6 +64,7 @@ class GradientProbe(PassMarker):
     """Also records the gradient, of one tensor."""
 
     __slots__ = ("_is_leaf", "_microbatch", "_origins", "_row", "_site")
+    _needs_values = True
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class GradientProbe(PassMarker):
         self._origins: tuple[int, ...] = ()
         """Of the backward passes that have reached the tensor."""
 
-    def on_gradient(self, gradient: torch.Tensor) -> None:
+    def on_gradient(self, gradient: torch.Tensor | Captured) -> None:
         context = self._context
         # A leaf's hook also sees the gradients of later passes, which have hooks of their own.
         is_stale = self._origins and (self._is_leaf or context.splits_backward)

@@ -85,6 +85,13 @@ class GradientLedger:
             account.passes[origin] = len(account.edits)
         return origin
 
+    def look_now(self) -> None:
+        """For a backward pass that will be entered only when it has already written gradients."""
+        if self._is_visible:
+            self._settle_query()
+            self._note(self._survivals())
+            self.end_backward()
+
     def end_backward(self) -> None:
         self._is_in_backward = False
         if not self._is_visible:

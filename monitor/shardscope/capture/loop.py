@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from shardscope.capture.counter import StepCounter
 from shardscope.capture.divisors import Divisor, Factor, GradientScaling, on_device
 from shardscope.capture.ledger import GradientLedger
 from shardscope.capture.passes import BackwardPass, ForwardPass
+from shardscope.capture.samples import GradientSamples
 from shardscope.capture.step import Interval
+from shardscope.capture.tape import Tape
 from shardscope.capture.tracker import StepTracker
 from shardscope.capture.waiting import WaitingPasses
 from shardscope.core.messages import Messages
@@ -88,6 +91,11 @@ class LoopTracker:
         return self._calls.roots[-1] if self._calls.roots else None
 
     @property
+    def is_evaluating(self) -> bool:
+        """Whether a root is being called in eval mode and without gradients."""
+        return bool(self._calls.roots) and self.root_pass is None
+
+    @property
     def is_redirected(self) -> bool:
         return bool(self._calls.redirected) and self._calls.redirected[-1]
 
@@ -141,7 +149,7 @@ class LoopTracker:
     def backward_pass(self, forward: ForwardPass | None) -> tuple[Interval, BackwardPass]:
         """The backward pass that is under way, which has just reached the ``forward`` pass."""
         if self._backward_origin is None:
-            self._begin_backward()
+            self._begin_backward(private.in_full_backward())
         assert self._backward_origin is not None
         interval = self._steps.interval()
         backward = interval.backwards.get(self._backward_origin)
@@ -155,23 +163,67 @@ class LoopTracker:
     def histogram_divisor(self, interval: Interval) -> Factor:
         """Bins cannot be rescaled afterwards, so they need the divisor before it is certain."""
         if interval.histogram_divisor is None:
-            multiplier = self._latest_multiplier
-            if multiplier is None and self._model.expected_multiplier is not None:
-                multiplier = self._model.expected_multiplier()
-            over = 1.0 if multiplier is None else multiplier
-            factors = self._scaling.activation_factors()
-            with private.outside_dispatch_modes():
-                interval.histogram_divisor = on_device(factors, over), Divisor(factors, over)
-        return interval.histogram_divisor[0]
+            interval.histogram_divisor = self.expected_divisor()
+            self.note_binned(*interval.histogram_divisor)
+        with private.outside_dispatch_modes():
+            return on_device(*interval.histogram_divisor)
 
-    def _begin_backward(self) -> None:
+    def expected_divisor(self) -> tuple[list[Factor], Factor]:
+        multiplier = self._latest_multiplier
+        if multiplier is None and self._model.expected_multiplier is not None:
+            multiplier = self._model.expected_multiplier()
+        return self._scaling.activation_factors(), 1.0 if multiplier is None else multiplier
+
+    def note_binned(self, factors: list[Factor], over: Factor) -> None:
+        if not self._steps.is_idle:
+            with private.outside_dispatch_modes():
+                self._steps.interval().binned_with.append(Divisor(factors, over))
+
+    def capture_backward(self, tape: Tape) -> None:
+        """A backward pass that is being captured has reached the model."""
+        if tape.is_in_backward:
+            return
+        tape.is_in_backward = tape.has_backward = True
+        tape.with_gradients.clear()
+        is_full = private.in_full_backward()
+        # A replay overwrites the gradients that were None now, and repeats any clearing in place.
+        cleared = []
+        if is_full and not self._model.hides_gradients:
+            for optimizer, samples in tape.samples.items():
+                if not GradientSamples(optimizer) or samples.have_been_written():
+                    cleared.append(optimizer)
+        tape.actions.append(functools.partial(self._begin_replayed_backward, is_full, cleared))
+        private.after_backward(functools.partial(self._end_captured_backward, tape))
+
+    def before_replay(self, tape: Tape) -> None:
+        if tape.has_backward and not private.in_backward():
+            self._ledger.look_now()
+
+    def _end_captured_backward(self, tape: Tape) -> None:
+        if self._steps.tape is tape:  # Otherwise the graph is only a part of that pass.
+            tape.is_in_backward = False
+            tape.actions.append(self._end_replayed_backward)
+            with self._messages.guard("a hook failed"):
+                tape.samples = {own: GradientSamples(own) for own in tape.samples}
+
+    def _begin_replayed_backward(self, is_full: bool, cleared: list[OptimizerAdapter]) -> None:
+        if not private.in_backward():  # Otherwise the replay is a part of an eager one.
+            self._ledger.note_cleared(cleared)
+            self._begin_backward(is_full)
+
+    def _end_replayed_backward(self) -> None:
+        if not private.in_backward():
+            self._end_backward()
+
+    def _begin_backward(self, is_full: bool) -> None:
         interval = self._steps.begin_pass()
         interval.backward_count += 1
         interval.has_training_pass = True
-        is_full = private.in_full_backward() or self._model.splits_backward
+        is_full = is_full or self._model.splits_backward
         origin = self._new_origin()
         self._backward_origin = origin  # Even if what follows raises.
-        private.after_backward(self._end_backward)
+        if private.in_backward():
+            private.after_backward(self._end_backward)
         self._on_backward()
         self._backward_origin = self._ledger.begin_backward(origin, is_full=is_full)
         if is_full and self._backward_origin == origin:
@@ -189,21 +241,27 @@ class LoopTracker:
     # What adapters tell of.
 
     def gradients_cleared(self, optimizer: OptimizerAdapter | None = None) -> None:
-        self._ledger.note_cleared(self._optimizers if optimizer is None else [optimizer])
+        if self._steps.tape is None:
+            self._ledger.note_cleared(self._optimizers if optimizer is None else [optimizer])
+        else:
+            self._steps.tape.actions.append(functools.partial(self.gradients_cleared, optimizer))
 
     def gradients_multiplied(self, factor: float | torch.Tensor) -> None:
-        self._latest_multiplier = self._steps.interval().multiplier = factor
+        if self._steps.tape is None:
+            self._latest_multiplier = self._steps.interval().multiplier = factor
+        else:
+            self._steps.tape.actions.append(functools.partial(self.gradients_multiplied, factor))
 
     def iteration_shadowed(self) -> None:
         self._counter.note_shadowed()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        self.is_paused = True
+        was_paused, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
-            self.is_paused = False
+            self.is_paused = was_paused
 
     def current_pass(self) -> ForwardPass | None:
         return self.root_pass

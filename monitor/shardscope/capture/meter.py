@@ -11,10 +11,12 @@ from shardscope.adapters.dtensor_placements import DTensorPlacements, is_dtensor
 from shardscope.capture.divisors import Factor
 from shardscope.capture.rows import OwnRows
 from shardscope.capture.step import RECEIVED, Interval, Miss
+from shardscope.capture.tape import NO_KERNEL, Tape
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope_hooks import private, tensors
 from shardscope_hooks.buffers import Label
+from shardscope_hooks.graph_buffers import Captured
 from shardscope_hooks.recorder import Measurement, Recorder
 from shardscope_hooks.tensors import Unmeasurable
 
@@ -30,13 +32,21 @@ class Meter:
         self._messages = messages
 
     def measure(
-        self, interval: Interval, label: Label, tensor: torch.Tensor, divisor: Factor = 1.0
+        self,
+        interval: Interval,
+        label: Label,
+        tensor: torch.Tensor | Captured,
+        divisor: Factor = 1.0,
     ) -> None:
         """``divisor`` is what the tensor is divided by for its histogram, if it has one."""
         row = label[0]
         if row in self.rows.unreadable:
             return
         try:
+            if type(tensor) is Captured:
+                tensor.label(label)
+                return
+            assert isinstance(tensor, torch.Tensor)
             is_usual = type(tensor) in tensors.PLAIN_TYPES and row not in self.rows.with_histogram
             if not (is_usual and self._recorder.try_launch(label, tensor)):
                 self._recorder.record(self._measurement(label, tensor, divisor))
@@ -47,7 +57,7 @@ class Meter:
         self,
         interval: Interval,
         origin: int,
-        tensors_by_row: Iterable[tuple[int, torch.Tensor]],
+        tensors_by_row: Iterable[tuple[int, torch.Tensor | Captured]],
         divisor: Factor = 1.0,
         *,
         checksum: bool = False,
@@ -59,12 +69,33 @@ class Meter:
                 if row in self.rows.unreadable:
                     continue
                 try:
-                    yield self._measurement((row, origin, 0), tensor, divisor)
+                    if isinstance(tensor, Captured):
+                        tensor.label((row, origin, 0))
+                    else:
+                        yield self._measurement((row, origin, 0), tensor, divisor)
                 except Exception as error:
                     self.miss(interval, (row, origin, 0), error)
 
         for label, error in self._recorder.record_all(measurements(), checksum=checksum):
             self.miss(interval, label, error)
+
+    def capture(
+        self, tape: Tape, row: int, tensor: torch.Tensor, divisor: Factor = 1.0
+    ) -> Captured:
+        """Put the measurement into the graph. What it returns can be measured after a replay."""
+        if tape.buffer is None or row in self.rows.unreadable:
+            return Captured(problem=NO_KERNEL)
+        try:
+            _, values, histogram_divisor = self._measurement((row, 0, 0), tensor, divisor)
+            return tape.buffer.measure(self.rows.index[row].kind, values, histogram_divisor)
+        except Exception as error:
+            return Captured(problem=self._reason(error))
+
+    def collect_replay(self, tape: Tape) -> None:
+        """Take what has been measured of the latest replay, before the next overwrites it."""
+        contents = None if tape.buffer is None else tape.buffer.to_host()
+        if contents is not None:
+            self._recorder.add_filled(contents)
 
     def measure_received(self, time: int, tensor: torch.Tensor) -> None:
         """What a pipeline stage has received. Nothing is lost if it cannot be measured."""
@@ -91,12 +122,8 @@ class Meter:
 
     def miss(self, interval: Interval, label: Label, error: Exception) -> None:
         """The row lacks a tensor, so it has no value if the label's origin counts."""
-        reason = str(error)
-        if not isinstance(error, Unmeasurable):
-            reason = f"measuring it raised {type(error).__name__}"
-            self._messages.fault("a tensor could not be measured", error)
         row, origin, _ = label
-        self.rows.set_reason(row, reason)
+        self.rows.set_reason(row, self._reason(error))
         interval.misses.add(Miss(row, (origin,)))
 
     def collect_filled(self, interval: Interval) -> None:
@@ -108,6 +135,12 @@ class Meter:
     def collect_all(self, interval: Interval) -> None:
         """Give the interval everything that has been measured. Nothing more may be, for it."""
         interval.accumulator.add(self._recorder.take_all())
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, Unmeasurable):
+            return str(error)
+        self._messages.fault("a tensor could not be measured", error)
+        return f"measuring it raised {type(error).__name__}"
 
     def _measurement(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> Measurement:
         row = label[0]

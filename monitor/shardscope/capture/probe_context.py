@@ -29,6 +29,8 @@ class ProbeContext:
     """These two are None once it is known that there is no tensor parallelism."""
     splits_backward: bool
     may_have_stages: bool
+    device: torch.device
+    """Where the weights were when they were first watched."""
 
     def is_off(self) -> bool:
         return self.loop.is_paused or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
 from shardscope.adapters.pytorch import is_redirected
 from shardscope.capture.gradient_probes import PassMarker
+from shardscope.capture.graph_probes import GradientRelay
 from shardscope.capture.loop import Mode
 from shardscope.capture.missing_steps import MissingStepWarning
 from shardscope.capture.passes import ForwardPass
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.probes import note_outputs
+from shardscope.capture.tape import Tape
 from shardscope_hooks import compiled, private
 from shardscope_hooks.attachments import Hook
+from shardscope_hooks.graph_buffers import Captured
 from shardscope_hooks.outputs import Found, output_tensors
 
 
@@ -25,7 +29,7 @@ class Root:
         self, context: ProbeContext, chunk: int, warning: MissingStepWarning, has_peers: bool
     ) -> None:
         self.context = context
-        self.handle = compiled.register(self)
+        self.handle = compiled.register(self, context.device)
         self._chunk = chunk
         self._warning = warning
         self._has_peers = has_peers
@@ -54,9 +58,31 @@ class Root:
                 if tensor.requires_grad and own is not None:
                     PassMarker(self.context, own).place(tensor, self.context.steps.interval())
 
+    def capture_leave(self, tape: Tape, found: Found) -> None:
+        """In place of :meth:`leave`, while a CUDA graph is captured."""
+        if private.in_backward():
+            return
+        outputs = [tensor for _, tensor in found if tensor.requires_grad]
+        relays = [GradientRelay(self.context, tensor, None) for tensor in outputs]
+        tape.actions.append(functools.partial(self._replay_leave, relays))
+
+    def _replay_leave(self, relays: list[GradientRelay]) -> None:
+        forward = None if private.in_backward() else self._end_pass()
+        if forward is not None:
+            forward.has_graph = bool(relays)
+            for relay in relays:
+                relay.marker = PassMarker(self.context, forward)
+
     def run_compiled(self, call: compiled.CompiledCall) -> None:
+        tape = self.context.steps.tape
         try:
-            if not self.context.loop.is_paused:
+            if tape is not None:
+                if call.event == compiled.GRADIENT:
+                    self.context.loop.capture_backward(tape)
+                if call.event == compiled.GRADIENT or not private.in_backward():
+                    call = call._replace(tensor=Captured())
+                    tape.actions.append(functools.partial(self._run_compiled, call))
+            elif not self.context.loop.is_paused:
                 self._run_compiled(call)
         except Exception as error:
             self.context.fault(error)
@@ -98,16 +124,23 @@ class RootEntryProbe(Hook):
     def __init__(self, root: Root) -> None:
         self._root = root
 
-    def __call__(self, *call: Any) -> None:
-        root, is_training = self._root, call[0].training
+    def __call__(self, module: Any = None, *_: Any) -> None:
+        root, context = self._root, self._root.context
         if torch.compiler.is_compiling():
-            if _is_traced(is_training):
-                compiled.trace_event(root.handle, compiled.ENTRY, is_training)
-        elif not root.context.is_off():
-            try:
-                root.enter(Mode.now(is_training), is_redirected(call[0]))
-            except Exception as error:
-                root.context.fault(error)
+            if compiled.should_trace(module.training):
+                compiled.trace_event(root.handle, compiled.ENTRY, module.training)
+            return
+        try:
+            if module is None:
+                return
+            mode = Mode.now(module.training)
+            if context.steps.tape is not None:
+                if not private.in_backward():
+                    context.steps.tape.actions.append(functools.partial(root.enter, mode))
+            elif not context.is_off():
+                root.enter(mode, is_redirected(module))
+        except Exception as error:
+            context.fault(error)
 
 
 class RootExitProbe(Hook):
@@ -118,18 +151,19 @@ class RootExitProbe(Hook):
     def __init__(self, root: Root) -> None:
         self._root = root
 
-    def __call__(self, *call: Any) -> None:
-        root, is_training = self._root, call[0].training
+    def __call__(
+        self, module: Any = None, args: Any = None, kwargs: Any = None, output: Any = None, *_: Any
+    ) -> None:
+        root, context = self._root, self._root.context
         if torch.compiler.is_compiling():
-            if _is_traced(is_training):
-                compiled.trace_tensors(root.handle, output_tensors(call[-1]), is_training)
-                compiled.trace_event(root.handle, compiled.EXIT, is_training)
-        elif not root.context.is_off():
-            try:
-                root.leave(output_tensors(call[-1]))
-            except Exception as error:
-                root.context.fault(error)
-
-
-def _is_traced(is_training: bool) -> bool:
-    return compiled.can_trace() and (is_training or torch.is_grad_enabled())
+            if compiled.should_trace(module.training):
+                compiled.trace_tensors(root.handle, output_tensors(output), module.training)
+                compiled.trace_event(root.handle, compiled.EXIT, module.training)
+            return
+        try:
+            if context.steps.tape is not None:
+                root.capture_leave(context.steps.tape, output_tensors(output))
+            elif not context.is_off():
+                root.leave(output_tensors(output))
+        except Exception as error:
+            context.fault(error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 
 import torch
 
@@ -104,6 +105,11 @@ class OwnRows:
     def set_reason(self, row: int, reason: str) -> None:
         """Note why a row may have no value at this step."""
         self.index.add(self.index[row]._replace(reason=reason))
+
+    def set_order(self, rows: Iterable[int | None], order: int) -> None:
+        for row in rows:
+            if row is not None:
+                self.index.set_order(row, order)
 
     def mark_collective_after(self, row: int) -> None:
         self.index.add(self.index[row]._replace(precedes_collective=True))

@@ -10,7 +10,7 @@ import torch
 
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.adapters.pytorch_optimizer import TorchOptimizer
-from shardscope.capture.tracker import StepTracker
+from shardscope.capture.graph_updates import UpdateRouter
 from shardscope_hooks import private
 from shardscope_hooks.attachments import FunctionWrapper, MethodWrapper, Removable
 from shardscope_hooks.outputs import all_tensors
@@ -49,24 +49,24 @@ class ScalerSearch:
 
 
 def follow_skipped_steps(
-    scaler: Any, tracker: StepTracker, optimizers: Sequence[OptimizerAdapter]
+    scaler: Any, updates: UpdateRouter, optimizers: Sequence[OptimizerAdapter]
 ) -> Removable:
     """A step that the scaler skips fires no optimizer hook, and is the one to be seen."""
     # A scaler may outlive the model, so it gets only weak references.
     hooked = [own for own in optimizers if isinstance(own, TorchOptimizer)]
     adapter_of = weakref.WeakValueDictionary({id(own.optimizer): own for own in hooked})
-    reference = weakref.ref(tracker)
+    reference = weakref.ref(updates)
 
     def step(method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        steps = reference()
+        router = reference()
         inner = getattr(optimizer, "optimizer", optimizer)  # That of a trainer's wrapper.
         adapter = adapter_of.get(id(optimizer)) or adapter_of.get(id(inner))
-        if steps is None or adapter is None:
+        if router is None or adapter is None:
             return method(optimizer, *args, **kwargs)
-        updates_before = steps.updates_begun
+        updates_before = router.updates_begun
         result = method(optimizer, *args, **kwargs)
-        if steps.updates_begun == updates_before:
-            steps.update_now(adapter)
+        if router.updates_begun == updates_before:
+            router.update_now(adapter)
         return result
 
     return MethodWrapper(scaler, "step", step)

@@ -77,8 +77,7 @@ class SealedStep:
         for interval in self.intervals:
             parts += [interval.accumulator, interval.divisor]
             parts += [value for _, value in interval.scalars if isinstance(value, HostCopy)]
-            if interval.histogram_divisor is not None:
-                parts.append(interval.histogram_divisor[1])
+            parts += interval.binned_with
         return all(part.is_ready() for part in parts)
 
     def result(self) -> LocalStep:
@@ -122,8 +121,7 @@ class SealedStep:
             sites_in_roots |= interval.sites_in_roots
             divisor = interval.divisor.value()
             divisors.update(dict.fromkeys(used & interval.backwards.keys(), divisor))
-            expected = interval.histogram_divisor
-            if expected is not None and not math.isclose(expected[1].value(), divisor):
+            if not all(math.isclose(own.value(), divisor) for own in interval.binned_with):
                 wrongly_binned.update(interval.backwards)
 
         counted_forwards = select_passes(forwards, backwards, used, sites_in_roots)

@@ -114,8 +114,10 @@ class Interval:
         """What weight gradients were multiplied by after the backward passes."""
         self.divisor = Divisor()
         """Of its activations' gradients, once it is closed."""
-        self.histogram_divisor: tuple[Factor, Divisor] | None = None
-        """What that was expected to be when they were binned: for a kernel, and for the host."""
+        self.histogram_divisor: tuple[list[Factor], Factor] | None = None
+        """What that is expected to be: its factors, and what their product is divided by."""
+        self.binned_with: list[Divisor] = []
+        """The same for the host, and that of each CUDA graph with histograms of gradients."""
 
     @property
     def nbytes(self) -> int:

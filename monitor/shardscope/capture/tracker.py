@@ -14,8 +14,9 @@ from shardscope.capture.ledger import GradientLedger
 from shardscope.capture.meter import Meter
 from shardscope.capture.sealed import SealedStep
 from shardscope.capture.step import Interval, Miss, Step, Update
+from shardscope.capture.tape import Tape
 from shardscope.capture.watched_weights import WatchedWeights
-from shardscope.capture.weight_gradients import GradientMeter
+from shardscope.capture.weight_gradients import FoundGradients, GradientMeter
 from shardscope.capture.weights import WeightMeter
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
@@ -62,7 +63,7 @@ class StepTracker:
         the step was measured.
         """
         self._optimizers = optimizers
-        self._nobody = OptimizerAdapter()
+        self.nobody = OptimizerAdapter()
         """Owns the weights that no optimizer has."""
         self._counter = counter
         self._ledger = ledger
@@ -85,7 +86,8 @@ class StepTracker:
         self._is_kept_open = False
         self.is_idle = False
         """Whether it is certain that nothing is being recorded. Hooks then look no further."""
-        self.updates_begun = 0
+        self.tape: Tape | None = None
+        """While a CUDA graph is captured, where everything goes instead of to the open step."""
         self.latest_sealed: SealedStep | None = None
 
     # Opening.
@@ -120,7 +122,7 @@ class StepTracker:
                     " under no_grad",
                     key="too many passes",
                 )
-                self._drop_measurements()
+                self.drop_measurements()
         return interval
 
     def pass_ended(self) -> None:
@@ -157,6 +159,15 @@ class StepTracker:
                     step.captured[owner] = self._gradients.measure(interval, numbers, owner, scale)
         self._messages.raise_fault()
 
+    def take_replayed(self, owner: OptimizerAdapter, gradients: FoundGradients) -> None:
+        """The same for those that a CUDA graph has measured, unless they have been taken."""
+        interval = self.interval()
+        step = self._current_step()
+        if interval.is_recorded and owner not in step.captured:
+            with self._guard(step):
+                scale = self._scaling.weight_factors(None if owner is self.nobody else owner)
+                step.captured[owner] = self._gradients.measure_found(interval, gradients, scale)
+
     def forget_captured(self) -> None:
         """The gradients that were taken are no longer those that an update would get."""
         if self._step is not None:
@@ -185,7 +196,6 @@ class StepTracker:
                 action(interval)
 
     def update_begins(self, optimizer: OptimizerAdapter) -> None:
-        self.updates_begun += 1
         step = self._current_step()
         if optimizer in step.updated:
             self._seal(step)
@@ -257,12 +267,6 @@ class StepTracker:
             return None
         return step.intervals[0]
 
-    def update_now(self, optimizer: OptimizerAdapter) -> None:
-        """An update that no hook shows: a manual one, or one that a loss scaler has skipped."""
-        self.update_begins(optimizer)
-        self.gradients_ready(optimizer)
-        self.update_ends(optimizer)
-
     def _interrupt_updates(self) -> None:
         if self._step is not None:
             for optimizer in list(self._step.updating):
@@ -274,14 +278,14 @@ class StepTracker:
         return step.owned
 
     def _find_owners(self) -> dict[OptimizerAdapter, list[int]]:
-        owned = self._watched.find_owners(self._optimizers, self._nobody)
-        parameters = self._watched.parameters(owned[self._nobody])
+        owned = self._watched.find_owners(self._optimizers, self.nobody)
+        parameters = self._watched.parameters(owned[self.nobody])
         self._unowned = [number for number, parameter in parameters if parameter.requires_grad]
         return owned
 
     def _measure_gradients(self, step: Step, update: Update, optimizer: OptimizerAdapter) -> None:
         scale = self._scaling.weight_factors(optimizer)
-        for owner in [optimizer] if step.updated else [optimizer, self._nobody]:
+        for owner in [optimizer] if step.updated else [optimizer, self.nobody]:
             batches = step.captured.get(owner)
             if batches is None:
                 numbers = self._owned(step)[owner]
@@ -380,7 +384,7 @@ class StepTracker:
         self.latest_sealed = sealed
         self._receiver.offer(sealed, stamp.progress.step, sealed.nbytes, stamp.is_due)
 
-    def _drop_measurements(self) -> None:
+    def drop_measurements(self) -> None:
         """Free what the open step has measured. It still ends, and is counted, as usual."""
         step = self._current_step()
         step.is_measured = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,11 +15,29 @@ from shardscope.capture.divisors import Divisor, Factor, GradientScaling, on_dev
 from shardscope.capture.meter import Meter
 from shardscope.capture.step import Clipping, Interval, Term, WeightBatch
 from shardscope.capture.stray_gradients import StrayGradients
+from shardscope.capture.tape import Tape
 from shardscope.capture.watched_weights import WatchedWeights
 from shardscope.core import kinds
 from shardscope.options import Options
 from shardscope_hooks import private, tensors
 from shardscope_hooks.buffers import HostCopy
+from shardscope_hooks.graph_buffers import Captured
+
+_PARTIAL_IN_GRAPH = "it is a partial sum, whose terms are not copied out of a CUDA graph"
+_UNOWNED_IN_GRAPH = (
+    "the update is in a CUDA graph, and it belongs to no optimizer that watch() was given; pass a"
+    " list of all optimizers"
+)
+
+_ByRow = list[tuple[int, torch.Tensor | Captured]]
+
+
+class FoundGradients(NamedTuple):
+    scaled: _ByRow
+    unscaled: _ByRow
+    """By a loss scaler."""
+    problems: dict[int, str]
+    """For the rows whose gradients cannot be had."""
 
 
 class GradientMeter:
@@ -32,6 +51,7 @@ class GradientMeter:
         new_origin: Callable[[], int],
         *,
         hides_gradients: bool,
+        is_ever_measured: bool,
     ) -> None:
         self._weights = weights
         self._optimizers = optimizers
@@ -39,6 +59,7 @@ class GradientMeter:
         self._scaling = scaling
         self._new_origin = new_origin
         self._hides_gradients = hides_gradients
+        self._is_ever_measured = is_ever_measured
         self._has_histograms = bool(options.histograms.patterns)
         self.strays = StrayGradients()
         self.clippings = PendingClippings()
@@ -49,7 +70,46 @@ class GradientMeter:
         """``scale`` is what those are still multiplied by that no scaler has unscaled."""
         if kinds.WEIGHT_GRAD not in interval.kinds:
             return []
-        scaled, unscaled, missing = [], [], WeightBatch(self._new_origin())
+        return self.measure_found(interval, self._find(numbers, owner), scale)
+
+    def measure_found(
+        self, interval: Interval, found: FoundGradients, scale: list[Factor]
+    ) -> list[WeightBatch]:
+        if kinds.WEIGHT_GRAD not in interval.kinds:
+            return []
+        missing = WeightBatch(self._new_origin())
+        for row, problem in found.problems.items():
+            self._meter.miss(interval, (row, missing.origin, 0), tensors.Unmeasurable(problem))
+        batches = [missing]
+        for by_row, factors in ((found.scaled, scale), (found.unscaled, [])):
+            if by_row:
+                origin = self._new_origin()
+                self._meter.measure_all(interval, origin, by_row, self._divisor(factors))
+                batches.append(WeightBatch(origin, Divisor(factors), terms=self._terms(by_row)))
+        return batches
+
+    def capture(
+        self, tape: Tape, numbers: list[int], owner: OptimizerAdapter, scale: list[Factor]
+    ) -> FoundGradients:
+        """Put their measurement into a CUDA graph."""
+        if not self._is_ever_measured:
+            return FoundGradients([], [], {})
+        found = self._find(numbers, owner)
+        for by_row, factors in ((found.scaled, scale), (found.unscaled, [])):
+            divisor = self._divisor(factors)
+            for place, (row, gradient) in enumerate(by_row):
+                assert isinstance(gradient, torch.Tensor)
+                if row in self._meter.rows.partial:
+                    captured = Captured(problem=_PARTIAL_IN_GRAPH)
+                elif owner not in self._optimizers:
+                    captured = Captured(problem=_UNOWNED_IN_GRAPH)
+                else:
+                    captured = self._meter.capture(tape, row, gradient, divisor)
+                by_row[place] = (row, captured)
+        return found
+
+    def _find(self, numbers: list[int], owner: OptimizerAdapter) -> FoundGradients:
+        found = FoundGradients([], [], {})
         unowned = set(self.strays.unowned)
         for number, parameter in self._weights.parameters(numbers):
             gradient = owner.gradient(parameter)
@@ -58,21 +118,17 @@ class GradientMeter:
                 problem = self._problem(number, parameter, owner, gradient is not None)
             if problem is not None:
                 row = self._weights.row(kinds.WEIGHT_GRAD, number, parameter, owner)
-                self._meter.miss(interval, (row, missing.origin, 0), tensors.Unmeasurable(problem))
+                found.problems[row] = problem
             elif gradient is not None:
                 row = self._weights.row(kinds.WEIGHT_GRAD, number, gradient, owner)
                 if self._scaling.is_unscaled(parameter):
-                    unscaled.append((row, gradient))
+                    found.unscaled.append((row, gradient))
                 else:
-                    scaled.append((row, gradient))
-        batches = [missing]
-        for by_row, factors in ((scaled, scale), (unscaled, [])):
-            if by_row:
-                origin = self._new_origin()
-                divisor = on_device(factors) if self._has_histograms else 1.0
-                self._meter.measure_all(interval, origin, by_row, divisor)
-                batches.append(WeightBatch(origin, Divisor(factors), terms=self._terms(by_row)))
-        return batches
+                    found.scaled.append((row, gradient))
+        return found
+
+    def _divisor(self, factors: list[Factor]) -> Factor:
+        return on_device(factors) if self._has_histograms else 1.0
 
     def note_unowned(self, unowned: Iterable[int]) -> None:
         """Note how the gradients of the weights that no optimizer has are now."""
@@ -98,11 +154,15 @@ class GradientMeter:
             return self._weights.describe(number).gradient_problem
         return self.strays.problem(number, parameter, has_gradient)
 
-    def _terms(self, gradients: list[tuple[int, torch.Tensor]]) -> list[Term]:
+    def _terms(self, gradients: _ByRow) -> list[Term]:
         """Copies of those that are small partial sums."""
         rows, terms = self._meter.rows, []
         for row, gradient in gradients if rows.partial else ():
-            if row in rows.partial and row not in rows.withheld:
+            if (
+                row in rows.partial
+                and row not in rows.withheld
+                and not isinstance(gradient, Captured)
+            ):
                 with private.outside_dispatch_modes():
                     term = term_of_sum(gradient)
                     if term is not None and rows.carry(row, term.numel()):

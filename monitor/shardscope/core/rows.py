@@ -114,6 +114,10 @@ class RowIndex:
             self.version += 1
         return number
 
+    def set_order(self, number: int, order: int) -> None:
+        self.specs[number] = self.specs[number]._replace(order=order)
+        self.version += 1
+
     def find(self, key: RowKey) -> int | None:
         return self._numbers.get((key.kind, key.stage, key.call), {}).get(key.name)
 

@@ -1,0 +1,191 @@
+"""The slots that the launches in a CUDA graph write to.
+
+A captured launch has a fixed slot, and runs again at each replay. The slots are copied to the host
+right after a replay, and labelled with the pass that it belonged to. All memory is allocated before
+a capture begins, and so outside the graph's pool.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardscope_hooks import columns, private, tensors
+from shardscope_hooks.buffers import HostBuffer, HostCopy, Label
+from shardscope_hooks.fields import FieldSet
+from shardscope_hooks.kernels.base import Histogram, Kernel, Workspace
+from shardscope_hooks.tensors import Unmeasurable
+
+SLOTS = 1 << 17
+HISTOGRAMS = 1 << 12
+"""One graph has room for at least so many."""
+_STREAMS = 8
+_NO_ROOM = "its CUDA graph has too many tensors, histograms or streams; narrow include="
+
+
+class GraphMemory:
+    """The memory from which one monitor's graphs on one device take their parts, in turn."""
+
+    def __init__(self, kernel: Kernel, fields: FieldSet, kinds: Sequence[str]) -> None:
+        """Each of the ``kinds`` can be switched on and off between replays."""
+        self.kernel = kernel
+        self.fields = fields
+        self.kinds = kinds
+        self.free_slots = self.free_bins = torch.empty(0, device="cpu")
+        self._free_scratch: list[torch.Tensor] = []
+        self._scratch: weakref.WeakValueDictionary[Hashable, torch.Tensor]
+        self._scratch = weakref.WeakValueDictionary()
+
+    def begin_capture(self, pool: Hashable) -> GraphBuffer:
+        """Call it just before. ``pool`` is None unless the graph shares its memory with others."""
+        device, needs_wait = self.kernel.device, False
+        histograms = HISTOGRAMS if self.kernel.features.histograms else 0
+        if len(self.free_slots) < SLOTS or len(self.free_bins) < histograms:
+            self.free_slots = device.zeros(2 * SLOTS, self.fields.slot_width)
+            self.free_bins = device.zeros(2 * histograms, columns.HISTOGRAM_WIDTH)
+            needs_wait = True
+        while len(self._free_scratch) < _STREAMS:
+            self._free_scratch.append(device.zeros(self.kernel.scratch_size(for_batches=False)))
+            needs_wait = True
+        if needs_wait:  # The graph may be replayed on any stream.
+            device.synchronize()
+        return GraphBuffer(self, object() if pool is None else pool)
+
+    def scratch(self, pool: Hashable, stream_id: int) -> torch.Tensor:
+        """Graphs that share a pool never run at the same time, so they can share this too."""
+        scratch = self._scratch.get((pool, stream_id))
+        if scratch is None:
+            if not self._free_scratch:
+                raise Unmeasurable(_NO_ROOM)
+            scratch = self._scratch[pool, stream_id] = self._free_scratch.pop()
+        return scratch
+
+
+class Captured(NamedTuple):
+    """Stands for a tensor that each replay of a graph computes and measures anew."""
+
+    slots: range = range(0)
+    histograms: range = range(0)
+    buffer: GraphBuffer | None = None
+    problem: str | None = None
+    """Why it is not measured, if it is not."""
+
+    def label(self, label: Label) -> None:
+        """Say what the latest replay's measurement is of. Without that, it is thrown away."""
+        if self.buffer is None:
+            raise Unmeasurable(self.problem)
+        for slot in self.slots:
+            self.buffer.labels[slot] = label
+        for histogram in self.histograms:
+            self.buffer.histogram_labels[histogram] = label
+
+
+class GraphBuffer:
+    """One graph's part. It has to live as long as the graph, which writes to it."""
+
+    def __init__(self, memory: GraphMemory, pool: Hashable) -> None:
+        self._memory = memory
+        self._kernel = memory.kernel
+        self._pool = pool
+        self._switches = dict(zip(memory.kinds, memory.free_slots[0], strict=False))
+        self._switched_on: set[str] = set()
+        self._used_kinds: set[str] = set()
+        self._table = memory.free_slots[1:]
+        self._bins = memory.free_bins
+        self._workspaces: dict[int, Workspace] = {}
+        self._slot_count = self._histogram_count = 0
+        self.labels: dict[int, Label] = {}
+        self.histogram_labels: dict[int, Label] = {}
+        """Of the latest replay, by place."""
+
+    # During the capture.
+
+    def measure(
+        self, kind: str, tensor: torch.Tensor, divisor: float | torch.Tensor | None
+    ) -> Captured:
+        """Capture the launches for a plain tensor. With a ``divisor``, it gets a histogram."""
+        self._require_capturable(tensor)
+        first_slot, first_histogram = self._slot_count, self._histogram_count
+        with private.outside_dispatch_modes():
+            values, _ = tensors.stored_values(tensor)
+            for piece in tensors.dense_pieces(values) if values.numel() else ():
+                self._launch(kind, piece, divisor)
+        self._used_kinds.add(kind)
+        slots = range(first_slot, self._slot_count)
+        return Captured(slots, range(first_histogram, self._histogram_count), self)
+
+    def keep(self, number: torch.Tensor) -> torch.Tensor:
+        """Capture a copy of a tensor with one element, to a place where it outlasts a replay."""
+        self._require_on_device(number)
+        with private.outside_dispatch_modes():
+            place = self._table[self._take_slot(), 0]
+            self._kernel.device.copy(place, number.detach().reshape(()))
+        return place
+
+    def end_capture(self) -> None:
+        self._memory.free_slots = self._table[self._slot_count :]
+        self._memory.free_bins = self._bins[self._histogram_count :]
+
+    def _require_on_device(self, tensor: torch.Tensor) -> None:
+        device = self._kernel.device
+        if tensor.device != device.where or not device.is_capturing():
+            raise Unmeasurable("it was computed beside a CUDA graph, and a replay does not do that")
+
+    def _require_capturable(self, tensor: torch.Tensor) -> None:
+        self._require_on_device(tensor)
+        tensors.require_real(tensor)
+        if private.in_functional_transform() or tensor.layout is not torch.strided:
+            raise Unmeasurable("it is sparse or under a torch.func transform, in a CUDA graph")
+        if tensor.dtype not in self._kernel.fused_dtypes:
+            raise Unmeasurable(f"{tensors.dtype_name(tensor)} is not measured in a CUDA graph")
+
+    def _take_slot(self) -> int:
+        if self._slot_count == len(self._table):
+            raise Unmeasurable(_NO_ROOM)
+        self._slot_count += 1
+        return self._slot_count - 1
+
+    def _launch(self, kind: str, piece: torch.Tensor, divisor: float | torch.Tensor | None) -> None:
+        device, fields = self._kernel.device, self._memory.fields
+        stream_id = device.stream_id()
+        if stream_id not in self._workspaces:
+            scratch = self._memory.scratch(self._pool, stream_id)
+            self._workspaces[stream_id] = Workspace(self._table, self._bins, scratch, stream_id)
+        histogram = None
+        if divisor is not None:
+            if self._histogram_count == len(self._bins):
+                raise Unmeasurable(_NO_ROOM)
+            histogram = Histogram(self._histogram_count, divisor)
+            self._histogram_count += 1
+        slot, out = self._take_slot(), self._workspaces[stream_id]
+        self._kernel.measure_if(self._switches[kind], piece, out, slot, histogram)
+        for field in fields.measured:
+            assert field.measure is not None
+            device.copy(self._table[slot, fields.slot[field]], field.measure(piece.detach()))
+
+    # Around a replay, on its stream.
+
+    def switch_on(self, kinds: Collection[str]) -> None:
+        """The launches of all other kinds will return at once."""
+        wanted = self._used_kinds.intersection(kinds)
+        if wanted != self._switched_on and not self._kernel.device.is_capturing():
+            with private.outside_dispatch_modes():
+                for kind in wanted ^ self._switched_on:
+                    self._kernel.device.fill(self._switches[kind], float(kind in wanted))
+            self._switched_on = wanted
+
+    def to_host(self) -> HostBuffer | None:
+        """Start copying the slots that have been labelled since the last time."""
+        labels, self.labels = self.labels, {}
+        histogram_labels, self.histogram_labels = self.histogram_labels, {}
+        if not labels:
+            return None
+        histograms = None
+        with private.outside_dispatch_modes():
+            if histogram_labels:
+                histograms = HostCopy(self._bins[: self._histogram_count], list(histogram_labels))
+            slots = HostCopy(self._table[: self._slot_count], list(labels))
+        return HostBuffer(slots, list(labels.values()), histograms, list(histogram_labels.values()))
