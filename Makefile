@@ -8,11 +8,12 @@ MEGATRON_LM := .venv/megatron-0.19.2 .venv/megatron-0.21.0
 STACKS := .venv/stacks
 TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
-FRAMEWORK_TESTS := tests/test_megatron.py tests/test_trainers.py
+FRAMEWORK_TESTS := tests/test_megatron.py tests/test_megatron_graphs.py tests/test_trainers.py
+GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_graphs.py)
 # All but the tests of other frameworks, the browser and the GPU kernel.
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tab.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
-.PHONY: demo test test-frameworks test-conformance test-megatron-lm test-newest lint bench
+.PHONY: demo test test-frameworks test-triton test-conformance test-megatron-lm test-newest lint bench gpu
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -21,10 +22,13 @@ demo: .venv/demo.installed
 	@echo "and open:   http://localhost:6006/#shardscope"
 
 test: .venv/dev.installed
-	$(BIN)/pytest -q $(IN_PARALLEL) $(addprefix --ignore ,$(FRAMEWORK_TESTS))
+	$(BIN)/pytest -q $(IN_PARALLEL) $(addprefix --ignore ,$(FRAMEWORK_TESTS) tests/test_triton.py)
 
 test-frameworks: .venv/dev.installed
 	$(BIN)/pytest -q $(IN_PARALLEL) $(FRAMEWORK_TESTS)
+
+test-triton: .venv/dev.installed
+	$(BIN)/pytest -q --numprocesses 2 tests/test_triton.py
 
 test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(STACKS)) $(BIN)/pytest -q $(IN_PARALLEL) \
@@ -50,9 +54,27 @@ lint: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/bandwidth.py
+	$(BIN)/python benchmarks/host_time.py
+	$(BIN)/python benchmarks/machine_code.py
+	$(BIN)/python benchmarks/memory_traffic.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/stored.py
+
+gpu: .venv/gpu/installed
+	.venv/gpu/bin/python -m shardscope doctor
+	.venv/gpu/bin/python -m pytest -q --numprocesses 4 -k "not simulat" $(GPU_TESTS)
+	.venv/gpu/bin/python benchmarks/bandwidth.py
+	.venv/gpu/bin/python benchmarks/overhead.py --rounds 6
+
+# It takes the torch that the machine has, if any, since that fits the driver.
+.venv/gpu/installed: setup.cfg
+	@nvidia-smi --list-gpus || (echo "make gpu needs an NVIDIA GPU, and its driver" && false)
+	$(PYTHON) -m venv --system-site-packages .venv/gpu
+	.venv/gpu/bin/python -m pip install --quiet --disable-pip-version-check \
+		--editable ".[cpu]" hypothesis pytest pytest-timeout pytest-xdist
+	.venv/gpu/bin/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	@touch $@
 
 .venv/demo.installed: setup.cfg requirements-dev.txt
 	@echo "Setting up .venv, which takes a few minutes the first time"

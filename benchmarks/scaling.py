@@ -21,7 +21,7 @@ from shardscope.core.rows import RowSpec
 from shardscope.core.statistics import DEFAULT
 from shardscope.core.steps import GatheredStep
 from shardscope.core.table import RowValues, Table
-from shardscope.exchange import algorithms
+from shardscope.exchange import algorithms, interfaces
 from shardscope.exchange.network import Network
 from shardscope.exchange.run_rows import RunRowsBuilder
 from shardscope.merge.merger import Merger
@@ -121,7 +121,7 @@ def exchange_times(sizes):
     rank, size = dist.get_rank(), dist.get_world_size()
     store = dist.PrefixStore("bench", dist.distributed_c10d._get_default_store())
     view = RankGrid(1, 1, size, 1, (tuple(range(size)),)).locate(rank)
-    network, results = Network(store, view, 60), []
+    network, results = Network(store, view, 60, interfaces.choose()), []
     for rows in sizes:
         table = random_rows(rows)
         times = {algorithms.by_gather: [], algorithms.by_all_reduce: []}

@@ -37,6 +37,7 @@ def test_a_kind_that_is_not_due_is_not_read(watch, monkeypatch):
         take_step(model, optimizer)
         measure, seen = NumbaKernel.measure, []
         monkeypatch.setattr(NumbaKernel, "measure", lambda *a: (seen.append(a[1]), measure(*a)))
+        monkeypatch.setattr(NumbaKernel, "launch", lambda *args: False)
         take_step(model, optimizer, 5)
     assert [tensor.item() for tensor in seen] == [5]
 

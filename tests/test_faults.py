@@ -245,6 +245,7 @@ def raise_inside(logdir, where, strict):
             with pytest.MonkeyPatch.context() as patch:
                 if step in (2, 3) and where == "kernel" and (strict or dist.get_rank() == 1):
                     patch.setattr(NumbaKernel, "measure", fail)
+                    patch.setattr(NumbaKernel, "launch", fail)
                 if step in (2, 3) and where == "merge":
                     patch.setattr(Merger, "merge", fail)
                 if step in (2, 3) and where == "rule":

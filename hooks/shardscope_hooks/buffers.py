@@ -108,6 +108,8 @@ class DeviceBuffer(Workspace):
             device.stream_id(),
         )
         self.kernel = kernel
+        self.where = device.where
+        self.is_on_host = device.pinned is None and self.table.is_cpu
         self.labels: list[Label] = []
         self.histogram_labels: list[Label] = []
         self.stream = device.current_stream()
@@ -116,10 +118,6 @@ class DeviceBuffer(Workspace):
         """For one that has not been used, and whose zeros the device has finished writing."""
         self.stream_id = self.kernel.device.stream_id()
         self.stream = self.kernel.device.current_stream()
-
-    @property
-    def is_on_host(self) -> bool:
-        return self.kernel.device.pinned is None and self.table.is_cpu
 
     def is_full(self) -> bool:
         return len(self.labels) == SLOTS or len(self.histogram_labels) == HISTOGRAMS

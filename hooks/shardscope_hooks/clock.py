@@ -49,6 +49,8 @@ class Clock:
     def __init__(self, stage: int) -> None:
         self._stage = stage
         self.microbatch = 0
+        self._forward_start = stage << _POSITION_BITS
+        self._backward_start = 0
         self.position = 0
         """How many tensors of this microbatch's forward pass have been seen."""
         self.has_seen_input = False
@@ -72,10 +74,10 @@ class Clock:
 
     def forward_time(self) -> int:
         self.position += 1
-        return self.latest_forward_time()
+        return self._forward_start | self.position
 
     def latest_forward_time(self) -> int:
-        return start_of(self.microbatch) | self._stage << _POSITION_BITS | self.position
+        return self._forward_start | self.position
 
     def backward_time(self, microbatch: int | None) -> int:
         """The time of a gradient. Replayed and compiled code cannot name its microbatch, so it
@@ -88,13 +90,15 @@ class Clock:
         if microbatch != self._in_backward:
             self._in_backward = microbatch
             self._backward_position = 0
+            stage = (_LAST_STAGE - self._stage) << _POSITION_BITS
+            self._backward_start = start_of(microbatch) | _BACKWARD | stage
         self._has_advanced_since_backward = False
         self._backward_position += 1
-        stage = (_LAST_STAGE - self._stage) << _POSITION_BITS
-        return start_of(microbatch) | _BACKWARD | stage | self._backward_position
+        return self._backward_start | self._backward_position
 
     def _advance(self) -> None:
         self.microbatch += 1
+        self._forward_start += start_of(1)
         self.position = 0
         self.has_seen_input = False
         self._has_entered_root = False

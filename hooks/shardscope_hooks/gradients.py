@@ -10,20 +10,24 @@ from typing import NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import unserializable_hook
 
 from shardscope_hooks import private
+from shardscope_hooks.attachments import Removable
 from shardscope_hooks.tensors import PLAIN_TYPES
 
 
 class GradientHook:
     """Calls :meth:`on_gradient` each time that a backward pass reaches one tensor."""
 
-    __slots__ = ("_view",)
     __torch_unserializable__ = True  # Saving a hooked tensor drops the hook without a warning.
 
-    def __init__(self) -> None:
-        self._view: _View | None = None
+    needs_values = True
+    """If not, no tensor work is done, and the hook may be called more than once and with the
+    gradient of more than its tensor.
+    """
+    is_on_leaf = False
+    _view: _View | None = None
 
     def on_gradient(self, gradient: torch.Tensor) -> None:
         raise NotImplementedError
@@ -32,48 +36,46 @@ class GradientHook:
         """Called in place of raising into the backward pass."""
         raise NotImplementedError
 
-    def attach(self, tensor: torch.Tensor, *, needs_values: bool) -> RemovableHandle | None:
-        """Returns the handle if the tensor is a leaf, whose hooks outlive the graph.
-
-        Without ``needs_values`` no tensor work is done, and the hook may be called more than once
-        and with the gradient of more than this tensor.
-        """
+    def attach(self, tensor: torch.Tensor, leaf_hooks: list[Removable]) -> None:
+        """The hook of a leaf outlives the graph, so its handle is added to ``leaf_hooks``."""
         # Reading grad_fn rebuilds the node of a view that was edited in place. Hooking the stale
         # node can crash the process.
         node = tensor.grad_fn
-        handle: RemovableHandle = tensor.register_hook(self)  # type: ignore[no-untyped-call]
         if node is None:
-            return handle
+            self.is_on_leaf = True
+            leaf_hooks.append(tensor.register_hook(self))  # type: ignore[no-untyped-call]
+            return
+        if type(tensor) is torch.Tensor:
+            private.hook_node_of(tensor, node, self)
+        else:
+            tensor.register_hook(self)  # type: ignore[no-untyped-call]
         # Editing a view in place takes its node out of the graph. Its base's node then has it all.
         # The views that a custom Function returns may not be edited.
         base = private.view_base(tensor)
         if base is None or base.grad_fn is None or isinstance(node, BackwardCFunction):
-            return None
-        if not needs_values:
+            return
+        if not self.needs_values:
             base.register_hook(self)  # type: ignore[no-untyped-call]
         elif _View.can_follow(tensor, base):
             self._view = _View.of(tensor, base)
             base.register_hook(self._from_base)  # type: ignore[no-untyped-call]
-        return None
 
-    def __call__(self, gradient: torch.Tensor | None) -> None:
-        if self._view is None or not self._view.is_edited():
-            self._deliver(gradient, None)
+    def __call__(self, gradient: torch.Tensor | None, is_of_base: bool = False) -> None:
+        try:
+            view = self._view
+            if gradient is None or (view is not None and view.is_edited() != is_of_base):
+                return
+            if torch.is_grad_enabled() and not private.in_full_backward():
+                return  # A gradient penalty's inner pass, which does not differentiate the loss.
+            if view is not None and is_of_base:
+                gradient = view.part_of(gradient)
+            self.on_gradient(gradient)
+        except Exception as error:
+            self.on_error(error)
 
     @unserializable_hook  # type: ignore[untyped-decorator]
     def _from_base(self, gradient: torch.Tensor | None) -> None:
-        if self._view is not None and self._view.is_edited():
-            self._deliver(gradient, self._view)
-
-    def _deliver(self, gradient: torch.Tensor | None, view: _View | None) -> None:
-        if gradient is None:
-            return
-        if torch.is_grad_enabled() and not private.in_full_backward():
-            return  # A gradient penalty's inner pass, which does not differentiate the loss.
-        try:
-            self.on_gradient(gradient if view is None else view.part_of(gradient))
-        except Exception as error:
-            self.on_error(error)
+        self(gradient, is_of_base=True)
 
 
 class _View(NamedTuple):

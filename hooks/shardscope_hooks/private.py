@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,9 +14,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 _NOTHING = contextlib.nullcontext()
 
 
+running_backward: Callable[[], int] = torch._C._current_graph_task_id
+"""The number of the backward pass that is running, or -1."""
+
+
 def in_backward() -> bool:
     """Whether autograd's engine is running, which makes a forward call a checkpoint's replay."""
-    return torch._C._current_graph_task_id() != -1
+    return running_backward() != -1
+
+
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing  # type: ignore[attr-defined,unused-ignore]
 
 
 def in_full_backward() -> bool:
@@ -78,9 +86,22 @@ def version_counter(tensor: torch.Tensor) -> torch.Tensor:
     return counter  # type: ignore[no-any-return]
 
 
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that this one is a view of."""
-    return tensor._base
+def hook_node_of(tensor: torch.Tensor, node: Any, hook: Callable[..., None]) -> None:
+    """Like ``register_hook`` on a plain tensor that is no leaf, but in a table of its own.
+
+    The tensor's table stays with the first node that it had. A CUDA graph's output is the same
+    tensor at each replay, with a new node, so a hook in that table would never fire again.
+    """
+    own_table = tensor._backward_hooks
+    tensor._backward_hooks = {0: hook}  # type: ignore[assignment,unused-ignore]
+    try:
+        node._register_hook_dict(tensor)
+    finally:
+        tensor._backward_hooks = own_table
+
+
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+"""The tensor that this one is a view of."""
 
 
 def is_lazy_zero(tensor: torch.Tensor) -> bool:
@@ -101,13 +122,13 @@ def finished(tensor: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def keep_in_order(operator: Any) -> bool:
+def keep_in_order(custom_op: Any) -> bool:
     """Stop the compiler from dropping or moving an operator that returns nothing, if torch can."""
-    if not hasattr(operator, "register_effect"):
+    if not hasattr(custom_op, "register_effect"):
         return False
     from torch._library.effects import EffectType
 
-    operator.register_effect(EffectType.ORDERED)
+    custom_op.register_effect(EffectType.ORDERED)
     return True
 
 

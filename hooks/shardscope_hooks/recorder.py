@@ -36,6 +36,8 @@ class Recorder:
         self._needs_only_a_launch = not (takes_projections or fields.measured)
         self._buffers: dict[tuple[Kernel, int], DeviceBuffer] = {}
         """By kernel and stream."""
+        self._latest: DeviceBuffer | None = None
+        """The one that was used last, if a measurement needs only a launch."""
         self._spares: dict[Kernel, list[DeviceBuffer]] = {}
         self.filled: list[HostBuffer] = []
         """What buffers held when they ran out of slots, until it is taken."""
@@ -51,17 +53,21 @@ class Recorder:
 
         Returns False, having done nothing, if the tensor needs :meth:`record`.
         """
-        kernel = self._kernels.chosen.get(tensor.device)
-        if kernel is None or tensor.dtype not in kernel.fused_dtypes:
+        buffer = self._latest
+        if buffer is None or tensor.device != buffer.where:
             return False
-        device = kernel.device
-        if not (self._needs_only_a_launch and tensors.is_dense(tensor)) or device.is_capturing():
-            return False
-        with self._lock:
-            buffer = self._buffers.get((kernel, device.stream_id()))
-            if buffer is None or (slot := len(buffer.labels)) == buffers.SLOTS:
+        kernel = buffer.kernel
+        if not buffer.is_on_host:
+            device = kernel.device
+            if device.stream_id() != buffer.stream_id or device.is_capturing():
                 return False
-            kernel.measure(tensor, buffer, slot)
+        address, count = tensors.dense_extent(tensor)
+        with self._lock:
+            slot = len(buffer.labels)
+            if not count or slot == buffers.SLOTS:
+                return False
+            if not kernel.launch(tensor.dtype, address, count, buffer, slot):
+                return False
             buffer.labels.append(label)
         return True
 
@@ -85,7 +91,7 @@ class Recorder:
                 label, tensor, divisor = measurement
                 try:
                     is_usual = divisor is None and label[0] not in self.difficult_rows
-                    if is_usual and tensors.is_dense(tensor):
+                    if is_usual and tensors.dense_extent(tensor)[1] and not tensor.is_mps:
                         alike.setdefault((tensor.device, tensor.dtype), []).append(measurement)
                     else:
                         self._record_one(measurement, checksum)
@@ -159,6 +165,8 @@ class Recorder:
             self._buffers[key] = buffer
         elif buffer.is_full():
             self.filled.append(buffer.to_host())
+        if self._needs_only_a_launch and kernel.fused_dtypes:
+            self._latest = buffer
         return buffer
 
     def _record_one(self, measurement: Measurement, checksum: bool) -> None:

@@ -23,7 +23,8 @@ from shardscope.capture.evidence_needs import EvidenceNeeds
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope.exchange.gatherer import AssumedLayout, Gatherer
-from shardscope.exchange.network import Network, check_interface
+from shardscope.exchange.interfaces import Interface
+from shardscope.exchange.network import Network, checked_interface
 from shardscope.exchange.notes import NoteBoard
 from shardscope.exchange.rendezvous import Message, Rendezvous
 from shardscope.group import ProcessGroup
@@ -65,6 +66,7 @@ class _Local:
     options: Options
     frameworks: Frameworks
     arrangement: Arrangement
+    interface: Interface
 
 
 def build(given: Mapping[str, Any]) -> Parts:
@@ -114,9 +116,8 @@ def _read_arguments(given: Mapping[str, Any], rendezvous: Rendezvous) -> _Local:
     options = options_.without_prefixes(options, frameworks.wrapper_prefixes())
     check_kinds(options.kinds, frameworks.optimizers)
     arrangement = arrange(frameworks, given["group"])
-    if len(rendezvous.members) > 1:
-        check_interface()
-    return _Local(options, frameworks, arrangement)
+    interface = checked_interface() if len(rendezvous.members) > 1 else Interface("not needed")
+    return _Local(options, frameworks, arrangement, interface)
 
 
 def _build_parts(
@@ -130,7 +131,7 @@ def _build_parts(
     options, frameworks = local.options, local.frameworks
     grid, names, needs_evidence, is_open, logdir, watch_id = handshake.read_answer(answer)
     view = grid.locate(rendezvous.rank)
-    network = Network(rendezvous.store, view, options.timeout)
+    network = Network(rendezvous.store, view, options.timeout, local.interface)
 
     kernels = _prepared_kernels(options, frameworks, messages, has_peers=grid.size > 1)
     scaling = GradientScaling(options, frameworks.model, frameworks.optimizers, grid.data_size)

@@ -10,6 +10,7 @@ during a capture, or calls the device from another thread.
 
 import collections
 import contextlib
+import ctypes
 import itertools
 import math
 import random
@@ -173,6 +174,11 @@ class LateKernel(NumbaKernel):
         gpu._require(out.stream_id == gpu.stream_id(), "a launch with another stream's memory")
         gpu.submit(prepare)
 
+    def launch(self, dtype, address, count, out, slot):
+        memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+        self.measure(torch.frombuffer(memory, dtype=dtype), out, slot)
+        return True
+
     def measure_if(self, switch, tensor, out, slot, histogram):
         self.measure(tensor, out, slot, False, histogram, switch)
 
@@ -180,26 +186,34 @@ class LateKernel(NumbaKernel):
 class _Recording(TorchDispatchMode):
     """As in a real capture, no operation has any effect yet, and new tensors hold no values."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, operations):
         super().__init__()
         self.operations = operations
+        self.own_memory = set()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if operator.namespace == "c10d":
+            self.operations.append(lambda: _finished(operator(*args, **kwargs)))
+            return _finished(operator(*args, **kwargs))
         if operator.namespace != "aten" or operator.is_view or "empty" in operator.__name__:
             return operator(*args, **kwargs)
         if operator is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
         given = [own for own in tree_leaves((args, kwargs)) if torch.is_tensor(own)]
-        before = [own.clone() for own in given] if operator._schema.is_mutable else []
+        older = [own for own in given if _storage(own) not in self.own_memory]
+        before = [own.clone() for own in older] if operator._schema.is_mutable else []
         result = operator(*args, **kwargs)
-        for tensor, values in zip(given, before, strict=False):
+        for tensor, values in zip(older, before, strict=False):
             if not torch.equal(tensor, values):
                 tensor.data.copy_(values)
         old = {_storage(own) for own in given}
         outputs = [own for own in tree_leaves(result) if torch.is_tensor(own)]
         new = {place: own.data for place, own in enumerate(outputs) if _storage(own) not in old}
         for tensor in new.values():
+            self.own_memory.add(_storage(tensor))
             if tensor.is_floating_point():
                 tensor.fill_(math.nan)
         fixed = torch.utils._pytree.tree_map_only(
@@ -214,6 +228,12 @@ class _Recording(TorchDispatchMode):
 
         self.operations.append(run)
         return result
+
+
+def _finished(result):
+    """Of a collective, whose last part is its work."""
+    tree_leaves(result)[-1].wait()
+    return result
 
 
 def _graph_class(gpu):

@@ -81,6 +81,15 @@ class Kernel:
         """Write a slot's first ``SLOT_WIDTH`` columns, and its moments if they are a feature."""
         raise NotImplementedError
 
+    def launch(
+        self, dtype: torch.dtype, address: int, count: int, out: Workspace, slot: int
+    ) -> bool:
+        """The same for a tensor that needs no checksum or histogram, with the least host work.
+
+        Returns False, having done nothing, if it takes :meth:`measure`.
+        """
+        return False
+
     def measure_many(
         self, tensors: Sequence[torch.Tensor], out: Workspace, slot: int, checksum: bool
     ) -> None:

@@ -36,6 +36,7 @@ class NumbaKernel(TorchKernel):
     def __init__(self, device: Device, features: Features) -> None:
         super().__init__(device, features)
         self._pool: ThreadPoolExecutor | None = None
+        self._measure = cpu_loops.compiled_measure()
 
     def measure(
         self,
@@ -62,6 +63,16 @@ class NumbaKernel(TorchKernel):
         if histogram is not None:
             bins = out.bins.numpy()[histogram.number]
             cpu_loops.histogram(address, encoding, lookup, count, float(histogram.divisor), bins)
+
+    def launch(
+        self, dtype: torch.dtype, address: int, count: int, out: Workspace, slot: int
+    ) -> bool:
+        decoding = _DECODINGS.get(dtype)
+        if decoding is None or count >= 2 * _ELEMENTS_PER_THREAD or self.features.moments:
+            return False
+        slot_address = out.table_address + slot * out.slot_bytes
+        self._measure(address, decoding[0], decoding[1], 0, count, False, slot_address)
+        return True
 
     def close(self) -> None:
         if self._pool is not None:

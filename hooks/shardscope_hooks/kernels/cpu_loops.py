@@ -204,6 +204,12 @@ def measure(
     out[c.CHECKSUM] = words
 
 
+def compiled_measure() -> Callable[..., None]:
+    """:func:`measure` without numba's look at the types of each call."""
+    integer, dispatcher = numba.int64, cast(Any, measure)
+    return cast(Callable[..., None], dispatcher.compile((*[integer] * 5, numba.boolean, integer)))
+
+
 @_compiled
 def moments(address: int, encoding: int, lookup: int, count: int, out: Any) -> None:
     pivot = out[c.SUM] / out[c.COUNT]

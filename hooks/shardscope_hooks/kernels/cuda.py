@@ -71,6 +71,20 @@ class TritonKernel(TorchKernel):
         else:
             super().measure(tensor, out, slot, checksum, histogram)
 
+    def launch(
+        self, dtype: torch.dtype, address: int, count: int, out: Workspace, slot: int
+    ) -> bool:
+        compiled = self._compiled.get((dtype, False, False))
+        if compiled is None or not self.device.is_current():
+            return False
+        run, leading, constants = compiled
+        slot_address = out.table_address + slot * out.slot_bytes
+        arguments = (address, count, slot_address, out.slot_bytes, out.scratch_address, 0, 0, 0, 0)
+        run(
+            _programs(count * dtype.itemsize), 1, 1, out.stream_id, *leading, *arguments, *constants
+        )
+        return True
+
     def measure_if(
         self,
         switch: torch.Tensor,
@@ -114,7 +128,7 @@ class TritonKernel(TorchKernel):
             *(_NO_HISTOGRAM if histogram is None else _histogram_arguments(histogram, out)),
         )
         variant = (tensor.dtype, checksum, histogram is not None)
-        self._launch(variant, _programs(tensor), out, arguments)
+        self._launch(variant, _programs(tensor.nbytes), out, arguments)
 
     def _launch(
         self, variant: Variant, programs: int, out: Workspace, arguments: tuple[int, ...]
@@ -142,7 +156,7 @@ class TritonKernel(TorchKernel):
         entries = []
         first_program = 0
         for tensor in batch:
-            programs = _programs(tensor)
+            programs = _programs(tensor.nbytes)
             entries.append((first_program, programs, tensor.data_ptr(), tensor.numel()))
             first_program += programs
         plan = torch.zeros((4, _MAX_TENSORS), dtype=torch.int64, device="cpu")
@@ -156,8 +170,8 @@ class TritonKernel(TorchKernel):
         return first_program
 
 
-def _programs(tensor: torch.Tensor) -> int:
-    programs = (tensor.nbytes + _BYTES_PER_PROGRAM - 1) // _BYTES_PER_PROGRAM
+def _programs(nbytes: int) -> int:
+    programs = (nbytes + _BYTES_PER_PROGRAM - 1) // _BYTES_PER_PROGRAM
     return programs if programs < _MAX_PROGRAMS else _MAX_PROGRAMS
 
 
@@ -166,7 +180,7 @@ def _batches(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     batch: list[torch.Tensor] = []
     programs = 0
     for tensor in tensors:
-        own = _programs(tensor)
+        own = _programs(tensor.nbytes)
         if programs + own > _PROGRAMS_PER_BATCH or len(batch) == _MAX_TENSORS:
             yield batch
             batch, programs = [], 0

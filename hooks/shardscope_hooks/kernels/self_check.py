@@ -52,7 +52,9 @@ def _results(kernel: Kernel, tensors: list[torch.Tensor]) -> Workspace:
         kernel.measure_many(tensors, out, slot, checksum)
         slot += len(tensors)
         for index, tensor in enumerate(tensors):
-            kernel.measure(tensor, out, slot, checksum)
+            extent = (tensor.data_ptr(), tensor.numel())
+            if checksum or not kernel.launch(tensor.dtype, *extent, out, slot):
+                kernel.measure(tensor, out, slot, checksum)
             if features.histograms:
                 histogram = Histogram(slot + 1, divisors[index % 2])
                 kernel.measure(tensor, out, slot + 1, checksum, histogram)

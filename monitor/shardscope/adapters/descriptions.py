@@ -55,8 +55,8 @@ class ModelDescription:
     """For modules that do several jobs, each of which gets rows of its own."""
     partial_calls: Mapping[Node, CallFilter] = field(default_factory=dict)
     """For modules whose work may be split over several calls."""
-    refuses_pre_hooks: bool = False
-    """Whether the modules below a root may have no forward pre-hook."""
+    without_pre_hooks: Collection[Node] = ()
+    """Modules on which the framework allows no forward pre-hook."""
     expert_layout: str = ""
     """How experts are split, such as ``ep=8``. That cuts across the rank grid."""
     is_passive_hook: Callable[[object], bool] | None = None

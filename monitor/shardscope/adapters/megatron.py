@@ -26,7 +26,7 @@ from shardscope.adapters.megatron_experts import (
     is_expert,
     why_padded,
 )
-from shardscope.adapters.megatron_graphs import attach_to_replays, partial_calls
+from shardscope.adapters.megatron_graphs import attach_to_replays, partial_calls, without_pre_hooks
 from shardscope.adapters.megatron_mtp import embeds_again, head_namers
 from shardscope.adapters.megatron_optimizer import MegatronOptimizer
 from shardscope.adapters.megatron_schedule import OverlapSchedule
@@ -99,8 +99,7 @@ class MegatronAdapter(Adapter):
             weight_names=self._tied_output_names(),
             uses=head_namers(self._chunks),
             partial_calls=partial_calls(self._chunks),
-            # Its own CUDA graphs assert that there is none, and its fused operations warn.
-            refuses_pre_hooks=self._is_in_use,
+            without_pre_hooks=without_pre_hooks(self._chunks) if self._is_in_use else (),
             expert_layout=describe_expert_layout(self._config),
             gradient_divisor=self._gradient_divisor if self._ddp else None,
             hides_gradients=bool(self._ddp),  # It moves each one to main_grad at once.

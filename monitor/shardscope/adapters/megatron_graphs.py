@@ -14,13 +14,21 @@ from shardscope_hooks.attachments import MethodWrapper, Removable, call_after, c
 _REPLAY = "_te_cuda_graph_replay"
 
 
+def without_pre_hooks(chunks: Sequence[Chunk]) -> set[Node]:
+    """``--cuda-graph-impl local`` asserts that a layer has none, and fused operations warn."""
+    below_roots = [node for node in all_nodes(chunks) if node.parent is not None]
+    return {node for node in below_roots if not _has_replay(node)}
+
+
 def attach_to_replays(chunks: Sequence[Chunk]) -> Iterator[Removable]:
+    for node in filter(_has_replay, all_nodes(chunks)):
+        yield MethodWrapper(node.module, _REPLAY, functools.partial(_replay, node))
+
+
+def _has_replay(node: Node) -> bool:
     """With ``--cuda-graph-impl transformer_engine``, a method takes the place of a layer's call."""
-    for node in all_nodes(chunks):
-        module = node.module
-        implementation = getattr(getattr(module, "config", None), "cuda_graph_impl", None)
-        if implementation == "transformer_engine" and hasattr(type(module), _REPLAY):
-            yield MethodWrapper(module, _REPLAY, functools.partial(_replay, node))
+    implementation = getattr(getattr(node.module, "config", None), "cuda_graph_impl", None)
+    return implementation == "transformer_engine" and hasattr(type(node.module), _REPLAY)
 
 
 def _replay(node: Node, replay: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -369,7 +369,7 @@ class Capture:
         self._hooks.append(hook)
         if site.kind == kinds.ACTIVATION:
             return attach_after(node.module, hook, before=model.is_passive_hook)
-        if model.refuses_pre_hooks and node.parent is not None:
+        if node in model.without_pre_hooks:
             return attach_to_forward(node.module, hook)
         return attach_before(node.module, hook)
 

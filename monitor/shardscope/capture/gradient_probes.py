@@ -8,7 +8,7 @@ from shardscope.capture.divisors import Factor
 from shardscope.capture.passes import ForwardPass
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.sites import Site
-from shardscope.capture.step import Interval, Miss
+from shardscope.capture.step import Miss
 from shardscope_hooks.gradients import GradientHook
 from shardscope_hooks.graph_buffers import Captured
 
@@ -40,18 +40,11 @@ def record_gradient(
 class PassMarker(GradientHook):
     """Notes that a backward pass has reached a forward pass."""
 
-    __slots__ = ("_context", "_forward")
-    _needs_values = False
+    needs_values = False
 
     def __init__(self, context: ProbeContext, forward: ForwardPass | None) -> None:
-        super().__init__()
         self._context = context
         self._forward = forward
-
-    def place(self, tensor: torch.Tensor, interval: Interval) -> None:
-        handle = self.attach(tensor, needs_values=self._needs_values)
-        if handle is not None:
-            interval.leaf_hooks.append(handle)
 
     def on_gradient(self, gradient: torch.Tensor | Captured) -> None:
         self._context.loop.backward_pass(self._forward)
@@ -63,8 +56,9 @@ class PassMarker(GradientHook):
 class GradientProbe(PassMarker):
     """Also records the gradient, of one tensor."""
 
-    __slots__ = ("_is_leaf", "_microbatch", "_origins", "_row", "_site")
-    _needs_values = True
+    needs_values = True
+    _origins: tuple[int, ...] = ()
+    """Of the backward passes that have reached the tensor."""
 
     def __init__(
         self,
@@ -73,20 +67,17 @@ class GradientProbe(PassMarker):
         site: Site,
         row: int,
         microbatch: int | None,
-        is_leaf: bool,
     ) -> None:
-        super().__init__(context, forward)
+        self._context = context
+        self._forward = forward
         self._site = site
         self._row = row
         self._microbatch = microbatch
-        self._is_leaf = is_leaf
-        self._origins: tuple[int, ...] = ()
-        """Of the backward passes that have reached the tensor."""
 
     def on_gradient(self, gradient: torch.Tensor | Captured) -> None:
         context = self._context
         # A leaf's hook also sees the gradients of later passes, which have hooks of their own.
-        is_stale = self._origins and (self._is_leaf or context.splits_backward)
+        is_stale = self._origins and (self.is_on_leaf or context.splits_backward)
         if is_stale or context.steps.is_idle:
             return
         origin = record_gradient(

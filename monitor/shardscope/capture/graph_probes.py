@@ -30,18 +30,17 @@ class GradientRelay(GradientHook):
     Each replay of the one sets ``marker``, and the next replay of the other calls that.
     """
 
-    __slots__ = ("_context", "_handle", "_row", "marker")
-
     def __init__(self, context: ProbeContext, tensor: torch.Tensor, row: int | None) -> None:
-        super().__init__()
+        self.needs_values = row is not None
         self._context = context
         self._row = row
         self.marker: PassMarker | None = None
-        self._handle: Removable | None = self.attach(tensor, needs_values=row is not None)
+        self._leaf_hooks: list[Removable] = []
+        self.attach(tensor, self._leaf_hooks)
 
     def on_gradient(self, gradient: torch.Tensor | Captured) -> None:
-        if self._handle is not None:  # A leaf may go on to be the input of other graphs.
-            self._handle.remove()
+        while self._leaf_hooks:  # A leaf may go on to be the input of other graphs.
+            self._leaf_hooks.pop().remove()
         tape = self._context.steps.tape
         if tape is not None and not isinstance(gradient, Captured):
             captured = _capture_gradient(self._context, tape, self._row, gradient)
@@ -98,7 +97,7 @@ def _replay_call(
         return
     forward = None
     if not (is_recomputed or private.in_backward()):
-        forward = context.loop.root_pass
+        forward = context.loop.calls.root_pass
         if forward is None:
             forward = context.loop.begin_call(site, site.chunk, mode)
             if forward is None:
@@ -116,7 +115,7 @@ def _replay_call(
                 context.meter.rows.set_order(tensor.rows, clock.position)
         if tensor.relay is not None:
             microbatch = None if forward is None else clock.microbatch
-            tensor.relay.marker = probe.marker(interval, forward, tensor.rows, microbatch, False)
+            tensor.relay.marker = probe.marker(interval, forward, tensor.rows, microbatch)
 
 
 def capture_compiled(probe: Probe, tape: Tape, call: compiled.CompiledCall) -> None:

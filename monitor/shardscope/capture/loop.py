@@ -42,12 +42,14 @@ class Mode(NamedTuple):
         return not (self.is_training or self.is_grad_enabled)
 
 
-class _Calls(threading.local):
+class RootCalls(threading.local):
+    """The calls of roots that are under way on one thread."""
+
     def __init__(self) -> None:
-        self.roots: list[ForwardPass | None] = []
-        """The calls of roots that are under way on this thread, with None for an evaluation."""
-        self.redirected: list[bool] = []
-        """For each of those, whether it runs another method in place of ``forward``."""
+        self.root_pass: ForwardPass | None = None
+        """None outside all roots, and within an evaluation."""
+        self.stack: list[tuple[ForwardPass | None, bool]] = []
+        """For each, the pass around it, and whether it runs another method than ``forward``."""
 
 
 class LoopTracker:
@@ -79,7 +81,7 @@ class LoopTracker:
         self.replayed: ForwardPass | None = None
         """The pass that a framework is running again, outside autograd's backward pass."""
         self.waiting = WaitingPasses()
-        self._calls = _Calls()
+        self.calls = RootCalls()
         self._backward_origin: int | None = None
         """Of the backward pass that is under way."""
         self._latest_multiplier: Factor | None = None
@@ -87,27 +89,21 @@ class LoopTracker:
     # Forward passes.
 
     @property
-    def root_pass(self) -> ForwardPass | None:
-        return self._calls.roots[-1] if self._calls.roots else None
-
-    @property
     def is_evaluating(self) -> bool:
         """Whether a root is being called in eval mode and without gradients."""
-        return bool(self._calls.roots) and self.root_pass is None
+        return bool(self.calls.stack) and self.calls.root_pass is None
 
     @property
     def is_redirected(self) -> bool:
-        return bool(self._calls.redirected) and self._calls.redirected[-1]
+        return bool(self.calls.stack) and self.calls.stack[-1][1]
 
     def enter_root(self, chunk: int, mode: Mode, is_redirected: bool) -> bool:
         """Returns whether that begins a pass."""
-        self._calls.redirected.append(is_redirected)
-        outer = self.root_pass
+        outer = self.calls.root_pass
+        self.calls.stack.append((outer, is_redirected))
         if outer is not None or mode.is_evaluation:
-            self._calls.roots.append(outer)
             return False
-        forward = self._begin_forward(chunk, chunk, mode, is_root=True)
-        self._calls.roots.append(forward)
+        forward = self.calls.root_pass = self._begin_forward(chunk, chunk, mode, is_root=True)
         clock = self._steps.interval().clocks[chunk]
         clock.enter_root()
         forward.microbatch = clock.microbatch
@@ -115,9 +111,9 @@ class LoopTracker:
 
     def leave_root(self) -> ForwardPass | None:
         """Returns the pass that has ended, if one has."""
-        ended = self._calls.roots.pop() if self._calls.roots else None
-        del self._calls.redirected[len(self._calls.roots) :]
-        if ended is None or self.root_pass is not None:
+        ended = self.calls.root_pass
+        self.calls.root_pass = self.calls.stack.pop()[0] if self.calls.stack else None
+        if ended is None or self.calls.root_pass is not None:
             return None
         self._steps.pass_ended()
         return ended
@@ -132,8 +128,8 @@ class LoopTracker:
 
     def forget_before(self, origin: int) -> None:
         self.waiting.forget_before(origin)
-        self._calls.roots.clear()  # An interrupt leaves a root without calling its hooks.
-        self._calls.redirected.clear()
+        self.calls.stack.clear()  # An interrupt leaves a root without calling its hooks.
+        self.calls.root_pass = None
 
     def _begin_forward(self, site: Hashable, chunk: int, mode: Mode, is_root: bool) -> ForwardPass:
         self._backward_origin = None  # If one is still noted, it has raised.
@@ -156,7 +152,7 @@ class LoopTracker:
         if backward is None:
             backward = BackwardPass(self._backward_origin)
             interval.backwards[backward.origin] = backward
-        if forward is not None:
+        if forward is not None and forward.origin not in backward.reached:
             backward.reach(forward)
         return interval, backward
 
@@ -264,7 +260,7 @@ class LoopTracker:
             self.is_paused = was_paused
 
     def current_pass(self) -> ForwardPass | None:
-        return self.root_pass
+        return self.calls.root_pass
 
     @contextlib.contextmanager
     def replaying(self, forward_pass: object) -> Iterator[None]:

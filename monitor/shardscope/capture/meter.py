@@ -43,12 +43,12 @@ class Meter:
         if row in self.rows.unreadable:
             return
         try:
-            if type(tensor) is Captured:
-                tensor.label(label)
+            is_usual = type(tensor) is torch.Tensor and row not in self.rows.with_histogram
+            if is_usual and self._recorder.try_launch(label, tensor):  # type: ignore[arg-type]
                 return
-            assert isinstance(tensor, torch.Tensor)
-            is_usual = type(tensor) in tensors.PLAIN_TYPES and row not in self.rows.with_histogram
-            if not (is_usual and self._recorder.try_launch(label, tensor)):
+            if isinstance(tensor, Captured):
+                tensor.label(label)
+            else:
                 self._recorder.record(self._measurement(label, tensor, divisor))
         except Exception as error:
             self.miss(interval, label, error)

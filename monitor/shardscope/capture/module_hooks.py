@@ -103,7 +103,12 @@ class OutputHook(ModuleHook):
         if output is None or (steps.is_idle and steps.tape is None):
             return
         try:
-            self._see(output_tensors(output), module, (args or (), kwargs or {}), output)
+            arguments = (args or (), kwargs or {})
+            is_usual = self._has_one_use and steps.tape is None and type(output) is torch.Tensor
+            if is_usual and output.is_floating_point():
+                self.probes[""].see([("", output)], module, arguments)
+            else:
+                self._see(output_tensors(output), module, arguments, output)
         except Exception as error:
             self._context.fault(error)
 

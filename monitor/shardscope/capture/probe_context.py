@@ -13,6 +13,7 @@ from shardscope.capture.meter import Meter
 from shardscope.capture.sites import SiteRows
 from shardscope.capture.tracker import StepTracker
 from shardscope.core.messages import Messages
+from shardscope_hooks import private
 from shardscope_hooks.lineage import Lineage
 
 
@@ -33,7 +34,7 @@ class ProbeContext:
     """Where the weights were when they were first watched."""
 
     def is_off(self) -> bool:
-        return self.loop.is_paused or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        return self.loop.is_paused or private.is_jit_tracing()
 
     def fault(self, error: Exception) -> None:
         self.messages.fault("a hook failed", error)

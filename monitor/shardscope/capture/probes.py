@@ -28,13 +28,12 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Probe:
     """Records the tensors that pass one site, and arranges for their gradients."""
 
-    __slots__ = ("_gradient_kind", "_role", "_root", "_rows", "context", "site")
+    __slots__ = ("_role", "_root", "_rows", "context", "site")
 
     def __init__(self, context: ProbeContext, chunk: Chunk, site: Site) -> None:
         self.context = context
         self._root = chunk.nodes[0].reference
         self.site = site
-        self._gradient_kind = site.gradient_kind
         self._rows: dict[tuple[str, int], RowPair] = {}
         self._role: Role | None = None
 
@@ -49,38 +48,37 @@ class Probe:
         self, found: Found, module: nn.Module | None, arguments: Arguments | None = None
     ) -> None:
         """Handle the tensors of one eager call."""
-        if not found or self.context.is_off():
+        context, site = self.context, self.site
+        loop = context.loop
+        if not found or loop.is_paused or private.is_jit_tracing():
             return
-        loop = self.context.loop
-        if private.in_backward() or loop.replayed is not None:
+        if private.running_backward() != -1 or loop.replayed is not None:
             self._see_replay(found, arguments)
             return
-        if self.site.name == ROOT and loop.is_redirected:
+        if site.name == ROOT and loop.is_redirected:
             return
-        forward = loop.root_pass
+        forward = loop.calls.root_pass
         if forward is None:
-            mode = Mode.now(self.is_training(module))
-            forward = loop.begin_call(self.site, self.site.chunk, mode)
+            forward = loop.begin_call(site, site.chunk, Mode.now(self.is_training(module)))
             if forward is None:
                 return
             note_outputs(loop, forward, found)
-        interval = self.context.steps.interval()
+        interval = context.steps.interval()
         if not interval.is_recorded:
             return
-        first_step = self.context.evidence.first_step
-        if first_step is not None and arguments is not None and self.site.node is not None:
-            first_step.see_call(self.site.node, arguments, found)
-        if self.context.may_have_stages and forward.is_training:
-            self._see_received(interval, found, arguments)
-        clock = interval.clocks[self.site.chunk]
-        call = 0 if self.context.places is None else self.call_number(found, clock)
+        first_step = context.evidence.first_step
+        if first_step is not None and arguments is not None and site.node is not None:
+            first_step.see_call(site.node, arguments, found)
+        clock = interval.clocks[site.chunk]
+        if context.may_have_stages and forward.is_training and not clock.has_seen_input:
+            self._see_received(clock, found, arguments)
+        call = 0 if context.places is None else self.call_number(found, clock)
         for suffix, tensor in found:
             has_gradient = tensor.requires_grad
             rows = self._rows.get((suffix, call))
             if rows is None:
-                rows = self.rows_of(
-                    suffix, tensor, call, arguments, has_gradient, clock.position + 1
-                )
+                order = clock.position + 1
+                rows = self.rows_of(suffix, tensor, call, arguments, has_gradient, order)
             self.record(interval, forward, rows, tensor)
             if has_gradient:
                 self._follow(interval, forward, suffix, tensor, rows, clock.microbatch)
@@ -101,7 +99,7 @@ class Probe:
 
     def _run_compiled_value(self, call: compiled.CompiledCall) -> None:
         loop = self.context.loop
-        forward = loop.root_pass
+        forward = loop.calls.root_pass
         if forward is None:
             mode = Mode(call.is_training, call.is_grad_enabled)
             forward = loop.begin_call(self.site, self.site.chunk, mode)
@@ -135,11 +133,8 @@ class Probe:
             meter = self.context.meter
             meter.rows.confirm(row, meter.dtensors.describe_compiled(call))
 
-    def _see_received(self, interval: Interval, found: Found, arguments: Arguments | None) -> None:
+    def _see_received(self, clock: Clock, found: Found, arguments: Arguments | None) -> None:
         """The first input of a microbatch shows whether a NaN has come from an earlier stage."""
-        clock = interval.clocks[self.site.chunk]
-        if clock.has_seen_input:
-            return
         if self.site.kind == kinds.INPUT:
             received = found
         else:
@@ -217,15 +212,14 @@ class Probe:
         forward: ForwardPass | None,
         rows: RowPair,
         microbatch: int | None,
-        is_leaf: bool,
     ) -> PassMarker | None:
         """What has to be called with a tensor's gradient, if anything."""
         site = self.site
         is_own_pass = forward is not None and not forward.is_root
         if not is_own_pass and site.kind == kinds.INPUT:
             forward = None  # The input of one pass may get its gradient from another.
-        if rows.gradient is not None and self._gradient_kind in interval.kinds:
-            return GradientProbe(self.context, forward, site, rows.gradient, microbatch, is_leaf)
+        if rows.gradient is not None and site.gradient_kind in interval.kinds:
+            return GradientProbe(self.context, forward, site, rows.gradient, microbatch)
         if is_own_pass or (forward is not None and site.is_child_of_root):
             # The root's own output may be an object in which no tensor can be found.
             return PassMarker(self.context, forward)
@@ -258,9 +252,9 @@ class Probe:
         """Hook the gradient of a tensor that has one, and trace where the tensor comes from."""
         if private.in_functional_transform():
             return
-        marker = self.marker(interval, forward, rows, microbatch, tensor.is_leaf)
+        marker = self.marker(interval, forward, rows, microbatch)
         if marker is not None:
-            marker.place(tensor, interval)
+            marker.attach(tensor, interval.leaf_hooks)
         lineage = self.context.lineage
         if lineage is not None and self._role is not None:
             role = Role.UNKNOWN if suffix else self._role

@@ -56,7 +56,9 @@ class Root:
         if self._follows_backward() and not private.in_functional_transform():
             for (_, tensor), own in zip(found, passes, strict=True):
                 if tensor.requires_grad and own is not None:
-                    PassMarker(self.context, own).place(tensor, self.context.steps.interval())
+                    PassMarker(self.context, own).attach(
+                        tensor, self.context.steps.interval().leaf_hooks
+                    )
 
     def capture_leave(self, tape: Tape, found: Found) -> None:
         """In place of :meth:`leave`, while a CUDA graph is captured."""
@@ -102,8 +104,8 @@ class Root:
             forward = self._end_pass()
             if forward is not None:
                 forward.has_graph = call.is_grad_enabled
-        elif call.requires_grad and loop.root_pass is not None:
-            loop.waiting.add_compiled(loop.root_pass, (self._chunk, call.name), call.ticket)
+        elif call.requires_grad and loop.calls.root_pass is not None:
+            loop.waiting.add_compiled(loop.calls.root_pass, (self._chunk, call.name), call.ticket)
 
     def _end_pass(self) -> ForwardPass | None:
         forward = self.context.loop.leave_root()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -41,10 +41,10 @@ class Site:
     """If not, it is hooked only for what it shows about the tensors that are."""
     placement: Placement | None = None
     """What ``observe`` was told."""
+    gradient_kind: str = field(init=False)
 
-    @property
-    def gradient_kind(self) -> str:
-        return kinds.GRADIENT_OF[self.kind]
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "gradient_kind", kinds.GRADIENT_OF[self.kind])
 
     @property
     def is_child_of_root(self) -> bool:

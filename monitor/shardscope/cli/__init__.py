@@ -1,4 +1,4 @@
-"""The ``shardscope`` command. It does not import torch."""
+"""The ``shardscope`` command. Only ``doctor`` imports torch."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ import sys
 from collections.abc import Sequence
 
 import shardscope
-from shardscope.cli import compare, export, report, terminal
+from shardscope.cli import compare, doctor, export, report, terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, or 1 for runs that differ, or 2 for bad input."""
-    parser = argparse.ArgumentParser(prog="shardscope", description="Look into stored runs.")
+    """Returns the exit status: 0, 1 for runs that differ or a failed check, 2 for bad input."""
+    parser = argparse.ArgumentParser(
+        prog="shardscope", description="Look into stored runs, or check a machine."
+    )
     parser.add_argument("--version", action="version", version=shardscope.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (compare, report, export):
+    for command in (compare, report, export, doctor):
         summary = (command.__doc__ or "").strip()
         own = commands.add_parser(
             command.__name__.rpartition(".")[2], help=summary, description=summary

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from shardscope.exchange import private
+from shardscope.exchange.interfaces import Interface
 
 Array = TypeVar("Array", bound=npt.NDArray[Any])
 
@@ -32,6 +33,7 @@ class Channel:
         size: int,
         root: int,
         timeout: float,
+        interface: Interface,
         keep_waiting: Callable[[float], None],
     ) -> None:
         """``keep_waiting`` is told now and then of the seconds waited. It raises to give up."""
@@ -45,7 +47,9 @@ class Channel:
         self._group: Any = None
         if size > 1:
             assert store is not None
-            self._group = private.gloo_group(store, index, size, timeout)
+            self._group = private.gloo_group(
+                store, index, size, timeout, interface.name, interface.address
+            )
 
     def maximum(self, array: Array) -> Array:
         """The element-wise maximum, on all members. gloo gets it wrong if there is a NaN."""

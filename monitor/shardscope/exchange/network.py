@@ -15,8 +15,9 @@ import numpy as np
 import torch.distributed as dist
 
 from shardscope.core.grid import RankView
-from shardscope.exchange import private
+from shardscope.exchange import interfaces, private
 from shardscope.exchange.channel import Array, Channel, ExchangeError
+from shardscope.exchange.interfaces import Interface
 
 _NOTICES = "notices"
 _QUIET_WAIT = 0.25  # Seconds of waiting before a rank looks whether another has left.
@@ -37,11 +38,14 @@ class Notice(NamedTuple):
 
 
 class Network:
-    def __init__(self, store: dist.Store | None, view: RankView, timeout: float) -> None:
+    def __init__(
+        self, store: dist.Store | None, view: RankView, timeout: float, interface: Interface
+    ) -> None:
         self.rounds = 0
         """How many rounds this rank has begun. All ranks take part in each."""
         self._store: Any = store
         self._timeout = timeout
+        self._interface = interface
         self._next_look = 0.0
         self._abandoned = threading.Event()
         self._channels: list[Channel] = []
@@ -56,7 +60,9 @@ class Network:
         def channel(name: str, index: int, size: int, root_index: int) -> Channel:
             prefix = f"{len(self._channels)}/{name}"
             store = None if self._store is None else dist.PrefixStore(prefix, self._store)
-            own = Channel(store, index, size, root_index, self._timeout, self.keep_waiting)
+            own = Channel(
+                store, index, size, root_index, self._timeout, self._interface, self.keep_waiting
+            )
             self._channels.append(own)
             return own
 
@@ -68,7 +74,7 @@ class Network:
                 f"data/{view.model_index}", view.data_index, grid.data_size, root.data_index
             )
         except RuntimeError as error:
-            raise _connection_error(error) from error
+            raise _connection_error(self._interface, error) from error
         self.view = view
 
     @property
@@ -143,16 +149,18 @@ class Network:
         self._store = None
 
 
-def check_interface() -> None:
+def checked_interface() -> Interface:
     """Fail now if gloo cannot listen here. Later, the other ranks would wait for the timeout."""
+    interface = interfaces.choose()
     try:
-        private.gloo_group(dist.HashStore(), 0, 1, timeout=10)
+        private.gloo_group(dist.HashStore(), 0, 1, 10, interface.name, interface.address)
     except (RuntimeError, ValueError) as error:
-        raise _connection_error(error) from error
+        raise _connection_error(interface, error) from error
+    return interface
 
 
-def _connection_error(error: Exception) -> ConnectionError:
+def _connection_error(interface: Interface, error: Exception) -> ConnectionError:
     return ConnectionError(
-        "the monitor's own gloo groups cannot connect; set GLOO_SOCKET_IFNAME to a network"
-        f" interface on which the ranks reach each other ({str(error).splitlines()[0]})"
+        f"the monitor's own gloo groups cannot connect over {interface}; set GLOO_SOCKET_IFNAME to"
+        f" a network interface on which the ranks reach each other ({str(error).splitlines()[0]})"
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import importlib
 import os
 import weakref
 from collections.abc import Callable
@@ -32,9 +33,13 @@ def is_hosted_by_rank_0(store: dist.Store) -> bool:
 
 
 def _is_tcp(store: Any) -> bool:
+    return isinstance(_innermost(store), dist.TCPStore)
+
+
+def _innermost(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return isinstance(store, dist.TCPStore)
+    return store
 
 
 def _cloned(store: Any) -> dist.Store | None:
@@ -44,10 +49,43 @@ def _cloned(store: Any) -> dist.Store | None:
         return None
 
 
-def gloo_group(store: dist.Store, index: int, size: int, timeout: float) -> Any:
-    """A group that needs only its members, and that ``destroy_process_group`` leaves alone."""
+def store_host() -> str | None:
+    """Where the default group's store is, if it is a TCPStore."""
+    if not dist.is_initialized():
+        return None
+    store = _innermost(dist.distributed_c10d._get_default_store())
+    return str(store.host) if isinstance(store, dist.TCPStore) else None
+
+
+def init_without_backend(store: dist.Store, rank: int, size: int) -> None:
+    """A default group that has ranks and a store, and cannot communicate."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", store=store, rank=rank, world_size=size)
+
+
+def gloo_can_listen(interface: str) -> bool:
+    try:
+        torch._C._distributed_c10d.ProcessGroupGloo.create_device(interface=interface)
+    except RuntimeError:  # It is down, or has no address.
+        return False
+    return True
+
+
+def gloo_group(
+    store: dist.Store, index: int, size: int, timeout: float, name: str | None, address: str | None
+) -> Any:
+    """A group that needs only its members, and that ``destroy_process_group`` leaves alone.
+
+    It listens on the interface with that name or address, if one is given.
+    """
     duration = datetime.timedelta(seconds=timeout)
-    return torch._C._distributed_c10d.ProcessGroupGloo(store, index, size, duration)
+    gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
+    if name is None and address is None:
+        return gloo(store, index, size, duration)
+    options = gloo._Options()
+    options._timeout = duration
+    options._devices = [gloo.create_device(hostname=address or "", interface=name or "")]
+    return gloo(store, index, size, options)
 
 
 def gather_options(root: int) -> Any:

@@ -1,0 +1,51 @@
+"""What a check finds, and how that is shown."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from shardscope.core.messages import logger
+
+OK, NOTE, FAILED = "ok", "note", "FAILED"
+
+
+class Finding(NamedTuple):
+    status: str
+    """A note is something that works, but could be quicker."""
+    text: str
+    fix: str = ""
+
+
+class Check(NamedTuple):
+    name: str
+    run: Callable[[], Finding]
+    fix: str
+    """For when it raises."""
+
+    def finding(self) -> Finding:
+        try:
+            return self.run()
+        except Exception as error:
+            first_line = next(iter(str(error).splitlines()), "")
+            return Finding(FAILED, f"{type(error).__name__}: {first_line}", self.fix)
+
+
+def lines_of(name: str, finding: Finding) -> list[str]:
+    lines = [f"{finding.status:8}{name:13}{finding.text}"]
+    if finding.fix:
+        lines.append(f"{'':21}fix: {finding.fix}")
+    return lines
+
+
+@contextlib.contextmanager
+def quiet_monitor() -> Iterator[None]:
+    """A check reports what matters itself."""
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

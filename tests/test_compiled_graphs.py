@@ -1,0 +1,111 @@
+"""``torch.compile`` on a GPU, with and without Inductor's CUDA graphs."""
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import compile_fx, utils
+
+from shardscope_hooks import compiled
+from support.graphs import batches, build, captured, eager_steps, loss_of
+from support.reference import assert_matches, read_scalars
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+def train(model, optimizer, data):
+    for batch in data:
+        torch.compiler.cudagraph_mark_step_begin()
+        optimizer.zero_grad()
+        loss_of(model, batch[0]).backward()
+        optimizer.step()
+
+
+def graphed(module, example_inputs):
+    """As Inductor does: warm up, capture, replay; and start again for other static inputs."""
+    graphs = {}
+
+    def is_fixed(value):  # An effect's token, or one of the monitor's handles and tickets.
+        return value is None or value.dtype is torch.float64
+
+    def run(*inputs):
+        addresses = [own.data_ptr() for own in inputs if own is not None]
+        key = tuple(own for own in addresses if own in compiled._by_address)
+        if key not in graphs:
+            graphs[key] = None
+            return module(*inputs)
+        if graphs[key] is None:
+            fixed, outputs = [x if is_fixed(x) else x.clone() for x in inputs], []
+            graphs[key] = captured(lambda: outputs.extend(module(*fixed))), fixed, outputs
+        graph, fixed, outputs = graphs[key]
+        for target, source in zip(fixed, inputs, strict=True):
+            if not is_fixed(source):
+                target.data.copy_(source)
+        graph.replay()
+        return [x if is_fixed(x) else x.clone() for x in outputs]
+
+    return make_boxed_func(run)
+
+
+@pytest.mark.parametrize("unit", ["model", "blocks"])
+def test_graphs_around_compiled_code(simulated, watch, tmp_path, unit):
+    model, optimizer = build()
+    backend = aot_autograd(fw_compiler=graphed, bw_compiler=graphed)
+    with watch(model, optimizer):
+        run = torch.compile(model, backend=backend, fullgraph=True) if unit == "model" else model
+        for block in model[1:3] if unit == "blocks" else ():
+            block.compile(backend=backend, fullgraph=True)
+        allocations = len(simulated.memory)
+        train(run, optimizer, batches()[:1])
+        assert len(simulated.memory) == allocations  # It would be in the graphs' pool.
+        train(run, optimizer, batches()[1:2])
+        with simulated.in_steps():
+            train(run, optimizer, batches()[2:])
+    assert_matches(read_scalars(tmp_path), eager_steps())
+
+
+def test_inductor_finds_nothing_that_would_rule_out_its_graphs(
+    simulated, watch, tmp_path, monkeypatch
+):
+    checked = []
+
+    def compile_and_check(module, inputs, **options):
+        assert utils.get_first_incompatible_cudagraph_node(module) is None
+        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        for node in module.graph.nodes:
+            if "shardscope" in str(node.target):
+                assert "on_device" in str(node.target)
+                checked.append(placeholders.index(node.args[0]) in options["static_input_idxs"])
+        return compile_fx.compile_fx_inner(module, inputs, **options)
+
+    def backend(module, inputs):
+        return compile_fx.compile_fx(module, inputs, inner_compile=compile_and_check)
+
+    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False)
+    model, optimizer = build()
+    with watch(model, optimizer):
+        train(torch.compile(model, backend=backend, fullgraph=True), optimizer, batches())
+    assert checked and all(checked)
+    assert_matches(read_scalars(tmp_path), eager_steps())
+
+
+def test_inductor_keeps_the_operators_of_the_host_out_of_its_graphs():
+    graph, operators = torch.fx.Graph(), torch.ops.shardscope
+    for operator in (operators.observe.default, operators.ticket.default):
+        assert utils.is_cudagraph_unsafe_fx_node(graph.call_function(operator))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
+def test_inductor_on_a_real_gpu(gpu, watch, tmp_path, mode):
+    torch._dynamo.utils.counters.clear()
+    model, optimizer = build(gpu)
+    with watch(model, optimizer):
+        train(torch.compile(model, mode=mode, fullgraph=True), optimizer, batches(gpu))
+    assert_matches(read_scalars(tmp_path), eager_steps())
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
