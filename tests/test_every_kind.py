@@ -4,6 +4,7 @@ import pytest
 
 import shardscope
 from shardscope_hooks.kernels.cpu import NumbaKernel
+from shardscope_hooks.recorder import Recorder
 from support import layouts
 from support.loops import OUTPUT, series, take_step, unit
 from support.reference import assert_matches, read_scalars
@@ -37,7 +38,7 @@ def test_a_kind_that_is_not_due_is_not_read(watch, monkeypatch):
         take_step(model, optimizer)
         measure, seen = NumbaKernel.measure, []
         monkeypatch.setattr(NumbaKernel, "measure", lambda *a: (seen.append(a[1]), measure(*a)))
-        monkeypatch.setattr(NumbaKernel, "launch", lambda *args: False)
+        monkeypatch.setattr(Recorder, "try_launch", lambda *args: False)
         take_step(model, optimizer, 5)
     assert [tensor.item() for tensor in seen] == [5]
 

@@ -21,6 +21,7 @@ from shardscope import background
 from shardscope.alerts.spike import Spike
 from shardscope.merge.merger import Merger
 from shardscope_hooks.kernels.cpu import NumbaKernel
+from shardscope_hooks.recorder import Recorder
 from support.loops import OUTPUT, means, take_step, unit
 from support.reference import read_scalars
 
@@ -245,7 +246,7 @@ def raise_inside(logdir, where, strict):
             with pytest.MonkeyPatch.context() as patch:
                 if step in (2, 3) and where == "kernel" and (strict or dist.get_rank() == 1):
                     patch.setattr(NumbaKernel, "measure", fail)
-                    patch.setattr(NumbaKernel, "launch", fail)
+                    patch.setattr(Recorder, "try_launch", fail)
                 if step in (2, 3) and where == "merge":
                     patch.setattr(Merger, "merge", fail)
                 if step in (2, 3) and where == "rule":

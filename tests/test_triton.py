@@ -78,7 +78,7 @@ def a_direct_launch_gives_the_driver_what_the_jit_does():
     assert len(cuda_programs.measure.device_caches[0][0]) == 1
     cuda_programs.measure = None  # Only the first launch may need it.
     kernel.measure(x, out, 0)
-    assert kernel.launch(x.dtype, x.data_ptr(), len(x), out, 0)
+    kernel.prepared(x.dtype, len(x))(x.data_ptr(), out, 0)
     by_jit, _, direct, shortest = launches
     assert shortest == direct
     profiler_hooks = slice(8, 11)

@@ -7,6 +7,7 @@ for another.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,8 +24,15 @@ Label = tuple[int, int, int]
 (see :mod:`shardscope_hooks.clock`). A named tuple would take as long to make as a launch.
 """
 
+Labels = npt.NDArray[np.int64]
+"""``[measurement, item of its label]``"""
+
 SLOTS = 2048
 HISTOGRAMS = 256
+
+
+def as_array(labels: Sequence[Label] | Sequence[int]) -> Labels:
+    return np.array(labels, np.int64).reshape(-1, 3)
 
 
 class HostCopy:
@@ -69,22 +77,9 @@ class HostBuffer:
     """What some slots and histograms of a device held."""
 
     slots: HostCopy
-    labels: list[Label]
-    """For each slot."""
+    labels: Labels
     histograms: HostCopy | None
-    histogram_labels: list[Label]
-
-    @classmethod
-    def copied(
-        cls,
-        table: torch.Tensor,
-        labels: list[Label],
-        bins: torch.Tensor,
-        histogram_labels: list[Label],
-    ) -> HostBuffer:
-        """Start copying as many slots and histograms as there are labels."""
-        histograms = HostCopy(bins[: len(histogram_labels)]) if histogram_labels else None
-        return cls(HostCopy(table[: len(labels)]), labels, histograms, histogram_labels)
+    histogram_labels: Labels
 
     @property
     def nbytes(self) -> int:
@@ -96,7 +91,7 @@ class HostBuffer:
 
 
 class DeviceBuffer(Workspace):
-    """Slots for one kernel on one stream. ``len(labels)`` of them are in use."""
+    """Slots for one kernel on one stream."""
 
     def __init__(self, kernel: Kernel, slot_width: int) -> None:
         device = kernel.device
@@ -110,7 +105,9 @@ class DeviceBuffer(Workspace):
         self.kernel = kernel
         self.where = device.where
         self.is_on_host = device.pinned is None and self.table.is_cpu
-        self.labels: list[Label] = []
+        self.used = 0
+        self._labels: list[int] = []
+        """Flat, since thousands of live tuples would keep Python's garbage collector busy."""
         self.histogram_labels: list[Label] = []
         self.stream = device.current_stream()
 
@@ -119,20 +116,32 @@ class DeviceBuffer(Workspace):
         self.stream_id = self.kernel.device.stream_id()
         self.stream = self.kernel.device.current_stream()
 
+    def finish_slot(self, label: Label) -> None:
+        self._labels += label
+        self.used += 1
+
     def is_full(self) -> bool:
-        return len(self.labels) == SLOTS or len(self.histogram_labels) == HISTOGRAMS
+        return self.used == SLOTS or len(self.histogram_labels) == HISTOGRAMS
 
     def peek(self) -> HostBuffer | None:
         """For a buffer on the host, a copy of its used slots. Any thread may call this."""
-        labels = self.labels
-        contents = HostBuffer.copied(self.table, list(labels), self.bins, [])
-        is_intact = self.labels is labels  # Otherwise they have been sent on, and written over.
-        return contents if is_intact and contents.labels else None
+        labels = self._labels
+        used = as_array(list(labels))
+        slots = HostCopy(self.table[: len(used)])
+        is_intact = self._labels is labels  # Otherwise they have been sent on, and written over.
+        return HostBuffer(slots, used, None, as_array([])) if is_intact and len(used) else None
 
     def to_host(self) -> HostBuffer:
         """Start copying the used slots to the host, and make all slots free again."""
+        histograms = None
         with self.kernel.device.on_stream(self.stream):
-            contents = HostBuffer.copied(self.table, self.labels, self.bins, self.histogram_labels)
-        self.labels = []
+            if self.histogram_labels:
+                histograms = HostCopy(self.bins[: len(self.histogram_labels)])
+            slots = HostCopy(self.table[: self.used])
+        contents = HostBuffer(
+            slots, as_array(self._labels), histograms, as_array(self.histogram_labels)
+        )
+        self.used = 0
+        self._labels = []
         self.histogram_labels = []
         return contents

@@ -46,6 +46,10 @@ class Device:
         """Whether the current stream's work goes into a graph instead of being done."""
         return False
 
+    def launches_at_once(self, stream_id: int) -> bool:
+        """Whether this thread's current device is this one, with that stream, and no capture."""
+        return self.is_current() and self.stream_id() == stream_id and not self.is_capturing()
+
     def zeros(self, *shape: int) -> torch.Tensor:
         """New float64 memory. Never call this during a capture."""
         with torch.inference_mode(False):

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 import torch
 
 from shardscope_hooks import columns, private, tensors
-from shardscope_hooks.buffers import HostBuffer, HostCopy, Label
+from shardscope_hooks.buffers import HostBuffer, HostCopy, Label, as_array
 from shardscope_hooks.fields import FieldSet
 from shardscope_hooks.kernels.base import Histogram, Kernel, Workspace
 from shardscope_hooks.tensors import Unmeasurable
@@ -64,6 +64,7 @@ class GraphMemory:
         return scratch
 
 
+@final
 class Captured(NamedTuple):
     """Stands for a tensor that each replay of a graph computes and measures anew."""
 
@@ -188,4 +189,9 @@ class GraphBuffer:
             if histogram_labels:
                 histograms = HostCopy(self._bins[: self._histogram_count], list(histogram_labels))
             slots = HostCopy(self._table[: self._slot_count], list(labels))
-        return HostBuffer(slots, list(labels.values()), histograms, list(histogram_labels.values()))
+        return HostBuffer(
+            slots,
+            as_array(list(labels.values())),
+            histograms,
+            as_array(list(histogram_labels.values())),
+        )

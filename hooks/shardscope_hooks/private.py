@@ -104,6 +104,16 @@ view_base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("
 """The tensor that this one is a view of."""
 
 
+def likeness_test(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+    """Whether another tensor has this one's type, device, dtype, shape, strides and dispatch keys.
+
+    It keeps no tensor alive, and takes as long as asking a tensor for one of these.
+    """
+    guard_class: Any = torch._C._dynamo.guards.TensorGuards
+    guards = guard_class(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
+
+
 def is_lazy_zero(tensor: torch.Tensor) -> bool:
     """Whether this is one of autograd's all-zero tensors, which have no memory."""
     return tensor._is_zerotensor()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,11 +12,12 @@ import torch
 from shardscope_hooks import buffers, columns, private, projection, tensors
 from shardscope_hooks.buffers import DeviceBuffer, HostBuffer, Label
 from shardscope_hooks.fields import PROJECTION, FieldSet
-from shardscope_hooks.kernels.base import Histogram, Kernel
+from shardscope_hooks.kernels.base import Histogram, Kernel, Launch
 from shardscope_hooks.kernels.choice import Kernels
 from shardscope_hooks.kernels.native import NativeKernel
 from shardscope_hooks.kernels.portable import TorchKernel
 
+_SHARED_SHORTCUTS = 256
 _SPARE_BUFFERS = 4
 """For the streams of a GPU. A hook that Inductor warms up must allocate nothing that lasts."""
 
@@ -28,6 +30,15 @@ class Measurement(NamedTuple):
     """If it gets a histogram, what its values are divided by before they are binned."""
 
 
+@dataclass(frozen=True, slots=True)
+class _Shortcut:
+    """How to measure any tensor that is like one which has been measured."""
+
+    is_alike: Callable[[torch.Tensor], bool]
+    launch: Launch
+    buffer: DeviceBuffer
+
+
 class Recorder:
     def __init__(self, kernels: Kernels, fields: FieldSet, *, takes_projections: bool) -> None:
         self._kernels = kernels
@@ -36,8 +47,9 @@ class Recorder:
         self._needs_only_a_launch = not (takes_projections or fields.measured)
         self._buffers: dict[tuple[Kernel, int], DeviceBuffer] = {}
         """By kernel and stream."""
-        self._latest: DeviceBuffer | None = None
-        """The one that was used last, if a measurement needs only a launch."""
+        self._shortcuts: dict[int, _Shortcut] = {}
+        """By row."""
+        self._shared_shortcuts: dict[Hashable, _Shortcut] = {}
         self._spares: dict[Kernel, list[DeviceBuffer]] = {}
         self.filled: list[HostBuffer] = []
         """What buffers held when they ran out of slots, until it is taken."""
@@ -49,26 +61,25 @@ class Recorder:
                 self._allocate_ahead(kernel)
 
     def try_launch(self, label: Label, tensor: torch.Tensor) -> bool:
-        """The short way for nearly every tensor, on which each call counts.
+        """The short way, for a plain tensor that is like the last of its row. Each call counts.
 
         Returns False, having done nothing, if the tensor needs :meth:`record`.
         """
-        buffer = self._latest
-        if buffer is None or tensor.device != buffer.where:
+        shortcut = self._shortcuts.get(label[0])
+        if shortcut is None or not shortcut.is_alike(tensor):
             return False
-        kernel = buffer.kernel
-        if not buffer.is_on_host:
-            device = kernel.device
-            if device.stream_id() != buffer.stream_id or device.is_capturing():
-                return False
-        address, count = tensors.dense_extent(tensor)
+        buffer = shortcut.buffer
+        if not buffer.is_on_host and not buffer.kernel.device.launches_at_once(buffer.stream_id):
+            return False
+        address = tensor.data_ptr()
+        # Freed memory has the address 0, plus the offset.
+        if address <= 4 * tensor.storage_offset():
+            return False
         with self._lock:
-            slot = len(buffer.labels)
-            if not count or slot == buffers.SLOTS:
+            if buffer.used == buffers.SLOTS:
                 return False
-            if not kernel.launch(tensor.dtype, address, count, buffer, slot):
-                return False
-            buffer.labels.append(label)
+            shortcut.launch(address, buffer, buffer.used)
+            buffer.finish_slot(label)
         return True
 
     def record(self, measurement: Measurement) -> None:
@@ -79,6 +90,25 @@ class Recorder:
         """
         with self._lock, private.outside_dispatch_modes():
             self._record_one(measurement, checksum=False)
+
+    def prepare_shortcut(self, row: int, tensor: torch.Tensor) -> None:
+        """After a plain tensor has been recorded, for the next ones of its row."""
+        if not (self._needs_only_a_launch and tensors.is_dense(tensor)):
+            return
+        with self._lock, private.outside_dispatch_modes():
+            buffer = self._buffer_for(tensor)
+        # Rows share them, which keeps them few, and in the processor's cache.
+        key = (buffer, tensor.dtype, tensor.shape, tensor.requires_grad)
+        shortcut = self._shared_shortcuts.get(key)
+        if shortcut is None or not shortcut.is_alike(tensor):
+            launch = buffer.kernel.prepared(tensor.dtype, tensor.numel())
+            if launch is None:
+                return
+            if len(self._shared_shortcuts) == _SHARED_SHORTCUTS:
+                self._shared_shortcuts.clear()
+            shortcut = _Shortcut(private.likeness_test(tensor), launch, buffer)
+            self._shared_shortcuts[key] = shortcut
+        self._shortcuts[row] = shortcut
 
     def record_all(
         self, measurements: Iterable[Measurement], *, checksum: bool
@@ -91,7 +121,7 @@ class Recorder:
                 label, tensor, divisor = measurement
                 try:
                     is_usual = divisor is None and label[0] not in self.difficult_rows
-                    if is_usual and tensors.dense_extent(tensor)[1] and not tensor.is_mps:
+                    if is_usual and tensors.is_dense(tensor):
                         alike.setdefault((tensor.device, tensor.dtype), []).append(measurement)
                     else:
                         self._record_one(measurement, checksum)
@@ -130,13 +160,13 @@ class Recorder:
     def take_all(self) -> list[HostBuffer]:
         """Everything that has been recorded and not taken yet."""
         with self._lock, private.outside_dispatch_modes():
-            self.filled += [buffer.to_host() for buffer in self._buffers.values() if buffer.labels]
+            self.filled += [buffer.to_host() for buffer in self._buffers.values() if buffer.used]
             return self.take_filled()
 
     def send_to_host(self) -> None:
         """Start copying what is still on a device, where :meth:`peek` cannot see it."""
         for buffer in list(self._buffers.values()):
-            if buffer.labels and not buffer.is_on_host:
+            if buffer.used and not buffer.is_on_host:
                 with self._lock, private.outside_dispatch_modes():
                     self.filled.append(buffer.to_host())
 
@@ -165,8 +195,6 @@ class Recorder:
             self._buffers[key] = buffer
         elif buffer.is_full():
             self.filled.append(buffer.to_host())
-        if self._needs_only_a_launch and kernel.fused_dtypes:
-            self._latest = buffer
         return buffer
 
     def _record_one(self, measurement: Measurement, checksum: bool) -> None:
@@ -182,7 +210,7 @@ class Recorder:
                 histogram = Histogram(len(buffer.histogram_labels), divisor)
             if label[0] in self.difficult_rows and isinstance(kernel, NativeKernel):
                 kernel = TorchKernel(kernel.device, kernel.features)
-            kernel.measure(piece, buffer, len(buffer.labels), checksum, histogram)
+            kernel.measure(piece, buffer, buffer.used, checksum, histogram)
             self._finish_slot(label, piece, buffer)
             if histogram is not None:
                 buffer.histogram_labels.append(label)
@@ -190,11 +218,11 @@ class Recorder:
     def _record_zeros(self, measurement: Measurement, count: int) -> None:
         """Those that a sparse tensor does not store."""
         buffer = self._buffer_for(measurement.tensor)
-        device, slot = buffer.kernel.device, buffer.table[len(buffer.labels)]
+        device, slot = buffer.kernel.device, buffer.table[buffer.used]
         device.fill(slot, 0.0)
         device.fill(slot[columns.COUNT], count)
         device.fill(slot[columns.ZEROS], count)
-        buffer.labels.append(measurement.label)
+        buffer.finish_slot(measurement.label)
         if measurement.histogram_divisor is not None:
             bins = buffer.bins[len(buffer.histogram_labels)]
             device.fill(bins, 0.0)
@@ -206,22 +234,19 @@ class Recorder:
         tensors.require_readable_now(waiting[0].tensor)
         tensors.require_real(waiting[0].tensor)
         buffer = self._buffer_for(waiting[0].tensor)
-        batch = waiting[: buffers.SLOTS - len(buffer.labels)]
+        batch = waiting[: buffers.SLOTS - buffer.used]
         contents = [measurement.tensor for measurement in batch]
-        buffer.kernel.measure_many(contents, buffer, len(buffer.labels), checksum)
-        if self._needs_only_a_launch:
-            buffer.labels += [measurement.label for measurement in batch]
-        else:
-            for measurement in batch:
-                self._finish_slot(measurement.label, measurement.tensor, buffer)
+        buffer.kernel.measure_many(contents, buffer, buffer.used, checksum)
+        for measurement in batch:
+            self._finish_slot(measurement.label, measurement.tensor, buffer)
         return len(batch)
 
     def _finish_slot(self, label: Label, piece: torch.Tensor, buffer: DeviceBuffer) -> None:
         """Add the fields that torch computes to the slot that a kernel has filled, and label it."""
-        device, slot, column_of = buffer.kernel.device, len(buffer.labels), self._fields.slot
+        device, slot, column_of = buffer.kernel.device, buffer.used, self._fields.slot
         if self._takes_projections:
             device.copy(buffer.table[slot, column_of[PROJECTION]], projection.project(piece))
         for field in self._fields.measured:
             assert field.measure is not None
             device.copy(buffer.table[slot, column_of[field]], field.measure(piece.detach()))
-        buffer.labels.append(label)
+        buffer.finish_slot(label)

@@ -62,25 +62,14 @@ def require_readable_now(tensor: torch.Tensor) -> None:
         raise Unmeasurable(IN_UNKNOWN_GRAPH)
 
 
-def dense_extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address and the number of a plain tensor's elements, if they lie there one after the
-    other. Otherwise the number is 0.
-    """
-    try:
-        address = tensor.data_ptr()
-    except RuntimeError:  # It is sparse, or belongs to a torch.func transform.
-        return 0, 0
-    if tensor.is_nested or tensor.is_neg() or not tensor.is_contiguous():
-        return 0, 0
-    # A tensor whose memory has been freed has its offset as its address.
-    offset = tensor.storage_offset()
-    if (
-        address == (offset and offset * tensor.itemsize)
-        or not address
-        or private.in_functional_transform()
-    ):
-        return 0, 0
-    return address, tensor.numel()
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor has elements, and they lie one after the other at its address."""
+    if private.in_functional_transform() or tensor.layout is not torch.strided:
+        return False
+    if tensor.is_nested or tensor.is_mps or tensor.is_neg() or not tensor.is_contiguous():
+        return False
+    # A tensor whose memory has been freed keeps its offset, and so has that as its address.
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -174,10 +174,12 @@ class LateKernel(NumbaKernel):
         gpu._require(out.stream_id == gpu.stream_id(), "a launch with another stream's memory")
         gpu.submit(prepare)
 
-    def launch(self, dtype, address, count, out, slot):
-        memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
-        self.measure(torch.frombuffer(memory, dtype=dtype), out, slot)
-        return True
+    def prepared(self, dtype, count):
+        def launch(address, out, slot):
+            memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+            self.measure(torch.frombuffer(memory, dtype=dtype), out, slot)
+
+        return launch
 
     def measure_if(self, switch, tensor, out, slot, histogram):
         self.measure(tensor, out, slot, False, histogram, switch)

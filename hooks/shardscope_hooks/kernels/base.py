@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +44,10 @@ class Workspace:
         self.scratch_address = scratch.data_ptr()
 
 
+Launch = Callable[[int, Workspace, int], None]
+"""It takes a tensor's address, the workspace and the slot. Its device has to be current."""
+
+
 class Histogram(NamedTuple):
     """A request to count the finite elements of ``tensor / divisor``."""
 
@@ -81,14 +85,11 @@ class Kernel:
         """Write a slot's first ``SLOT_WIDTH`` columns, and its moments if they are a feature."""
         raise NotImplementedError
 
-    def launch(
-        self, dtype: torch.dtype, address: int, count: int, out: Workspace, slot: int
-    ) -> bool:
-        """The same for a tensor that needs no checksum or histogram, with the least host work.
-
-        Returns False, having done nothing, if it takes :meth:`measure`.
+    def prepared(self, dtype: torch.dtype, count: int) -> Launch | None:
+        """The same with the least host work, for tensors of one size that need no checksum and no
+        histogram. None if they take :meth:`measure`.
         """
-        return False
+        return None
 
     def measure_many(
         self, tensors: Sequence[torch.Tensor], out: Workspace, slot: int, checksum: bool

@@ -10,7 +10,7 @@ import torch
 from shardscope_hooks import columns as c
 from shardscope_hooks.devices import Device
 from shardscope_hooks.kernels import cpu_loops
-from shardscope_hooks.kernels.base import Features, Histogram, Workspace
+from shardscope_hooks.kernels.base import Features, Histogram, Launch, Workspace
 from shardscope_hooks.kernels.portable import TorchKernel
 
 _ELEMENTS_PER_THREAD = 1 << 20  # Below this, handing work to a thread costs more than it saves.
@@ -64,15 +64,16 @@ class NumbaKernel(TorchKernel):
             bins = out.bins.numpy()[histogram.number]
             cpu_loops.histogram(address, encoding, lookup, count, float(histogram.divisor), bins)
 
-    def launch(
-        self, dtype: torch.dtype, address: int, count: int, out: Workspace, slot: int
-    ) -> bool:
-        decoding = _DECODINGS.get(dtype)
-        if decoding is None or count >= 2 * _ELEMENTS_PER_THREAD or self.features.moments:
-            return False
-        slot_address = out.table_address + slot * out.slot_bytes
-        self._measure(address, decoding[0], decoding[1], 0, count, False, slot_address)
-        return True
+    def prepared(self, dtype: torch.dtype, count: int) -> Launch | None:
+        if dtype not in _DECODINGS or count >= 2 * _ELEMENTS_PER_THREAD or self.features.moments:
+            return None
+        measure, (encoding, lookup) = self._measure, _DECODINGS[dtype]
+
+        def launch(address: int, out: Workspace, slot: int) -> None:
+            slot_address = out.table_address + slot * out.slot_bytes
+            measure(address, encoding, lookup, 0, count, False, slot_address)
+
+        return launch
 
     def close(self) -> None:
         if self._pool is not None:

@@ -186,7 +186,9 @@ def measure(
     out[: c.MAX] = 0.0
     out[c.MAX :] = -np.inf
     out[c.COUNT] = stop - first
-    buffer = np.empty(_BLOCK, np.float32)
+    buffer = _array(0, 0, np.float32)  # Ordinary float32 and bfloat16 need none.
+    if encoding > BFLOAT16:
+        buffer = np.empty(_BLOCK, np.float32)
     words = np.uint32(0)
     for start in range(first, stop, _BLOCK):
         size = min(_BLOCK, stop - start)
@@ -198,6 +200,8 @@ def measure(
             values = _decoded(address, encoding, lookup, start, size, buffer)
             done = _quick_block(values.view(np.int32), 0, out)
         if not done:
+            if not buffer.size:
+                buffer = np.empty(_BLOCK, np.float32)
             _careful_block(_decoded(address, encoding, lookup, start, size, buffer), out)
         if checksum:  # The block is in the first-level cache by now.
             words = np.uint32(words + _block_checksum(address, encoding, start, size))

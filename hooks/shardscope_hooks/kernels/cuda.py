@@ -10,7 +10,7 @@ import torch
 
 from shardscope_hooks.devices import Device
 from shardscope_hooks.kernels import cuda_programs
-from shardscope_hooks.kernels.base import Features, Histogram, Workspace
+from shardscope_hooks.kernels.base import Features, Histogram, Launch, Workspace
 from shardscope_hooks.kernels.portable import TorchKernel
 
 _ENCODINGS = {
@@ -34,8 +34,9 @@ class _Compiled(NamedTuple):
     """What it takes to launch a variant without going through Triton's JIT."""
 
     run: Callable[..., None]
-    leading: tuple[Any, ...]
-    """The arguments that come between the stream and the program's own."""
+    """It takes the grid, the stream, the next two, three for a profiler, and the arguments."""
+    function: Any
+    metadata: Any
     constants: tuple[Any, ...]
 
 
@@ -71,19 +72,22 @@ class TritonKernel(TorchKernel):
         else:
             super().measure(tensor, out, slot, checksum, histogram)
 
-    def launch(
-        self, dtype: torch.dtype, address: int, count: int, out: Workspace, slot: int
-    ) -> bool:
+    def prepared(self, dtype: torch.dtype, count: int) -> Launch | None:
         compiled = self._compiled.get((dtype, False, False))
-        if compiled is None or not self.device.is_current():
-            return False
-        run, leading, constants = compiled
-        slot_address = out.table_address + slot * out.slot_bytes
-        arguments = (address, count, slot_address, out.slot_bytes, out.scratch_address, 0, 0, 0, 0)
-        run(
-            _programs(count * dtype.itemsize), 1, 1, out.stream_id, *leading, *arguments, *constants
-        )
-        return True
+        if compiled is None:
+            return None
+        run, function, metadata, (encoding, checksum, moments, histogram) = compiled
+        programs = _programs(count * dtype.itemsize)
+
+        def launch(address: int, out: Workspace, slot: int) -> None:
+            slot_address = out.table_address + slot * out.slot_bytes
+            run(
+                programs, 1, 1, out.stream_id, function, metadata, None, None, None,
+                address, count, slot_address, out.slot_bytes, out.scratch_address, 0, 0, 0, 0,
+                encoding, checksum, moments, histogram,
+            )  # fmt: skip
+
+        return launch
 
     def measure_if(
         self,
@@ -135,8 +139,9 @@ class TritonKernel(TorchKernel):
     ) -> None:
         compiled = self._compiled.get(variant)
         if compiled is not None and self.device.is_current():
-            run, leading, constants = compiled
-            run(programs, 1, 1, out.stream_id, *leading, *arguments, *constants)
+            run, function, metadata, constants = compiled
+            leading = (programs, 1, 1, out.stream_id, function, metadata, None, None, None)
+            run(*leading, *arguments, *constants)
             return
         dtype, checksum, has_histogram = variant
         constants = (_ENCODINGS[dtype], checksum, self.features.moments, has_histogram)
@@ -144,9 +149,9 @@ class TritonKernel(TorchKernel):
             launch = cuda_programs.measure[(programs,)]
             kernel = launch(*arguments, *constants, **cuda_programs.OPTIONS)
         if self.launches_directly:
-            no_profiler_hooks = (None, None, None)
-            leading = (kernel.function, kernel.packed_metadata, *no_profiler_hooks)
-            self._compiled[variant] = _Compiled(kernel.run, leading, constants)
+            self._compiled[variant] = _Compiled(
+                kernel.run, kernel.function, kernel.packed_metadata, constants
+            )
 
     def _send_plan(self, batch: Sequence[torch.Tensor], out: Workspace) -> int:
         """Tell the device what each program reads. Returns the number of programs.

@@ -18,7 +18,7 @@ _DIVISOR = 3.0
 def check(kernel: Kernel) -> None:
     """Raise unless every variant that the kernel's features call for is right."""
     reference = TorchKernel(kernel.device, kernel.features)
-    with private.outside_dispatch_modes():
+    with private.outside_dispatch_modes(), kernel.device.made_current():
         for dtype in kernel.fused_dtypes:
             tensors = _samples(dtype, kernel.device.where)
             got, expected = _results(kernel, tensors), _results(reference, tensors)
@@ -52,9 +52,11 @@ def _results(kernel: Kernel, tensors: list[torch.Tensor]) -> Workspace:
         kernel.measure_many(tensors, out, slot, checksum)
         slot += len(tensors)
         for index, tensor in enumerate(tensors):
-            extent = (tensor.data_ptr(), tensor.numel())
-            if checksum or not kernel.launch(tensor.dtype, *extent, out, slot):
+            launch = None if checksum else kernel.prepared(tensor.dtype, tensor.numel())
+            if launch is None:
                 kernel.measure(tensor, out, slot, checksum)
+            else:
+                launch(tensor.data_ptr(), out, slot)
             if features.histograms:
                 histogram = Histogram(slot + 1, divisors[index % 2])
                 kernel.measure(tensor, out, slot + 1, checksum, histogram)

@@ -11,7 +11,7 @@ import numpy as np
 from shardscope.core import reduction
 from shardscope.core.table import Ints, Table
 from shardscope_hooks import fields as f
-from shardscope_hooks.buffers import HostBuffer, Label
+from shardscope_hooks.buffers import HostBuffer
 from shardscope_hooks.fields import FieldSet
 
 
@@ -93,19 +93,14 @@ class Accumulator:
         )
 
     def _read_scalars(self, buffers: list[HostBuffer]) -> Entries:
-        rows, origins, times = _columns_of([label for own in buffers for label in own.labels])
+        rows, origins, times = np.concatenate([own.labels for own in buffers]).T
         slots = np.concatenate([buffer.slots.numpy() for buffer in buffers])
         return Entries(rows, origins, Table.from_slots(self._fields, slots, times.astype(float)))
 
     def _read_vectors(self, buffers: list[HostBuffer]) -> Entries:
-        rows, origins, _ = _columns_of([label for own in buffers for label in own.histogram_labels])
+        rows, origins, _ = np.concatenate([own.histogram_labels for own in buffers]).T
         table = Table.blank(self._vector_fields, len(rows))
         bins = [own.histograms.numpy() for own in buffers if own.histograms is not None]
         if bins:
             table[f.HISTOGRAM] = np.concatenate(bins)
         return Entries(rows, origins, table)
-
-
-def _columns_of(labels: list[Label]) -> Ints:
-    flat = np.fromiter(itertools.chain.from_iterable(labels), np.int64, 3 * len(labels))
-    return flat.reshape(-1, 3).T

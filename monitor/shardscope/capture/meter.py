@@ -39,17 +39,11 @@ class Meter:
         divisor: Factor = 1.0,
     ) -> None:
         """``divisor`` is what the tensor is divided by for its histogram, if it has one."""
-        row = label[0]
-        if row in self.rows.unreadable:
-            return
         try:
-            is_usual = type(tensor) is torch.Tensor and row not in self.rows.with_histogram
-            if is_usual and self._recorder.try_launch(label, tensor):  # type: ignore[arg-type]
-                return
-            if isinstance(tensor, Captured):
+            if type(tensor) is Captured:
                 tensor.label(label)
-            else:
-                self._recorder.record(self._measurement(label, tensor, divisor))
+            elif not self._recorder.try_launch(label, tensor):
+                self._record(label, tensor, divisor)
         except Exception as error:
             self.miss(interval, label, error)
 
@@ -135,6 +129,13 @@ class Meter:
     def collect_all(self, interval: Interval) -> None:
         """Give the interval everything that has been measured. Nothing more may be, for it."""
         interval.accumulator.add(self._recorder.take_all())
+
+    def _record(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> None:
+        row = label[0]
+        if row not in self.rows.unreadable:
+            self._recorder.record(self._measurement(label, tensor, divisor))
+            if type(tensor) is torch.Tensor and row not in self.rows.with_histogram:
+                self._recorder.prepare_shortcut(row, tensor)
 
     def _reason(self, error: Exception) -> str:
         if isinstance(error, Unmeasurable):

@@ -25,7 +25,16 @@ from shardscope_hooks.outputs import Found, first_input, output_tensors
 
 
 class ModuleHook(Hook):
-    __slots__ = ("_context", "_handle", "_has_one_use", "_is_whole", "_name_use", "_site", "probes")
+    __slots__ = (
+        "_context",
+        "_handle",
+        "_has_one_use",
+        "_is_whole",
+        "_name_use",
+        "_probe",
+        "_site",
+        "probes",
+    )
 
     def __init__(
         self,
@@ -41,21 +50,22 @@ class ModuleHook(Hook):
         self._is_whole = is_whole
         self._has_one_use = name_use is None and is_whole is None
         self._handle = compiled.register(self, context.device)
-        self.probes = {"": Probe(context, chunk, site)}
+        self._probe = Probe(context, chunk, site)
+        self.probes = {"": self._probe}
         """By use. A module may have further ones, with rows of their own."""
 
     def run_compiled(self, call: compiled.CompiledCall) -> None:
         tape = self._context.steps.tape
         try:
             if tape is None:
-                self.probes[""].run_compiled(call)
+                self._probe.run_compiled(call)
             else:
-                capture_compiled(self.probes[""], tape, call)
+                capture_compiled(self._probe, tape, call)
         except Exception as error:
             self._context.fault(error)
 
     def _see(self, found: Found, module: nn.Module, arguments: Arguments, output: object) -> None:
-        probe = self.probes[""] if self._has_one_use else self._probe_for(module, arguments, output)
+        probe = self._probe if self._has_one_use else self._probe_for(module, arguments, output)
         if probe is None:
             return
         of_output = None if output is None else arguments
@@ -82,7 +92,7 @@ class ModuleHook(Hook):
         Nothing here may depend on whether the step is measured, or the model would recompile.
         """
         if found and self._site.is_watched:
-            is_training = self.probes[""].is_training(module)
+            is_training = self._probe.is_training(module)
             if compiled.should_trace(is_training):
                 owns_base = type(module) is nn.Linear and self._site.kind == kinds.ACTIVATION
                 compiled.trace_tensors(self._handle, found, is_training, owns_base=owns_base)
@@ -106,7 +116,7 @@ class OutputHook(ModuleHook):
             arguments = (args or (), kwargs or {})
             is_usual = self._has_one_use and steps.tape is None and type(output) is torch.Tensor
             if is_usual and output.is_floating_point():
-                self.probes[""].see([("", output)], module, arguments)
+                self._probe.see([("", output)], module, arguments)
             else:
                 self._see(output_tensors(output), module, arguments, output)
         except Exception as error:

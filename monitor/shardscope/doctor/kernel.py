@@ -61,11 +61,13 @@ class KernelChecks:
 
     def launch(self) -> Finding:
         tiny, buffer = torch.ones(64, device=self._where), self._buffer()
-        extent = (tiny.dtype, tiny.data_ptr(), tiny.numel())
+        prepared, address = buffer.kernel.prepared(tiny.dtype, len(tiny)), tiny.data_ptr()
 
         def launch() -> None:
-            if not buffer.kernel.launch(*extent, buffer, 0):
+            if prepared is None:
                 buffer.kernel.measure(tiny, buffer, 0)
+            else:
+                prepared(address, buffer, 0)
 
         ours = self._seconds(launch, _LAUNCHES)
         usual = self._seconds(tiny.neg_, _LAUNCHES)
