@@ -34,7 +34,7 @@ def compiled(dtype, architecture, checksum=False, moments=False, histogram=False
     signature = {name: "constexpr" if name in constants else "i64" for name in names}
     source = triton.compiler.ASTSource(programs.measure, signature, constants)
     target = GPUTarget("cuda", architecture, 32)
-    return triton.compile(source, target, programs.OPTIONS)
+    return triton.compile(source, target, programs.options(checksum, moments, histogram))
 
 
 def inspect(dtype, architecture=90, **variant):

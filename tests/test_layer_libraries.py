@@ -132,3 +132,25 @@ def test_grouped_experts_get_their_global_numbers(ranks, tmp_path):
         f"weight.norm/experts.linear_fc1.weight{n}": norm for n, norm in enumerate([5, 5, 5, 10])
     }
     assert ranks(2, measure_grouped_experts, tmp_path)[0].value == expected
+
+
+class GroupedTensor(torch.Tensor):
+    """Like TransformerEngine's, it has no memory of its own, and no ``dequantize()``."""
+
+    @staticmethod
+    def __new__(cls, members):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, (len(members), *members[0].shape))
+        tensor.quantized_tensors = members
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        raise NotImplementedError(operator)
+
+
+def test_a_grouped_tensor_is_read_through_its_members(watch, reports):
+    model = nn.Linear(1, 1)
+    with watch(model) as monitor:
+        monitor.observe("experts", GroupedTensor([torch.tensor([3.0]), torch.tensor([4.0])]))
+        monitor.step()
+    assert reports[0].scalars()["activation.norm/experts"] == 5

@@ -141,3 +141,18 @@ def test_tensors_in_an_experts_fixed_buffer_are_left_out(megatron_ranks, tmp_pat
     for row in shardscope.load(tmp_path).rows:
         is_padded = ".experts" in row.name and row.kind.startswith("activation")
         assert is_padded == ("fixed size" in (row.reason or ""))
+
+
+def with_a_compiled_module(logdir):
+    run = build()
+    torch.compiler.set_stance("default")
+    with shardscope.watch(run.model, run.optimizer, logdir=logdir, kinds=KINDS, strict=True):
+        final = run.model[0].module.decoder.final_layernorm
+        outer = torch.compile(lambda x: final(x) * 2, backend="aot_eager", fullgraph=True)
+        outer(torch.ones(3, 32, requires_grad=True)).sum().backward()
+        run.optimizer.step()
+
+
+def test_what_stands_in_for_a_pre_hook_compiles_without_a_break(megatron_ranks, tmp_path):
+    megatron_ranks(1, with_a_compiled_module, tmp_path)
+    assert read_scalars(tmp_path)[1]["input.mean/decoder.final_layernorm"] == 1

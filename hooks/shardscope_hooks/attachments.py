@@ -164,7 +164,7 @@ class MethodWrapper:
         if self._shadowed is not None:
             return self._shadowed  # type: ignore[no-any-return]
         owner = self._owner()
-        return types.MethodType(getattr(type(owner), self._name), owner)
+        return functools.partial(getattr(type(owner), self._name), owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.around is None:

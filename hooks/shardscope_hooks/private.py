@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -100,8 +99,9 @@ def hook_node_of(tensor: torch.Tensor, node: Any, hook: Callable[..., None]) -> 
         tensor._backward_hooks = own_table
 
 
-view_base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
-"""The tensor that this one is a view of."""
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
 
 
 def likeness_test(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:

@@ -147,7 +147,7 @@ class TritonKernel(TorchKernel):
         constants = (_ENCODINGS[dtype], checksum, self.features.moments, has_histogram)
         with self.device.made_current():
             launch = cuda_programs.measure[(programs,)]
-            kernel = launch(*arguments, *constants, **cuda_programs.OPTIONS)
+            kernel = launch(*arguments, *constants, **cuda_programs.options(*constants[1:]))
         if self.launches_directly:
             self._compiled[variant] = _Compiled(
                 kernel.run, kernel.function, kernel.packed_metadata, constants

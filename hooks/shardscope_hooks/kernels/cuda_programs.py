@@ -20,7 +20,6 @@ from shardscope_hooks.kernels.base import SAFE_MAGNITUDES
 
 FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E5M2, FLOAT8_E4M3 = map(tl.constexpr, range(5))
 WARPS = 8
-OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": True}
 THREADS = tl.constexpr(32 * WARPS)
 BLOCK_BYTES = tl.constexpr(4 * 16 * THREADS.value)
 """Four loads of each thread, which are all in flight at once."""
@@ -46,6 +45,14 @@ _CHECKSUM, _MAX, _NEGMIN = map(tl.constexpr, (c.CHECKSUM, c.MAX, c.NEGMIN))
 _POWERS, _PIVOT = tl.constexpr(c.SLOT_WIDTH), tl.constexpr(c.PIVOT)
 _ZERO_BIN, _LOWEST_EXPONENT = tl.constexpr(c.ZERO_BIN), tl.constexpr(c.LOWEST_EXPONENT)
 _FP16_MAX, _E4M3_MAX, _E5M2_MAX = (tl.constexpr(largest) for _, largest in c.FORMATS.values())
+
+
+def options(checksum: bool, moments: bool, histogram: bool) -> dict[str, Any]:
+    """For the compiler."""
+    chosen = {"num_warps": WARPS, "enable_fp_fusion": True}
+    if checksum and not (moments or histogram):
+        chosen["maxnreg"] = 64  # With more, not all of a tensor's programs would run at once.
+    return chosen
 
 
 @triton.jit

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -11,66 +13,86 @@ from shardscope_hooks import private
 from shardscope_hooks.kernels.base import Histogram, Kernel, Workspace
 from shardscope_hooks.kernels.portable import TorchKernel
 
-_ELEMENTS = 40_003  # Several blocks of any dtype, and a part of one.
+_BYTES = 40_004  # Two of Triton's blocks, and a part of one.
 _DIVISOR = 3.0
+
+
+class _Case(NamedTuple):
+    tensor: torch.Tensor
+    checksum: bool
+    histogram: Histogram | None
 
 
 def check(kernel: Kernel) -> None:
     """Raise unless every variant that the kernel's features call for is right."""
-    reference = TorchKernel(kernel.device, kernel.features)
-    with private.outside_dispatch_modes(), kernel.device.made_current():
+    device, reference = kernel.device, TorchKernel(kernel.device, kernel.features)
+    with private.outside_dispatch_modes(), device.made_current():
         for dtype in kernel.fused_dtypes:
-            tensors = _samples(dtype, kernel.device.where)
-            got, expected = _results(kernel, tensors), _results(reference, tensors)
-            kernel.device.synchronize()
-            _compare(got, expected, dtype)
+            cases = _cases(kernel, _samples(dtype, device.where))
+            expected, singly, together = (_workspace(kernel, len(cases)) for _ in range(3))
+            for slot, (tensor, checksum, histogram) in enumerate(cases):
+                reference.measure(tensor, expected, slot, checksum, histogram)
+                _measure_as_a_hook_does(kernel, cases[slot], singly, slot)
+            slot = 0
+            for checksum, alike in itertools.groupby(cases, lambda case: case.checksum):
+                tensors = [case.tensor for case in alike]
+                kernel.measure_many(tensors, together, slot, checksum)
+                slot += len(tensors)
+            device.synchronize()
+            _compare(singly.table.cpu(), expected.table.cpu(), dtype)
+            _compare(together.table.cpu(), expected.table.cpu(), dtype)
+            if not torch.equal(singly.bins, expected.bins):
+                raise ArithmeticError(f"its histogram is wrong on {dtype}")
 
 
 def _samples(dtype: torch.dtype, where: torch.device) -> list[torch.Tensor]:
     # No random numbers: they would advance the user's generator.
-    wave = torch.arange(_ELEMENTS, dtype=torch.float32, device="cpu").sin() * 3 + 1
+    count = _BYTES // dtype.itemsize
+    wave = torch.arange(count, dtype=torch.float32, device="cpu").sin() * 3 + 1
     wave[::7] = 0
     odd = wave.clone()
-    odd[5], odd[20_000], odd[-1] = math.nan, math.inf, -math.inf
-    tensors = [own.to(dtype).to(where) for own in (wave, odd, wave * 1e25, wave * 1e-30)]
-    return [*tensors, tensors[0][1:]]
+    odd[5], odd[count // 2], odd[-1] = math.nan, math.inf, -math.inf
+    samples = [wave, odd]
+    if dtype in (torch.float32, torch.bfloat16):
+        samples += [wave * 1e25, wave * 1e-30]
+    tensors = [sample.to(dtype).to(where) for sample in samples]
+    return [tensors[0][1:], *tensors]
 
 
-def _results(kernel: Kernel, tensors: list[torch.Tensor]) -> Workspace:
-    device, features = kernel.device, kernel.features
-    checksums = [False, True] if features.checksums else [False]
-    slots = 3 * len(tensors) * len(checksums)
-    out = Workspace(
+def _cases(kernel: Kernel, tensors: list[torch.Tensor]) -> list[_Case]:
+    cases: list[_Case] = []
+    for checksum in [False, True] if kernel.features.checksums else [False]:
+        cases += [_Case(tensor, checksum, None) for tensor in tensors]
+        for index, tensor in enumerate(tensors if kernel.features.histograms else []):
+            divisor = kernel.device.zeros().add_(_DIVISOR) if index % 2 else _DIVISOR
+            cases.append(_Case(tensor, checksum, Histogram(len(cases), divisor)))
+    return cases
+
+
+def _workspace(kernel: Kernel, slots: int) -> Workspace:
+    device = kernel.device
+    return Workspace(
         device.zeros(slots, c.SLOT_WIDTH + c.MOMENT_WIDTH),
         device.zeros(slots, c.HISTOGRAM_WIDTH),
         device.zeros(kernel.scratch_size(for_batches=True)),
         device.stream_id(),
     )
-    divisors: list[float | torch.Tensor] = [_DIVISOR, device.zeros().add_(_DIVISOR)]
-    slot = 0
-    for checksum in checksums:
-        kernel.measure_many(tensors, out, slot, checksum)
-        slot += len(tensors)
-        for index, tensor in enumerate(tensors):
-            launch = None if checksum else kernel.prepared(tensor.dtype, tensor.numel())
-            if launch is None:
-                kernel.measure(tensor, out, slot, checksum)
-            else:
-                launch(tensor.data_ptr(), out, slot)
-            if features.histograms:
-                histogram = Histogram(slot + 1, divisors[index % 2])
-                kernel.measure(tensor, out, slot + 1, checksum, histogram)
-            slot += 2
-    return out
 
 
-def _compare(got: Workspace, expected: Workspace, dtype: torch.dtype) -> None:
-    ours, theirs = got.table.cpu(), expected.table.cpu()
+def _measure_as_a_hook_does(kernel: Kernel, case: _Case, out: Workspace, slot: int) -> None:
+    launch = None
+    if not case.checksum and case.histogram is None:
+        launch = kernel.prepared(case.tensor.dtype, case.tensor.numel())
+    if launch is None:
+        kernel.measure(case.tensor, out, slot, case.checksum, case.histogram)
+    else:
+        launch(case.tensor.data_ptr(), out, slot)
+
+
+def _compare(ours: torch.Tensor, theirs: torch.Tensor, dtype: torch.dtype) -> None:
     exact = [c.COUNT, *range(c.NANS, c.SLOT_WIDTH)]
     if not torch.equal(ours[:, exact], theirs[:, exact]):
         raise ArithmeticError(f"its counts, checksum or extremes are wrong on {dtype}")
-    if not torch.equal(got.bins.cpu(), expected.bins.cpu()):
-        raise ArithmeticError(f"its histogram is wrong on {dtype}")
     if not torch.allclose(_sums(ours), _sums(theirs), rtol=1e-5, atol=0):
         raise ArithmeticError(f"it disagrees with the torch path on {dtype}")
 

@@ -16,8 +16,8 @@ from shardscope_hooks import fields as f
 
 _NO_TENSOR = (
     "missing: its hook has seen no floating-point tensor. The module is unused or returns none, its"
-    " parent uses its weights without calling it, or it is run through forward(), a CUDA graph or"
-    " code that was compiled before watch()"
+    " parent uses its weights without calling it, or it is run through forward(), a fused"
+    " operation, or code that was compiled or captured before watch()"
 )
 
 
