@@ -21,6 +21,8 @@ class Kernels:
     def __init__(self, features: Features, warn: Callable[[str], None]) -> None:
         self.features = features
         self.chosen: dict[torch.device, Kernel] = {}
+        self.failures: dict[torch.device, Exception] = {}
+        """Why a device's fused kernel is not used."""
         self._warn = warn
         self._unprepared: dict[torch.device, Kernel] = {}
 
@@ -57,6 +59,7 @@ class Kernels:
         except Exception as error:  # Its package does not import.
             failure = error
         if failure is not None:
+            self.failures[device.where] = failure.with_traceback(None)
             self._warn(
                 f"the fused kernel for {device.where} is not used, but the slower torch path;"
                 f" `shardscope doctor` says more: {type(failure).__name__}: {failure}"

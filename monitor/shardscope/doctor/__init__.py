@@ -14,12 +14,12 @@ import torch
 import shardscope
 from shardscope.doctor import training
 from shardscope.doctor.cluster import Cluster
-from shardscope.doctor.findings import FAILED, OK, Check, Finding, lines_of
+from shardscope.doctor.findings import FAILED, OK, REPORT, Check, Finding, lines_of
 from shardscope.doctor.kernel import KernelChecks
 
 _PACKAGES = ("torch", "numpy", "tensorboard", "triton", "numba")
 _FRAMEWORKS = ("megatron-core", "transformer-engine", "deepspeed", "transformers")
-_REPORT = "report this, with the versions above"
+_WRITABLE_FOLDER = f"set TMPDIR to a writable folder, or {REPORT}"
 _FREE_MEMORY = "it needs 1 GiB on the device; stop what else is using it"
 
 
@@ -28,39 +28,39 @@ def examine(say: Callable[[str], None]) -> int:
     cluster = Cluster()
     where = _own_device()
     kernel = KernelChecks(where)
+    failures = 0
+    for check in _checks(where, kernel, cluster):
+        finding = check.finding()
+        if finding.status == FAILED:
+            failures += 1
+        if cluster.rank:  # The other ranks speak only of what fails.
+            if finding.status != FAILED:
+                continue
+            finding = finding._replace(text=f"rank {cluster.rank}: {finding.text}")
+        for line in lines_of(check.name, finding):
+            say(line)
+    kernel.close()
+    failures = cluster.total(failures)
+    if not cluster.rank:
+        say(f"Checks that failed: {failures}" if failures else "All is well.")
+    return 1 if failures else 0
+
+
+def _checks(where: torch.device, kernel: KernelChecks, cluster: Cluster) -> list[Check]:
     checks = [
-        Check("versions", _versions, _REPORT),
+        Check("versions", _versions, REPORT),
         Check("device", functools.partial(_describe, where), "see whether nvidia-smi works"),
-        Check("kernel", kernel.self_check, _REPORT),
+        Check("kernel", kernel.self_check, REPORT),
         Check("bandwidth", kernel.bandwidth, _FREE_MEMORY),
-        Check("launch", kernel.launch, _REPORT),
-        Check(
-            "step",
-            functools.partial(training.eager_steps, where),
-            "set TMPDIR to a writable folder, or " + _REPORT,
-        ),
+        Check("launch", kernel.launch, REPORT),
+        Check("step", functools.partial(training.eager_steps, where), _WRITABLE_FOLDER),
     ]
     if where.type == "cuda":
         fix = "only the Triton kernel measures inside graphs, so mend that first"
         checks.append(Check("CUDA graph", functools.partial(training.graph_replay, where), fix))
     if cluster.size > 1:
         checks.append(Check("connections", cluster.check, cluster.FIX))
-
-    failures = 0
-    for check in checks:
-        finding = check.finding()
-        failures += finding.status == FAILED
-        if cluster.rank and finding.status == FAILED:
-            finding = finding._replace(text=f"rank {cluster.rank}: {finding.text}")
-        for line in (
-            lines_of(check.name, finding) if not cluster.rank or finding.status == FAILED else ()
-        ):
-            say(line)
-    kernel.close()
-    failures = cluster.total(failures)
-    if not cluster.rank:
-        say(f"Checks that failed: {failures}" if failures else "All is well.")
-    return int(failures > 0)
+    return checks
 
 
 def _own_device() -> torch.device:

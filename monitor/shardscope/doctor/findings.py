@@ -10,6 +10,8 @@ from typing import NamedTuple
 from shardscope.core.messages import logger
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"
+REPORT = "report this, with the versions above"
+"""The fix for what can only be a fault of the monitor's."""
 
 
 class Finding(NamedTuple):
@@ -29,8 +31,12 @@ class Check(NamedTuple):
         try:
             return self.run()
         except Exception as error:
-            first_line = next(iter(str(error).splitlines()), "")
-            return Finding(FAILED, f"{type(error).__name__}: {first_line}", self.fix)
+            return Finding(FAILED, in_one_line(error), self.fix)
+
+
+def in_one_line(error: Exception) -> str:
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first_line}"
 
 
 def lines_of(name: str, finding: Finding) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from shardscope.doctor.findings import FAILED, NOTE, OK, Finding
+from shardscope.doctor.findings import FAILED, NOTE, OK, Finding, in_one_line
 from shardscope_hooks import fields
 from shardscope_hooks.buffers import DeviceBuffer
 from shardscope_hooks.kernels.base import Features
@@ -18,6 +18,7 @@ _SLOW_KERNEL = 1.0
 """Against a copy, which moves twice the bytes."""
 _SLOW_LAUNCH = 5.0
 """Against a tiny torch operation on a GPU."""
+_NUMBA_FIX = "install a numba that fits this numpy: pip install -U numba"
 _COMPILER_FIX = (
     "Triton needs a C compiler on PATH (or CC=), Python's headers, and a writable TRITON_CACHE_DIR;"
     " install the version of triton that this torch asks for"
@@ -27,18 +28,15 @@ _COMPILER_FIX = (
 class KernelChecks:
     def __init__(self, where: torch.device) -> None:
         self._where = where
-        self._problems: list[str] = []
-        self._kernels = Kernels(Features(checksums=True), self._problems.append)
+        self._kernels = Kernels(Features(checksums=True), warn=lambda text: None)
 
     def self_check(self) -> Finding:
         self._kernels.prepare([self._where])
         kernel, is_cpu = self._kernels.of(self._where), self._where.type == "cpu"
-        if self._problems:
-            fix = "install a numba that fits this numpy: pip install -U numba"
-            cause = self._problems[0].partition("says more: ")[2].splitlines()[0]
-            return Finding(
-                FAILED, f"the fused kernel fails: {cause}", fix if is_cpu else _COMPILER_FIX
-            )
+        failure = self._kernels.failures.get(self._where)
+        if failure is not None:
+            fix = _NUMBA_FIX if is_cpu else _COMPILER_FIX
+            return Finding(FAILED, f"the fused kernel fails: {in_one_line(failure)}", fix)
         if not kernel.fused_dtypes:
             fix = 'pip install "shardscope[cpu]"' if is_cpu else "pip install triton"
             return Finding(NOTE, "there is no fused kernel, so the slower torch path is used", fix)

@@ -8,12 +8,13 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from shardscope.core.report import Report
-from shardscope.doctor.findings import FAILED, OK, Finding, quiet_monitor
+from shardscope.doctor.findings import FAILED, OK, REPORT, Finding, quiet_monitor
 from shardscope.exchange import interfaces
 from shardscope.group import ProcessGroup
 from shardscope.monitor import watch
@@ -56,11 +57,9 @@ class _Run:
 
     def verdict(self, expected: list[float], success: str) -> Finding:
         logged = [report.scalars().get("activation.norm/(root)", 0.0) for report in self._reports]
-        pairs = zip(logged, expected, strict=False)
-        if len(logged) == len(expected) and all(math.isclose(*own, rel_tol=1e-5) for own in pairs):
+        if len(logged) == len(expected) and np.allclose(logged, expected, rtol=1e-5, atol=0):
             return Finding(OK, success)
-        fix = "report this, with the versions above"
-        return Finding(FAILED, f"the norms of the steps were {logged}, not {expected}", fix)
+        return Finding(FAILED, f"the norms of the steps were {logged}, not {expected}", REPORT)
 
 
 @contextlib.contextmanager
@@ -112,4 +111,5 @@ def connections() -> Finding:
     success = f"{size} ranks merged a step over {interfaces.choose()}"
     if rank:
         return Finding(OK, success)
-    return run.verdict([math.sqrt(_WIDTH * sum(n * n for n in range(1, size + 1)))], success)
+    squares = sum(value * value for value in range(1, size + 1))
+    return run.verdict([math.sqrt(_WIDTH * squares)], success)
