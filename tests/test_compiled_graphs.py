@@ -4,7 +4,7 @@ import pytest
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
-from torch._inductor import compile_fx, utils
+from torch._inductor import compile_fx, config, scheduler, utils
 
 from shardscope_hooks import compiled
 from support.graphs import batches, build, captured, eager_steps, loss_of
@@ -13,7 +13,11 @@ from support.reference import assert_matches, read_scalars
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
-    yield
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        config.patch(fx_graph_cache=False),
+    ):
+        yield
     torch.compiler.reset()
 
 
@@ -68,9 +72,7 @@ def test_graphs_around_compiled_code(simulated, watch, tmp_path, unit):
     assert_matches(read_scalars(tmp_path), eager_steps())
 
 
-def test_inductor_finds_nothing_that_would_rule_out_its_graphs(
-    simulated, watch, tmp_path, monkeypatch
-):
+def test_inductor_finds_nothing_that_would_rule_out_its_graphs(simulated, watch, tmp_path):
     checked = []
 
     def compile_and_check(module, inputs, **options):
@@ -85,11 +87,40 @@ def test_inductor_finds_nothing_that_would_rule_out_its_graphs(
     def backend(module, inputs):
         return compile_fx.compile_fx(module, inputs, inner_compile=compile_and_check)
 
-    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False)
     model, optimizer = build()
     with watch(model, optimizer):
         train(torch.compile(model, backend=backend, fullgraph=True), optimizer, batches())
     assert checked and all(checked)
+    assert_matches(read_scalars(tmp_path), eager_steps())
+
+
+@torch.library.custom_op("tests::split", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def split(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+split.register_fake(torch.empty_like)
+split.register_autograd(lambda context, gradient: split(gradient))
+
+
+def test_inductor_keeps_the_order_of_a_pass_where_it_splits_its_graphs(
+    simulated, watch, tmp_path, monkeypatch
+):
+    should_partition, verdicts = scheduler.Scheduler.should_partition, set()
+
+    def as_on_a_gpu(self, node):
+        with monkeypatch.context() as patch:
+            patch.setattr(scheduler.BaseSchedulerNode, "is_gpu", lambda node: True)
+            reason = should_partition(self, node)
+        verdicts.add(bool(reason))
+        return reason
+
+    monkeypatch.setattr(scheduler.Scheduler, "should_partition", as_on_a_gpu)
+    model, optimizer = build()
+    model[2].register_forward_pre_hook(lambda module, args: split(*args))
+    with watch(model, optimizer), config.patch({"triton.cudagraphs": True}):
+        train(torch.compile(model, fullgraph=True), optimizer, batches())
+    assert verdicts == {False, True}
     assert_matches(read_scalars(tmp_path), eager_steps())
 
 

@@ -139,14 +139,16 @@ def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -
     options: dict[str, Any] = {"mutates_args": ()}
     if not may_be_captured and "tags" in inspect.signature(torch.library.custom_op).parameters:
         options["tags"] = (torch.Tag.cudagraph_unsafe,)
-    # Spelled out, since torch 2.4 cannot infer it from postponed annotations.
+    # Spelled out, since torch 2.4 cannot infer it from postponed annotations. The handle comes
+    # first: Inductor overlooks the tag of an operator with an effect, and goes by that device.
     schema = (
         "(Tensor handle, Tensor tensor, Tensor ticket, int event, str name, int tag,"
         " int[] mesh_sizes, int[] mesh_placements, bool requires_grad, bool is_grad_enabled,"
         " bool is_training) -> ()"
     )
     observe = torch.library.custom_op(f"shardscope::observe{suffix}", run, schema=schema, **options)
-    observe.register_fake(lambda *args: None)
+    overload = getattr(torch.ops.shardscope, f"observe{suffix}").default
+    observe.register_fake(lambda *args: private.keep_in_order_in_inductor(overload))
     # An operator of its own, since a checkpoint cannot recompute one that has an effect.
     schema = "(Tensor handle) -> Tensor"
     ticket = torch.library.custom_op(

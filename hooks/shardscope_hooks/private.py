@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -140,6 +141,31 @@ def keep_in_order(custom_op: Any) -> bool:
 
     custom_op.register_effect(EffectType.ORDERED)
     return True
+
+
+def keep_in_order_in_inductor(operator: Any) -> None:
+    """Make Inductor honour :func:`keep_in_order`. Call it whenever the operator is traced.
+
+    torch 2.13 notes that order under names which its scheduler never looks up. It would move the
+    operators to save memory, or to have fewer CUDA graphs, and so end a pass before its layers.
+    """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or operator in lowering.lowerings:
+        return
+    as_it_is = lowering.fallback_handler(operator, add_to_fallback_set=False)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        graph = lowering.V.graph
+        known = len(graph.operations)
+        result = as_it_is(*args, **kwargs)
+        with contextlib.suppress(AttributeError):  # Another torch must still compile the model.
+            for earlier in graph.effectful_ops.values():
+                for operation in graph.operations[known:]:
+                    waits_for = graph.additional_buffer_deps[operation.get_operation_name()]
+                    waits_for.add(earlier.get_name())
+        return result
+
+    lowering.lowerings[operator] = lower
 
 
 def mark_static(tensor: torch.Tensor) -> None:
