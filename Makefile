@@ -63,7 +63,8 @@ bench: .venv/dev.installed
 
 gpu: .venv/gpu/installed
 	.venv/gpu/bin/python -m shardscope doctor
-	.venv/gpu/bin/python -m pytest -q --numprocesses 4 -k "not simulat" $(GPU_TESTS)
+	NVIDIA_TF32_OVERRIDE=0 .venv/gpu/bin/python -m pytest -q --numprocesses 4 -m "not simulated" \
+		$(GPU_TESTS)
 	.venv/gpu/bin/python benchmarks/bandwidth.py
 	.venv/gpu/bin/python benchmarks/overhead.py --rounds 6
 

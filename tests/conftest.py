@@ -85,7 +85,12 @@ def free_port():
     raise OSError("no port is free")
 
 
-@pytest.fixture(params=["simulated", "cuda"])
+def pytest_itemcollected(item):
+    if "simulated" in item.fixturenames:
+        item.add_marker("simulated")
+
+
+@pytest.fixture(params=[pytest.param("simulated", marks=pytest.mark.simulated), "cuda"])
 def gpu(request):
     """A real GPU where there is one, and the simulated one everywhere."""
     if request.param == "cuda":

@@ -11,6 +11,7 @@ from torch.cuda import make_graphed_callables
 from torch.utils.checkpoint import checkpoint
 
 import shardscope
+from shardscope_hooks.kernels.choice import Kernels
 from support.graphs import STEPS, batches, build, captured, eager_steps, loss_of, side_stream
 from support.loops import series
 from support.reference import DEFAULT_STATS, FORMULAS, assert_matches, read_scalars
@@ -74,6 +75,19 @@ def test_graphed_callables(gpu, watch, reports, tmp_path, caplog, graphed, steps
     assert not any(report.alerts for report in reports) and "WARNING" not in caplog.text
     names = [row.name for row in shardscope.load(tmp_path).rows if row.kind == "activation"]
     assert names == ["0", "1.0", "1.1", "1", "2.0", "2.1", "2", "3", "(root)"]
+
+
+def test_a_gpu_that_is_first_used_between_watch_and_the_capture(
+    simulated, watch, tmp_path, monkeypatch
+):
+    model, optimizer = build()
+    with monkeypatch.context() as patch:
+        patch.setattr(Kernels, "prepare", lambda *args: None)
+        monitor = watch(model, optimizer)
+    with monitor:
+        graph_blocks(model, simulated)
+        train(model, optimizer, batches())
+    assert_matches(read_scalars(tmp_path), eager_steps())
 
 
 def test_torch_still_refuses_the_users_own_hooks(simulated, watch):

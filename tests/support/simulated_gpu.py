@@ -283,6 +283,7 @@ def installed(patch):
         return _disable_current_modes() if gpu.capture is None else contextlib.nullcontext()
 
     patch.setitem(devices.KNOWN, gpu.where, gpu)
+    patch.setattr(devices, "current_accelerator", lambda: gpu.where)
     patch.setattr(choice, "fused_kernels", lambda *given: [LateKernel(*given)])
     patch.setattr(choice, "check", lambda kernel: None)
     patch.setattr(private, "_disable_current_modes", outside_modes)

@@ -14,6 +14,7 @@ from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.samples import GradientSamples
 from shardscope.capture.tape import Tape
 from shardscope.core import kinds
+from shardscope_hooks import devices
 from shardscope_hooks.fields import FieldSet
 from shardscope_hooks.graph_buffers import GraphBuffer, GraphMemory
 from shardscope_hooks.kernels.base import Kernel
@@ -58,6 +59,9 @@ class GraphFollower:
         with self._messages.guard(_FAULT):
             self._tapes.pop(graph, None)
             tape.samples = {own: GradientSamples(own) for own in self._optimizers}
+            accelerator = devices.current_accelerator()
+            if accelerator is not None:  # The process may not have used it yet at ``watch``.
+                self._kernels.prepare([accelerator])
             for kernel in self._kernels.chosen.values():
                 if kernel.is_capturable and kernel.device.is_current():
                     if kernel not in self._memory:

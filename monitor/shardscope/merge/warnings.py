@@ -13,8 +13,8 @@ from shardscope_hooks import fields as f
 
 _BYPASSED = (
     "A module is not seen when it is run through forward(), when its parent or a fused operation"
-    " uses its weights without calling it, or when it was captured into a CUDA graph before"
-    " watch(), or compiled and run before that, which torch.compiler.reset() undoes"
+    " uses its weights without calling it, when it was captured into a CUDA graph before watch(),"
+    " or when it was compiled and run before watch(), which torch.compiler.reset() undoes"
 )
 
 
