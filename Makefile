@@ -8,12 +8,15 @@ MEGATRON_LM := .venv/megatron-0.19.2 .venv/megatron-0.21.0
 STACKS := .venv/stacks
 TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
-FRAMEWORK_TESTS := tests/test_megatron.py tests/test_megatron_graphs.py tests/test_trainers.py
+FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
+	megatron_graphs.py trainers.py)
+SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_tab.py tests/test_triton.py
 GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_graphs.py)
 # All but the tests of other frameworks, the browser and the GPU kernel.
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tab.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
-.PHONY: demo test test-frameworks test-triton test-conformance test-megatron-lm test-newest lint bench gpu
+.PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
+.PHONY: lint bench gpu
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -22,10 +25,13 @@ demo: .venv/demo.installed
 	@echo "and open:   http://localhost:6006/#shardscope"
 
 test: .venv/dev.installed
-	$(BIN)/pytest -q $(IN_PARALLEL) $(addprefix --ignore ,$(FRAMEWORK_TESTS) tests/test_triton.py)
+	$(BIN)/pytest -q $(IN_PARALLEL) $(addprefix --ignore ,$(SLOW_TESTS))
 
 test-frameworks: .venv/dev.installed
 	$(BIN)/pytest -q $(IN_PARALLEL) $(FRAMEWORK_TESTS)
+
+test-tab: .venv/dev.installed
+	$(BIN)/pytest -q tests/test_tab.py
 
 test-triton: .venv/dev.installed
 	$(BIN)/pytest -q --numprocesses 2 tests/test_triton.py
