@@ -322,6 +322,15 @@ def test_a_capture_that_the_monitor_is_not_told_of_is_left_alone(simulated, watc
     assert series(reports, "activation.mean/0")[1] is not None
 
 
+@pytest.mark.parametrize("stub", [None, lambda: None, type("Idle", (), {})])
+def test_a_stub_in_place_of_the_graph_class_is_left_alone(watch, tmp_path, monkeypatch, stub):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", stub)
+    model, optimizer = build()
+    with watch(model, optimizer):
+        train(model, optimizer, batches())
+    assert_matches(read_scalars(tmp_path), eager_steps())
+
+
 @pytest.mark.parametrize(
     "call", [(), (None,), (None, None), ((),), ((), None), ((), {}), ((), {}, None), (1, 2, 3, 4)]
 )

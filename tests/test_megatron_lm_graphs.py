@@ -6,36 +6,37 @@ from unittest import mock
 import pytest
 import torch
 
-import shardscope
-from support.reference import assert_matches, read_scalars
-from test_megatron import build, unsharded
+from support.pretraining import TP, in_loop, own_scalars, warnings_of
+from support.reference import assert_matches
 
 pytestmark = pytest.mark.megatron_lm
-STEPS = 4
 
 
-def with_a_graphed_optimizer(logdir):
-    run = build()
-    from megatron.core.optimizer.optimizer_cuda_graph import OptimizerCudaGraphWrapper
+def with_a_graphed_optimizer(logdir, flags):
+    """Adam on a CPU cannot be captured, so a replay calls it, behind the monitor's back."""
+    replays = []
 
-    optimizer_class, step = type(run.optimizer), type(run.optimizer).step
+    def stand_in_for_cuda(chunks, optimizer):
+        optimizer_class, step = type(optimizer), type(optimizer).step
+        for group in optimizer.param_groups:
+            group["capturable"] = False
 
-    @contextlib.contextmanager
-    def capture(*args, **kwargs):  # Adam on a CPU cannot be captured, so a replay calls it.
-        with mock.patch.object(optimizer_class, "step", return_value=(True, None, None)):
-            yield
+        @contextlib.contextmanager
+        def capture(*args, **kwargs):
+            with mock.patch.object(optimizer_class, "step", return_value=(True, 1.0, 0)):
+                yield
 
-    torch.cuda.graph, torch.cuda.graph_pool_handle = capture, object
-    with shardscope.watch(run.model, run.optimizer, logdir=logdir, strict=True):
-        torch.cuda.CUDAGraph = lambda: mock.Mock(replay=lambda: step(run.optimizer))
-        run.optimizer.step = OptimizerCudaGraphWrapper(run.optimizer.step, 1)
-        for _ in range(STEPS):
-            run.train_step()
-    assert isinstance(run.optimizer.step, OptimizerCudaGraphWrapper)
-    assert OptimizerCudaGraphWrapper.cuda_graph is not None
+        torch.cuda.graph, torch.cuda.graph_pool_handle = capture, object
+        torch.cuda.CUDAGraph = lambda: mock.Mock(replay=lambda: replays.append(step(optimizer)))
+
+    flags += " --optimizer-cuda-graph --cuda-graph-warmup-steps 1"
+    in_loop("watched", logdir, flags, prepare=stand_in_for_cuda)
+    return len(replays)
 
 
-def test_logging_goes_on_when_the_step_is_only_replayed(megatron_ranks, tmp_path):
-    megatron_ranks(2, with_a_graphed_optimizer, tmp_path)
-    expected = megatron_ranks(1, unsharded, STEPS, False, microbatches=4)[0].value
-    assert_matches(read_scalars(tmp_path), expected, noise=1e-7)
+def test_logging_goes_on_when_the_step_is_only_replayed(pretrain_ranks, tmp_path):
+    outcomes = pretrain_ranks(2, with_a_graphed_optimizer, tmp_path, f"--train-iters 4 {TP}")
+    assert [outcome.value for outcome in outcomes] == [3, 3]
+    assert not warnings_of(outcomes)
+    expected = pretrain_ranks(1, in_loop, "reference", "--train-iters 4")[0].value
+    assert_matches(own_scalars(tmp_path), expected, noise=1e-7)

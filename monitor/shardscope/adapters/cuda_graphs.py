@@ -37,9 +37,16 @@ class GraphWatcher:
         self._listener = listener
 
     def attach(self) -> Iterator[Removable]:
-        yield FunctionWrapper(torch.cuda.CUDAGraph, "capture_begin", self._capture_begin)
-        yield FunctionWrapper(torch.cuda.CUDAGraph, "capture_end", self._capture_end)
-        yield FunctionWrapper(torch.cuda.CUDAGraph, "replay", self._replay)
+        graph_class = torch.cuda.CUDAGraph
+        methods: dict[str, Callable[..., Any]] = {
+            "capture_begin": self._capture_begin,
+            "capture_end": self._capture_end,
+            "replay": self._replay,
+        }
+        # Code that runs a CUDA program on another device may have put a stub in its place.
+        if all(hasattr(graph_class, name) for name in methods):
+            for name, around in methods.items():
+                yield FunctionWrapper(graph_class, name, around)
         for module in _importers_of_torch_builder():
             yield FunctionWrapper(module, _TORCH_BUILDER, self._make_graphed)
         engine = sys.modules.get(_TRANSFORMER_ENGINE)
