@@ -144,10 +144,11 @@ def merge_time(tp, pp, rows):
     run_rows.add([[RowSpec("activation", f"{s}.{n}", s) for n in range(own)] for s in stages])
     merger = Merger(["activation"], DEFAULT, watches_everything=True)
     tables, layout, times = random_rows(tp * pp, own), RunLayout(grid), []
+    kinds = frozenset({"activation"})
     for step in range(9):
         start = time.process_time()
         shards = run_rows.align(tables)
-        merger.merge(GatheredStep(step, 0.0, False, layout, run_rows.rows, shards, ()))
+        merger.merge(GatheredStep(step, kinds, 0.0, False, layout, run_rows.rows, shards, ()))
         times.append(time.process_time() - start)
     return statistics.median(times)
 
