@@ -273,7 +273,7 @@ def installed(patch):
     def graph(graph, pool=None, stream=None, **options):
         gpu.finish(gpu.streams)
         with gpu.on_stream(stream or capture_stream):
-            graph.capture_begin(pool, **options)
+            graph.capture_begin(pool)
             try:
                 yield
             finally:
