@@ -139,6 +139,20 @@ def test_a_whole_step_in_one_graph(gpu, watch, reports, tmp_path, by_hand, every
     assert_matches(logged, {number: expected[number] for number in due})
 
 
+def test_a_step_in_torchs_graph_for_any_accelerator(simulated, watch, tmp_path):
+    (model, optimizer), data = build(), batches()
+    graph, static = torch.accelerator.Graph(), data[:1].clone()
+    with watch(model, optimizer):
+        train(model, optimizer, data[:2])
+        graph.capture_begin()
+        train(model, optimizer, static)
+        graph.capture_end()
+        for batch in data[2:]:
+            static.copy_(batch)
+            graph.replay()
+    assert_matches(read_scalars(tmp_path), eager_steps())
+
+
 @pytest.mark.parametrize("accumulates", [False, True])
 def test_passes_in_one_graph_and_the_update_in_another(gpu, watch, tmp_path, accumulates):
     """Captured with no gradients, a replay overwrites those of the one before, which is dropped."""

@@ -299,6 +299,7 @@ def installed(patch):
     for name, replacement in replacements.items():
         patch.setattr(torch.cuda, name, replacement)
     patch.setattr(torch.cuda.graphs, "graph_pool_handle", object)
+    patch.setattr(torch.accelerator, "Graph", _graph_class(gpu), raising=False)
     for name in _SYNCHRONISING:
         patch.setattr(torch.Tensor, name, gpu.guarding(getattr(torch.Tensor, name)))
 

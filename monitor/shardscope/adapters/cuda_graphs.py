@@ -37,16 +37,10 @@ class GraphWatcher:
         self._listener = listener
 
     def attach(self) -> Iterator[Removable]:
-        graph_class = torch.cuda.CUDAGraph
-        methods: dict[str, Callable[..., Any]] = {
-            "capture_begin": self._capture_begin,
-            "capture_end": self._capture_end,
-            "replay": self._replay,
-        }
-        # Code that runs a CUDA program on another device may have put a stub in its place.
-        if all(hasattr(graph_class, name) for name in methods):
-            for name, around in methods.items():
-                yield FunctionWrapper(graph_class, name, around)
+        for graph_class in _graph_classes():
+            yield FunctionWrapper(graph_class, "capture_begin", self._capture_begin)
+            yield FunctionWrapper(graph_class, "capture_end", self._capture_end)
+            yield FunctionWrapper(graph_class, "replay", self._replay)
         for module in _importers_of_torch_builder():
             yield FunctionWrapper(module, _TORCH_BUILDER, self._make_graphed)
         engine = sys.modules.get(_TRANSFORMER_ENGINE)
@@ -85,6 +79,14 @@ class GraphWatcher:
         callables = given if isinstance(given, (tuple, list)) else [given]
         with set_aside([own for own in callables if isinstance(own, nn.Module)]):
             return self._build(build, *args, **kwargs)
+
+
+def _graph_classes() -> set[object]:
+    """Not a stub, as code that runs a CUDA program on another device may put in their place."""
+    accelerator = getattr(torch, "accelerator", None)  # Older versions have neither name.
+    candidates = (torch.cuda.CUDAGraph, getattr(accelerator, "Graph", None))
+    methods = ("capture_begin", "capture_end", "replay")
+    return {own for own in candidates if all(hasattr(own, name) for name in methods)}
 
 
 def _importers_of_torch_builder() -> list[object]:
