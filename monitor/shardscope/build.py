@@ -170,7 +170,7 @@ def _build_parts(
     undo.callback(gatherer.close)
 
     board = None
-    if grid.size > 1:
+    if rendezvous.store is not None:
         board = NoteBoard(rendezvous.store, view.rank, rendezvous.members)
     notes_file = NotesFile(logdir, watch_id, view.rank, may_create=rendezvous.is_leader)
     raises_alerts = "nonfinite" in options.alerts

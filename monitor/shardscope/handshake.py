@@ -5,7 +5,6 @@ Every rank makes a proposal, the logging rank decides, and every rank reads its 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import uuid
 from collections.abc import Mapping
@@ -20,7 +19,6 @@ from shardscope.arrangement import Arrangement
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import name_ranks
-from shardscope.core.records import from_record
 from shardscope.core.stages import ChunkNames
 from shardscope.exchange.rendezvous import Message
 from shardscope.group import Place, build_grid, degrees_of, place_of
@@ -113,10 +111,11 @@ def decide(
         )
     folder = Folder.for_writing(options.logdir)
     rest = [needs_evidence, is_open, folder.location, uuid.uuid4().hex[:12]]
-    shared = {"grid": dataclasses.asdict(grid), "rest": rest}
-    answers: dict[int, Message] = {}
-    for rank, own in stages.items():
-        answers[rank] = {"bulk": shared | {"chunks": [vars(names.chunks[stage]) for stage in own]}}
+    shared = {"grid": grid.pack(), "rest": rest}
+    by_stages: dict[tuple[int, ...], Message] = {}
+    for own in set(stages.values()):
+        by_stages[own] = {"bulk": shared | {"chunks": [vars(names.chunks[stage]) for stage in own]}}
+    answers = {rank: by_stages[own] for rank, own in stages.items()}
     return Decision(answers, RunLayout(grid, watched_modules(names)), review, warnings, folder)
 
 
@@ -126,7 +125,7 @@ def read_answer(answer: Message) -> Answer:
         ChunkNames(own["stage"], own["offsets"], set(own["on_earlier_stages"]))
         for own in content["chunks"]
     ]
-    return Answer(from_record(RankGrid, content["grid"]), chunks, *content["rest"])
+    return Answer(RankGrid.unpack(*content["grid"]), chunks, *content["rest"])
 
 
 def _watched_modules(options: Options, names: ModelNames) -> dict[str, bool]:

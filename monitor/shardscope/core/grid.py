@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import base64
+import itertools
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from shardscope.core.messages import count_of
 from shardscope.core.placement import Copies
@@ -40,11 +46,32 @@ class RankGrid:
     def logging_rank(self) -> int:
         return min(map(min, self.grid))
 
+    def pack(self) -> list[Any]:
+        """As JSON that is short at any size, for :meth:`unpack` on every rank."""
+        ranks = pack_ranks(itertools.chain.from_iterable(self.grid))
+        return [self.tp, self.cp, self.dp, self.pp, ranks]
+
+    @classmethod
+    def unpack(cls, tp: int, cp: int, dp: int, pp: int, packed: str) -> RankGrid:
+        ranks = unpack_ranks(packed)
+        starts = range(0, len(ranks), dp * cp)
+        return cls(tp, cp, dp, pp, tuple(ranks[start : start + dp * cp] for start in starts))
+
     def locate(self, rank: int) -> RankView:
         for model_index, data_ranks in enumerate(self.grid):
             if rank in data_ranks:
                 return RankView(self, rank, model_index, data_ranks.index(rank))
         raise ValueError(f"rank {rank} is not among the {self}")
+
+    def locate_all(self, ranks: Iterable[int]) -> list[RankView]:
+        """The same for many ranks, in one pass over the grid."""
+        wanted = set(ranks)
+        views = []
+        for model_index, data_ranks in enumerate(self.grid):
+            for data_index, rank in enumerate(data_ranks):
+                if rank in wanted:
+                    views.append(RankView(self, rank, model_index, data_index))
+        return views
 
     def ranks_at(self, pipeline_rank: int) -> list[int]:
         groups = self.grid[pipeline_rank * self.tp : (pipeline_rank + 1) * self.tp]
@@ -102,6 +129,19 @@ class RankView:
             return None
         first_holder = self.data_ranks[self.data_index - indices[0]]
         return Copies(block * stride + offset, self.grid.data_size // len(indices), first_holder)
+
+
+def pack_ranks(ranks: Iterable[int]) -> str:
+    """Ranks come in regular strides, so their differences compress to almost nothing. One pass
+    of zlib stops at a thousandth, which would still grow with the ranks.
+    """
+    strides = np.diff(np.fromiter(ranks, "<i4"), prepend=0).astype("<i4")
+    return base64.b64encode(zlib.compress(zlib.compress(strides.tobytes()))).decode()
+
+
+def unpack_ranks(packed: str) -> tuple[int, ...]:
+    strides = np.frombuffer(zlib.decompress(zlib.decompress(base64.b64decode(packed))), "<i4")
+    return tuple(np.cumsum(strides).tolist())
 
 
 def describe_degrees(**degrees: int) -> str:

@@ -1,55 +1,47 @@
-"""Collectives on numpy arrays, over a gloo group of the monitor's own."""
+"""Collectives along one axis of the grid, through a tree of small gloo groups.
+
+One gloo group of N ranks would give each of them N sockets, and read N³ bytes from the job's store.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import hashlib
-import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+import struct
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
-import torch
 import torch.distributed as dist
 
-from shardscope.exchange import private
-from shardscope.exchange.interfaces import Interface
+from shardscope.exchange import tree
+from shardscope.exchange.gloo import Array, Connection, GlooGroup
 
-Array = TypeVar("Array", bound=npt.NDArray[Any])
-
-
-class ExchangeError(Exception):
-    """The ranks can no longer exchange anything. The message gives the cause."""
+_LENGTH = struct.Struct("<Q")
 
 
 class Channel:
-    """One axis of the grid. All members must make the same calls with arrays of the same size."""
+    """All members must make the same calls, with arrays of the same size."""
 
     def __init__(
-        self,
-        store: dist.Store | None,
-        index: int,
-        size: int,
-        root: int,
-        timeout: float,
-        interface: Interface,
-        keep_waiting: Callable[[float], None],
+        self, store: dist.Store | None, index: int, size: int, root: int, connection: Connection
     ) -> None:
-        """``keep_waiting`` is told now and then of the seconds waited. It raises to give up."""
         self.index = index
         self.size = size
         self.root = root
         self.collectives = 0
-        self._timeout = timeout
-        self._keep_waiting = keep_waiting
-        self._in_flight: tuple[object, ...] | None = None
-        self._group: Any = None
-        if size > 1:
+        """How many this member has taken part in."""
+        member = (index - root) % size
+        self._family_above, self._family_below = tree.families_of(member, size)
+
+        def connect(family: tree.Family | None) -> GlooGroup | None:
+            if family is None:
+                return None
             assert store is not None
-            self._group = private.gloo_group(
-                store, index, size, timeout, interface.name, interface.address
-            )
+            own_keys = dist.PrefixStore(str(family.parent), store)
+            members = family.members
+            return GlooGroup(own_keys, members.index(member), len(members), connection)
+
+        self._above = connect(self._family_above)
+        self._below = connect(self._family_below)
 
     def maximum(self, array: Array) -> Array:
         """The element-wise maximum, on all members. gloo gets it wrong if there is a NaN."""
@@ -58,88 +50,104 @@ class Channel:
     def total(self, array: Array) -> Array:
         return self._all_reduce(array, dist.ReduceOp.SUM)
 
-    def gather(self, array: Array) -> Array | None:
-        """On the root, all members' arrays, stacked."""
-        if self._group is None:
-            return array[None]  # type: ignore[return-value]
-        tensor, options = _tensor(array), private.gather_options(self.root)
-        stack = None
-        if self.index == self.root:
-            stack = tensor.new_empty((self.size, *tensor.shape))
-        outputs = [] if stack is None else [list(stack)]
-        self._wait(self._group.gather(outputs, [tensor], options), tensor)
-        return None if stack is None else stack.numpy()  # type: ignore[return-value]
-
     def broadcast(self, array: Array) -> Array:
         """The root's array."""
-        if self._group is None:
-            return array
-        tensor = _tensor(array)
-        options = private.broadcast_options(self.root)
-        self._wait(self._group.broadcast([tensor], options), tensor)
-        return tensor.numpy()  # type: ignore[return-value]
+        self.collectives += self.size > 1
+        for group in (self._above, self._below):
+            if group is not None:
+                array = group.broadcast(array)
+        return array
 
-    def share_bytes(self, data: bytes) -> list[bytes]:
-        """The distinct non-empty messages of all members, on all. Repeats are sent once."""
-        heads = np.zeros((self.size, 2), np.int64)
-        heads[self.index] = _fingerprint(data), len(data)
-        senders: dict[tuple[int, int], int] = {}
-        for index, (digest, length) in enumerate(self.total(heads).tolist()):
-            if length:
-                senders.setdefault((digest, length), index)
-        ends = np.cumsum([0, *(length for _, length in senders)])
-        joined = np.zeros(ends[-1] + 1, np.uint8)
-        if self.index in senders.values():
-            start = ends[list(senders.values()).index(self.index)]
-            joined[start : start + len(data)] = np.frombuffer(data, np.uint8)
-        joined = self.total(joined)
-        return [joined[ends[i] : ends[i + 1]].tobytes() for i in range(len(senders))]
+    def broadcast_bytes(self, data: bytes) -> bytes:
+        """The root's message."""
+        length = int(self.broadcast(np.array([len(data)]))[0])
+        if not length:
+            return b""
+        return self.broadcast(np.frombuffer(data[:length].ljust(length), np.uint8)).tobytes()
+
+    def gather(self, array: Array) -> Array | None:
+        """On the root, all members' arrays, stacked."""
+        self.collectives += self.size > 1
+        stack: Any = array[None]
+        if self._below is not None and self._family_below is not None:
+            subtrees = self._family_below.subtrees
+            received = self._below.gather(_padded(stack, len(subtrees[0])))
+            assert received is not None
+            parts = [stack]
+            for of_child, subtree in zip(received[1:], subtrees, strict=True):
+                parts.append(of_child[: len(subtree)])
+            stack = np.concatenate(parts)
+        if self._above is not None and self._family_above is not None:
+            self._above.gather(_padded(stack, len(self._family_above.subtrees[0])))
+            return None
+        return np.roll(stack, self.root, axis=0) if self.root else stack  # type: ignore[no-any-return]
 
     def gather_bytes(self, data: bytes) -> list[bytes] | None:
-        lengths = np.zeros(self.size, np.int64)
-        lengths[self.index] = len(data)
-        lengths = self.total(lengths)
-        stack = self.gather(np.frombuffer(data.ljust(int(lengths.max()) + 1), np.uint8))
-        if stack is None:
+        """On the root, all members' messages."""
+        messages = self._collect(data, drops_repeats=False)
+        if messages is None:
             return None
-        return [line[:length].tobytes() for line, length in zip(stack, lengths, strict=True)]
+        first = -self.root % self.size
+        return messages[first:] + messages[:first]
+
+    def gather_distinct(self, data: bytes) -> list[bytes] | None:
+        """On the root, each different message once. Repeats go no further than to a parent."""
+        return self._collect(data, drops_repeats=True)
+
+    def share_bytes(self, data: bytes) -> list[bytes]:
+        """The distinct non-empty messages of all members, on all."""
+        distinct = filter(None, self.gather_distinct(data) or [])
+        return _split(self.broadcast_bytes(_joined(distinct)))
 
     def close(self) -> None:
-        if self._in_flight is not None:
-            # Destroying a group with work in flight blocks until its timeout, even at exit.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, self._in_flight)))
-        self._group = self._in_flight = None
+        for group in (self._above, self._below):
+            if group is not None:
+                group.close()
 
     def _all_reduce(self, array: Array, operation: Any) -> Array:
-        if self._group is None:
+        """Reduce up the tree. The root's family then has the result, and passes it down."""
+        self.collectives += self.size > 1
+        if self._below is not None:
+            array = self._below.all_reduce(array, operation)
+        if self._above is None or self._family_above is None:
             return array
-        tensor = _tensor(array)
-        self._wait(self._group.allreduce([tensor], operation), tensor)
-        return tensor.numpy()  # type: ignore[return-value]
+        array = self._above.all_reduce(array, operation)
+        if self._family_above.parent != 0:
+            array = self._above.broadcast(array)
+        if self._below is not None:
+            array = self._below.broadcast(array)
+        return array
 
-    def _wait(self, work: Any, tensor: torch.Tensor) -> None:
-        """Poll: a thread that is blocked in ``wait()`` aborts the interpreter when that exits."""
-        self.collectives += 1
-        self._in_flight = (work, tensor)
-        start = time.monotonic()
-        while not work.is_completed():
-            waited = time.monotonic() - start
-            self._keep_waiting(waited)
-            time.sleep(min(0.0001 + waited / 4, 0.02))
-        self._in_flight = None
-        try:
-            work.wait()
-        except RuntimeError as error:
-            cause = "the connection to another rank was lost, so it has probably died"
-            if time.monotonic() - start > 0.9 * self._timeout:
-                cause = "a rank did not answer within the timeout"
-            raise ExchangeError(cause) from error
+    def _collect(self, data: bytes, *, drops_repeats: bool) -> list[bytes] | None:
+        self.collectives += self.size > 1
+        messages = [data]
+        if self._below is not None:
+            for of_child in self._below.gather_bytes(b"") or []:
+                messages += _split(of_child)
+        if drops_repeats:
+            messages = list(dict.fromkeys(messages))
+        if self._above is None:
+            return messages
+        self._above.gather_bytes(_joined(messages))
+        return None
 
 
-def _tensor(array: npt.NDArray[Any]) -> torch.Tensor:
-    """A copy in torch's own memory, which gloo's threads can free without the GIL."""
-    return torch.tensor(array, device="cpu").contiguous()
+def _padded(stack: Any, length: int) -> Any:
+    if len(stack) == length:
+        return stack
+    padding = np.zeros((length - len(stack), *stack.shape[1:]), stack.dtype)
+    return np.concatenate([stack, padding])
 
 
-def _fingerprint(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
+def _joined(messages: Iterable[bytes]) -> bytes:
+    return b"".join(_LENGTH.pack(len(message)) + message for message in messages)
+
+
+def _split(data: bytes) -> list[bytes]:
+    messages = []
+    end = 0
+    while end < len(data):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        messages.append(data[start:end])
+    return messages

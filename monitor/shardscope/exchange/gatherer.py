@@ -26,7 +26,7 @@ from shardscope.core.steps import (
 )
 from shardscope.core.table import Floats, RowValues, Table
 from shardscope.exchange import algorithms, partial_sums, survey
-from shardscope.exchange.channel import ExchangeError
+from shardscope.exchange.gloo import ExchangeError
 from shardscope.exchange.group_rows import GroupRows
 from shardscope.exchange.network import Abandoned, Network, Notice
 from shardscope.exchange.pairing import Pair, Pairing

@@ -1,7 +1,6 @@
-"""The two groups of one rank, and the few patterns of communication that are built on them.
+"""The two channels of one rank, and the few patterns of communication that are built on them.
 
-Each rank is in one group along the model axes and one along the data axes. No group spans all
-ranks, so the number of connections stays small in a large run.
+Each rank is in one channel along the model axes and one along the data axes.
 """
 
 from __future__ import annotations
@@ -11,15 +10,14 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch.distributed as dist
 
 from shardscope.core.grid import RankView
 from shardscope.exchange import interfaces, private
-from shardscope.exchange.channel import Array, Channel, ExchangeError
+from shardscope.exchange.channel import Channel
+from shardscope.exchange.gloo import Array, Connection, ExchangeError
 from shardscope.exchange.interfaces import Interface
 
-_NOTICES = "notices"
 _QUIET_WAIT = 0.25  # Seconds of waiting before a rank looks whether another has left.
 
 
@@ -44,8 +42,7 @@ class Network:
         self.rounds = 0
         """How many rounds this rank has begun. All ranks take part in each."""
         self._store: Any = store
-        self._timeout = timeout
-        self._interface = interface
+        self._connection = Connection(interface, timeout, self.keep_waiting)
         self._next_look = 0.0
         self._abandoned = threading.Event()
         self._channels: list[Channel] = []
@@ -53,16 +50,14 @@ class Network:
         self.connect(view)
 
     def connect(self, view: RankView) -> None:
-        """Form the two groups of a place on a grid. All ranks call this together."""
+        """Form the two channels of a place on a grid. All ranks call this together."""
         grid = view.grid
         root = grid.locate(grid.logging_rank)
 
         def channel(name: str, index: int, size: int, root_index: int) -> Channel:
             prefix = f"{len(self._channels)}/{name}"
             store = None if self._store is None else dist.PrefixStore(prefix, self._store)
-            own = Channel(
-                store, index, size, root_index, self._timeout, self._interface, self.keep_waiting
-            )
+            own = Channel(store, index, size, root_index, self._connection)
             self._channels.append(own)
             return own
 
@@ -74,7 +69,7 @@ class Network:
                 f"data/{view.model_index}", view.data_index, grid.data_size, root.data_index
             )
         except RuntimeError as error:
-            raise _connection_error(self._interface, error) from error
+            raise _connection_error(self._connection.interface, error) from error
         self.view = view
 
     @property
@@ -91,17 +86,11 @@ class Network:
         of_group = self.data.gather(array)
         return None if of_group is None else self.model.gather(of_group)
 
-    def broadcast(self, array: Array) -> Array:
-        """The logging rank's array, on all ranks."""
-        if self.leads_data_group:
-            array = self.model.broadcast(array)
-        return self.data.broadcast(array)
-
     def broadcast_bytes(self, data: bytes) -> bytes:
-        length = int(self.broadcast(np.array([len(data)]))[0])
-        if not length:
-            return b""
-        return self.broadcast(np.frombuffer(data.ljust(length), np.uint8)).tobytes()
+        """The logging rank's message, on all ranks."""
+        if self.leads_data_group:
+            data = self.model.broadcast_bytes(data)
+        return self.data.broadcast_bytes(data)
 
     def abandon(self) -> None:
         """Make whatever waits raise :class:`Abandoned`. Any thread may call this."""
@@ -119,28 +108,25 @@ class Network:
                 raise ExchangeError(notice.cause)
 
     # A rank that leaves cannot say so in a collective, for which it would have to wait. And one
-    # that fails would leave the ranks outside its own two groups waiting. So both use the store.
+    # that fails would leave the ranks outside its own groups waiting. So both use the store.
+    # Only the first notice of a round is kept, or each of N ranks could have to read N.
     def post_notice(self, notice: Notice) -> None:
         if self._store is None:
             return
         try:
-            self._store.append(_NOTICES, json.dumps(notice) + "\n")
+            self._store.compare_set(f"notice/{notice.rounds}", "", json.dumps(notice))
         except RuntimeError:  # Its host is gone; the connections will tell the others.
             self._store = None
 
     def find_notice(self) -> Notice | None:
         """The first notice of a rank that will not finish the current round."""
-        try:
-            if self._store is None or not self._store.check([_NOTICES]):
-                return None
-            lines = self._store.get(_NOTICES).splitlines()
-        except RuntimeError:
-            self._store = None
-            return None
-        for line in lines:
-            notice = Notice(*json.loads(line))
-            if notice.rounds < self.rounds:
-                return notice
+        # No rank can be more than one round ahead of one that has left.
+        for key in ("notice/-1", f"notice/{self.rounds - 1}"):
+            try:
+                if self._store is not None and self._store.check([key]):
+                    return Notice(*json.loads(self._store.get(key)))
+            except RuntimeError:
+                self._store = None
         return None
 
     def close(self) -> None:

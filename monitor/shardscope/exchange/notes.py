@@ -7,7 +7,6 @@ No collective can do that, since any rank may be blocked or dead. Every method r
 from __future__ import annotations
 
 import contextlib
-import datetime
 import functools
 import threading
 import weakref
@@ -21,9 +20,9 @@ from shardscope.background import Worker
 from shardscope.core.unfinished import RankNote
 from shardscope.core.waiting import wait_until
 from shardscope.exchange import private
+from shardscope.exchange.keys import FOREVER
 
 _ASKED, _RELEASED = "asked", "released"
-_FOREVER = datetime.timedelta(days=20)  # TCPStore counts milliseconds in 32 bits.
 _POLL = 0.1
 _NO_ANSWER = 1.0  # Seconds after which the store is taken for gone.
 
@@ -123,7 +122,7 @@ class NoteBoard:
         while not store.check([key]):
             if self._waiting is not None:
                 with contextlib.suppress(RuntimeError):  # If it is no timeout, check raises too.
-                    store.wait([key], _FOREVER)
+                    store.wait([key], FOREVER)
                     break
             if self._is_stopped.wait(_POLL):
                 return _RELEASED

@@ -13,10 +13,16 @@ import torch
 import torch.distributed as dist
 
 
-def own_store_connection() -> dist.Store:
-    """The default group's store. A shared connection would make training wait for the monitor."""
+def store_connections() -> tuple[dist.Store, dist.Store | None]:
+    """One to the default group's store, and that store itself if the first is worth blocking on.
+
+    A shared connection would make training wait for the monitor.
+    """
     store = dist.distributed_c10d._get_default_store()
-    return _cloned(store) or store
+    own = _cloned(store)
+    if own is None or isinstance(_innermost(store), dist.FileStore):
+        return own or store, None
+    return own, store
 
 
 def blocking_connection(store: Any) -> dist.Store | None:

@@ -1,10 +1,7 @@
 """Agree on things through torch's key-value store, before there is any group to trust.
 
-Ranks that disagree on their arrangement cannot form groups, yet each must get a clear error.
-
-The store can outlive a job: torchrun keeps it across restarts, with every key in it. So no key is
-trusted merely because it exists. Each member announces a random ticket, the lowest member replies
-to that very ticket with a fresh prefix, and everything else happens under the prefix.
+Ranks that disagree on their arrangement cannot form groups, yet each must get a clear error. A rank
+sends and reads the same few keys however many ranks there are, and the leader works in batches.
 """
 
 from __future__ import annotations
@@ -19,15 +16,17 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardscope.core.grid import pack_ranks
 from shardscope.core.messages import name_ranks
-from shardscope.core.waiting import wait_until
-from shardscope.exchange import private
+from shardscope.exchange.keys import Keys
+from shardscope.exchange.lobby import Lobby
 
 _GRACE = 10.0
 """Seconds that a rank whose ``watch`` must fail anyway waits, so that all fail alike."""
 
 Message = dict[str, Any]
-"""Plain JSON. The values under ``"bulk"`` are stored once, however many ranks send them."""
+"""Plain JSON. The value under ``"bulk"`` may be large. It is stored and parsed once, however many
+ranks send it, and encoded once if answers share the very object."""
 Decide = Callable[[dict[int, Message]], Mapping[int, Message]]
 """From every rank's proposal to every rank's answer."""
 
@@ -37,23 +36,27 @@ class Rendezvous:
 
     def __init__(self, rank: int, members: Sequence[int], timeout: float) -> None:
         self.rank = rank
-        self.members = list(members)
-        self.is_leader = rank == self.members[0]
+        self.members = members
+        self.is_leader = rank == members[0]
         self._timeout = timeout
         self._round = 0
-        self._bulk: dict[str, Any] = {}
-        self._ticket = uuid.uuid4().hex
-        self._lobby: Any = None
-        """Where members find each other. It may hold the tickets of processes that have died."""
-        self.store: Any = None
-        """This monitor's own part of the store, once the first round has found it."""
+        self._parsed: dict[str, Any] = {}
+        self._shared_keys: Keys | None = None
+        """Those of all monitors that these members have ever had."""
+        self._keys: Keys | None = None
+        """This monitor's own, once the first round has found them."""
         if len(members) > 1:
-            prefix = f"shardscope/{_digest(json.dumps(self.members))}"
-            self._lobby = dist.PrefixStore(prefix, private.own_store_connection())
+            prefix = f"shardscope/{_digest(pack_ranks(members))}"
+            self._shared_keys = Keys.of_default_store().under(prefix)
+
+    @property
+    def store(self) -> dist.Store | None:
+        """This monitor's own part of the store. None if there is only one member."""
+        return None if self._keys is None else self._keys.store
 
     def negotiate(self, propose: Callable[[], Message], decide: Decide) -> Message:
         """Run a round and return this rank's answer. If any rank raises, all ranks raise."""
-        if self._lobby is None:
+        if self._shared_keys is None:
             return decide({self.rank: propose()})[self.rank]
         self._round += 1
         own_error = None
@@ -65,57 +68,46 @@ class Rendezvous:
             proposal = _describe(error)
             timeout = min(timeout, _GRACE)
 
-        if self.store is None and not self._find_prefix(timeout + 1):
-            raise own_error or self._absence(self.members[:1])
-        self._post(f"proposal/{self.rank}", proposal)
-        present: list[int] = []
+        lobby = Lobby(self._shared_keys)
+        prefix = uuid.uuid4().hex
+        if self._keys is None:
+            found = prefix if self.is_leader else lobby.ask_for_prefix(timeout + 1)
+            if found is None:
+                raise own_error or self._absence(self.members[:1])
+            self._keys = self._shared_keys.under(found)
+        keys = self._keys.under(str(self._round))
+
+        self._post(keys, {f"proposal/{self.rank}": proposal})
+        if _count_in(keys, "proposed", len(self.members)) and self._round == 1:
+            lobby.ring()
         if self.is_leader:
-            present = self._wait_for_proposals(timeout)
-            own_error = self._answer(present, decide) or own_error
-        if not wait_until(lambda: self._has(f"answer/{self.rank}"), timeout + 1):
+            if self._round == 1:
+                lobby.hand_out_prefix(prefix, lambda: keys.store.check(["all proposed"]), timeout)
+            else:
+                keys.wait_for("all proposed", timeout)
+            own_error = self._answer(keys, decide) or own_error
+        text = keys.wait_for(f"answer/{self.rank}", timeout + 1)
+        if text is None:
             raise own_error or self._absence(self.members[:1])
 
-        answer = self._read(f"answer/{self.rank}")
+        answer = self._with_bulk(keys, json.loads(text))
         if "error" in answer:
-            self._leave_together(present)
+            self._leave_together(keys, answer["readers"])
             raise getattr(builtins, answer["error"])(answer["text"]) from own_error
         return answer
 
     def finish(self) -> None:
         """After the last round. A short job could destroy the store before all have read theirs."""
-        if self._lobby is not None:
-            self._leave_together(self.members if self.is_leader else [])
+        if self._keys is not None:
+            self._leave_together(self._keys, len(self.members))
 
-    def _find_prefix(self, timeout: float) -> bool:
-        prefix = self._ticket
-        if not self.is_leader:
-            self._lobby.set(f"ticket/{self.rank}", self._ticket)
-            reply = f"prefix/{self._ticket}"
-            if not wait_until(lambda: self._lobby.check([reply]), timeout):
-                return False
-            prefix = self._lobby.get(reply).decode()
-        self.store = dist.PrefixStore(prefix, self._lobby)
-        return True
-
-    def _wait_for_proposals(self, timeout: float) -> list[int]:
-        """Return the ranks that have proposed. Until one has, keep replying to its ticket."""
-        missing = set(self.members)
-
-        def all_have_proposed() -> bool:
-            for rank in sorted(missing):
-                if self._has(f"proposal/{rank}"):
-                    missing.remove(rank)
-                elif self._round == 1 and self._lobby.check([f"ticket/{rank}"]):
-                    ticket = self._lobby.get(f"ticket/{rank}").decode()
-                    self._lobby.set(f"prefix/{ticket}", self._ticket)
-            return not missing
-
-        wait_until(all_have_proposed, timeout)
-        return [rank for rank in self.members if rank not in missing]
-
-    def _answer(self, present: list[int], decide: Decide) -> Exception | None:
+    def _answer(self, keys: Keys, decide: Decide) -> Exception | None:
         """Post every rank's answer. Returns the error that ``decide`` raised, if it did."""
-        proposals = {rank: self._read(f"proposal/{rank}") for rank in present}
+        present = self.members
+        if keys.store.add("proposed", 0) < len(present):
+            present = [rank for rank in present if keys.store.check([f"proposal/{rank}"])]
+        texts = keys.get_many([f"proposal/{rank}" for rank in present])
+        proposals = dict(zip(present, map(json.loads, texts), strict=True))
         absent = [rank for rank in self.members if rank not in proposals]
         cause = None
         failure = _first_failure(proposals)
@@ -123,47 +115,63 @@ class Rendezvous:
             failure = _describe(self._absence(absent))
         if failure is None:
             try:
-                answers = decide(proposals)
+                answers = decide({r: self._with_bulk(keys, own) for r, own in proposals.items()})
             except Exception as error:
                 cause = error
                 failure = _describe(error)
-        for rank in self.members:
-            self._post(f"answer/{rank}", failure or answers[rank])
+        if failure is not None:
+            answers = {rank: failure | {"readers": len(present)} for rank in self.members}
+        self._post(keys, {f"answer/{rank}": answers[rank] for rank in self.members})
         return cause
 
-    def _leave_together(self, present: list[int]) -> None:
+    def _leave_together(self, keys: Keys, readers: int) -> None:
         """The lowest rank often hosts the store, so it stays until all have read their answer."""
         with contextlib.suppress(RuntimeError):
-            self._post(f"read/{self.rank}", {})
-            wait_until(lambda: all(self._has(f"read/{rank}") for rank in present), _GRACE)
+            _count_in(keys, "read", readers)
+            if self.is_leader:
+                keys.wait_for("all read", _GRACE)
 
-    def _absence(self, ranks: list[int]) -> TimeoutError:
+    def _absence(self, ranks: Sequence[int]) -> TimeoutError:
         return TimeoutError(
             f"{name_ranks(ranks)} did not join watch() within timeout={self._timeout:g} s; call it"
             " on every rank, or pass group=ProcessGroup(ranks=...) with the ranks that do"
         )
 
-    def _has(self, key: str) -> bool:
-        return bool(self.store.check([f"{self._round}/{key}"]))
+    def _post(self, keys: Keys, messages: Mapping[str, Message]) -> None:
+        digests: dict[int, str] = {}
+        texts = {}
+        for key, message in messages.items():
+            if "bulk" in message:
+                bulk = message["bulk"]
+                if id(bulk) not in digests:
+                    digests[id(bulk)] = _post_once(keys, json.dumps(bulk))
+                message = {**message, "bulk": digests[id(bulk)]}
+            texts[key] = json.dumps(message)
+        keys.set_many(texts)
 
-    def _post(self, key: str, message: Message) -> None:
-        if "bulk" in message:
-            text = json.dumps(message["bulk"])
-            digest = _digest(text)
-            is_first_sender = self.store.add(f"{self._round}/senders/{digest}", 1) == 1
-            if is_first_sender:
-                self.store.set(f"{self._round}/{digest}", text)
-            message = {**message, "bulk": digest}
-        self.store.set(f"{self._round}/{key}", json.dumps(message))
+    def _with_bulk(self, keys: Keys, message: Message) -> Message:
+        if "bulk" not in message:
+            return message
+        digest = message["bulk"]
+        if digest not in self._parsed:
+            self._parsed[digest] = json.loads(keys.get_large(digest))
+        return {**message, "bulk": self._parsed[digest]}
 
-    def _read(self, key: str) -> Message:
-        message: Message = json.loads(self.store.get(f"{self._round}/{key}"))
-        if "bulk" in message:
-            digest = message["bulk"]
-            if digest not in self._bulk:
-                self._bulk[digest] = json.loads(self.store.get(f"{self._round}/{digest}"))
-            message["bulk"] = self._bulk[digest]
-        return message
+
+def _count_in(keys: Keys, counter: str, total: int) -> bool:
+    """The last of so many ranks sets the key ``all <counter>``. Returns whether this one did."""
+    is_last = bool(keys.store.add(counter, 1) == total)
+    if is_last:
+        keys.store.set(f"all {counter}", "")
+    return is_last
+
+
+def _post_once(keys: Keys, text: str) -> str:
+    """Store a text under its digest, unless another rank does. Returns that."""
+    digest = _digest(text)
+    if keys.store.add(f"senders/{digest}", 1) == 1:
+        keys.set_large(digest, text.encode())
+    return digest
 
 
 def _digest(text: str) -> str:

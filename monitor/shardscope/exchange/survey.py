@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import hashlib
 import json
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardscope.core.grid import RankGrid
+from shardscope.core.grid import RankGrid, pack_ranks, unpack_ranks
 from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence, WeightEvidence
-from shardscope.core.records import from_record
 from shardscope.core.stages import ChunkNames
 from shardscope.exchange.network import Network
 from shardscope.layout.review import Verdict
@@ -29,25 +28,28 @@ class Answer(NamedTuple):
 def gather_evidence(network: Network, own: RankEvidence) -> dict[int, RankEvidence] | None:
     """All ranks call this together. Replicas have the same weights, which are sent once."""
     weights = json.dumps(own.weights).encode()
-    distinct = network.data.share_bytes(zlib.compress(weights))
-    message = [network.view.rank, _digest(weights), *own[1:]]
+    distinct = network.data.gather_distinct(zlib.compress(weights))
+    groups = [pack_ranks(group) for group in own.forward_groups]
+    message = [network.view.rank, _digest(weights), own.chunks, groups, own.own_gradients]
     of_group = network.data.gather_bytes(json.dumps(message).encode())
-    if of_group is None:
+    if of_group is None or distinct is None:
         return None
     texts = [zlib.decompress(packed).decode() for packed in distinct]
-    bundle = json.dumps([texts, [json.loads(text) for text in of_group]])
-    bundles = network.model.gather_bytes(zlib.compress(bundle.encode()))
+    bundle = b"\n".join([json.dumps(texts).encode(), *of_group])
+    bundles = network.model.gather_bytes(zlib.compress(bundle, 1))
     if bundles is None:
         return None
 
     ranks = {}
+    unpack_group = functools.cache(unpack_ranks)  # All members of a group name it.
     for packed in bundles:
-        texts, messages = json.loads(zlib.decompress(packed))
-        weights_of = {_digest(text.encode()): _parse_weights(text) for text in texts}
-        for rank, digest, chunks, groups, own_gradients in messages:
+        first, *lines = zlib.decompress(packed).splitlines()
+        weights_of = {_digest(text.encode()): _parse_weights(text) for text in json.loads(first)}
+        for line in lines:
+            rank, digest, chunks, groups, own_gradients = json.loads(line)
             parsed = [_parse_chunk(*chunk) for chunk in chunks]
-            groups = list(map(tuple, groups))
-            ranks[rank] = RankEvidence(weights_of[digest], parsed, groups, own_gradients)
+            members = [unpack_group(group) for group in groups]
+            ranks[rank] = RankEvidence(weights_of[digest], parsed, members, own_gradients)
     return ranks
 
 
@@ -56,12 +58,14 @@ def share_verdict(network: Network, verdict: Verdict | None) -> Answer:
     text = b""
     if verdict is not None:
         chunks = {stage: vars(chunk) for stage, chunk in verdict.chunks.items()}
-        layout = verdict.layout
-        content = [dataclasses.asdict(layout.grid), verdict.stages, chunks, layout.adds_gradients]
+        grid = verdict.layout.grid
+        stages = [verdict.stages[group[0]] for group in grid.grid]
+        content = [grid.pack(), stages, chunks, verdict.layout.adds_gradients]
         text = zlib.compress(json.dumps(content).encode())
-    grid, stages, chunks, adds = json.loads(zlib.decompress(network.broadcast_bytes(text)))
-    own = [chunks[str(stage)] for stage in stages[str(network.view.rank)]] if chunks else []
-    return Answer(from_record(RankGrid, grid), [ChunkNames(**chunk) for chunk in own], adds)
+    packed, stages, chunks, adds = json.loads(zlib.decompress(network.broadcast_bytes(text)))
+    grid = RankGrid.unpack(*packed)
+    own_stages = stages[grid.locate(network.view.rank).model_index] if chunks else []
+    return Answer(grid, [ChunkNames(**chunks[str(stage)]) for stage in own_stages], adds)
 
 
 def _digest(data: bytes) -> str:

@@ -81,17 +81,17 @@ class LayoutFinder:
         return stages, len(groups) == 1
 
     def _split_as_known(self, ranks: Sequence[int]) -> DataGroups:
-        views = [self._assumed.grid.locate(rank) for rank in ranks]
+        views = self._assumed.grid.locate_all(ranks)
         if "dp" not in self._known_axes:
             peers = sorted({view.tp_ranks for view in views}, key=self._batch_order)
             groups = list(zip(*peers, strict=True))
-        elif "tp" in self._known_axes:
-            in_order = sorted(views, key=lambda view: view.model_index)
-            groups = list(dict.fromkeys(view.data_ranks for view in in_order))
         else:
-            groups = sorted({view.data_ranks for view in views})
-            for group in groups[1:]:
-                self._require_peer(groups[0][0], group)
+            model_indices = sorted({view.model_index for view in views})
+            groups = [self._assumed.grid.grid[index] for index in model_indices]
+            if "tp" not in self._known_axes:
+                groups.sort()
+                for group in groups[1:]:
+                    self._require_peer(groups[0][0], group)
         if sorted(rank for group in groups for rank in group) != list(ranks):
             raise Undecided(f"the model's own groups reach beyond the stage on {name_ranks(ranks)}")
         return groups

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import graphlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardscope.core.layout import Fingerprint, RankEvidence
@@ -29,15 +29,19 @@ def follow_tensors(ranks: Mapping[int, RankEvidence]) -> Pipeline | None:
         for index, chunk in enumerate(evidence.chunks):
             for tensor in chunk.sent:
                 makers[tensor].append((rank, index))
-    earlier: dict[_Node, list[_Node]] = {}
+    # Tensors are nodes of the graph too, since thousands of ranks may send and receive the same.
+    earlier: dict[_Node | Fingerprint, Sequence[_Node | Fingerprint]] = {}
     for rank, evidence in ranks.items():
         for index, chunk in enumerate(evidence.chunks):
-            earlier[rank, index] = [node for tensor in chunk.received for node in makers[tensor]]
+            received = [tensor for tensor in chunk.received if tensor in makers]
+            earlier[rank, index] = received
+            earlier.update((tensor, makers[tensor]) for tensor in received)
 
-    depth: dict[_Node, int] = {}
+    depth: dict[_Node | Fingerprint, int] = {}
     try:
         for node in graphlib.TopologicalSorter(earlier).static_order():
-            depth[node] = 1 + max((depth[sender] for sender in earlier[node]), default=-1)
+            before = max((depth[sender] for sender in earlier[node]), default=-1)
+            depth[node] = before if isinstance(node, Fingerprint) else before + 1
     except graphlib.CycleError:
         return None
     stages = {
@@ -48,11 +52,13 @@ def follow_tensors(ranks: Mapping[int, RankEvidence]) -> Pipeline | None:
     numbers = sorted(number for own in holders for number in own)
     if len(holders) < 2 or len(set(holders.values())) > 1 or numbers != list(range(len(numbers))):
         return None
+    first_maker = {tensor: min(nodes)[0] for tensor, nodes in makers.items()}
     senders = {}
-    for rank in ranks:
-        nodes = earlier[rank, stages[rank].index(min(stages[rank]))]
-        if nodes:
-            senders[rank] = min(nodes)[0]
+    for rank, evidence in ranks.items():
+        chunk = evidence.chunks[stages[rank].index(min(stages[rank]))]
+        own = [first_maker[tensor] for tensor in chunk.received if tensor in first_maker]
+        if own:
+            senders[rank] = min(own)
     return Pipeline(stages, senders)
 
 
