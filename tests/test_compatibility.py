@@ -1,12 +1,16 @@
 """What has been released keeps working. Add to these lists; never take from them."""
 
 import inspect
-import pathlib
+import math
+import shutil
 
+import numpy as np
 import pytest
 
 import shardscope
+from shardscope.cli import main
 from support.loops import OUTPUT, take_step, unit
+from support.stored import DATA, TAG, counting, series, write_run
 
 DEFAULT_STATS = ("max", "min", "mean", "norm")
 # For each function, its positional parameters in order, and the defaults of all optional ones.
@@ -67,8 +71,39 @@ def test_released_results_keep_their_members(watch, reports, tmp_path):
     assert (run.values["max"].tolist(), run.present.tolist(), run.alerts) == ([[2]], [[True]], ())
 
 
+# Never write the runs in DATA again: they stand for what users have stored.
+
+
+def test_a_run_of_format_1_stays_readable():
+    run = shardscope.load(DATA / "format-1", stats=["mean", "std"])
+    np.testing.assert_equal(run.series(TAG), ([1, 2, 3], [1, 2.5, math.nan]))
+    np.testing.assert_equal(run.series("activation_grad.std/0")[1], [2, 5, math.nan])
+    assert [(alert.step, alert.rule, alert.ranks) for alert in run.alerts] == [
+        (3, "nonfinite", (0,))
+    ]
+    assert str(run.layout) == "1 rank"
+
+
+@pytest.mark.parametrize("is_reindexed", [False, True])
+@pytest.mark.parametrize("name", ["format-1-resumed", "format-2-resumed"])
+def test_a_stored_history_opens_whole_and_can_be_resumed(tmp_path, name, is_reindexed):
+    """Steps 1 to 40 with a NaN at 39, a launch of one step, and a replay from step 36."""
+    logdir = shutil.copytree(DATA / name, tmp_path / "run")
+    if is_reindexed:
+        assert main(["index", str(logdir)]) == 0
+    replayed = counting(1, 36) | {37: 37.5, 38: 38.5}
+    assert series(logdir) == replayed and series(logdir, attempt=2) == {1: 7}
+    np.testing.assert_equal(series(logdir, attempt=1), counting(1, 40) | {39: math.nan})
+    assert [alert.step for alert in shardscope.load(logdir, attempt=1).alerts] == [39]
+
+    write_run(logdir, [39, 40], start_step=38)
+    run = shardscope.load(logdir)
+    assert series(logdir) == replayed | counting(39, 40) and not run.alerts
+    assert [attempt.resumes for attempt in run.attempts.values()] == [None, None, 1, 3]
+
+
 def test_a_run_that_stopped_in_a_step_opens():
-    run = shardscope.load(pathlib.Path(__file__).parent / "data" / "format-1-unfinished")
+    run = shardscope.load(DATA / "format-1-unfinished")
     [alert] = run.alerts
     assert (alert.step, alert.name, alert.ranks, alert.microbatch) == (2, "layers.4", (2,), 1)
     assert run.steps.tolist() == [1] and run.unfinished.unheard_ranks == (0,)

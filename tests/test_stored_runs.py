@@ -5,7 +5,6 @@ import io
 import json
 import math
 import pathlib
-import struct
 import subprocess
 import sys
 
@@ -23,27 +22,9 @@ import shardscope
 from shardscope.cli import main
 from shardscope.storage import format as stored
 from support.reference import read_scalars
+from support.stored import TAG, series, write_run
 
 AWKWARD = ["0", "=cmd()", 'a,"b"', "<b>*é*</b>"]
-TAG = "activation.mean/0"
-
-
-def write_run(logdir, values, names=("0",), **options):
-    """At each step, every module gives that step's value, and its square as a gradient."""
-    model, reports = nn.ModuleDict({name: nn.Identity() for name in names}), []
-    with shardscope.watch(
-        model, logdir=logdir, on_report=reports.append, strict=True, **options
-    ) as monitor:
-        for value in values:
-            for module in model.values():
-                x = torch.tensor([value - 1.0, value + 1.0], requires_grad=True)
-                module(x).backward(x.detach().square())
-            monitor.step()
-    return reports
-
-
-def series(logdir):
-    return dict(zip(*(part.tolist() for part in shardscope.load(logdir).series(TAG)), strict=True))
 
 
 def test_load_gives_exactly_what_was_reported(tmp_path):
@@ -87,32 +68,6 @@ def test_a_run_can_be_read_while_it_is_going_and_gains_rows(tmp_path):
     assert run.present.tolist() == [[False, True], [True, True]] and math.isnan(
         run.values["max"][0, 0]
     )
-
-
-def test_a_file_cut_anywhere_gives_its_whole_steps(tmp_path):
-    write_run(tmp_path, [1, 2, 3])
-    [file] = tmp_path.iterdir()
-    data, seen = file.read_bytes(), set()
-    for length in range(len(data), 0, -13):
-        file.write_bytes(data[:length])
-        try:
-            found = series(tmp_path)
-        except ValueError as error:
-            assert "has not finished a step" in str(error)
-            found = {}
-        assert found == {step: step for step in range(1, len(found) + 1)}
-        seen.add(len(found))
-    assert seen == {0, 1, 2, 3}
-
-
-def test_a_damaged_record_is_skipped_with_a_warning(tmp_path):
-    write_run(tmp_path, [1, 2, 3])
-    [file] = tmp_path.iterdir()
-    data = bytearray(file.read_bytes())
-    data[data.index(stored.MAGIC + struct.pack("<HHq", 1, stored.TABLE, 2)) + 45] ^= 1
-    file.write_bytes(data)
-    with pytest.warns(UserWarning, match="checksum is wrong"):
-        assert series(tmp_path) == {1: 1, 3: 3}
 
 
 def test_a_resumed_run_is_one_curve_and_shares_its_folder(tmp_path):
@@ -179,19 +134,6 @@ def test_many_rows_keep_only_the_telling_charts(tmp_path, caplog):
     assert len(shardscope.load(tmp_path / "default").rows) == 1102
 
 
-def test_a_run_of_format_1_stays_readable():
-    """Never write this fixture again: it stands for what users have stored."""
-    run = shardscope.load(
-        pathlib.Path(__file__).parent / "data" / "format-1", stats=["mean", "std"]
-    )
-    np.testing.assert_equal(run.series(TAG), ([1, 2, 3], [1, 2.5, math.nan]))
-    np.testing.assert_equal(run.series("activation_grad.std/0")[1], [2, 5, math.nan])
-    assert [(alert.step, alert.rule, alert.ranks) for alert in run.alerts] == [
-        (3, "nonfinite", (0,))
-    ]
-    assert str(run.layout) == "1 rank"
-
-
 def test_compare_finds_the_first_difference_and_lists_what_one_run_lacks(tmp_path, capsys):
     write_run(tmp_path / "a", [1e-9, 2, 3, math.nan], ["x", "y", "only"])
     write_run(tmp_path / "b", [-1e-9, 2.00001, 3, math.nan, 5], ["x", "y"])
@@ -243,7 +185,7 @@ def test_bad_input_gets_one_line_that_names_the_cause(tmp_path, capsys, monkeypa
     with SummaryWriter(tmp_path / "foreign") as writer:
         writer.add_scalar("loss", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(stored, "VERSION", 2)
+        patch.setattr(stored, "VERSION", stored.VERSION + 1)
         write_run(tmp_path / "newer", [1])
     monkeypatch.chdir(tmp_path)
     for words, cause in [

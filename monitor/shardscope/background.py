@@ -14,6 +14,7 @@ MIN_ITEMS = 4
 MIN_BYTES = 8 << 20
 """An item is dropped only when the backlog has reached both of these."""
 _BYTES_PER_ITEM = 1024  # About what an item takes beside its arrays.
+_IDLE_SECONDS = 1.0
 
 
 class _Entry(NamedTuple):
@@ -25,12 +26,20 @@ class _Entry(NamedTuple):
 class Worker(Generic[T]):
     """Calls ``handle`` with each item in order, and ``finish`` once, all on a thread of its own."""
 
-    def __init__(self, name: str, handle: Callable[[T], None], finish: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        handle: Callable[[T], None],
+        finish: Callable[[], None],
+        idle: Callable[[], None] | None = None,
+    ) -> None:
+        """``idle`` is called about once a second while there is no item."""
         self.name = name
         """What messages call it."""
         self.dropped = 0
         """How many items that someone would have waited for found no room."""
         self._handle = handle
+        self._idle = idle
         self._finishers = [finish]
         self._backlog: collections.deque[_Entry] = collections.deque()
         """Its first item is the one being handled."""
@@ -54,10 +63,15 @@ class Worker(Generic[T]):
             if is_long and self._bytes - self._backlog[0].nbytes >= MIN_BYTES:
                 self.dropped += is_awaited
                 return False
-            self._backlog.append(_Entry(item, nbytes + _BYTES_PER_ITEM, is_awaited))
-            self._bytes += nbytes + _BYTES_PER_ITEM
-            self._changed.notify_all()
+            self._append(_Entry(item, nbytes + _BYTES_PER_ITEM, is_awaited))
             return True
+
+    def insist(self, item: T) -> None:
+        """Add a small item even if the backlog is full, unless its last one is the same."""
+        with self._changed:
+            is_repeat = len(self._backlog) > 1 and self._backlog[-1].item == item
+            if self._is_open and not is_repeat:
+                self._append(_Entry(item, 0, True))
 
     def items(self) -> list[T]:
         """Those that have not been handled to their end. It takes no lock."""
@@ -100,6 +114,11 @@ class Worker(Generic[T]):
             self._thread.join(max(min(timeout, deadline - time.monotonic()), 0))
         return not self._thread.is_alive()
 
+    def _append(self, entry: _Entry) -> None:
+        self._backlog.append(entry)
+        self._bytes += entry.nbytes
+        self._changed.notify_all()
+
     def _run(self) -> None:
         try:
             while self._wait_for_item():
@@ -112,9 +131,13 @@ class Worker(Generic[T]):
                 finish()
 
     def _wait_for_item(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._backlog or not self._is_open)
-            return bool(self._backlog)
+        timeout = None if self._idle is None else _IDLE_SECONDS
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._backlog or not self._is_open, timeout):
+                    return bool(self._backlog)
+            assert self._idle is not None
+            self._idle()
 
     def _remove_first(self) -> None:
         with self._changed:

@@ -16,7 +16,6 @@ from shardscope.adapters.groups import world
 from shardscope.adapters.optimizers import check_kinds
 from shardscope.alerts.rules import RuleRunner
 from shardscope.arrangement import Arrangement, arrange
-from shardscope.background import Worker
 from shardscope.capture.capture import Capture
 from shardscope.capture.divisors import GradientScaling
 from shardscope.capture.evidence_needs import EvidenceNeeds
@@ -37,7 +36,7 @@ from shardscope.sinks.base import Sink
 from shardscope.sinks.callback import CallbackSink
 from shardscope.sinks.chain import SinkChain
 from shardscope.sinks.log import LogSink
-from shardscope.sinks.tensorboard import TensorBoardSink
+from shardscope.sinks.tensorboard import StorageOptions, TensorBoardSink
 from shardscope.storage.files import Folder
 from shardscope.storage.unfinished import NotesFile
 from shardscope.threads import Threads
@@ -136,13 +135,12 @@ def _build_parts(
     kernels = _prepared_kernels(options, frameworks, messages, has_peers=grid.size > 1)
     scaling = GradientScaling(options, frameworks.model, frameworks.optimizers, grid.data_size)
 
-    publisher = layout = review = None
-    later_workers: list[Worker[Any]] = []
+    publisher = sinks = layout = review = None
     if decision is not None:
         layout, review, folder = decision.layout, decision.review, decision.folder
         for warning in decision.warnings:
             messages.warn(warning)
-        sinks = SinkChain(_sinks(options, folder, messages), messages)
+        sinks = SinkChain(_sinks(options, folder, watch_id, messages), messages)
         watches_outputs = any(kind in kinds.OUTPUTS for kind in options.kinds)
         watches_everything = options.include is None and not options.exclude.patterns
         experts = frameworks.model.expert_layout
@@ -157,7 +155,6 @@ def _build_parts(
             start_up_line,
             messages,
         )
-        later_workers = [publisher.worker, *sinks.workers]
     gatherer = Gatherer(
         network,
         AssumedLayout([own.stage for own in names], not needs_evidence, layout, review),
@@ -181,7 +178,8 @@ def _build_parts(
     capture = Capture(
         options, frameworks, names, view, needs, kernels, scaling, gatherer, postmortem, messages
     )
-    threads = Threads(capture, gatherer, later_workers, postmortem, messages, options.timeout)
+    merging = None if publisher is None else publisher.worker
+    threads = Threads(capture, gatherer, merging, sinks, postmortem, messages, options.timeout)
     undo.callback(threads.close, is_failing=True)
     capture.attach()
     return Parts(capture, threads, publisher, messages, grid.logging_rank, options.kinds)
@@ -205,10 +203,12 @@ def _prepared_kernels(
     return kernels
 
 
-def _sinks(options: Options, folder: Folder, messages: Messages) -> list[Sink]:
+def _sinks(options: Options, folder: Folder, watch_id: str, messages: Messages) -> list[Sink]:
     """Every report goes through these, in order."""
-    writer = TensorBoardSink(folder, messages, charts=options.charts, moments=options.moments)
-    sinks = [LogSink(), writer]
+    storage = StorageOptions(
+        options.charts, options.moments, options.store_every, options.stored_interval
+    )
+    sinks = [LogSink(), TensorBoardSink(folder, watch_id, storage, messages)]
     if options.on_report is not None:
         sinks.append(CallbackSink(options.on_report))
     return sinks

@@ -36,6 +36,7 @@ def watch(
     logdir: str | os.PathLike[str] | None = None,
     group: ProcessGroup | None = None,
     every: int | Mapping[str, int] = 1,
+    store_every: int = 1,
     start_step: int = 0,
     get_step: Callable[[], int] | None = None,
     include: str | Iterable[str] | None = None,
@@ -63,6 +64,8 @@ def watch(
         group: How ranks are arranged; by default it is found from what they hold.
         every: The first step and every multiple of this are measured. ``{kind: n, "*": n}`` gives
             each kind its own.
+        store_every: Of the measured steps, store the first, every multiple of this, and those
+            around an alert. Rules and ``on_report`` see them all.
         start_step: Steps already done, for a resumed run.
         get_step: Gives the trainer's own number for the step that is ending, in place of counting.
         include: Globs on global names; only these are watched.

@@ -17,7 +17,7 @@ from shardscope.core import statistics
 from shardscope.core.patterns import Globs, module_of, require_match, split_kind
 from shardscope.core.placement import Placement, PlacementHint, Source
 from shardscope.core.report import Report
-from shardscope.core.schedule import OTHERS
+from shardscope.core.schedule import OTHERS, Schedule
 
 _LAYER_NUMBER = re.compile(r"(^|[.*\[])[0-9]")
 
@@ -28,6 +28,7 @@ class Options:
 
     logdir: str | None
     every: int | dict[str, int]
+    store_every: int
     start_step: int
     get_step: Callable[[], int] | None
     include: Globs | None
@@ -48,6 +49,12 @@ class Options:
     @property
     def moments(self) -> bool:
         return any(statistics.STATISTICS[name].moments for name in self.stats)
+
+    @property
+    def stored_interval(self) -> int:
+        """Between the steps that are sure to be both measured and stored."""
+        periods = Schedule.of(self.every, self.kinds).periods.values()
+        return min(math.lcm(period, self.store_every) for own in periods for period in own)
 
     @property
     def built_in_rules(self) -> list[str]:
@@ -140,9 +147,11 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         )
     if not is_positive(given["timeout"]):
         raise ValueError(f"timeout={given['timeout']!r} must be a positive number of seconds")
+    flag("strict", given["strict"])
     return Options(
         logdir=None if logdir is None else os.fspath(logdir),
         every=parse_every(given["every"], kinds),
+        store_every=whole_number("store_every", given["store_every"], 1),
         start_step=whole_number("start_step", given["start_step"], 0),
         get_step=given["get_step"],
         include=None if given["include"] is None else Globs(_strings("include", given["include"])),
@@ -154,7 +163,7 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         placements=_placements(given["placements"], {*kinds, *kinds_.BUILT_IN}),
         grad_scale=scale,
         grad_reduction=given["grad_reduction"],
-        per_replica=bool(given["per_replica"]),
+        per_replica=flag("per_replica", given["per_replica"]),
         alerts=rules.parse(given["alerts"]),
         on_report=on_report,
         timeout=float(given["timeout"]),
@@ -200,6 +209,13 @@ def whole_number(option: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{option}={value!r} must be a whole number, {least} or more")
     return int(value)
+
+
+def flag(option: str, value: Any) -> bool:
+    """As a truth value, the string ``"false"`` would be true."""
+    if isinstance(value, (str, bytes)):
+        raise ValueError(f"{option}={value!r} is a string; pass True or False")
+    return bool(value)
 
 
 def is_positive(value: Any) -> bool:

@@ -41,8 +41,10 @@ class Sources(NamedTuple):
 
     last_steps: Callable[[], LastSteps | None]
     """None once the monitor has been collected."""
-    write_finished_steps: Callable[[float], None]
+    merge_finished_steps: Callable[[float], None]
     """Waits for them, for at most so many seconds without progress."""
+    write_merged_steps: Callable[[float, bool], None]
+    """The same. It is also told whether the job is failing."""
 
 
 class _Ending(NamedTuple):
@@ -68,7 +70,7 @@ class Postmortem:
         raises_alerts: bool,
     ) -> None:
         """There is no ``board`` if there is no other rank."""
-        self._sources = Sources(lambda: None, lambda timeout: None)
+        self._sources = Sources(lambda: None, lambda timeout: None, lambda *_: None)
         self._rank = view.rank
         self._grid = view.grid
         self._is_logging_rank = view.rank == view.grid.logging_rank
@@ -120,6 +122,8 @@ class Postmortem:
         if self._ending is None:
             self._end(_Ending(unfinished.TERMINATED, time.time(), None))
             self._later(self._leave_note)
+        # An upload takes longer than the note has waited for it.
+        self._later(lambda: self._sources.write_merged_steps(sigterm.MAX_DELAY, True))
         if not self._later(is_done.set):
             self.worker.join(sigterm.MAX_DELAY, time.monotonic() + sigterm.MAX_DELAY)
             is_done.set()
@@ -223,7 +227,9 @@ class Postmortem:
 
     def _settled_note(self) -> RankNote:
         self._has_ended.wait(_SETTLE)
-        self._sources.write_finished_steps(_SETTLE)
+        self._sources.merge_finished_steps(_SETTLE)
+        is_failing = self._ending is None or self._ending.how not in _ORDINARY
+        self._sources.write_merged_steps(_SETTLE, is_failing)
         self._note = self._take_note()
         return self._note
 

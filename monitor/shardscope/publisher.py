@@ -38,7 +38,7 @@ class StartUpLine:
         rows = count_of(len(logged.rows), "row")
         if assumed:
             rows += f" ({len(assumed):,} assumed sharded; see explain())"
-        charts = describe_choice(self._charts, logged.rows, step.contents.values.scalars)
+        charts = describe_choice(self._charts, step.plan.tags, step.contents.values.scalars)
         notes = [f"{self._kernels} kernel"]
         if step.layout.adds_gradients:
             notes.append("replicas' gradients found to be added")

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.core.unfinished import UnfinishedStep
+from shardscope.storage.attempts import Attempt
 from shardscope.storage.reader import Store
 
 
@@ -37,6 +38,10 @@ class Run:
     layout: RankGrid
     unfinished: UnfinishedStep | None = None
     """The step that the job stopped in, if it did."""
+    attempt: int = 1
+    """The number of the attempt that this is. Its steps follow those of the ones it resumes."""
+    attempts: Mapping[int, Attempt] = field(default_factory=dict)
+    """All of the folder's, by number."""
 
     def series(self, tag: str) -> tuple[Ints, Floats]:
         """The steps and values of one chart, such as ``activation.norm/layers.3``."""
@@ -66,6 +71,7 @@ def load(
     kinds: str | Iterable[str] | None = None,
     stats: str | Iterable[str] = statistics.DEFAULT,
     steps: Iterable[int] | slice | None = None,
+    attempt: int | None = None,
 ) -> Run:
     """Read a run, which may still be going, or may have crashed or been resumed.
 
@@ -76,14 +82,14 @@ def load(
         stats: Any statistics, whether or not they were charted. Only ``std`` and ``kurtosis``
             need one of the two to have been among the run's ``stats``.
         steps: Step numbers, such as ``range(100, 200)`` or ``slice(100, None)``; by default all.
+        attempt: Each ``watch`` on a folder is an attempt, numbered from 1. By default it is the one
+            that wrote last. The steps of those that it resumes come first.
 
     Raises:
         FileNotFoundError: There is no such folder.
         ValueError: It holds no readable run, or the selection matches nothing.
     """
-    store = Store.open(logdir)
-    for problem in store.damage[:1]:
-        warnings.warn(f"{store.folder.label} is damaged: {problem}", stacklevel=2)
+    store = Store.open(logdir, attempt, verify=steps is None)
     rows = select_rows(store, _listed(names), _listed(kinds))
     wanted = None if steps is None else _step_numbers(steps)
     positions = select_steps(store, wanted)
@@ -91,16 +97,34 @@ def load(
     shape = (len(positions), len(rows))
     values = {name: np.empty(shape) for name in chosen}
     present = np.empty(shape, bool)
+    is_readable = np.empty(len(positions), bool)
     for part, columns in store.blocks(positions, rows):
+        is_readable[part] = columns.is_readable
         present[part] = STATISTICS["count"](columns)[1]
         for name in chosen:
             value, exists = STATISTICS[name](columns)
             values[name][part] = np.where(exists, value, np.nan)
     loaded = store.steps[positions]
+    if not is_readable.all():
+        loaded, present = loaded[is_readable], present[is_readable]
+        values = {name: own[is_readable] for name, own in values.items()}
     alerts = tuple(alert for alert in store.alerts if wanted is None or alert.step in wanted)
-    assert store.layout is not None
+    assert store.layout is not None and store.attempt is not None
     described = tuple(store.rows[index] for index in rows)
-    return Run(loaded, described, values, present, alerts, store.layout, store.unfinished)
+    attempts = store.attempts
+    if store.damage:
+        warnings.warn(f"{store.folder.label} is damaged: {store.damage.describe()}", stacklevel=2)
+    return Run(
+        loaded,
+        described,
+        values,
+        present,
+        alerts,
+        store.layout,
+        store.unfinished,
+        store.attempt,
+        attempts,
+    )
 
 
 def select_rows(store: Store, names: Sequence[str], kinds: Sequence[str]) -> Ints:

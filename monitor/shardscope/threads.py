@@ -21,6 +21,7 @@ from shardscope.core import unfinished
 from shardscope.core.messages import Messages, count_of
 from shardscope.exchange.gatherer import Gatherer
 from shardscope.postmortem import Postmortem, Sources
+from shardscope.sinks.chain import SinkChain
 
 _EXIT_WAIT = 9.0
 """Seconds that a process which is exiting or failing waits for other ranks, or for a sink."""
@@ -34,15 +35,20 @@ class Threads:
         self,
         capture: Capture,
         gatherer: Gatherer,
-        later_workers: Sequence[Worker[Any]],
+        publisher: Worker[Any] | None,
+        sinks: SinkChain | None,
         postmortem: Postmortem,
         messages: Messages,
         timeout: float,
     ) -> None:
+        """Only the logging rank has a ``publisher`` and ``sinks``."""
         self._capture = weakref.ref(capture)
         self.gatherer = gatherer
-        self._workers = [gatherer.worker, *later_workers]
+        self._sinks = sinks
+        self._workers: list[Worker[Any]] = [gatherer.worker]
         """In the order in which a step passes through them. Each closes the next as it ends."""
+        if publisher is not None and sinks is not None:
+            self._workers += [publisher, *sinks.workers]
         self._postmortem = postmortem
         self._messages = messages
         self._timeout = timeout
@@ -55,10 +61,12 @@ class Threads:
         for worker in list(self._running):
             worker.when_finished(functools.partial(self._forget_if_collected, worker))
         gatherer.worker.when_finished(postmortem.after_gathering)
-        postmortem.start(Sources(self._last_steps, self._wait_until_written))
+        postmortem.start(Sources(self._last_steps, self.wait_until_merged, self._flush_writer))
 
     def flush(self) -> None:
-        self._wait(self._workers, self._timeout)
+        self.wait_until_merged(self._timeout)
+        self._ask_sinks_to_flush(is_failing=False)
+        self._wait(self._workers[2:], self._timeout)
 
     def wait_until_merged(self, timeout: float) -> None:
         """Wait for the gatherer and the publisher, but for no sink."""
@@ -69,6 +77,8 @@ class Threads:
     ) -> None:
         if os.getpid() != self._pid:
             return
+        if is_failing:
+            self._ask_sinks_to_flush(is_failing=True)
         capture = self._capture()
         if capture is not None:
             capture.close(ending, warns_of_no_step=not is_failing)
@@ -90,9 +100,14 @@ class Threads:
         capture = self._capture()
         return None if capture is None else capture.last_steps.read()
 
-    def _wait_until_written(self, timeout: float) -> None:
-        """Wait for the gatherer, the publisher, the log and the writer, but not for on_report."""
-        self._wait(self._workers[:4], timeout)
+    def _flush_writer(self, timeout: float, is_failing: bool) -> None:
+        """Wait for the log and the writer, but not for on_report."""
+        self._ask_sinks_to_flush(is_failing=is_failing)
+        self._wait(self._workers[2:4], timeout)
+
+    def _ask_sinks_to_flush(self, *, is_failing: bool) -> None:
+        if self._sinks is not None:
+            self._sinks.ask_to_flush(is_failing)
 
     def _wait(self, workers: Sequence[Worker[Any]], timeout: float) -> None:
         if not any(worker.is_current_thread for worker in self._workers):

@@ -14,7 +14,9 @@ from shardscope.core import kinds
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS, Columns
 from shardscope.core.table import Floats, Ints, Mask
-from shardscope.storage.reader import Progress, RunError, Store
+from shardscope.storage.catalog import Progress
+from shardscope.storage.format import RunError
+from shardscope.storage.reader import Store
 from shardscope_hooks import fields as f
 
 # A tensor that is zero on paper, like the gradient of a key bias, is all rounding noise. So a
@@ -89,15 +91,21 @@ class Pair:
             np.array([in_b[r[:2]] for r in self.rows], np.int64),
         )
         self.steps, *self._steps = np.intersect1d(a.steps, b.steps, return_indices=True)
-        names = f"{a.folder.label} and {b.folder.label}"
+        names = f"{a.label} and {b.label}"
         for run in (a, b):
             if not len(run.steps):
-                raise RunError(f"{run.folder.label} has not finished a step")
+                raise RunError(f"{run.label} has not finished a step")
         if not self.rows:
             raise RunError(f"{names} have no row in common; are they runs of the same model?")
         if not len(self.steps):
             spans = " and ".join(run.describe_steps() for run in (a, b))
             raise RunError(f"{names} have no step in common: they cover {spans}")
+        self.shared_steps = a.shared_steps(b)
+        """How many of the first are the very same records, which two attempts both resume."""
+        if self.shared_steps == len(self.steps):
+            raise RunError(
+                f"{names} have no step that each took itself: one goes on where the other ends"
+            )
         self._experts = Experts(self.rows)
         pairs = [(row, b.rows[in_b[row[:2]]]) for row in self.rows]
         self._roles = find_roles(self.rows, *self.read(np.array([0]), np.arange(len(self.rows))))

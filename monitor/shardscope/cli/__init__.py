@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import shardscope
-from shardscope.cli import compare, doctor, export, report, terminal
+from shardscope.cli import compare, doctor, export, index, report, terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=shardscope.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (compare, report, export, doctor):
+    for command in (compare, report, export, index, doctor):
         summary = (command.__doc__ or "").strip()
         own = commands.add_parser(
             command.__name__.rpartition(".")[2], help=summary, description=summary

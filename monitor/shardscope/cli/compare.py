@@ -12,12 +12,20 @@ from shardscope.analysis.compare import Comparison, Pair
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
 from shardscope.core.messages import count_of
-from shardscope.storage.reader import RunError
+from shardscope.storage.format import RunError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="a run's logdir")
-    parser.add_argument("b", metavar="B", help="another run's logdir")
+    parser.add_argument("b", metavar="B", nargs="?", help="another run's logdir (default: A)")
+    parser.add_argument(
+        "--attempt",
+        type=int,
+        action="append",
+        default=[],
+        metavar="N",
+        help="the first is A's, and a second B's (default: the one that wrote last)",
+    )
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -29,24 +37,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.tolerance is not None and not 0 <= options.tolerance < math.inf:
         raise ValueError(f"--tolerance {options.tolerance} must be 0 or more, such as 1e-3")
-    pair = Pair(terminal.open_run(options.a), terminal.open_run(options.b), options.tolerance)
-    with terminal.progress("comparing") as update:
-        result = pair.compare(progress=update)
-    if not result.compared:
-        raise RunError(f"{options.a} and {options.b} have no value in common at any step")
-    with terminal.unless_closed(sys.stdout):  # The exit status is the answer, read or not.
-        if options.json:
-            print(json.dumps(_as_json(pair, result), indent=2))
-        else:
-            _print(pair, result)
-    return int(result.different > 0)
+    if len(options.attempt) > 2:
+        raise ValueError("--attempt can be given twice: first for A, and then for B")
+    if options.b is None and not options.attempt:
+        raise ValueError("pass a second run, or --attempt N to compare two attempts of this one")
+    attempts: list[int | None] = [*options.attempt, None, None]
+    with (
+        terminal.open_run(options.a, attempts[0]) as a,
+        terminal.open_run(options.b or options.a, attempts[1]) as b,
+    ):
+        pair = Pair(a, b, options.tolerance)
+        with terminal.progress("comparing") as update:
+            result = pair.compare(start=pair.shared_steps, progress=update)
+        if not result.compared:
+            raise RunError(f"{a.label} and {b.label} have no value in common at any step")
+        with terminal.unless_closed(sys.stdout):  # The exit status is the answer, read or not.
+            if options.json:
+                print(json.dumps(_as_json(pair, result), indent=2))
+            else:
+                _print(pair, result)
+    if result.different:
+        return 1
+    return 2 if _has_losses(pair) else 0
+
+
+def _has_losses(pair: Pair) -> bool:
+    return pair.a.damage.has_losses or pair.b.damage.has_losses
 
 
 def _print(pair: Pair, result: Comparison) -> None:
     say("A  " + terminal.describe(pair.a))
     say("B  " + terminal.describe(pair.b))
     say()
-    scope = f"{count_of(len(pair.rows), 'row')} over {count_of(len(pair.steps), 'step')}"
+    compared = count_of(len(pair.steps) - pair.shared_steps, "step")
+    scope = f"{count_of(len(pair.rows), 'row')} over {compared}"
+    if pair.shared_steps:
+        scope += f" after step {pair.steps[pair.shared_steps - 1]}, where the attempts part"
     if result.first_few:
         first = result.first_few[0]
         say(f"DIFFERENT, first at step {first.step}, in {first.kind} {first.name}")
@@ -61,6 +87,8 @@ def _print(pair: Pair, result: Comparison) -> None:
             f"Of {scope}, {result.different:,} of {result.compared:,} tensors differ, in"
             f" {count_of(result.steps_different, 'step')}."
         )
+    elif _has_losses(pair):
+        say(f"UNKNOWN: a run is damaged. What can be read is the same: {scope}.")
     else:
         say(f"SAME: {scope}.")
     say(
@@ -94,6 +122,7 @@ def _as_json(pair: Pair, result: Comparison) -> dict[str, Any]:
         "compared": result.compared,
         "different": result.different,
         "unpaired": result.unpaired,
+        "damage": list(pair.a.damage.findings | pair.b.damage.findings),
         **only,
     }
 

@@ -20,6 +20,7 @@ from shardscope.storage.reader import Store
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("logdir", metavar="RUN", help="a run's logdir")
+    terminal.add_attempt_option(parser)
     parser.add_argument("-o", "--output", help="a file (default: standard output)")
     parser.add_argument(
         "--stat", action="append", help="repeatable (default: max, min, mean, norm)"
@@ -33,10 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     span = _span(options.steps)
-    store = terminal.open_run(options.logdir)
-    rows, steps = select_rows(store, options.name, options.kind), select_steps(store, span)
-    stats = select_stats(store, options.stat or statistics.DEFAULT)
     with contextlib.ExitStack() as stack:
+        opened = terminal.open_run(options.logdir, options.attempt, verify=span is None)
+        store = stack.enter_context(opened)
+        rows, steps = select_rows(store, options.name, options.kind), select_steps(store, span)
+        stats = select_stats(store, options.stat or statistics.DEFAULT)
         file: TextIO = sys.stdout
         if options.output:
             file = stack.enter_context(open(options.output, "w", encoding="utf-8", newline=""))

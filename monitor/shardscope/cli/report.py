@@ -1,16 +1,18 @@
-"""Show a run's layout, its alerts, and its largest and fastest-growing layers."""
+"""Show a run's layout, its attempts, its alerts, and its largest and fastest-growing layers."""
 
 from __future__ import annotations
 
 import argparse
+import time
 from collections.abc import Sequence
 
 from shardscope.analysis.overview import trends
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
 from shardscope.core import kinds
-from shardscope.core.messages import name_some
+from shardscope.core.messages import count_of, name_some
 from shardscope.core.rows import Row
+from shardscope.storage.reader import Store
 
 _ALERTS = 6
 _LAYERS = 2
@@ -18,12 +20,50 @@ _LAYERS = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("logdir", metavar="RUN", help="a run's logdir")
+    terminal.add_attempt_option(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    store = terminal.open_run(options.logdir)
-    say(terminal.describe(store))
+    with terminal.open_run(options.logdir, options.attempt) as store:
+        say(terminal.describe(store))
+        say()
+        _say_attempts(store)
+        _say_alerts(store)
+        if len(store.steps):
+            _say_what_is_left_out(store.rows)
+            _say_trends(store)
+    return 0
+
+
+def _say_attempts(store: Store) -> None:
+    if len(store.attempts) < 2:
+        return
+    shown = set()
+    number = store.attempt
+    while number is not None:
+        shown.add(number)
+        number = store.attempts[number].resumes
+    say("Attempts (* is shown; --attempt N shows another):")
+    lines = []
+    for own in store.attempts.values():
+        steps = "no finished step"
+        if own.step_count:
+            steps = f"steps {own.first_step} to {own.last_step}"
+        written = time.strftime("%Y-%m-%d %H:%M", time.localtime(own.last_written))
+        lines.append(
+            (
+                f"{'*' if own.number in shown else ' '} attempt {own.number}",
+                steps if own.step_count != 1 else f"step {own.first_step}",
+                "" if own.resumes is None else f"resumes {own.resumes}",
+                count_of(own.alert_count, "alert") if own.alert_count else "",
+                f"until {written}",
+            )
+        )
+    terminal.table(lines)
     say()
+
+
+def _say_alerts(store: Store) -> None:
     fatal = None if store.unfinished is None else store.unfinished.alert
     if store.unfinished is not None and fatal is None:
         say(f"Stopped: {store.unfinished.message}")
@@ -34,9 +74,9 @@ def run(options: argparse.Namespace) -> int:
         say(f"  {alert}")
     if len(alerts) > _ALERTS:
         say(f"  and {len(alerts) - _ALERTS:,} more, in alerts.jsonl")
-    if not len(store.steps):
-        return 0
-    _say_what_is_left_out(store.rows)
+
+
+def _say_trends(store: Store) -> None:
     present = dict.fromkeys(row.kind for row in store.rows)
     shown: list[str] = [kind for kind in kinds.DEFAULT if kind in present] or list(present)
     by_kind = [trends(store, kind) for kind in shown]
@@ -58,7 +98,6 @@ def run(options: argparse.Namespace) -> int:
         say()
         say(f"{title}:{'' if lines else ' none'}")
         terminal.table(lines)
-    return 0
 
 
 def _say_what_is_left_out(rows: Sequence[Row]) -> None:

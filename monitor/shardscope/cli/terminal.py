@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
+import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from shardscope.core.messages import count_of
-from shardscope.storage.reader import Progress, Store
+from shardscope.storage.catalog import Progress
+from shardscope.storage.reader import Store
 
 _QUIET_SECONDS = 1.0
+_WORTH_INDEXING = 1 << 30
 
 
 @contextlib.contextmanager
@@ -50,28 +54,43 @@ def progress(label: str) -> Iterator[Progress]:
             say_aside("\x1b[K", end="")
 
 
-def open_run(location: str) -> Store:
+def add_attempt_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--attempt", type=int, metavar="N", help="from 1 (default: the one that wrote last)"
+    )
+
+
+@contextlib.contextmanager
+def open_run(location: str, attempt: int | None, *, verify: bool = True) -> Iterator[Store]:
+    """Damage is told at the end, since more may be found as the run is read."""
     with progress(f"reading {location}") as update:
-        store = Store.open(location, update)
-    if store.damage:
-        say_aside(f"shardscope: {location} is damaged: {store.damage[0]}")
-    return store
+        store = Store.open(location, attempt, verify=verify, progress=update)
+    if store.catalog.scanned_bytes > _WORTH_INDEXING:
+        say_aside(f"shardscope: `shardscope index {shlex.quote(location)}` would speed this up")
+    try:
+        yield store
+    finally:
+        if store.damage:
+            say_aside(printable(f"shardscope: {location} is damaged: {store.damage.describe()}"))
 
 
 def describe(store: Store) -> str:
     if not len(store.steps):
-        return f"{store.folder.label}: {store.layout}, no finished step"
+        return f"{store.label}: {store.layout}, no finished step"
     return (
-        f"{store.folder.label}: {store.layout}, {count_of(len(store.rows), 'row')},"
+        f"{store.label}: {store.layout}, {count_of(len(store.rows), 'row')},"
         f" {count_of(len(store.steps), 'step')} from {store.describe_steps()}"
     )
 
 
+def printable(text: str) -> str:
+    """Names come from files, so their control characters are spelled out."""
+    return "".join(ch if ch.isprintable() else ch.encode("unicode_escape").decode() for ch in text)
+
+
 def say(text: str = "") -> None:
-    """Print a line. Names come from files, so their control characters are spelled out."""
-    safe = "".join(ch if ch.isprintable() else ch.encode("unicode_escape").decode() for ch in text)
     encoding = sys.stdout.encoding or "utf-8"
-    print(safe.encode(encoding, "backslashreplace").decode(encoding))
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def table(lines: Sequence[Sequence[str]]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from shardscope.core import kinds, reduction, statistics
 from shardscope.core.grid import RankGrid
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
-from shardscope.core.table import Floats, Mask, RowValues, Table
+from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope_hooks import fields as f
 
 TOTALS = {"weight.norm": kinds.WEIGHT, "weight_grad.norm": kinds.WEIGHT_GRAD}
@@ -55,10 +56,16 @@ def tag_of(row: Row, stat: str) -> str:
 class Tags:
     """The scalar tags of a list of rows. Steps share it until their rows change."""
 
-    def __init__(self, rows: tuple[Row, ...], stats: Sequence[str], version: int = 0) -> None:
-        self.rows = rows
+    def __init__(
+        self, by_id: tuple[Row, ...], ids: Ints, stats: Sequence[str], version: int = 0
+    ) -> None:
+        self.by_id = by_id
+        """All rows that have ever been logged. A row keeps its id for good."""
+        self.ids = ids
+        """Of those that are logged now, in order of execution."""
+        self.rows: tuple[Row, ...] = tuple(np.fromiter(by_id, object, len(by_id))[ids])
         self.version = version
-        kind_of = np.array([row.kind for row in rows], dtype=object)
+        kind_of = np.fromiter(map(operator.itemgetter(0), by_id), object, len(by_id))[ids]
         is_scalar = kind_of == kinds.SCALAR
         self._in_total = {kind: kind_of == kind for kind in TOTALS.values()}
         self._rows_by_stat = []

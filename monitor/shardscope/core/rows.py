@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardscope.core import kinds
@@ -13,6 +13,7 @@ from shardscope.core.placement import DataPlacement, PlacementHint, strongest
 
 UNEVEN = -1
 """The width of a row whose ranks have different ones."""
+_BLOCK = 512
 
 
 class RowKey(NamedTuple):
@@ -161,6 +162,21 @@ class Row(NamedTuple):
     """The value of a :class:`~shardscope.core.placement.DataPlacement`."""
     reason: str = ""
     """Why it was left out, the last time that it was. Empty if it never has been."""
+
+
+def changed_places(old: Sequence[object], new: Sequence[object]) -> list[int]:
+    """Where a list that only grows differs from an earlier state of it, its new items included.
+
+    Most items are the very same objects, which whole blocks are compared for much faster.
+    """
+    places = []
+    for start in range(0, len(old), _BLOCK):
+        before = old[start : start + _BLOCK]
+        after = new[start : start + len(before)]
+        if before != after:
+            pairs = enumerate(zip(before, after, strict=True), start)
+            places += [place for place, (one, other) in pairs if one != other]
+    return [*places, *range(len(old), len(new))]
 
 
 def describe_merge(row: Row, grid: RankGrid) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardscope.core import kinds
 from shardscope.core.reduction import shifted_power_sums
-from shardscope.core.table import Floats, Mask, Table
+from shardscope.core.table import Floats, Ints, Mask, Table
 from shardscope_hooks import columns as c
 from shardscope_hooks import fields as f
 
@@ -27,6 +27,32 @@ class Columns(Protocol):
     """Arrays of one shape, by field: a table, or a stored run that is read on demand."""
 
     def __getitem__(self, field: f.Field, /) -> Any: ...
+
+
+class MergedColumns:
+    """The columns of groups of rows, from ``[step, row]``. Moments cannot be merged this way."""
+
+    def __init__(self, columns: Columns, starts: Ints) -> None:
+        """``starts`` has the first row of each group."""
+        self._columns = columns
+        self._starts = starts
+        self._merged: dict[f.Field, Floats] = {}
+
+    def __getitem__(self, field: f.Field) -> Floats:
+        values: Floats = self._columns[field]
+        if values.shape[1] == len(self._starts):
+            return values
+        if not any(values.strides):  # All zeros, and not stored.
+            return values[:, : len(self._starts)]
+        if field not in self._merged:
+            operation: np.ufunc = np.add
+            if field.reduction is f.Reduction.MAX:
+                values, operation = (
+                    np.where(self._columns[f.COUNT] > 0, values, -np.inf),
+                    np.maximum,
+                )
+            self._merged[field] = operation.reduceat(values, self._starts, axis=1)
+        return self._merged[field]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from shardscope.core.rows import RowIndex, RowSpec
 from shardscope.core.schedule import Schedule
 from shardscope.core.stages import ChunkNames
 from shardscope.core.table import Floats, Ints, RowValues, Table
+from shardscope.core.traits import Traits
 from shardscope_hooks import fields as f
 
 
@@ -148,6 +149,7 @@ class RunRows:
     """For each row, its place in ``order``."""
     pipeline_rank: Mapping[int, int]
     """For each stage that has rows."""
+    traits: Traits
 
 
 class RankRows(NamedTuple):

@@ -11,9 +11,10 @@ import numpy as np
 
 from shardscope.core import kinds
 from shardscope.core.placement import Copies, DataPlacement, Placement, PlacementHint, Source
-from shardscope.core.rows import RowIndex, RowSpec, Treatment
+from shardscope.core.rows import RowIndex, RowSpec, Treatment, changed_places
 from shardscope.core.steps import LocalRows
-from shardscope.core.table import Floats, Ints, RowValues, Table
+from shardscope.core.table import Floats, Ints, RowValues, Table, grown
+from shardscope.core.traits import no_traits, updated_traits
 from shardscope.exchange.network import Network
 from shardscope_hooks import columns
 from shardscope_hooks import fields as f
@@ -32,26 +33,33 @@ class GroupRows:
         """Tables are padded to the longest list of any group, and are never empty."""
         self.carried_length = 0
         """The same for the elements of small partial sums."""
+        self._traits = no_traits()
+        self._weight_of: Ints = np.zeros(0, np.int64)
+        """For the row of a weight's gradient, that of the weight. Otherwise -1."""
+        self._numbers: Ints = np.zeros(0, np.int64)
+        """For each of this rank's rows, the group's number."""
+        self._own_copies = np.zeros((0, len(Copies._fields)), np.int32)
         self._describe_own_rows()
 
     def has_news(self, rows: LocalRows) -> bool:
         return rows.version != self._agreed.version
 
     def agree(self, rows: LocalRows) -> list[list[RowSpec]] | None:
-        """All ranks call this together. The logging rank gets each group's new or changed specs."""
+        """All ranks call this together. The logging rank gets each group's new or changed specs.
+
+        Only array operations go over all rows, since a few may be new at every step.
+        """
         network = self._network
-        known = self._agreed.specs
-        changed = [spec for spec, old in zip(rows.specs, known, strict=False) if spec != old]
+        changed = [rows.specs[number] for number in changed_places(self._agreed.specs, rows.specs)]
         news = []
-        for message in network.data.share_bytes(_encode([*changed, *rows.specs[len(known) :]])):
+        for message in network.data.share_bytes(_encode(changed)):
             news += _decode(message)
-        for spec in news:
-            self.index.add(spec)
-        own_counts = [max(len(self.index), 1), sum(spec.has_histogram for spec in self.index)]
-        own_counts.append(sum(spec.carried_size for spec in self.index))
-        counts = network.model.maximum(np.array(own_counts)).tolist()
+        self._add_to_index(news)
+        own_counts = [max(len(self.index), 1), self._traits["has_histogram"].sum()]
+        own_counts.append(self._traits["carried_size"].sum())
+        counts = network.model.maximum(np.array(own_counts, np.int64)).tolist()
         self._row_count, self._vector_count, self.carried_length = counts
-        self._agreed = rows
+        self._take_own_rows(rows)
         self._describe_own_rows()
         self._count_holders()
 
@@ -82,20 +90,38 @@ class GroupRows:
         """Which piece of a row's tensor this rank holds."""
         return int(self._copies["piece"][number])
 
+    def _add_to_index(self, news: Sequence[RowSpec]) -> None:
+        index = self.index
+        numbers = [index.add(spec) for spec in news]
+        self._traits = updated_traits(self._traits, index.specs, numbers)
+        self._weight_of = grown(self._weight_of, len(index), -1)
+        for spec in news:
+            if spec.kind in (kinds.WEIGHT, kinds.WEIGHT_GRAD):
+                weight = index.find(spec.key._replace(kind=kinds.WEIGHT))
+                gradient = None if weight is None else index.gradient_of(weight)
+                if weight is not None and gradient is not None:
+                    self._weight_of[gradient] = weight
+
+    def _take_own_rows(self, rows: LocalRows) -> None:
+        new = [self.index.number_of(spec.key) for spec in rows.specs[len(self._numbers) :]]
+        self._numbers = np.concatenate([self._numbers, np.array(new, np.int64)])
+        self._own_copies = grown(self._own_copies, len(rows.copies), 0)
+        changed = changed_places(self._agreed.copies, rows.copies)
+        if changed:
+            self._own_copies[changed] = [rows.copies[number] for number in changed]
+        self._agreed = rows
+
     def _describe_own_rows(self) -> None:
         """Work out, in the group's order, what is needed at every step."""
-        specs = self._agreed.specs
-        self._numbers: Ints = np.array([self.index.number_of(spec.key) for spec in specs], np.int64)
-        self._vector_rows = np.flatnonzero([spec.has_histogram for spec in self.index])
-
+        self._vector_rows = np.flatnonzero(self._traits["has_histogram"])
         copies = np.zeros((self._row_count, len(Copies._fields)), np.int32)
-        copies[self._numbers] = np.reshape(self._agreed.copies, (-1, len(Copies._fields)))
+        copies[self._numbers] = self._own_copies
         self._copies = dict(zip(Copies._fields, copies.T, strict=True))
 
         self._is_weight, self._is_gradient, self._is_constant = np.zeros((3, self._row_count), bool)
-        self._is_weight[self._numbers] = [spec.kind == kinds.WEIGHT for spec in specs]
-        self._is_gradient[self._numbers] = [spec.kind == kinds.WEIGHT_GRAD for spec in specs]
-        self._is_constant[self._numbers] = [spec.treatment is Treatment.CONSTANT for spec in specs]
+        self._is_weight[self._numbers] = self._traits["is_weight"][self._numbers]
+        self._is_gradient[self._numbers] = self._traits["is_weight_grad"][self._numbers]
+        self._is_constant[self._numbers] = self._traits["is_constant"][self._numbers]
 
     def _count_holders(self) -> None:
         """A weight that only some replicas have, such as an expert's, is compared among those."""
@@ -103,13 +129,12 @@ class GroupRows:
         is_whole = copies["is_whole"] == 1
         holders = data.total(is_whole.astype(np.int64))
         first_holder = -data.maximum(np.where(is_whole, -data.index, -data.size))
-        for number in np.flatnonzero(is_whole & (holders < data.size)).tolist():
-            weight = self.index.find(self.index[number].key._replace(kind=kinds.WEIGHT))
-            if self._is_gradient[number] and weight is not None and holders[weight] == data.size:
-                continue  # It is only the gradient that the others lack.
-            copies["total"][number] = holders[number]
-            if data.index == first_holder[number]:
-                copies["number"][number] = 0
+        weight_of = grown(self._weight_of, self._row_count, -1)
+        # Where all have the weight, it is only the gradient that the others lack.
+        all_have_weight = (weight_of >= 0) & (holders[weight_of] == data.size)
+        is_rare = is_whole & (holders < data.size) & ~all_have_weight
+        copies["total"][is_rare] = holders[is_rare]
+        copies["number"][is_rare & (first_holder == data.index)] = 0
 
     def _preference(self, table: Table) -> Floats:
         """The first copy is preferred, unless another has gone non-finite: that one is shown."""

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope.core import kinds
 from shardscope.core.grid import RankGrid
 from shardscope.core.rows import RowIndex, RowSpec
 from shardscope.core.steps import RunRows
 from shardscope.core.table import Ints, RowValues, Table
+from shardscope.core.traits import Traits, no_traits, updated_traits
 
 
 class RunRowsBuilder:
@@ -19,7 +19,7 @@ class RunRowsBuilder:
     def __init__(self, grid: RankGrid) -> None:
         self._tp = grid.tp
         no_rows = np.zeros(0, np.int64)
-        self.rows = RunRows(RowIndex(), no_rows, no_rows, {})
+        self.rows = RunRows(RowIndex(), no_rows, no_rows, {}, no_traits())
         self.numbers: list[Ints] = [no_rows] * grid.model_size
         """For each group, the run's number of each of its rows."""
         self._has_vectors = np.zeros(0, bool)
@@ -28,15 +28,19 @@ class RunRowsBuilder:
         """Take in, for each group, the specs that its ranks have just agreed on."""
         index = self.rows.index.copy()  # Earlier steps may still be using the old one.
         pipeline_rank = dict(self.rows.pipeline_rank)
+        changed: dict[int, None] = {}
         for model_index, specs in enumerate(news):
-            numbers = dict.fromkeys(self.numbers[model_index].tolist())
-            for spec in specs:
-                numbers[index.add(spec)] = None
-                pipeline_rank[spec.stage] = model_index // self._tp
-            self.numbers[model_index] = np.array(list(numbers), np.int64)
-        order = _execution_order(index, self.rows.order.tolist())
-        self.rows = RunRows(index, order, np.argsort(order), pipeline_rank)
-        self._has_vectors = np.array([spec.has_histogram for spec in index], bool)
+            own = dict.fromkeys(index.add(spec) for spec in specs)
+            changed |= own
+            pipeline_rank |= {spec.stage: model_index // self._tp for spec in specs}
+            known, numbers = self.numbers[model_index], np.array(list(own), np.int64)
+            self.numbers[model_index] = np.concatenate([known, numbers[~np.isin(numbers, known)]])
+        traits = updated_traits(self.rows.traits, index.specs, list(changed))
+        order = _execution_order(traits, self.rows.order)
+        position = np.empty_like(order)
+        position[order] = np.arange(len(order))
+        self.rows = RunRows(index, order, position, pipeline_rank, traits)
+        self._has_vectors = traits["has_histogram"].copy()
 
     def align(self, groups: RowValues) -> RowValues:
         """From ``[model index, group's row]`` to ``[tensor-parallel rank, run's row]``."""
@@ -51,17 +55,15 @@ class RunRowsBuilder:
         return RowValues(scalars, vectors, vector_rows)
 
 
-def _execution_order(index: RowIndex, old_order: list[int]) -> Ints:
+def _execution_order(traits: Traits, old_order: Ints) -> Ints:
     """A new row goes before the old one whose place in the forward pass it has taken. Gradients
     mirror that.
     """
-
-    def time_in_step(number: int) -> tuple[int, int, int]:
-        spec = index[number]
-        direction = -1 if spec.kind in kinds.GRADIENTS else 1
-        return kinds.phase(spec.kind), direction * spec.stage, direction * spec.order
-
-    new = range(len(old_order), len(index))
-    early = [number for number in new if index[number].kind not in kinds.GRADIENTS]
-    late = [number for number in reversed(new) if index[number].kind in kinds.GRADIENTS]
-    return np.array(sorted([*early, *old_order, *late], key=time_in_step), np.int64)
+    new = np.arange(len(old_order), len(traits))
+    is_late = traits["runs_backward"][new]
+    numbers = np.concatenate([new[~is_late], old_order, new[is_late][::-1]])
+    direction = np.where(traits["runs_backward"], -1, 1)
+    keys = [direction * traits["order"], direction * traits["stage"], traits["phase"]]
+    return numbers[
+        np.lexsort([key[numbers] for key in keys])
+    ]  # By the last key first; it is stable.

@@ -10,17 +10,23 @@ import dataclasses
 import numpy as np
 
 from shardscope.core import kinds, reduction
-from shardscope.core.rows import RowSpec, Treatment
+from shardscope.core.rows import RowSpec, Treatment, changed_places
 from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import FinalPlace, LocalRows, LocalStep
-from shardscope.core.table import RowValues
+from shardscope.core.table import Floats, Ints, Mask, RowValues, grown
 from shardscope_hooks import clock
 
 
 class Relocation:
     def __init__(self, place: FinalPlace) -> None:
         self._place = place
-        self._move_rows(LocalRows(0, (), ()))
+        self._given = self._rows = LocalRows(0, (), ())
+        """The latest rows, before and after they are moved."""
+        self._numbers: Ints = np.zeros(0, np.int64)
+        """For each given row, its new number. -1 if it is dropped."""
+        self._kept = self._numbers
+        self._delays: Floats = np.zeros(0)
+        self._is_backward: Mask = np.zeros(0, bool)
 
     def apply(self, step: LocalStep) -> LocalStep:
         if step.rows.version != self._rows.version:
@@ -47,23 +53,31 @@ class Relocation:
         )
 
     def _move_rows(self, rows: LocalRows) -> None:
-        specs, copies, kept, delays = [], [], [], []
+        """Only those that are new or have changed."""
+        specs, copies = list(self._rows.specs), list(self._rows.copies)
+        delays, is_backward = [], []
         whole_copy = self._place.view.whole_copy()
-        for number, (spec, own_copies) in enumerate(zip(rows.specs, rows.copies, strict=True)):
-            chunk = self._place.chunks[spec.stage]
-            moved, delay = relocated(spec, chunk)
+        changed = {*changed_places(self._given.specs, rows.specs)}
+        changed.update(changed_places(self._given.copies, rows.copies))
+        self._numbers = grown(self._numbers, len(rows.specs), -1)
+        for number in sorted(changed):
+            chunk = self._place.chunks[rows.specs[number].stage]
+            moved, delay = relocated(rows.specs[number], chunk)
             if moved.kind in kinds.INPUTS and moved.name in chunk.on_earlier_stages:
                 continue
-            kept.append(number)
+            own_copies = whole_copy if rows.copies[number].is_whole else rows.copies[number]
+            if self._numbers[number] >= 0:
+                specs[self._numbers[number]], copies[self._numbers[number]] = moved, own_copies
+                continue
+            self._numbers[number] = len(specs)
             specs.append(moved)
-            copies.append(whole_copy if own_copies.is_whole else own_copies)
+            copies.append(own_copies)
             delays.append(delay)
-        self._rows = LocalRows(rows.version, specs, copies)
-        self._kept = np.array(kept, np.int64)
-        self._numbers = np.full(len(rows.specs), -1)
-        self._numbers[self._kept] = np.arange(len(kept))
-        self._delays = np.array(delays, np.float64)
-        self._is_backward = np.array([spec.kind in kinds.BACKWARD for spec in specs], bool)
+            is_backward.append(moved.kind in kinds.BACKWARD)
+        self._given, self._rows = rows, LocalRows(rows.version, specs, copies)
+        self._kept = np.flatnonzero(self._numbers >= 0)
+        self._delays = np.concatenate([self._delays, delays])
+        self._is_backward = np.concatenate([self._is_backward, np.array(is_backward, bool)])
 
 
 def relocated(spec: RowSpec, chunk: ChunkNames) -> tuple[RowSpec, int]:

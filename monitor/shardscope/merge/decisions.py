@@ -12,6 +12,7 @@ The rest of this module is about gradients that cannot tell, and shards that sta
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from shardscope.core import kinds
@@ -88,7 +89,11 @@ class Case(NamedTuple):
     spec: RowSpec
     values: Evidence
     gradient: Evidence | None
-    surroundings: Surroundings
+    surroundings_of_stage: Callable[[int], Surroundings]
+
+    @property
+    def surroundings(self) -> Surroundings:
+        return self.surroundings_of_stage(self.spec.stage)
 
     @property
     def telling_gradient(self) -> Evidence | None:

@@ -10,13 +10,12 @@ import numpy as np
 from shardscope.core import kinds, reduction
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RunLayout
-from shardscope.core.placement import DataPlacement
 from shardscope.core.report import ReportContents, Tags
-from shardscope.core.rows import Treatment
+from shardscope.core.rows import Treatment, changed_places
 from shardscope.core.steps import GatheredStep, RunRows
 from shardscope.core.table import Ints, Mask, RowValues, Table
 from shardscope.merge.decisions import ResolvedPlacement
-from shardscope.merge.naming import LoggedRows, name_rows
+from shardscope.merge.naming import Findings, LoggedRows, RowNamer
 from shardscope.merge.placements import PlacementResolver
 from shardscope.merge.replicas import ReplicaCheck
 from shardscope.merge.surroundings import RunContext
@@ -81,7 +80,7 @@ class Merger:
         self, logged_kinds: Sequence[str], stats: Sequence[str], *, watches_everything: bool
     ) -> None:
         self._logged_kinds = {*logged_kinds, kinds.SCALAR}
-        self._stats = stats
+        self._namer = RowNamer(self._logged_kinds, stats)
         self._watches_everything = watches_everything
         self._placements = PlacementResolver()
         self._replicas = ReplicaCheck()
@@ -91,8 +90,10 @@ class Merger:
         self._reasons: dict[int, str] = {}
         """For each row that has been left out, why it was the last time."""
         self._reasons_version = 0
-        self._classes: Ints = np.zeros((0, 0), np.int64)
+        self._classes: Ints = np.zeros((1, 0), np.int64)
         self._withheld: dict[int, str] = {}
+        self._resolved: Sequence[ResolvedPlacement | None] = ()
+        """What those two follow from."""
         self._placements_version = -1
         self._plan: MergePlan | None = None
         self._plan_versions: tuple[int, ...] = ()
@@ -144,14 +145,21 @@ class Merger:
 
     def _take_placements(self, step: GatheredStep) -> None:
         self._placements_version = self._placements.version
-        self._classes = self._placements.classes(step.layout.grid.tp)
-        self._withheld = {}
-        doubt = step.layout.doubt
-        for number, resolved in enumerate(self._placements.resolved):
+        changed = changed_places(self._resolved, self._placements.resolved)
+        self._resolved = self._placements.resolved
+        doubt, apart = step.layout.doubt, tuple(range(step.layout.grid.tp))
+        classes = np.zeros((len(apart), len(self._resolved)), np.int64)
+        classes[:, : self._classes.shape[1]] = self._classes
+        for number in changed:
+            resolved = self._resolved[number]
+            # A row with no decision counts on every rank.
+            classes[:, number] = apart if resolved is None else resolved.classes
+            self._withheld.pop(number, None)
             if doubt is not None and doubt.covers(step.rows.index[number]):
                 self._withheld[number] = doubt.reason
             elif resolved is not None and resolved.reason:
                 self._withheld[number] = resolved.reason
+        self._classes = classes
 
     def _merge_shards(self, shards: RowValues) -> RowValues:
         """Of each class of ranks, the first is counted, unless another has gone non-finite."""
@@ -190,33 +198,28 @@ class Merger:
         if self._plan is not None and versions == self._plan_versions:
             return self._plan
         resolved, tied_to = self._placements.resolved, self._ties.original_of
-        copies = self._ties.unused | tied_to.keys()
-        whole_over_cp = set(self._whole_over_cp())
-        logged = name_rows(rows, self._logged_kinds, resolved, self._reasons, copies, whole_over_cp)
-        if self._plan is None:
-            tags = Tags(logged.rows, self._stats)
-        elif logged.rows == self._plan.tags.rows:
-            tags = self._plan.tags
-        else:
-            tags = Tags(logged.rows, self._stats, self._plan.tags.version + 1)
-        is_split = [
-            kinds.belongs_to_weight(spec.kind)
-            and spec.data_placement is not DataPlacement.REPLICATED
-            for spec in rows.index
-        ]
+        findings = Findings(
+            resolved,
+            dict(self._reasons),
+            frozenset(self._ties.unused | tied_to.keys()),
+            frozenset(self._whole_over_cp()),
+        )
+        logged = self._namer.name(rows, findings)
+        is_withheld = np.zeros(len(rows.index), bool)
+        is_withheld[list(self._withheld)] = True
         self._plan_versions = versions
         self._plan = MergePlan(
             rows,
             resolved,
             tied_to,
             logged,
-            tags,
+            logged.tags,
             classes=self._classes,
-            is_withheld=np.isin(np.arange(len(rows.index)), list(self._withheld)),
-            is_weight=np.array([spec.kind == kinds.WEIGHT for spec in rows.index], bool),
-            is_scalar=np.array([spec.kind == kinds.SCALAR for spec in rows.index], bool),
-            has_histogram=np.array([spec.has_histogram for spec in rows.index], bool),
-            is_split_among_replicas=np.array(is_split, bool),
+            is_withheld=is_withheld,
+            is_weight=rows.traits["is_weight"].copy(),
+            is_scalar=rows.traits["is_scalar"].copy(),
+            has_histogram=rows.traits["has_histogram"].copy(),
+            is_split_among_replicas=rows.traits["is_split_among_replicas"].copy(),
         )
         return self._plan
 

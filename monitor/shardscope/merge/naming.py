@@ -2,68 +2,142 @@
 
 from __future__ import annotations
 
+import collections
+import types
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from shardscope.core import kinds
 from shardscope.core.patterns import module_of
 from shardscope.core.placement import DataPlacement
-from shardscope.core.rows import Row, RowIndex, RowSpec, Treatment
+from shardscope.core.report import Tags
+from shardscope.core.rows import Row, RowSpec, Treatment, changed_places
 from shardscope.core.steps import RunRows
-from shardscope.core.table import Ints
+from shardscope.core.table import Ints, grown
 from shardscope.merge.decisions import ResolvedPlacement
+
+_Owner = tuple[bool, str]
 
 
 @dataclass(frozen=True)
 class LoggedRows:
     """The rows of the one-process model, in order of execution."""
 
-    rows: tuple[Row, ...]
+    tags: Tags
     row_of: Ints
     """For each row of the run's index, the logged row that it is a part of, or -1."""
+
+    @property
+    def rows(self) -> tuple[Row, ...]:
+        return self.tags.rows
 
     def parts_of(self, row: int) -> list[int]:
         return np.flatnonzero(self.row_of == row).tolist()
 
 
-def name_rows(
-    rows: RunRows,
-    logged_kinds: Collection[str],
-    resolved: Sequence[ResolvedPlacement | None],
-    reasons: Mapping[int, str],
-    tied_copies: Collection[int],
-    whole_over_cp: Collection[int],
-) -> LoggedRows:
-    index = rows.index
-    copies = {(index[number].name, index[number].stage) for number in tied_copies}
-    last_stages = _last_stages(index, copies)
-    parts: dict[tuple[str, str], list[int]] = {}
-    for number in rows.order.tolist():
-        spec = index[number]
-        if spec.kind in logged_kinds and not _is_of_copy(spec, copies):
-            name = _logged_name(spec, last_stages)
-            if name is not None:
-                parts.setdefault((spec.kind, name), []).append(number)
+class Findings(NamedTuple):
+    """What merging has found out about the rows of the run's index, by their numbers."""
 
-    logged: list[Row] = []
-    row_of = np.full(len(index), -1)
-    shared_tuples: dict[tuple[int, ...], tuple[int, ...]] = {}  # Thousands of rows have the same.
-    for (kind, name), numbers in parts.items():
-        row_of[numbers] = len(logged)
-        first = index[numbers[0]]
-        pipeline_ranks = tuple(sorted({rows.pipeline_rank[index[n].stage] for n in numbers}))
-        pipeline_ranks = shared_tuples.setdefault(pipeline_ranks, pipeline_ranks)
-        placement, source = _describe_placements([resolved[number] for number in numbers])
+    resolved: Sequence[ResolvedPlacement | None] = ()
+    reasons: Mapping[int, str] = types.MappingProxyType({})
+    tied_copies: frozenset[int] = frozenset()
+    whole_over_cp: frozenset[int] = frozenset()
+
+
+class RowNamer:
+    """It looks again only at the rows that are new, or of which something has changed."""
+
+    def __init__(self, logged_kinds: Collection[str], stats: Sequence[str]) -> None:
+        self._logged_kinds = logged_kinds
+        self._stats = stats
+        self._specs: Sequence[RowSpec] = ()
+        self._findings = Findings()
+        """As they were at the last call."""
+        self._last_stages: dict[_Owner, tuple[bool, int]] = {}
+        """For each module and weight, whether it is more than a placeholder, and its last stage."""
+        self._ids: dict[str, dict[str, int]] = collections.defaultdict(dict)
+        """By kind and name."""
+        self._by_id: list[Row] = []
+        self._id_of: Ints = np.zeros(0, np.int64)
+        """For each row of the run's index, the id of the logged row that it is part of, or -1."""
+        self._tags = Tags((), self._id_of, stats)
+
+    def name(self, rows: RunRows, findings: Findings) -> LoggedRows:
+        before, specs = self._findings, rows.index.specs
+        changed = {*changed_places(self._specs, specs)}
+        changed.update(changed_places(before.resolved, findings.resolved))
+        changed.update(number for number, _ in findings.reasons.items() - before.reasons.items())
+        changed.update(findings.whole_over_cp ^ before.whole_over_cp)
+        changed.update(self._assign_ids(rows, findings.tied_copies))
+        self._specs, self._findings = specs, findings
+
+        in_order = rows.order[self._id_of[rows.order] >= 0]
+        ids = self._id_of[in_order]
+        parts: dict[int, list[int]] = collections.defaultdict(list)
+        for number in in_order[np.isin(ids, self._id_of[list(changed)])].tolist():
+            parts[int(self._id_of[number])].append(number)
+        shared_tuples: dict[tuple[int, ...], tuple[int, ...]] = {}  # Thousands have the same.
+        for own_id, numbers in parts.items():
+            stages = tuple(sorted({rows.pipeline_rank[specs[n].stage] for n in numbers}))
+            stages = shared_tuples.setdefault(stages, stages)
+            self._by_id[own_id] = self._describe(self._by_id[own_id].name, numbers, stages)
+
+        ids = ids[np.sort(np.unique(ids, return_index=True)[1])]  # Each where its first part is.
+        by_id = tuple(self._by_id)
+        if not (np.array_equal(ids, self._tags.ids) and by_id == self._tags.by_id):
+            self._tags = Tags(by_id, ids, self._stats, self._tags.version + 1)
+        place_of = np.full(len(by_id) + 1, -1)  # The last is for an id of -1.
+        place_of[ids] = np.arange(len(ids))
+        return LoggedRows(self._tags, place_of[self._id_of])
+
+    def _assign_ids(self, rows: RunRows, tied_copies: frozenset[int]) -> Sequence[int]:
+        """To the new rows, or to all if an old one's name may have changed. Returns which."""
+        specs = rows.index.specs
+        copies = {(specs[number].name, specs[number].stage) for number in tied_copies}
+        numbers = range(len(self._specs), len(specs))
+        if tied_copies != self._findings.tied_copies:
+            self._last_stages, numbers = {}, range(len(specs))
+        if self._note_stages([specs[number] for number in numbers], copies):
+            numbers = range(len(specs))
+
+        self._id_of = grown(self._id_of, len(specs), -1)
+        for number in numbers:
+            spec, name = specs[number], None
+            if spec.kind in self._logged_kinds and not _is_of_copy(spec, copies):
+                name = _logged_name(spec, self._last_stages)
+            self._id_of[number] = -1 if name is None else self._id_for(spec.kind, name)
+        return numbers
+
+    def _note_stages(self, specs: Sequence[RowSpec], copies: Collection[tuple[str, int]]) -> bool:
+        """A placeholder yields to any other. Returns whether an owner's last stage has changed."""
+        has_changed = False
+        for spec in specs:
+            if not (_keeps_its_name(spec) or _is_of_copy(spec, copies)):
+                candidate = (spec.treatment is not Treatment.PLACEHOLDER, spec.stage)
+                if self._last_stages.setdefault(_owner(spec), candidate) < candidate:
+                    self._last_stages[_owner(spec)] = candidate
+                    has_changed = True
+        return has_changed
+
+    def _id_for(self, kind: str, name: str) -> int:
+        own_id = self._ids[kind].setdefault(name, len(self._by_id))
+        if own_id == len(self._by_id):
+            self._by_id.append(Row(kind, name))
+        return own_id
+
+    def _describe(self, name: str, numbers: list[int], pipeline_ranks: tuple[int, ...]) -> Row:
+        first, findings = self._specs[numbers[0]], self._findings
+        placement, source = _describe_placements([findings.resolved[n] for n in numbers])
         data = first.data_placement
-        if numbers[0] in whole_over_cp:
+        if numbers[0] in findings.whole_over_cp:
             data = DataPlacement.REPLICATED_OVER_CP
-        reason = next((reasons[number] for number in numbers if number in reasons), "")
-        logged.append(
-            Row(kind, name, first.dtype, pipeline_ranks, placement, source, data.value, reason)
+        reason = next((findings.reasons[n] for n in numbers if n in findings.reasons), "")
+        return Row(
+            first.kind, name, first.dtype, pipeline_ranks, placement, source, data.value, reason
         )
-    return LoggedRows(tuple(logged), row_of)
 
 
 def _is_of_copy(spec: RowSpec, copies: Collection[tuple[str, int]]) -> bool:
@@ -75,26 +149,14 @@ def _keeps_its_name(spec: RowSpec) -> bool:
     return spec.treatment is Treatment.ADDITIVE or spec.kind in kinds.INPUTS
 
 
-def _owner(spec: RowSpec) -> tuple[bool, str]:
+def _owner(spec: RowSpec) -> _Owner:
     """The module or the weight that a row belongs to."""
     return spec.kind in kinds.FLOWING, module_of(spec.name)
 
 
-def _last_stages(
-    index: RowIndex, copies: Collection[tuple[str, int]]
-) -> dict[tuple[bool, str], int]:
-    """For each module and weight, the last stage that has it. A placeholder yields to any other."""
-    best: dict[tuple[bool, str], tuple[bool, int]] = {}
-    for spec in index:
-        if not (_keeps_its_name(spec) or _is_of_copy(spec, copies)):
-            candidate = (spec.treatment is not Treatment.PLACEHOLDER, spec.stage)
-            best[_owner(spec)] = max(best.get(_owner(spec), candidate), candidate)
-    return {owner: stage for owner, (_, stage) in best.items()}
-
-
-def _logged_name(spec: RowSpec, last_stages: Mapping[tuple[bool, str], int]) -> str | None:
+def _logged_name(spec: RowSpec, last_stages: Mapping[_Owner, tuple[bool, int]]) -> str | None:
     """None for a module whose output in the one-process model is a later stage's."""
-    if _keeps_its_name(spec) or last_stages[_owner(spec)] == spec.stage:
+    if _keeps_its_name(spec) or last_stages[_owner(spec)][1] == spec.stage:
         return spec.name
     if spec.kind in kinds.FLOWING:
         return None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
-from shardscope.core.rows import RowIndex, RowSpec
+from shardscope.core.rows import RowIndex, RowSpec, changed_places
 from shardscope.core.steps import RunRows
 from shardscope.core.table import Ints, Table
 from shardscope.merge import decisions
@@ -38,22 +40,20 @@ class PlacementResolver:
         if len(self._unsettled) and (self._compare(shards) or has_news):
             self._decide(rows, shards, context)
 
-    def classes(self, ranks: int) -> Ints:
-        """As ``[tensor-parallel rank, row]``. A row with no decision counts on every rank."""
-        apart = tuple(range(ranks))
-        by_row = [apart if own is None else own.classes for own in self.resolved]
-        return np.array(by_row, np.int64).reshape(-1, ranks).T
-
     def _take_new_rows(self, rows: RunRows, has_tp: bool) -> None:
         resolved = [*self.resolved, *[None] * (len(rows.index) - len(self.resolved))]
-        for number, (old, new) in enumerate(zip(self._index, rows.index, strict=False)):
-            if (old.hint, old.carried_size) != (new.hint, new.carried_size):
-                resolved[number] = None
+        changed = changed_places(self._index.specs, rows.index.specs)
+        for number in changed:
+            if number < len(self._index):
+                old, new = self._index[number], rows.index[number]
+                if (old.hint, old.carried_size) != (new.hint, new.carried_size):
+                    resolved[number] = None
         self._index = rows.index
         self.resolved = tuple(resolved)
         self.version += 1
         if has_tp:
-            self._list_unsettled(rows.order.tolist())
+            candidates = np.union1d(self._unsettled, np.array(changed, np.int64))
+            self._list_unsettled(candidates[np.argsort(rows.position[candidates])].tolist())
 
     def _list_unsettled(self, candidates: list[int]) -> None:
         unsettled = [number for number in candidates if not _is_settled(self.resolved[number])]
@@ -78,14 +78,12 @@ class PlacementResolver:
         return has_changed
 
     def _decide(self, rows: RunRows, shards: Table, context: RunContext) -> None:
-        by_stage: dict[int, list[int]] = {}
-        for number in rows.order.tolist():
-            if number in self._evidence:
-                by_stage.setdefault(self._index[number].stage, []).append(number)
-        surroundings = {
-            stage: Surroundings(StageEvidence(self._index, own, self._evidence, shards), context)
-            for stage, own in by_stage.items()
-        }
+        @functools.cache
+        def surroundings(stage: int) -> Surroundings:
+            """It goes over all rows, and a declared placement does not need it."""
+            numbers = rows.order[rows.traits["stage"][rows.order] == stage].tolist()
+            own = [number for number in numbers if number in self._evidence]
+            return Surroundings(StageEvidence(self._index, own, self._evidence, shards), context)
 
         resolved = list(self.resolved)
         distinct: dict[ResolvedPlacement, ResolvedPlacement] = {}
@@ -101,7 +99,7 @@ class PlacementResolver:
             if inherited is None:
                 gradient_row = self._index.gradient_of(number)
                 gradient = None if gradient_row is None else self._evidence.get(gradient_row)
-                case = Case(number, spec, evidence, gradient, surroundings[spec.stage])
+                case = Case(number, spec, evidence, gradient, surroundings)
                 decision = decisions.decide(case)
             else:
                 decision = decisions.derive(inherited, spec, evidence)

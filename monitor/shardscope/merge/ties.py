@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from shardscope.core import kinds
 from shardscope.core.patterns import parent_of
 from shardscope.core.rows import RowIndex, RowKey, Treatment
@@ -25,8 +27,13 @@ class TieFinder:
         self.version = 0
         """Grows whenever either changes."""
         self._rows_version = -1
-        self._decided: set[int] = set()
         self._is_pending = False
+        self._with_name: dict[str, list[int]] = {}
+        """The rows of weights, by name."""
+        self._shared_names: set[str] = set()
+        self._undecided: set[int] = set()
+        """The weights that have not been compared with any, or not to the end."""
+        self._row_count = 0
 
     def review(self, rows: RunRows, table: Table) -> None:
         """Weigh one step's values, merged over all axes but the pipeline."""
@@ -35,8 +42,30 @@ class TieFinder:
         if len(rows.pipeline_rank) < 2 or not has_news:
             return
         self._rows_version = index.version
+        has_new_weights = self._take_new_weights(rows)
+        shared = [number for name in self._shared_names for number in self._with_name[name]]
+        unused = _unused_copies(index, shared)
+        undecided = self._undecided - unused - self.original_of.keys()
+        can_decide = self._is_pending or table[f.COUNT][list(undecided)].any()
+        if has_new_weights or can_decide or unused != self.unused:
+            self._compare_weights(rows, table, unused)
+
+    def _take_new_weights(self, rows: RunRows) -> bool:
+        """Returns whether there are any."""
+        is_new_weight = rows.traits["is_weight"][self._row_count :]
+        new = (self._row_count + np.flatnonzero(is_new_weight)).tolist()
+        self._row_count = len(rows.index)
+        self._undecided.update(new)
+        for number in new:
+            name = rows.index[number].name
+            self._with_name.setdefault(name, []).append(number)
+            if len(self._with_name[name]) > 1:
+                self._shared_names.add(name)
+        return bool(new)
+
+    def _compare_weights(self, rows: RunRows, table: Table, unused: set[int]) -> None:
+        index = rows.index
         self._is_pending = False
-        unused = _unused_copies(index)
         original_of = {n: own for n, own in self.original_of.items() if unused.isdisjoint((n, own))}
         first_with_name: dict[str, int] = {}
         lookalikes: dict[tuple[float, ...], list[int]] = {}
@@ -51,7 +80,7 @@ class TieFinder:
             earlier = lookalikes.setdefault(outline, [])
             if spec.treatment is Treatment.TIED and first != number:
                 original_of[number] = first
-            elif number not in self._decided and table[f.COUNT][number]:
+            elif number in self._undecided and table[f.COUNT][number]:
                 original_of.pop(number, None)
                 original = self._find_original(number, earlier, index, table)
                 if original is not None:
@@ -82,17 +111,18 @@ class TieFinder:
                 original = other
                 break
         if is_certain:
-            self._decided.add(number)
+            self._undecided.remove(number)
         else:
             self._is_pending = True
         return original
 
 
-def _unused_copies(index: RowIndex) -> set[int]:
+def _unused_copies(index: RowIndex, weights: list[int]) -> set[int]:
     """A row for a gradient, or for a module's output, exists only once there has been one."""
     used, idle = set(), {}
-    for number, spec in enumerate(index):
-        if spec.kind == kinds.WEIGHT and spec.treatment is not Treatment.TIED:
+    for number in weights:
+        spec = index[number]
+        if spec.treatment is not Treatment.TIED:
             output = RowKey(kinds.ACTIVATION, parent_of(spec.name), spec.stage)
             if index.gradient_of(number) is None and index.find(output) is None:
                 idle[number] = spec.name

@@ -15,7 +15,7 @@ from shardscope.core.rows import Row, describe_merge
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints
 from shardscope.plugin import pictures
-from shardscope.plugin.lines import Line, layer_of, lines_of, members_of
+from shardscope.plugin.lines import Line, layer_of, lines_of
 from shardscope.plugin.runs import Runs
 from shardscope.storage.reader import Store
 
@@ -24,7 +24,6 @@ Answer = dict[str, Any]
 
 _MAX_ALERTS = 500
 _MAX_CELLS = 1 << 19
-_CURVE_POINTS = 300
 _FORMULAS = """Over shards and microbatches i, with replicas once:
 max = max(maxᵢ), min = min(minᵢ)
 mean = Σ countᵢ·meanᵢ / Σ countᵢ
@@ -60,7 +59,7 @@ class Answers:
             "kinds": {kind: _stats_of(store, kind) for kind in [*ordered, *present]},
             "alerts": [{**alert.as_dict(), "layer": layer_of(alert.name)} for alert in alerts],
             "alertCount": len(store.alerts),
-            "damage": store.damage[:3],
+            "damage": list(store.damage.findings)[:3],
         }
 
     def heatmap(self, query: Query) -> Answer:
@@ -71,20 +70,21 @@ class Answers:
         first, stop = _window(steps, query)
         if not lines or first == stop:
             return {"lines": []}
+        columns = max(min(int(query["columns"]), _MAX_CELLS // len(lines)), 1)
+        window = range(first, stop)
         if pair:
-            source, stat = pictures.errors_of(pair, lines, query["kind"]), "error"
+            source = pictures.errors_of(pair, lines, query["kind"])
+            picture = pictures.reduce(source, steps, window, columns, len(rows), "error")
         else:
             source = pictures.values_of(store, lines, stat)
-        columns = max(min(int(query["columns"]), _MAX_CELLS // len(lines)), 1)
-        weight = len(rows) if pair else len(members_of(lines)[0])
-        picture = pictures.reduce(source, first, stop, columns, weight, stat)
+            picture = pictures.of_store(store, lines, stat, window, columns)
         relative = query.get("relative") and not pair
         return {
             "lines": [line._asdict() | {"members": len(line.members)} for line in lines],
             "firsts": steps[picture.edges[:-1]].tolist(),
             "lasts": steps[picture.edges[1:] - 1].tolist(),
             "values": _packed(picture.values),
-            "steps": _packed(np.where(picture.positions < 0, -1, steps[picture.positions])),
+            "steps": _packed(picture.steps),
             "baselines": _packed(pictures.baselines(source, len(steps))) if relative else None,
             "tolerance": pair and pair.tolerance,
         }
@@ -96,12 +96,9 @@ class Answers:
         shown = _lines(store.rows, query)
         line = _line_named(shown, query["name"])
         at = _position(store.steps, int(query["step"]))
-        exact = {}
-        for name in _stats_of(store, query["kind"]):
-            if len(line.members) == 1 or not STATISTICS[name].moments:
-                exact[name] = [
-                    _value_at(run, query, name, int(store.steps[at[0]])) for run in stores
-                ]
+        stats = _stats_of(store, query["kind"])
+        stats = [name for name in stats if len(line.members) == 1 or not STATISTICS[name].moments]
+        exact = [_values_at(run, query, stats, int(store.steps[at[0]])) for run in stores]
         profile, present = pictures.values_of(store, shown, stat)(at)
         assert store.layout is not None
         merging = [f"its {len(line.members)} weights, merged; expand the layer to see how each is"]
@@ -113,10 +110,11 @@ class Answers:
         charted = dict.fromkeys(
             [stat, *(s for s in statistics.DEFAULT if {s, stat} != {"norm", "rms"})]
         )
+        curves = [_curves(run, query, list(charted)) for run in stores]
         return {
             "step": int(store.steps[at[0]]),
-            "exact": exact,
-            "curves": {name: [_curve(run, query, name) for run in stores] for name in charted},
+            "exact": {name: [own[name] for own in exact] for name in stats},
+            "curves": {name: [own[name] for own in curves] for name in charted},
             "profile": {
                 "names": [other.name for other in shown],
                 "values": [
@@ -180,30 +178,27 @@ def _position(steps: Ints, step: int) -> Ints:
     return np.minimum(np.searchsorted(steps, [step]), len(steps) - 1)
 
 
-def _source(store: Store, query: Query, stat: str) -> pictures.Source | None:
-    lines = [line for line in _lines(store.rows, query) if line.name == query["name"]]
-    known = stat in _stats_of(store, query["kind"])
-    return pictures.values_of(store, lines, stat) if lines and known else None
+def _named_line(store: Store, query: Query) -> list[Line]:
+    """Empty if this run has none of that name."""
+    return [line for line in _lines(store.rows, query) if line.name == query["name"]][:1]
 
 
-def _value_at(store: Store, query: Query, stat: str, step: int) -> object:
-    source, at = _source(store, query, stat), _position(store.steps, step)
-    if source is None or store.steps[at[0]] != step:
-        return None
-    value, present = source(at)
-    return _json(float(value[0, 0])) if present[0, 0] else None
+def _values_at(store: Store, query: Query, stats: list[str], step: int) -> dict[str, object]:
+    lines, at = _named_line(store, query), _position(store.steps, step)
+    values: dict[str, object] = dict.fromkeys(stats)
+    if lines and store.steps[at[0]] == step:
+        columns = pictures.columns_of(store, lines, at)
+        for stat in set(stats) & set(_stats_of(store, query["kind"])):
+            value, present = STATISTICS[stat](columns)
+            values[stat] = _json(float(value[0, 0])) if present[0, 0] else None
+    return values
 
 
-def _curve(store: Store, query: Query, stat: str) -> list[tuple[int, object]]:
-    """The lowest and the highest point of each stretch of steps, in order."""
-    source, (first, stop) = _source(store, query, stat), _window(store.steps, query)
-    if source is None or first == stop:
-        return []
-    values, present = source(np.arange(first, stop))
-    values, steps = values[present], store.steps[first:stop][present[:, 0]]
-    stretches = np.array_split(np.arange(len(values)), min(_CURVE_POINTS, len(values)) or 1)
-    kept = {int(s[pick(values[s])]) for s in stretches if len(s) for pick in (np.argmin, np.argmax)}
-    return [(int(steps[index]), _json(float(values[index]))) for index in sorted(kept)]
+def _curves(store: Store, query: Query, stats: list[str]) -> dict[str, list[tuple[int, object]]]:
+    lines, window = _named_line(store, query), range(*_window(store.steps, query))
+    known = [stat for stat in stats if stat in _stats_of(store, query["kind"])]
+    curves = pictures.curves(store, lines[0], known, window) if lines and window else {}
+    return {stat: [(step, _json(value)) for step, value in curves.get(stat, [])] for stat in stats}
 
 
 def _packed(array: Floats | Ints) -> str:

@@ -8,11 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.core import kinds
-from shardscope.core.patterns import Globs, split_number
+from shardscope.core.patterns import Globs, layer_around
 from shardscope.core.rows import Row
-from shardscope.core.statistics import Columns
-from shardscope.core.table import Floats, Ints
-from shardscope_hooks import fields as f
+from shardscope.core.table import Ints
 
 
 class Line(NamedTuple):
@@ -26,8 +24,7 @@ class Line(NamedTuple):
 
 
 def layer_of(name: str) -> str:
-    parts = split_number(name)
-    return "" if parts is None else f"{parts[0]}{parts[1]}"
+    return layer_around(name) or ""
 
 
 def lines_of(
@@ -65,28 +62,3 @@ def members_of(lines: Sequence[Line]) -> tuple[Ints, Ints]:
     """All lines' rows, one after the other, and where each line's begin."""
     starts = np.cumsum([0, *(len(line.members) for line in lines)])[:-1]
     return np.array([row for line in lines for row in line.members], np.int64), starts
-
-
-class MergedColumns:
-    """The columns of lines, from those of their members. Moments cannot be merged this way."""
-
-    def __init__(self, columns: Columns, starts: Ints) -> None:
-        self._columns = columns
-        self._starts = starts
-        self._merged: dict[f.Field, Floats] = {}
-
-    def __getitem__(self, field: f.Field) -> Floats:
-        values: Floats = self._columns[field]
-        if values.shape[1] == len(self._starts):
-            return values
-        if not any(values.strides):  # All zeros, and not stored.
-            return values[:, : len(self._starts)]
-        if field not in self._merged:
-            operation: np.ufunc = np.add
-            if field.reduction is f.Reduction.MAX:
-                values, operation = (
-                    np.where(self._columns[f.COUNT] > 0, values, -np.inf),
-                    np.maximum,
-                )
-            self._merged[field] = operation.reduceat(values, self._starts, axis=1)
-        return self._merged[field]

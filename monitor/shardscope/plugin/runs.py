@@ -11,8 +11,10 @@ import contextlib
 import posixpath
 import re
 
+from shardscope.storage import search
 from shardscope.storage.files import Folder
-from shardscope.storage.reader import RunError, Store
+from shardscope.storage.format import RunError
+from shardscope.storage.reader import Store
 
 _KEPT = 8
 
@@ -29,16 +31,12 @@ class Runs:
         for prefix, location in self._roots:
             with contextlib.suppress(OSError):
                 root = Folder(location)
-                for path in root.descendants():
-                    folder, name = root.child(path), posixpath.join(prefix, path)
-                    files = [file for file in folder.sizes() if "tfevents" in file]
-                    if files:
-                        own = [file for file in files if file.endswith(".shardscope")]
-                        is_replica = posixpath.basename(path).startswith("replica_")
-                        folders[name], started[name] = (
-                            folder,
-                            (bool(own), not is_replica, max(own or [""])),
-                        )
+                for path, files in search.event_folders(root):
+                    name = posixpath.join(prefix, path)
+                    own = [file for file in files if file.endswith(".shardscope")]
+                    is_replica = posixpath.basename(path).startswith("replica_")
+                    folders[name] = root if path == "." else root.child(path)
+                    started[name] = (bool(own), not is_replica, max(own or [""]))
         self._folders = folders
         return sorted(folders, key=started.__getitem__, reverse=True)
 
@@ -50,7 +48,7 @@ class Runs:
         if store is not None and refresh:
             store.refresh()
         if store is None or not len(store.steps):
-            store = Store.open(self._folders[name].label)
+            store = Store.open(self._folders[name].label, verify=True)
         self._stores[name] = store
         while len(self._stores) > _KEPT:
             self._stores.popitem(last=False)

@@ -13,5 +13,11 @@ class Sink:
         """Called with every report, in order. What it raises is logged, and costs nothing else."""
         raise NotImplementedError
 
+    def wait(self) -> None:
+        """Called about once a second while no report comes."""
+
+    def flush(self, is_failing: bool) -> None:
+        """Pass on whatever is being held back. ``is_failing`` says that the job is stopping."""
+
     def close(self) -> None:
         """Called once, after the last report."""

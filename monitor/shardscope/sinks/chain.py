@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shardscope.background import Worker
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.report import Report, contents_of
 from shardscope.sinks.base import Sink
+
+
+class Flush(NamedTuple):
+    """It follows the reports through the chain."""
+
+    is_failing: bool
 
 
 class SinkChain:
@@ -21,18 +28,35 @@ class SinkChain:
         self._sink = sinks[0]
         self._rest = SinkChain(sinks[1:], messages) if len(sinks) > 1 else None
         self._messages = messages
-        self._worker: Worker[Report] = Worker(self._sink.name, self._write, self._finish)
+        self._worker: Worker[Report | Flush]
+        self._worker = Worker(self._sink.name, self._handle, self._finish, self._wait)
 
     @property
-    def workers(self) -> list[Worker[Report]]:
+    def workers(self) -> list[Worker[Report | Flush]]:
         return [self._worker] if self._rest is None else [self._worker, *self._rest.workers]
 
     def offer(self, report: Report) -> None:
         if not self._worker.offer(report, contents_of(report).nbytes):
             self._warn_of_drops("so far")
 
+    def ask_to_flush(self, is_failing: bool) -> None:
+        self._worker.insist(Flush(is_failing))
+
     def close(self) -> None:
         self._worker.close()
+
+    def _handle(self, item: Report | Flush) -> None:
+        if isinstance(item, Report):
+            self._write(item)
+            return
+        with self._messages.guard(f"{self._sink.name} raised"):
+            self._sink.flush(item.is_failing)
+        if self._rest is not None:
+            self._rest.ask_to_flush(item.is_failing)
+
+    def _wait(self) -> None:
+        with self._messages.guard(f"{self._sink.name} raised"):
+            self._sink.wait()
 
     def _write(self, report: Report) -> None:
         with self._messages.guard(f"{self._sink.name} raised"):

@@ -2,50 +2,109 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from shardscope.core.messages import Messages
 from shardscope.core.patterns import Globs
-from shardscope.core.report import Report, contents_of
+from shardscope.core.report import Report, ReportContents, contents_of
 from shardscope.sinks.base import Sink
+from shardscope.sinks.thinning import Thinning
 from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder
+from shardscope.storage.other_jobs import OtherJobs
 from shardscope.storage.writer import RunWriter
+
+
+class StorageOptions(NamedTuple):
+    charts: Globs | None
+    moments: bool
+    store_every: int
+    interval: int
+    """Between the steps that are both measured and stored."""
 
 
 class TensorBoardSink(Sink):
     name = "the writer"
 
     def __init__(
-        self, folder: Folder, messages: Messages, *, charts: Globs | None, moments: bool
+        self, folder: Folder, watch_id: str, options: StorageOptions, messages: Messages
     ) -> None:
         self._folder = folder
+        self._watch_id = watch_id
+        self._options = options
         self._messages = messages
-        self._moments = moments
         self._writers: list[RunWriter] = []
         """The run's, and then each replica's. The first report says how many there are."""
-        self._charts = Charts(charts)
+        self._attempts = 0
+        self._other_jobs: OtherJobs | None = None
+        self._thinning = Thinning(options.store_every)
+        self._last_step: int | None = None
+        self._charts = Charts(options.charts)
         self._has_chart = np.zeros(0, bool)
         self._tags_version = -1
 
     def write(self, report: Report) -> None:
+        if self._other_jobs is None:
+            self._other_jobs = OtherJobs(self._folder, self._watch_id, report.step, self._messages)
+        if self._last_step is None or report.step <= self._last_step:
+            self._begin_attempt(contents_of(report))  # get_step= can show a rollback.
+        self._last_step = report.step
+        for own in self._thinning.select(report):
+            self._store(own)
+        self.wait()
+
+    def wait(self) -> None:
+        for writer in self._writers:
+            writer.write_if_due()
+        if self._other_jobs is not None:
+            self._other_jobs.check_if_due()
+
+    def flush(self, is_failing: bool) -> None:
+        for own in self._thinning.keep_surroundings() if is_failing else ():
+            self._store(own)
+        for writer in self._writers:
+            writer.flush()
+
+    def close(self) -> None:
+        try:
+            for writer in self._writers:
+                writer.close()
+        finally:
+            if self._other_jobs is not None:
+                self._other_jobs.close()
+
+    def _begin_attempt(self, contents: ReportContents) -> None:
+        if self._writers:
+            self.flush(is_failing=True)
+            self._thinning = Thinning(self._options.store_every)
+        for writer in self._writers:
+            writer.close()
+        self._attempts += 1
+        attempt = self._watch_id if self._attempts == 1 else f"{self._watch_id}-{self._attempts}"
+        replicas = [self._folder.child(f"replica_{n}") for n in range(len(contents.replicas))]
+        options = self._options
+        self._writers = [
+            RunWriter(
+                folder,
+                attempt,
+                contents.grid,
+                self._messages,
+                moments=options.moments,
+                interval=options.interval,
+            )
+            for folder in [self._folder, *replicas]
+        ]
+
+    def _store(self, report: Report) -> None:
         contents = contents_of(report)
         tags = contents.tags
         if tags.version != self._tags_version:
             self._tags_version = tags.version
-            self._has_chart = self._charts.select(tags.rows, contents.values.scalars)
-        if not self._writers:
-            replicas = range(len(contents.replicas))
-            for folder in [self._folder, *(self._folder.child(f"replica_{n}") for n in replicas)]:
-                self._writers.append(
-                    RunWriter(folder, contents.grid, self._moments, self._messages)
-                )
+            self._has_chart = self._charts.select(tags, contents.values.scalars)
         step, wall_time = report.step, contents.wall_time
         whole, *of_replicas = self._writers
         whole.write(step, wall_time, tags, self._has_chart, contents.values, report.alerts)
         for writer, values in zip(of_replicas, contents.replicas, strict=True):
             writer.write(step, wall_time, tags, self._has_chart, values, ())
-
-    def close(self) -> None:
-        for writer in self._writers:
-            writer.close()

@@ -8,8 +8,9 @@ import numpy as np
 
 from shardscope.core import kinds
 from shardscope.core.patterns import Globs, is_layer
+from shardscope.core.report import Tags
 from shardscope.core.rows import Row
-from shardscope.core.table import Mask, Table
+from shardscope.core.table import Floats, Mask, Table, grown
 from shardscope_hooks import fields as f
 
 LIMIT = 1000
@@ -18,26 +19,46 @@ LIMIT = 1000
 class Charts:
     def __init__(self, chosen: Globs | None) -> None:
         self._chosen = chosen
-        self._charted: set[tuple[str, str]] = set()
+        self._has_chart: Mask = np.zeros(0, bool)
+        """By the rows' ids."""
+        self._room = LIMIT
+        self._has_seen_telling = False
 
-    def select(self, rows: Sequence[Row], values: Table) -> Mask:
-        """A row that has had a chart keeps it."""
+    def select(self, tags: Tags, values: Table) -> Mask:
+        """For each of ``tags.rows``. A row's lot is decided once, when it first appears."""
+        new = np.flatnonzero(tags.ids >= len(self._has_chart))
+        rows = [tags.rows[place] for place in new.tolist()]
+        is_charted = np.array([_is_scalar(row) for row in rows], bool)
         if self._chosen is not None:
-            return np.array([_is_scalar(row) or row.name in self._chosen for row in rows], bool)
-        order: Sequence[int] = range(len(rows))
-        if len(rows) > LIMIT:
-            order = _most_telling(rows, values)
-        for index in order:
-            if len(self._charted) < LIMIT:
-                self._charted.add(rows[index][:2])
-        return np.array([_is_scalar(row) or row[:2] in self._charted for row in rows], bool)
+            is_charted |= np.array([row.name in self._chosen for row in rows], bool)
+        else:
+            order = list(range(len(rows)))
+            if len(tags.rows) > LIMIT:
+                order = self._most_telling(rows, values[f.COUNT][new])
+            is_charted[order[: self._room]] = True
+            self._room -= len(order[: self._room])
+        self._has_chart = grown(self._has_chart, len(tags.by_id), False)
+        self._has_chart[tags.ids[new]] = is_charted
+        return self._has_chart[tags.ids]
+
+    def _most_telling(self, rows: Sequence[Row], counts: Floats) -> list[int]:
+        """Each layer's output and its gradient, then the gradients of the largest weights. In a
+        model that has neither, the largest tensors.
+        """
+        layers = [
+            i for i, row in enumerate(rows) if row.kind in kinds.OUTPUTS and is_layer(row.name)
+        ]
+        by_size: list[int] = np.argsort(-counts, kind="stable").tolist()
+        gradients = [index for index in by_size if rows[index].kind == kinds.WEIGHT_GRAD]
+        self._has_seen_telling |= bool(layers or gradients)
+        return layers + gradients if self._has_seen_telling else by_size
 
 
-def describe_choice(chosen: Globs | None, rows: Sequence[Row], values: Table) -> str:
+def describe_choice(chosen: Globs | None, tags: Tags, values: Table) -> str:
     """For the start-up line, if rows go without a chart and the user has not chosen which."""
-    if chosen is not None or len(rows) <= LIMIT:
+    if chosen is not None or len(tags.rows) <= LIMIT:
         return ""
-    count = Charts(None).select(rows, values).sum()
+    count = Charts(None).select(tags, values).sum()
     return (
         f"scalar charts for the {count:,} most telling rows (see charts=), and all rows in the"
         " shardscope tab"
@@ -47,11 +68,3 @@ def describe_choice(chosen: Globs | None, rows: Sequence[Row], values: Table) ->
 def _is_scalar(row: Row) -> bool:
     """What the user logs by hand always has a chart."""
     return row.kind == kinds.SCALAR
-
-
-def _most_telling(rows: Sequence[Row], values: Table) -> list[int]:
-    """Each layer's output and its gradient, then the gradients of the largest weights."""
-    layers = [i for i, row in enumerate(rows) if row.kind in kinds.OUTPUTS and is_layer(row.name)]
-    by_size = np.argsort(-values[f.COUNT], kind="stable").tolist()
-    gradients = [index for index in by_size if rows[index].kind == kinds.WEIGHT_GRAD]
-    return layers + gradients or by_size

@@ -29,6 +29,11 @@ def masked_crc(data: bytes) -> int:
     return int((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
+def unmasked(masked: int) -> int:
+    rotated = (masked - 0xA282EAD8) & 0xFFFFFFFF
+    return ((rotated << 15) | (rotated >> 17)) & 0xFFFFFFFF
+
+
 def record(data: bytes) -> bytes:
     head = HEAD.pack(len(data), masked_crc(struct.pack("<Q", len(data))))
     return b"".join([head, data, TAIL.pack(masked_crc(data))])

@@ -7,24 +7,46 @@ import datetime
 import itertools
 import os
 import uuid
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+_MAX_GAP = 128 << 10  # Bytes that an object store sends in less time than another request takes.
+_MAX_REQUEST = 16 << 20
+
+
+class Span(NamedTuple):
+    """Some bytes of a file."""
+
+    name: str
+    offset: int
+    length: int
+
+
+class Listing(NamedTuple):
+    sizes: dict[str, int]
+    """Of the files."""
+    folders: list[str]
 
 
 class Folder:
+    """Whatever goes wrong is an ``OSError``. A file's name may lead into a subfolder."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.label = os.fspath(location)
         """As the user would type it."""
         self._fs: Any = None
-        if "://" in self.label:
-            try:
-                import fsspec
-
-                self._fs, self._path = fsspec.core.url_to_fs(self.label)
-            except (ImportError, ValueError) as error:
-                raise OSError(f"cannot open {self.label!r}: {error}") from error
-        else:
+        if "://" not in self.label:
             self.label = os.path.expanduser(self.label)
             self._path = os.path.abspath(self.label)  # The script may change its directory.
+            return
+        try:
+            import fsspec
+
+            filesystem, self._path = fsspec.core.url_to_fs(self.label)
+        except Exception as error:
+            raise OSError(f"cannot open {self.label!r}: {error}") from error
+        if not self.label.startswith(("file://", "local://")):
+            self._fs = filesystem
 
     @classmethod
     def for_writing(cls, logdir: str | None) -> Folder:
@@ -38,10 +60,10 @@ class Folder:
             folder.create()
             probe = f".shardscope-{uuid.uuid4().hex}"
             try:
-                folder.append(probe, b"probe")
+                (folder.write if folder.is_remote else folder.append)(probe, b"probe")
             finally:
                 folder.remove(probe)
-        except Exception as error:  # Remote file systems raise their own kinds.
+        except (OSError, ValueError) as error:
             raise OSError(
                 f"logdir={logdir!r} cannot be written ({error}); choose another"
             ) from error
@@ -54,48 +76,154 @@ class Folder:
 
     @property
     def is_remote(self) -> bool:
+        """A remote file is only ever written whole. To append, s3fs would copy all of it, and
+        gcsfs would replace it.
+        """
         return self._fs is not None
 
     def child(self, name: str) -> Folder:
         return Folder(f"{self.label.rstrip('/')}/{name}" if self._fs else self._join(name))
 
-    def create(self) -> None:
-        (self._fs or os).makedirs(self._path, exist_ok=True)
+    def create(self, *, with_parents: bool = True) -> None:
+        with _as_os_errors():
+            if with_parents:
+                (self._fs or os).makedirs(self._path, exist_ok=True)
+            elif not (self.is_remote or self.exists()):
+                os.mkdir(self._path)
 
     def exists(self) -> bool:
-        return bool((self._fs or os.path).isdir(self._path))
+        if self._fs is None:
+            return os.path.isdir(self._path)
+        with _as_os_errors():
+            self._fs.invalidate_cache()
+            return bool(self._fs.isdir(self._path))
+
+    def listing(self) -> Listing:
+        """It is empty if there is no such folder, which in a bucket is the same thing."""
+        listing = Listing({}, [])
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), _as_os_errors():
+            if self._fs is None:
+                self._list_local(listing)
+            else:
+                self._list_remote(listing)
+        return listing
 
     def sizes(self) -> dict[str, int]:
-        """The size of each file, by name."""
-        if self._fs is None:
-            with os.scandir(self._path) as entries:
-                return {entry.name: entry.stat().st_size for entry in entries if entry.is_file()}
-        self._fs.invalidate_cache(self._path)
-        listing = self._fs.ls(self._path, detail=True)
-        return {e["name"].rpartition("/")[2]: e["size"] for e in listing if e["type"] == "file"}
-
-    def descendants(self) -> list[str]:
-        """The relative paths of this folder, as ``.``, and of all within it that have files."""
-        walk = self._fs.walk(self._path) if self._fs else os.walk(self._path, followlinks=True)
-        return sorted(os.path.relpath(path, self._path) for path, _, files in walk if files)
+        return self.listing().sizes
 
     def has(self, name: str) -> bool:
-        return bool((self._fs or os.path).isfile(self._join(name)))
+        with _as_os_errors():
+            return bool((self._fs or os.path).isfile(self._join(name)))
 
-    def open(self, name: str) -> BinaryIO:
-        if self._fs is None:
-            return open(self._join(name), "rb", buffering=0)
-        return self._fs.open(self._join(name), "rb")  # type: ignore[no-any-return]
+    def read(self, spans: Sequence[Span]) -> list[bytes]:
+        """A result is short where its file is, and empty where that is missing."""
+        if self._fs is not None:
+            with _as_os_errors():
+                return self._read_remote(spans)
+        results = []
+        for name, of_file in itertools.groupby(spans, lambda span: span.name):
+            own = list(of_file)
+            try:
+                with open(self._join(name), "rb", buffering=0) as file:
+                    for span in own:
+                        file.seek(span.offset)
+                        results.append(file.read(span.length))
+            except FileNotFoundError:
+                results += [b""] * len(own)
+        return results
+
+    def write(self, name: str, data: bytes) -> None:
+        """Create or replace a file. A reader sees all of it or nothing."""
+        if self._fs is not None:
+            with _as_os_errors():
+                self._fs.pipe_file(self._join(name), data)
+            return
+        temporary = f".{uuid.uuid4().hex}.tmp"
+        try:
+            self.append(temporary, data)
+            os.replace(self._join(temporary), self._join(name))
+        finally:
+            self.remove(temporary)
 
     def append(self, name: str, data: bytes) -> None:
-        """Opens and closes the file, which is what makes a remote one visible."""
-        mode = "ab" if self._fs is None or self.has(name) else "wb"
-        with (self._fs.open if self._fs else open)(self._join(name), mode) as file:
-            file.write(data)
+        """In a remote folder it writes the whole file again, so there it is only for small ones."""
+        if self._fs is None:
+            with open(self._join(name), "ab") as file:
+                file.write(data)
+            return
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            data = self._fs.cat_file(self._join(name)) + data
+        self.write(name, data)
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(OSError):
-            (self._fs.rm if self._fs else os.remove)(self._join(name))
+        with contextlib.suppress(OSError), _as_os_errors():
+            (self._fs.rm_file if self._fs else os.remove)(self._join(name))
+
+    def _list_local(self, listing: Listing) -> None:
+        with os.scandir(self._path) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):  # It has just gone, or is a link to itself.
+                    if entry.is_file():
+                        listing.sizes[entry.name] = entry.stat().st_size
+                    elif entry.is_dir():
+                        listing.folders.append(entry.name)
+
+    def _list_remote(self, listing: Listing) -> None:
+        self._fs.invalidate_cache()
+        for entry in self._fs.ls(self._path, detail=True):
+            path = entry["name"].rstrip("/")
+            if path == self._path.rstrip("/"):  # The empty object that stands for the folder.
+                continue
+            if entry["type"] == "file":
+                listing.sizes[path.rpartition("/")[2]] = int(entry["size"])
+            else:
+                listing.folders.append(path.rpartition("/")[2])
+
+    def _read_remote(self, spans: Sequence[Span]) -> list[bytes]:
+        """Spans that lie close together share a request, and all requests run at once."""
+        requests: list[Span] = []
+        request_of = []
+        for span in spans:
+            if requests and _can_join(requests[-1], span):
+                last = requests[-1]
+                requests[-1] = last._replace(length=span.offset + span.length - last.offset)
+            else:
+                requests.append(span)
+            request_of.append(len(requests) - 1)
+        if not requests:
+            return []
+        answers = self._fs.cat_ranges(
+            [self._join(request.name) for request in requests],
+            [request.offset for request in requests],
+            [request.offset + request.length for request in requests],
+            on_error="return",
+        )
+        results = []
+        for span, number in zip(spans, request_of, strict=True):
+            answer = answers[number]
+            if isinstance(answer, FileNotFoundError):
+                answer = b""
+            elif isinstance(answer, BaseException):
+                raise answer
+            start = span.offset - requests[number].offset
+            results.append(answer[start : start + span.length])
+        return results
 
     def _join(self, name: str) -> str:
         return f"{self._path}/{name}" if self._fs else os.path.join(self._path, name)
+
+
+def _can_join(request: Span, span: Span) -> bool:
+    gap = span.offset - (request.offset + request.length)
+    return span.name == request.name and 0 <= gap <= _MAX_GAP and request.length < _MAX_REQUEST
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """Remote file systems raise their own kinds."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"{type(error).__name__}: {error}") from error

@@ -1,4 +1,7 @@
-"""The stored format, as ``docs/format.md`` describes it. What is released stays readable."""
+"""The stored format, as ``docs/format.md`` describes it. What is released stays readable.
+
+Whatever a parser here finds wrong is among ``PARSE_ERRORS``.
+"""
 
 from __future__ import annotations
 
@@ -6,87 +9,164 @@ import dataclasses
 import json
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.records import from_record
 from shardscope.core.report import Alert
-from shardscope.core.rows import Row
-from shardscope.core.table import Floats, Table
-from shardscope.core.unfinished import RankNote
+from shardscope.core.table import Floats
+from shardscope.core.unfinished import RankNote, conclude
+from shardscope.storage import limits
+from shardscope_hooks.fields import Field
 
-VERSION: Final = 1
+VERSION: Final = 2
 TAG_PREFIX: Final = "shardscope/"
 MAGIC: Final = b"SSCP"
-ROWS, TABLE, ALERTS, NOTES = 1, 2, 3, 4
+ROWS, TABLE, ALERTS, NOTES, ATTEMPT, INDEX, SUMMARY = range(1, 8)
 TAGS: Final = {
     ROWS: TAG_PREFIX + "rows",
     TABLE: TAG_PREFIX + "table",
     ALERTS: TAG_PREFIX + "alerts",
     NOTES: TAG_PREFIX + "notes",
+    ATTEMPT: TAG_PREFIX + "attempt",
 }
+"""Of the types that are in event files."""
 
 HEADER: Final = struct.Struct("<4sHHqI")
 """Magic, version, type of record, step, and the length of the body."""
 
 COLUMN_COUNT: Final = 16
 """Each field declares which of these columns it is stored in."""
-TABLE_HEADER: Final = struct.Struct(f"<I{COLUMN_COUNT}s")
-"""The number of rows, and each column's encoding."""
 ENCODINGS: Final[dict[int, np.dtype[Any]]] = {
     1: np.dtype("<u4"),
     2: np.dtype("<f4"),
     3: np.dtype("<f8"),
+    4: np.dtype("<u1"),
+    5: np.dtype("<u2"),
 }
 """Encoding 0 stores nothing: the column is all zeros."""
+_COUNT = struct.Struct("<I")
+
+PARSE_ERRORS: Final = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    struct.error,
+    zlib.error,
+)
+Column = npt.NDArray[Any] | None
+"""None stands for zeros."""
 
 
-def rows_payload(step: int, rows: Sequence[Row], layout: RankGrid, moments: bool) -> bytes:
-    content = {
-        "layout": dataclasses.asdict(layout),
-        "moments": moments,
-        "fields": Row._fields,
-        "rows": rows,
-    }
-    return _payload(ROWS, step, zlib.compress(json.dumps(content).encode()))
+class RunError(ValueError):
+    """A folder holds no run that can be read. The message is one line."""
 
 
-def parse_rows(body: bytes) -> tuple[list[Row], RankGrid, bool]:
-    content = json.loads(zlib.decompress(body))
-    records = (dict(zip(content["fields"], row, strict=True)) for row in content["rows"])
-    rows = [from_record(Row, record) for record in records]
-    return rows, from_record(RankGrid, content["layout"]), content["moments"]
+def payload(kind: int, step: int, body: bytes) -> bytes:
+    return HEADER.pack(MAGIC, VERSION, kind, step, len(body)) + body
 
 
-def table_payload(step: int, table: Table) -> bytes:
-    by_column = {field.stored: table[field] for field in table.fields.fields}
-    codes, data = bytearray(COLUMN_COUNT), []
-    for number in range(COLUMN_COUNT):
-        column = by_column.get(number)
-        if column is not None and column.any():
-            codes[number] = _narrowest_encoding(column)
-            data.append(column.astype(ENCODINGS[codes[number]]).tobytes())
-    return _payload(TABLE, step, b"".join([TABLE_HEADER.pack(len(table), bytes(codes)), *data]))
+def pack_json(content: object) -> bytes:
+    return zlib.compress(json.dumps(content, separators=(",", ":")).encode())
 
 
-def _narrowest_encoding(column: Floats) -> int:
-    """The first that loses nothing."""
+def unpack_json(body: bytes | memoryview) -> Any:
+    return limits.parsed_json(limits.decompressed(bytes(body)))
+
+
+def require_all(values: Iterable[object], *types: type) -> None:
+    if not set(map(type, values)) <= set(types):
+        raise TypeError(f"it has something else in place of a {types[0].__name__}")
+
+
+# Tables.
+
+
+def pack_columns(count: int, columns: Sequence[Column]) -> bytes:
+    """The number of rows, each column's encoding, and the columns one after the other."""
+    codes, data = bytearray(), []
+    for column in columns:
+        code, packed = _narrowest(column)
+        codes.append(code)
+        data.append(packed)
+    return b"".join([_COUNT.pack(count), codes, *data])
+
+
+def unpack_columns(body: memoryview, width: int) -> tuple[int, list[Column], memoryview]:
+    """The number of rows, views of so many columns, and what follows them."""
+    [count] = _COUNT.unpack_from(body)
+    limits.require_at_most(count, limits.MAX_ROWS, "rows")
+    offset = _COUNT.size + width
+    columns: list[Column] = []
+    for code in struct.unpack_from(f"{width}B", body, _COUNT.size):
+        column = np.frombuffer(body, ENCODINGS[code], count, offset) if code else None
+        offset += 0 if column is None else column.nbytes
+        columns.append(column)
+    return count, columns, body[offset:]
+
+
+def table_payload(step: int, count: int, by_field: Mapping[Field, Floats]) -> bytes:
+    by_number = {field.stored: column for field, column in by_field.items()}
+    columns = [by_number.get(number) for number in range(COLUMN_COUNT)]
+    return payload(TABLE, step, pack_columns(count, columns))
+
+
+def _narrowest(column: Column) -> tuple[int, bytes]:
+    """The smallest encoding that loses nothing, and the column in it."""
+    if column is None or not column.any():
+        return 0, b""
+    highest = column.max()
+    whole = 4 if highest < 1 << 8 else 5 if highest < 1 << 16 else 1
     with np.errstate(invalid="ignore", over="ignore"):
-        for code in (1, 2):
-            if (column.astype(ENCODINGS[code]) == column).all():
-                return code
-    return 3
+        for code in (whole, 2):
+            narrow = column.astype(ENCODINGS[code])
+            if (narrow == column).all():
+                return code, narrow.tobytes()
+    return 3, column.astype(ENCODINGS[3]).tobytes()
+
+
+# Alerts and notes.
 
 
 def alerts_payload(step: int, alerts: Sequence[Alert]) -> bytes:
-    return _payload(ALERTS, step, json.dumps([alert.as_dict() for alert in alerts]).encode())
+    return payload(ALERTS, step, json.dumps([alert.as_dict() for alert in alerts]).encode())
 
 
-def parse_alerts(body: bytes) -> list[Alert]:
-    return [from_record(Alert, record) for record in json.loads(body)]
+def alert_lines(alerts: Iterable[Alert]) -> bytes:
+    return "".join(json.dumps(alert.as_dict()) + "\n" for alert in alerts).encode()
+
+
+def parse_alerts(body: memoryview) -> list[Alert]:
+    alerts = []
+    for record in limits.parsed_json(bytes(body)):
+        for key in ("rule", "kind", "name", "message"):  # A user's rule may have given anything.
+            record[key] = "" if record[key] is None else str(record[key])
+        alerts.append(_checked_alert(from_record(Alert, record)))
+    return alerts
+
+
+def _checked_alert(alert: Alert) -> Alert:
+    require_all([alert.step, *alert.ranks], int)
+    require_all([alert.kind, alert.name], str)
+    return dataclasses.replace(alert, handled=bool(alert.handled))
+
+
+def parse_layout(content: Mapping[str, Any]) -> RankGrid:
+    grid = from_record(RankGrid, content)
+    require_all([grid.tp, grid.cp, grid.dp, grid.pp], int)
+    for group in grid.grid:
+        require_all(group, int)
+    is_whole = len(grid.grid) == grid.model_size and set(map(len, grid.grid)) == {grid.data_size}
+    if not is_whole or min(grid.tp, grid.cp, grid.dp, grid.pp) < 1:
+        raise ValueError("its layout is no grid")
+    return grid
 
 
 class Notes(NamedTuple):
@@ -103,14 +183,50 @@ def notes_payload(step: int, record: Notes) -> bytes:
         "layout": dataclasses.asdict(record.layout),
         "notes": [dataclasses.asdict(note) for note in record.notes],
     }
-    return _payload(NOTES, step, zlib.compress(json.dumps(content).encode()))
+    return payload(NOTES, step, pack_json(content))
 
 
-def parse_notes(body: bytes) -> Notes:
-    content = json.loads(zlib.decompress(body))
+def parse_notes(body: memoryview) -> Notes:
+    content = unpack_json(body)
     notes = [RankNote.from_dict(note) for note in content["notes"]]
-    return Notes(content["watch"], from_record(RankGrid, content["layout"]), notes)
+    layout = parse_layout(content["layout"])
+    require_all([content["watch"]], str)
+    for note in notes:
+        require_all([note.rank, note.step], int)
+        require_all([note.wall_time], float, int)
+        require_all([note.ending], str)
+        for own in note.findings:
+            require_all([own.step, own.time], int)
+            require_all([own.kind, own.name, own.held], str)
+            require_all([own.has_arrived], bool)
+    conclude(notes, layout)  # So that it fails now, if it does.
+    return Notes(content["watch"], layout, notes)
 
 
-def _payload(kind: int, step: int, body: bytes) -> bytes:
-    return HEADER.pack(MAGIC, VERSION, kind, step, len(body)) + body
+# Attempts.
+
+
+class AttemptRecord(NamedTuple):
+    """It begins each of an attempt's files, and tells readers how it relates to the others."""
+
+    id: str
+    interval: int
+    """After the first, only steps that are multiples of this are sure to be stored."""
+    ahead: int
+    """How many more steps it may take before it writes again."""
+    found: Mapping[str, int]
+    """The bytes that the latest other attempts had stored when this one began. Those that have no
+    more now wrote before it, whatever the hosts' clocks say."""
+
+
+def attempt_payload(step: int, record: AttemptRecord) -> bytes:
+    return payload(ATTEMPT, step, json.dumps(record._asdict()).encode())
+
+
+def parse_attempt(body: memoryview) -> AttemptRecord:
+    record = from_record(AttemptRecord, limits.parsed_json(bytes(body)))
+    require_all([record.id], str)
+    require_all([record.interval, record.ahead, *record.found.values()], int)
+    if record.interval < 1:
+        raise ValueError("its interval is below 1")
+    return record

@@ -1,15 +1,13 @@
-"""Read a stored run: index its event files once, then fetch only the columns that are asked for."""
+"""A stored run as one curve: an attempt's steps, after those of the attempts that it resumes."""
 
 from __future__ import annotations
 
-import functools
 import itertools
+import math
+import numbers
 import os
-import struct
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,128 +15,117 @@ from shardscope.core.grid import RankGrid
 from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
 from shardscope.core.rows import Row
-from shardscope.core.table import Floats, Ints
-from shardscope.core.unfinished import RankNote, UnfinishedStep, conclude
-from shardscope.storage import events
-from shardscope.storage import format as stored
+from shardscope.core.table import Ints
+from shardscope.core.unfinished import UnfinishedStep
+from shardscope.storage import limits, names, search
+from shardscope.storage.attempts import Attempt, Attempts, StoredAttempt
+from shardscope.storage.catalog import Catalog, Progress
+from shardscope.storage.damage import Damage
+from shardscope.storage.entries import Entries
 from shardscope.storage.files import Folder
-from shardscope_hooks.fields import Field
+from shardscope.storage.format import RunError
+from shardscope.storage.tables import Selection, TableReader
 
-_LEAD = 160  # A record's first bytes hold its tag and the header of its payload, if it is ours.
-_TAG_END = 64
-_BLOCK_VALUES = 1 << 19
-
-Progress = Callable[[float], None]
-"""Is told the share of the work that is done."""
+_BLOCK_VALUES = 1 << 18
+_QUICK_TO_VERIFY = 32 << 20
 
 
-class RunError(ValueError):
-    """A folder holds no run that can be read. The message is one line."""
+class Stretch(NamedTuple):
+    """The steps that one attempt contributes."""
 
-
-@dataclass(eq=False)
-class _RowList:
+    attempt: StoredAttempt
+    reader: TableReader
+    tables: Entries
+    start: int
+    """The position of the first among the run's steps."""
     ids: Ints
-    """Each row's number among all rows that the run has ever had."""
-    moments: bool
-
-
-class _Entry(NamedTuple):
-    step: int
-    file: str
-    offset: int
-    """Of the first column."""
-    rows: _RowList
-    encodings: bytes
-
-
-@dataclass
-class _Cursor:
-    offset: int = 0
-    rows: _RowList | None = None
-    stuck: bool = False
-
-
-@dataclass
-class _Stop:
-    """The notes that the ranks of one attempt have left."""
-
-    layout: RankGrid
-    notes: list[RankNote]
-    is_passed: bool = False
-    """Whether a later attempt has got beyond its step."""
-
-    @functools.cached_property
-    def verdict(self) -> UnfinishedStep | None:
-        return conclude(self.notes, self.layout)
+    """For each of the run's rows, the attempt's id, or -1."""
 
 
 class Store:
-    """The steps of one run. A step that is written again, on a resume, replaces all from it on."""
-
-    def __init__(self, location: str | os.PathLike[str], only_files: str = "tfevents") -> None:
-        """``only_files`` is a part of the names of the files that are read."""
+    def __init__(
+        self, location: str | os.PathLike[str], attempt: int | None = None, *, verify: bool = False
+    ) -> None:
+        """By default it follows the attempt that wrote last. To ``verify`` is to check all of a
+        small run at once. In a large one, damage is only ever found in what is read.
+        """
+        is_number = isinstance(attempt, numbers.Integral) and not isinstance(attempt, bool)
+        if not (attempt is None or is_number):
+            raise ValueError(f"attempt={attempt!r} must be the number of an attempt, from 1")
         self.folder = Folder(location)
-        self._only_files = only_files
+        self._chosen = attempt
+        self._verify_up_to = _QUICK_TO_VERIFY if verify else 0
         self.revision = 0
         """Changes whenever a step is added."""
         self.rewrites = 0
         """Changes whenever steps are replaced."""
-        self._forget()
+        self.stretches: list[Stretch] = []
+        self._begin_catalog()
+        self._show(Attempts(self.catalog))
 
     @classmethod
-    def open(cls, location: str | os.PathLike[str], progress: Progress | None = None) -> Store:
-        """Index a run, or raise an error that says why this is none."""
-        store = cls(location)
-        folder = store.folder
-        if not folder.exists():
-            raise FileNotFoundError(f"{folder.label} is not a folder; pass the logdir of a run")
+    def open(
+        cls,
+        location: str | os.PathLike[str],
+        attempt: int | None = None,
+        *,
+        verify: bool = False,
+        progress: Progress | None = None,
+    ) -> Store:
+        """Open a run, or raise an error that says why this is none."""
+        store = cls(location, attempt, verify=verify)
+        require_folder(store.folder)
         store.refresh(progress)
         if len(store.steps) or store.unfinished is not None:
             return store
-        if store.damage:
-            raise RunError(f"{folder.label} is damaged: {store.damage[0]}")
-        if runs := [name for name in find_runs(folder) if name != "."]:
+        if store.attempt is None and store.attempts:
             raise RunError(
-                f"{folder.label} is not a run, but holds {count_of(len(runs), 'run')}; pass one,"
-                f" such as {' or '.join(os.path.join(folder.label, name) for name in runs[:3])}"
+                f"{store.folder.label} has no attempt {attempt}; its attempts are numbered from 1"
+                f" to {len(store.attempts)}"
             )
-        if store._cursors:
-            raise RunError(
-                f"{folder.label} has event files but no shardscope tables: another tool wrote them,"
-                " or the run has not finished a step"
-            )
-        raise RunError(f"{folder.label} has no event files; pass the logdir of a run")
+        raise explain_emptiness(store.catalog)
+
+    @property
+    def damage(self) -> Damage:
+        """It grows as tables are read."""
+        return self.catalog.damage
+
+    @property
+    def attempts(self) -> Mapping[int, Attempt]:
+        return self._attempts.described
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        if len(self._attempts.all) < 2:
+            return self.folder.label
+        return f"{self.folder.label} (attempt {self.attempt})"
 
     def refresh(self, progress: Progress | None = None) -> None:
-        """Index what has been written since the last call."""
-        listing = sorted(self.folder.sizes().items())
-        sizes = {name: size for name, size in listing if self._only_files in name}
-        if any(sizes.get(name, -1) < cursor.offset for name, cursor in self._cursors.items()):
-            self._forget()  # Files were replaced.
-        done, total = 0, sum(sizes.values())
-        for name, size in sizes.items():
-            cursor = self._cursors.setdefault(name, _Cursor())
-            if cursor.offset < size and not cursor.stuck:
-                with self.folder.open(name) as file:
-                    for _ in self._scan(file, name, size, cursor):
-                        if progress is not None:
-                            progress((done + cursor.offset) / total)
-            done += size
-        self.steps: Ints = np.array([entry.step for entry in self._entries], np.int64)
-        self._order_rows()
-        self._conclude_unfinished()
+        """Take in what has been written since the last call."""
+        has_news = self.catalog.refresh(progress)
+        if self.catalog.is_outdated:
+            self._begin_catalog()
+            self.catalog.refresh(progress)
+            self.rewrites += 1
+        if has_news:
+            before = [stretch.attempt.key for stretch in self.stretches]
+            self._show(Attempts(self.catalog))
+            self.revision += 1
+            self.rewrites += before != [stretch.attempt.key for stretch in self.stretches]
 
     def describe_steps(self) -> str:
         return f"{self.steps[0]} to {self.steps[-1]}" if len(self.steps) else "no finished step"
 
-    def notes_of(self, watch_id: str) -> list[RankNote]:
-        stop = self._stops.get(watch_id)
-        return [] if stop is None else stop.notes
-
     def read(self, steps: Ints, rows: Ints) -> Selection:
-        """By position in ``steps`` and ``rows``. Nothing is read until a column is asked for."""
-        return Selection(self.folder, [self._entries[i] for i in steps], self._ids_in_order[rows])
+        """By position in ``steps`` and ``rows``."""
+        selection = Selection(len(steps), len(rows))
+        for stretch in self.stretches if len(rows) else ():
+            places = steps - stretch.start
+            own = np.flatnonzero((places >= 0) & (places < len(stretch.tables)))
+            if len(own):
+                stretch.reader.read(stretch.tables[places[own]], stretch.ids[rows], selection, own)
+        return selection
 
     def blocks(self, steps: Ints, rows: Ints) -> Iterator[tuple[slice, Selection]]:
         """The same in bounded memory: each part of ``steps``, and its selection."""
@@ -146,192 +133,99 @@ class Store:
         for start in range(0, len(steps), size):
             yield slice(start, start + size), self.read(steps[start : start + size], rows)
 
-    def _forget(self) -> None:
-        self.rewrites += 1
-        self._cursors: dict[str, _Cursor] = {}
-        self._entries: list[_Entry] = []
-        self._ids: dict[tuple[str, str], int] = {}
-        self._described: list[Row] = []
-        self._alerts: list[Alert] = []
-        """Of the finished steps."""
-        self._stops: dict[str, _Stop] = {}
-        """By the call of ``watch`` that each ended, in order."""
+    def shared_steps(self, other: Store) -> int:
+        """How many of its first steps two attempts of one run have from those that they resume."""
+        shared = 0
+        if self.folder.location == other.folder.location and self.attempt != other.attempt:
+            for ours, theirs in zip(self.stretches, other.stretches, strict=False):
+                if ours.attempt.key != theirs.attempt.key:
+                    break
+                shared += min(len(ours.tables), len(theirs.tables))
+        return shared
+
+    def _begin_catalog(self) -> None:
+        self.catalog = Catalog(self.folder, verify_up_to=self._verify_up_to)
+        self._readers: dict[str, TableReader] = {}
+
+    def _show(self, attempts: Attempts) -> None:
+        self._attempts = attempts
+        shown = attempts.latest()
+        if self._chosen is not None:
+            shown = dict(enumerate(attempts.all, start=1)).get(self._chosen)
+        self.attempt: int | None = None if shown is None else attempts.all.index(shown) + 1
+        """The number of the one that is shown."""
+        self.unfinished: UnfinishedStep | None = None if shown is None else shown.unfinished
+        """The step that it stopped in, if it left a record."""
         self.layout: RankGrid | None = None
-        self.damage: list[str] = []
-        """What had to be skipped. A torn last record is not damage: it may still be growing."""
+        self.alerts: list[Alert] = []
 
-    def _scan(self, file: BinaryIO, name: str, size: int, cursor: _Cursor) -> Iterator[None]:
-        frame = events.HEAD.size + events.TAIL.size
-        while cursor.offset + frame <= size:
-            file.seek(cursor.offset)
-            lead = file.read(_LEAD)
-            length, crc = events.HEAD.unpack_from(lead)
-            if crc != events.masked_crc(lead[:8]):
-                cursor.stuck = True
-                if lead.strip(b"\0"):  # A crash can leave zeros where the last write should be.
-                    self.damage.append(f"{name} cannot be read beyond byte {cursor.offset:,}")
-                return
-            if cursor.offset + frame + length > size:
-                return
-            lead = lead[events.HEAD.size :][:length]
-            tag = lead.find(stored.TAG_PREFIX.encode(), 0, _TAG_END)
-            if tag >= 0 and (start := lead.find(stored.MAGIC, tag)) >= 0:
-                file.seek(cursor.offset + events.HEAD.size)
-                data, tail = file.read(length), file.read(events.TAIL.size)
-                self._take(data, tail, start, name, cursor)
-            cursor.offset += frame + length
-            yield
+        history = [] if shown is None else attempts.history_of(shown)
+        ends = [*(attempt.first_step for attempt in history[1:]), math.inf]
+        parts = []
+        for attempt, end in zip(history, ends, strict=False):
+            reader = self._readers.setdefault(attempt.key, TableReader(self.catalog))
+            reader.update(attempt)
+            tables = attempt.tables[: np.count_nonzero(attempt.tables["step"] < end)]
+            self.alerts += attempt.alerts_before(end)
+            if len(tables) and reader.rows.layout is None:
+                self.damage.add(f"the rows of attempt {attempts.all.index(attempt) + 1} are lost")
+            elif len(tables):
+                parts.append((attempt, reader, tables))
+            self.layout = reader.rows.layout or self.layout or attempt.notes_layout
+        self.alerts.sort(key=lambda alert: alert.step)
+        self._join(parts)
 
-    def _take(self, data: bytes, tail: bytes, start: int, name: str, cursor: _Cursor) -> None:
-        try:
-            if events.TAIL.unpack(tail)[0] != events.masked_crc(data):
-                if stored.TAGS[stored.ROWS].encode() in data[:_TAG_END]:
-                    cursor.rows = None
-                raise ValueError("its checksum is wrong")
-            _, version, kind, step, length = stored.HEADER.unpack_from(data, start)
-            if version > stored.VERSION:
-                raise RunError(
-                    f"{self.folder.label} is in format {version}, which is newer than the format"
-                    f" {stored.VERSION} that this shardscope reads; upgrade shardscope"
-                )
-            start += stored.HEADER.size
-            if kind == stored.TABLE:
-                self._take_table(step, data, start, name, cursor)
-            elif kind == stored.ROWS:
-                cursor.rows = self._take_rows(data[start : start + length])
-            elif kind == stored.ALERTS:
-                self._alerts += stored.parse_alerts(data[start : start + length])
-            elif kind == stored.NOTES:
-                self._take_notes(stored.parse_notes(data[start : start + length]))
-        except RunError:
-            raise
-        except (ValueError, KeyError, TypeError, struct.error, zlib.error) as error:
-            self.damage.append(
-                f"the record at byte {cursor.offset:,} of {name} is skipped: {error}"
-            )
+    def _join(self, parts: list[tuple[StoredAttempt, TableReader, Entries]]) -> None:
+        """Rows are in the latest order of execution, before those that only earlier steps have."""
+        self.rows: list[Row] = []
+        positions: dict[tuple[str, str], int] = {}
+        found = []
+        for _, reader, tables in reversed(parts):
+            ids = reader.rows.in_order(int(tables["step"][-1]))
+            places = []
+            for number in ids:
+                row = reader.rows.by_id[number]
+                places.append(positions.setdefault((row.kind, row.name), len(self.rows)))
+                if places[-1] == len(self.rows):
+                    self.rows.append(row)
+            found.append((places, ids))
 
-    def _take_rows(self, body: bytes) -> _RowList:
-        rows, self.layout, moments = stored.parse_rows(body)
-        ids = [self._ids.setdefault(row[:2], len(self._ids)) for row in rows]
-        self._described += rows[: len(self._ids) - len(self._described)]
-        for number, row in zip(ids, rows, strict=True):
-            self._described[number] = row
-        return _RowList(np.array(ids, np.int64), moments)
+        self.stretches = []
+        start = 0
+        for (attempt, reader, tables), (places, ids) in zip(parts, reversed(found), strict=True):
+            id_of_row = np.full(len(self.rows), -1)
+            id_of_row[places] = ids
+            self.stretches.append(Stretch(attempt, reader, tables, start, id_of_row))
+            start += len(tables)
+        steps = [stretch.tables["step"] for stretch in self.stretches]
+        self.steps: Ints = np.concatenate([np.zeros(0, np.int64), *steps])
+        self.has_moments = bool(parts) and all(reader.rows.has_moments for _, reader, _ in parts)
 
-    def _take_table(self, step: int, data: bytes, start: int, name: str, cursor: _Cursor) -> None:
-        count, encodings = stored.TABLE_HEADER.unpack_from(data, start)
-        start += stored.TABLE_HEADER.size
-        if cursor.rows is None or count != len(cursor.rows.ids):
-            raise ValueError("its list of rows is missing")
-        if start + count * sum(stored.ENCODINGS[e].itemsize for e in encodings if e) > len(data):
-            raise ValueError("it is too short")
-        is_rewrite = bool(self._entries) and self._entries[-1].step >= step
-        if self._stops:
-            self._pass_stops(step, is_rewrite)
-        if is_rewrite:
-            self.rewrites += 1
-            self._entries = [entry for entry in self._entries if entry.step < step]
-            self._alerts = [alert for alert in self._alerts if alert.step < step]
-        self.revision += 1
-        offset = cursor.offset + events.HEAD.size + start
-        self._entries.append(_Entry(step, name, offset, cursor.rows, encodings))
 
-    def _take_notes(self, record: stored.Notes) -> None:
-        self._stops[record.watch_id] = _Stop(
-            record.layout, self.notes_of(record.watch_id) + record.notes
+def require_folder(folder: Folder) -> None:
+    if not folder.exists():
+        raise FileNotFoundError(f"{folder.label} is not a folder; pass the logdir of a run")
+
+
+def explain_emptiness(catalog: Catalog) -> RunError:
+    folder = catalog.folder
+    if catalog.damage:
+        return RunError(f"{folder.label} is damaged: {catalog.damage.describe()}")
+    runs = []
+    for path, files in itertools.islice(search.event_folders(folder), 1000):
+        if path != "." and any(map(names.own_file, files)):
+            runs.append(os.path.join(folder.label, path))
+    if runs:
+        return RunError(
+            f"{folder.label} is not a run, but holds {count_of(len(runs), 'run')}; pass one,"
+            f" such as {' or '.join(runs[:3])}"
         )
-        self.layout = self.layout or record.layout
-        self.revision += 1
-
-    def _pass_stops(self, step: int, is_rewrite: bool) -> None:
-        """A later attempt has finished this step. Like a table, a stop goes when it is replayed."""
-        for watch_id, stop in list(self._stops.items()):
-            verdict = stop.verdict
-            if verdict is None or verdict.step == step or (is_rewrite and verdict.step > step):
-                del self._stops[watch_id]
-            elif verdict.step < step:
-                stop.is_passed = True
-
-    def _conclude_unfinished(self) -> None:
-        self.unfinished: UnfinishedStep | None = None
-        """The step that the latest attempt stopped in, if it left a record."""
-        by_step = {}  # Of attempts that stopped in the same step, the last.
-        for stop in self._stops.values():
-            if stop.verdict is not None:
-                by_step[stop.verdict.step] = stop.verdict.alert
-                self.unfinished = None if stop.is_passed else stop.verdict
-        for alert in self._alerts:  # The ranks may have merged that step at the last moment.
-            if alert.rule == "nonfinite" and not alert.handled:
-                by_step.pop(alert.step, None)
-        alerts = [*self._alerts, *filter(None, by_step.values())]
-        self.alerts = sorted(alerts, key=lambda alert: alert.step)
-
-    def _order_rows(self) -> None:
-        """The latest step's order of execution, then the rows that only earlier steps have."""
-        lists = list(dict.fromkeys(entry.rows for entry in reversed(self._entries)))
-        ids = dict.fromkeys(itertools.chain.from_iterable(rows.ids.tolist() for rows in lists))
-        self._ids_in_order = np.array(list(ids), np.int64)
-        self.rows: list[Row] = [self._described[number] for number in ids]
-        self.has_moments = bool(lists) and all(rows.moments for rows in lists)
-
-
-class Selection:
-    """Stored fields as ``[step, row]``, read on demand. Absent rows are 0."""
-
-    def __init__(self, folder: Folder, entries: Sequence[_Entry], ids: Ints) -> None:
-        self._folder = folder
-        self._entries = entries
-        self._ids = ids
-        self._columns: dict[Field, Floats] = {}
-
-    def __getitem__(self, field: Field) -> Floats:
-        if field not in self._columns:
-            if field.stored is None:
-                raise RunError(f"the accumulator {field.name!r} is not stored with a run")
-            self._columns[field] = self._read(field.stored)
-        return self._columns[field]
-
-    def _read(self, position: int) -> Floats:
-        shape = (len(self._entries), len(self._ids))
-        if not any(entry.encodings[position] for entry in self._entries):
-            return np.broadcast_to(0.0, shape)
-        values, done = np.zeros(shape), 0
-        for (name, rows, code), alike in itertools.groupby(
-            self._entries, lambda entry: (entry.file, entry.rows, entry.encodings[position])
-        ):
-            entries = list(alike)
-            places = np.full(max(rows.ids.max(initial=0), self._ids.max(initial=0)) + 1, -1)
-            places[rows.ids] = np.arange(len(rows.ids))
-            places = places[self._ids]
-            held = places >= 0
-            if code and held.any():
-                first, stop = places[held].min(), places.max() + 1
-                span = np.empty((len(entries), stop - first), stored.ENCODINGS[code])
-                self._fill(span, name, entries, position, int(first))
-                target = values[done : done + len(entries)]
-                target[:, slice(None) if held.all() else held] = span.take(places[held] - first, 1)
-            done += len(entries)
-        return values
-
-    def _fill(
-        self, span: Floats, name: str, entries: list[_Entry], position: int, first: int
-    ) -> None:
-        starts = {
-            encodings: sum(stored.ENCODINGS[e].itemsize for e in encodings[:position] if e)
-            for encodings in {entry.encodings for entry in entries}
-        }
-        count, skipped = len(entries[0].rows.ids), first * span.itemsize
-        with self._folder.open(name) as file:
-            for line, entry in zip(span, entries, strict=True):
-                file.seek(entry.offset + count * starts[entry.encodings] + skipped)
-                if file.readinto(line) != line.nbytes:  # type: ignore[attr-defined]
-                    raise RunError(f"{name} in {self._folder.label} has shrunk while it was read")
-
-
-def find_runs(parent: Folder) -> list[str]:
-    """The relative paths of the folders that shardscope has written to."""
-    return [
-        name
-        for name in parent.descendants()
-        if any(file.endswith(".shardscope") for file in parent.child(name).sizes())
-    ]
+    if any("tfevents" in name for name in catalog.sizes):
+        return RunError(
+            f"{folder.label} has event files but no shardscope tables: another tool wrote them,"
+            " or the run has not finished a step"
+        )
+    return RunError(
+        f"{folder.label} has no event files, and no run within {limits.MAX_FOLDER_DEPTH} levels of"
+        " folders; pass the logdir of a run"
+    )

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from shardscope.core.grid import RankGrid
 from shardscope.core.report import Alert
 from shardscope.core.unfinished import RankNote
-from shardscope.storage import events
+from shardscope.storage import events, names
 from shardscope.storage import format as stored
+from shardscope.storage.catalog import Catalog
 from shardscope.storage.files import Folder
-from shardscope.storage.reader import Store
-from shardscope.storage.writer import ALERTS_FILE, alert_lines, next_file_name
+from shardscope.storage.output import Record
 
 
 class NotesFile:
@@ -30,26 +30,30 @@ class NotesFile:
     def write_notes(self, notes: Sequence[RankNote], grid: RankGrid) -> None:
         step = min(note.step for note in notes)
         payload = stored.notes_payload(step, stored.Notes(self._watch_id, grid, list(notes)))
-        self._append(step, events.blob(stored.TAGS[stored.NOTES], payload))
+        self._append(Record.of_payload(time.time(), payload).data)
 
     def write_alert(self, alert: Alert) -> None:
         """For TensorBoard's Text tab and ``alerts.jsonl``. Readers work it out from the notes."""
-        self._append(alert.step, events.text("alerts", [str(alert)]))
-        Folder(self.logdir).append(ALERTS_FILE, alert_lines([alert]))
+        self._append(events.summary(time.time(), alert.step, events.text("alerts", [str(alert)])))
+        Folder(self.logdir).append(names.ALERTS_FILE, stored.alert_lines([alert]))
 
     def read_notes(self) -> list[RankNote]:
         """Those that any rank has written."""
-        store = Store(self.logdir, only_files=f".unfinished-{self._watch_id}-")
-        store.refresh()
-        return store.notes_of(self._watch_id)
+        catalog = Catalog(Folder(self.logdir), only_files=f".unfinished-{self._watch_id}-")
+        catalog.refresh()
+        notes = []
+        for file in catalog.event_files:
+            records = catalog.records_of(file)
+            for record in catalog.fetch(records, stored.parse_notes):
+                notes += [] if record is None else record.notes
+        return notes
 
-    def _append(self, step: int, values: bytes) -> None:
+    def _append(self, data: bytes) -> None:
         folder = Folder(self.logdir)
         if self._may_create:
             folder.create()
-        data = events.summary(time.time(), step, values)
         if self._name is None:
-            label = f".unfinished-{self._watch_id}-{self._rank}"
-            self._name = next_file_name(folder.sizes(), label)
+            label = f"unfinished-{self._watch_id}-{self._rank}"
+            self._name = names.next_name(names.latest_name(folder.sizes()), label)
             data = events.file_start(time.time()) + data
         folder.append(self._name, data)

@@ -1,56 +1,60 @@
-"""Write a run's steps to its folder, whatever happens to that folder meanwhile."""
+"""Write one attempt: its steps, its alerts, and the index and summaries of those."""
 
 from __future__ import annotations
 
 import collections
-import json
-import os
-import re
+import contextlib
 import time
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
 from shardscope.core.report import Alert, Tags, range_scalars, tag_of
-from shardscope.core.table import Mask, RowValues
-from shardscope.storage import events
+from shardscope.core.table import Floats, Mask, RowValues, Table
+from shardscope.storage import events, limits, names
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
+from shardscope.storage.index import IndexWriter
+from shardscope.storage.output import EventFiles, Record
+from shardscope.storage.row_lists import RowListEncoder
+from shardscope.storage.summaries import Summariser
 from shardscope_hooks import fields as f
 
-ALERTS_FILE = "alerts.jsonl"
-_STAMP = r"events\.out\.tfevents\.(\d+)\.(\d+)\.\d+"
-_STEPS_FILE = re.compile(_STAMP + r"\.shardscope")
-_OWN_FILE = re.compile(_STAMP + r"(\.unfinished-[\w-]+)?\.shardscope")
-_HELD_BYTES = 8 << 20  # Of steps that could not be written yet.
-_ABSENCE = 30.0  # Seconds that a vanished folder, or its mount, gets to come back by itself.
-_REMOTE_FILE_BYTES = 16 << 20  # An object store appends by copying the whole file.
-
-
-class _Encoded(NamedTuple):
-    step: int
-    rows: bytes
-    """The record that describes its rows, which every file has to have once."""
-    records: bytes
-    alert_lines: bytes
+_REPEAT_AFTER = 32
+"""No table can be read without its rows, so they are written again so many steps later."""
+_UNINDEXED_BYTES = 64 << 20
+_WORTH_AN_INDEX = 256 << 10
+_UNSAVED_SUMMARY_BYTES = 256 << 20
 
 
 class RunWriter:
-    def __init__(self, folder: Folder, layout: RankGrid, moments: bool, messages: Messages) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        attempt: str,
+        layout: RankGrid,
+        messages: Messages,
+        *,
+        moments: bool,
+        interval: int = 1,
+    ) -> None:
+        """``interval`` is that between the steps that it will be given."""
         self._folder = folder
-        self._layout = layout
-        self._moments = moments
         self._messages = messages
+        self._rows = RowListEncoder(layout, moments)
+        self._summariser = Summariser(moments)
+        self._index = IndexWriter(folder, attempt, attempt)
+        self._files = EventFiles(folder, attempt, interval, self._index, self._list_all_rows)
         self._tags_version = -1
-        self._held: collections.deque[_Encoded] = collections.deque()
-        self._file: str | None = None
-        self._file_rows = b""
-        self._file_bytes = 0
-        self._has_written = False
-        self._failing_since: float | None = None
+        self._has_chart: Mask = np.zeros(0, bool)
+        self._template = events.ScalarTemplate([])
+        self._step_count = 0
+        self._last_step = 0
+        self._repeats: collections.deque[tuple[int, Record]] = collections.deque()
+        """Lists of rows, each with the count of steps at which it is due again."""
+        self._alert_lines = b""
 
     def write(
         self,
@@ -61,49 +65,83 @@ class RunWriter:
         rows: RowValues,
         alerts: Sequence[Alert],
     ) -> None:
-        """One write for the whole step."""
+        """Steps must rise."""
+        self._step_count, self._last_step = self._step_count + 1, step
+        records = []
+        while self._repeats and self._repeats[0][0] <= self._step_count:
+            records.append(self._repeats.popleft()[1])
         if tags.version != self._tags_version:
-            self._tags_version = tags.version
-            self._wanted = np.append(charted, True)[tags.row_of]
-            self._template = events.ScalarTemplate(tags.names(self._wanted))
-            payload = stored.rows_payload(step, tags.rows, self._layout, self._moments)
-            self._rows = events.summary(
-                wall_time, step, events.blob(stored.TAGS[stored.ROWS], payload)
-            )
+            records += self._take_rows(step, wall_time, tags, charted)
+
+        columns = _columns_by_id(rows.scalars, tags)
+        table = stored.table_payload(step, len(columns[f.COUNT]), columns)
+        records.append(Record.of_payload(wall_time, table))
         values, present = tags.values(rows.scalars)
-        charts = self._template.fill(values[self._wanted], present[self._wanted])
-        summaries = [
-            events.blob(stored.TAGS[stored.TABLE], stored.table_payload(step, rows.scalars)),
-            charts + _histograms(tags, rows),
-        ]
+        charts = self._template.fill(values[self._has_chart], present[self._has_chart])
+        for_tensorboard = [charts + _histograms(tags, rows)]
         if alerts:
-            summaries += [
-                events.blob(stored.TAGS[stored.ALERTS], stored.alerts_payload(step, alerts)),
-                events.text("alerts", map(str, alerts)),
-            ]
-        records = b"".join(
-            events.summary(wall_time, step, values) for values in summaries if values
-        )
-        self._held.append(_Encoded(step, self._rows, records, alert_lines(alerts)))
-        self._write_held(last_chance=False)
+            records.append(Record.of_payload(wall_time, stored.alerts_payload(step, alerts)))
+            for_tensorboard.append(events.text("alerts", map(str, alerts)))
+            self._alert_lines += stored.alert_lines(alerts)
+        for encoded in filter(None, for_tensorboard):
+            records.append(Record(0, step, events.summary(wall_time, step, encoded)))
+
+        self._files.hold(step, records)
+        self._index.add_summaries(self._summariser.add(step, columns))
+        if self._index.unsaved_summary_bytes > _UNSAVED_SUMMARY_BYTES:
+            self._index.forget_summaries()
+        if self._files.is_due or any(not alert.handled for alert in alerts):
+            self.flush()
+
+    def write_if_due(self) -> None:
+        """For when no step comes: a job that hangs has to get its last ones out too."""
+        if self._files.is_due:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._guard():
+            self._write(is_last=False)
 
     def close(self) -> None:
-        self._write_held(last_chance=True)
-        self._held.clear()
+        if self._step_count:
+            self._files.hold(self._last_step, self._list_all_rows(self._last_step))
+        with self._guard():
+            self._write(is_last=True)
 
-    def _write_held(self, last_chance: bool) -> None:
+    def _write(self, is_last: bool) -> None:
+        self._files.write(is_last=is_last)
+        if self._alert_lines:
+            self._folder.append(names.ALERTS_FILE, self._alert_lines)
+            self._alert_lines = b""
+        index = self._index
+        enough = _UNINDEXED_BYTES
+        if is_last:
+            enough = 1 if index.has_saved else _WORTH_AN_INDEX
+        if index.has_summaries_to_save or index.unsaved_bytes >= enough:
+            index.save()
+
+    def _take_rows(self, step: int, wall_time: float, tags: Tags, charted: Mask) -> list[Record]:
+        self._tags_version = tags.version
+        self._has_chart = np.append(charted, True)[tags.row_of]
+        self._template = events.ScalarTemplate(tags.names(self._has_chart))
+        if len(tags.by_id) > limits.MAX_ROWS:
+            self._messages.warn(
+                f"only the first {limits.MAX_ROWS:,} rows are stored, which is the limit; narrow"
+                " them with include=, exclude= or kinds="
+            )
+        self._summariser.take_rows(tags.by_id[: limits.MAX_ROWS])
+        records = [Record.of_payload(wall_time, own) for own in self._rows.changes(step, tags)]
+        self._repeats.extend((self._step_count + _REPEAT_AFTER, record) for record in records)
+        return records
+
+    def _list_all_rows(self, step: int) -> list[Record]:
+        return [Record.of_payload(time.time(), own) for own in self._rows.complete(step)]
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
         try:
-            while self._held:
-                self._write_one(self._held[0], last_chance)
-                self._held.popleft()
-            self._failing_since = None
-        except Exception as error:  # Remote file systems raise their own kinds.
-            # A torn record would hide the rest of its file.
-            if self._file is not None and not self._file_bytes:
-                self._folder.remove(self._file)
-            self._file, self._failing_since = None, self._failing_since or time.monotonic()
-            while len(self._held) > 1 and sum(len(e.records) for e in self._held) > _HELD_BYTES:
-                self._held.popleft()
+            yield
+        except OSError as error:
             text = f"cannot write to {self._folder.label} ({error})"
             if self._messages.strict:
                 self._messages.fault(text, error)
@@ -112,56 +150,16 @@ class RunWriter:
                     f"{text}; training goes on, and logging will resume in a new file", key="write"
                 )
 
-    def _write_one(self, encoded: _Encoded, last_chance: bool) -> None:
-        folder, data = self._folder, encoded.records
-        full = folder.is_remote and self._file_bytes > _REMOTE_FILE_BYTES
-        start = b""
-        if self._file is None or full or not folder.has(self._file):
-            self._file = None
-            self._file = self._new_file(encoded.step, last_chance)
-            self._file_rows, self._file_bytes = b"", 0
-            start = events.file_start(time.time())
-        if encoded.rows is not self._file_rows:
-            start += encoded.rows
-        folder.append(self._file, start + data)
-        self._file_rows, self._has_written = encoded.rows, True
-        self._file_bytes += len(data)
-        if encoded.alert_lines:
-            folder.append(ALERTS_FILE, encoded.alert_lines)
 
-    def _new_file(self, step: int, last_chance: bool) -> str:
-        folder, now = self._folder, time.time()
-        if not folder.exists():
-            waited = 0 if self._failing_since is None else time.monotonic() - self._failing_since
-            if self._has_written and not (last_chance or folder.is_remote or waited > _ABSENCE):
-                raise FileNotFoundError("the folder has vanished")
-            folder.create()
-        names = folder.sizes() if folder.exists() else {}
-        earlier = [name for name in names if _STEPS_FILE.fullmatch(name)]
-        if earlier and not self._has_written:
-            if step == 1:
-                self._messages.inform(
-                    f"this run replaces the one in {folder.label}; pass start_step to resume it"
-                )
-            # In a file of its own that sorts before anything new, since it makes TensorBoard
-            # forget every tag, and the user's own writer may have started before this one.
-            marker = events.file_start(now) + events.restart(now, step)
-            latest = max(name for name in names if _OWN_FILE.fullmatch(name))
-            folder.append(f"{latest}.resumed-{time.time_ns() // 1000}", marker)
-        return next_file_name(names)
-
-
-def next_file_name(names: Iterable[str], label: str = "") -> str:
-    """A name that sorts after those of the earlier files, even if a clock is wrong."""
-    stamp = time.time_ns() // 1000
-    for match in filter(None, map(_OWN_FILE.fullmatch, names)):
-        stamp = max(stamp, int(match[1]) * 10**6 + int(match[2]) + 1)
-    seconds, microseconds = divmod(stamp, 10**6)
-    return f"events.out.tfevents.{seconds}.{microseconds:06d}.{os.getpid()}{label}.shardscope"
-
-
-def alert_lines(alerts: Iterable[Alert]) -> bytes:
-    return "".join(json.dumps(alert.as_dict()) + "\n" for alert in alerts).encode()
+def _columns_by_id(table: Table, tags: Tags) -> dict[f.Field, Floats]:
+    """The stored fields. A row that is no longer logged has no elements."""
+    columns = {}
+    for field in table.fields.fields:
+        if field.stored is not None:
+            column = np.zeros(len(tags.by_id))
+            column[tags.ids] = table[field]
+            columns[field] = column[: limits.MAX_ROWS]
+    return columns
 
 
 def _histograms(tags: Tags, rows: RowValues) -> bytes:

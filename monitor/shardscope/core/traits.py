@@ -1,0 +1,60 @@
+"""What each step needs to know of every row, as arrays that are cheap to keep up to date."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+import numpy as np
+import numpy.typing as npt
+
+from shardscope.core import kinds
+from shardscope.core.placement import DataPlacement
+from shardscope.core.rows import RowSpec, Treatment
+
+_DTYPE: Final = np.dtype(
+    [
+        ("is_weight", bool),
+        ("is_weight_grad", bool),
+        ("is_scalar", bool),
+        ("runs_backward", bool),
+        ("is_constant", bool),
+        ("is_split_among_replicas", bool),
+        ("has_histogram", bool),
+        ("phase", np.int8),
+        ("stage", np.int32),
+        ("order", np.int64),
+        ("carried_size", np.int32),
+    ]
+)
+Traits = npt.NDArray[Any]
+"""A record for each row, as in ``traits["is_weight"]``."""
+
+
+def no_traits() -> Traits:
+    return np.zeros(0, _DTYPE)
+
+
+def updated_traits(traits: Traits, specs: Sequence[RowSpec], changed: Sequence[int]) -> Traits:
+    """A copy for all of ``specs``, of which only those with these numbers are new or changed."""
+    updated = np.zeros(len(specs), _DTYPE)
+    updated.view(np.uint8)[: traits.nbytes] = traits.view(np.uint8)
+    updated[list(changed)] = np.array([_traits_of(specs[number]) for number in changed], _DTYPE)
+    return updated
+
+
+def _traits_of(spec: RowSpec) -> tuple[int, ...]:
+    is_replicated = spec.data_placement is DataPlacement.REPLICATED
+    return (
+        spec.kind == kinds.WEIGHT,
+        spec.kind == kinds.WEIGHT_GRAD,
+        spec.kind == kinds.SCALAR,
+        spec.kind in kinds.GRADIENTS,
+        spec.treatment is Treatment.CONSTANT,
+        kinds.belongs_to_weight(spec.kind) and not is_replicated,
+        spec.has_histogram,
+        kinds.phase(spec.kind),
+        spec.stage,
+        spec.order,
+        spec.carried_size,
+    )

@@ -1,0 +1,162 @@
+"""The index: where an attempt's records are, so that a reader need not look for them.
+
+It comes in parts of bounded size. A part is written whole, again and again until it is full.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardscope.storage import entries, events, limits, names
+from shardscope.storage import format as stored
+from shardscope.storage.entries import ENTRY, Entries
+from shardscope.storage.files import Folder
+from shardscope.storage.summaries import EncodedSummary
+
+SUFFIX = ".index"
+_PART_ENTRIES = 4096
+
+
+def is_summary_file(name: str) -> bool:
+    """An index must not lead a reader out of the run's folder."""
+    return re.fullmatch(rf"{names.INDEX_FOLDER}/[\w-]+\.\d+\.summaries", name) is not None
+
+
+class IndexPart(NamedTuple):
+    attempt: str
+    files: Sequence[str]
+    """Its entries know a file by its place here, and are sorted by that."""
+    covered: Mapping[str, Sequence[int]]
+    """For each event file, from which offset to which it lists every record."""
+    damage: Mapping[str, bool]
+    """What was found when the index was rebuilt."""
+    entries: Entries
+
+    def pack(self) -> bytes:
+        head = json.dumps({key: getattr(self, key) for key in self._fields[:-1]}).encode()
+        ordered = self.entries[np.argsort(self.entries["file"], kind="stable")]
+        differences = [np.diff(ordered[key].astype("<i8"), prepend=0) for key in ENTRY.names or ()]
+        body = zlib.compress(head + b"\n" + np.array(differences, "<i8").tobytes())
+        return events.record(stored.payload(stored.INDEX, 0, body))
+
+    @classmethod
+    def unpack(cls, record: bytes) -> IndexPart:
+        data = entries.data_of(record)
+        header = None if data is None else entries.header_of(data)
+        if data is None or header is None:
+            raise ValueError("its checksum is wrong")
+        if (header.version, header.type) != (stored.VERSION, stored.INDEX):
+            raise ValueError("it is of another format")
+        text, _, numbers = limits.decompressed(data[header.body]).partition(b"\n")
+        keys = ENTRY.names or ()
+        columns = np.frombuffer(numbers, "<i8").reshape(len(keys), -1).cumsum(axis=1)
+        listed = np.zeros(columns.shape[1], ENTRY)
+        for key, column in zip(keys, columns, strict=True):
+            listed[key] = column
+        head = limits.parsed_json(text)
+        part = cls(head["attempt"], head["files"], head["covered"], head["damage"], listed)
+        stored.require_all([part.attempt, *part.files], str)
+        stored.require_all(part.damage.values(), bool)
+        for start, end in part.covered.values():
+            stored.require_all([start, end], int)
+            if not 0 <= start <= end:
+                raise ValueError("it covers no range of bytes")
+        if (listed["file"] >= len(part.files)).any() or (listed["offset"] < 0).any():
+            raise ValueError("it has an entry outside its files")
+        longest = int(listed["length"].max(initial=0))
+        limits.require_at_most(
+            longest, limits.MAX_RECORD_BYTES + entries.FRAME, "bytes in a record"
+        )
+        return part
+
+
+class IndexWriter:
+    """Writes one attempt's index and summaries. It raises ``OSError``, and can go on after that."""
+
+    def __init__(self, run_folder: Folder, attempt: str, stem: str) -> None:
+        """The names of its files begin with ``stem``."""
+        self._folder = run_folder.child(names.INDEX_FOLDER)
+        self._attempt = attempt
+        self._stem = stem
+        self.damage: Mapping[str, bool] = {}
+        self.has_saved = False
+        self.unsaved_bytes = 0
+        """Of event files, which a reader would have to scan."""
+        self._summaries: list[EncodedSummary] = []
+        self._summary_files = 0
+        self._summary_file: str | None = None
+        self._summary_offset = 0
+        self._part_number = 0
+        self._files: dict[str, int] = {}
+        self._covered: dict[str, list[int]] = {}
+        self._entries: list[Entries] = []
+
+    @property
+    def has_summaries_to_save(self) -> bool:
+        return bool(self._summaries)
+
+    @property
+    def is_part_full(self) -> bool:
+        return sum(map(len, self._entries)) >= _PART_ENTRIES
+
+    @property
+    def unsaved_summary_bytes(self) -> int:
+        return sum(len(summary.record) for summary in self._summaries)
+
+    def add_records(self, file: str, start: int, end: int, records: Entries) -> None:
+        """All records of a part of an event file, which follows what was added before."""
+        self._covered.setdefault(file, [start, end])[1] = end
+        self._add(file, records)
+        self.unsaved_bytes += end - start
+
+    def add_summaries(self, summaries: Sequence[EncodedSummary]) -> None:
+        self._summaries += summaries
+
+    def forget_summaries(self) -> None:
+        """Readers then take the tables instead."""
+        self._summaries = []
+
+    def save(self) -> None:
+        self._folder.create(with_parents=False)
+        if self._summaries:
+            self._save_summaries()
+        listed = entries.joined(self._entries)
+        self._entries = [listed]
+        part = IndexPart(self._attempt, list(self._files), self._covered, self.damage, listed)
+        self._folder.write(f"{self._stem}.{self._part_number}{SUFFIX}", part.pack())
+        self.has_saved, self.unsaved_bytes = True, 0
+        if self.is_part_full:
+            self._part_number += 1
+            self._files, self._covered, self._entries = {}, {}, []
+
+    def _add(self, file: str, records: Entries) -> None:
+        records = records.copy()
+        records["file"] = self._files.setdefault(file, len(self._files))
+        self._entries.append(records)
+
+    def _save_summaries(self) -> None:
+        summaries, self._summaries = self._summaries, []
+        name, self._summary_file = self._summary_file, None  # After a failure, a new one is begun.
+        data = b"".join(summary.record for summary in summaries)
+        if name is None or self._folder.is_remote or not self._folder.has(name):
+            name = f"{self._stem}.{self._summary_files}.summaries"
+            self._summary_files += 1
+            self._summary_offset = 0
+            self._folder.write(name, data)
+        else:
+            self._folder.append(name, data)
+        self._summary_file = name
+
+        listed = []
+        for summary in summaries:
+            place = (0, self._summary_offset, len(summary.record))
+            content = (summary.last_step, summary.first_step, summary.level, summary.stat)
+            listed.append((stored.SUMMARY, stored.VERSION, *place, *content))
+            self._summary_offset += len(summary.record)
+        self._add(f"{names.INDEX_FOLDER}/{name}", entries.entries_of(listed))

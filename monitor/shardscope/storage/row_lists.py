@@ -1,0 +1,136 @@
+"""An attempt's list of rows, which is stored as the changes to it.
+
+A row keeps its id for good, and tables are in order of id. The order of execution is stored as each
+row's predecessor, so that a new row changes only itself and the one after it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from shardscope.core.grid import RankGrid
+from shardscope.core.report import Tags
+from shardscope.core.rows import Row, changed_places
+from shardscope.core.table import Ints, grown
+from shardscope.storage import format as stored
+from shardscope.storage import limits
+
+_FIRST, _UNLISTED = -1, -2
+"""In place of a predecessor: for the first row, and for one that is no longer logged."""
+_ROWS_PER_RECORD = 50_000
+_FIELDS = (*Row._fields, "id", "after", "since")
+
+
+class RowListEncoder:
+    def __init__(self, layout: RankGrid, moments: bool) -> None:
+        self._context = {"layout": dataclasses.asdict(layout), "moments": moments}
+        self._rows: tuple[Row, ...] = ()
+        self._after: Ints = np.zeros(0, np.int64)
+        self._since: Ints = np.zeros(0, np.int64)
+
+    def changes(self, step: int, tags: Tags) -> list[bytes]:
+        """Take in a step's rows. Returns the payloads that say what is new about them."""
+        is_first = not self._rows
+        rows = tags.by_id[: limits.MAX_ROWS]
+        order = tags.ids[tags.ids < len(rows)]
+        after = np.full(len(rows), _UNLISTED)
+        after[order] = np.concatenate([[_FIRST], order])[:-1]
+        is_changed = np.ones(len(rows), bool)
+        is_changed[: len(self._after)] = after[: len(self._after)] != self._after
+        is_changed[changed_places(self._rows, rows)] = True
+        self._rows, self._after = rows, after
+        self._since = grown(self._since, len(rows), step)
+        if is_first:
+            return self.complete(step)
+        return self._payloads(step, np.flatnonzero(is_changed), {})
+
+    def complete(self, step: int) -> list[bytes]:
+        """Payloads that need no earlier ones."""
+        payloads = self._payloads(step, np.arange(len(self._rows)), self._context)
+        return payloads or [_payload(step, [], self._context)]
+
+    def _payloads(self, step: int, ids: Ints, context: dict[str, Any]) -> list[bytes]:
+        payloads = []
+        for start in range(0, len(ids), _ROWS_PER_RECORD):
+            own = ids[start : start + _ROWS_PER_RECORD]
+            places = np.stack([own, self._after[own], self._since[own]], axis=1).tolist()
+            rows = [(*self._rows[place[0]], *place) for place in places]
+            payloads.append(_payload(step, rows, context))
+        return payloads
+
+
+def _payload(step: int, rows: list[tuple[Any, ...]], context: dict[str, Any]) -> bytes:
+    body = stored.pack_json({**context, "fields": _FIELDS, "rows": rows})
+    return stored.payload(stored.ROWS, step, body)
+
+
+class RowList:
+    """Reads those records, in order of step. It also gives ids to the rows of format 1."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Row] = {}
+        """It has gaps if records were lost."""
+        self.layout: RankGrid | None = None
+        self.has_moments = False
+        self._after: dict[int, int] = {}
+        self._since: dict[int, int] = {}
+        self._format_1_ids: dict[tuple[str, str], int] = {}
+
+    def take(self, step: int, body: memoryview) -> Ints:
+        """Returns the ids of the record's rows. In format 1, its tables are in that order."""
+        content = stored.unpack_json(body)
+        limits.require_at_most(len(content["rows"]), limits.MAX_ROWS, "rows")
+        columns: dict[str, tuple[Any, ...]] = dict.fromkeys(content["fields"], ())
+        if content["rows"]:
+            columns = dict(zip(content["fields"], zip(*content["rows"], strict=True), strict=True))
+        rows = _checked_rows(columns, len(content["rows"]))
+        layout = stored.parse_layout(content["layout"]) if "layout" in content else self.layout
+
+        if "id" in columns:
+            ids, after, since = (list(columns[key]) for key in ("id", "after", "since"))
+            stored.require_all([*ids, *after, *since], int)
+            if ids and not 0 <= min(ids) <= max(ids) < limits.MAX_ROWS:
+                raise ValueError(f"it has a row beyond the limit of {limits.MAX_ROWS:,} rows")
+        else:
+            known = self._format_1_ids
+            ids = [known.setdefault(row[:2], len(known)) for row in rows]
+            after = [_FIRST, *ids][:-1]
+            since = [self._since.get(number, step) for number in ids]
+            self._after = {}
+        self.layout = layout
+        self.has_moments = bool(content.get("moments", self.has_moments))
+        self.by_id.update(zip(ids, rows, strict=True))
+        self._after.update(zip(ids, after, strict=True))
+        self._since.update(zip(ids, since, strict=True))
+        return np.array(ids, np.int64)
+
+    def in_order(self, last_step: int) -> list[int]:
+        """The ids that there were by a step: in order of execution, and then any others."""
+        successor = {after: number for number, after in self._after.items()}
+        order = []
+        number = successor.pop(_FIRST, None)
+        while number is not None:
+            order.append(number)
+            number = successor.pop(number, None)
+        ids = dict.fromkeys([*order, *self.by_id])
+        return [number for number in ids if self._since[number] <= last_step]
+
+
+def _checked_rows(columns: dict[str, tuple[Any, ...]], count: int) -> list[Row]:
+    items = []
+    for name in Row._fields:
+        column = columns[name] if name in columns else [Row._field_defaults[name]] * count
+        if name == "pipeline_ranks":
+            shared: dict[tuple[int, ...], tuple[int, ...]] = {}
+            column = [shared.setdefault(ranks, ranks) for ranks in map(tuple, column)]
+            for ranks in shared:
+                stored.require_all(ranks, int)
+        else:
+            stored.require_all(column, str)
+            texts: dict[str, str] = {}  # Thousands of rows have the same.
+            column = list(map(texts.setdefault, column, column))
+        items.append(column)
+    return list(map(Row._make, zip(*items, strict=True)))

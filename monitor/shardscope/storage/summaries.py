@@ -1,0 +1,186 @@
+"""Summaries: the extremes of every statistic and row, for ranges of an attempt's stored steps.
+
+The tab shows a layer's weights as one line. Its extremes do not follow from those of its members,
+so each such layer is summarised too.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from shardscope.core import kinds
+from shardscope.core.patterns import layer_around
+from shardscope.core.rows import Row
+from shardscope.core.statistics import STATISTICS, Columns, MergedColumns
+from shardscope.core.table import Floats, Ints, grown
+from shardscope.storage import events
+from shardscope.storage import format as stored
+from shardscope.storage.extremes import Extremes
+from shardscope_hooks.fields import Field
+
+SPANS: Final = (32, 512, 8192)
+"""The steps in a summary of each level."""
+STATS: Final = (
+    *("max", "min", "mean", "norm", "rms", "absmax", "zero_fraction"),
+    *("nan_count", "inf_count", "count", "ratio", "std", "kurtosis"),
+)
+"""The index knows a statistic by its place here, so new ones go last."""
+_FIRST_STEP = struct.Struct("<q")
+
+
+class EncodedSummary(NamedTuple):
+    level: int
+    stat: int
+    first_step: int
+    last_step: int
+    record: bytes
+
+
+class Summary(NamedTuple):
+    """One statistic, over one range of steps."""
+
+    rows: Extremes
+    layers: Extremes
+    first_members: Ints
+    """Each layer is known by the lowest id among its rows."""
+
+
+def pack_summary(summary: Summary, first_step: int) -> bytes:
+    parts = [_FIRST_STEP.pack(first_step)]
+    for own in (summary.rows, summary.layers):
+        high_step, low_step = (
+            np.where(own.steps > 0, steps - first_step, 0)
+            for steps in (own.high_step, own.low_step)
+        )
+        columns = own._replace(high_step=high_step, low_step=low_step)
+        parts.append(stored.pack_columns(len(own.steps), columns))
+    parts.append(stored.pack_columns(len(summary.first_members), [summary.first_members]))
+    return b"".join(parts)
+
+
+class PackedSummary:
+    """Only the rows that are asked for are unpacked."""
+
+    def __init__(self, body: memoryview) -> None:
+        [self._first_step] = _FIRST_STEP.unpack_from(body)
+        width = len(Extremes._fields)
+        self.row_count, self._rows, rest = stored.unpack_columns(body[_FIRST_STEP.size :], width)
+        self.layer_count, self._layers, rest = stored.unpack_columns(rest, width)
+        count, [members], _ = stored.unpack_columns(rest, 1)
+        if count != self.layer_count:
+            raise ValueError("its layers have no names")
+        self.first_members: Ints = np.zeros(count, np.int64)
+        if members is not None:
+            self.first_members[:] = members
+
+    def select(self, ids: Ints, is_layer: np.ndarray) -> Extremes:
+        """For rows, and for the layers whose first members have these ids. -1 stands for none."""
+        result = Extremes.empty(len(ids))
+        self._fill(result, self._rows, ~is_layer & (ids >= 0) & (ids < self.row_count), ids)
+        if self.layer_count and is_layer.any():
+            places = np.searchsorted(self.first_members, ids).clip(max=self.layer_count - 1)
+            self._fill(result, self._layers, is_layer & (self.first_members[places] == ids), places)
+        return result
+
+    def whole(self) -> Summary:
+        parts = []
+        for columns, count in ((self._rows, self.row_count), (self._layers, self.layer_count)):
+            parts.append(Extremes.empty(count))
+            self._fill(parts[-1], columns, np.ones(count, bool), np.arange(count))
+        return Summary(parts[0], parts[1], self.first_members)
+
+    def _fill(
+        self, result: Extremes, columns: Sequence[stored.Column], where: np.ndarray, places: Ints
+    ) -> None:
+        places = places[where]
+        for target, column in zip(result.arrays, columns, strict=True):
+            if column is not None:
+                target[where] = column[places]
+        result.high_step[where] += self._first_step
+        result.low_step[where] += self._first_step
+
+
+class Summariser:
+    """Is given an attempt's stored steps in order, with its rows in order of id."""
+
+    def __init__(self, has_moments: bool) -> None:
+        self._stats = [name for name in STATS if has_moments or not STATISTICS[name].moments]
+        self._layer_numbers: dict[tuple[str, str], int] = {}
+        self._layer_of: Ints = np.zeros(0, np.int64)
+        """For each row, the number of its layer, or -1."""
+        self._members = self._starts = self._layer_of
+        """The ids of all layers' rows, one layer after the other, and where each layer's begin."""
+        self._steps = 0
+        self._first_steps = [0] * len(SPANS)
+        self._rows = self._layers = Extremes.empty(len(self._stats), 0)
+        """``[statistic, row or layer]``, since the last summary."""
+        self._longer: dict[tuple[int, str], bytes] = {}
+        """For each higher level and statistic, the summary so far. Packed, it takes a third."""
+
+    def take_rows(self, by_id: Sequence[Row | None]) -> None:
+        known = len(self._layer_of)
+        self._layer_of = grown(self._layer_of, len(by_id), -1)
+        for number, row in enumerate(by_id[known:], start=known):
+            if row is not None and row.kind not in kinds.FLOWING:
+                layer = layer_around(row.name)
+                if layer is not None:
+                    numbers = self._layer_numbers
+                    self._layer_of[number] = numbers.setdefault((row.kind, layer), len(numbers))
+        members = np.flatnonzero(self._layer_of >= 0)
+        self._members = members[np.argsort(self._layer_of[members], kind="stable")]
+        layers = np.arange(len(self._layer_numbers))
+        self._starts = np.searchsorted(self._layer_of[self._members], layers)
+        if len(by_id) > self._rows.steps.shape[1]:  # With room to spare, since more may follow.
+            self._rows = self._rows.widened(len(by_id) + known // 8)
+        self._layers = self._layers.widened(len(layers))
+
+    def add(self, step: int, columns: Mapping[Field, Floats]) -> list[EncodedSummary]:
+        """Returns the summaries that this step completes."""
+        for level, span in enumerate(SPANS):
+            if self._steps % span == 0:
+                self._first_steps[level] = step
+        self._steps += 1
+        self._add(self._rows.at(slice(None), slice(len(self._layer_of))), columns, step)
+        if len(self._starts):
+            members = {field: column[None, self._members] for field, column in columns.items()}
+            self._add(self._layers, MergedColumns(members, self._starts), step)
+        return [] if self._steps % SPANS[0] else self._finish(step)
+
+    def _add(self, extremes: Extremes, columns: Columns, step: int) -> None:
+        values, present = np.zeros(extremes.steps.shape), np.zeros(extremes.steps.shape, bool)
+        for number, name in enumerate(self._stats):
+            if not (STATISTICS[name].moments and isinstance(columns, MergedColumns)):
+                values[number], present[number] = STATISTICS[name](columns)
+        extremes.add_step(values, present, step)
+
+    def _finish(self, step: int) -> list[EncodedSummary]:
+        finished = []
+        for number, name in enumerate(self._stats):
+            rows = self._rows.at(number, slice(len(self._layer_of)))
+            summary = Summary(rows, self._layers.at(number), self._members[self._starts])
+            for level, span in enumerate(SPANS):
+                if (level, name) in self._longer:
+                    summary = _extended(self._longer.pop((level, name)), summary)
+                body = pack_summary(summary, self._first_steps[level])
+                if self._steps % span:
+                    self._longer[level, name] = body
+                    break
+                record = events.record(stored.payload(stored.SUMMARY, step, body))
+                stat = STATS.index(name)
+                finished.append(EncodedSummary(level, stat, self._first_steps[level], step, record))
+        for array in (*self._rows, *self._layers):
+            array.fill(0)
+        return finished
+
+
+def _extended(packed: bytes, later: Summary) -> Summary:
+    earlier = PackedSummary(memoryview(packed)).whole()
+    rows = earlier.rows.widened(len(later.rows.steps))
+    layers = earlier.layers.widened(len(later.layers.steps))
+    rows.add(later.rows)
+    layers.add(later.layers)
+    return Summary(rows, layers, later.first_members)

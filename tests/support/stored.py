@@ -1,0 +1,51 @@
+"""Write small runs whose numbers can be told at a glance, and read them back."""
+
+import pathlib
+
+import torch
+from torch import nn
+
+import shardscope
+
+DATA = pathlib.Path(__file__).parent.parent / "data"
+TAG = "activation.mean/0"
+
+
+class Job:
+    """At each step, every module gives that step's value, and its square as a gradient."""
+
+    def __init__(self, logdir, names=("0",), **options):
+        self.model = nn.ModuleDict({name: nn.Identity() for name in names})
+        self.reports = []
+        options = {"on_report": self.reports.append, "strict": True, **options}
+        self.monitor = shardscope.watch(self.model, logdir=logdir, **options)
+
+    def train(self, values):
+        for value in values:
+            for module in self.model.values():
+                x = torch.tensor([value - 1.0, value + 1.0], requires_grad=True)
+                module(x).backward(x.detach().square())
+            self.monitor.step()
+            self.monitor.flush()
+
+
+def write_run(logdir, values, names=("0",), **options):
+    job = Job(logdir, names, **options)
+    with job.monitor:
+        job.train(values)
+    return job.reports
+
+
+def series(logdir, **options):
+    steps, values = shardscope.load(logdir, **options).series(TAG)
+    return dict(zip(steps.tolist(), values.tolist(), strict=True))
+
+
+def counting(first, last):
+    """What ``series`` gives if each step's value is its number."""
+    return {step: step for step in range(first, last + 1)}
+
+
+def event_file(logdir):
+    [file] = pathlib.Path(logdir).glob("*.shardscope")
+    return file

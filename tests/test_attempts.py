@@ -1,0 +1,180 @@
+"""Restarts, rollbacks and stray jobs: each is an attempt, and all can be read."""
+
+import json
+import math
+import time
+
+import pytest
+import torch
+
+import shardscope
+from shardscope.cli import main
+from shardscope.storage import other_jobs
+from support.loops import means
+from support.stored import TAG, Job, counting, series, write_run
+
+
+def resumed_by(logdir):
+    return {number: own.resumes for number, own in shardscope.load(logdir).attempts.items()}
+
+
+def test_a_launch_that_forgets_start_step_costs_nothing(tmp_path, caplog):
+    write_run(tmp_path, range(1, 101))
+    assert "holds a run already" not in caplog.text
+    write_run(tmp_path, [-1])
+    assert "pass start_step to resume" in caplog.text and series(tmp_path) == {1: -1}
+    write_run(tmp_path, range(101, 106), start_step=100)
+    assert series(tmp_path) == counting(1, 105) and series(tmp_path, attempt=2) == {1: -1}
+    run = shardscope.load(tmp_path)
+    assert run.attempt == 3 and "another job" not in caplog.text
+    assert [
+        (a.first_step, a.last_step, a.step_count, a.resumes) for a in run.attempts.values()
+    ] == [
+        (1, 100, 100, None),
+        (1, 1, 1, None),
+        (101, 105, 5, 1),
+    ]
+
+
+@pytest.mark.parametrize("start_step", [0, 20])
+@pytest.mark.parametrize("shares_host", [True, False])
+def test_a_stray_job_hides_nothing_and_both_warn(
+    tmp_path, caplog, monkeypatch, start_step, shares_host
+):
+    if not shares_host:
+        monkeypatch.setattr(other_jobs, "_lock", lambda path: (None, False))
+    first = Job(tmp_path)
+    first.train(range(1, 51))
+    stray = Job(tmp_path, start_step=start_step)
+    stray.train([-1, -1, -1])
+    if not shares_host:
+        first.train([51])
+    stray.monitor.close()
+    first.train(range(len(first.reports) + 1, 101))
+    first.monitor.close()
+    assert caplog.text.count("another job is writing") == 2
+    assert series(tmp_path) == counting(1, 100)
+    assert list(series(tmp_path, attempt=2).values()) == [*range(1, start_step + 1), -1, -1, -1]
+
+
+def test_an_incident_stays_in_its_attempt_and_is_compared_with_its_replay(tmp_path, capsys):
+    write_run(tmp_path, [*[5] * 24, 5000, *[5] * 5])
+    write_run(tmp_path, [5] * 15, start_step=20)
+    incident = shardscope.load(tmp_path, attempt=1)
+    assert [(alert.step, alert.rule) for alert in incident.alerts] == [(25, "spike")]
+    assert incident.series(TAG)[1][24] == 5000 and incident.attempts[1].alert_count == 1
+    assert (
+        series(tmp_path) == dict.fromkeys(range(1, 36), 5) and not shardscope.load(tmp_path).alerts
+    )
+
+    folder = str(tmp_path)
+    capsys.readouterr()
+    assert main(["report", folder]) == 0
+    text = capsys.readouterr().out
+    assert "attempt 1  steps 1 to 30" in text and "1 alert" in text and "Alerts: none" in text
+    assert main(["report", folder, "--attempt", "1"]) == 0
+    assert "step 25, spike" in capsys.readouterr().out
+    assert main(["export", folder, "--attempt", "1", "--steps", "25", "--stat", "mean"]) == 0
+    assert "25,activation,'0,mean,5000" in capsys.readouterr().out
+    for words in ([folder, "--attempt", "1"], [folder, folder, "--attempt", "2", "--attempt", "1"]):
+        assert main(["compare", *words, "--json"]) == 1
+        result = json.loads(capsys.readouterr().out)
+        assert (result["first"]["step"], result["compared"]) == (25, 2 * 10)
+
+
+@pytest.mark.parametrize(
+    ("launches", "parents"),
+    [
+        # Each is (start_step, steps).
+        ([(0, 10), (5, 2), (6, 2), (3, 1)], [None, 1, 2, 1]),
+        ([(0, 10), (5, 2), (10, 2)], [None, 1, 1]),  # The rollback was given up.
+        ([(0, 10), (0, 2), (50, 2)], [None, None, 1]),  # Some steps were never watched.
+        ([(0, 10), (500, 2), (10, 2)], [None, 1, 1]),  # A wrong start_step.
+        ([(20, 5), (10, 5)], [None, None]),
+    ],
+)
+def test_an_attempt_resumes_the_latest_that_got_as_far_as_its_checkpoint(
+    tmp_path, launches, parents
+):
+    for number, (start_step, steps) in enumerate(launches, start=1):
+        write_run(tmp_path, [number] * steps, start_step=start_step)
+    assert list(resumed_by(tmp_path).values()) == parents
+    for number, (start_step, steps) in enumerate(launches, start=1):
+        own = [step for step, value in series(tmp_path, attempt=number).items() if value == number]
+        assert own == list(range(start_step + 1, start_step + steps + 1))
+
+
+@pytest.mark.parametrize("option", ["every", "store_every"])
+def test_a_checkpoint_may_lie_beyond_the_last_stored_step(tmp_path, option):
+    options = {option: 10}
+    write_run(tmp_path, [1] * 60, **options)
+    write_run(tmp_path, [2] * 17, start_step=20, **options)
+    write_run(tmp_path, [9] * 3, **options)
+    write_run(tmp_path, [3] * 5, start_step=35, **options)
+    assert series(tmp_path) == {1: 1, 10: 1, 20: 1, 21: 2, 30: 2, 36: 3, 40: 3}
+
+
+def test_a_host_whose_clock_is_behind_still_wrote_last(tmp_path, monkeypatch):
+    write_run(tmp_path, [1, 2, 3])
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: 1e9)
+        patch.setattr(time, "time_ns", lambda: 10**18)
+        write_run(tmp_path, [30], start_step=2)
+    assert series(tmp_path) == {1: 1, 2: 2, 3: 30} and resumed_by(tmp_path) == {1: None, 2: 1}
+
+
+def test_a_rollback_within_one_watch_is_an_attempt_too(tmp_path):
+    now = [0]
+    job = Job(tmp_path, get_step=lambda: now[0])
+    with job.monitor:
+        for now[0], value in [(1, 1), (2, 2), (3, math.nan), (3, 3), (4, 4)]:
+            job.train([value])
+    assert series(tmp_path) == counting(1, 4) and not shardscope.load(tmp_path).alerts
+    assert [alert.step for alert in shardscope.load(tmp_path, attempt=1).alerts] == [3]
+
+
+def test_attempts_may_have_other_rows(tmp_path):
+    write_run(tmp_path, [1, 2, 3], ["0", "old"])
+    write_run(tmp_path, [30], ["new", "0"], start_step=2)
+    run = shardscope.load(tmp_path, kinds="activation")
+    assert [row.name for row in run.rows] == ["new", "0", "old"]
+    assert run.present.tolist() == [[False, True, True]] * 2 + [[True, True, False]]
+    assert run.values["mean"][:, 1].tolist() == [1, 2, 30]
+
+
+def test_a_wrong_attempt_gets_an_error_that_lists_the_right_ones(tmp_path, capsys):
+    write_run(tmp_path, [1])
+    write_run(tmp_path, [2], start_step=1)
+    for attempt, words in [(0, "from 1 to 2"), (3, "from 1 to 2"), ("1", "must be the number")]:
+        with pytest.raises(ValueError, match=words):
+            shardscope.load(tmp_path, attempt=attempt)
+    for words, cause in [([], "pass a second run"), (["--attempt", "1"], "where the other ends")]:
+        assert main(["compare", str(tmp_path), *words]) == 2 and cause in capsys.readouterr().err
+
+
+def test_store_every_keeps_few_steps_and_those_around_an_alert(tmp_path):
+    values = [5000 if step == 47 else 5 for step in range(1, 76)]
+    reports = write_run(tmp_path, values, store_every=20)
+    kept = [1, 20, 40, *range(43, 52), 60]
+    assert series(tmp_path) == {step: values[step - 1] for step in kept}
+    assert list(means(tmp_path, TAG)) == kept and len(reports) == 75
+    assert [alert.step for alert in shardscope.load(tmp_path).alerts] == [47]
+
+
+def test_store_every_keeps_the_steps_before_a_crash(tmp_path):
+    job = Job(tmp_path, store_every=100)
+    with pytest.raises(ArithmeticError), job.monitor:
+        job.train(range(1, 21))
+        job.model["0"](torch.tensor([math.nan]))
+        raise ArithmeticError
+    assert series(tmp_path) == {1: 1} | counting(17, 20)
+    assert [alert.step for alert in shardscope.load(tmp_path).alerts] == [21]
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("per_replica", "false"), ("strict", "no"), ("alerts", "false"), ("store_every", 0)],
+)
+def test_a_bad_option_is_refused_by_name(tmp_path, option, value):
+    with pytest.raises(ValueError, match=f"{option}={value!r}"):
+        Job(tmp_path, **{option: value})
