@@ -8,6 +8,7 @@ MEGATRON_LM := .venv/megatron-0.19.2 .venv/megatron-0.21.0
 STACKS := .venv/stacks
 TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
+BUCKETS := .venv/buckets
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py trainers.py)
 SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_tab.py tests/test_triton.py
@@ -16,7 +17,7 @@ GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tab.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
-.PHONY: lint bench gpu
+.PHONY: test-buckets lint bench gpu
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -35,6 +36,9 @@ test-tab: .venv/dev.installed
 
 test-triton: .venv/dev.installed
 	$(BIN)/pytest -q --numprocesses 2 tests/test_triton.py
+
+test-buckets: $(BUCKETS)/installed
+	$(BUCKETS)/bin/python -m pytest -q --numprocesses 2 tests/buckets/test_*.py
 
 test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(STACKS)) $(BIN)/pytest -q $(IN_PARALLEL) \
@@ -65,7 +69,9 @@ bench: .venv/dev.installed
 	$(BIN)/python benchmarks/machine_code.py
 	$(BIN)/python benchmarks/memory_traffic.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/new_rows.py
 	$(BIN)/python benchmarks/stored.py
+	$(BIN)/python benchmarks/many_ranks.py
 
 gpu: .venv/gpu/installed
 	.venv/gpu/bin/python -m shardscope doctor
@@ -98,6 +104,16 @@ gpu: .venv/gpu/installed
 $(STACKS)/installed: .venv/dev.installed requirements-stacks.txt
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(INSTALL) --no-deps --no-build-isolation --upgrade \
 		--target $(STACKS) --requirement requirements-stacks.txt
+	@touch $@
+
+# An environment that also sees the packages of .venv.
+SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+$(BUCKETS)/installed: .venv/dev.installed requirements-buckets.txt
+	$(PYTHON) -m venv --without-pip $(BUCKETS)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$($(BUCKETS)/bin/python $(SITE_PACKAGES))/dev.pth"
+	$(BUCKETS)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--requirement requirements-buckets.txt
 	@touch $@
 
 $(TRANSFORMERS_4)/installed: .venv/dev.installed

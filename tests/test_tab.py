@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -17,6 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 import shardscope
 from shardscope import plugin
 from shardscope.storage import format as stored
+from support.tensorboard import tensorboard
 
 LAYERS, STEPS, SPIKE = 4, 1500, 1111
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -58,7 +58,7 @@ def logdir(tmp_path_factory):
     with SummaryWriter(root / "foreign") as writer:
         writer.add_scalar("loss", 1)
     with pytest.MonkeyPatch.context() as patch, training(root / "newer") as step:
-        patch.setattr(stored, "VERSION", 2)
+        patch.setattr(stored, "VERSION", stored.VERSION + 1)
         step()
     with training(root / "damaged") as step:
         step()
@@ -71,20 +71,6 @@ def logdir(tmp_path_factory):
         for number in range(1, STEPS + 1):
             step(617.25 if number == SPIKE else 1)
     return root
-
-
-@contextlib.contextmanager
-def tensorboard(logdir, *flags):
-    words = ["-m", "tensorboard.main", "--logdir", logdir, "--host", "127.0.0.1", "--port", "0"]
-    with subprocess.Popen(
-        [sys.executable, *words, *flags], stderr=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            yield next(
-                match[0] for line in server.stderr if (match := re.search(r"http://127\S+", line))
-            )
-        finally:
-            server.terminate()
 
 
 @pytest.fixture(scope="module", params=["fast", "python"])

@@ -6,8 +6,10 @@ import contextlib
 import datetime
 import itertools
 import os
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from typing import Any, NamedTuple
 
 _MAX_GAP = 128 << 10  # Bytes that an object store sends in less time than another request takes.
@@ -85,7 +87,7 @@ class Folder:
         return Folder(f"{self.label.rstrip('/')}/{name}" if self._fs else self._join(name))
 
     def create(self, *, with_parents: bool = True) -> None:
-        with _as_os_errors():
+        with self._access():
             if with_parents:
                 (self._fs or os).makedirs(self._path, exist_ok=True)
             elif not (self.is_remote or self.exists()):
@@ -94,14 +96,14 @@ class Folder:
     def exists(self) -> bool:
         if self._fs is None:
             return os.path.isdir(self._path)
-        with _as_os_errors():
+        with self._access():
             self._fs.invalidate_cache()
             return bool(self._fs.isdir(self._path))
 
     def listing(self) -> Listing:
         """It is empty if there is no such folder, which in a bucket is the same thing."""
         listing = Listing({}, [])
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError), _as_os_errors():
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._access():
             if self._fs is None:
                 self._list_local(listing)
             else:
@@ -112,13 +114,13 @@ class Folder:
         return self.listing().sizes
 
     def has(self, name: str) -> bool:
-        with _as_os_errors():
+        with self._access():
             return bool((self._fs or os.path).isfile(self._join(name)))
 
     def read(self, spans: Sequence[Span]) -> list[bytes]:
         """A result is short where its file is, and empty where that is missing."""
         if self._fs is not None:
-            with _as_os_errors():
+            with self._access():
                 return self._read_remote(spans)
         results = []
         for name, of_file in itertools.groupby(spans, lambda span: span.name):
@@ -135,7 +137,7 @@ class Folder:
     def write(self, name: str, data: bytes) -> None:
         """Create or replace a file. A reader sees all of it or nothing."""
         if self._fs is not None:
-            with _as_os_errors():
+            with self._access():
                 self._fs.pipe_file(self._join(name), data)
             return
         temporary = f".{uuid.uuid4().hex}.tmp"
@@ -151,13 +153,24 @@ class Folder:
             with open(self._join(name), "ab") as file:
                 file.write(data)
             return
-        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+        with contextlib.suppress(FileNotFoundError), self._access():
             data = self._fs.cat_file(self._join(name)) + data
         self.write(name, data)
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(OSError), _as_os_errors():
+        with contextlib.suppress(OSError), self._access():
             (self._fs.rm_file if self._fs else os.remove)(self._join(name))
+
+    @contextlib.contextmanager
+    def _access(self) -> Iterator[None]:
+        if not threading.main_thread().is_alive() and getattr(self._fs, "async_impl", False):
+            self._fs.loop.set_default_executor(_InlineExecutor())
+        try:
+            yield
+        except OSError:
+            raise
+        except Exception as error:  # Remote file systems raise their own kinds.
+            raise OSError(f"{type(error).__name__}: {error}") from error
 
     def _list_local(self, listing: Listing) -> None:
         with os.scandir(self._path) as entries:
@@ -218,12 +231,15 @@ def _can_join(request: Span, span: Span) -> bool:
     return span.name == request.name and 0 <= gap <= _MAX_GAP and request.length < _MAX_REQUEST
 
 
-@contextlib.contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """Remote file systems raise their own kinds."""
-    try:
-        yield
-    except OSError:
-        raise
-    except Exception as error:
-        raise OSError(f"{type(error).__name__}: {error}") from error
+class _InlineExecutor(futures.ThreadPoolExecutor):
+    """Python stops its thread pools before ``atexit``, where the last steps may be uploaded. s3fs
+    and gcsfs need one to look up their host.
+    """
+
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
+        future: futures.Future[Any] = futures.Future()
+        try:
+            future.set_result(function(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future

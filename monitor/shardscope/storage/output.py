@@ -67,7 +67,8 @@ class EventFiles:
         self._found: dict[str, int] | None = None
         """What the folder held at first."""
         self._started = time.monotonic()
-        self._next_upload = 0.0
+        self._next_write = 0.0
+        """On a disk it is put off only by a failure, and only until the next step."""
         self._last_step: int | None = None
         """That has been written."""
         self._steps_per_upload = 0
@@ -75,14 +76,14 @@ class EventFiles:
 
     @property
     def is_due(self) -> bool:
-        if not self._folder.is_remote:
-            return bool(self._held)
         is_full = self._held_bytes >= _UPLOAD_BYTES and self._failing_since is None
-        return bool(self._held) and (is_full or time.monotonic() >= self._next_upload)
+        return bool(self._held) and (is_full or time.monotonic() >= self._next_write)
 
     def hold(self, step: int, records: Sequence[Record]) -> None:
         self._held.append(_Held(step, records, sum(len(record.data) for record in records)))
         self._held_bytes += self._held[-1].nbytes
+        if not self._folder.is_remote:
+            self._next_write = 0.0
 
     def write(self, *, is_last: bool = False) -> None:
         """Write all that is held. If that raises ``OSError``, the latest steps are still held."""
@@ -96,7 +97,7 @@ class EventFiles:
         finally:
             shortest, longest = _UPLOAD_PAUSES
             now = time.monotonic()
-            self._next_upload = now + min(max((now - self._started) / 20, shortest), longest)
+            self._next_write = now + min(max((now - self._started) / 20, shortest), longest)
         self._last_step, self._failing_since = self._held[-1].step, None
         self._held.clear()
         self._held_bytes = 0

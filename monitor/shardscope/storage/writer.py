@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -90,29 +89,42 @@ class RunWriter:
         self._index.add_summaries(self._summariser.add(step, columns))
         if self._index.unsaved_summary_bytes > _UNSAVED_SUMMARY_BYTES:
             self._index.forget_summaries()
-        if self._files.is_due or any(not alert.handled for alert in alerts):
+        if any(not alert.handled for alert in alerts):
             self.flush()
+        self.write_if_due()
 
     def write_if_due(self) -> None:
         """For when no step comes: a job that hangs has to get its last ones out too."""
         if self._files.is_due:
-            self.flush()
+            self._write(is_last=False)
 
     def flush(self) -> None:
-        with self._guard():
+        """Upload now what would have waited for more steps."""
+        if self._folder.is_remote:
             self._write(is_last=False)
 
     def close(self) -> None:
         if self._step_count:
             self._files.hold(self._last_step, self._list_all_rows(self._last_step))
-        with self._guard():
-            self._write(is_last=True)
+        self._write(is_last=True)
 
     def _write(self, is_last: bool) -> None:
-        self._files.write(is_last=is_last)
-        if self._alert_lines:
-            self._folder.append(names.ALERTS_FILE, self._alert_lines)
-            self._alert_lines = b""
+        try:
+            self._files.write(is_last=is_last)
+            if self._alert_lines:
+                self._folder.append(names.ALERTS_FILE, self._alert_lines)
+                self._alert_lines = b""
+            self._save_index_if_due(is_last)
+        except OSError as error:
+            text = f"cannot write to {self._folder.label} ({error})"
+            if self._messages.strict:
+                self._messages.fault(text, error)
+            else:
+                self._messages.warn(
+                    f"{text}; training goes on, and logging will resume in a new file", key="write"
+                )
+
+    def _save_index_if_due(self, is_last: bool) -> None:
         index = self._index
         enough = _UNINDEXED_BYTES
         if is_last:
@@ -136,19 +148,6 @@ class RunWriter:
 
     def _list_all_rows(self, step: int) -> list[Record]:
         return [Record.of_payload(time.time(), own) for own in self._rows.complete(step)]
-
-    @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            text = f"cannot write to {self._folder.label} ({error})"
-            if self._messages.strict:
-                self._messages.fault(text, error)
-            else:
-                self._messages.warn(
-                    f"{text}; training goes on, and logging will resume in a new file", key="write"
-                )
 
 
 def _columns_by_id(table: Table, tags: Tags) -> dict[f.Field, Floats]:
