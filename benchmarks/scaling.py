@@ -21,7 +21,7 @@ from shardscope.core.rows import RowSpec
 from shardscope.core.statistics import DEFAULT
 from shardscope.core.steps import GatheredStep
 from shardscope.core.table import RowValues, Table
-from shardscope.exchange import algorithms, interfaces
+from shardscope.exchange import algorithms, interfaces, tree
 from shardscope.exchange.network import Network
 from shardscope.exchange.run_rows import RunRowsBuilder
 from shardscope.merge.merger import Merger
@@ -164,6 +164,21 @@ def publish_time(rows):
     return float(np.median(np.diff(marks)))
 
 
+def most_sent(table, dp):
+    """The most bytes that a rank sends along the data axis, and whether it gathers."""
+    gathers = (dp - 1) * table <= algorithms.GATHER_LIMIT
+    family = tree.families_of(0, dp)[1]
+    if gathers:
+        return table * len(family.subtrees[0]), True
+    size = len(family.members)
+    ring = 2 * table * (size - 1) / size
+    if size == dp:
+        return ring, False
+    # It is in two rings. Then it relays the maxima once to a sibling, and thrice to its children.
+    maxima = table * (FIELDS.maxima.stop - FIELDS.maxima.start) / FIELDS.width
+    return 2 * ring + 4 * maxima, False
+
+
 def main():
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -206,14 +221,14 @@ def main():
 
     rows, publishing = 10_000, on_ranks(1, publish_time, 10_000)
     print(f"\nComputed from measured parts, for a model of {rows:,} rows")
-    for tp, pp, dp in ((2, 2, 2), (8, 4, 16), (8, 16, 128)):
+    for tp, pp, dp in ((2, 2, 2), (8, 4, 16), (8, 16, 128), (1, 1, 8), (1, 1, 512), (1, 1, 16384)):
         table = rows // pp * FIELDS.width * 8
-        gathers = (dp - 1) * table <= algorithms.GATHER_LIMIT
-        sent = table if gathers else 2 * table * (dp - 1) / dp
+        sent, gathers = most_sent(table, dp)
+        collectives = (2 if gathers else 3) + 1 + (3 if tp * pp > 1 else 0)
         print(
             f"{tp * pp * dp:6,} ranks (tp={tp}, pp={pp}, dp={dp}):"
             f" {sent / 1e3:,.0f} kB sent by a rank,"
-            f" {(tp * pp - 1) * table / 1e6:.1f} MB gathered, {6 if gathers else 7} collectives,"
+            f" {(tp * pp - 1) * table / 1e6:.1f} MB gathered, {collectives} collectives,"
             f" {1e3 * (merge_time(tp, pp, rows) + publishing):.0f} ms on the logging rank"
         )
 

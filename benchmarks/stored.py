@@ -1,4 +1,4 @@
-"""The commands and the TensorBoard tab, on a made-up run of 2,000 rows x 10,000 steps."""
+"""The commands and the TensorBoard tab, on made-up runs of two lengths, ten times apart."""
 
 import argparse
 import os
@@ -26,63 +26,76 @@ from shardscope.storage.writer import RunWriter
 from shardscope_hooks import fields as f
 
 LAYERS, SPIKE_LAYER = 80, 57
+LONGEST = 500_000
+
+# It prints the bytes that it has read, as Linux counts them.
+LOAD_ONE_VALUE = """
+import sys, shardscope.run
+def bytes_read():
+    return int(open("/proc/self/io").read().split()[1])
+before = bytes_read()
+shardscope.load(sys.argv[1], names="layers.3", kinds="activation", steps=[int(sys.argv[2])])
+print(bytes_read() - before)
+"""
 
 
-def write_run(logdir, steps):
-    modules = [
-        f"layers.{n}{part}"
-        for n in range(LAYERS)
-        for part in (*(f".part{i}" for i in range(6)), "")
-    ]
-    weights = [f"layers.{n}.part{i}.weight" for n in range(LAYERS) for i in range(6)][:440]
-    rows = tuple(
-        Row(kind, name, "bfloat16")
-        for kind, names in [
-            ("weight", weights),
-            ("activation", modules),
-            ("activation_grad", modules[::-1]),
-            ("weight_grad", weights[::-1]),
-        ]
-        for name in names
-    )
-    writer = RunWriter(
-        Folder.for_writing(str(logdir)), RankGrid(1, 1, 1, 1, ((0,),)), False, Messages(strict=True)
-    )
-    tags, rng, table = (
-        Tags(rows, DEFAULT),
-        np.random.default_rng(0),
-        Table.blank(f.scalar_fields(moments=False), len(rows)),
-    )
+def made_up_rows(count):
+    parts = [f".part{n}" for n in range(-(-count // (4 * LAYERS)))]
+    modules = [f"layers.{n}{part}" for n in range(LAYERS) for part in (*parts[1:], "")]
+    weights = [f"layers.{n}{part}.weight" for n in range(LAYERS) for part in parts]
+    weights = weights[: count // 2 - len(modules)]
+    by_kind = {
+        "weight": weights,
+        "activation": modules,
+        "activation_grad": modules[::-1],
+        "weight_grad": weights[::-1],
+    }
+    return tuple(Row(kind, name, "bfloat16") for kind, names in by_kind.items() for name in names)
+
+
+def write_run(logdir, rows, steps):
+    """With the product's own writer, and the default charts. Returns its size in bytes."""
+    grid = RankGrid(1, 1, 1, 1, ((0,),))
+    writer = RunWriter(Folder(logdir), "0", grid, Messages(strict=True), moments=False)
+    tags, rng = Tags(rows, np.arange(len(rows)), DEFAULT), np.random.default_rng(0)
+    table = Table.blank(f.scalar_fields(moments=False), len(rows))
     table[f.COUNT] = 2**24
-    charted = Charts(None).select(rows, table)
+    charted = Charts(None).select(tags, table)
     for step in range(1, steps + 1):
         rms = np.linspace(1, 3, len(rows)) * (1 + step / steps) * rng.lognormal(0, 0.05, len(rows))
-        rms[
-            rows.index(Row("activation", f"layers.{SPIKE_LAYER}", "bfloat16"))
-            if step == steps * 2 // 3
-            else []
-        ] = 1234.5
+        if step == steps * 2 // 3:
+            rms[rows.index(Row("activation", f"layers.{SPIKE_LAYER}", "bfloat16"))] = 1234.5
         table[f.SUM], table[f.SQUARES] = rms * rng.normal(0, 4e3, len(rows)), rms**2 * 2**24
         table[f.MAX] = table[f.NEGMIN] = (5 * rms).astype(np.float32)
         table[f.ZEROS] = rng.integers(100, size=len(rows))
-        whole = RowValues.without_vectors(table)
-        writer.write(step, time.time(), tags, charted, whole, ())
+        writer.write(step, time.time(), tags, charted, RowValues.without_vectors(table), ())
+    writer.close()
+    os.sync()
+    size = sum(file.stat().st_size for file in logdir.rglob("*"))
+    index = sum(file.stat().st_size for file in logdir.glob("*/*"))
     print(
-        f"\n{len(rows):,} rows x {steps:,} steps:"
-        f" {sum(file.stat().st_size for file in logdir.iterdir()) / 1e6:.0f} MB"
+        f"\n{len(rows):,} rows x {steps:,} steps: {size / 1e6:,.0f} MB, of which the index and the"
+        f" summaries are {index / size:.1%}"
     )
+    return size
 
 
-def command(*words):
-    start = time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([sys.executable, "-m", "shardscope", *map(str, words)], **quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    print(
-        f"shardscope {words[0]:10}{time.perf_counter() - start:6.1f} s"
-        f"{usage.ru_maxrss / 1e3:7.0f} MB"
-    )
+def python(name, *words):
+    """Returns its seconds and megabytes, and what it has printed."""
+    with tempfile.TemporaryFile() as output:
+        start = time.perf_counter()
+        command = [sys.executable, *map(str, words)]
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        seconds, memory = time.perf_counter() - start, usage.ru_maxrss / 1e3
+        print(f"{name:32}{seconds:6.2f} s{memory:7.0f} MB")
+        output.seek(0)
+        return (seconds, memory), output.read(100)
+
+
+def shardscope(*words):
+    return python(f"shardscope {words[0]}", "-m", "shardscope", *words)[0]
 
 
 def megabytes(process, field):
@@ -102,6 +115,7 @@ def wait_until_loaded(url, steps):
 
 
 def tab(logdir, steps):
+    """Returns the seconds to the first picture, and the megabytes that the server has added."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -127,8 +141,10 @@ def tab(logdir, steps):
             page = browser.new_page(viewport={"width": 1440, "height": 900})
             page.goto(f"http://127.0.0.1:{port}/#text")
             page.wait_for_timeout(3000)
-            use_tab(page, steps)
-        print(f"{'memory added to the server':32}{megabytes(server, 'VmHWM') - before:6.0f} MB")
+            seconds = use_tab(page, steps)
+        added = megabytes(server, "VmHWM") - before
+        print(f"{'memory added to the server':32}{added:6.0f} MB")
+        return seconds, added
     finally:
         server.terminate()
         server.wait()
@@ -146,7 +162,9 @@ def use_tab(page, steps):
         start = time.perf_counter()
         action()
         frame.locator("body").evaluate(settled)
-        print(f"{name:32}{time.perf_counter() - start:6.2f} s")
+        seconds = time.perf_counter() - start
+        print(f"{name:32}{seconds:6.2f} s")
+        return seconds
 
     def near_spike(shift=0):
         box = frame.locator(".plot canvas").first.bounding_box()
@@ -160,9 +178,9 @@ def use_tab(page, steps):
         page.mouse.move(*near_spike(6))
         page.mouse.up()
 
-    timed("first picture", lambda: page.evaluate("location.hash = 'shardscope'"))
+    first_picture = timed("first picture", lambda: page.evaluate("location.hash = 'shardscope'"))
     tips = set()
-    for shift in range(-4, 5):
+    for shift in range(-12, 13):
         page.mouse.move(*near_spike(shift))
         tips.add(frame.locator(".tip div").inner_text())
     assert f"step {steps * 2 // 3}: rms 1234.5" in tips, tips
@@ -179,19 +197,39 @@ def use_tab(page, steps):
         timed(
             f"{menu} = {choice}", lambda m=menu, v=choice: frame.locator(f"#{m}").select_option(v)
         )
+    return first_picture
+
+
+def measure(rows, steps, *, reads_all):
+    with tempfile.TemporaryDirectory() as folder:
+        logdir = pathlib.Path(folder)
+        size = write_run(logdir, rows, steps)
+        costs = {}
+        costs["one row of one step"], read = python(
+            "one row of one step", "-c", LOAD_ONE_VALUE, logdir, steps // 2
+        )
+        print(f"{'  it has read':32}{int(read) / 1e6:6.2f} MB, or {int(read) / size:.3%}")
+        costs["shardscope report"] = shardscope("report", logdir)
+        costs["the tab"] = tab(logdir, steps)
+        if reads_all:
+            shardscope("compare", logdir, logdir)
+            shardscope("export", logdir, "--stat", "norm", "-o", os.devnull)
+            shardscope("index", logdir)
+        return costs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=10_000)
-    steps = parser.parse_args().steps
-    with tempfile.TemporaryDirectory() as folder:
-        logdir = pathlib.Path(folder)
-        write_run(logdir, steps)
-        command("report", logdir)
-        command("compare", logdir, logdir)
-        command("export", logdir, "--stat", "norm")
-        tab(logdir, steps)
+    parser.add_argument("--rows", type=int, default=5_000)
+    parser.add_argument("--steps", type=int, default=50_000, help="it takes 270 kB of disk a step")
+    options = parser.parse_args()
+    rows, steps = made_up_rows(options.rows), options.steps
+    short, long = measure(rows, steps // 10, reads_all=True), measure(rows, steps, reads_all=False)
+    print(f"\nExtrapolated to {LONGEST:,} stored steps, in a straight line that does not fall")
+    for name in long:
+        growth = np.maximum(np.subtract(long[name], short[name]), 0) / (steps - steps // 10)
+        seconds, memory = long[name] + growth * (LONGEST - steps)
+        print(f"{name:32}{seconds:6.2f} s{memory:7.0f} MB")
 
 
 if __name__ == "__main__":

@@ -37,9 +37,10 @@ def write_attempt(logdir, attempt, steps):
     """Each row has one element."""
     grid, rng = RankGrid(1, 1, 1, 1, ((0,),)), np.random.default_rng(steps[0])
     writer = RunWriter(Folder(logdir), attempt, grid, Messages(strict=True), moments=False)
-    tags = [Tags(ROWS[:count], np.arange(count), (), count) for count in (len(ROWS) - 1, len(ROWS))]
+    early = Tags(ROWS[:-1], np.arange(len(ROWS) - 1), ())
+    late = Tags(ROWS, np.arange(len(ROWS)), (), early)
     for step in steps:
-        own = tags[step >= LATE]
+        own = late if step >= LATE else early
         values = rng.uniform(1, 1.5, len(own.rows))
         for (when, layer), value in ((SPIKE, 1234.5), (COLLAPSE, 1e-3)):
             values[[layer, LAYERS + 2 * layer]] *= value if step == when else 1

@@ -134,6 +134,9 @@ def _watched_modules(options: Options, names: ModelNames) -> dict[str, bool]:
 
 
 def _require_agreement(shared: Mapping[int, Mapping[str, object]]) -> None:
+    distinct = {id(values): values for values in shared.values()}  # Most ranks share one object.
+    if len(set(map(repr, distinct.values()))) == 1:
+        return
     for option in next(iter(shared.values())):
         holders: dict[str, list[int]] = {}
         for rank, values in shared.items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +20,7 @@ TOTALS = {"weight.norm": kinds.WEIGHT, "weight_grad.norm": kinds.WEIGHT_GRAD}
 """The tags under ``model/`` that cover all rows of a kind."""
 UNCLIPPED_TOTAL = "weight_grad.unclipped_norm"
 ALL_TOTALS = (*TOTALS, UNCLIPPED_TOTAL)
+_KIND_CODES = {kind: code for code, kind in enumerate((*kinds.BUILT_IN, kinds.SCALAR), start=1)}
 
 
 @dataclass(frozen=True)
@@ -53,25 +53,44 @@ def tag_of(row: Row, stat: str) -> str:
     return f"{row.kind}.{stat}/{row.name}"
 
 
+class _RowsInOrder(Sequence[Row]):
+    """A view, since a copy of a long list would take longer than the rest of a step."""
+
+    def __init__(self, by_id: Sequence[Row], ids: Ints) -> None:
+        self._by_id = by_id
+        self._ids = ids
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._by_id[self._ids[place]]
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+
 class Tags:
     """The scalar tags of a list of rows. Steps share it until their rows change."""
 
     def __init__(
-        self, by_id: tuple[Row, ...], ids: Ints, stats: Sequence[str], version: int = 0
+        self, by_id: tuple[Row, ...], ids: Ints, stats: Sequence[str], earlier: Tags | None = None
     ) -> None:
+        """``earlier`` is the one that this replaces."""
         self.by_id = by_id
         """All rows that have ever been logged. A row keeps its id for good."""
         self.ids = ids
         """Of those that are logged now, in order of execution."""
-        self.rows: tuple[Row, ...] = tuple(np.fromiter(by_id, object, len(by_id))[ids])
-        self.version = version
-        kind_of = np.fromiter(map(operator.itemgetter(0), by_id), object, len(by_id))[ids]
-        is_scalar = kind_of == kinds.SCALAR
-        self._in_total = {kind: kind_of == kind for kind in TOTALS.values()}
+        self.rows: Sequence[Row] = _RowsInOrder(by_id, ids)
+        self.version: int = 0 if earlier is None else earlier.version + 1
+        known = b"" if earlier is None else earlier._kind_codes
+        new = bytes(_KIND_CODES.get(row.kind, 0) for row in by_id[len(known) :])
+        self._kind_codes: bytes = known + new
+        codes = np.frombuffer(self._kind_codes, np.uint8)[ids]
+        is_scalar = codes == _KIND_CODES[kinds.SCALAR]
+        self._in_total = {kind: codes == _KIND_CODES[kind] for kind in TOTALS.values()}
         self._rows_by_stat = []
         for name, statistic in STATISTICS.items():
             if statistic.kind is not None:
-                self._rows_by_stat.append((name, np.flatnonzero(kind_of == statistic.kind)))
+                is_of_kind = codes == _KIND_CODES[statistic.kind]
+                self._rows_by_stat.append((name, np.flatnonzero(is_of_kind)))
             elif name in stats:
                 self._rows_by_stat.append((name, np.flatnonzero(~is_scalar)))
         self._rows_by_stat.append(("mean", np.flatnonzero(is_scalar)))
@@ -85,7 +104,7 @@ class Tags:
         start = 0
         for stat, numbers in self._rows_by_stat:
             chosen = numbers[wanted[start : start + len(numbers)]]
-            names += [tag_of(self.rows[number], stat) for number in chosen.tolist()]
+            names += [tag_of(self.by_id[own], stat) for own in self.ids[chosen].tolist()]
             start += len(numbers)
         for total, is_wanted in zip(ALL_TOTALS, wanted[start:], strict=True):
             if is_wanted:

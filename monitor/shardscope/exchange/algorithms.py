@@ -60,7 +60,7 @@ def by_all_reduce(network: Network, values: RowValues, replicas: int) -> list[Ro
         reduction.summands(scalars, scalar_maxima),
         reduction.summands(vectors, vector_maxima),
     ]
-    scalar_sums, vector_sums = _all_reduce(network.data.total, own_sums)
+    scalar_sums, vector_sums = _all_reduce(network.data.total_at_root, own_sums)
 
     if not network.leads_data_group:
         return None

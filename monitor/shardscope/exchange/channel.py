@@ -50,6 +50,10 @@ class Channel:
     def total(self, array: Array) -> Array:
         return self._all_reduce(array, dist.ReduceOp.SUM)
 
+    def total_at_root(self, array: Array) -> Array:
+        """The sum, on the root. What the others get means nothing."""
+        return self._reduce_upwards(array, dist.ReduceOp.SUM)
+
     def broadcast(self, array: Array) -> Array:
         """The root's array."""
         self.collectives += self.size > 1
@@ -104,14 +108,18 @@ class Channel:
             if group is not None:
                 group.close()
 
-    def _all_reduce(self, array: Array, operation: Any) -> Array:
-        """Reduce up the tree. The root's family then has the result, and passes it down."""
+    def _reduce_upwards(self, array: Array, operation: Any) -> Array:
+        """After this, the root's family has the result."""
         self.collectives += self.size > 1
-        if self._below is not None:
-            array = self._below.all_reduce(array, operation)
+        for group in (self._below, self._above):
+            if group is not None:
+                array = group.all_reduce(array, operation)
+        return array
+
+    def _all_reduce(self, array: Array, operation: Any) -> Array:
+        array = self._reduce_upwards(array, operation)
         if self._above is None or self._family_above is None:
             return array
-        array = self._above.all_reduce(array, operation)
         if self._family_above.parent != 0:
             array = self._above.broadcast(array)
         if self._below is not None:

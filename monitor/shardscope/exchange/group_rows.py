@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -51,9 +53,9 @@ class GroupRows:
         """
         network = self._network
         changed = [rows.specs[number] for number in changed_places(self._agreed.specs, rows.specs)]
-        news = []
-        for message in network.data.share_bytes(_encode(changed)):
-            news += _decode(message)
+        decode = functools.cache(_decode)  # Tensor-parallel ranks mostly send the same.
+        shared = network.data.share_bytes(_encode(changed))
+        news = [spec for message in shared for spec in decode(message)]
         self._add_to_index(news)
         own_counts = [max(len(self.index), 1), self._traits["has_histogram"].sum()]
         own_counts.append(self._traits["carried_size"].sum())
@@ -65,8 +67,8 @@ class GroupRows:
 
         if not network.leads_data_group:
             return None
-        messages = network.model.gather_bytes(_encode(news))
-        return None if messages is None else [_decode(message) for message in messages]
+        messages = network.model.gather_bytes(shared[0] if len(shared) == 1 else _encode(news))
+        return None if messages is None else [decode(message) for message in messages]
 
     def arrange(self, local: RowValues) -> RowValues:
         """This rank's values in the group's order, marked so that copies are counted once."""
@@ -180,14 +182,19 @@ def _encode(specs: Sequence[RowSpec]) -> bytes:
 def _decode(message: bytes) -> list[RowSpec]:
     if not message:
         return []
-    specs = []
-    for items in json.loads(zlib.decompress(message)):
-        spec = RowSpec._make(sys.intern(item) if isinstance(item, str) else item for item in items)
-        hint = None
-        if spec.hint is not None:
-            placement, source, is_confirmed, classes = spec.hint
-            hint = PlacementHint(Placement(placement), Source(source), is_confirmed, tuple(classes))
-        data_placement = DataPlacement(spec.data_placement)
-        treatment = Treatment(spec.treatment)
-        specs.append(spec._replace(hint=hint, data_placement=data_placement, treatment=treatment))
-    return specs
+    columns: dict[str, Any] = dict(
+        zip(RowSpec._fields, zip(*json.loads(zlib.decompress(message)), strict=True), strict=True)
+    )
+    for name in ("kind", "name", "dtype", "reason"):
+        columns[name] = map(sys.intern, columns[name])
+    columns["hint"] = map(_decode_hint, columns["hint"])
+    columns["data_placement"] = map(functools.cache(DataPlacement), columns["data_placement"])
+    columns["treatment"] = map(functools.cache(Treatment), columns["treatment"])
+    return list(map(RowSpec._make, zip(*columns.values(), strict=True)))
+
+
+def _decode_hint(items: list[Any] | None) -> PlacementHint | None:
+    if items is None:
+        return None
+    placement, source, is_confirmed, classes = items
+    return PlacementHint(Placement(placement), Source(source), is_confirmed, tuple(classes))

@@ -8,21 +8,24 @@ from shardscope.core.layout import RankEvidence
 from shardscope.core.messages import name_ranks
 from shardscope.layout import holdings
 from shardscope.layout.finder import Found
-from shardscope.layout.pipeline import follow_tensors
+from shardscope.layout.pipeline import Pipeline
 
 
 def contradiction(
-    claimed: Found, ranks: Mapping[int, RankEvidence], *, trusts_replicas: bool
+    claimed: Found,
+    ranks: Mapping[int, RankEvidence],
+    pipeline: Pipeline | None,
+    *,
+    trusts_replicas: bool,
 ) -> str | None:
     """The first thing that speaks against it. A framework's replicas may hold different experts."""
-    findings = [*_against_stages(claimed, ranks), *_against_model_axes(claimed, ranks)]
+    findings = [*_against_stages(claimed, pipeline), *_against_model_axes(claimed, ranks, pipeline)]
     if not trusts_replicas:
         findings += _against_replicas(claimed, ranks)
     return findings[0] if findings else None
 
 
-def _against_stages(claimed: Found, ranks: Mapping[int, RankEvidence]) -> Iterator[str]:
-    pipeline = follow_tensors(ranks)
+def _against_stages(claimed: Found, pipeline: Pipeline | None) -> Iterator[str]:
     if pipeline is not None and pipeline.stages != claimed.stages:
         rank, sender = next(iter(pipeline.senders.items()))
         yield f"rank {rank} takes the output of rank {sender}, as a later pipeline stage does"
@@ -46,7 +49,9 @@ def _against_replicas(claimed: Found, ranks: Mapping[int, RankEvidence]) -> Iter
                 return
 
 
-def _against_model_axes(claimed: Found, ranks: Mapping[int, RankEvidence]) -> Iterator[str]:
+def _against_model_axes(
+    claimed: Found, ranks: Mapping[int, RankEvidence], pipeline: Pipeline | None
+) -> Iterator[str]:
     grid = claimed.grid
     first, *others = (group[0] for group in grid.grid)
     ours = ranks[first]
@@ -57,7 +62,7 @@ def _against_model_axes(claimed: Found, ranks: Mapping[int, RankEvidence]) -> It
         has_one_batch = holdings.have_equal_inputs(ours, theirs)
         is_equal = not holdings.unequal_weights(ours, theirs)
         if holdings.communicates_with(ours, other):
-            is_stage = model_index >= grid.tp and follow_tensors(ranks) is None
+            is_stage = model_index >= grid.tp and pipeline is None
             if is_stage and has_one_batch and ours.chunks[0].inputs and not is_equal:
                 yield f"{pair} are taken for pipeline stages, but split the same layers"
                 return

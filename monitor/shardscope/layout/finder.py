@@ -10,7 +10,7 @@ from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RankEvidence
 from shardscope.core.messages import name_ranks
 from shardscope.layout import holdings
-from shardscope.layout.pipeline import Stages, follow_tensors, group_by_names
+from shardscope.layout.pipeline import Pipeline, Stages, group_by_names
 
 DataGroups = list[tuple[int, ...]]
 """Those of one pipeline rank, one for each tensor-parallel index."""
@@ -31,6 +31,7 @@ class LayoutFinder:
     def __init__(
         self,
         ranks: Mapping[int, RankEvidence],
+        pipeline: Pipeline | None,
         assumed: Found,
         known_axes: Collection[str],
         has_parallel_layers: bool,
@@ -40,7 +41,8 @@ class LayoutFinder:
         self._assumed = assumed
         self._known_axes = known_axes
         self._has_parallel_layers = has_parallel_layers
-        self._pipeline = follow_tensors(ranks)
+        self._pipeline = pipeline
+        self._batches: dict[int, int] = {}
         self._first_with_inputs = {
             ranks[rank].chunks[0].inputs: rank for rank in sorted(ranks, reverse=True)
         }
@@ -102,7 +104,8 @@ class LayoutFinder:
         first = self._ranks[ranks[0]]
         if first.chunks[0].inputs is None:
             return degree
-        with_batch = {rank for rank in ranks if self._batch_of(rank) == self._batch_of(ranks[0])}
+        batch = self._batch_of(ranks[0])
+        with_batch = {rank for rank in ranks if self._batch_of(rank) == batch}
         sizes = [len(group) for group in first.forward_groups if with_batch.issuperset(group)]
         if degree > 1 and not sizes:
             sizes = [len(with_batch)]
@@ -164,21 +167,25 @@ class LayoutFinder:
         """For each rank, the first that holds the same weights."""
         class_of: dict[int, int] = {}
         firsts: list[int] = []
+        known: dict[int, int] = {}  # Ranks that have sent the same share one object.
         for rank in ranks:
-            for first in firsts:
-                if not holdings.unequal_weights(self._ranks[first], self._ranks[rank]):
-                    class_of[rank] = first
-                    break
-            else:
-                class_of[rank] = rank
+            own = self._ranks[rank]
+            if id(own.weights) not in known:
+                alike = (n for n in firsts if not holdings.unequal_weights(self._ranks[n], own))
+                known[id(own.weights)] = next(alike, rank)
+            class_of[rank] = known[id(own.weights)]
+            if class_of[rank] == rank:
                 firsts.append(rank)
         return class_of
 
     def _batch_of(self, rank: int) -> int:
         """The first rank that was given the batch that this one works on."""
-        while self._pipeline is not None and rank in self._pipeline.senders:
-            rank = self._pipeline.senders[rank]
-        return self._first_with_inputs[self._ranks[rank].chunks[0].inputs]
+        if rank not in self._batches:
+            if self._pipeline is not None and rank in self._pipeline.senders:
+                self._batches[rank] = self._batch_of(self._pipeline.senders[rank])
+            else:
+                self._batches[rank] = self._first_with_inputs[self._ranks[rank].chunks[0].inputs]
+        return self._batches[rank]
 
     def _batch_order(self, ranks: Sequence[int]) -> tuple[int, int]:
         """Sorts the replicas of all stages alike."""

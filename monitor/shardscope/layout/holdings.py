@@ -28,6 +28,8 @@ def have_equal_gradients(one: RankEvidence, other: RankEvidence) -> bool:
 
 def train_apart(one: RankEvidence, other: RankEvidence) -> bool:
     """Whether both have gradients, but never for the same weight."""
+    if one.weights is other.weights:
+        return False
     ours, theirs = (
         {key for key, weight in own.weights.items() if weight.gradient is not None}
         for own in (one, other)

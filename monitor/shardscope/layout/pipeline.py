@@ -76,7 +76,7 @@ def group_by_names(ranks: Mapping[int, RankEvidence]) -> list[list[int]]:
 
 
 def _hold_one_stage(one: RankEvidence, other: RankEvidence) -> bool:
-    if one.forward_groups and have_equal_inputs(one, other):
+    if one.weights is other.weights or (one.forward_groups and have_equal_inputs(one, other)):
         return True
     if train_apart(one, other):  # Each may have built the whole model.
         return False

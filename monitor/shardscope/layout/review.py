@@ -15,7 +15,7 @@ from shardscope.layout.advice import spell_choices, spell_group
 from shardscope.layout.claims import contradiction
 from shardscope.layout.finder import Found, LayoutFinder, Undecided
 from shardscope.layout.names import ModelNames, ProposedNames
-from shardscope.layout.pipeline import Stages
+from shardscope.layout.pipeline import Pipeline, Stages, follow_tensors
 
 _BUILT_WHOLE = (
     "the stages have built layers that only others run, so watch() has numbered them wrongly; leave"
@@ -48,7 +48,8 @@ class LayoutReview:
     watched_modules: Callable[[ModelNames], Mapping[str, bool]]
 
     def decide(self, ranks: Mapping[int, RankEvidence]) -> Verdict:
-        verdict = self._check_claim(ranks) if self.is_claimed else self._find_layout(ranks)
+        weigh = self._check_claim if self.is_claimed else self._find_layout
+        verdict = weigh(ranks, follow_tensors(ranks))
         is_split_by_hand = "tp" not in self.known_axes
         layout = dataclasses.replace(
             verdict.layout,
@@ -58,9 +59,9 @@ class LayoutReview:
         )
         return verdict._replace(layout=layout)
 
-    def _find_layout(self, ranks: Mapping[int, RankEvidence]) -> Verdict:
+    def _find_layout(self, ranks: Mapping[int, RankEvidence], pipeline: Pipeline | None) -> Verdict:
         try:
-            found = self._find(ranks, self.known_axes)
+            found = self._find(ranks, pipeline, self.known_axes)
             names = self._names(found.stages, ranks)
         except (Undecided, ValueError) as error:
             advice = spell_choices(len(ranks))
@@ -78,22 +79,31 @@ class LayoutReview:
                 used.setdefault(stage, set()).update(chunk.used_layers)
         return ModelNames(self.proposed, stages, renumbers=True, used_layers=used)
 
-    def _find(self, ranks: Mapping[int, RankEvidence], known_axes: Collection[str]) -> Found:
-        found = LayoutFinder(ranks, self.assumed, known_axes, self.has_parallel_layers).find()
-        finding = contradiction(found, ranks, trusts_replicas="dp" in known_axes)
+    def _find(
+        self,
+        ranks: Mapping[int, RankEvidence],
+        pipeline: Pipeline | None,
+        known_axes: Collection[str],
+    ) -> Found:
+        found = LayoutFinder(
+            ranks, pipeline, self.assumed, known_axes, self.has_parallel_layers
+        ).find()
+        finding = contradiction(found, ranks, pipeline, trusts_replicas="dp" in known_axes)
         if finding is not None:
             raise Undecided(finding)
         return found
 
-    def _check_claim(self, ranks: Mapping[int, RankEvidence]) -> Verdict:
-        finding = contradiction(self.assumed, ranks, trusts_replicas="dp" in self.known_axes)
+    def _check_claim(self, ranks: Mapping[int, RankEvidence], pipeline: Pipeline | None) -> Verdict:
+        finding = contradiction(
+            self.assumed, ranks, pipeline, trusts_replicas="dp" in self.known_axes
+        )
         if finding is None:
             stages = self.assumed.stages
             were_renumbered = ModelNames(self.proposed, stages, renumbers=True).are_renumbered
             is_wrong = were_renumbered and not self._names(stages, ranks).are_renumbered
             return self._unchanged(Doubt(_BUILT_WHOLE) if is_wrong else None)
         try:
-            advice = f"leave group out, or pass {spell_group(self._find(ranks, ()).grid)}"
+            advice = f"leave group out, or pass {spell_group(self._find(ranks, pipeline, ()).grid)}"
         except Undecided:
             advice = spell_choices(len(ranks))
         return self._unchanged(Doubt(f"the run is not {self.assumed.grid}: {finding}; {advice}"))

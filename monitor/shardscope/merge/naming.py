@@ -31,7 +31,7 @@ class LoggedRows:
     """For each row of the run's index, the logged row that it is a part of, or -1."""
 
     @property
-    def rows(self) -> tuple[Row, ...]:
+    def rows(self) -> Sequence[Row]:
         return self.tags.rows
 
     def parts_of(self, row: int) -> list[int]:
@@ -76,8 +76,10 @@ class RowNamer:
 
         in_order = rows.order[self._id_of[rows.order] >= 0]
         ids = self._id_of[in_order]
+        is_changed = np.zeros(len(self._by_id) + 1, bool)  # The last is for an id of -1.
+        is_changed[self._id_of[list(changed)]] = True
         parts: dict[int, list[int]] = collections.defaultdict(list)
-        for number in in_order[np.isin(ids, self._id_of[list(changed)])].tolist():
+        for number in in_order[is_changed[ids]].tolist():
             parts[int(self._id_of[number])].append(number)
         shared_tuples: dict[tuple[int, ...], tuple[int, ...]] = {}  # Thousands have the same.
         for own_id, numbers in parts.items():
@@ -85,11 +87,12 @@ class RowNamer:
             stages = shared_tuples.setdefault(stages, stages)
             self._by_id[own_id] = self._describe(self._by_id[own_id].name, numbers, stages)
 
-        ids = ids[np.sort(np.unique(ids, return_index=True)[1])]  # Each where its first part is.
+        if np.bincount(ids).max(initial=0) > 1:  # A row stands where its first part does.
+            ids = ids[np.sort(np.unique(ids, return_index=True)[1])]
         by_id = tuple(self._by_id)
         if not (np.array_equal(ids, self._tags.ids) and by_id == self._tags.by_id):
-            self._tags = Tags(by_id, ids, self._stats, self._tags.version + 1)
-        place_of = np.full(len(by_id) + 1, -1)  # The last is for an id of -1.
+            self._tags = Tags(by_id, ids, self._stats, self._tags)
+        place_of = np.full(len(is_changed), -1)
         place_of[ids] = np.arange(len(ids))
         return LoggedRows(self._tags, place_of[self._id_of])
 
