@@ -133,6 +133,12 @@ def test_a_rollback_within_one_watch_is_an_attempt_too(tmp_path):
     assert [alert.step for alert in shardscope.load(tmp_path, attempt=1).alerts] == [3]
 
 
+def test_a_number_that_never_rises_does_not_flood_the_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("shardscope.sinks.tensorboard._MAX_ATTEMPTS", 3)
+    write_run(tmp_path, range(10), get_step=lambda: 7)
+    assert len(shardscope.load(tmp_path).attempts) == 3 and "keeps repeating" in caplog.text
+
+
 def test_attempts_may_have_other_rows(tmp_path):
     write_run(tmp_path, [1, 2, 3], ["0", "old"])
     write_run(tmp_path, [30], ["new", "0"], start_step=2)

@@ -16,6 +16,9 @@ from shardscope.storage.files import Folder
 from shardscope.storage.other_jobs import OtherJobs
 from shardscope.storage.writer import RunWriter
 
+_MAX_ATTEMPTS = 100
+"""Within one watch. Each takes files of its own, so a number that never rises must not go on."""
+
 
 class StorageOptions(NamedTuple):
     charts: Globs | None
@@ -48,6 +51,13 @@ class TensorBoardSink(Sink):
     def write(self, report: Report) -> None:
         if self._other_jobs is None:
             self._other_jobs = OtherJobs(self._folder, self._watch_id, report.step, self._messages)
+        if report.step == self._last_step and self._attempts >= _MAX_ATTEMPTS:
+            self._messages.warn(
+                f"get_step keeps repeating its numbers, which has made {_MAX_ATTEMPTS} attempts."
+                " From now on, a step that repeats the last number is not stored; have it give"
+                " every optimizer step a number of its own"
+            )
+            return
         if self._last_step is None or report.step <= self._last_step:
             self._begin_attempt(contents_of(report))  # get_step= can show a rollback.
         self._last_step = report.step

@@ -83,7 +83,8 @@ def _cover(
     is_inside = (known["first_step"] >= store.steps[first]) & (
         known["step"] <= store.steps[stop - 1]
     )
-    known = known[is_inside & (known["stat"] == summaries.STATS.index(stat))]
+    code = summaries.STATS.index(stat) if stat in summaries.STATS else len(summaries.STATS)
+    known = known[is_inside & (known["stat"] == code)]
     is_covered = np.zeros(len(store.steps), bool)
     chosen = []
     for level in range(top_level, -1, -1):
