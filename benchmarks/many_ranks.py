@@ -66,6 +66,7 @@ def be_rank(rank, tp, size, port, logdir):
 def launch(tp, dp):
     """The store is this process's, as it is the agent's under torchrun."""
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    logging.getLogger("shardscope").setLevel(logging.ERROR)
     torch.set_num_threads(1)
     size, context = tp * dp, multiprocessing.get_context("fork")
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
@@ -95,13 +96,17 @@ def on_real_processes(tp, dp):
     return in_new_process(launch, tp, dp)
 
 
-def round_trip():
-    """Seconds for one request to a real store."""
+def store_costs():
+    """The seconds that a real store takes for a request, and for each key or value in a batch."""
     store = host_store(socket.create_server(("127.0.0.1", 0)))
+    keys = [f"{number:100}" for number in range(2000)]
     start = time.perf_counter()
-    for _ in range(1000):
-        store.add("key", 1)
-    return (time.perf_counter() - start) / 1000
+    for _ in keys:
+        store.add("counter", 1)
+    middle = time.perf_counter()
+    store.multi_set(keys, keys)
+    store.multi_get(keys)
+    return (middle - start) / len(keys), (time.perf_counter() - middle) / (4 * len(keys))
 
 
 def simulate(tp, pp, dp):
@@ -111,8 +116,11 @@ def simulate(tp, pp, dp):
     result = simulated_job.Job(tp, pp, dp).run(layers=16)
     layout, store = result.run.layout, result.store
     assert (layout.tp, layout.pp, layout.dp) == (tp, pp, dp) and result.run.present.all()
-    request = round_trip()
-    seconds = [own + request * store.requests[rank] for rank, own in enumerate(result.seconds)]
+    request, item = store_costs()
+    seconds = [
+        own + request * store.requests[rank] + item * store.items[rank]
+        for rank, own in enumerate(result.seconds)
+    ]
     return (
         f"{layout!s:42}{sum(store.bytes.values()) / layout.size:9,.0f}"
         f"{sum(store.requests.values()) / layout.size:10.0f}"

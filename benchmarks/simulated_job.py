@@ -42,11 +42,14 @@ def current_rank():
 
 
 class CountingStore(dist.Store):
-    """Counts each rank's requests, and the bytes of their keys and values."""
+    """Counts each rank's requests, their keys and values, and the bytes of those."""
 
     def __init__(self):
         super().__init__()
         self.requests, self.bytes = collections.Counter(), collections.Counter()
+        self.items = collections.Counter()
+        self.serving = collections.Counter()
+        """The seconds that went into waking others, which a real store's host would do."""
         self._values, self._events = {}, collections.defaultdict(threading.Event)
         self._lock = threading.RLock()
 
@@ -58,8 +61,10 @@ class CountingStore(dist.Store):
 
     def multi_set(self, keys, values):
         self._count(*keys, *values)
+        start = time.thread_time()
         for key, value in zip(keys, values, strict=True):
             self._put(key, value)
+        self.serving[current_rank()] += time.thread_time() - start
 
     def get(self, key):
         return self.multi_get([key])[0]
@@ -111,6 +116,7 @@ class CountingStore(dist.Store):
 
     def _count(self, *items):
         self.requests[current_rank()] += 1
+        self.items[current_rank()] += len(items)
         self.bytes[current_rank()] += sum(map(len, items))
 
 
@@ -159,7 +165,7 @@ class Result:
     run: shardscope.Run
     store: CountingStore
     seconds: list
-    """Each rank's processor time."""
+    """Each rank's processor time, without the store's."""
 
 
 class Job:
@@ -187,7 +193,8 @@ class Job:
                     thread.join()
             run = shardscope.load(logdir, stats="count")
         dist.destroy_process_group()
-        return Result(run, store, self._seconds)
+        seconds = [own - store.serving[rank] for rank, own in enumerate(self._seconds)]
+        return Result(run, store, seconds)
 
     @contextlib.contextmanager
     def _stand_ins(self):

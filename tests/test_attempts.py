@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import shardscope
 from shardscope.cli import main
@@ -175,6 +176,19 @@ def test_store_every_keeps_the_steps_before_a_crash(tmp_path):
         raise ArithmeticError
     assert series(tmp_path) == {1: 1} | counting(17, 20)
     assert [alert.step for alert in shardscope.load(tmp_path).alerts] == [21]
+
+
+def replicas_resumed(logdir):
+    for start_step in (0, 40):
+        values = [step + dist.get_rank() for step in range(start_step + 1, start_step + 51)]
+        write_run(logdir, values, start_step=start_step, per_replica=True, store_every=20)
+
+
+def test_each_replica_has_the_same_attempts_and_stored_steps(ranks, tmp_path):
+    assert not ranks(2, replicas_resumed, tmp_path)[0].warnings
+    for folder, shift in ((".", 0.5), ("replica_0", 0), ("replica_1", 1)):
+        assert series(tmp_path / folder) == {n: n + shift for n in (1, 20, 40, 41, 60, 80)}
+        assert resumed_by(tmp_path / folder) == {1: None, 2: 1}
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ class _Indexed(NamedTuple):
 
 @dataclass
 class _FileState:
-    records: list[Entries] = field(default_factory=list)
+    records: Entries = field(default_factory=lambda: entries.entries_of([]))
     offset: int = 0
     """Up to here, all records are known."""
     size: int = 0
@@ -65,6 +65,7 @@ class Catalog:
         self._names: list[str] = []
         self._numbers: dict[str, int] = {}
         self._states: dict[str, _FileState] = collections.defaultdict(_FileState)
+        self._index_files: dict[str, int] = {}
         self._part_sizes: dict[str, int] = {}
         self._summaries: dict[str, dict[str, Entries]] = collections.defaultdict(dict)
         """By attempt, and by the part of the index that lists them."""
@@ -100,8 +101,7 @@ class Catalog:
         return has_news
 
     def records_of(self, file: EventFile) -> Entries:
-        parts = self._states[file.name].records
-        return parts[0] if len(parts) == 1 else entries.joined(parts)
+        return self._states[file.name].records
 
     def summaries_of(self, attempt: str) -> Entries:
         return entries.joined(self._summaries.get(attempt, {}).values())
@@ -164,12 +164,13 @@ class Catalog:
         state.size = self.sizes[file.name]
         verifies = total <= self._verify_up_to
         scanner = Scanner(self.folder, file.name, number, self.damage, verifies=verifies)
+        parts = [state.records]
 
         def scan(end: int) -> None:
             if state.offset < end:
                 self.scanned_bytes += end - state.offset
                 found, state.offset = scanner.scan(state.offset, end, report)
-                state.records.append(found)
+                parts.append(found)
 
         if verifies:
             scan(state.size)
@@ -180,16 +181,18 @@ class Catalog:
             if end > state.offset:
                 records = records[np.searchsorted(records["offset"], state.offset) :]
                 records["file"] = number
-                state.records.append(records)
+                parts.append(records)
                 state.offset = end
         scan(state.size)
+        state.records = entries.joined(parts)
         if any(own.end > state.offset for own in indexed):
             self.damage.add(f"{file.name} cannot be read beyond byte {state.offset:,}")
 
     def _read_index(self) -> dict[str, list[_Indexed]]:
         """What its new and changed parts say, by event file."""
         folder = self.folder.child(names.INDEX_FOLDER)
-        sizes = {name: size for name, size in folder.sizes().items() if name.endswith(index.SUFFIX)}
+        self._index_files = listing = folder.sizes()
+        sizes = {name: size for name, size in listing.items() if name.endswith(index.SUFFIX)}
         changed = [name for name in sorted(sizes) if sizes[name] != self._part_sizes.get(name)]
         if self._part_sizes.keys() - sizes.keys():  # It has been rebuilt.
             self._summaries.clear()
@@ -217,7 +220,8 @@ class Catalog:
             if name in part.covered:
                 start, end = part.covered[name]
                 indexed[name].append(_Indexed(start, end, records))
-            elif index.is_summary_file(name):
+            elif name.removeprefix(f"{names.INDEX_FOLDER}/") in self._index_files:
+                # A rebuild deletes summaries that a live run's index goes on listing.
                 records["file"] = self._number_of(name)
                 summaries.append(records)
         self._summaries[part.attempt][part_name] = entries.joined(summaries)

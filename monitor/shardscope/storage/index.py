@@ -6,7 +6,6 @@ It comes in parts of bounded size. A part is written whole, again and again unti
 from __future__ import annotations
 
 import json
-import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -21,11 +20,6 @@ from shardscope.storage.summaries import EncodedSummary
 
 SUFFIX = ".index"
 _PART_ENTRIES = 4096
-
-
-def is_summary_file(name: str) -> bool:
-    """An index must not lead a reader out of the run's folder."""
-    return re.fullmatch(rf"{names.INDEX_FOLDER}/[\w-]+\.\d+\.summaries", name) is not None
 
 
 class IndexPart(NamedTuple):

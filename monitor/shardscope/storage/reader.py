@@ -146,6 +146,7 @@ class Store:
     def _begin_catalog(self) -> None:
         self.catalog = Catalog(self.folder, verify_up_to=self._verify_up_to)
         self._readers: dict[str, TableReader] = {}
+        self._known_rows: dict[Row, Row] = {}
 
     def _show(self, attempts: Attempts) -> None:
         self._attempts = attempts
@@ -163,7 +164,9 @@ class Store:
         ends = [*(attempt.first_step for attempt in history[1:]), math.inf]
         parts = []
         for attempt, end in zip(history, ends, strict=False):
-            reader = self._readers.setdefault(attempt.key, TableReader(self.catalog))
+            reader = self._readers.setdefault(
+                attempt.key, TableReader(self.catalog, self._known_rows)
+            )
             reader.update(attempt)
             tables = attempt.tables[: np.count_nonzero(attempt.tables["step"] < end)]
             self.alerts += attempt.alerts_before(end)
@@ -181,14 +184,13 @@ class Store:
         positions: dict[tuple[str, str], int] = {}
         found = []
         for _, reader, tables in reversed(parts):
-            ids = reader.rows.in_order(int(tables["step"][-1]))
+            rows = reader.rows.in_order(int(tables["step"][-1]))
             places = []
-            for number in ids:
-                row = reader.rows.by_id[number]
+            for row in rows.values():
                 places.append(positions.setdefault((row.kind, row.name), len(self.rows)))
                 if places[-1] == len(self.rows):
                     self.rows.append(row)
-            found.append((places, ids))
+            found.append(np.array([places, list(rows)], np.int64))
 
         self.stretches = []
         start = 0

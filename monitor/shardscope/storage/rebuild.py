@@ -54,11 +54,11 @@ def rebuild_index(folder: Folder, progress: Progress) -> tuple[Catalog, Attempts
 def _summarise(
     attempt: StoredAttempt, catalog: Catalog, writer: IndexWriter, count: Callable[[int], None]
 ) -> None:
-    reader = TableReader(catalog)
+    reader = TableReader(catalog, {})
     reader.update(attempt)
-    ids = np.arange(max(reader.rows.by_id, default=-1) + 1)
+    ids = np.arange(len(reader.rows.by_id))
     summariser = Summariser(reader.rows.has_moments)
-    summariser.take_rows([reader.rows.by_id.get(number) for number in ids.tolist()])
+    summariser.take_rows(reader.rows.by_id)
     fields = [field for field in f.DECLARED if field.stored is not None]
     summarised = attempt.tables[: len(attempt.tables) // SPANS[0] * SPANS[0]]
     size = max(_BLOCK_VALUES // max(len(ids), 1), 1)

@@ -20,6 +20,7 @@ from shardscope.storage import limits
 
 _FIRST, _UNLISTED = -1, -2
 """In place of a predecessor: for the first row, and for one that is no longer logged."""
+_NEVER = np.iinfo(np.int64).max
 _ROWS_PER_RECORD = 50_000
 _FIELDS = (*Row._fields, "id", "after", "since")
 
@@ -70,13 +71,15 @@ def _payload(step: int, rows: list[tuple[Any, ...]], context: dict[str, Any]) ->
 class RowList:
     """Reads those records, in order of step. It also gives ids to the rows of format 1."""
 
-    def __init__(self) -> None:
-        self.by_id: dict[int, Row] = {}
+    def __init__(self, known_rows: dict[Row, Row]) -> None:
+        """Dozens of attempts have the same rows, and share them through ``known_rows``."""
+        self.by_id: list[Row | None] = []
         """It has gaps if records were lost."""
         self.layout: RankGrid | None = None
         self.has_moments = False
-        self._after: dict[int, int] = {}
-        self._since: dict[int, int] = {}
+        self._known_rows = known_rows
+        self._after: Ints = np.zeros(0, np.int64)
+        self._since: Ints = np.zeros(0, np.int64)
         self._format_1_ids: dict[tuple[str, str], int] = {}
 
     def take(self, step: int, body: memoryview) -> Ints:
@@ -89,34 +92,43 @@ class RowList:
         rows = _checked_rows(columns, len(content["rows"]))
         layout = stored.parse_layout(content["layout"]) if "layout" in content else self.layout
 
+        ids: Ints
         if "id" in columns:
-            ids, after, since = (list(columns[key]) for key in ("id", "after", "since"))
-            stored.require_all([*ids, *after, *since], int)
-            if ids and not 0 <= min(ids) <= max(ids) < limits.MAX_ROWS:
-                raise ValueError(f"it has a row beyond the limit of {limits.MAX_ROWS:,} rows")
+            stored.require_all([*columns["id"], *columns["after"], *columns["since"]], int)
+            ids, after, since = np.array([columns[key] for key in _FIELDS[-3:]], np.int64)
         else:
             known = self._format_1_ids
-            ids = [known.setdefault(row[:2], len(known)) for row in rows]
-            after = [_FIRST, *ids][:-1]
-            since = [self._since.get(number, step) for number in ids]
-            self._after = {}
+            ids = np.array([known.setdefault(row[:2], len(known)) for row in rows], np.int64)
+            after = np.concatenate([[_FIRST], ids])[:-1]
+            since = grown(self._since, len(known), step)[ids]
+            self._after[:] = _UNLISTED
+        if (ids < 0).any():
+            raise ValueError("it has a negative id")
+        count = int(ids.max(initial=-1)) + 1
+        limits.require_at_most(count, limits.MAX_ROWS, "rows")
+
         self.layout = layout
         self.has_moments = bool(content.get("moments", self.has_moments))
-        self.by_id.update(zip(ids, rows, strict=True))
-        self._after.update(zip(ids, after, strict=True))
-        self._since.update(zip(ids, since, strict=True))
-        return np.array(ids, np.int64)
+        self.by_id += [None] * (count - len(self.by_id))
+        for number, row in zip(ids.tolist(), rows, strict=True):
+            self.by_id[number] = self._known_rows.setdefault(row, row)
+        self._after = grown(self._after, count, _UNLISTED)
+        self._since = grown(self._since, count, _NEVER)
+        self._after[ids], self._since[ids] = after, since
+        return ids
 
-    def in_order(self, last_step: int) -> list[int]:
-        """The ids that there were by a step: in order of execution, and then any others."""
-        successor = {after: number for number, after in self._after.items()}
+    def in_order(self, last_step: int) -> dict[int, Row]:
+        """By id, the rows that there were by a step: in order of execution, and then any others."""
+        ids = np.flatnonzero(self._since != _NEVER)
+        successor = dict(zip(self._after[ids].tolist(), ids.tolist(), strict=True))
         order = []
         number = successor.pop(_FIRST, None)
         while number is not None:
             order.append(number)
             number = successor.pop(number, None)
-        ids = dict.fromkeys([*order, *self.by_id])
-        return [number for number in ids if self._since[number] <= last_step]
+        listed = np.array([*order, *ids.tolist()], np.int64)
+        listed = listed[self._since[listed] <= last_step]
+        return {number: row for number in listed.tolist() if (row := self.by_id[number])}
 
 
 def _checked_rows(columns: dict[str, tuple[Any, ...]], count: int) -> list[Row]:

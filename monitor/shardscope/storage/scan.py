@@ -11,7 +11,7 @@ from shardscope.storage.damage import Damage
 from shardscope.storage.entries import FRAME, LEAD, Entries, Header
 from shardscope.storage.files import Folder, Span
 
-_LOCAL_BLOCK = 4 << 10
+_LOCAL_BLOCK = 1 << 10
 _LARGE_BLOCK = 4 << 20
 _POSSIBLE_EVENT = re.compile(rb"\x09(?<=\0{4}.{4}\x09)", re.DOTALL)
 """An event begins with its time, after the head of its record."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shardscope.core.rows import Row
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage import format as stored
 from shardscope.storage.attempts import StoredAttempt
@@ -52,11 +53,13 @@ class Selection:
 class TableReader:
     """It outlives a refresh, and then reads only the lists of rows that are new."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, known_rows: dict[Row, Row]) -> None:
         self._catalog = catalog
-        self.rows = RowList()
+        self.rows = RowList(known_rows)
         self._digests: dict[bytes, Ints] = {}
         """The ids of each distinct list. Lists are stored twice."""
+        self._latest: tuple[bytes, Ints] | None = None
+        """The whole list is stored again at the end, and is often still the same."""
         self._lists: dict[_Place, Ints | None] = {}
         """By where each is. None if it is damaged."""
 
@@ -98,6 +101,8 @@ class TableReader:
     def _take_list(self, step: int, place: _Place, body: bytes | None) -> Ints | None:
         if body is None:
             return None
+        if self._latest is not None and body == self._latest[0]:
+            return self._latest[1]
         digest = hashlib.blake2b(step.to_bytes(8, "little", signed=True) + body).digest()
         if digest not in self._digests:
             try:
@@ -105,6 +110,7 @@ class TableReader:
             except stored.PARSE_ERRORS as error:
                 self._catalog.damage.skip_record(self._catalog.name_of(place[0]), place[1], error)
                 return None
+            self._latest = body, self._digests[digest]
         return self._digests[digest]
 
     def _format_1_lists(self, tables: Entries) -> Iterator[Ints | None]:
