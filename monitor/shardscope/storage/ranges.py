@@ -16,7 +16,8 @@ from shardscope.storage.summaries import SPANS, PackedSummary
 
 _LOCAL_BUDGET, _REMOTE_BUDGET = 256 << 20, 32 << 20
 """Bytes of tables that are quick enough to read for one picture."""
-_FEWEST_RANGES = (8, 128, 128)
+_MOST_TABLES = 10_000
+_FEWEST_RANGES = (8, 100, 100, 100)
 """At each level. A coarser picture than that is not worth the time that it saves."""
 
 Source = Callable[[Ints], tuple[Floats, Mask]]
@@ -36,7 +37,7 @@ def level_for(store: Store, first: int, stop: int) -> int | None:
         own = slice(max(first - stretch.start, 0), max(stop - stretch.start, 0))
         size += int(stretch.tables["length"][own].sum(dtype=np.int64))
     budget = _REMOTE_BUDGET if store.folder.is_remote else _LOCAL_BUDGET
-    is_quick = size <= budget and stop - first <= SPANS[1] * 32
+    is_quick = size <= budget and stop - first <= _MOST_TABLES
     enough = zip(SPANS, _FEWEST_RANGES, strict=True)
     levels = sum(stop - first >= span * fewest for span, fewest in enough)
     return None if is_quick or not levels else levels - 1

@@ -22,7 +22,7 @@ from shardscope.storage import format as stored
 from shardscope.storage.extremes import Extremes
 from shardscope_hooks.fields import Field
 
-SPANS: Final = (32, 512, 8192)
+SPANS: Final = (32, 320, 3200, 32000)
 """The steps in a summary of each level."""
 STATS: Final = (
     *("max", "min", "mean", "norm", "rms", "absmax", "zero_fraction"),
