@@ -47,6 +47,7 @@ class CountingStore(dist.Store):
     def __init__(self):
         super().__init__()
         self.requests, self.bytes = collections.Counter(), collections.Counter()
+        self.is_counting = True
         self.items = collections.Counter()
         self.serving = collections.Counter()
         """The seconds that went into waking others, which a real store's host would do."""
@@ -64,7 +65,8 @@ class CountingStore(dist.Store):
         start = time.thread_time()
         for key, value in zip(keys, values, strict=True):
             self._put(key, value)
-        self.serving[current_rank()] += time.thread_time() - start
+        if self.is_counting:
+            self.serving[current_rank()] += time.thread_time() - start
 
     def get(self, key):
         return self.multi_get([key])[0]
@@ -115,6 +117,8 @@ class CountingStore(dist.Store):
                 event.wait()
 
     def _count(self, *items):
+        if not self.is_counting:
+            return
         self.requests[current_rank()] += 1
         self.items[current_rank()] += len(items)
         self.bytes[current_rank()] += sum(map(len, items))
@@ -191,6 +195,7 @@ class Job:
                 self._seconds[0] += time.thread_time() - start + background_seconds()
                 for thread in self._threads:
                     thread.join()
+                store.is_counting = False
             run = shardscope.load(logdir, stats="count")
         dist.destroy_process_group()
         seconds = [own - store.serving[rank] for rank, own in enumerate(self._seconds)]

@@ -78,6 +78,8 @@ class Rendezvous:
         keys = self._keys.under(str(self._round))
 
         self._post(keys, {f"proposal/{self.rank}": proposal})
+        if proposal:
+            keys.store.set("not all empty", "")
         if _count_in(keys, "proposed", len(self.members)) and self._round == 1:
             lobby.ring()
         if self.is_leader:
@@ -106,8 +108,10 @@ class Rendezvous:
         present = self.members
         if keys.store.add("proposed", 0) < len(present):
             present = [rank for rank in present if keys.store.check([f"proposal/{rank}"])]
-        texts = keys.get_many([f"proposal/{rank}" for rank in present])
-        proposals = dict(zip(present, map(json.loads, texts), strict=True))
+        proposals: dict[int, Message] = {rank: {} for rank in present}
+        if keys.store.check(["not all empty"]):
+            texts = keys.get_many([f"proposal/{rank}" for rank in present])
+            proposals = dict(zip(present, map(json.loads, texts), strict=True))
         absent = [rank for rank in self.members if rank not in proposals]
         cause = None
         failure = _first_failure(proposals)

@@ -30,7 +30,8 @@ def gather_evidence(network: Network, own: RankEvidence) -> dict[int, RankEviden
     weights = json.dumps(own.weights).encode()
     distinct = network.data.gather_distinct(zlib.compress(weights))
     groups = [pack_ranks(group) for group in own.forward_groups]
-    message = [network.view.rank, _digest(weights), own.chunks, groups, own.own_gradients]
+    chunks = [json.dumps(chunk) for chunk in own.chunks]
+    message = [network.view.rank, _digest(weights), chunks, groups, own.own_gradients]
     of_group = network.data.gather_bytes(json.dumps(message).encode())
     if of_group is None or distinct is None:
         return None
@@ -42,12 +43,13 @@ def gather_evidence(network: Network, own: RankEvidence) -> dict[int, RankEviden
 
     ranks = {}
     unpack_group = functools.cache(unpack_ranks)  # All members of a group name it.
+    parse_chunk = functools.cache(_parse_chunk)  # Tensor-parallel ranks mostly have the same.
     for packed in bundles:
         first, *lines = zlib.decompress(packed).splitlines()
         weights_of = {_digest(text.encode()): _parse_weights(text) for text in json.loads(first)}
         for line in lines:
             rank, digest, chunks, groups, own_gradients = json.loads(line)
-            parsed = [_parse_chunk(*chunk) for chunk in chunks]
+            parsed = [parse_chunk(chunk) for chunk in chunks]
             members = [unpack_group(group) for group in groups]
             ranks[rank] = RankEvidence(weights_of[digest], parsed, members, own_gradients)
     return ranks
@@ -79,9 +81,9 @@ def _parse_weights(text: str) -> Mapping[str, WeightEvidence]:
     }
 
 
-def _parse_chunk(
-    first_module: str | None, inputs: Any, received: Any, sent: Any, used: list[str]
-) -> ChunkEvidence:
+def _parse_chunk(text: str) -> ChunkEvidence:
+    first_module, inputs, received, sent, used = json.loads(text)
+
     def parse(items: Any) -> tuple[Fingerprint, ...]:
         return tuple(Fingerprint(*item) for item in items)
 

@@ -7,13 +7,11 @@ import graphlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shardscope.core.layout import Fingerprint, RankEvidence
+from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence
 from shardscope.layout.holdings import have_equal_inputs, train_apart
 
 Stages = dict[int, tuple[int, ...]]
 """For each rank, the stage of each of its chunks."""
-_Node = tuple[int, int]
-"""A rank, and the index of one of its chunks."""
 
 
 class Pipeline(NamedTuple):
@@ -24,41 +22,44 @@ class Pipeline(NamedTuple):
 
 def follow_tensors(ranks: Mapping[int, RankEvidence]) -> Pipeline | None:
     """A stage's input is the output of the one before. None if that shows no pipeline."""
-    makers: dict[Fingerprint, list[_Node]] = collections.defaultdict(list)
-    for rank, evidence in ranks.items():
-        for index, chunk in enumerate(evidence.chunks):
-            for tensor in chunk.sent:
-                makers[tensor].append((rank, index))
-    # Tensors are nodes of the graph too, since thousands of ranks may send and receive the same.
-    earlier: dict[_Node | Fingerprint, Sequence[_Node | Fingerprint]] = {}
-    for rank, evidence in ranks.items():
-        for index, chunk in enumerate(evidence.chunks):
-            received = [tensor for tensor in chunk.received if tensor in makers]
-            earlier[rank, index] = received
-            earlier.update((tensor, makers[tensor]) for tensor in received)
+    # Ranks that have sent the same share one object, which is then one node of the graph.
+    chunks: dict[int, ChunkEvidence] = {}
+    makers: dict[Fingerprint, list[int]] = {}
+    first_maker: dict[Fingerprint, int] = {}
+    for rank in sorted(ranks):
+        for chunk in ranks[rank].chunks:
+            if id(chunk) not in chunks:
+                chunks[id(chunk)] = chunk
+                for tensor in chunk.sent:
+                    makers.setdefault(tensor, []).append(id(chunk))
+                    first_maker.setdefault(tensor, rank)
+    # Tensors are nodes too, since thousands of ranks may send and receive the same.
+    earlier: dict[int | Fingerprint, Sequence[int | Fingerprint]] = {}
+    sender_of: dict[int, int] = {}
+    for node, chunk in chunks.items():
+        received = [tensor for tensor in chunk.received if tensor in makers]
+        earlier[node] = received
+        earlier.update((tensor, makers[tensor]) for tensor in received)
+        if received:
+            sender_of[node] = min(first_maker[tensor] for tensor in received)
 
-    depth: dict[_Node | Fingerprint, int] = {}
+    depth: dict[int | Fingerprint, int] = {}
     try:
-        for node in graphlib.TopologicalSorter(earlier).static_order():
-            before = max((depth[sender] for sender in earlier[node]), default=-1)
-            depth[node] = before if isinstance(node, Fingerprint) else before + 1
+        for item in graphlib.TopologicalSorter(earlier).static_order():
+            before = max((depth[sender] for sender in earlier[item]), default=-1)
+            depth[item] = before if isinstance(item, Fingerprint) else before + 1
     except graphlib.CycleError:
         return None
-    stages = {
-        rank: tuple(depth[rank, index] for index in range(len(evidence.chunks)))
-        for rank, evidence in ranks.items()
-    }
+    stages = {rank: tuple(depth[id(chunk)] for chunk in own.chunks) for rank, own in ranks.items()}
     holders = collections.Counter(stages.values())
     numbers = sorted(number for own in holders for number in own)
     if len(holders) < 2 or len(set(holders.values())) > 1 or numbers != list(range(len(numbers))):
         return None
-    first_maker = {tensor: min(nodes)[0] for tensor, nodes in makers.items()}
     senders = {}
     for rank, evidence in ranks.items():
-        chunk = evidence.chunks[stages[rank].index(min(stages[rank]))]
-        own = [first_maker[tensor] for tensor in chunk.received if tensor in first_maker]
-        if own:
-            senders[rank] = min(own)
+        node = id(evidence.chunks[stages[rank].index(min(stages[rank]))])
+        if node in sender_of:
+            senders[rank] = sender_of[node]
     return Pipeline(stages, senders)
 
 
