@@ -37,6 +37,15 @@ before = bytes_read()
 shardscope.load(sys.argv[1], names="layers.3", kinds="activation", steps=[int(sys.argv[2])])
 print(bytes_read() - before)
 """
+# All that the server does for the first picture. The browser's part does not depend on the run.
+FIRST_PICTURE = """
+import sys
+from shardscope.plugin.answers import Answers
+from shardscope.plugin.runs import Runs
+answers = Answers(Runs(sys.argv[1], ""))
+query = {"run": ".", "kind": "activation", "stat": "rms", "columns": "1000", "relative": "yes"}
+assert answers.run(query)["count"] and answers.heatmap(query)["lines"]
+"""
 
 
 def made_up_rows(count):
@@ -80,22 +89,25 @@ def write_run(logdir, rows, steps):
     return size
 
 
-def python(name, *words):
-    """Returns its seconds and megabytes, and what it has printed."""
-    with tempfile.TemporaryFile() as output:
-        start = time.perf_counter()
-        command = [sys.executable, *map(str, words)]
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        seconds, memory = time.perf_counter() - start, usage.ru_maxrss / 1e3
-        print(f"{name:32}{seconds:6.2f} s{memory:7.0f} MB")
-        output.seek(0)
-        return (seconds, memory), output.read(100)
+def python(name, *words, tries=1):
+    """Returns the seconds and megabytes of its fastest try, and what it has printed."""
+    results = []
+    for _ in range(tries):
+        with tempfile.TemporaryFile() as output:
+            start = time.perf_counter()
+            command = [sys.executable, *map(str, words)]
+            process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
+            _, status, usage = os.wait4(process.pid, 0)
+            assert status == 0
+            output.seek(0)
+            results.append(((time.perf_counter() - start, usage.ru_maxrss / 1e3), output.read(100)))
+    (seconds, memory), _ = min(results)
+    print(f"{name:32}{seconds:6.2f} s{memory:7.0f} MB")
+    return min(results)
 
 
-def shardscope(*words):
-    return python(f"shardscope {words[0]}", "-m", "shardscope", *words)[0]
+def shardscope(*words, tries=1):
+    return python(f"shardscope {words[0]}", "-m", "shardscope", *words, tries=tries)[0]
 
 
 def megabytes(process, field):
@@ -115,7 +127,6 @@ def wait_until_loaded(url, steps):
 
 
 def tab(logdir, steps):
-    """Returns the seconds to the first picture, and the megabytes that the server has added."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -141,10 +152,9 @@ def tab(logdir, steps):
             page = browser.new_page(viewport={"width": 1440, "height": 900})
             page.goto(f"http://127.0.0.1:{port}/#text")
             page.wait_for_timeout(3000)
-            seconds = use_tab(page, steps)
+            use_tab(page, steps)
         added = megabytes(server, "VmHWM") - before
         print(f"{'memory added to the server':32}{added:6.0f} MB")
-        return seconds, added
     finally:
         server.terminate()
         server.wait()
@@ -162,9 +172,7 @@ def use_tab(page, steps):
         start = time.perf_counter()
         action()
         frame.locator("body").evaluate(settled)
-        seconds = time.perf_counter() - start
-        print(f"{name:32}{seconds:6.2f} s")
-        return seconds
+        print(f"{name:32}{time.perf_counter() - start:6.2f} s")
 
     def near_spike(shift=0):
         box = frame.locator(".plot canvas").first.bounding_box()
@@ -178,7 +186,7 @@ def use_tab(page, steps):
         page.mouse.move(*near_spike(6))
         page.mouse.up()
 
-    first_picture = timed("first picture", lambda: page.evaluate("location.hash = 'shardscope'"))
+    timed("first picture", lambda: page.evaluate("location.hash = 'shardscope'"))
     tips = set()
     for shift in range(-12, 13):
         page.mouse.move(*near_spike(shift))
@@ -197,7 +205,6 @@ def use_tab(page, steps):
         timed(
             f"{menu} = {choice}", lambda m=menu, v=choice: frame.locator(f"#{m}").select_option(v)
         )
-    return first_picture
 
 
 def measure(rows, steps, *, reads_all):
@@ -206,11 +213,13 @@ def measure(rows, steps, *, reads_all):
         size = write_run(logdir, rows, steps)
         costs = {}
         costs["one row of one step"], read = python(
-            "one row of one step", "-c", LOAD_ONE_VALUE, logdir, steps // 2
+            "one row of one step", "-c", LOAD_ONE_VALUE, logdir, steps // 2, tries=5
         )
         print(f"{'  it has read':32}{int(read) / 1e6:6.2f} MB, or {int(read) / size:.3%}")
-        costs["shardscope report"] = shardscope("report", logdir)
-        costs["the tab"] = tab(logdir, steps)
+        costs["shardscope report"] = shardscope("report", logdir, tries=5)
+        name = "the tab's server, from its start"
+        costs[name] = python(name, "-c", FIRST_PICTURE, logdir, tries=5)[0]
+        tab(logdir, steps)
         if reads_all:
             shardscope("compare", logdir, logdir)
             shardscope("export", logdir, "--stat", "norm", "-o", os.devnull)
