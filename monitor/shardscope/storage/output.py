@@ -1,8 +1,4 @@
-"""Put an attempt's records in event files, whatever happens to their folder meanwhile.
-
-On a disk, each step is appended to one file. In a bucket, where nothing can be appended to, steps
-are held for a while and then uploaded as a new file.
-"""
+"""Put an attempt's records in event files, whatever happens to their folder meanwhile."""
 
 from __future__ import annotations
 
@@ -16,7 +12,6 @@ from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
 from shardscope.storage.index import IndexWriter
 
-_HELD_BYTES = 8 << 20  # Of steps that could not be written yet.
 _ABSENCE = 30.0  # Seconds that a vanished folder, or its mount, gets to come back by itself.
 _UPLOAD_BYTES = 32 << 20
 _UPLOAD_PAUSES = (2.0, 120.0)
@@ -44,6 +39,11 @@ class _Held(NamedTuple):
 
 
 class EventFiles:
+    """Holds steps until they have been written. A subclass says when and how they are."""
+
+    max_held_bytes: int
+    """While writes fail, older steps are dropped to stay below this."""
+
     def __init__(
         self,
         folder: Folder,
@@ -60,93 +60,59 @@ class EventFiles:
         self._list_all_rows = list_all_rows
         self._held: collections.deque[_Held] = collections.deque()
         self._held_bytes = 0
-        self._file: str | None = None
-        """The one that is being appended to."""
-        self._file_bytes = 0
         self._latest_name: str | None = None
         self._found: dict[str, int] | None = None
         """What the folder held at first."""
         self._started = time.monotonic()
-        self._next_write = 0.0
-        """On a disk it is put off only by a failure, and only until the next step."""
-        self._last_step: int | None = None
-        """That has been written."""
-        self._steps_per_upload = 0
+        self._pause_ends = 0.0
+        self._written_step: int | None = None
         self._failing_since: float | None = None
 
     @property
     def is_due(self) -> bool:
-        is_full = self._held_bytes >= _UPLOAD_BYTES and self._failing_since is None
-        return bool(self._held) and (is_full or time.monotonic() >= self._next_write)
+        return bool(self._held) and time.monotonic() >= self._pause_ends
 
     def hold(self, step: int, records: Sequence[Record]) -> None:
         self._held.append(_Held(step, records, sum(len(record.data) for record in records)))
         self._held_bytes += self._held[-1].nbytes
-        if not self._folder.is_remote:
-            self._next_write = 0.0
 
     def write(self, *, is_last: bool = False) -> None:
         """Write all that is held. If that raises ``OSError``, the latest steps are still held."""
         if not self._held:
             return
         try:
-            self._write(is_last)
+            self._put([record for held in self._held for record in held.records], is_last)
         except OSError:
-            self._note_failure()
+            self._failing_since = self._failing_since or time.monotonic()
+            while len(self._held) > 1 and self._held_bytes > self.max_held_bytes:
+                self._held_bytes -= self._held.popleft().nbytes
             raise
         finally:
             shortest, longest = _UPLOAD_PAUSES
             now = time.monotonic()
-            self._next_write = now + min(max((now - self._started) / 20, shortest), longest)
-        self._last_step, self._failing_since = self._held[-1].step, None
+            self._pause_ends = now + min(max((now - self._started) / 20, shortest), longest)
+        self._written_step, self._failing_since = self._held[-1].step, None
         self._held.clear()
         self._held_bytes = 0
 
-    def _write(self, is_last: bool) -> None:
-        folder = self._folder
-        records = [record for held in self._held for record in held.records]
-        if self._file is None or not folder.has(self._file):
-            may_lack_rows = self._failing_since is not None or self._file is not None
-            self._file, self._file_bytes = None, 0
-            opening = self._begin_file(is_last)
-            if may_lack_rows:
-                opening += self._list_all_rows(self._held[0].step)
-            records = opening + records
-            self._file = names.next_name(self._latest_name, f"attempt-{self._attempt}")
-            self._latest_name = self._file
-        data = b"".join(record.data for record in records)
-        (folder.write if folder.is_remote else folder.append)(self._file, data)
+    def _put(self, records: list[Record], is_last: bool) -> None:
+        raise NotImplementedError
 
-        listed, offset = [], self._file_bytes
-        for kind, step, own in records:
-            if kind:
-                listed.append((kind, stored.VERSION, 0, offset, len(own), step, 0, 0, 0))
-            offset += len(own)
-        self._index.add_records(self._file, self._file_bytes, offset, entries.entries_of(listed))
-        self._file_bytes = offset
-        if folder.is_remote:
-            self._file = None
-
-    def _begin_file(self, is_last: bool) -> list[Record]:
-        folder, step, now = self._folder, self._held[0].step, time.time()
-        if not folder.is_remote and not folder.exists():
-            waited = 0 if self._failing_since is None else time.monotonic() - self._failing_since
-            if self._last_step is not None and not (is_last or waited > _ABSENCE):
-                raise FileNotFoundError("the folder has vanished")
-            folder.create()
+    def _begin_file(self, *, ahead: int, repeats_rows: bool) -> tuple[str, list[Record]]:
+        """A new file's name, and the records that it starts with."""
+        step, now = self._held[0].step, time.time()
         if self._found is None:
             self._found = self._follow_earlier_attempts(step)
-
-        if self._last_step is not None and folder.is_remote:
-            taken = self._held[-1].step - self._last_step
-            self._steps_per_upload = max(self._steps_per_upload, taken)
-        ahead = 0 if is_last else 2 * self._steps_per_upload
-        found = self._found if self._last_step is None else {}
-        opening = stored.AttemptRecord(self._attempt, self._interval, ahead, found)
-        return [
+        found = self._found if self._written_step is None else {}
+        attempt = stored.AttemptRecord(self._attempt, self._interval, ahead, found)
+        opening = [
             Record(0, step, events.file_start(now)),
-            Record.of_payload(now, stored.attempt_payload(step, opening)),
+            Record.of_payload(now, stored.attempt_payload(step, attempt)),
         ]
+        if repeats_rows:
+            opening += self._list_all_rows(step)
+        self._latest_name = names.next_name(self._latest_name, f"attempt-{self._attempt}")
+        return self._latest_name, opening
 
     def _follow_earlier_attempts(self, step: int) -> dict[str, int]:
         sizes, now = self._folder.sizes(), time.time()
@@ -159,11 +125,70 @@ class EventFiles:
             self._folder.write(name, events.file_start(now) + events.restart(now, step))
         return dict(list(earlier.items())[-_MAX_FOUND:])
 
-    def _note_failure(self) -> None:
-        """A torn record would hide the rest of its file from TensorBoard, so that is given up."""
-        if self._file is not None and not self._file_bytes and not self._folder.is_remote:
-            self._folder.remove(self._file)
-        self._file, self._failing_since = None, self._failing_since or time.monotonic()
-        limit = 2 * _UPLOAD_BYTES if self._folder.is_remote else _HELD_BYTES
-        while len(self._held) > 1 and self._held_bytes > limit:
-            self._held_bytes -= self._held.popleft().nbytes
+    def _add_to_index(self, name: str, start: int, records: list[Record]) -> int:
+        """These records have been written from an offset on. Returns where they end."""
+        listed, offset = [], start
+        for kind, step, data in records:
+            if kind:
+                listed.append((kind, stored.VERSION, 0, offset, len(data), step, 0, 0, 0))
+            offset += len(data)
+        self._index.add_records(name, start, offset, entries.entries_of(listed))
+        return offset
+
+
+class DiskFiles(EventFiles):
+    """Appends each step to one file. It pauses only after a failure, and until the next step."""
+
+    max_held_bytes = 8 << 20
+    _file: str | None = None
+    _file_bytes = 0
+
+    def hold(self, step: int, records: Sequence[Record]) -> None:
+        super().hold(step, records)
+        self._pause_ends = 0.0
+
+    def _put(self, records: list[Record], is_last: bool) -> None:
+        # A torn record hides the rest of its file from TensorBoard, so a failure ends the file.
+        name, self._file = self._file, None
+        if name is None or not self._folder.has(name):
+            self._require_folder(is_last)
+            is_first_try = name is None and self._failing_since is None
+            name, opening = self._begin_file(ahead=0, repeats_rows=not is_first_try)
+            records, self._file_bytes = opening + records, 0
+        try:
+            self._folder.append(name, b"".join(record.data for record in records))
+        except OSError:
+            if not self._file_bytes:
+                self._folder.remove(name)
+            raise
+        self._file, self._file_bytes = name, self._add_to_index(name, self._file_bytes, records)
+
+    def _require_folder(self, is_last: bool) -> None:
+        if self._folder.exists():
+            return
+        waited = 0 if self._failing_since is None else time.monotonic() - self._failing_since
+        if self._written_step is not None and not (is_last or waited > _ABSENCE):
+            raise FileNotFoundError("the folder has vanished")
+        self._folder.create()
+
+
+class BucketFiles(EventFiles):
+    """An object cannot be appended to, so steps are held, and then uploaded as a new file."""
+
+    max_held_bytes = 2 * _UPLOAD_BYTES
+    _most_steps_per_upload = 0
+
+    @property
+    def is_due(self) -> bool:
+        is_full = self._held_bytes >= _UPLOAD_BYTES and self._failing_since is None
+        return is_full or super().is_due
+
+    def _put(self, records: list[Record], is_last: bool) -> None:
+        if self._written_step is not None:
+            steps = self._held[-1].step - self._written_step
+            self._most_steps_per_upload = max(self._most_steps_per_upload, steps)
+        ahead = 0 if is_last else 2 * self._most_steps_per_upload
+        name, opening = self._begin_file(ahead=ahead, repeats_rows=self._failing_since is not None)
+        records = opening + records
+        self._folder.write(name, b"".join(record.data for record in records))
+        self._add_to_index(name, 0, records)

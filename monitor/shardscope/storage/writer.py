@@ -16,7 +16,7 @@ from shardscope.storage import events, limits, names
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
 from shardscope.storage.index import IndexWriter
-from shardscope.storage.output import EventFiles, Record
+from shardscope.storage.output import BucketFiles, DiskFiles, Record
 from shardscope.storage.row_lists import RowListEncoder
 from shardscope.storage.summaries import Summariser
 from shardscope_hooks import fields as f
@@ -45,7 +45,8 @@ class RunWriter:
         self._rows = RowListEncoder(layout, moments)
         self._summariser = Summariser(moments)
         self._index = IndexWriter(folder, attempt, attempt)
-        self._files = EventFiles(folder, attempt, interval, self._index, self._list_all_rows)
+        files = BucketFiles if folder.is_remote else DiskFiles
+        self._files = files(folder, attempt, interval, self._index, self._list_all_rows)
         self._tags_version = -1
         self._has_chart: Mask = np.zeros(0, bool)
         self._template = events.ScalarTemplate([])
@@ -100,8 +101,7 @@ class RunWriter:
 
     def flush(self) -> None:
         """Upload now what would have waited for more steps."""
-        if self._folder.is_remote:
-            self._write(is_last=False)
+        self._write(is_last=False)
 
     def close(self) -> None:
         if self._step_count:
