@@ -20,7 +20,7 @@ from shardscope.plugin.answers import Answers
 from shardscope.plugin.runs import Runs
 from shardscope.storage import entries, events, limits, names, reader
 from shardscope.storage import format as stored
-from support.stored import DATA, counting, event_file, series, write_run
+from support.stored import DATA, Job, counting, event_file, series, write_run
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +91,18 @@ def test_a_span_of_zeros_costs_only_its_own_steps(logdir, healthy, capsys, first
     assert main(["index", str(logdir)]) == 1
     with pytest.warns(UserWarning, match="is damaged"):  # The new index remembers it.
         assert len(series(logdir, steps=range(1000))) == 100 - (last - first + 1)
+
+
+def test_a_job_that_never_closed_can_be_read_without_its_first_half(tmp_path):
+    job = Job(tmp_path / "live", alerts=False)
+    with job.monitor:
+        job.train(range(1, 301))
+        file = event_file(shutil.copytree(tmp_path / "live", tmp_path / "killed"))
+    data = file.read_bytes()
+    stop = span_of(data, stored.TABLE, 150).stop
+    file.write_bytes(bytes(stop) + data[stop:])
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert series(file.parent) == counting(151, 300)
 
 
 def test_any_flipped_bit_in_a_table_costs_only_that_step(logdir):

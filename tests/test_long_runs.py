@@ -20,9 +20,10 @@ from shardscope.plugin.answers import Answers
 from shardscope.plugin.runs import Runs
 from shardscope.storage import names, ranges
 from shardscope.storage.files import Folder
+from shardscope.storage.index import IndexPart
 from shardscope.storage.writer import RunWriter
 from shardscope_hooks import fields as f
-from support.stored import Job, counting, event_file, series
+from support.stored import Job, counting, event_file, series, write_run
 
 LAYERS = 40
 ROWS = (
@@ -151,6 +152,31 @@ def test_a_damaged_index_costs_no_step(long_run, tmp_path):
         assert len(shardscope.load(logdir, steps=range(9999)).steps) == 4000
     assert main(["index", str(logdir)]) == 0
     assert len(shardscope.load(logdir, steps=range(9999)).steps) == 4000
+
+
+def test_an_index_that_cannot_be_written_costs_no_step_and_no_memory(tmp_path, monkeypatch, caplog):
+    """Once it can be, the steps in between are read from the event files."""
+    monkeypatch.setattr("shardscope.storage.index._PART_ENTRIES", 40)
+    (tmp_path / names.INDEX_FOLDER).touch()
+    job = Job(tmp_path, alerts=False, strict=False)
+    with job.monitor:
+        job.train(range(1, 131))
+        (tmp_path / names.INDEX_FOLDER).unlink()
+        job.train(range(131, 171))
+    assert caplog.text.count("cannot write") == 1 and "no step is lost" in caplog.text
+    assert series(tmp_path, steps=range(999)) == counting(1, 170)
+    parts = (tmp_path / names.INDEX_FOLDER).glob("*.index")
+    listed = np.concatenate([IndexPart.unpack(part.read_bytes()).entries for part in parts])
+    assert 100 < listed["step"].min() <= 131 and listed["step"].max() == 170
+
+
+def test_alerts_that_cannot_be_listed_hold_up_neither_steps_nor_the_index(tmp_path, caplog):
+    (tmp_path / names.ALERTS_FILE).mkdir()
+    write_run(tmp_path, [1, math.nan, *range(3, 41)], strict=False)
+    assert caplog.text.count("cannot write") == 1 and "have every alert" in caplog.text
+    run = shardscope.load(tmp_path)
+    assert len(run.steps) == 40 and [alert.step for alert in run.alerts] == [2]
+    assert list((tmp_path / names.INDEX_FOLDER).glob("*.index"))
 
 
 def test_a_run_is_followed_beyond_its_index_and_through_a_rebuild(tmp_path):

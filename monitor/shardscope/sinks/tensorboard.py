@@ -63,7 +63,7 @@ class TensorBoardSink(Sink):
         self._last_step = report.step
         for own in self._thinning.select(report):
             self._store(own)
-        self.wait()
+        self.wait()  # Steps that are not stored may come too often for it to be called.
 
     def wait(self) -> None:
         for writer in self._writers:

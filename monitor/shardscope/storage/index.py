@@ -20,6 +20,7 @@ from shardscope.storage.summaries import EncodedSummary
 
 SUFFIX = ".index"
 _PART_ENTRIES = 4096
+_HELD_SUMMARY_BYTES = 256 << 20
 
 
 class IndexPart(NamedTuple):
@@ -110,32 +111,34 @@ class IndexWriter:
         self.unsaved_bytes += end - start
 
     def add_summaries(self, summaries: Sequence[EncodedSummary]) -> None:
+        if summaries and self.unsaved_summary_bytes > _HELD_SUMMARY_BYTES:
+            self._summaries = []  # Steps cannot be written either.
         self._summaries += summaries
 
-    def forget_summaries(self) -> None:
-        """Readers then take the tables instead."""
-        self._summaries = []
-
     def save(self) -> None:
-        self._folder.create(with_parents=False)
-        if self._summaries:
-            self._save_summaries()
-        listed = entries.joined(self._entries)
-        self._entries = [listed]
-        part = IndexPart(self._attempt, list(self._files), self._covered, self.damage, listed)
-        self._folder.write(f"{self._stem}.{self._part_number}{SUFFIX}", part.pack())
-        self.has_saved, self.unsaved_bytes = True, 0
-        if self.is_part_full:
-            self._part_number += 1
-            self._files, self._covered, self._entries = {}, {}, []
+        """Little is kept after a failure, since readers find it all in the event files."""
+        summaries, self._summaries = self._summaries, []
+        self.unsaved_bytes = 0
+        try:
+            self._folder.create(with_parents=False)
+            if summaries:
+                self._save_summaries(summaries)
+            listed = entries.joined(self._entries)
+            self._entries = [listed]
+            part = IndexPart(self._attempt, list(self._files), self._covered, self.damage, listed)
+            self._folder.write(f"{self._stem}.{self._part_number}{SUFFIX}", part.pack())
+            self.has_saved = True
+        finally:
+            if self.is_part_full:
+                self._part_number += 1
+                self._files, self._covered, self._entries = {}, {}, []
 
     def _add(self, file: str, records: Entries) -> None:
         records = records.copy()
         records["file"] = self._files.setdefault(file, len(self._files))
         self._entries.append(records)
 
-    def _save_summaries(self) -> None:
-        summaries, self._summaries = self._summaries, []
+    def _save_summaries(self, summaries: Sequence[EncodedSummary]) -> None:
         name, self._summary_file = self._summary_file, None  # After a failure, a new one is begun.
         data = b"".join(summary.record for summary in summaries)
         if name is None or self._folder.is_remote or not self._folder.has(name):

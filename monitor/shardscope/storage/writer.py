@@ -23,9 +23,12 @@ from shardscope_hooks import fields as f
 
 _REPEAT_AFTER = 32
 """No table can be read without its rows, so they are written again so many steps later."""
+_FIRST_WHOLE_LIST = 128
+"""The whole list is written after so many steps, and whenever their number has doubled. So the
+latest steps of a job that was killed can be read without its first files."""
 _UNINDEXED_BYTES = 64 << 20
 _WORTH_AN_INDEX = 256 << 10
-_UNSAVED_SUMMARY_BYTES = 256 << 20
+_HELD_ALERT_STEPS = 1000
 
 
 class RunWriter:
@@ -51,10 +54,12 @@ class RunWriter:
         self._has_chart: Mask = np.zeros(0, bool)
         self._template = events.ScalarTemplate([])
         self._step_count = 0
+        self._next_whole_list = _FIRST_WHOLE_LIST
         self._last_step = 0
         self._repeats: collections.deque[tuple[int, Record]] = collections.deque()
         """Lists of rows, each with the count of steps at which it is due again."""
-        self._alert_lines = b""
+        self._alert_lines: collections.deque[bytes] = collections.deque(maxlen=_HELD_ALERT_STEPS)
+        """Those of each step, until they are in the file."""
 
     def write(
         self,
@@ -72,6 +77,9 @@ class RunWriter:
             records.append(self._repeats.popleft()[1])
         if tags.version != self._tags_version:
             records += self._take_rows(step, wall_time, tags, charted)
+        if self._step_count == self._next_whole_list:
+            self._next_whole_list *= 2
+            records += self._list_all_rows(step)
 
         columns = _columns_by_id(rows.scalars, tags)
         table = stored.table_payload(step, len(columns[f.COUNT]), columns)
@@ -82,14 +90,12 @@ class RunWriter:
         if alerts:
             records.append(Record.of_payload(wall_time, stored.alerts_payload(step, alerts)))
             for_tensorboard.append(events.text("alerts", map(str, alerts)))
-            self._alert_lines += stored.alert_lines(alerts)
+            self._alert_lines.append(stored.alert_lines(alerts))
         for encoded in filter(None, for_tensorboard):
             records.append(Record(0, step, events.summary(wall_time, step, encoded)))
 
         self._files.hold(step, records)
         self._index.add_summaries(self._summariser.add(step, columns))
-        if self._index.unsaved_summary_bytes > _UNSAVED_SUMMARY_BYTES:
-            self._index.forget_summaries()
         if any(not alert.handled for alert in alerts):
             self.flush()
         self.write_if_due()
@@ -101,7 +107,8 @@ class RunWriter:
 
     def flush(self) -> None:
         """Upload now what would have waited for more steps."""
-        self._write(is_last=False)
+        if self._folder.is_remote:
+            self._write(is_last=False)
 
     def close(self) -> None:
         if self._step_count:
@@ -111,26 +118,41 @@ class RunWriter:
     def _write(self, is_last: bool) -> None:
         try:
             self._files.write(is_last=is_last)
-            if self._alert_lines:
-                self._folder.append(names.ALERTS_FILE, self._alert_lines)
-                self._alert_lines = b""
-            self._save_index_if_due(is_last)
         except OSError as error:
-            text = f"cannot write to {self._folder.label} ({error})"
-            if self._messages.strict:
-                self._messages.fault(text, error)
-            else:
-                self._messages.warn(
-                    f"{text}; training goes on, and logging will resume in a new file", key="write"
-                )
+            self._complain("steps", error, "logging will resume in a new file")
+            return
+        # A failure of either of these must hold up neither the steps nor the other.
+        self._append_alert_lines()
+        self._save_index_if_due(is_last)
+
+    def _append_alert_lines(self) -> None:
+        if not self._alert_lines:
+            return
+        try:
+            self._folder.append(names.ALERTS_FILE, b"".join(self._alert_lines))
+            self._alert_lines.clear()
+        except OSError as error:
+            self._complain(names.ALERTS_FILE, error, "the event files have every alert")
 
     def _save_index_if_due(self, is_last: bool) -> None:
         index = self._index
         enough = _UNINDEXED_BYTES
         if is_last:
             enough = 1 if index.has_saved else _WORTH_AN_INDEX
-        if index.has_summaries_to_save or index.unsaved_bytes >= enough:
+        if not (index.has_summaries_to_save or index.unsaved_bytes >= enough):
+            return
+        try:
             index.save()
+        except OSError as error:
+            outcome = "no step is lost. The run opens slowly until `shardscope index` rebuilds it"
+            self._complain(names.INDEX_FOLDER, error, outcome)
+
+    def _complain(self, what: str, error: OSError, outcome: str) -> None:
+        text = f"cannot write {what} to {self._folder.label} ({error})"
+        if self._messages.strict:
+            self._messages.fault(text, error)
+        else:
+            self._messages.warn(f"{text}; training goes on, and {outcome}", key=("write", what))
 
     def _take_rows(self, step: int, wall_time: float, tags: Tags, charted: Mask) -> list[Record]:
         self._tags_version = tags.version
