@@ -45,10 +45,13 @@ class Threads:
         self._capture = weakref.ref(capture)
         self.gatherer = gatherer
         self._sinks = sinks
-        self._workers: list[Worker[Any]] = [gatherer.worker]
+        self._merging: list[Worker[Any]] = [gatherer.worker]
+        if publisher is not None:
+            self._merging.append(publisher)
+        self._sink_workers = [] if sinks is None else sinks.workers
+        self._writing = [] if sinks is None else sinks.own_workers
+        self._workers = [*self._merging, *self._sink_workers]
         """In the order in which a step passes through them. Each closes the next as it ends."""
-        if publisher is not None and sinks is not None:
-            self._workers += [publisher, *sinks.workers]
         self._postmortem = postmortem
         self._messages = messages
         self._timeout = timeout
@@ -66,11 +69,11 @@ class Threads:
     def flush(self) -> None:
         self.wait_until_merged(self._timeout)
         self._ask_sinks_to_flush(is_failing=False)
-        self._wait(self._workers[2:], self._timeout)
+        self._wait(self._sink_workers, self._timeout)
 
     def wait_until_merged(self, timeout: float) -> None:
         """Wait for the gatherer and the publisher, but for no sink."""
-        self._wait(self._workers[:2], timeout)
+        self._wait(self._merging, timeout)
 
     def close(
         self, ending: str = unfinished.CLOSED, *, is_failing: bool, is_exiting: bool = False
@@ -103,7 +106,7 @@ class Threads:
     def _flush_writer(self, timeout: float, is_failing: bool) -> None:
         """Wait for the log and the writer, but not for on_report."""
         self._ask_sinks_to_flush(is_failing=is_failing)
-        self._wait(self._workers[2:4], timeout)
+        self._wait(self._writing, timeout)
 
     def _ask_sinks_to_flush(self, *, is_failing: bool) -> None:
         if self._sinks is not None:

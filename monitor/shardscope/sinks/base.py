@@ -8,6 +8,10 @@ from shardscope.core.report import Report
 class Sink:
     name = "a sink"
     """What messages call it."""
+    holds_reports = False
+    """Whether it passes reports on later than it gets them, and so needs :meth:`wait`."""
+    runs_user_code = False
+    """A job that is stopping does not wait for such a sink to write its last step."""
 
     def write(self, report: Report) -> None:
         """Called with every report, in order. What it raises is logged, and costs nothing else."""

@@ -10,6 +10,7 @@ from shardscope.sinks.base import Sink
 
 class CallbackSink(Sink):
     name = "on_report"
+    runs_user_code = True
 
     def __init__(self, callback: Callable[[Report], object]) -> None:
         self._callback = callback

@@ -28,12 +28,20 @@ class SinkChain:
         self._sink = sinks[0]
         self._rest = SinkChain(sinks[1:], messages) if len(sinks) > 1 else None
         self._messages = messages
+        idle = self._wait if self._sink.holds_reports else None
         self._worker: Worker[Report | Flush]
-        self._worker = Worker(self._sink.name, self._handle, self._finish, self._wait)
+        self._worker = Worker(self._sink.name, self._handle, self._finish, idle)
 
     @property
     def workers(self) -> list[Worker[Report | Flush]]:
         return [self._worker] if self._rest is None else [self._worker, *self._rest.workers]
+
+    @property
+    def own_workers(self) -> list[Worker[Report | Flush]]:
+        """Those before the first that runs the user's code, which may never return."""
+        if self._sink.runs_user_code:
+            return []
+        return [self._worker] if self._rest is None else [self._worker, *self._rest.own_workers]
 
     def offer(self, report: Report) -> None:
         if not self._worker.offer(report, contents_of(report).nbytes):

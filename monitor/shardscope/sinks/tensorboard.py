@@ -30,6 +30,7 @@ class StorageOptions(NamedTuple):
 
 class TensorBoardSink(Sink):
     name = "the writer"
+    holds_reports = True
 
     def __init__(
         self, folder: Folder, watch_id: str, options: StorageOptions, messages: Messages
