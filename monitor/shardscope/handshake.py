@@ -114,17 +114,16 @@ def decide(
     shared = {"grid": grid.pack(), "rest": rest}
     by_stages: dict[tuple[int, ...], Message] = {}
     for own in set(stages.values()):
-        by_stages[own] = {"bulk": shared | {"chunks": [vars(names.chunks[stage]) for stage in own]}}
+        by_stages[own] = {
+            "bulk": shared | {"chunks": [names.chunks[stage].pack() for stage in own]}
+        }
     answers = {rank: by_stages[own] for rank, own in stages.items()}
     return Decision(answers, RunLayout(grid, watched_modules(names)), review, warnings, folder)
 
 
 def read_answer(answer: Message) -> Answer:
     content = answer["bulk"]
-    chunks = [
-        ChunkNames(own["stage"], own["offsets"], set(own["on_earlier_stages"]))
-        for own in content["chunks"]
-    ]
+    chunks = [ChunkNames.unpack(*own) for own in content["chunks"]]
     return Answer(RankGrid.unpack(*content["grid"]), chunks, *content["rest"])
 
 

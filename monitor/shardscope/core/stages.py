@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from shardscope.core.patterns import split_number
 
@@ -20,6 +21,14 @@ class ChunkNames:
     offsets: Offsets
     on_earlier_stages: Collection[str]
     """The global names of its modules that an earlier stage has too, and takes the input of."""
+
+    def pack(self) -> list[Any]:
+        """As JSON, for :meth:`unpack` on the rank that holds the chunk."""
+        return [self.stage, self.offsets, sorted(self.on_earlier_stages)]
+
+    @classmethod
+    def unpack(cls, stage: int, offsets: Offsets, on_earlier_stages: list[str]) -> ChunkNames:
+        return cls(stage, offsets, set(on_earlier_stages))
 
     def global_name(self, name: str) -> str:
         return renumber(name, self.offsets)

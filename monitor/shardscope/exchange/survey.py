@@ -59,7 +59,7 @@ def share_verdict(network: Network, verdict: Verdict | None) -> Answer:
     """All ranks call this together, and the logging rank has the verdict."""
     text = b""
     if verdict is not None:
-        chunks = {stage: vars(chunk) for stage, chunk in verdict.chunks.items()}
+        chunks = {stage: chunk.pack() for stage, chunk in verdict.chunks.items()}
         grid = verdict.layout.grid
         stages = [verdict.stages[group[0]] for group in grid.grid]
         content = [grid.pack(), stages, chunks, verdict.layout.adds_gradients]
@@ -67,7 +67,7 @@ def share_verdict(network: Network, verdict: Verdict | None) -> Answer:
     packed, stages, chunks, adds = json.loads(zlib.decompress(network.broadcast_bytes(text)))
     grid = RankGrid.unpack(*packed)
     own_stages = stages[grid.locate(network.view.rank).model_index] if chunks else []
-    return Answer(grid, [ChunkNames(**chunks[str(stage)]) for stage in own_stages], adds)
+    return Answer(grid, [ChunkNames.unpack(*chunks[str(stage)]) for stage in own_stages], adds)
 
 
 def _digest(data: bytes) -> str:
