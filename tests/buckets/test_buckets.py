@@ -87,6 +87,13 @@ def test_attempts_alerts_and_the_commands(bucket, logdir, capsys, caplog):
     assert "holds 1 run" in capsys.readouterr().err
 
 
+def test_a_slash_at_the_end_of_the_url_makes_no_difference(logdir):
+    write_run(f"{logdir}/", range(1, 41))
+    write_run(logdir, range(41, 81), start_step=40)
+    assert series(logdir) == series(f"{logdir}/") == counting(1, 80)
+    assert main(["index", f"{logdir}/"]) == 0
+
+
 def test_steps_are_held_through_an_outage(logdir, monkeypatch, caplog):
     def refuse(*args):
         raise ConnectionError("planted")

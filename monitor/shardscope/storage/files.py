@@ -49,6 +49,7 @@ class Folder:
             raise OSError(f"cannot open {self.label!r}: {error}") from error
         if not self.label.startswith(("file://", "local://")):
             self._fs = filesystem
+            self._path = self._path.rstrip("/")  # gcsfs keeps a last slash, as a part of the name.
 
     @classmethod
     def for_writing(cls, logdir: str | None) -> Folder:
@@ -185,7 +186,7 @@ class Folder:
         self._fs.invalidate_cache()
         for entry in self._fs.ls(self._path, detail=True):
             path = entry["name"].rstrip("/")
-            if path == self._path.rstrip("/"):  # The empty object that stands for the folder.
+            if path == self._path:  # The empty object that stands for the folder.
                 continue
             if entry["type"] == "file":
                 listing.sizes[path.rpartition("/")[2]] = int(entry["size"])
