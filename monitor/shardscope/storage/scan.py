@@ -13,6 +13,7 @@ from shardscope.storage.files import Folder, Span
 
 _LOCAL_BLOCK = 1 << 10
 _LARGE_BLOCK = 4 << 20
+_MAX_HEADLESS = 32 << 20  # Bytes without an intact head that are read at once.
 _POSSIBLE_EVENT = re.compile(rb"\x09(?<=\0{4}.{4}\x09)", re.DOTALL)
 """An event begins with its time, after the head of its record."""
 _SIGNS_OF_DAMAGE = (stored.TAG_PREFIX.encode(), stored.MAGIC, bytes(16))
@@ -43,7 +44,10 @@ class Scanner:
             lead = self._read(offset, events.HEAD.size + LEAD, end)
             length = entries.length_in(lead)
             if length is None:
-                following = self._skip_damage(offset, end, longest)
+                following = self._find_next_head(offset, end)
+                length = self._length_of_intact_data(offset, following or end)
+            if length is None:
+                self._note_damage(offset, following, end, longest)
                 if following is None:
                     break
                 offset = following
@@ -85,22 +89,36 @@ class Scanner:
             )
         return header
 
-    def _skip_damage(self, offset: int, end: int, longest: int) -> int | None:
-        """The offset of the next intact head, if there is one."""
-        are_zeros = True
+    def _find_next_head(self, offset: int, end: int) -> int | None:
+        """The offset of the next one that is intact."""
         for start in range(offset, end, _LARGE_BLOCK):
             block = self._read(start, _LARGE_BLOCK + events.HEAD.size, end)
             for match in _POSSIBLE_EVENT.finditer(block):
                 head = match.start() - events.HEAD.size
                 if head >= 0 and entries.length_in(block[head : match.start()]) is not None:
-                    span = f"bytes {offset:,} to {start + head:,} of {self._name}"
-                    self._damage.add(f"{span} cannot be read, and are skipped")
                     return start + head
-            are_zeros = are_zeros and not block.strip(b"\0")
-        # A crash can leave zeros where its last write should be.
-        if not are_zeros or end - offset > 4 * longest:
-            self._damage.add(f"{self._name} cannot be read beyond byte {offset:,}")
         return None
+
+    def _length_of_intact_data(self, offset: int, end: int) -> int | None:
+        """If these bytes are one record, of which only the head is damaged."""
+        if end - offset > _MAX_HEADLESS:
+            return None
+        data = entries.data_of(self._read(offset, end - offset, end))
+        if not data:
+            return None
+        where = f"the record at byte {offset:,} of {self._name}"
+        self._damage.add(f"the length of {where} has been corrected", is_loss=False)
+        return len(data)
+
+    def _note_damage(self, offset: int, following: int | None, end: int, longest: int) -> None:
+        if following is not None:
+            span = f"bytes {offset:,} to {following:,} of {self._name}"
+            self._damage.add(f"{span} cannot be read, and are skipped")
+            return
+        # A crash can leave zeros where its last write should be.
+        is_short = end - offset <= min(4 * longest, _MAX_HEADLESS)
+        if not is_short or self._read(offset, end - offset, end).strip(b"\0"):
+            self._damage.add(f"{self._name} cannot be read beyond byte {offset:,}")
 
     def _read(self, offset: int, length: int, end: int) -> bytes:
         length = min(length, end - offset)
