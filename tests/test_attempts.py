@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+import threading
 import time
 
 import pytest
@@ -115,6 +117,78 @@ def test_a_checkpoint_may_lie_beyond_the_last_stored_step(tmp_path, option):
     assert series(tmp_path) == {1: 1, 10: 1, 20: 1, 21: 2, 30: 2, 36: 3, 40: 3}
 
 
+def killed_after(logdir, values, **options):
+    """Leaves the folder as it was before the job closed its monitor."""
+    job, live = Job(logdir, **options), logdir.with_name("live")
+    with job.monitor:
+        job.train(values)
+        shutil.copytree(logdir, live)
+    shutil.rmtree(logdir)
+    live.rename(logdir)
+
+
+@pytest.mark.parametrize("launch", [write_run, killed_after])
+@pytest.mark.parametrize(("start_step", "steps"), [(0, 1), (0, 20), (50, 2)])
+def test_a_short_launch_is_not_credited_with_a_whole_store_every(
+    tmp_path, launch, start_step, steps
+):
+    logdir = tmp_path / "run"
+    write_run(logdir, [1] * 100, store_every=1000)
+    launch(logdir, [2] * steps, start_step=start_step, store_every=1000)
+    write_run(logdir, [3] * 5, start_step=100, store_every=1000)
+    assert resumed_by(logdir)[3] == 1 and series(logdir) == {1: 1, 101: 3}
+
+
+def test_a_launch_that_has_closed_is_not_credited_with_a_whole_every(tmp_path):
+    write_run(tmp_path, range(1, 101))
+    write_run(tmp_path, [-1] * 3, every=200)
+    write_run(tmp_path, range(101, 106), start_step=100)
+    assert series(tmp_path) == counting(1, 105)
+
+
+@pytest.mark.parametrize("options", [{}, {"every": 7}, {"store_every": 50}])
+@pytest.mark.parametrize("unwritten", [0, 2])
+def test_a_replay_that_was_killed_is_resumed_and_not_the_incident(tmp_path, options, unwritten):
+    """Its last steps may have been in flight."""
+    logdir = tmp_path / "run"
+    write_run(logdir, [1] * 120)
+    killed_after(logdir, [2] * 47, start_step=40, **options)
+    write_run(logdir, [3], start_step=87 + unwritten)
+    assert resumed_by(logdir) == {1: None, 2: 1, 3: 2}
+
+
+def test_a_replay_is_resumed_beyond_its_last_measured_step_if_it_changed_every(tmp_path):
+    write_run(tmp_path, [1] * 80)
+    job = Job(tmp_path, start_step=40)
+    with job.monitor:
+        job.train([2] * 5)
+        job.monitor.every = 100
+        job.train([2] * 15)
+    write_run(tmp_path, [3], start_step=60)
+    assert resumed_by(tmp_path)[3] == 2
+
+
+def test_get_step_may_count_in_strides(tmp_path):
+    for number, (first, last) in enumerate([(8, 400), (208, 304), (312, 320)], start=1):
+        now = [0]
+        job = Job(tmp_path, get_step=lambda now=now: now[0])
+        with job.monitor:
+            for now[0] in range(first, last + 1, 8):
+                job.train([number])
+    assert resumed_by(tmp_path) == {1: None, 2: 1, 3: 2}
+
+
+def test_a_launch_that_fails_in_its_first_step_points_to_the_others(tmp_path, capsys):
+    write_run(tmp_path, [1, 2])
+    job = Job(tmp_path)
+    with pytest.raises(KeyError), job.monitor:
+        job.model["0"](torch.ones(1))
+        raise KeyError
+    with pytest.warns(UserWarning, match="pass its number, such as 1"):
+        assert not len(shardscope.load(tmp_path).steps)
+    assert main(["export", str(tmp_path)]) == 0 and "such as 1" in capsys.readouterr().err
+
+
 def test_a_host_whose_clock_is_behind_still_wrote_last(tmp_path, monkeypatch):
     write_run(tmp_path, [1, 2, 3])
     with monkeypatch.context() as patch:
@@ -155,7 +229,11 @@ def test_a_wrong_attempt_gets_an_error_that_lists_the_right_ones(tmp_path, capsy
     for attempt, words in [(0, "from 1 to 2"), (3, "from 1 to 2"), ("1", "must be the number")]:
         with pytest.raises(ValueError, match=words):
             shardscope.load(tmp_path, attempt=attempt)
-    for words, cause in [([], "pass a second run"), (["--attempt", "1"], "where the other ends")]:
+    for words, cause in [
+        ([], "pass a second run"),
+        (["--attempt", "1"], "where the other ends"),
+        (["--attempt", "2"], "with itself"),
+    ]:
         assert main(["compare", str(tmp_path), *words]) == 2 and cause in capsys.readouterr().err
 
 
@@ -176,6 +254,22 @@ def test_store_every_keeps_the_steps_before_a_crash(tmp_path):
         raise ArithmeticError
     assert series(tmp_path) == {1: 1} | counting(17, 20)
     assert [alert.step for alert in shardscope.load(tmp_path).alerts] == [21]
+
+
+def test_store_every_keeps_the_steps_before_a_crash_that_the_rules_are_behind(tmp_path):
+    has_failed = threading.Event()
+
+    def slow_rule(report):
+        has_failed.wait()
+
+    job = Job(tmp_path, store_every=100, alerts={"slow": slow_rule})
+    with pytest.raises(ArithmeticError), job.monitor:
+        for step in range(1, 21):
+            job.model["0"](torch.tensor([float(step)]))
+            job.monitor.step()
+        threading.Timer(0.5, has_failed.set).start()
+        raise ArithmeticError
+    assert series(tmp_path).items() >= counting(17, 20).items()
 
 
 def replicas_resumed(logdir):

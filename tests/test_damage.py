@@ -130,6 +130,16 @@ def test_a_flipped_bit_in_the_list_of_rows_costs_nothing(logdir, healthy):
     assert main(["compare", str(healthy), str(logdir)]) == 0
 
 
+@pytest.mark.parametrize("kind", [stored.ROWS, stored.TABLE])
+def test_a_damaged_length_costs_nothing(tmp_path, kind):
+    file = event_file(shutil.copytree(DATA / "format-1", tmp_path / "run"))
+    data = file.read_bytes()
+    for offset in span_of(data, kind, 1)[:12]:
+        file.write_bytes(flipped(data, offset))
+        with pytest.warns(UserWarning, match="has been corrected"):
+            assert list(series(file.parent)) == [1, 2, 3]
+
+
 def test_format_1_has_its_rows_only_once_and_a_flipped_bit_there_is_corrected(tmp_path):
     file = event_file(shutil.copytree(DATA / "format-1", tmp_path / "run"))
     data = file.read_bytes()
@@ -149,17 +159,70 @@ def test_a_stale_copy_hides_nothing_and_stands_in_for_a_lost_file(logdir, patter
     assert series(logdir) == counting(1, 100)
 
 
-def test_a_renamed_file_is_still_read(logdir):
-    event_file(logdir).rename(logdir / "my.tfevents")
-    assert series(logdir) == counting(1, 100)
+def three_attempts(logdir):
+    """Returns each one's file."""
+    for start_step in (0, 40, 80):
+        write_run(logdir, range(start_step + 1, start_step + 41), start_step=start_step)
+    return sorted(logdir.glob("*.shardscope"))
 
 
-def test_a_file_that_has_shrunk_since_it_was_indexed_is_told_of(healthy, tmp_path):
+@pytest.mark.parametrize("which", [0, 1, 2])
+def test_a_renamed_file_keeps_its_place(tmp_path, which):
+    three_attempts(tmp_path)[which].rename(tmp_path / "my.tfevents")
+    assert series(tmp_path) == counting(1, 120)
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_deleted_attempt_is_missed_only_if_it_leaves_a_gap(tmp_path, has_index):
+    write_run(tmp_path, [-1])
+    stray, _, middle, _ = three_attempts(tmp_path)
+    if not has_index:
+        shutil.rmtree(tmp_path / names.INDEX_FOLDER)
+    stray.unlink()
+    assert series(tmp_path) == counting(1, 120)
+    middle.unlink()
+    with pytest.warns(UserWarning, match="steps 41 to 80 are missing"):
+        assert series(tmp_path) == counting(1, 40) | counting(81, 120)
+    assert main(["index", str(tmp_path)]) == 1
+
+
+@pytest.mark.parametrize("last_step", [0, 10])
+def test_a_file_that_has_shrunk_is_told_of_until_it_is_restored(tmp_path, last_step):
+    file = three_attempts(tmp_path)[2]
+    data = file.read_bytes()
+    os.truncate(file, span_of(data, stored.TABLE, 80 + last_step).stop if last_step else 0)
+    for _ in range(2):  # A new index knows what the old one did.
+        for steps in (None, range(1000)):
+            with pytest.warns(UserWarning, match="cannot be read beyond"):
+                assert series(tmp_path, steps=steps) == counting(1, 80 + last_step)
+        assert main(["index", str(tmp_path)]) == 1
+    file.write_bytes(data)
+    assert series(tmp_path) == series(tmp_path, steps=range(1000)) == counting(1, 120)
+
+
+def test_a_run_that_is_restored_after_it_was_indexed_is_whole(healthy, tmp_path):
     file = event_file(shutil.copytree(healthy, tmp_path / "run"))
-    os.truncate(file, span_of(file.read_bytes(), stored.TABLE, 10).stop)
-    for steps in (None, range(1000)):
-        with pytest.warns(UserWarning, match="cannot be read beyond"):
-            assert series(file.parent, steps=steps) == counting(1, 10)
+    data = file.read_bytes()
+    file.write_bytes(flipped(data, span_of(data, stored.TABLE, 50)[100]))
+    assert main(["index", str(file.parent)]) == 1
+    file.write_bytes(data)
+    assert main(["compare", str(healthy), str(file.parent)]) == 0
+
+
+@pytest.mark.parametrize("ending", ["closed", "killed"])
+def test_steps_that_a_replay_has_lost_are_not_filled_from_the_incident(tmp_path, ending):
+    write_run(tmp_path / "run", [-1] * 60)
+    job = Job(tmp_path / "run", start_step=40)
+    with job.monitor:
+        job.train(range(41, 81))
+        shutil.copytree(tmp_path / "run", tmp_path / "killed")
+    logdir = tmp_path / ("run" if ending == "closed" else "killed")
+    file = max(logdir.glob("*.shardscope"))
+    data = file.read_bytes()
+    stop = span_of(data, stored.TABLE, 48).stop
+    file.write_bytes(bytes(stop) + data[stop:])
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert series(logdir) == dict.fromkeys(range(1, 41), -1) | counting(49, 80)
 
 
 def event(kind, step, body):

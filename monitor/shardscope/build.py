@@ -38,6 +38,7 @@ from shardscope.sinks.chain import SinkChain
 from shardscope.sinks.log import LogSink
 from shardscope.sinks.tensorboard import StorageOptions, TensorBoardSink
 from shardscope.storage.files import Folder
+from shardscope.storage.progress import Intervals
 from shardscope.storage.unfinished import NotesFile
 from shardscope.threads import Threads
 from shardscope_hooks import devices
@@ -205,9 +206,8 @@ def _prepared_kernels(
 
 def _sinks(options: Options, folder: Folder, watch_id: str, messages: Messages) -> list[Sink]:
     """Every report goes through these, in order."""
-    storage = StorageOptions(
-        options.charts, options.moments, options.store_every, options.stored_interval
-    )
+    intervals = Intervals(options.interval(1), options.interval(options.store_every))
+    storage = StorageOptions(options.charts, options.moments, options.store_every, intervals)
     sinks = [LogSink(), TensorBoardSink(folder, watch_id, storage, messages)]
     if options.on_report is not None:
         sinks.append(CallbackSink(options.on_report))

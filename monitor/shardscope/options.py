@@ -50,11 +50,10 @@ class Options:
     def moments(self) -> bool:
         return any(statistics.STATISTICS[name].moments for name in self.stats)
 
-    @property
-    def stored_interval(self) -> int:
-        """Between the steps that are sure to be both measured and stored."""
+    def interval(self, multiple: int) -> int:
+        """Between the steps that are sure to be measured, and are multiples of a number."""
         periods = Schedule.of(self.every, self.kinds).periods.values()
-        return min(math.lcm(period, self.store_every) for own in periods for period in own)
+        return min(math.lcm(period, multiple) for own in periods for period in own)
 
     @property
     def built_in_rules(self) -> list[str]:

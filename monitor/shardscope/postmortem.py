@@ -23,6 +23,7 @@ from shardscope.core.messages import Messages, logger
 from shardscope.core.unfinished import RankNote, UnfinishedStep
 from shardscope.core.waiting import wait_until
 from shardscope.exchange.notes import NoteBoard
+from shardscope.sinks.base import End
 from shardscope.storage.unfinished import NotesFile
 
 # All in seconds. Only a rank that is dead makes the others wait for long.
@@ -45,6 +46,8 @@ class Sources(NamedTuple):
     """Waits for them, for at most so many seconds without progress."""
     write_merged_steps: Callable[[float, bool], None]
     """The same. It is also told whether the job is failing."""
+    expect_end: Callable[[End], None]
+    """It does not block."""
 
 
 class _Ending(NamedTuple):
@@ -70,7 +73,9 @@ class Postmortem:
         raises_alerts: bool,
     ) -> None:
         """There is no ``board`` if there is no other rank."""
-        self._sources = Sources(lambda: None, lambda timeout: None, lambda *_: None)
+        self._sources = Sources(
+            lambda: None, lambda timeout: None, lambda *_: None, lambda end: None
+        )
         self._rank = view.rank
         self._grid = view.grid
         self._is_logging_rank = view.rank == view.grid.logging_rank
@@ -98,6 +103,7 @@ class Postmortem:
     def on_close(self, how: str, steps: LastSteps) -> None:
         """The hooks are being removed. It does not block."""
         self._end(_Ending(how, time.time(), steps))
+        self._sources.expect_end(End(steps.number - 1, is_failing=how not in _ORDINARY))
         if steps.has_begun or steps.intervals or how not in _ORDINARY:
             self._later(self._leave_note)
 

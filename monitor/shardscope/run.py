@@ -114,6 +114,8 @@ def load(
     attempts = store.attempts
     if store.damage:
         warnings.warn(f"{store.folder.label} is damaged: {store.damage.describe()}", stacklevel=2)
+    if store.hidden_steps_warning:
+        warnings.warn(store.hidden_steps_warning, stacklevel=2)
     return Run(
         loaded,
         described,

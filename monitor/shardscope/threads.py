@@ -21,6 +21,7 @@ from shardscope.core import unfinished
 from shardscope.core.messages import Messages, count_of
 from shardscope.exchange.gatherer import Gatherer
 from shardscope.postmortem import Postmortem, Sources
+from shardscope.sinks.base import End
 from shardscope.sinks.chain import SinkChain
 
 _EXIT_WAIT = 9.0
@@ -64,7 +65,9 @@ class Threads:
         for worker in list(self._running):
             worker.when_finished(functools.partial(self._forget_if_collected, worker))
         gatherer.worker.when_finished(postmortem.after_gathering)
-        postmortem.start(Sources(self._last_steps, self.wait_until_merged, self._flush_writer))
+        postmortem.start(
+            Sources(self._last_steps, self.wait_until_merged, self._flush_writer, self._expect_end)
+        )
 
     def flush(self) -> None:
         self.wait_until_merged(self._timeout)
@@ -107,6 +110,10 @@ class Threads:
         """Wait for the log and the writer, but not for on_report."""
         self._ask_sinks_to_flush(is_failing=is_failing)
         self._wait(self._writing, timeout)
+
+    def _expect_end(self, end: End) -> None:
+        if self._sinks is not None:
+            self._sinks.expect_end(end)
 
     def _ask_sinks_to_flush(self, *, is_failing: bool) -> None:
         if self._sinks is not None:

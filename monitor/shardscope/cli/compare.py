@@ -46,6 +46,11 @@ def run(options: argparse.Namespace) -> int:
         terminal.open_run(options.a, attempts[0]) as a,
         terminal.open_run(options.b or options.a, attempts[1]) as b,
     ):
+        if options.b is None and a.attempt == b.attempt:
+            raise ValueError(
+                f"that would compare attempt {a.attempt} with itself; pass two of those that"
+                " `shardscope report` lists, each with --attempt"
+            )
         pair = Pair(a, b, options.tolerance)
         with terminal.progress("comparing") as update:
             result = pair.compare(start=pair.shared_steps, progress=update)

@@ -67,6 +67,8 @@ def open_run(location: str, attempt: int | None, *, verify: bool = True) -> Iter
         store = Store.open(location, attempt, verify=verify, progress=update)
     if store.catalog.scanned_bytes > _WORTH_INDEXING:
         say_aside(f"shardscope: `shardscope index {shlex.quote(location)}` would speed this up")
+    if store.hidden_steps_warning:
+        say_aside(printable(f"shardscope: {store.hidden_steps_warning}"))
     try:
         yield store
     finally:

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from shardscope.core.report import Report
+
+
+class End(NamedTuple):
+    """How a monitor has closed."""
+
+    last_step: int
+    """That the job has finished, measured or not."""
+    is_failing: bool
 
 
 class Sink:
@@ -22,6 +32,9 @@ class Sink:
 
     def flush(self, is_failing: bool) -> None:
         """Pass on whatever is being held back. ``is_failing`` says that the job is stopping."""
+
+    def expect_end(self, end: End) -> None:
+        """Called on whichever thread closes the monitor. It must not block. Reports may follow."""
 
     def close(self) -> None:
         """Called once, after the last report."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardscope.background import Worker
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.report import Report, contents_of
-from shardscope.sinks.base import Sink
+from shardscope.sinks.base import End, Sink
 
 
 class Flush(NamedTuple):
@@ -49,6 +49,11 @@ class SinkChain:
 
     def ask_to_flush(self, is_failing: bool) -> None:
         self._worker.insist(Flush(is_failing))
+
+    def expect_end(self, end: End) -> None:
+        self._sink.expect_end(end)
+        if self._rest is not None:
+            self._rest.expect_end(end)
 
     def close(self) -> None:
         self._worker.close()

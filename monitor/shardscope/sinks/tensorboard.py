@@ -9,11 +9,12 @@ import numpy as np
 from shardscope.core.messages import Messages
 from shardscope.core.patterns import Globs
 from shardscope.core.report import Report, ReportContents, contents_of
-from shardscope.sinks.base import Sink
+from shardscope.sinks.base import End, Sink
 from shardscope.sinks.thinning import Thinning
 from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder
 from shardscope.storage.other_jobs import OtherJobs
+from shardscope.storage.progress import Intervals
 from shardscope.storage.writer import RunWriter
 
 _MAX_ATTEMPTS = 100
@@ -24,8 +25,7 @@ class StorageOptions(NamedTuple):
     charts: Globs | None
     moments: bool
     store_every: int
-    interval: int
-    """Between the steps that are both measured and stored."""
+    intervals: Intervals
 
 
 class TensorBoardSink(Sink):
@@ -45,6 +45,7 @@ class TensorBoardSink(Sink):
         self._other_jobs: OtherJobs | None = None
         self._thinning = Thinning(options.store_every)
         self._last_step: int | None = None
+        self._end: End | None = None
         self._charts = Charts(options.charts)
         self._has_chart = np.zeros(0, bool)
         self._tags_version = -1
@@ -62,8 +63,12 @@ class TensorBoardSink(Sink):
         if self._last_step is None or report.step <= self._last_step:
             self._begin_attempt(contents_of(report))  # get_step= can show a rollback.
         self._last_step = report.step
-        for own in self._thinning.select(report):
+        selected = self._thinning.select(report)
+        for own in selected:
             self._store(own)
+        if not selected:
+            for writer in self._writers:
+                writer.skip(report.step)
         self.wait()  # Steps that are not stored may come too often for it to be called.
 
     def wait(self) -> None:
@@ -73,22 +78,32 @@ class TensorBoardSink(Sink):
             self._other_jobs.check_if_due()
 
     def flush(self, is_failing: bool) -> None:
-        for own in self._thinning.keep_surroundings() if is_failing else ():
-            self._store(own)
+        if is_failing:
+            self._store_skipped()
         for writer in self._writers:
             writer.flush()
 
+    def expect_end(self, end: End) -> None:
+        self._end = end
+
     def close(self) -> None:
+        end = self._end
         try:
+            if end is not None and end.is_failing:
+                self._store_skipped()
             for writer in self._writers:
-                writer.close()
+                writer.close(None if end is None else end.last_step)
         finally:
             if self._other_jobs is not None:
                 self._other_jobs.close()
 
+    def _store_skipped(self) -> None:
+        for own in self._thinning.keep_surroundings():
+            self._store(own)
+
     def _begin_attempt(self, contents: ReportContents) -> None:
         if self._writers:
-            self.flush(is_failing=True)
+            self._store_skipped()
             self._thinning = Thinning(self._options.store_every)
         for writer in self._writers:
             writer.close()
@@ -103,7 +118,7 @@ class TensorBoardSink(Sink):
                 contents.grid,
                 self._messages,
                 moments=options.moments,
-                interval=options.interval,
+                intervals=options.intervals,
             )
             for folder in [self._folder, *replicas]
         ]

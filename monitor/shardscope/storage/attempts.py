@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,9 @@ from shardscope.storage import entries, names
 from shardscope.storage import format as stored
 from shardscope.storage.catalog import Catalog
 from shardscope.storage.entries import Entries
+
+_IN_FLIGHT = 2
+"""Steps that a job which is killed may have taken, before its threads could write of them."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +76,10 @@ class StoredAttempt:
         if self.notes_layout is not None:
             self.unfinished = conclude(self.notes, self.notes_layout)
 
-        openings = self.records_of_type(stored.ATTEMPT)
-        ends = openings[[0, -1]] if len(openings) else openings
-        parsed = catalog.fetch_once(ends, stored.parse_attempt)
-        self.openings = [record for record in parsed if record is not None]
-        """Of its first file and of its last."""
+        own = self.records_of_type(stored.ATTEMPT)
+        parsed = catalog.fetch_once(own[[0, -1]] if len(own) else own, stored.parse_attempt)
+        self._attempt_records = [record for record in parsed if record is not None]
+        """Its first and its last. Format 1 has none."""
         times = catalog.wall_times(self.tables[-1:]) + [note.wall_time for note in self.notes]
         self.last_written = max(times, default=0.0)
 
@@ -85,24 +88,36 @@ class StoredAttempt:
         return records
 
     @property
-    def first_step(self) -> int:
-        if len(self.tables):
-            return int(self.tables["step"][0])
-        assert self.unfinished is not None
-        return self.unfinished.step
+    def found(self) -> Mapping[str, int]:
+        """The bytes that the other attempts had stored when it began."""
+        return self._attempt_records[0].found if self._attempt_records else {}
 
-    @property
+    @functools.cached_property
+    def first_step(self) -> int:
+        """Even if damage has taken that step, in whose place no earlier attempt's may be shown."""
+        steps = self.tables["step"][:1].tolist()
+        steps += [record.first_step for record in self._attempt_records]
+        lists = self.records_of_type(stored.ROWS)
+        steps += lists["step"][lists["version"] > 1].tolist()  # The first list is repeated.
+        if not len(self.tables):
+            assert self.unfinished is not None
+            steps.append(self.unfinished.step)
+        return int(min(steps))
+
+    @functools.cached_property
     def reach(self) -> int:
         """The highest step of which it may have left a checkpoint. Not all steps are stored."""
-        last_steps = self.tables["step"][-2:].tolist() or [self.first_step]
-        interval, ahead = max(last_steps[-1] - last_steps[0], 1), 0
-        if self.openings:
-            ahead = self.openings[-1].ahead
-            if len(self.tables) < 3:  # The first step is no multiple.
-                interval = 1
-            interval = max(interval, self.openings[-1].interval)
-        next_stored = ((last_steps[-1] + ahead) // interval + 1) * interval
-        return int(max(next_stored - 1, self.unfinished.step if self.unfinished else 0))
+        last_tables = self.tables["step"][-2:].tolist() or [self.first_step - 1]
+        latest = int(self.records_of_type(stored.ATTEMPT)["step"].max(initial=last_tables[-1]))
+        record = self._attempt_records[-1] if self._attempt_records else None
+        if record is not None and record.has_ended:
+            return latest + record.ahead
+        if self.unfinished is not None and self.unfinished.step > latest:
+            return self.unfinished.step
+        if record is not None:
+            return latest + record.ahead + _IN_FLIGHT
+        interval = max(last_tables[-1] - last_tables[0], 1)
+        return int((latest // interval + 1) * interval - 1)
 
     def alerts_before(self, end: float) -> list[Alert]:
         """With that of the step that it stopped in, unless the ranks merged that after all."""
@@ -122,11 +137,12 @@ class Attempts:
     def __init__(self, catalog: Catalog) -> None:
         found = [StoredAttempt(group, catalog) for group in _group_records(catalog)]
         self.all = [own for own in found if len(own.tables) or own.unfinished is not None]
-        self._recency = _recency(self.all, names.bytes_by_attempt(catalog.sizes))
+        self._damage = catalog.damage
+        self._sizes = names.bytes_by_attempt(catalog.sizes)
+        self._recency = _recency(self.all, self._sizes)
         self._parents: dict[StoredAttempt, StoredAttempt | None] = {}
         self._origins: dict[StoredAttempt, int] = {}
         """The first step of each one's history."""
-        self._reaches = {attempt: attempt.reach for attempt in self.all}
         for attempt in self.all:
             parent = self._parents[attempt] = self._find_parent(attempt)
             self._origins[attempt] = attempt.first_step if parent is None else self._origins[parent]
@@ -141,6 +157,18 @@ class Attempts:
         while (parent := self._parents[history[-1]]) is not None:
             history.append(parent)
         return history[::-1]
+
+    def check_for_gaps(self, attempts: Sequence[StoredAttempt]) -> None:
+        """Note as damage the steps between each and the one that it resumes, if files that it
+        found have gone since. Without such a gap, they were deleted on purpose.
+        """
+        for attempt in attempts:
+            parent = self._parents[attempt]
+            if parent is None or parent.reach + 1 >= attempt.first_step:
+                continue
+            if any(self._sizes.get(key, 0) < size for key, size in attempt.found.items()):
+                steps = f"{parent.reach + 1} to {attempt.first_step - 1}"
+                self._damage.add(f"the files with steps {steps} are missing or cut short")
 
     @functools.cached_property
     def described(self) -> dict[int, Attempt]:
@@ -167,7 +195,7 @@ class Attempts:
         earlier = [own for own, origin in self._origins.items() if origin <= checkpoint]
         parent = max(
             reversed(earlier),
-            key=lambda own: (min(self._reaches[own], checkpoint), self._recency[own]),
+            key=lambda own: (min(own.reach, checkpoint), self._recency[own]),
             default=None,
         )
         while parent is not None and parent.first_step > checkpoint:
@@ -179,10 +207,9 @@ def _recency(attempts: list[StoredAttempt], sizes: dict[str, int]) -> dict[Store
     """When each last wrote, corrected where a host's clock was behind an earlier one's."""
     recency: dict[StoredAttempt, float] = {}
     for attempt in attempts:
-        found = attempt.openings[0].found if attempt.openings else {}
         times = [attempt.last_written]
         for earlier, time in recency.items():
-            if found.get(earlier.source, -1) >= sizes.get(earlier.source, 0):
+            if attempt.found.get(earlier.source, -1) >= sizes.get(earlier.source, 0):
                 times.append(time)
         recency[attempt] = max(times)
     return recency

@@ -60,6 +60,8 @@ class Catalog:
         """Whether files have been replaced, so that it takes a new catalog to read them."""
         self.scanned_bytes = 0
         """Those that no index has described."""
+        self._indexed_sizes: dict[str, int] = {}
+        self._indexed_damage: dict[str, bool] = {}
         self._verify_up_to = verify_up_to
         self._only_files = only_files
         self._names: list[str] = []
@@ -69,7 +71,7 @@ class Catalog:
         self._part_sizes: dict[str, int] = {}
         self._summaries: dict[str, dict[str, Entries]] = collections.defaultdict(dict)
         """By attempt, and by the part of the index that lists them."""
-        self._is_renamed: dict[str, bool] = {}
+        self._renamed: dict[str, EventFile | None] = {}
         self._parsed: dict[tuple[int, int], Any] = {}
 
     def refresh(self, progress: Progress | None = None) -> bool:
@@ -84,7 +86,6 @@ class Catalog:
             return True
         files = [*names.own_files(sizes), *self._renamed_files()]
         self.event_files = sorted(files, key=lambda file: file.original)
-        self._find_missing(indexed)
 
         total = sum(sizes[file.name] for file in files)
         done, has_news = 0, bool(indexed)
@@ -98,7 +99,35 @@ class Catalog:
                 has_news = True
                 self._extend(file, indexed.get(file.original, []), total, report)
             done += sizes[file.name]
+        self.check_sizes(self._indexed_sizes)
+        if total > self._verify_up_to:  # Otherwise it has just seen for itself.
+            for text, is_loss in self._indexed_damage.items():
+                self.damage.add(f"{text}, as `shardscope index` last found", is_loss=is_loss)
         return has_news
+
+    def read_indexed_sizes(self) -> Mapping[str, int]:
+        """The bytes that the index knows each event file to have had. It reads nothing else."""
+        self._read_index()
+        return self._indexed_sizes
+
+    def check_sizes(self, expected: Mapping[str, int]) -> dict[str, int]:
+        """Note which event files are missing or shorter, and return what those should have.
+
+        An attempt that has no file left may have been deleted on purpose.
+        """
+        present = {file.original: file.name for file in self.event_files}
+        attempts = {file.attempt for file in self.event_files if file.attempt}
+        lacking = {}
+        for name, size in sorted(expected.items()):
+            if name in present:
+                offset = self.bytes_read_of(present[name])
+                if offset < size:
+                    lacking[name] = size
+                    self.damage.add(f"{present[name]} cannot be read beyond byte {offset:,}")
+            elif (file := names.own_file(name)) is not None and file.attempt in attempts:
+                lacking[name] = size
+                self.damage.add(f"{name} is missing")
+        return lacking
 
     def records_of(self, file: EventFile) -> Entries:
         return self._states[file.name].records
@@ -185,8 +214,6 @@ class Catalog:
                 state.offset = end
         scan(state.size)
         state.records = entries.joined(parts)
-        if any(own.end > state.offset for own in indexed):
-            self.damage.add(f"{file.name} cannot be read beyond byte {state.offset:,}")
 
     def _read_index(self) -> dict[str, list[_Indexed]]:
         """What its new and changed parts say, by event file."""
@@ -220,32 +247,30 @@ class Catalog:
             if name in part.covered:
                 start, end = part.covered[name]
                 indexed[name].append(_Indexed(start, end, records))
+                self._note_size(name, end)
             elif name.removeprefix(f"{names.INDEX_FOLDER}/") in self._index_files:
                 # A rebuild deletes summaries that a live run's index goes on listing.
                 records["file"] = self._number_of(name)
                 summaries.append(records)
         self._summaries[part.attempt][part_name] = entries.joined(summaries)
-        self.damage.findings.update(part.damage)
+        self._indexed_damage.update(part.damage)
+        for name, size in part.former_sizes.items():
+            self._note_size(name, size)
 
-    def _find_missing(self, indexed: Mapping[str, object]) -> None:
-        """An attempt that has no file left was deleted on purpose."""
-        present = {file.original for file in self.event_files}
-        attempts = {file.attempt for file in self.event_files if file.attempt}
-        for name in sorted(indexed.keys() - present):
-            file = names.own_file(name)
-            if file is not None and file.attempt in attempts:
-                self.damage.add(f"{name} is missing")
+    def _note_size(self, name: str, size: int) -> None:
+        self._indexed_sizes[name] = max(size, self._indexed_sizes.get(name, 0))
 
     def _renamed_files(self) -> list[EventFile]:
         """The event files that begin with our records, although their names are not ours."""
         others = [name for name in self.sizes if "tfevents" in name and not names.own_file(name)]
-        new = [name for name in others if name not in self._is_renamed and self.sizes[name]]
+        new = [name for name in others if name not in self._renamed and self.sizes[name]]
         with contextlib.suppress(PermissionError):
             starts = self.folder.read([Span(name, 0, _PEEK) for name in new])
             for name, start in zip(new, starts, strict=True):
-                has_tag = stored.TAG_PREFIX.encode() in start
-                self._is_renamed[name] = has_tag and stored.MAGIC in start
-        return [EventFile(n, n, "", None, False) for n in others if self._is_renamed.get(n)]
+                self._renamed[name] = None
+                if stored.TAG_PREFIX.encode() in start and stored.MAGIC in start:
+                    self._renamed[name] = names.renamed_file(name, entries.wall_time_of(start))
+        return [file for file in map(self._renamed.get, others) if file is not None]
 
     def _number_of(self, name: str) -> int:
         if name not in self._numbers:

@@ -207,13 +207,13 @@ def parse_notes(body: memoryview) -> Notes:
 
 
 class AttemptRecord(NamedTuple):
-    """It begins each of an attempt's files, and tells readers how it relates to the others."""
+    """It tells readers how an attempt relates to the others. One begins each of its files."""
 
     id: str
-    interval: int
-    """After the first, only steps that are multiples of this are sure to be stored."""
+    first_step: int
     ahead: int
-    """How many more steps it may take before it writes again."""
+    """How many steps the job may take beyond its latest record of any type."""
+    has_ended: bool
     found: Mapping[str, int]
     """The bytes that the latest other attempts had stored when this one began. Those that have no
     more now wrote before it, whatever the hosts' clocks say."""
@@ -226,7 +226,8 @@ def attempt_payload(step: int, record: AttemptRecord) -> bytes:
 def parse_attempt(body: memoryview) -> AttemptRecord:
     record = from_record(AttemptRecord, limits.parsed_json(bytes(body)))
     require_all([record.id], str)
-    require_all([record.interval, record.ahead, *record.found.values()], int)
-    if record.interval < 1:
-        raise ValueError("its interval is below 1")
+    require_all([record.first_step, record.ahead, *record.found.values()], int)
+    require_all([record.has_ended], bool)
+    if max(abs(record.first_step), abs(record.ahead)) >= 2**63:
+        raise ValueError("its steps are out of range")
     return record

@@ -31,6 +31,8 @@ class IndexPart(NamedTuple):
     """For each event file, from which offset to which it lists every record."""
     damage: Mapping[str, bool]
     """What was found when the index was rebuilt."""
+    former_sizes: Mapping[str, int]
+    """Of the event files that were missing then, or shorter than the old index knew them."""
     entries: Entries
 
     def pack(self) -> bytes:
@@ -55,9 +57,10 @@ class IndexPart(NamedTuple):
         for key, column in zip(keys, columns, strict=True):
             listed[key] = column
         head = limits.parsed_json(text)
-        part = cls(head["attempt"], head["files"], head["covered"], head["damage"], listed)
+        part = cls(**{key: head[key] for key in cls._fields[:-1]}, entries=listed)
         stored.require_all([part.attempt, *part.files], str)
         stored.require_all(part.damage.values(), bool)
+        stored.require_all(part.former_sizes.values(), int)
         for start, end in part.covered.values():
             stored.require_all([start, end], int)
             if not 0 <= start <= end:
@@ -80,6 +83,7 @@ class IndexWriter:
         self._attempt = attempt
         self._stem = stem
         self.damage: Mapping[str, bool] = {}
+        self.former_sizes: Mapping[str, int] = {}
         self.has_saved = False
         self.unsaved_bytes = 0
         """Of event files, which a reader would have to scan."""
@@ -125,7 +129,10 @@ class IndexWriter:
                 self._save_summaries(summaries)
             listed = entries.joined(self._entries)
             self._entries = [listed]
-            part = IndexPart(self._attempt, list(self._files), self._covered, self.damage, listed)
+            files = list(self._files)
+            part = IndexPart(
+                self._attempt, files, self._covered, self.damage, self.former_sizes, listed
+            )
             self._folder.write(f"{self._stem}.{self._part_number}{SUFFIX}", part.pack())
             self.has_saved = True
         finally:

@@ -41,6 +41,11 @@ def own_file(name: str) -> EventFile | None:
     return EventFile(name, original, match["pid"], match["attempt"], match["notes"] is not None)
 
 
+def renamed_file(name: str, started: float) -> EventFile:
+    """One whose name says nothing any more. It sorts by the time at which it was begun."""
+    return EventFile(name, f"events.out.tfevents.{started:.6f}.{name}", "", None, False)
+
+
 def own_files(sizes: Mapping[str, int]) -> list[EventFile]:
     """In order of writing. A copy is taken only in place of a missing original: the longest."""
     by_original: dict[str, list[EventFile]] = {}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardscope.storage import entries, events, names
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
 from shardscope.storage.index import IndexWriter
+from shardscope.storage.progress import AttemptProgress
 
 _ABSENCE = 30.0  # Seconds that a vanished folder, or its mount, gets to come back by itself.
 _UPLOAD_BYTES = 32 << 20
@@ -48,14 +49,15 @@ class EventFiles:
         self,
         folder: Folder,
         attempt: str,
-        interval: int,
+        progress: AttemptProgress,
         index: IndexWriter,
         list_all_rows: Callable[[int], list[Record]],
     ) -> None:
         """``list_all_rows`` is for a new file that cannot count on the earlier ones."""
         self._folder = folder
         self._attempt = attempt
-        self._interval = interval
+        self._progress = progress
+        self._is_progress_due = False
         self._index = index
         self._list_all_rows = list_all_rows
         self._held: collections.deque[_Held] = collections.deque()
@@ -76,12 +78,23 @@ class EventFiles:
         self._held.append(_Held(step, records, sum(len(record.data) for record in records)))
         self._held_bytes += self._held[-1].nbytes
 
+    def hold_progress(self) -> None:
+        """Have the next write end with a record of how far the job has got."""
+        assert self._progress.step is not None
+        if not self._held:
+            self.hold(self._progress.step, [])
+        self._is_progress_due = True
+
     def write(self, *, is_last: bool = False) -> None:
         """Write all that is held. If that raises ``OSError``, the latest steps are still held."""
         if not self._held:
             return
+        records = [record for held in self._held for record in held.records]
+        if self._is_progress_due:
+            assert self._progress.step is not None
+            records.append(self._attempt_record(self._progress.step, {}))
         try:
-            self._put([record for held in self._held for record in held.records], is_last)
+            self._put(records, is_last)
         except OSError:
             self._failing_since = self._failing_since or time.monotonic()
             while len(self._held) > 1 and self._held_bytes > self.max_held_bytes:
@@ -93,22 +106,31 @@ class EventFiles:
             self._pause_ends = now + min(max((now - self._started) / 20, shortest), longest)
         self._written_step, self._failing_since = self._held[-1].step, None
         self._held.clear()
-        self._held_bytes = 0
+        self._held_bytes, self._is_progress_due = 0, False
 
     def _put(self, records: list[Record], is_last: bool) -> None:
         raise NotImplementedError
 
-    def _begin_file(self, *, ahead: int, repeats_rows: bool) -> tuple[str, list[Record]]:
+    def _steps_at_risk(self) -> int:
+        """How many more the job may take while it holds records back."""
+        return 0
+
+    def _attempt_record(self, step: int, found: Mapping[str, int]) -> Record:
+        progress = self._progress
+        ahead = progress.ahead if progress.has_ended else progress.ahead + self._steps_at_risk()
+        attempt = stored.AttemptRecord(
+            self._attempt, progress.first_step, ahead, progress.has_ended, found
+        )
+        return Record.of_payload(time.time(), stored.attempt_payload(step, attempt))
+
+    def _begin_file(self, *, repeats_rows: bool) -> tuple[str, list[Record]]:
         """A new file's name, and the records that it starts with."""
-        step, now = self._held[0].step, time.time()
+        step = self._held[0].step
         if self._found is None:
-            self._found = self._follow_earlier_attempts(step)
+            self._found = self._follow_earlier_attempts(self._progress.first_step)
         found = self._found if self._written_step is None else {}
-        attempt = stored.AttemptRecord(self._attempt, self._interval, ahead, found)
-        opening = [
-            Record(0, step, events.file_start(now)),
-            Record.of_payload(now, stored.attempt_payload(step, attempt)),
-        ]
+        opening = [Record(0, step, events.file_start(time.time()))]
+        opening.append(self._attempt_record(step, found))
         if repeats_rows:
             opening += self._list_all_rows(step)
         self._latest_name = names.next_name(self._latest_name, f"attempt-{self._attempt}")
@@ -153,7 +175,7 @@ class DiskFiles(EventFiles):
         if name is None or not self._folder.has(name):
             self._require_folder(is_last)
             is_first_try = name is None and self._failing_since is None
-            name, opening = self._begin_file(ahead=0, repeats_rows=not is_first_try)
+            name, opening = self._begin_file(repeats_rows=not is_first_try)
             records, self._file_bytes = opening + records, 0
         try:
             self._folder.append(name, b"".join(record.data for record in records))
@@ -183,12 +205,17 @@ class BucketFiles(EventFiles):
         is_full = self._held_bytes >= _UPLOAD_BYTES and self._failing_since is None
         return is_full or super().is_due
 
-    def _put(self, records: list[Record], is_last: bool) -> None:
+    def hold(self, step: int, records: Sequence[Record]) -> None:
+        super().hold(step, records)
         if self._written_step is not None:
-            steps = self._held[-1].step - self._written_step
+            steps = step - self._written_step
             self._most_steps_per_upload = max(self._most_steps_per_upload, steps)
-        ahead = 0 if is_last else 2 * self._most_steps_per_upload
-        name, opening = self._begin_file(ahead=ahead, repeats_rows=self._failing_since is not None)
+
+    def _steps_at_risk(self) -> int:
+        return 2 * self._most_steps_per_upload
+
+    def _put(self, records: list[Record], is_last: bool) -> None:
+        name, opening = self._begin_file(repeats_rows=self._failing_since is not None)
         records = opening + records
         self._folder.write(name, b"".join(record.data for record in records))
         self._add_to_index(name, 0, records)

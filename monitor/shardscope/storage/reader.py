@@ -101,6 +101,17 @@ class Store:
             return self.folder.label
         return f"{self.folder.label} (attempt {self.attempt})"
 
+    @property
+    def hidden_steps_warning(self) -> str | None:
+        """If it shows no step only because the latest launch failed in its first."""
+        others = [own.number for own in self.attempts.values() if own.step_count]
+        if len(self.steps) or self._chosen is not None or not others:
+            return None
+        return (
+            f"{self.label} stopped in its first step; to read the steps of an earlier attempt,"
+            f" pass its number, such as {others[-1]}"
+        )
+
     def refresh(self, progress: Progress | None = None) -> None:
         """Take in what has been written since the last call."""
         has_news = self.catalog.refresh(progress)
@@ -161,6 +172,7 @@ class Store:
         self.alerts: list[Alert] = []
 
         history = [] if shown is None else attempts.history_of(shown)
+        attempts.check_for_gaps(history)
         ends = [*(attempt.first_step for attempt in history[1:]), math.inf]
         parts = []
         for attempt, end in zip(history, ends, strict=False):

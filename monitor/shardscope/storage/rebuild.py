@@ -28,6 +28,7 @@ def rebuild_index(folder: Folder, progress: Progress) -> tuple[Catalog, Attempts
     require_folder(folder)
     index_folder = folder.child(names.INDEX_FOLDER)
     old_files = index_folder.sizes()
+    known_sizes = Catalog(folder).read_indexed_sizes()
     catalog = Catalog(folder, verify_up_to=math.inf, only_files="tfevents")
     catalog.refresh(lambda share: progress(share / 3))
     attempts = Attempts(catalog)
@@ -45,7 +46,13 @@ def rebuild_index(folder: Folder, progress: Progress) -> tuple[Catalog, Attempts
     for number, attempt in enumerate(attempts.all, start=1):
         writer = IndexWriter(folder, attempt.key, f"{stem}-{number}")
         _summarise(attempt, catalog, writer, count_steps)
-    _list_records(catalog, IndexWriter(folder, "", stem))
+    writer = IndexWriter(folder, "", stem)
+    _list_records(catalog, writer)
+    writer.damage = dict(catalog.damage.findings)
+    # Readers check these two for themselves, so that restoring a file is enough.
+    writer.former_sizes = catalog.check_sizes(known_sizes)
+    attempts.check_for_gaps(attempts.all)
+    writer.save()
     for name in old_files:
         index_folder.remove(name)
     return catalog, attempts
@@ -85,5 +92,3 @@ def _list_records(catalog: Catalog, writer: IndexWriter) -> None:
             start = end
             if writer.is_part_full:
                 writer.save()
-    writer.damage = catalog.damage.findings
-    writer.save()

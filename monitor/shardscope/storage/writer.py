@@ -17,6 +17,7 @@ from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
 from shardscope.storage.index import IndexWriter
 from shardscope.storage.output import BucketFiles, DiskFiles, Record
+from shardscope.storage.progress import AttemptProgress, Intervals
 from shardscope.storage.row_lists import RowListEncoder
 from shardscope.storage.summaries import Summariser
 from shardscope_hooks import fields as f
@@ -29,6 +30,7 @@ latest steps of a job that was killed can be read without its first files."""
 _UNINDEXED_BYTES = 64 << 20
 _WORTH_AN_INDEX = 256 << 10
 _HELD_ALERT_STEPS = 1000
+_EVERY_STEP = Intervals()
 
 
 class RunWriter:
@@ -40,16 +42,16 @@ class RunWriter:
         messages: Messages,
         *,
         moments: bool,
-        interval: int = 1,
+        intervals: Intervals = _EVERY_STEP,
     ) -> None:
-        """``interval`` is that between the steps that it will be given."""
         self._folder = folder
         self._messages = messages
         self._rows = RowListEncoder(layout, moments)
         self._summariser = Summariser(moments)
         self._index = IndexWriter(folder, attempt, attempt)
+        self._progress = AttemptProgress(intervals)
         files = BucketFiles if folder.is_remote else DiskFiles
-        self._files = files(folder, attempt, interval, self._index, self._list_all_rows)
+        self._files = files(folder, attempt, self._progress, self._index, self._list_all_rows)
         self._tags_version = -1
         self._has_chart: Mask = np.zeros(0, bool)
         self._template = events.ScalarTemplate([])
@@ -77,7 +79,8 @@ class RunWriter:
             records.append(self._repeats.popleft()[1])
         if tags.version != self._tags_version:
             records += self._take_rows(step, wall_time, tags, charted)
-        if self._step_count == self._next_whole_list:
+        has_whole_list = self._step_count == self._next_whole_list
+        if has_whole_list:
             self._next_whole_list *= 2
             records += self._list_all_rows(step)
 
@@ -95,10 +98,17 @@ class RunWriter:
             records.append(Record(0, step, events.summary(wall_time, step, encoded)))
 
         self._files.hold(step, records)
+        if self._progress.advance(step, is_stored=True) or has_whole_list:
+            self._files.hold_progress()
         self._index.add_summaries(self._summariser.add(step, columns))
         if any(not alert.handled for alert in alerts):
             self.flush()
         self.write_if_due()
+
+    def skip(self, step: int) -> None:
+        """A step has been measured, and is not stored."""
+        if self._progress.advance(step, is_stored=False):
+            self._files.hold_progress()
 
     def write_if_due(self) -> None:
         """For when no step comes: a job that hangs has to get its last ones out too."""
@@ -110,9 +120,13 @@ class RunWriter:
         if self._folder.is_remote:
             self._write(is_last=False)
 
-    def close(self) -> None:
+    def close(self, last_step: int | None = None) -> None:
+        """``last_step`` is None if the job goes on, or may."""
         if self._step_count:
             self._files.hold(self._last_step, self._list_all_rows(self._last_step))
+            if last_step is not None:
+                self._progress.end(last_step)
+            self._files.hold_progress()
         self._write(is_last=True)
 
     def _write(self, is_last: bool) -> None:
