@@ -6,7 +6,7 @@ One gloo group of N ranks would give each of them N sockets, and read N³ bytes 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,7 @@ class Channel:
 
     def gather_bytes(self, data: bytes) -> list[bytes] | None:
         """On the root, all members' messages."""
-        messages = self._collect(data, drops_repeats=False)
+        messages = self._collect(data, lambda messages: messages)
         if messages is None:
             return None
         first = -self.root % self.size
@@ -96,12 +96,19 @@ class Channel:
 
     def gather_distinct(self, data: bytes) -> list[bytes] | None:
         """On the root, each different message once. Repeats go no further than to a parent."""
-        return self._collect(data, drops_repeats=True)
+        return self._collect(data, _distinct)
 
-    def share_bytes(self, data: bytes) -> list[bytes]:
-        """The distinct non-empty messages of all members, on all."""
-        distinct = filter(None, self.gather_distinct(data) or [])
-        return _split(self.broadcast_bytes(_joined(distinct)))
+    def merge_bytes(self, data: bytes, merge: Callable[[list[bytes]], bytes]) -> bytes:
+        """On all members, one message that ``merge`` has made of all different, non-empty ones.
+
+        Each parent merges its subtree's, in order, so nobody gets more than a few.
+        """
+
+        def condense(messages: list[bytes]) -> list[bytes]:
+            distinct = [message for message in _distinct(messages) if message]
+            return distinct if len(distinct) < 2 else [merge(distinct)]
+
+        return self.broadcast_bytes(b"".join(self._collect(data, condense) or []))
 
     def close(self) -> None:
         for group in (self._above, self._below):
@@ -126,18 +133,23 @@ class Channel:
             array = self._below.broadcast(array)
         return array
 
-    def _collect(self, data: bytes, *, drops_repeats: bool) -> list[bytes] | None:
+    def _collect(
+        self, data: bytes, condense: Callable[[list[bytes]], list[bytes]]
+    ) -> list[bytes] | None:
         self.collectives += self.size > 1
         messages = [data]
         if self._below is not None:
             for of_child in self._below.gather_bytes(b"") or []:
                 messages += _split(of_child)
-        if drops_repeats:
-            messages = list(dict.fromkeys(messages))
+        messages = condense(messages)
         if self._above is None:
             return messages
         self._above.gather_bytes(_joined(messages))
         return None
+
+
+def _distinct(messages: list[bytes]) -> list[bytes]:
+    return list(dict.fromkeys(messages))
 
 
 def _padded(stack: Any, length: int) -> Any:

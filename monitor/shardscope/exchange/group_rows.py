@@ -54,9 +54,8 @@ class GroupRows:
         network = self._network
         changed = [rows.specs[number] for number in changed_places(self._agreed.specs, rows.specs)]
         decode = functools.cache(_decode)  # Tensor-parallel ranks mostly send the same.
-        shared = network.data.share_bytes(_encode(changed))
-        news = [spec for message in shared for spec in decode(message)]
-        self._add_to_index(news)
+        news = network.data.merge_bytes(_encode(changed), _merge)
+        self._add_to_index(decode(news))
         own_counts = [max(len(self.index), 1), self._traits["has_histogram"].sum()]
         own_counts.append(self._traits["carried_size"].sum())
         counts = network.model.maximum(np.array(own_counts, np.int64)).tolist()
@@ -67,7 +66,7 @@ class GroupRows:
 
         if not network.leads_data_group:
             return None
-        messages = network.model.gather_bytes(shared[0] if len(shared) == 1 else _encode(news))
+        messages = network.model.gather_bytes(news)
         return None if messages is None else [decode(message) for message in messages]
 
     def arrange(self, local: RowValues) -> RowValues:
@@ -173,6 +172,15 @@ def _bits(values: Floats) -> Ints:
 def _high_bits(values: Floats) -> Ints:
     """The leading 32 bits of each value, which rounding in a sum rarely reaches."""
     return (values + 0.0).view(np.uint32)[1::2]  # type: ignore[return-value]
+
+
+def _merge(messages: Sequence[bytes]) -> bytes:
+    """One spec for each row. Replicas' lists differ with their batches' lengths and experts."""
+    index = RowIndex()
+    for message in messages:
+        for spec in _decode(message):
+            index.add(spec)
+    return _encode(index.specs)
 
 
 def _encode(specs: Sequence[RowSpec]) -> bytes:
