@@ -60,7 +60,7 @@ def _against_model_axes(
         if ours.weights.keys() != theirs.weights.keys():
             continue
         has_one_batch = holdings.have_equal_inputs(ours, theirs)
-        is_equal = not holdings.unequal_weights(ours, theirs)
+        is_equal = holdings.have_equal_weights(ours, theirs)
         if holdings.communicates_with(ours, other):
             is_stage = model_index >= grid.tp and pipeline is None
             if is_stage and has_one_batch and ours.chunks[0].inputs and not is_equal:

@@ -14,6 +14,8 @@ from shardscope.layout.pipeline import Pipeline, Stages, group_by_names
 
 DataGroups = list[tuple[int, ...]]
 """Those of one pipeline rank, one for each tensor-parallel index."""
+_MAX_SHARDS = 256
+"""Each rank is compared with one that holds each shard, which must not take ranks² comparisons."""
 
 
 class Undecided(Exception):
@@ -171,11 +173,17 @@ class LayoutFinder:
         for rank in ranks:
             own = self._ranks[rank]
             if id(own.weights) not in known:
-                alike = (n for n in firsts if not holdings.unequal_weights(self._ranks[n], own))
+                alike = (n for n in firsts if holdings.have_equal_weights(self._ranks[n], own))
                 known[id(own.weights)] = next(alike, rank)
             class_of[rank] = known[id(own.weights)]
             if class_of[rank] == rank:
                 firsts.append(rank)
+            if len(firsts) > _MAX_SHARDS:
+                key = holdings.unequal_weights(self._ranks[firsts[0]], own)[0]
+                raise Undecided(
+                    f"{name_ranks(firsts)} all hold different weights, such as"
+                    f" {holdings.name_of(key)}, which is more than tensor parallelism explains"
+                )
         return class_of
 
     def _batch_of(self, rank: int) -> int:

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from shardscope.core.layout import RankEvidence
 
 
 def unequal_weights(one: RankEvidence, other: RankEvidence) -> list[str]:
     """Among those that both have."""
+    return list(_unequal_weights(one, other))
+
+
+def have_equal_weights(one: RankEvidence, other: RankEvidence) -> bool:
+    return next(_unequal_weights(one, other), None) is None
+
+
+def _unequal_weights(one: RankEvidence, other: RankEvidence) -> Iterator[str]:
     if one.weights is other.weights:  # Ranks that have sent the same get the very same object.
-        return []
-    return [
-        key
-        for key, weight in one.weights.items()
-        if key in other.weights and not weight.values.is_near(other.weights[key].values)
-    ]
+        return
+    for key, weight in one.weights.items():
+        if key in other.weights and not weight.values.is_near(other.weights[key].values):
+            yield key
 
 
 def have_equal_gradients(one: RankEvidence, other: RankEvidence) -> bool:
