@@ -222,6 +222,10 @@ class Job:
                 self._has_step.set()
             gather(own_gatherer, step)
 
+        def block_on(keys, key, *_):
+            keys.store.wait([key])
+            return True
+
         def for_others(owner, name, theirs):
             real = getattr(owner, name)
             return mock.patch.object(
@@ -235,7 +239,7 @@ class Job:
             mock.patch.object(SimulatedGroup, "meetings", {}),
             for_others(RankGrid, "unpack", functools.cache(RankGrid.unpack)),
             for_others(gatherer, "Worker", lambda *args: None),
-            for_others(Keys, "_block_on", lambda keys, key, *_: keys.store.wait([key])),
+            for_others(Keys, "_block_on", block_on),
             many_threads(),
         ):
             yield

@@ -17,11 +17,14 @@ from torch import nn
 import many_ranks
 import shardscope
 import simulated_job
+from shardscope import build
 from shardscope.core.grid import RankGrid
-from shardscope.exchange import algorithms, interfaces, private, tree
+from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence, WeightEvidence
+from shardscope.exchange import algorithms, group_rows, interfaces, private, rendezvous, tree
 from shardscope.exchange.channel import Channel
 from shardscope.exchange.gloo import Connection
 from shardscope.exchange.rendezvous import Rendezvous
+from shardscope.layout.finder import Found, LayoutFinder, Undecided
 from support.loops import means, take_step, unit
 
 
@@ -60,7 +63,9 @@ def collectives(root):
         channel.maximum(own).tolist(),
         channel.total(own).tolist(),
         channel.broadcast(own).tolist(),
-        sorted(channel.share_bytes(message)),
+        channel.merge_bytes(
+            bytes([rank]) * (rank % 3), lambda own: bytes(sorted({*b"".join(own)}))
+        ),
         None if gathered is None else gathered[:, 0].tolist(),
         channel.gather_bytes(message),
     ]
@@ -72,7 +77,7 @@ def collectives(root):
 def test_collectives_through_a_tree_give_what_one_group_would(ranks, root):
     for rank, outcome in enumerate(ranks(10, collectives, root)):
         on_root = [list(range(10)), [b"x" * (n % 3) for n in range(10)]]
-        on_all = [[9, 0], [45, -45], [root, -root], [b"x", b"xx"]]
+        on_all = [[9, 0], [45, -45], [root, -root], bytes([1, 2, 4, 5, 7, 8])]
         assert outcome.value == on_all + (on_root if rank == root else [None, None])
 
 
@@ -100,6 +105,43 @@ def test_a_tree_gives_exact_rows_names_a_rank_and_survives_a_death(ranks, tmp_pa
     steps = (1, 2, 3) if dying is None else (1, 2)
     assert means(tmp_path, "activation.mean/all") == {step: 4 + step for step in steps}
     assert [(a.name, a.ranks) for a in shardscope.load(tmp_path).alerts] == [("late", (7,))]
+
+
+def train_on_batches_of_their_own(logdir):
+    """Returns how many descriptions of rows this rank has parsed."""
+    use_a_deep_tree()
+    counts, decode = [], group_rows._decode
+    group_rows._decode = lambda message: counts.append(len(decode(message))) or decode(message)
+    rank, model = dist.get_rank(), nn.ModuleList(nn.Identity() for _ in range(20))
+    options = {"group": shardscope.ProcessGroup(), "kinds": "activation"}
+    with shardscope.watch(model, logdir=logdir, **options) as monitor:
+        for module in [*model[:10], model[10 + rank]]:
+            module(torch.full((1 + rank,), float(rank)))
+        monitor.step()
+    return sum(counts)
+
+
+def test_replicas_with_different_rows_do_not_each_parse_all_lists(ranks, tmp_path):
+    parsed = [outcome.value for outcome in ranks(10, train_on_batches_of_their_own, tmp_path)]
+    assert min(parsed) == 20 and max(parsed) < 4 * 20
+    run = shardscope.load(tmp_path, stats="count")
+    counts = {row.name: count for row, count in zip(run.rows, run.values["count"][0], strict=True)}
+    assert counts == {str(n): 55 if n < 10 else n - 9 for n in range(20)}
+
+
+def test_thousands_of_ranks_with_weights_of_their_own_are_not_all_compared(monkeypatch):
+    def evidence(rank):
+        own = Fingerprint(4, 1.0 + rank, 0.5, True)
+        return RankEvidence({"0/w": WeightEvidence(own, own)}, [ChunkEvidence("w", (own,))], [], {})
+
+    comparisons, is_near = [], Fingerprint.is_near
+    monkeypatch.setattr(Fingerprint, "is_near", lambda *two: comparisons.append(1) or is_near(*two))
+    all_ranks = range(4096)
+    flat = Found(RankGrid(1, 1, 4096, 1, (tuple(all_ranks),)), dict.fromkeys(all_ranks, (0,)))
+    finder = LayoutFinder({rank: evidence(rank) for rank in all_ranks}, None, flat, (), False)
+    with pytest.raises(Undecided, match="all hold different weights, such as w"):
+        finder.find()
+    assert len(comparisons) < 10 * 4096
 
 
 def test_a_rank_adds_few_sockets_even_when_it_regroups():
@@ -145,11 +187,11 @@ def propose_much():
     with on_a_tcp_store():
         rank = dist.get_rank()
         texts = [random.Random(own).randbytes(10 << 20).hex() for own in (0, 1)]
-        rendezvous = Rendezvous(rank, range(2), 200)
-        answer = rendezvous.negotiate(
+        meeting = Rendezvous(rank, range(2), 200)
+        answer = meeting.negotiate(
             lambda: {"bulk": texts[rank]}, lambda proposals: {0: proposals[1], 1: proposals[0]}
         )
-        rendezvous.finish()
+        meeting.finish()
         assert answer["bulk"] == texts[1 - rank]
 
 
@@ -184,3 +226,41 @@ def interrupt_the_wait():
 def test_a_blocking_wait_can_end_and_leaves_the_store_usable(ranks, tmp_path, waiting, how):
     ranks(2, wait_in_vain, tmp_path, waiting, how, limit=120)
     assert means(tmp_path) == {1: 1}
+
+
+def call_again(logdir):
+    """Rank 1 is interrupted and comes back, all before rank 2 calls ``watch``."""
+    with on_a_tcp_store():
+        rank, store = dist.get_rank(), private.store_connections()[0]
+        model, optimizer = unit()
+        if rank == 1:
+            threading.Thread(target=interrupt_the_wait).start()
+            with pytest.raises(KeyboardInterrupt):
+                shardscope.watch(model, optimizer, logdir=logdir)
+            threading.Timer(1, store.set, ["is back", ""]).start()
+        if rank == 2:
+            store.wait(["is back"])
+        with shardscope.watch(model, optimizer, logdir=logdir, timeout=100):
+            take_step(model, optimizer)
+
+
+def test_a_rank_may_call_watch_again_while_the_others_still_wait(ranks, tmp_path):
+    ranks(3, call_again, tmp_path, limit=120)
+    assert means(tmp_path) == {1: 1}
+
+
+def die_while_connecting(logdir):
+    def connect(*args):
+        if dist.get_rank() == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise ConnectionError("the peer is gone")
+
+    build.Network, rendezvous._GRACE = connect, 3.0
+    with pytest.raises(ConnectionError, match="did not answer at all") as raised:
+        shardscope.watch(*unit(), logdir=logdir)
+    return str(raised.value)
+
+
+def test_a_rank_that_dies_while_the_groups_connect_is_named(ranks, tmp_path):
+    survivor = ranks.outcomes(3, die_while_connecting, tmp_path)[0]
+    assert "2 did not answer at all, and may have died" in survivor.value

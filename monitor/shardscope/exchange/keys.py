@@ -40,12 +40,10 @@ class Keys:
     def wait_for(self, key: str, timeout: float) -> bytes | None:
         """A key's value, or None if it is not set in time. No other rank may wait for that key."""
         patience = timeout if self._spare is None else _BRIEF
-        if not wait_until(lambda: self.store.check([key]), patience):
-            if self._spare is None:
-                return None
-            self._block_on(key, timeout, self._spare)
-        value = bytes(self.store.get(key))
-        return None if value == _GIVEN_UP.encode() else value
+        is_set = wait_until(lambda: self.store.check([key]), patience)
+        if not is_set and self._spare is not None:
+            is_set = self._block_on(key, timeout, self._spare)
+        return bytes(self.store.get(key)) if is_set else None
 
     def set_many(self, values: Mapping[str, str]) -> None:
         keys = list(values)
@@ -70,9 +68,11 @@ class Keys:
         parts = [self.store.get(f"{key}/{part}") for part in range(int(self.store.get(key)))]
         return zlib.decompress(b"".join(parts))
 
-    def _block_on(self, key: str, timeout: float, spare: dist.Store) -> None:
-        """Ctrl-C cannot interrupt the store's own wait, and its timeout fills the log. So another
-        thread waits, and this one ends that wait by setting the key itself.
+    def _block_on(self, key: str, timeout: float, spare: dist.Store) -> bool:
+        """Returns whether the key has been set.
+
+        Ctrl-C cannot interrupt the store's own wait, and its timeout fills the log. So another
+        thread waits, and this one ends that wait by setting the key itself for a moment.
         """
 
         def wait() -> None:
@@ -81,9 +81,13 @@ class Keys:
 
         thread = threading.Thread(target=wait, name="shardscope: the rendezvous", daemon=True)
         thread.start()
+        has_given_up = False
         try:
             thread.join(min(timeout, threading.TIMEOUT_MAX))
         finally:
             if thread.is_alive():
-                spare.compare_set(key, "", _GIVEN_UP)
+                has_given_up = bytes(spare.compare_set(key, "", _GIVEN_UP)) == _GIVEN_UP.encode()
                 thread.join()
+            if has_given_up:
+                spare.delete_key(key)  # The rank may call watch again, and wait for it anew.
+        return not has_given_up

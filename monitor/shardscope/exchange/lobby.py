@@ -33,7 +33,7 @@ class Lobby:
         store = self._keys.store
         deadline = time.monotonic() + timeout
         replied = int(store.add("replied", 0))
-        drawn = self.ring()  # This passes a bell that an earlier leader has given up waiting for.
+        drawn = self.ring()  # An earlier leader may have deleted the latest bell as it gave up.
         while True:
             self._keys.set_many({f"reply/{n}": prefix for n in range(replied + 1, drawn + 1)})
             replied = drawn

@@ -80,7 +80,9 @@ class Rendezvous:
         self._post(keys, {f"proposal/{self.rank}": proposal})
         if proposal:
             keys.store.set("not all empty", "")
-        if _count_in(keys, "proposed", len(self.members)) and self._round == 1:
+        # A rank that has left the first round may call watch again while the others still wait.
+        is_repeat = self._round == 1 and keys.store.add(f"calls/{self.rank}", 1) > 1
+        if not is_repeat and _count_in(keys, "proposed", len(self.members)) and self._round == 1:
             lobby.ring()
         if self.is_leader:
             if self._round == 1:
@@ -117,6 +119,9 @@ class Rendezvous:
         failure = _first_failure(proposals)
         if failure is None and absent:
             failure = _describe(self._absence(absent))
+        elif failure is not None and absent and self._round > 1:  # A death cuts others off.
+            silence = f"but {name_ranks(absent)} did not answer at all, and may have died"
+            failure = {**failure, "text": f"{failure['text']}; {silence}"}
         if failure is None:
             try:
                 answers = decide({r: self._with_bulk(keys, own) for r, own in proposals.items()})

@@ -118,9 +118,12 @@ class Surroundings:
             if all(map(self._is_like_an_experts, weights)):
                 candidates.update(filter(_is_numbered, (module, *ancestors_of(module))))
         for place, number in enumerate(stage.forward):
-            spec, counts = stage.index[number], stage.counts(number)
+            spec = stage.index[number]
+            if spec.name not in candidates:
+                continue
+            counts = stage.counts(number)
             has_own_tokens = spec.width != UNEVEN and counts.min() != counts.max()
-            if spec.name in candidates and has_own_tokens and not self._communicates_inside(place):
+            if has_own_tokens and not self._communicates_inside(place):
                 yield parent_of(spec.name)
 
     def _is_like_an_experts(self, weight: int) -> bool:
