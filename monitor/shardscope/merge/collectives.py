@@ -6,6 +6,7 @@ Only their places are known, so each is judged by the tensor that comes out of i
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -42,18 +43,22 @@ class ForwardCollectives:
         self._stage = stage
         self._next: dict[int, Collective] = {}
         """For each tensor that some collective follows."""
-        self._shards_before: dict[Collective | None, list[int]] = {}
-        """The tensors that look sharded, by the collective that follows them."""
         collective = following = None
         for number in reversed(stage.forward):
             if stage.index[number].precedes_collective:
                 collective = Collective(number, following)
             if collective is not None:
                 self._next[number] = collective
-            if stage.looks_sharded(number):
-                self._shards_before.setdefault(collective, []).append(number)
             following = number
         self.all = set(self._next.values())
+
+    @functools.cached_property
+    def _shards_before(self) -> dict[Collective | None, list[int]]:
+        """The tensors that look sharded, by the collective that follows them. Few rows need it."""
+        shards: dict[Collective | None, list[int]] = {}
+        for number in filter(self._stage.looks_sharded, self._stage.forward):
+            shards.setdefault(self._next.get(number), []).append(number)
+        return shards
 
     def is_among_shards(self, number: int) -> bool:
         """Whether a sharded tensor lies between the same two collectives as this one."""

@@ -117,6 +117,8 @@ class Surroundings:
         for module, weights in stage.unequal_weights.items():
             if all(map(self._is_like_an_experts, weights)):
                 candidates.update(filter(_is_numbered, (module, *ancestors_of(module))))
+        if not candidates:
+            return
         for place, number in enumerate(stage.forward):
             spec = stage.index[number]
             if spec.name not in candidates:
