@@ -18,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 import shardscope
 from shardscope.cli import main
 from shardscope.storage import output
-from shardscope.storage.files import Folder
+from shardscope.storage.files import Folder, Span
 from support.stored import Job, counting, series, write_run
 from support.tensorboard import tensorboard
 
@@ -55,6 +55,16 @@ def test_every_step_is_stored_with_traffic_near_its_size(bucket, logdir):
     stored = filesystem.du(logdir)
     print(f"{traffic:,} bytes moved to store {stored:,}")
     assert stored < traffic < 1.5 * stored and series(logdir) == counting(1, 100)
+
+
+@pytest.mark.parametrize("size", [10, 6 << 20])
+def test_a_file_is_stored_as_it_is_whatever_it_ends_in(logdir, size):
+    folder = Folder(logdir)
+    for number, ending in enumerate([b"\r", b"\n", b"\r\n", b"\n\r", b"--", b"\0"]):
+        data = b"x" * size + ending
+        folder.write(str(number), data)
+        assert folder.sizes()[str(number)] == len(data), ending
+        assert folder.read([Span(str(number), size, 9)]) == [ending]
 
 
 def test_steps_share_an_upload_and_go_out_when_training_hangs(logdir, monkeypatch):

@@ -139,7 +139,7 @@ class Folder:
         """Create or replace a file. A reader sees all of it or nothing."""
         if self._fs is not None:
             with self._access():
-                self._fs.pipe_file(self._join(name), data)
+                self._write_remote(self._join(name), data)
             return
         temporary = f".{uuid.uuid4().hex}.tmp"
         try:
@@ -222,6 +222,15 @@ class Folder:
             start = span.offset - requests[number].offset
             results.append(answer[start : start + span.length])
         return results
+
+    def _write_remote(self, path: str, data: bytes) -> None:
+        if not data.endswith(b"\r"):
+            self._fs.pipe_file(path, data)
+            return
+        # gcsfs's pipe_file sends "\n" after the data, and a server may drop both as one line break.
+        # Our files end in a checksum, so 1 in 256 has to go this way, which takes another request.
+        with self._fs.open(path, "wb") as file:
+            file.write(data)
 
     def _join(self, name: str) -> str:
         return f"{self._path}/{name}" if self._fs else os.path.join(self._path, name)
