@@ -136,6 +136,45 @@ def test_the_picture_of_a_long_run_has_the_exact_extremes(
     assert SPIKE[0] in steps[SPIKE[1]] and (kind == "weight" or math.isnan(values[NAN[1]].max()))
 
 
+def write_magnitudes(logdir, values):
+    job = Job(logdir, alerts=False)
+    with job.monitor:
+        for value in values:
+            job.model["0"](torch.tensor([value]))
+            job.monitor.step()
+            job.monitor.flush()
+
+
+@pytest.mark.parametrize("unusual", [1000.0, 0.0])
+@pytest.mark.parametrize(
+    ("level", "columns", "incident"),
+    [
+        (None, 160, range(213, 214)),  # One of a cell's two steps.
+        (None, 160, range(1, 2)),
+        (None, 107, range(214, 216)),
+        (None, 40, range(202, 216)),  # Most of two cells.
+        (0, 10, range(195, 222)),
+        (0, 10, range(290, 321)),
+    ],
+)
+def test_a_spike_or_a_collapse_shows_however_much_of_a_cell_it_fills(
+    tmp_path, monkeypatch, level, columns, incident, unusual
+):
+    write_magnitudes(tmp_path, [unusual if step in incident else 1.0 for step in range(1, 321)])
+    monkeypatch.setattr(ranges, "level_for", lambda *_: level)
+    firsts, lasts, [values], [steps] = picture(tmp_path, "activation", "rms", columns=str(columns))
+    for first, last, value, step in zip(firsts, lasts, values, steps, strict=True):
+        is_hit = first <= incident[-1] and incident[0] <= last
+        assert value == pytest.approx(unusual if is_hit else 1.0) and first <= step <= last
+        assert (step in incident) == is_hit
+
+
+def test_a_lasting_jump_shows_in_the_cell_where_it_begins(tmp_path):
+    write_magnitudes(tmp_path, [1.0] * 41 + [1000.0] * 39)
+    _, _, values, steps = picture(tmp_path, "activation", "rms", columns="20")
+    assert steps[0, np.argmax(values[0] > 1)] == 42
+
+
 def test_the_curves_of_a_long_run_keep_a_spike(long_run, monkeypatch):
     monkeypatch.setattr(ranges, "_LOCAL_BUDGET", 0)
     query = {"run": ".", "kind": "activation", "stat": "rms", "name": "layers.3", "step": "5"}

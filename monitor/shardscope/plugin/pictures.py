@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from shardscope.analysis.compare import Pair
 from shardscope.analysis.overview import finite_median
@@ -22,6 +23,7 @@ from shardscope.storage.summaries import SPANS
 _BLOCK_VALUES = 1 << 18
 _BASELINE_STEPS = 128
 _CURVE_POINTS = 300
+_NEIGHBOURS = 4  # Columns on each side of a cell that say what is usual there.
 _SIGNED = ("max", "min", "mean")
 
 Curve = list[tuple[int, float]]
@@ -79,13 +81,7 @@ def of_store(
     if level is None:
         rows = len(members_of(lines)[0])
         return reduce(values_of(store, lines, stat), store.steps, window, columns, rows, stat)
-    edges, cells = _summarised(store, lines, stat, window, columns, level)
-    is_dip = np.zeros(cells.steps.shape, bool)
-    if stat not in _SIGNED:
-        is_dip = _has_collapsed(abs(cells.high), abs(cells.low), cells.total, cells.steps)
-    steps = np.where(is_dip, cells.low_step, cells.high_step)
-    values = np.where(is_dip, cells.low, cells.high)
-    return Picture(edges, values.T, np.where(cells.steps > 0, steps, -1).T)
+    return _picture(*_summarised(store, lines, stat, window, columns, level), stat)
 
 
 def curves(store: Store, line: Line, stats: Sequence[str], window: range) -> dict[str, Curve]:
@@ -139,39 +135,50 @@ def reduce(
     """From every step in ``window``. ``rows`` says how much one step weighs."""
     per_column = max(-(-len(window) // columns), 1)
     block = per_column * max(_BLOCK_VALUES // (per_column * rows), 1)
-    chosen, places = [], []
+    parts = []
     for start in window[::block]:
-        values, present = source(np.arange(start, min(start + block, window.stop)))
-        padding = ((0, -len(values) % per_column), (0, 0))
-        shape = (-1, per_column, values.shape[1])
-        values, present = (
-            np.pad(values, padding).reshape(shape),
-            np.pad(present, padding).reshape(shape),
-        )
-        picks = _stand_out(values, present, dips=stat not in (*_SIGNED, "error"))
-        chosen.append(np.take_along_axis(values, picks[:, None], axis=1)[:, 0])
-        offsets = start + per_column * np.arange(len(picks))[:, None]
-        places.append(np.where(present.any(axis=1), offsets + picks, -1))
-    edges = np.array([*window[::per_column], window.stop])
-    positions = np.concatenate(places).T
-    return Picture(edges, np.concatenate(chosen).T, np.where(positions < 0, -1, steps[positions]))
+        positions = np.arange(start, min(start + block, window.stop))
+        parts.append(_extremes_by_column(*source(positions), steps[positions], per_column))
+    cells = Extremes._make(map(np.concatenate, zip(*parts, strict=True)))
+    return _picture(np.array([*window[::per_column], window.stop]), cells, stat)
 
 
-def _stand_out(values: Floats, present: Mask, dips: bool) -> Ints:
+def _extremes_by_column(values: Floats, present: Mask, steps: Ints, per_column: int) -> Extremes:
+    """From ``[step, line]`` to ``[column, line]``."""
+    lines = values.shape[1]
+
+    def side_by_side(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        padded = np.pad(array, ((0, -len(array) % per_column), (0, 0)))
+        return padded.reshape(-1, per_column, lines).swapaxes(0, 1).reshape(per_column, -1)
+
+    flat = Extremes.of(side_by_side(values), side_by_side(present), np.arange(per_column))
+    cells = Extremes._make(array.reshape(-1, lines) for array in flat.arrays)
+    starts = np.arange(0, len(steps), per_column)[:, None]
+    return cells._replace(
+        high_step=steps[starts + cells.high_step], low_step=steps[starts + cells.low_step]
+    )
+
+
+def _picture(edges: Ints, cells: Extremes, stat: str) -> Picture:
     """In each cell: a NaN, else the largest magnitude, unless only a collapse stands out."""
-    size = np.where(present, abs(values), -1.0)
-    picks = size.argmax(axis=1)  # It takes the first NaN if there is one.
-    if not dips:
-        return np.asarray(picks)
-    highest = np.take_along_axis(size, picks[:, None], axis=1)[:, 0]
-    size[~present] = np.inf
-    with np.errstate(over="ignore"):
-        total = np.where(present, size, 0).sum(axis=1)
-    collapsed = _has_collapsed(highest, size.min(axis=1), total, present.sum(axis=1))
-    return np.where(collapsed, size.argmin(axis=1), picks) if collapsed.any() else np.asarray(picks)
+    values, steps = cells.high, cells.high_step
+    if stat not in (*_SIGNED, "error"):
+        has_collapsed = _has_collapsed(cells)
+        values = np.where(has_collapsed, cells.low, values)
+        steps = np.where(has_collapsed, cells.low_step, steps)
+    return Picture(edges, values.T, np.where(cells.steps > 0, steps, -1).T)
 
 
-def _has_collapsed(highest: Floats, lowest: Floats, total: Any, count: Any) -> Mask:
-    with np.errstate(all="ignore"):
-        mean = total / count
-        return np.asarray((highest < 2 * mean) & (lowest < mean / 10) & np.isfinite(mean))
+def _has_collapsed(cells: Extremes) -> Mask:
+    """A cell with two levels may hold a spike or a collapse. The cells around it tell which."""
+    high, low = abs(cells.high), abs(cells.low)
+    columns, lines = np.nonzero(low < high / 10)
+    with np.errstate(invalid="ignore"):
+        means = cells.total / cells.steps
+    padded = np.pad(means, ((_NEIGHBOURS, _NEIGHBOURS), (0, 0)), constant_values=np.nan)
+    offsets = np.delete(np.arange(2 * _NEIGHBOURS + 1), _NEIGHBOURS)
+    around = padded[columns + offsets[:, None], lines]
+    usual = np.full(means.shape, np.nan)
+    # The lower of the two middle values, so that a lasting jump shows in the cell where it begins.
+    usual[columns, lines] = -finite_median(-around, np.isfinite(around))
+    return np.asarray((high < 2 * usual) & (low < usual / 10))
