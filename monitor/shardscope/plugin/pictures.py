@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from shardscope.analysis.compare import Pair
 from shardscope.analysis.overview import finite_median
@@ -126,7 +125,7 @@ def _summarised(
         else:
             edges.append(start)
             cells.append(extremes)
-    return np.array([*edges, window.stop]), Extremes._make(map(np.stack, zip(*cells, strict=True)))
+    return np.array([*edges, window.stop]), Extremes.stacked(cells)
 
 
 def reduce(
@@ -135,28 +134,15 @@ def reduce(
     """From every step in ``window``. ``rows`` says how much one step weighs."""
     per_column = max(-(-len(window) // columns), 1)
     block = per_column * max(_BLOCK_VALUES // (per_column * rows), 1)
-    parts = []
+    cells = []
     for start in window[::block]:
         positions = np.arange(start, min(start + block, window.stop))
-        parts.append(_extremes_by_column(*source(positions), steps[positions], per_column))
-    cells = Extremes._make(map(np.concatenate, zip(*parts, strict=True)))
-    return _picture(np.array([*window[::per_column], window.stop]), cells, stat)
-
-
-def _extremes_by_column(values: Floats, present: Mask, steps: Ints, per_column: int) -> Extremes:
-    """From ``[step, line]`` to ``[column, line]``."""
-    lines = values.shape[1]
-
-    def side_by_side(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
-        padded = np.pad(array, ((0, -len(array) % per_column), (0, 0)))
-        return padded.reshape(-1, per_column, lines).swapaxes(0, 1).reshape(per_column, -1)
-
-    flat = Extremes.of(side_by_side(values), side_by_side(present), np.arange(per_column))
-    cells = Extremes._make(array.reshape(-1, lines) for array in flat.arrays)
-    starts = np.arange(0, len(steps), per_column)[:, None]
-    return cells._replace(
-        high_step=steps[starts + cells.high_step], low_step=steps[starts + cells.low_step]
-    )
+        values, present = source(positions)
+        for first in range(0, len(positions), per_column):
+            own = slice(first, first + per_column)
+            cells.append(Extremes.of(values[own], present[own], steps[positions[own]]))
+    edges = np.array([*window[::per_column], window.stop])
+    return _picture(edges, Extremes.stacked(cells), stat)
 
 
 def _picture(edges: Ints, cells: Extremes, stat: str) -> Picture:

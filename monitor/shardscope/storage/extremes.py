@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,11 @@ class Extremes(NamedTuple):
             total,
             present.sum(axis=0, dtype=np.int32),
         )
+
+    @classmethod
+    def stacked(cls, ranges: Sequence[Extremes]) -> Extremes:
+        """Along a new first axis."""
+        return cls._make(map(np.stack, zip(*ranges, strict=True)))
 
     def add_step(self, values: Floats, present: Mask, step: int) -> None:
         """Take in a later step."""
