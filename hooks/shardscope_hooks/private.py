@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.hooks import RemovableHandle
 
 _NOTHING = contextlib.nullcontext()
 
@@ -98,6 +99,15 @@ def hook_node_of(tensor: torch.Tensor, node: Any, hook: Callable[..., None]) -> 
         node._register_hook_dict(tensor)
     finally:
         tensor._backward_hooks = own_table
+
+
+def hook_leaf_first(leaf: torch.Tensor, hook: Callable[..., None]) -> RemovableHandle:
+    """Like ``register_hook``, but ahead of the leaf's other hooks, which may edit gradients."""
+    handle: RemovableHandle = leaf.register_hook(hook)  # type: ignore[no-untyped-call]
+    hooks: Any = leaf._backward_hooks
+    for key in list(hooks)[:-1]:  # Autograd goes by the order of insertion.
+        hooks[key] = hooks.pop(key)
+    return handle
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

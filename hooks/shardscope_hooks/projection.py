@@ -22,9 +22,36 @@ def project(tensor: torch.Tensor) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.stack(parts).sum()
 
 
+def project_piece(piece: torch.Tensor, start: int) -> torch.Tensor:
+    """What some consecutive elements of a flattened tensor add to its projection.
+
+    It is quicker and coarser than :func:`project`: one pass, summed in float32 or the piece's own
+    wider dtype. A non-finite element makes it non-finite.
+    """
+    flat = piece.detach().reshape(-1)
+    noise = _noise_twice(flat.device)[start % _PERIOD :][:_PERIOD]
+    whole_periods = len(flat) - len(flat) % _PERIOD
+    rest = flat[whole_periods:].double()
+    total = rest.dot(noise[: len(rest)])
+    dtype = torch.promote_types(flat.dtype, torch.float32)
+    # A CPU would widen the whole tensor before it sums it.
+    size = _CPU_CHUNK if flat.is_cpu and flat.dtype is not dtype else max(whole_periods, 1)
+    for first in range(0, whole_periods, size):
+        periods = flat[first : min(first + size, whole_periods)].view(-1, _PERIOD)
+        total += periods.sum(0, dtype=dtype).double().dot(noise)
+    return total
+
+
+def project_sample(tensor: torch.Tensor) -> torch.Tensor:
+    """The projection of a few thousand evenly spaced elements, of any real dtype."""
+    flat = tensor.detach().reshape(-1)
+    stride = (len(flat) // _PERIOD + 1) | 1  # An even one may hit the same place of each row.
+    return _project_chunk(flat[::stride].double().nan_to_num(0.0, 0.0, 0.0))
+
+
 def prepare(device: torch.device) -> None:
     """Allocate now what the other functions would when they first meet this device."""
-    _noise(device)
+    _noise_twice(device)
 
 
 def outline(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,6 +76,11 @@ def _project_chunk(values: torch.Tensor) -> torch.Tensor:
 def _noise(device: torch.device) -> torch.Tensor:
     """It takes no random numbers, which would advance the user's generator."""
     return torch.arange(1, _PERIOD + 1, dtype=torch.float64, device=device).square().sin()
+
+
+@functools.cache
+def _noise_twice(device: torch.device) -> torch.Tensor:
+    return _noise(device).repeat(2)
 
 
 def _finite_chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -6,6 +6,7 @@ So the helpers that they look up in their own module at each call are wrapped.
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -22,13 +23,19 @@ class ClippingListener(Protocol):
         """They are about to be, in a way that cannot be undone by arithmetic."""
 
     def gradients_were_scaled(
-        self, gradients: Sequence[torch.Tensor], get_factor: Callable[[], torch.Tensor]
-    ) -> None: ...
+        self,
+        gradients: Sequence[torch.Tensor],
+        get_factor: Callable[[], torch.Tensor],
+        norm: torch.Tensor | None,
+    ) -> None:
+        """``norm`` is what the factor follows from, if that is a Euclidean norm with a limit."""
 
 
 class ClippingWatcher(threading.local):
     _is_accounted_for = False
     """Whether this thread is inside a call that the listener need not hear more of."""
+    _norm_type = 2.0
+    """Of the latest norm that this thread has taken."""
 
     def __init__(self, listener: ClippingListener) -> None:
         self._listener = listener
@@ -43,6 +50,7 @@ class ClippingWatcher(threading.local):
             yield FunctionWrapper(owner, name, wrappers[job])
 
     def _take_norm(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._norm_type = args[1] if len(args) > 1 else kwargs.get("norm_type", 2.0)
         with self._accounted_for():
             return function(*args, **kwargs)
 
@@ -62,12 +70,15 @@ class ClippingWatcher(threading.local):
         with self._accounted_for():
             result = function(parameters, max_norm, total_norm, *args, **kwargs)
 
+        norm = torch.as_tensor(local_part(total_norm)).detach()
+
         def get_factor() -> torch.Tensor:
-            norm = torch.as_tensor(local_part(total_norm)).detach()
             return (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
 
         gradients = [own.grad for own in parameters if own.grad is not None]
-        self._listener.gradients_were_scaled(gradients, get_factor)
+        is_limited = isinstance(max_norm, torch.Tensor) or math.isfinite(float(max_norm))
+        is_checked = is_limited and self._norm_type == 2
+        self._listener.gradients_were_scaled(gradients, get_factor, norm if is_checked else None)
         return result
 
     def _group(self, function: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,8 @@ from shardscope.adapters import deepspeed_zero as zero
 from shardscope.adapters.deepspeed_zero import Piece
 from shardscope.adapters.descriptions import WeightDescription
 from shardscope.adapters.optimizers import (
+    ClippingNorm,
+    Group,
     OptimizerAdapter,
     OptimizerListener,
     keys_of_classes,
@@ -35,6 +37,7 @@ class DeepSpeedOptimizer(OptimizerAdapter):
         self._optimizer = weakref.ref(optimizer)
         self._engine = None if engine is None else weakref.ref(engine)
         self.skips_overflows = any(own.dtype is torch.float16 for own in self.parameters())
+        self.keeps_masters = self._inner is not optimizer
         self._unsplit_pieces = dict(_pieces_without_zero(optimizer))
 
     @property
@@ -48,11 +51,27 @@ class DeepSpeedOptimizer(OptimizerAdapter):
         return [MethodWrapper(self._engine(), "_take_model_step", step)]  # It may clip first.
 
     def parameters(self) -> Iterable[torch.Tensor]:
+        return [own for group in self.groups() for own in group.parameters]
+
+    def groups(self) -> Iterable[Group]:
+        settings = getattr(self._inner, "param_groups", [])
         for name in _GROUPS_OF_WEIGHTS:
             if hasattr(self.optimizer, name):
-                return [own for group in getattr(self.optimizer, name) for own in group]
-        groups = getattr(self.optimizer, "param_groups", ())
-        return [own for group in groups for own in group["params"]]
+                weights = getattr(self.optimizer, name)
+                # ZeRO-3 cuts each group into several.
+                numbers = getattr(self.optimizer, "sub_group_to_group_id", range(len(weights)))
+                return [
+                    Group(settings[numbers[place]] if settings else {}, own)
+                    for place, own in enumerate(weights)
+                ]
+        return [Group(group, group["params"]) for group in settings]
+
+    def gradient_start(self, parameter: torch.Tensor) -> int:
+        return 0 if zero.group_of(parameter) is None else zero.own_start(parameter)
+
+    def clipping_norm(self) -> ClippingNorm | None:
+        norm = zero.clipping_norm(self.optimizer)
+        return None if norm is None else ClippingNorm(norm, self.parameters())
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         if zero.group_of(parameter) is None:

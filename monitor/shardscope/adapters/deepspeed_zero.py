@@ -101,6 +101,21 @@ def own_piece(optimizer: Any, parameter: Any) -> Piece | None:
     return Piece(whole, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
 
 
+def own_start(parameter: Any) -> int:
+    """Where this rank's piece begins in the flattened weight."""
+    if is_partitioned(parameter):
+        return int(dist.get_rank(group_of(parameter)) * parameter.ds_tensor.ds_numel)
+    mapping = parameter._hp_mapping
+    return 0 if mapping is None else int(mapping.lp_fragment_address.start)
+
+
+def clipping_norm(optimizer: Any) -> torch.Tensor | float | None:
+    """That of the latest step, if it clips. With experts it is only an average."""
+    if not getattr(optimizer, "clip_grad", 0) or getattr(optimizer, "has_moe_layers", False):
+        return None
+    return getattr(optimizer, "_global_grad_norm", None)
+
+
 def problem_with(optimizer: Any, parameter: Any, is_gradient: bool) -> str | None:
     """Why a weight's gradient, or its update and state, cannot be read."""
     if getattr(optimizer, "swap_optimizer", False):

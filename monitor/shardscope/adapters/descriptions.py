@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,20 @@ UseNamer = Callable[[tuple[Any, ...], dict[str, Any]], str]
 """From the arguments of a module's call, what it is being used for. Empty for its main use."""
 CallFilter = Callable[[Any, bool, object], bool]
 """From a module, whether its input is meant, and its output: whether that is the module's own."""
+
+
+class GradientRoute(NamedTuple):
+    """Where autograd delivers a weight's gradient, and which part of it this rank keeps."""
+
+    leaf: torch.Tensor
+    part: slice | None = None
+    """The weight's elements, if the leaf holds several weights."""
+    kept_from: int = 0
+    """Where the parameter's own gradient begins in the flattened weight."""
+
+
+RouteFinder = Callable[[], GradientRoute | None]
+"""It gives None while the gradient cannot be followed."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,8 @@ class ModelDescription:
     """Weights that the one-process model has under another name, or not at all."""
     parameters: Mapping[Weight, Callable[[], torch.Tensor]] = field(default_factory=dict)
     """How to get the parameter that the optimizer updates, where a module may show another."""
+    gradient_routes: Mapping[Weight, RouteFinder] = field(default_factory=dict)
+    """For weights whose gradients autograd does not deliver to their own parameters."""
     values: Mapping[Weight, ValueReader] = field(default_factory=dict)
     """For weights whose parameter is packed, padded or empty."""
     never_called: Collection[Node] = ()
@@ -69,6 +85,8 @@ class ModelDescription:
     """What weight gradients will probably be multiplied by after the first step's passes."""
     hides_gradients: bool = False
     """Whether ``.grad`` says nothing about the gradients accumulated so far."""
+    alters_gradients: bool = False
+    """Whether the optimizer is meant to get something other than what autograd has delivered."""
     splits_backward: bool = False
     """Whether a microbatch's backward pass comes in parts, which may visit a tensor twice."""
 

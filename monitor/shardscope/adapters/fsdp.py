@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,13 @@ from shardscope.adapters.base import (
     all_wrappers,
     is_a,
 )
-from shardscope.adapters.descriptions import ModelDescription, RankDescription, WeightDescription
+from shardscope.adapters.descriptions import (
+    GradientRoute,
+    ModelDescription,
+    RankDescription,
+    RouteFinder,
+    WeightDescription,
+)
 from shardscope.adapters.groups import ranks_of, world
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.core.grid import RankView
@@ -41,16 +48,19 @@ class Fsdp2Adapter(Adapter):
 
         # A module shows the gathered copy during a pass, and the root does even after one.
         self._parameters: dict[Weight, Callable[[], torch.Tensor]] = {}
+        self._routes: dict[Weight, RouteFinder] = {}
         for weight in all_weights(chunks) if managed else ():
             own = managed.get((id(weight.owner.module), weight.attribute))
             if own is not None:
                 self._parameters[weight] = functools.partial(getattr, own, "sharded_param")
+                self._routes[weight] = functools.partial(_route_in_fsdp2, own)
 
     def describe_model(self) -> ModelDescription:
         if not self._groups:
             return ModelDescription()
         return ModelDescription(
             parameters=self._parameters,
+            gradient_routes=self._routes,
             data_groups=self._widest_group().mesh_info.mesh.get_all_groups(),
             gradient_divisor=self._gradient_divisor,
         )
@@ -86,16 +96,26 @@ class Fsdp1Adapter(Adapter):
     def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
         self._wrappers: list[Any] = [own for own in all_wrappers(chunks) if _is_fsdp1(own)]
         self._wrapper_of = {}
+        routes: dict[tuple[int, str], RouteFinder] = {}
         for wrapper in self._wrappers:
             if wrapper._handle is not None:
-                for info in wrapper._handle.flat_param._param_infos:
-                    self._wrapper_of[id(info.module), info.param_name] = wrapper
+                flat = wrapper._handle.flat_param
+                for number, info in enumerate(flat._param_infos):
+                    key = (id(info.module), info.param_name)
+                    self._wrapper_of[key] = wrapper
+                    routes[key] = functools.partial(_route_in_fsdp1, flat, number)
+        self._routes = {}
+        for weight in all_weights(chunks) if routes else ():
+            key = (id(weight.owner.module), weight.attribute)
+            if key in routes:
+                self._routes[weight] = routes[key]
 
     def describe_model(self) -> ModelDescription:
         if not self._wrappers:
             return ModelDescription()
         return ModelDescription(
             data_groups=[self._wrappers[0].process_group],
+            gradient_routes=self._routes,
             gradient_divisor=float,
             hides_gradients=True,  # During a pass it moves them, and shows None in their place.
         )
@@ -125,6 +145,24 @@ class Fsdp1Adapter(Adapter):
             reason = "FSDP's group is not a regular part of the data-parallel ranks"
             return WeightDescription(ShardingInfo(withheld_because=reason))
         return WeightDescription(ShardingInfo(copies=copies))
+
+
+def _route_in_fsdp2(own: Any) -> GradientRoute | None:
+    """The gathered parameter is made by the first forward pass, and then stays the same object."""
+    gathered = getattr(own, "_unsharded_param", None)
+    placement = getattr(own, "fsdp_placement", None)
+    if gathered is None or getattr(placement, "dim", 0) != 0:
+        return None
+    shard = getattr(own.mesh_info, "shard_mesh_rank", 0)
+    return GradientRoute(gathered, kept_from=shard * own.padded_sharded_param_size.numel())
+
+
+def _route_in_fsdp1(flat: Any, number: int) -> GradientRoute:
+    ends = itertools.accumulate(flat._numels_with_padding)
+    of_weights = itertools.compress(ends, [not own for own in flat._is_padding_mask])
+    end = next(itertools.islice(of_weights, number, None))
+    kept_from = flat._shard_param_infos[number].intra_param_start_idx or 0
+    return GradientRoute(flat, slice(end - flat._numels[number], end), kept_from)
 
 
 def _is_fsdp1(module: nn.Module) -> bool:

@@ -49,6 +49,8 @@ _WRAPPERS = ("_BaseDataParallel", "DistributedDataParallel", "Float16Module")
 _BLOCKS = ("TransformerBlock", "TransformerLayer", "HybridStack", "MambaStack", "MambaLayer")
 _RESIDUAL_STREAM = (*_BLOCKS, "Attention", "MLP", "MoELayer")
 _PER_HEAD = ("core_attention", "q_layernorm", "k_layernorm")
+_LATE_GRADIENTS = ("defer_embedding_wgrad_compute", "delay_wgrad_compute")
+"""Settings with which some weight gradients are computed outside autograd."""
 _OUTPUT_WEIGHT = "output_layer.weight"
 _NEEDS_OPTIMIZER = "only the distributed optimizer knows which slice is valid; pass it to watch()"
 
@@ -103,6 +105,7 @@ class MegatronAdapter(Adapter):
             expert_layout=describe_expert_layout(self._config),
             gradient_divisor=self._gradient_divisor if self._ddp else None,
             hides_gradients=bool(self._ddp),  # It moves each one to main_grad at once.
+            alters_gradients=any(getattr(self._config, own, False) for own in _LATE_GRADIENTS),
         )
 
     def describe_ranks(self) -> RankDescription:

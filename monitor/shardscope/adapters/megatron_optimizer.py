@@ -12,6 +12,8 @@ import torch
 from shardscope.adapters.descriptions import WeightDescription
 from shardscope.adapters.groups import ranks_of
 from shardscope.adapters.optimizers import (
+    ClippingNorm,
+    Group,
     OptimizerAdapter,
     OptimizerListener,
     keys_of_classes,
@@ -26,7 +28,10 @@ from shardscope_hooks.attachments import OutermostWrapper, Removable
 class MegatronOptimizer(OptimizerAdapter):
     """Wraps ``step``: the inner optimizers' hooks fire after clipping, and not on an overflow."""
 
+    keeps_masters = True
+
     def __init__(self, optimizer: Any) -> None:
+        self._norm: torch.Tensor | float | None = None
         self._optimizer = optimizer
         self._wrapper: OutermostWrapper | None = None
         self._parts = [part for part in _leaves(optimizer) if not _is_stub(part)]
@@ -53,6 +58,31 @@ class MegatronOptimizer(OptimizerAdapter):
 
     def parameters(self) -> Iterable[torch.Tensor]:
         return self._part_of.keys() | self._shared_among.keys()
+
+    def groups(self) -> Iterable[Group]:
+        outer = {id(self._inner_parameter(own)): own for own in self._part_of}
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                yield Group(group, [outer[id(own)] for own in group["params"] if id(own) in outer])
+
+    def gradient_start(self, parameter: torch.Tensor) -> int:
+        part = self._part_of.get(parameter)
+        if part is None or parameter not in getattr(part, "model_param_gbuf_map", ()):
+            return 0
+        return int(part._get_model_param_range_map(parameter)["param"].start)
+
+    def note_result(self, result: object) -> None:
+        """A step returns whether it was taken, the gradients' norm, and their count of zeros."""
+        self._norm = result[1] if isinstance(result, tuple) and len(result) > 1 else None
+
+    def clipping_norm(self) -> ClippingNorm | None:
+        norm, self._norm = self._norm, None
+        configs = [getattr(own, "config", None) for own in (self._optimizer, *self._parts)]
+        if norm is None or not any(getattr(config, "clip_grad", 0) for config in configs):
+            return None
+        # Multi-token prediction may have a norm of its own.
+        covered = [own for own in self.parameters() if not getattr(own, "grad_norm_group", None)]
+        return ClippingNorm(norm, covered)
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         part = self._part_of.get(parameter)

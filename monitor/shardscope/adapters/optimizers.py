@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -33,6 +33,18 @@ _KEY_OF_SETTING = {
 }
 
 
+class Group(NamedTuple):
+    settings: Mapping[str, Any]
+    """Such as ``lr``."""
+    parameters: Iterable[torch.Tensor]
+
+
+class ClippingNorm(NamedTuple):
+    value: torch.Tensor | float
+    parameters: Iterable[torch.Tensor]
+    """Those whose gradients it should cover."""
+
+
 class OptimizerListener(Protocol):
     """Is told of the three moments of an optimizer's step, or of fewer if the step raises."""
 
@@ -51,6 +63,8 @@ class OptimizerAdapter:
     """Whether it leaves the weights alone when their gradients overflow."""
     widens_state = False
     """Whether reading its state may make a copy in float32."""
+    keeps_masters = False
+    """Whether it updates float32 copies of 16-bit weights."""
 
     @property
     def optimizer(self) -> Any:
@@ -70,10 +84,14 @@ class OptimizerAdapter:
             listener.update_begins(self)
             listener.gradients_ready(self)
             result = method(*args, **kwargs)
+            self.note_result(result)
             listener.update_ends(self)
             return result
 
         return step
+
+    def note_result(self, result: object) -> None:
+        """What that method has returned."""
 
     def attach_to_zero_grad(self, cleared: Callable[[], None]) -> list[Removable]:
         """For a model whose ``.grad`` does not show when its gradients are cleared."""
@@ -87,6 +105,18 @@ class OptimizerAdapter:
 
     def parameters(self) -> Iterable[torch.Tensor]:
         return ()
+
+    def groups(self) -> Iterable[Group]:
+        """Its parameter groups, each with the model's own parameters that it is for."""
+        return ()
+
+    def gradient_start(self, parameter: torch.Tensor) -> int:
+        """Where what :meth:`gradient` gives begins in the flattened parameter."""
+        return 0
+
+    def clipping_norm(self) -> ClippingNorm | None:
+        """Just after a step that has clipped by a norm of its own."""
+        return None
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         if parameter.grad is not None:

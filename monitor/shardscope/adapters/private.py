@@ -59,6 +59,13 @@ def clipping_functions() -> list[tuple[str, object, str]]:
     return [(job, owner, name) for job, owner, name in functions if hasattr(owner, name)]
 
 
+def compresses_gradients(ddp: Any) -> bool:
+    """Whether DDP has a communication hook that may do more than round what it averages."""
+    hooks = [hook for hook, _ in getattr(ddp, "_comm_hooks", ())]
+    names = [getattr(hook, "__name__", "") for hook in hooks]
+    return not {"allreduce_hook", "fp16_compress_hook", "bf16_compress_hook"}.issuperset(names)
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a compiled ``optimizer.step`` from tracing its hooks."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]

@@ -61,7 +61,10 @@ class PyTorchAdapter(Adapter):
             if isinstance(parent, nn.MultiheadAttention) and node.module is parent.out_proj:
                 never_called.add(node)
         groups = [ddp.process_group for ddp in self._ddp_wrappers()]
-        return ModelDescription(never_called=never_called, data_groups=groups)
+        compresses = any(map(private.compresses_gradients, self._ddp_wrappers()))
+        return ModelDescription(
+            never_called=never_called, data_groups=groups, alters_gradients=compresses
+        )
 
     def describe_ranks(self) -> RankDescription:
         wrappers = self._ddp_wrappers()

@@ -11,6 +11,7 @@ import torch
 from shardscope.adapters import private
 from shardscope.adapters.base import is_a
 from shardscope.adapters.optimizers import (
+    Group,
     OptimizerAdapter,
     OptimizerListener,
     keys_of_classes,
@@ -55,9 +56,23 @@ class TorchOptimizer(OptimizerAdapter):
             self._hooks.abandon()
 
     def parameters(self) -> Iterable[torch.Tensor]:
+        for group in self.groups():
+            yield from group.parameters
+
+    def groups(self) -> Iterable[Group]:
         for optimizer in _members(self.optimizer) or [self.optimizer]:
             for group in getattr(optimizer, "param_groups", ()):
-                yield from group["params"]
+                yield Group(group, group["params"])
+
+    @property
+    def keeps_masters(self) -> bool:  # type: ignore[override]
+        """Some keep a master copy in their state, or what rounding has lost."""
+        for optimizer in self._stateful:
+            sample = next(iter(optimizer.state.values()), None)
+            keys = sample if isinstance(sample, dict) else ()
+            if getattr(optimizer, "master_weights", False) or any(map(_is_master, keys)):
+                return True
+        return False
 
     def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
         return parameter
@@ -91,6 +106,10 @@ class TorchOptimizer(OptimizerAdapter):
             if parameter in optimizer.state:
                 return per_element(optimizer.state[parameter], parameter)
         return {}
+
+
+def _is_master(key: object) -> bool:
+    return any(word in str(key) for word in ("master", "kahan", "compensation"))
 
 
 def _members(container: Any) -> list[torch.optim.Optimizer]:

@@ -11,6 +11,9 @@ WEIGHT_GRAD: Final = "weight_grad"
 UPDATE: Final = "update"
 SCALAR: Final = "scalar"
 """What ``Monitor.scalar`` is given. It needs no asking for."""
+LOSS: Final = "loss"
+LEARNING_RATE: Final = "learning_rate"
+"""The names of the two scalars that ``shardscope report`` shows."""
 
 DEFAULT: Final = (ACTIVATION, ACTIVATION_GRAD, WEIGHT, WEIGHT_GRAD)
 BUILT_IN: Final = (*DEFAULT, INPUT, INPUT_GRAD, UPDATE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -12,11 +13,17 @@ from shardscope.core import kinds
 from shardscope.core.placement import DataPlacement
 from shardscope.core.rows import RowSpec, Treatment
 
+_LOSS = re.compile(r"(loss|criterion)[^.]*$", re.IGNORECASE)
+_EXPERT = re.compile("expert|moe", re.IGNORECASE)
 _DTYPE: Final = np.dtype(
     [
         ("is_weight", bool),
         ("is_weight_grad", bool),
         ("is_scalar", bool),
+        ("is_forward", bool),
+        ("is_flowing", bool),
+        ("is_loss", bool),
+        ("is_of_expert", bool),
         ("runs_backward", bool),
         ("is_constant", bool),
         ("is_split_among_replicas", bool),
@@ -43,12 +50,24 @@ def updated_traits(traits: Traits, specs: Sequence[RowSpec], changed: Sequence[i
     return updated
 
 
+def _is_loss(spec: RowSpec) -> bool:
+    """A single number that a module returns, or anything that is named like a loss."""
+    if spec.kind not in (kinds.ACTIVATION, kinds.SCALAR):
+        return False
+    is_number = spec.kind == kinds.ACTIVATION and spec.is_unsplit and spec.width == 0
+    return is_number or _LOSS.search(spec.name) is not None
+
+
 def _traits_of(spec: RowSpec) -> tuple[int, ...]:
     is_replicated = spec.data_placement is DataPlacement.REPLICATED
     return (
         spec.kind == kinds.WEIGHT,
         spec.kind == kinds.WEIGHT_GRAD,
         spec.kind == kinds.SCALAR,
+        spec.kind in kinds.FORWARD,
+        spec.kind in kinds.FLOWING,
+        _is_loss(spec),
+        _EXPERT.search(spec.name) is not None,
         spec.kind in kinds.GRADIENTS,
         spec.treatment is Treatment.CONSTANT,
         kinds.belongs_to_weight(spec.kind) and not is_replicated,

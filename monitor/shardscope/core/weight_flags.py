@@ -1,0 +1,38 @@
+"""What a rank knows of how a weight is trained, beyond its statistics."""
+
+from __future__ import annotations
+
+import enum
+
+import numpy as np
+
+from shardscope.core.table import Mask, Table
+from shardscope_hooks import fields as f
+
+
+class WeightFlags(enum.IntFlag):
+    """A weight has none at a step that its optimizer takes no part in.
+
+    Where replicas differ, the highest value is kept. So the faults come last.
+    """
+
+    TRAINABLE = enum.auto()
+    IN_OPTIMIZER = enum.auto()
+    """``Monitor.step()`` counts as the optimizer of all weights."""
+    HAS_MASTER = enum.auto()
+    """The optimizer updates a more precise copy, so small updates do not show in the weight."""
+    GOT_GRADIENT = enum.auto()
+    """The first step's backward pass has left it one, whatever the loop did with that."""
+    LEFT_OUT_OF_NORM = enum.auto()
+    """Its optimizer's other gradients were clipped by a norm that does not cover it."""
+    LOST_MICROBATCH = enum.auto()
+    NOT_CLEARED = enum.auto()
+    """It had a gradient before the step's first backward pass."""
+    HAD_NO_STATE = enum.auto()
+    """The optimizer's state for it was empty or zero when this attempt began."""
+
+
+def has_flag(weights: Table, flag: WeightFlags) -> Mask:
+    """For rows of weights."""
+    flags = np.maximum(weights[f.FLAGS], 0).astype(np.int64)
+    return np.asarray((flags & flag.value) != 0)
