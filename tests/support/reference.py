@@ -150,7 +150,7 @@ def assert_matches(logged, steps, *, tolerance=1e-4, stats=DEFAULT_STATS, withou
             if parts and all(key in kept for key in parts):
                 total = float(torch.cat([tensors[key] for key in parts]).norm())
                 wanted[f"model/{kind}.norm"] = total, tolerance * total
-        got = logged[step]
+        got = {tag: own for tag, own in logged[step].items() if tag != "model/learning_rate"}
         missing, extra = sorted(wanted.keys() - got.keys()), sorted(got.keys() - wanted.keys())
         assert not missing and not extra, f"step {step}: missing {missing[:9]}, extra {extra[:9]}"
         wrong = [

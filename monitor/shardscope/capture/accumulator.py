@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardscope.core import reduction
+from shardscope.core import peaks, reduction
 from shardscope.core.table import Ints, Table
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer
@@ -95,7 +95,9 @@ class Accumulator:
     def _read_scalars(self, buffers: list[HostBuffer]) -> Entries:
         rows, origins, times = np.concatenate([own.labels for own in buffers]).T
         slots = np.concatenate([buffer.slots.numpy() for buffer in buffers])
-        return Entries(rows, origins, Table.from_slots(self._fields, slots, times.astype(float)))
+        table = Table.from_slots(self._fields, slots, times.astype(float))
+        table[f.PEAK] = peaks.encode(table, times)
+        return Entries(rows, origins, table)
 
     def _read_vectors(self, buffers: list[HostBuffer]) -> Entries:
         rows, origins, _ = np.concatenate([own.histogram_labels for own in buffers]).T

@@ -17,9 +17,8 @@ from shardscope.capture.sites import Site
 from shardscope.capture.step import Interval, Miss
 from shardscope.capture.tape import NO_KERNEL, Tape
 from shardscope.core import kinds
-from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
+from shardscope.core.placement import Placement, ShardingInfo
 from shardscope.core.report import ALL_TOTALS
-from shardscope.core.rows import RowSpec, Treatment
 from shardscope_hooks import compiled, private, tensors
 from shardscope_hooks.buffers import HostCopy
 
@@ -38,7 +37,6 @@ class ByHand:
         self._module_names = module_names
         self._root = chunk.nodes[0].reference
         self._probes: dict[str, Probe] = {}
-        self._scalar_rows: dict[str, int] = {}
         self._handle = compiled.register(self, context.device)
 
     def observe(self, name: str, tensor: torch.Tensor, placement: Placement | None) -> None:
@@ -141,7 +139,7 @@ class ByHand:
         self, interval: Interval, name: str, value: object, is_partial_sum: bool
     ) -> None:
         context = self._context
-        row = self._scalar_row(name)
+        row = context.meter.rows.scalar_row(name)
         try:
             if is_partial_sum:
                 raise tensors.Unmeasurable("it is a partial sum; pass its full_tensor()")
@@ -152,21 +150,6 @@ class ByHand:
             context.meter.rows.set_reason(row, f"reading it raised {type(error).__name__}")
             interval.misses.add(Miss(row, ()))
             context.fault(error)
-
-    def _scalar_row(self, name: str) -> int:
-        if name not in self._scalar_rows:
-            # Every rank's values count, so that their mean is over all that gave one.
-            spec = RowSpec(
-                kinds.SCALAR,
-                name,
-                self._stage,
-                order=len(self._scalar_rows),
-                dtype="float64",
-                hint=PlacementHint(Placement.SHARDED, Source.USER),
-                treatment=Treatment.ADDITIVE,
-            )
-            self._scalar_rows[name] = self._context.meter.rows.add_complete(spec)
-        return self._scalar_rows[name]
 
 
 def _check_scalar(name: object, value: object) -> None:

@@ -27,6 +27,7 @@ from shardscope.capture.edge_probes import ChunkEdgeProbe
 from shardscope.capture.evidence import EvidenceNotes
 from shardscope.capture.evidence_needs import EvidenceNeeds
 from shardscope.capture.first_step import FirstStep
+from shardscope.capture.gradient_balance import GradientBalance
 from shardscope.capture.graph_updates import UpdateRouter
 from shardscope.capture.graphs import GraphFollower
 from shardscope.capture.ledger import GradientLedger
@@ -37,6 +38,7 @@ from shardscope.capture.module_hooks import InputHook, ModuleHook, OutputHook
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.root_probes import Root, RootEntryProbe, RootExitProbe
 from shardscope.capture.rows import OwnRows
+from shardscope.capture.rule_evidence import RuleEvidence
 from shardscope.capture.scalers import ScalerSearch, follow_skipped_steps
 from shardscope.capture.sites import Site, SiteRows
 from shardscope.capture.tracker import StepReceiver, StepTracker
@@ -116,7 +118,7 @@ class Capture:
         ]
         new_origin = itertools.count().__next__
         fields = scalar_fields(moments=options.moments)
-        rows = OwnRows(options, view)
+        rows = OwnRows(options, view, names[-1].stage)
         self._recorder = Recorder(kernels, fields, takes_projections=needs.is_comparing)
         dtensors = DTensorPlacements(view, scaling.note_global_batch)
         meter = Meter(self._recorder, rows, dtensors, messages)
@@ -131,6 +133,7 @@ class Capture:
             self._optimizers,
             meter,
             scaling,
+            GradientBalance(self._watched, scaling, view.grid.tp, messages),
             new_origin,
             hides_gradients=model.hides_gradients,
             is_ever_measured=any(
@@ -138,6 +141,15 @@ class Capture:
             ),
         )
         evidence = _evidence_notes(frameworks, view, needs, rows)
+        rule_evidence = RuleEvidence(
+            options,
+            self._watched,
+            self._gradients,
+            rows,
+            scaling,
+            messages,
+            can_balance=not model.alters_gradients,
+        )
         ledger = GradientLedger(self._optimizers, is_visible=not model.hides_gradients)
         collectives = CollectiveCounter(view.data_ranks, model.data_groups)
         self.counter = StepCounter(
@@ -157,6 +169,7 @@ class Capture:
             self._gradients,
             scaling,
             evidence,
+            rule_evidence,
             downstream,
             messages,
             fields=fields,

@@ -39,13 +39,19 @@ class ClippingRecorder:
             self._steps.before_capture(measure)
 
     def gradients_were_scaled(
-        self, gradients: Sequence[torch.Tensor], get_factor: Callable[[], torch.Tensor]
+        self,
+        gradients: Sequence[torch.Tensor],
+        get_factor: Callable[[], torch.Tensor],
+        norm: torch.Tensor | None,
     ) -> None:
         numbers = self._holders_of(gradients)
 
         def keep_factor(interval: Interval) -> None:
             with private.outside_dispatch_modes():
-                self._meter.clippings.add(numbers, gradients, factor=HostCopy(get_factor()))
+                factor, own_norm = HostCopy(get_factor()), None
+                if norm is not None and len(numbers) == len(gradients):  # All are watched.
+                    own_norm = HostCopy(norm.reshape(()))
+                self._meter.clippings.add(numbers, gradients, factor=factor, norm=own_norm)
             self._meter.note_unowned(self._meter.strays.unowned)
 
         if numbers:

@@ -18,6 +18,7 @@ class _Call:
     """The numbers of those that no optimizer has got yet."""
     factor: HostCopy | None
     before: Sequence[WeightBatch]
+    norm: HostCopy | None
     sample: torch.Tensor
     """One of the gradients."""
     version: int | None
@@ -37,10 +38,12 @@ class PendingClippings:
         gradients: Sequence[torch.Tensor],
         factor: HostCopy | None = None,
         before: Sequence[WeightBatch] = (),
+        norm: HostCopy | None = None,
     ) -> None:
         """Call it before a clipping that has no factor, and after one that has."""
         sample = gradients[-1]
-        self._calls.append(_Call(set(weights), factor, before, sample, private.version(sample)))
+        version = private.version(sample)
+        self._calls.append(_Call(set(weights), factor, before, norm, sample, version))
 
     def clear(self) -> None:
         self._calls.clear()
@@ -54,7 +57,7 @@ class PendingClippings:
             own = call.weights.intersection(weights)
             call.weights -= own
             if own and (call.factor is not None or call.is_edited):  # Or else they were only read.
-                taken.append(Clipping(rows_of(own), call.factor, call.before))
+                taken.append(Clipping(rows_of(own), call.factor, call.before, call.norm))
                 # After the last call they may have been changed again, for example by averaging.
                 is_undoable = call.factor is None or not call.is_edited
         self._calls = [call for call in self._calls if call.weights]

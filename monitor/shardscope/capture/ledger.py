@@ -30,6 +30,9 @@ class Contributions(NamedTuple):
         last = max(clearings, default=-1)
         return [origin for origin, edits_before in self.passes.items() if edits_before > last]
 
+    def cleared(self) -> set[int]:
+        return self.passes.keys() - self.surviving()
+
 
 @dataclass
 class _Account:

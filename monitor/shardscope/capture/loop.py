@@ -206,6 +206,7 @@ class LoopTracker:
         if not private.in_backward():  # Otherwise the replay is a part of an eager one.
             self._ledger.note_cleared(cleared)
             self._begin_backward(is_full)
+            self._steps.rule_evidence.graph_is_replayed()
 
     def _end_replayed_backward(self) -> None:
         if not private.in_backward():

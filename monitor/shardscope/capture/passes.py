@@ -19,6 +19,8 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
+from shardscope_hooks.buffers import HostCopy
+
 
 @dataclass(eq=False, slots=True)
 class ForwardPass:
@@ -34,7 +36,10 @@ class ForwardPass:
     """Whether a backward pass can reach it. That is assumed until its outputs are known."""
     was_reached: bool = False
     microbatch: int | None = None
-    """For a root."""
+    """For a root, like the rest."""
+    batch: HostCopy | None = None
+    """A fingerprint of its inputs."""
+    input_needs_gradient: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardscope.adapters.pytorch import is_redirected
+from shardscope.capture import batches
 from shardscope.capture.gradient_probes import PassMarker
 from shardscope.capture.graph_probes import GradientRelay
 from shardscope.capture.loop import Mode
@@ -34,7 +35,7 @@ class Root:
         self._warning = warning
         self._has_peers = has_peers
 
-    def enter(self, mode: Mode, redirected: bool = False) -> None:
+    def enter(self, mode: Mode, redirected: bool = False, arguments: object = None) -> None:
         context = self.context
         if private.in_backward() or not context.loop.enter_root(self._chunk, mode, redirected):
             return
@@ -42,6 +43,10 @@ class Root:
             context.lineage.forget_graph()
         if mode.is_training and mode.is_grad_enabled:
             self._warning.on_pass_start()
+        forward = context.loop.calls.root_pass
+        is_recorded = mode.is_grad_enabled and not context.steps.is_idle
+        if forward is not None and is_recorded and context.steps.rule_evidence.needs_batches:
+            batches.note_inputs(forward, arguments)
 
     def leave(self, found: Found) -> None:
         loop = self.context.loop
@@ -126,7 +131,7 @@ class RootEntryProbe(Hook):
     def __init__(self, root: Root) -> None:
         self._root = root
 
-    def __call__(self, module: Any = None, *_: Any) -> None:
+    def __call__(self, module: Any = None, args: Any = None, kwargs: Any = None, *_: Any) -> None:
         root, context = self._root, self._root.context
         if torch.compiler.is_compiling():
             if compiled.should_trace(module.training):
@@ -140,7 +145,7 @@ class RootEntryProbe(Hook):
                 if not private.in_backward():
                     context.steps.tape.actions.append(functools.partial(root.enter, mode))
             elif not context.is_off():
-                root.enter(mode, is_redirected(module))
+                root.enter(mode, is_redirected(module), (args, kwargs))
         except Exception as error:
             context.fault(error)
 

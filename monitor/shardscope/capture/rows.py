@@ -9,8 +9,15 @@ import torch
 
 from shardscope.core import kinds
 from shardscope.core.grid import RankView
-from shardscope.core.placement import Copies, Placement, PlacementHint, ShardingInfo, strongest
-from shardscope.core.rows import RowIndex, RowSpec
+from shardscope.core.placement import (
+    Copies,
+    Placement,
+    PlacementHint,
+    ShardingInfo,
+    Source,
+    strongest,
+)
+from shardscope.core.rows import RowIndex, RowSpec, Treatment
 from shardscope.core.steps import LocalRows
 from shardscope.options import Options
 from shardscope_hooks.tensors import dtype_name
@@ -21,7 +28,9 @@ _MAX_CARRIED = 1 << 21
 
 
 class OwnRows:
-    def __init__(self, options: Options, view: RankView) -> None:
+    def __init__(self, options: Options, view: RankView, last_stage: int) -> None:
+        self._last_stage = last_stage
+        self._scalar_rows: dict[str, int] = {}
         self._options = options
         self._whole_copy = view.whole_copy()
         self._own_piece = Copies()
@@ -81,6 +90,22 @@ class OwnRows:
         if row == len(self._copies):
             self._copies.append(copies)
         return row
+
+    def scalar_row(self, name: str) -> int:
+        """It is added at its first use."""
+        if name not in self._scalar_rows:
+            # Every rank's values count, so that their mean is over all that gave one.
+            spec = RowSpec(
+                kinds.SCALAR,
+                name,
+                self._last_stage,
+                order=len(self._scalar_rows),
+                dtype="float64",
+                hint=PlacementHint(Placement.SHARDED, Source.USER),
+                treatment=Treatment.ADDITIVE,
+            )
+            self._scalar_rows[name] = self.add_complete(spec)
+        return self._scalar_rows[name]
 
     def revise(self, row: int, sharding: ShardingInfo) -> None:
         """Take in more about a row."""

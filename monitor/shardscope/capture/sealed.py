@@ -12,17 +12,19 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shardscope.capture import unclipping
+from shardscope.capture import batches, unclipping
 from shardscope.capture.accumulator import Entries
+from shardscope.capture.annotations import Flagged
 from shardscope.capture.divisors import GradientScaling
 from shardscope.capture.first_step import FirstStep
 from shardscope.capture.meter import Meter
 from shardscope.capture.passes import BackwardPass, ForwardPass, select_passes
 from shardscope.capture.step import Interval, Step
-from shardscope.core import reduction
+from shardscope.core import kinds, peaks, reduction
 from shardscope.core.messages import Messages, name_some
 from shardscope.core.steps import LocalStep
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
+from shardscope.core.weight_flags import WeightFlags
 from shardscope_hooks import clock
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer, HostCopy
@@ -50,6 +52,8 @@ class SealedStep:
         self._batches = step.batches
         self._contributions = step.contributions
         self._clippings = step.clippings
+        self._annotations = [own for batch in step.batches for own in batch.annotations]
+        self._annotations += step.annotations
         self._rows = meter.rows.snapshot()
         self._withheld = list(meter.rows.withheld)
         self._difficult_rows = meter.difficult_rows
@@ -74,14 +78,17 @@ class SealedStep:
         if self._evidence is not None:
             parts.append(self._evidence)
         parts += self._contributions
+        parts += self._annotations
         for interval in self.intervals:
             parts += [interval.accumulator, interval.divisor]
             parts += [value for _, value in interval.scalars if isinstance(value, HostCopy)]
             parts += interval.binned_with
+            parts += [own.batch for own in interval.forwards if own.batch is not None]
         return all(part.is_ready() for part in parts)
 
     def result(self) -> LocalStep:
         terms: dict[int, Floats] = {}
+        batch = 0.0
         try:
             origins = self._sort_origins()
             scalars, vectors = joined_entries(self.intervals, self._fields)
@@ -90,6 +97,8 @@ class SealedStep:
             )
             terms = unclipping.terms_of(self._batches)
             unclipping.undo_clipping(self._clippings, scalars, values.scalars, terms)
+            self._annotate(values.scalars, origins)
+            batch = origins.first_batch
         except Exception as error:  # The other ranks still need this one to take part.
             self._messages.fault("a step's measurements could not be read", error)
             values = RowValues.without_vectors(Table.blank(self._fields, len(self._rows.specs)))
@@ -106,7 +115,15 @@ class SealedStep:
             replicas=self._replicas,
             terms=terms,
             evidence=None if self._evidence is None else self._evidence.result(),
+            batch=batch,
         )
+
+    def _annotate(self, table: Table, origins: _Origins) -> None:
+        for annotation in self._annotations:
+            annotation.write(table)
+        if origins.has_lost_microbatch:
+            rows = [n for n, spec in enumerate(self._rows.specs) if spec.kind == kinds.WEIGHT]
+            Flagged(WeightFlags.LOST_MICROBATCH, rows).write(table)
 
     def _sort_origins(self) -> _Origins:
         used = {origin for own in self._contributions for origin in own.surviving()}
@@ -138,7 +155,15 @@ class SealedStep:
                 " the optimizer stepped"
             )
         dropped = training_origins(self.intervals) - divisors.keys()
-        return _Origins(divisors, references, wrongly_binned, dropped)
+        cleared = {origin for own in self._contributions for origin in own.cleared()} - used
+        return _Origins(
+            divisors,
+            references,
+            wrongly_binned,
+            dropped,
+            batches.first_batch(forwards, counted_forwards),
+            batches.has_lost_microbatch(forwards, backwards, cleared, counted_forwards),
+        )
 
     def _merge(self, entries: Entries, origins: _Origins) -> Table:
         count = len(self._rows.specs)
@@ -158,7 +183,9 @@ class SealedStep:
         divisors = _looked_up(entries.origins[is_kept], origins.divisors, default=1.0)
         is_usable = (divisors > 0) & (divisors < math.inf)
         kept[f.MISSED] = ~is_usable
-        reduction.divide_tensors(kept, np.where(is_usable, divisors, 1.0))
+        divisors = np.where(is_usable, divisors, 1.0)
+        reduction.divide_tensors(kept, divisors)
+        kept[f.PEAK] = np.where(is_dropped[is_kept], -np.inf, peaks.divided(kept[f.PEAK], divisors))
 
         table = reduction.merge_groups(kept, rows, count)
         table[f.REFERENCE] = references
@@ -208,6 +235,8 @@ class _Origins(NamedTuple):
     wrongly_binned: set[int]
     dropped: set[int]
     """The training passes that the update did not come from."""
+    first_batch: float
+    has_lost_microbatch: bool
 
 
 def joined_entries(
@@ -226,6 +255,7 @@ def joined_entries(
         for field in fields.fields:
             if field.first_time_of is not None:
                 own_scalars.table[field] -= clock.start_of(microbatches)
+        own_scalars.table[f.PEAK] = peaks.delayed(own_scalars.table[f.PEAK], microbatches)
         microbatches += 1 + max(own.microbatch for own in interval.clocks)
         scalars.append(own_scalars)
         vectors.append(own_vectors)

@@ -10,6 +10,7 @@ import torch
 
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.capture.accumulator import Accumulator
+from shardscope.capture.annotations import Annotation
 from shardscope.capture.counter import StepStamp
 from shardscope.capture.divisors import Divisor, Factor
 from shardscope.capture.ledger import Contributions
@@ -50,6 +51,7 @@ class WeightBatch(NamedTuple):
     is_reference: bool = False
     """Whether they are the weights that updates are compared with."""
     terms: Sequence[Term] = ()
+    annotations: Sequence[Annotation] = ()
 
     def divisor_value(self) -> float:
         return 1.0 if self.divisor is None else self.divisor.value()
@@ -61,6 +63,8 @@ class Clipping(NamedTuple):
     rows: Collection[int]
     factor: HostCopy | None = None
     before: Sequence[WeightBatch] = ()
+    norm: HostCopy | None = None
+    """What the factor follows from, if that should be the norm of these very gradients."""
 
 
 class Original(NamedTuple):
@@ -154,6 +158,7 @@ class Update:
     contributions: list[Contributions] = field(default_factory=list)
     """For each time that its gradients were ready."""
     clippings: list[Clipping] = field(default_factory=list)
+    annotations: list[Annotation] = field(default_factory=list)
     originals: list[Original] = field(default_factory=list)
 
 
@@ -170,6 +175,7 @@ class Step:
     batches: list[WeightBatch] = field(default_factory=list)
     contributions: list[Contributions] = field(default_factory=list)
     clippings: list[Clipping] = field(default_factory=list)
+    annotations: list[Annotation] = field(default_factory=list)
     captured: dict[OptimizerAdapter, list[WeightBatch]] = field(default_factory=dict)
     """The gradients that ``capture_grads`` took, for the updates still to come."""
     early_weights: tuple[Collection[int], list[WeightBatch]] | None = None
@@ -190,6 +196,7 @@ class Step:
         self.batches += update.batches
         self.contributions += update.contributions
         self.clippings += update.clippings
+        self.annotations += update.annotations
         self.captured.pop(optimizer, None)
         self.updated.add(optimizer)
         self.intervals[-1].is_closed = True

@@ -12,6 +12,7 @@ from shardscope.capture.divisors import Divisor, GradientScaling
 from shardscope.capture.evidence import EvidenceNotes
 from shardscope.capture.ledger import GradientLedger
 from shardscope.capture.meter import Meter
+from shardscope.capture.rule_evidence import RuleEvidence
 from shardscope.capture.sealed import SealedStep
 from shardscope.capture.step import Interval, Miss, Step, Update
 from shardscope.capture.tape import Tape
@@ -51,6 +52,7 @@ class StepTracker:
         gradients: GradientMeter,
         scaling: GradientScaling,
         evidence: EvidenceNotes,
+        rule_evidence: RuleEvidence,
         receiver: StepReceiver,
         messages: Messages,
         *,
@@ -75,6 +77,7 @@ class StepTracker:
         """The trainable weights that belong to no optimizer, as of the latest look."""
         self._scaling = scaling
         self._evidence = evidence
+        self.rule_evidence = rule_evidence
         self._receiver = receiver
         self._messages = messages
         self._fields = fields
@@ -102,6 +105,7 @@ class StepTracker:
         step = self._step
         if step is None:
             step = self._step = Step.beginning_with(self._new_interval(may_join=None))
+            self.rule_evidence.step_opens(step.intervals[0])
         elif step.intervals[-1].is_closed:
             with self._guard(step):
                 self._meter.collect_all(step.intervals[-1])
@@ -211,6 +215,7 @@ class StepTracker:
                     interval, numbers, optimizer
                 )
                 update.batches += batches
+                self.rule_evidence.update_begins(optimizer, numbers)
 
     def gradients_ready(self, optimizer: OptimizerAdapter) -> None:
         step = self._step
@@ -293,6 +298,11 @@ class StepTracker:
             update.batches += batches
             numbers = self._owned(step)[owner]
             update.clippings += self._gradients.take_clippings(numbers)
+        owned = self._owned(step)
+        unowned = None if step.updated else owned[self.nobody]
+        self.rule_evidence.gradients_measured(
+            step.intervals[-1], update, optimizer, owned[optimizer], unowned
+        )
         if self._meter.rows.has_fp16_gradients and not scale:
             self._messages.warn_for_run(
                 "gradients are fp16 but no loss scale is known, so they are logged as they are;"
@@ -302,6 +312,7 @@ class StepTracker:
     def _measure_results(self, step: Step, update: Update, optimizer: OptimizerAdapter) -> None:
         interval, numbers = step.intervals[-1], self._owned(step)[optimizer]
         update.batches += self._weights.after_update(interval, numbers, optimizer, update.originals)
+        self.rule_evidence.update_ends(update, optimizer, numbers)
         # An unknown optimizer's keys could not be checked before its first step.
         if self._weights.state_kinds and len(self._optimizers) == 1:
             keys = optimizer.existing_keys()
@@ -327,6 +338,7 @@ class StepTracker:
                 interval.remove_leaf_hooks()
             self._step = None
         self.latest_sealed = None
+        self.rule_evidence.step_ends(is_complete=False)
         self._gradients.clippings.clear()
         self._ledger.forget_before(self._new_origin())
 
@@ -362,6 +374,7 @@ class StepTracker:
         for interval in step.intervals:
             interval.remove_leaf_hooks()
         self._ledger.forget_before(first_open_origin)
+        self.rule_evidence.step_ends(len(step.updated) == len(self._optimizers))
 
         assert step.stamp is not None
         # Without get_step, the other ranks may yet show that it is due.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardscope.adapters.descriptions import ValueReader, WeightDescription
+from shardscope.adapters.descriptions import GradientRoute, ValueReader, WeightDescription
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
@@ -61,6 +61,23 @@ class WatchedWeights:
             parameter = self._frameworks.parameter_of(self._watched[number].weight)
             if parameter is not None:
                 yield number, parameter
+
+    def with_rows(
+        self, kind: str, numbers: Iterable[int]
+    ) -> Iterator[tuple[int, int, torch.Tensor]]:
+        """The number, the row and the parameter of each of these that has a row of that kind."""
+        rows = self._rows.get(kind)
+        if rows is not None:
+            for number, parameter in self.parameters(numbers):
+                if rows[number] >= 0:
+                    yield number, rows[number], parameter
+
+    def route(self, number: int) -> GradientRoute | None:
+        weight = self._watched[number].weight
+        find_route = self._frameworks.model.gradient_routes.get(weight)
+        if find_route is not None:
+            return find_route()
+        return None if weight.parameter is None else GradientRoute(weight.parameter)
 
     def find_owners(
         self, optimizers: Sequence[OptimizerAdapter], nobody: OptimizerAdapter

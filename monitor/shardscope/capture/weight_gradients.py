@@ -12,6 +12,7 @@ from shardscope.adapters.dtensor_placements import term_of_sum
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.capture.clippings import PendingClippings
 from shardscope.capture.divisors import Divisor, Factor, GradientScaling, on_device
+from shardscope.capture.gradient_balance import GradientBalance
 from shardscope.capture.meter import Meter
 from shardscope.capture.step import Clipping, Interval, Term, WeightBatch
 from shardscope.capture.stray_gradients import StrayGradients
@@ -48,6 +49,7 @@ class GradientMeter:
         optimizers: Sequence[OptimizerAdapter],
         meter: Meter,
         scaling: GradientScaling,
+        balance: GradientBalance,
         new_origin: Callable[[], int],
         *,
         hides_gradients: bool,
@@ -61,6 +63,7 @@ class GradientMeter:
         self._hides_gradients = hides_gradients
         self._is_ever_measured = is_ever_measured
         self._has_histograms = bool(options.histograms.patterns)
+        self.balance = balance
         self.strays = StrayGradients()
         self.clippings = PendingClippings()
 
@@ -70,7 +73,11 @@ class GradientMeter:
         """``scale`` is what those are still multiplied by that no scaler has unscaled."""
         if kinds.WEIGHT_GRAD not in interval.kinds:
             return []
-        return self.measure_found(interval, self._find(numbers, owner), scale)
+        batches = self.measure_found(interval, self._find(numbers, owner), scale)
+        if self.balance.is_checking and owner in self._optimizers:
+            received = self.balance.received(numbers, owner, scale)
+            batches.append(WeightBatch(self._new_origin(), annotations=received))
+        return batches
 
     def measure_found(
         self, interval: Interval, found: FoundGradients, scale: list[Factor]

@@ -9,6 +9,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 logger = logging.getLogger("shardscope")
 
+MAX_KEPT = 100
+_MAX_KEPT_LENGTH = 1000
+
 
 class Messages:
     """The messages of one monitor on one rank."""
@@ -18,6 +21,8 @@ class Messages:
         self._is_logging_rank = is_logging_rank
         self._said: set[Hashable] = set()
         self._unraised: BaseException | None = None
+        self.kept: list[str] = []
+        """The first warnings and faults, which are stored with the run. It only grows."""
 
     def inform(self, text: str) -> None:
         """Say something that is no fault, even if the program has not set up logging."""
@@ -33,6 +38,7 @@ class Messages:
         """Warn, unless the same text or ``key`` has been warned of before."""
         if self._is_new(key or text):
             logger.warning("shardscope: %s", text)
+            self._keep(text)
 
     def warn_for_run(self, text: str, key: Hashable = None) -> None:
         """Warn of something that all ranks would, on the logging rank alone."""
@@ -45,6 +51,12 @@ class Messages:
             self._unraised = self._unraised or error
         elif self._is_new((what, type(error).__name__)):
             logger.error("shardscope: %s; training goes on", what, exc_info=error)
+            self._keep(f"{what} ({type(error).__name__}); its traceback is in the job's log")
+
+    def keep_from_rank(self, rank: int, text: str) -> None:
+        """A warning that another rank has logged."""
+        if text not in self.kept and self._is_new(("from another rank", text)):
+            self._keep(f"on rank {rank}: {text}")
 
     @contextlib.contextmanager
     def guard(self, what: str) -> Iterator[None]:
@@ -64,6 +76,10 @@ class Messages:
         """At exit there is nobody left to raise it to."""
         if self._unraised is not None:
             logger.error("shardscope: the monitor failed", exc_info=self._unraised)
+
+    def _keep(self, text: str) -> None:
+        if len(self.kept) < MAX_KEPT:
+            self.kept.append(text[:_MAX_KEPT_LENGTH])
 
     def _is_new(self, key: Hashable) -> bool:
         new = key not in self._said

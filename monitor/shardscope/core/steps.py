@@ -114,6 +114,8 @@ class LocalStep:
     """For each small partial sum's row, this rank's term, and below that the term unclipped."""
     evidence: RankEvidence | None = None
     """Until the ranks have compared theirs."""
+    batch: float = 0.0
+    """A fingerprint of the inputs of the first pass that counts. It is 0 if there is none."""
 
     def as_step(self, number: int) -> LocalStep:
         """With the kinds of that step and no others, so that all ranks give the same ones."""
@@ -158,6 +160,8 @@ class RankRows(NamedTuple):
     table: Table
     pieces: Ints
     """Which piece of the tensor each holds: see :class:`~shardscope.core.placement.Copies`."""
+    batches: Floats
+    """Each rank's :attr:`LocalStep.batch`, as ``[model index, data index]``."""
 
 
 FetchRankRows = Callable[[Sequence[int]], RankRows | None]

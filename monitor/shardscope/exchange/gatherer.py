@@ -32,6 +32,7 @@ from shardscope.exchange.network import Abandoned, Network, Notice
 from shardscope.exchange.pairing import Pair, Pairing
 from shardscope.exchange.requests import RankRowRequests
 from shardscope.exchange.run_rows import RunRowsBuilder
+from shardscope.exchange.warnings import WarningRelay
 from shardscope.layout.relocation import Relocation
 from shardscope.layout.review import LayoutReview
 
@@ -85,6 +86,7 @@ class Gatherer:
         self._rule_wait = min(timeout / 4, _MAX_RULE_WAIT)
         self._pairing = Pairing(network, Calibration())
         self._group_rows = GroupRows(network)
+        self._warnings = WarningRelay(network, messages)
         self._run_rows = RunRowsBuilder(network.view.grid)
         self._overdue: RankRowRequests | None = None
         """The requests of a step that the rules did not finish in time."""
@@ -154,12 +156,15 @@ class Gatherer:
         else:
             return  # It was measured in a doubt that has been cleared up since.
 
-        pair = self._pairing.pair(step, self._group_rows.has_news(step.rows))
+        has_new_rows = self._group_rows.has_news(step.rows)
+        pair = self._pairing.pair(step, has_new_rows, self._warnings.has_news())
         if pair is None:
             self._unpaired += step.plan.logged.is_due(self._number)
             return
         self._number = pair.number
         self._account_for_gap(pair)
+        if pair.has_warnings:
+            self._warnings.send()
         if pair.is_mixed or not pair.is_due:
             return
 
@@ -181,7 +186,7 @@ class Gatherer:
             self._hand_over(step, own, self._align(gathered, terms))
         elif self._serves_rules:
             while request := self.network.broadcast_bytes(b""):
-                self._send_own_rows(own.scalars, request)
+                self._send_own_rows(own.scalars, step.batch, request)
 
     def _settle_layout(self, step: LocalStep) -> None:
         """Compare the ranks' evidence, and regroup if they are not where they were assumed."""
@@ -244,21 +249,21 @@ class Gatherer:
 
         is_stalled = self._overdue is not None and not self._overdue.is_finished
         is_worth_waiting = self._serves_rules and is_taken and not is_stalled
-        gather_rows = functools.partial(self._gather_rows, own.scalars)
+        gather_rows = functools.partial(self._gather_rows, own.scalars, step.batch)
         requests.serve(gather_rows, self._rule_wait if is_worth_waiting else 0.0)
         if is_worth_waiting:
             self._overdue = requests
         if self._serves_rules:
             self.network.broadcast_bytes(b"")
 
-    def _gather_rows(self, own: Table, numbers: Sequence[int]) -> RankRows:
+    def _gather_rows(self, own: Table, batch: float, numbers: Sequence[int]) -> RankRows:
         keys = [self._run_rows.rows.index[number].key for number in numbers]
         request = self.network.broadcast_bytes(json.dumps(keys).encode())
-        rows = self._send_own_rows(own, request)
+        rows = self._send_own_rows(own, batch, request)
         assert rows is not None
         return rows
 
-    def _send_own_rows(self, own: Table, request: bytes) -> RankRows | None:
+    def _send_own_rows(self, own: Table, batch: float, request: bytes) -> RankRows | None:
         keys = [RowKey(*key) for key in json.loads(request)]
         rows = Table.blank(own.fields, len(keys))
         pieces = np.zeros((len(keys), 1))
@@ -267,10 +272,11 @@ class Gatherer:
             if number is not None:
                 rows.values[place] = own.values[number]
                 pieces[place] = self._group_rows.piece_of(number)
-        packed = self.network.gather(np.hstack([rows.values, pieces]))
+        packed = self.network.gather(np.hstack([rows.values, pieces, np.full_like(pieces, batch)]))
         if packed is None:
             return None
-        return RankRows(Table(own.fields, packed[..., :-1]), packed[..., -1].astype(np.int64))
+        table = Table(own.fields, packed[..., :-2])
+        return RankRows(table, packed[..., -2].astype(np.int64), packed[:, :, 0, -1])
 
     def _account_for_gap(self, pair: Pair) -> None:
         """Say why the steps before this one found no partner."""

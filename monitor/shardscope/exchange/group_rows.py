@@ -81,6 +81,7 @@ class GroupRows:
         scalars[f.CHECKSUM] %= columns.CHECKSUM_MODULUS
         scalars[f.PREFERENCE] = self._preference(scalars)
         scalars[f.IMBALANCE] = np.where(scalars.has_elements(), self._imbalance(scalars), 0)
+        self._note_own_sizes(scalars)
         return RowValues(scalars, vectors, vector_rows)
 
     def number_of(self, own_row: int) -> int:
@@ -123,6 +124,7 @@ class GroupRows:
         self._is_weight[self._numbers] = self._traits["is_weight"][self._numbers]
         self._is_gradient[self._numbers] = self._traits["is_weight_grad"][self._numbers]
         self._is_constant[self._numbers] = self._traits["is_constant"][self._numbers]
+        self._flowing = np.flatnonzero(self._traits["is_flowing"])
 
     def _count_holders(self) -> None:
         """A weight that only some replicas have, such as an expert's, is compared among those."""
@@ -136,6 +138,16 @@ class GroupRows:
         is_rare = is_whole & (holders < data.size) & ~all_have_weight
         copies["total"][is_rare] = holders[is_rare]
         copies["number"][is_rare & (first_holder == data.index)] = 0
+
+    def _note_own_sizes(self, table: Table) -> None:
+        """Their extremes over the group show an outlier, at the same cost for any group."""
+        if self._network.view.grid.dp == 1:
+            return
+        with np.errstate(all="ignore"):
+            rms = np.sqrt(table[f.SQUARES][self._flowing] / table[f.COUNT][self._flowing])
+        is_known = np.isfinite(rms)
+        table[f.LARGEST_RMS][self._flowing[is_known]] = rms[is_known]
+        table[f.NEGATED_SMALLEST_RMS][self._flowing[is_known]] = -rms[is_known]
 
     def _preference(self, table: Table) -> Floats:
         """The first copy is preferred, unless another has gone non-finite: that one is shown."""

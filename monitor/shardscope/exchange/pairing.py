@@ -37,6 +37,8 @@ class Pair(NamedTuple):
     is_due: bool
     """False for a step that was measured only in case it would be the one to log."""
     has_new_rows: bool
+    has_warnings: bool
+    """Whether some rank has warnings that the logging rank has not heard of."""
     lagging_rank: int | None
     """A rank that has left out a step since the previous pair."""
     is_mixed: bool
@@ -63,6 +65,7 @@ class _Header(NamedTuple):
     """Whether it may have missed an abandoned iteration."""
     is_due: int
     has_new_rows: int
+    has_warnings: int
     # What its data-parallel group has concluded:
     is_apart: int = 0
     agreed_step: int = 0
@@ -96,10 +99,10 @@ class Pairing:
         self._highest_step = 0
         self._overtakes = 0
 
-    def pair(self, step: LocalStep, has_new_rows: bool) -> Pair | None:
+    def pair(self, step: LocalStep, has_new_rows: bool, has_warnings: bool) -> Pair | None:
         """Wait until all ranks are at this step. None if some rank has gone past it."""
         since = step.progress.since(self.calibration.progress)
-        own = self._header(step, since, has_new_rows)
+        own = self._header(step, since, has_new_rows, has_warnings)
         while True:
             self._network.rounds += 1
             group = _reduce(self._network.data, _Range(own, own))
@@ -129,7 +132,9 @@ class Pairing:
                 self._test_evidence(step, group)
                 return self._settle(step, since, run)
 
-    def _header(self, step: LocalStep, since: Progress, has_new_rows: bool) -> _Header:
+    def _header(
+        self, step: LocalStep, since: Progress, has_new_rows: bool, has_warnings: bool
+    ) -> _Header:
         count = step.progress.step + self.calibration.offset
         number, abandoned = count, since.abandoned
         if step.given_number is not None:
@@ -147,6 +152,7 @@ class Pairing:
             is_unseen=since.unseen > 0,
             is_due=step.plan.logged.is_due(number),
             has_new_rows=has_new_rows,
+            has_warnings=has_warnings,
         )
 
     def _compare_replicas(self, own: _Header, group: _Range) -> tuple[bool, bool]:
@@ -204,8 +210,14 @@ class Pairing:
             kept_gradients = missed > since.abandoned + since.shadowed and since.longer > 0
             own = np.array([own_rank, kept_gradients])
             lagging_rank, is_mixed = self._network.maximum(own).tolist()
-        is_due, has_new_rows = bool(run.high.is_due), bool(run.high.has_new_rows)
-        return Pair(run.high.number, is_due, has_new_rows, lagging_rank, bool(is_mixed))
+        return Pair(
+            run.high.number,
+            bool(run.high.is_due),
+            bool(run.high.has_new_rows),
+            bool(run.high.has_warnings),
+            lagging_rank,
+            bool(is_mixed),
+        )
 
 
 def _reduce(channel: Channel, own: _Range) -> _Range:

@@ -69,6 +69,11 @@ class ResolvedPlacement(NamedTuple):
     """Whether it is taken for a shard only because nothing speaks against that."""
 
     @property
+    def may_be_twin_shard(self) -> bool:
+        """Whether it is left out because all ranks hold the same, as twin shards would."""
+        return self.reason in (_SHARD_OR_REPLICA, _NOTHING_SPLIT)
+
+    @property
     def description(self) -> str:
         if self.is_partial:
             return Placement.PARTIAL.value if self.reason else "partial, and added up"

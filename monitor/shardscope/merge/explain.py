@@ -63,7 +63,8 @@ def _describe_values(logged_row: int, step: MergedStep) -> list[str]:
     parts = step.plan.logged.parts_of(logged_row)
     if step.plan.is_scalar[parts[0]]:
         calls = step.parts[f.COUNT][parts].sum()
-        return [f"mean = {_texts('mean', whole)[0]}, of {calls:.0f} values"]
+        source = f"{calls:.0f} values" if calls else "the optimizer's first parameter group"
+        return [f"mean = {_texts('mean', whole)[0]}, of {source}"]
 
     counted, replicas = [], []
     for number in parts:

@@ -64,6 +64,8 @@ class MergedStep:
     """Merged over the tensor-parallel ranks too."""
     contents: ReportContents
     """The logged rows. One that is left out is empty and marked as missed."""
+    measured_kinds: frozenset[str]
+    """Those that are logged at this step."""
 
     @property
     def grid(self) -> RankGrid:
@@ -131,7 +133,7 @@ class Merger:
             replicas.append(self._logged_values(step, own, plan, is_unknown))
         contents = ReportContents(step.wall_time, grid, plan.tags, values, replicas)
         return MergedStep(
-            step.number, step.layout, plan, step.shards.scalars, parts.scalars, contents
+            step.number, step.layout, plan, step.shards.scalars, parts.scalars, contents, step.kinds
         )
 
     def _logged_values(
@@ -251,7 +253,9 @@ def _merge_stages(parts: RowValues, plan: MergePlan, is_unknown: Mask) -> RowVal
 def _replace_by_mean(row: Table) -> None:
     """Make a scalar's row that of one number, whatever the calls and ranks that gave it."""
     if not row.has_elements():
-        return
+        if row[f.LEARNING_RATE] == -np.inf:
+            return
+        row[f.COUNT], row[f.SUM] = 1, row[f.LEARNING_RATE]  # The optimizer's, as no call gave one.
     mean = row[f.SUM] / row[f.COUNT]
     for counter in (f.COUNT, f.NANS, f.POSINFS, f.NEGINFS):
         row[counter] = row[counter] > 0
