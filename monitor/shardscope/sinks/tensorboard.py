@@ -49,6 +49,7 @@ class TensorBoardSink(Sink):
         self._charts = Charts(options.charts)
         self._has_chart = np.zeros(0, bool)
         self._tags_version = -1
+        self._stored_warnings = 0
 
     def write(self, report: Report) -> None:
         if self._other_jobs is None:
@@ -72,6 +73,7 @@ class TensorBoardSink(Sink):
         self.wait()  # Steps that are not stored may come too often for it to be called.
 
     def wait(self) -> None:
+        self._store_warnings()
         for writer in self._writers:
             writer.write_if_due()
         if self._other_jobs is not None:
@@ -80,6 +82,7 @@ class TensorBoardSink(Sink):
     def flush(self, is_failing: bool) -> None:
         if is_failing:
             self._store_skipped()
+        self._store_warnings()
         for writer in self._writers:
             writer.flush()
 
@@ -91,11 +94,18 @@ class TensorBoardSink(Sink):
         try:
             if end is not None and end.is_failing:
                 self._store_skipped()
+            self._store_warnings()
             for writer in self._writers:
                 writer.close(None if end is None else end.last_step)
         finally:
             if self._other_jobs is not None:
                 self._other_jobs.close()
+
+    def _store_warnings(self) -> None:
+        texts = self._messages.kept[self._stored_warnings :]
+        if texts and self._writers:
+            self._stored_warnings += len(texts)
+            self._writers[0].add_warnings(texts)
 
     def _store_skipped(self) -> None:
         for own in self._thinning.keep_surroundings():

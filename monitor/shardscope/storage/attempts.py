@@ -19,6 +19,7 @@ from shardscope.storage import entries, names
 from shardscope.storage import format as stored
 from shardscope.storage.catalog import Catalog
 from shardscope.storage.entries import Entries
+from shardscope.storage.format import RunWarning
 
 _IN_FLIGHT = 2
 """Steps that a job which is killed may have taken, before its threads could write of them."""
@@ -132,6 +133,11 @@ class StoredAttempt:
                 alerts.append(last)
         return alerts
 
+    def warnings(self) -> list[RunWarning]:
+        records = self.records_of_type(stored.WARNINGS)
+        lists = self._catalog.fetch_once(records, stored.parse_warnings)
+        return list(dict.fromkeys(warning for own in lists for warning in own or ()))
+
 
 class Attempts:
     def __init__(self, catalog: Catalog) -> None:
@@ -157,6 +163,11 @@ class Attempts:
         while (parent := self._parents[history[-1]]) is not None:
             history.append(parent)
         return history[::-1]
+
+    def with_checkpoint(self, step: int) -> list[StoredAttempt]:
+        """Those whose checkpoint of a step a new attempt may have loaded, the likeliest first."""
+        earlier = self._by_likelihood(step)
+        return [own for own in earlier if own.reach >= step] or earlier[:1]
 
     def check_for_gaps(self, attempts: Sequence[StoredAttempt]) -> None:
         """Note as damage the steps between each and the one that it resumes, if files that it
@@ -192,15 +203,15 @@ class Attempts:
         If none did, the one that got furthest.
         """
         checkpoint = attempt.first_step - 1
-        earlier = [own for own, origin in self._origins.items() if origin <= checkpoint]
-        parent = max(
-            reversed(earlier),
-            key=lambda own: (min(own.reach, checkpoint), self._recency[own]),
-            default=None,
-        )
+        parent = next(iter(self._by_likelihood(checkpoint)), None)
         while parent is not None and parent.first_step > checkpoint:
             parent = self._parents[parent]
         return parent
+
+    def _by_likelihood(self, checkpoint: int) -> list[StoredAttempt]:
+        earlier = [own for own, origin in self._origins.items() if origin <= checkpoint]
+        earlier.sort(key=lambda own: (min(own.reach, checkpoint), self._recency[own]))
+        return earlier[::-1]
 
 
 def _recency(attempts: list[StoredAttempt], sizes: dict[str, int]) -> dict[StoredAttempt, float]:

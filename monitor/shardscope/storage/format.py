@@ -26,13 +26,14 @@ from shardscope_hooks.fields import Field
 VERSION: Final = 2
 TAG_PREFIX: Final = "shardscope/"
 MAGIC: Final = b"SSCP"
-ROWS, TABLE, ALERTS, NOTES, ATTEMPT, INDEX, SUMMARY = range(1, 8)
+ROWS, TABLE, ALERTS, NOTES, ATTEMPT, INDEX, SUMMARY, WARNINGS = range(1, 9)
 TAGS: Final = {
     ROWS: TAG_PREFIX + "rows",
     TABLE: TAG_PREFIX + "table",
     ALERTS: TAG_PREFIX + "alerts",
     NOTES: TAG_PREFIX + "notes",
     ATTEMPT: TAG_PREFIX + "attempt",
+    WARNINGS: TAG_PREFIX + "warnings",
 }
 """Of the types that are in event files."""
 
@@ -50,6 +51,7 @@ ENCODINGS: Final[dict[int, np.dtype[Any]]] = {
 }
 """Encoding 0 stores nothing: the column is all zeros."""
 _COUNT = struct.Struct("<I")
+_NORM = struct.Struct("<d")
 
 PARSE_ERRORS: Final = (
     ValueError,
@@ -112,10 +114,18 @@ def unpack_columns(body: memoryview, width: int) -> tuple[int, list[Column], mem
     return count, columns, body[offset:]
 
 
-def table_payload(step: int, count: int, by_field: Mapping[Field, Floats]) -> bytes:
+def table_payload(
+    step: int, count: int, by_field: Mapping[Field, Floats], unclipped_norm: float | None
+) -> bytes:
     by_number = {field.stored: column for field, column in by_field.items()}
     columns = [by_number.get(number) for number in range(COLUMN_COUNT)]
-    return payload(TABLE, step, pack_columns(count, columns))
+    ending = b"" if unclipped_norm is None else _NORM.pack(unclipped_norm)
+    return payload(TABLE, step, pack_columns(count, columns) + ending)
+
+
+def unclipped_norm_in(ending: memoryview) -> float:
+    """From what follows a table's columns. NaN if the gradients were not clipped."""
+    return float(_NORM.unpack_from(ending)[0]) if len(ending) >= _NORM.size else float("nan")
 
 
 def _narrowest(column: Column) -> tuple[int, bytes]:
@@ -156,6 +166,23 @@ def _checked_alert(alert: Alert) -> Alert:
     require_all([alert.step, *alert.ranks], int)
     require_all([alert.kind, alert.name], str)
     return dataclasses.replace(alert, handled=bool(alert.handled))
+
+
+class RunWarning(NamedTuple):
+    step: int
+    """The latest that had been written when the warning was."""
+    text: str
+
+
+def warnings_payload(step: int, texts: Sequence[str]) -> bytes:
+    return payload(WARNINGS, step, json.dumps([(step, text) for text in texts]).encode())
+
+
+def parse_warnings(body: memoryview) -> list[RunWarning]:
+    warnings = [RunWarning(*item) for item in limits.parsed_json(bytes(body))]
+    require_all([warning.step for warning in warnings], int)
+    require_all([warning.text for warning in warnings], str)
+    return warnings
 
 
 def parse_layout(content: Mapping[str, Any]) -> RankGrid:

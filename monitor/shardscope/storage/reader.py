@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import numbers
@@ -23,7 +24,7 @@ from shardscope.storage.catalog import Catalog, Progress
 from shardscope.storage.damage import Damage
 from shardscope.storage.entries import Entries
 from shardscope.storage.files import Folder
-from shardscope.storage.format import RunError
+from shardscope.storage.format import RunError, RunWarning
 from shardscope.storage.tables import Selection, TableReader
 
 _BLOCK_VALUES = 1 << 18
@@ -124,6 +125,27 @@ class Store:
             self._show(Attempts(self.catalog))
             self.revision += 1
             self.rewrites += before != [stretch.attempt.key for stretch in self.stretches]
+
+    def attempts_with_checkpoint(self, step: int) -> list[int]:
+        """Those from which a job may have been resumed after a step, the likeliest first."""
+        return [self._attempts.all.index(own) + 1 for own in self._attempts.with_checkpoint(step)]
+
+    def showing(self, attempt: int) -> Store:
+        """Another attempt of the same folder, as far as that has been read."""
+        other = copy.copy(self)
+        other._chosen = attempt
+        other._show(self._attempts)
+        return other
+
+    def warnings(self) -> list[RunWarning]:
+        """Those of the attempt that is shown, and of the ones that it resumes. Each comes once."""
+        if self.attempt is None:
+            return []
+        by_text: dict[str, RunWarning] = {}
+        for attempt in self._attempts.history_of(self._attempts.all[self.attempt - 1]):
+            for warning in attempt.warnings():
+                by_text.setdefault(warning.text, warning)
+        return list(by_text.values())
 
     def describe_steps(self) -> str:
         return f"{self.steps[0]} to {self.steps[-1]}" if len(self.steps) else "no finished step"

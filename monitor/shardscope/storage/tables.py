@@ -30,6 +30,8 @@ class Selection:
         self._columns: dict[int, Floats] = {}
         self.is_readable: Mask = np.ones(steps, bool)
         """False for a step whose table has turned out to be damaged. It has no values."""
+        self.unclipped_norms: Floats = np.full(steps, np.nan)
+        """Of all gradients, at the steps where they were clipped before they were measured."""
 
     def __getitem__(self, field: Field) -> Floats:
         if field.stored is None:
@@ -83,7 +85,8 @@ class TableReader:
             if table is None:
                 into.is_readable[step] = False
                 continue
-            count, columns, _ = table
+            count, columns, ending = table
+            into.unclipped_norms[step] = stored.unclipped_norm_in(ending)
             places = ids
             if entry["version"] == 1:
                 if own_ids is None or len(own_ids) != count:

@@ -85,9 +85,10 @@ class RunWriter:
             records += self._list_all_rows(step)
 
         columns = _columns_by_id(rows.scalars, tags)
-        table = stored.table_payload(step, len(columns[f.COUNT]), columns)
-        records.append(Record.of_payload(wall_time, table))
         values, present = tags.values(rows.scalars)
+        unclipped_norm = float(values[-1]) if present[-1] else None  # It is the last tag.
+        table = stored.table_payload(step, len(columns[f.COUNT]), columns, unclipped_norm)
+        records.append(Record.of_payload(wall_time, table))
         charts = self._template.fill(values[self._has_chart], present[self._has_chart])
         for_tensorboard = [charts + _histograms(tags, rows)]
         if alerts:
@@ -103,6 +104,12 @@ class RunWriter:
         self._index.add_summaries(self._summariser.add(step, columns))
         if any(not alert.handled for alert in alerts):
             self.flush()
+        self.write_if_due()
+
+    def add_warnings(self, texts: Sequence[str]) -> None:
+        """They go with the latest stored step, and are written at once on a disk."""
+        payload = stored.warnings_payload(self._last_step, texts)
+        self._files.hold(self._last_step, [Record.of_payload(time.time(), payload)])
         self.write_if_due()
 
     def skip(self, step: int) -> None:
