@@ -156,7 +156,7 @@ def test_drift_between_megatrons_copies_of_an_expert(megatron_ranks, tmp_path):
 
 def test_a_one_step_spike_names_its_earliest_row(ranks, tmp_path):
     ranks(4, train, tmp_path, 20, {"rank": 2, "plant": {"call": 29, "forward": 200.0}})
-    assert summary(tmp_path) == [(15, "spike", "activation", "layers.1.act", [2], None)]
+    assert summary(tmp_path) == [(15, "spike", "activation", "layers.1.act", [2], 0)]
 
 
 def test_a_bias_added_on_every_rank_is_found_by_comparing(ranks, tmp_path, capsys):

@@ -14,6 +14,7 @@ from shardscope import options as options_
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.groups import world
 from shardscope.adapters.optimizers import check_kinds
+from shardscope.alerts.context import RunFacts
 from shardscope.alerts.rules import RuleRunner
 from shardscope.arrangement import Arrangement, arrange
 from shardscope.capture.capture import Capture
@@ -148,10 +149,11 @@ def _build_parts(
         start_up_line = StartUpLine(
             folder.label, options.charts, kernels.names, scaling.assumes_mean, experts
         )
+        facts = RunFacts(folder.location, options.start_step, decision.hosts, watches_everything)
         publisher = Publisher(
             Merger(options.kinds, options.stats, watches_everything=watches_everything),
             RowWarnings(watches_outputs, messages),
-            RuleRunner(options.alerts, messages),
+            RuleRunner(options.alerts, facts, messages),
             sinks,
             start_up_line,
             messages,
@@ -189,10 +191,12 @@ def _build_parts(
 def _prepared_kernels(
     options: Options, frameworks: Frameworks, messages: Messages, *, has_peers: bool
 ) -> Kernels:
+    rules = set(options.built_in_rules)
+    compares_ranks = has_peers and bool(rules & {"replica_drift", "identical_ranks"})
     features = Features(
         moments=options.moments,
         histograms=bool(options.histograms.patterns),
-        checksums="replica_drift" in options.alerts and has_peers,
+        checksums="not_learning" in rules or compares_ranks,
         counts="nan_count" in options.stats or "inf_count" in options.stats,
     )
     places = {own.device for own in frameworks.parameters()} or {torch.device("cpu")}

@@ -6,6 +6,7 @@ Every rank makes a proposal, the logging rank decides, and every rank reads its 
 from __future__ import annotations
 
 import functools
+import socket
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Decision:
     review: LayoutReview | None
     warnings: list[str]
     folder: Folder
+    hosts: dict[int, str]
 
 
 class Answer(NamedTuple):
@@ -67,6 +69,7 @@ def propose(options: Options, frameworks: Frameworks, arrangement: Arrangement) 
     degrees = {f"{axis}_degree": degree for axis, degree in degrees_of(arrangement.group).items()}
     return {
         "place": place_of(arrangement.group),
+        "host": socket.gethostname(),
         "stages": [model.stages.get(chunk) for chunk in frameworks.chunks],
         "has_parallel_layers": arrangement.has_parallel_layers,
         "bulk": {"shared": options.shared() | degrees, "chunks": chunks},
@@ -118,7 +121,9 @@ def decide(
             "bulk": shared | {"chunks": [names.chunks[stage].pack() for stage in own]}
         }
     answers = {rank: by_stages[own] for rank, own in stages.items()}
-    return Decision(answers, RunLayout(grid, watched_modules(names)), review, warnings, folder)
+    hosts = {rank: proposal["host"] for rank, proposal in proposals.items()}
+    layout = RunLayout(grid, watched_modules(names))
+    return Decision(answers, layout, review, warnings, folder, hosts)
 
 
 def read_answer(answer: Message) -> Answer:

@@ -57,7 +57,7 @@ class Options:
 
     @property
     def built_in_rules(self) -> list[str]:
-        return [name for name in rules.BUILT_IN if name in self.alerts]
+        return rules.built_in(self.alerts)
 
     @property
     def has_numbered_patterns(self) -> bool:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from shardscope.alerts.history import StoredRun
+from shardscope.alerts.weight_rows import WeightRows
 from shardscope.core.messages import name_ranks
 from shardscope.core.report import Alert, Report
 from shardscope.core.steps import FetchRankRows
 from shardscope.core.table import Mask, Table
-from shardscope.merge.merger import MergedStep
+from shardscope.merge.merger import MergedStep, MergePlan
 
 
 class Rule(Protocol):
@@ -19,22 +22,56 @@ class Rule(Protocol):
         """Called with every measured step, in order. Returns what has newly gone wrong."""
 
 
+@runtime_checkable
+class RuleWithHistory(Rule, Protocol):
+    def remember(self, number: int, parts: Table, plan: MergePlan) -> None:
+        """Called before the first check of a resumed run, with some of its stored steps in order.
+
+        ``parts`` is like a merged step's, but has only the fields that are stored.
+        """
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What ``watch`` knew."""
+
+    logdir: str | None = None
+    start_step: int = 0
+    hosts: Mapping[int, str] = field(default_factory=dict)
+    """By global rank."""
+    watches_everything: bool = True
+
+
 @dataclass
 class AlertContext:
     step: MergedStep
+    run: RunFacts
+    weights: WeightRows
+    previous_number: int | None
+    """Of the previous measured step of this attempt."""
+    stored: Sequence[StoredRun]
+    """At an attempt's first step, the stored runs that it may resume, the likeliest first."""
     skips_overflows: bool
     """Whether a loss scaler is there to skip the update if gradients overflow."""
     fetch_rank_rows: FetchRankRows
-    """It costs collectives on all ranks, so call it only when something is wrong."""
+    """It costs collectives on all ranks, so call it only rarely, or when something is wrong."""
+    latest_alerts: Mapping[str, int]
+    """For each rule that has raised an alert in this attempt, the step of its latest."""
     was_nonfinite: bool
     """Whether the previous measured step had a NaN or an infinity that nothing dealt with."""
     is_nonfinite: bool = False
     """The same for this step, once the rule that looks for them has run."""
     alerts: list[Alert] = field(default_factory=list)
     """What earlier rules have raised at this step."""
+    fallback: Alert | None = None
+    """It is raised only if no built-in rule finds anything more specific at this step."""
 
     def report(self) -> Report:
         return Report(self.step.number, tuple(self.alerts), self.step.contents)
+
+    def follows_alert_of(self, rule: str, steps: int) -> bool:
+        """Whether that rule has raised one at most so many steps ago."""
+        return rule in self.latest_alerts and self.step.number - self.latest_alerts[rule] <= steps
 
     def fetch_row(self, number: int) -> Table | None:
         """One row as each rank has it, as ``[model index, data index]``."""
@@ -45,7 +82,35 @@ class AlertContext:
         """The global ranks at these places of a fetched row."""
         return tuple(sorted(np.array(self.step.grid.grid)[mask].tolist()))
 
+    def holders_of(self, number: int, on_tp_ranks: Mask | None = None) -> tuple[int, ...]:
+        """The ranks that hold any of a row's tensor, or only some tensor-parallel ones."""
+        by_rank = self.fetch_row(number)
+        if by_rank is None:
+            return ()
+        is_holder = by_rank.has_elements()
+        if on_tp_ranks is not None:
+            is_holder &= np.tile(on_tp_ranks, self.step.grid.pp)[:, None]
+        return self.ranks_where(is_holder)
+
 
 def on_ranks(ranks: tuple[int, ...]) -> str:
     """Words for where an alert's cause lies. Rules that lag far behind training cannot tell."""
     return f"on {name_ranks(ranks)}" if ranks else "on ranks that could no longer be asked"
+
+
+def with_advice(seen: str, cause: str, check: str) -> str:
+    """Every built-in alert's message has these three parts."""
+    return f"{seen}. Likely cause: {cause}. Check {check}."
+
+
+def and_others(count: int, noun: str = "weight") -> str:
+    """What follows the name of the first of so many."""
+    if count < 2:
+        return ""
+    return f" (and {count - 1:,} more {noun}{'s' if count > 2 else ''})"
+
+
+def require_patience(patience: int) -> int:
+    if isinstance(patience, bool) or not isinstance(patience, (int, np.integer)) or patience < 1:
+        raise ValueError("patience must be a whole number, 1 or more")
+    return int(patience)

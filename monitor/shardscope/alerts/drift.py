@@ -7,7 +7,7 @@ import enum
 
 import numpy as np
 
-from shardscope.alerts.context import AlertContext, on_ranks
+from shardscope.alerts.context import AlertContext, on_ranks, with_advice
 from shardscope.core import kinds
 from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
@@ -53,6 +53,12 @@ class ReplicaDrift:
             )
             if rest or unexamined:
                 message += f"; {count_of(len(rest) + unexamined, 'more weight')} drifted too"
+            message = with_advice(
+                message,
+                "its gradient is not reduced over those ranks, they clip or update it differently,"
+                " or a bit has flipped",
+                "the reduction of that gradient, and then those ranks' hardware",
+            )
             unexamined = 0
             step = context.step.number
             alerts.append(Alert(step, "replica_drift", kinds.WEIGHT, name, ranks, message))

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.alerts.context import AlertContext, on_ranks
+from shardscope.alerts.context import AlertContext, on_ranks, with_advice
 from shardscope.core import kinds
 from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, Table, grown
-from shardscope.merge.merger import MergedStep
+from shardscope.merge.merger import MergedStep, MergePlan
 from shardscope_hooks import fields as f
 from shardscope_hooks.clock import microbatch_of
 
@@ -19,14 +19,28 @@ _HOPELESS = 48
 """Overflows in a row. A loss scale of 2**32 has been halved to nothing long before."""
 _MAX_DROPPED_IN_A_ROW = 5
 
+_ADVICE_FORWARD = (
+    "an overflow, a division by zero or a fully masked row in that module, or a bad input",
+    "that batch, and the sizes of the module's input and weights in the steps before",
+)
+_ADVICE_BACKWARD = (
+    "an overflow, or a derivative that is undefined there, as that of sqrt() at 0 is",
+    "what is computed from that tensor in the forward pass, and the loss",
+)
+_ADVICE_WEIGHT = (
+    "the update before it, or a checkpoint that was bad when it was loaded",
+    "the optimizer's eps and its state, and the last checkpoint before you resume from it",
+)
 
-class _Cause(NamedTuple):
-    number: int
-    """Of the first row that is to blame."""
-    blames_neginf: bool
+
+class _Suspects(NamedTuple):
+    """The rows of one step that hold something non-finite."""
+
+    numbers: list[int]
+    """The earliest first."""
+    blames_neginf: Mask
     is_dropped: bool
     """Whether it was only in passes that the update did not come from."""
-    followers: int
 
 
 class NonFinite:
@@ -38,40 +52,79 @@ class NonFinite:
         self._was_healthy = np.zeros(0, bool)
         """For each row, whether it has had values in a healthy step."""
         self._is_mask = np.zeros(0, bool)
-        self._cause: _Cause | None = None
-        self._is_handled = False
+        self._was_finite = np.zeros(0, bool)
+        """When it was last measured."""
+        self._cause: int | None = None
+        """The row that is to blame for the latest step, unless that was healthy or dropped it."""
+        self._was_spreading = False
+        """Whether that step had new such rows, which nothing dealt with."""
+        self._had_bad_gradients = False
+        """Whether most of its weights' gradients were."""
         self._overflows = 0
         self._dropped_in_a_row = 0
 
+    def remember(self, number: int, parts: Table, plan: MergePlan) -> None:
+        self._make_room(len(parts))
+        if not (parts[f.NANS] + parts[f.POSINFS]).any():
+            self._was_healthy |= parts.has_elements()
+            self._is_mask |= parts[f.NEGINFS] > 0
+
     def check(self, context: AlertContext) -> list[Alert]:
-        previous, was_handled = self._cause, self._is_handled
-        cause = self._cause = self._find_cause(context.step)
-        if cause is None:
+        step = context.step
+        self._make_room(len(step.parts))
+        suspects = self._find_suspects(step)
+        was_finite = self._was_finite.copy()
+        self._was_finite |= step.parts.has_elements()
+        if suspects is None:
+            self._cause = None
             self._overflows = self._dropped_in_a_row = 0
             return []
 
-        kind = context.step.plan.rows.index[cause.number].kind
+        # A condition that lasts is reported when it starts, and hides nothing that starts later.
+        lasting, new = None if suspects.is_dropped else self._cause, suspects.numbers
+        if lasting is not None:
+            new = [number for number in new if was_finite[number]]
+        is_news = bool(new) and (lasting is None or not self._follows(step, suspects, new[0]))
+        cause = lasting if lasting in suspects.numbers else suspects.numbers[0]
+        if is_news or cause is None:
+            cause = new[0]
+
+        kind = step.plan.rows.index[cause].kind
         is_overflow = context.skips_overflows and kind in kinds.GRADIENTS
         self._overflows = self._overflows + 1 if is_overflow else 0
-        self._is_handled = is_overflow and self._overflows < _HOPELESS
-        context.is_nonfinite = not (self._is_handled or cause.is_dropped)
+        is_handled = is_overflow and self._overflows < _HOPELESS
+        if self._overflows > 1 and lasting is not None:
+            is_news = self._overflows == _HOPELESS
+
+        bad_gradients = _share_of_nonfinite(step, "is_weight_grad")
+        is_harmful = bool(new) or bad_gradients > 0
+        context.is_nonfinite = is_harmful and not (is_handled or suspects.is_dropped)
+        self._was_spreading = bool(new) and context.is_nonfinite
+        self._had_bad_gradients = bad_gradients > 0.5 and context.is_nonfinite
+        self._cause = None if suspects.is_dropped else cause
+        if not suspects.is_dropped:
+            self._was_finite[suspects.numbers] = False
 
         # Each dropped batch is an event of its own, until they come at every step.
-        self._dropped_in_a_row = self._dropped_in_a_row + 1 if cause.is_dropped else 0
-        if self._dropped_in_a_row > _MAX_DROPPED_IN_A_ROW:
+        self._dropped_in_a_row = self._dropped_in_a_row + 1 if suspects.is_dropped else 0
+        if not is_news or self._dropped_in_a_row > _MAX_DROPPED_IN_A_ROW:
             return []
-        # A condition that lasts is reported when it starts. Weights stay bad once they are.
-        if previous is not None and not (previous.is_dropped or cause.is_dropped):
-            may_follow = is_overflow or cause.number == previous.number or kind not in kinds.FLOWING
-            if may_follow and self._is_handled == was_handled:
-                return []
-        return [self._alert(context, cause)]
+        return [self._alert(context, cause, suspects._replace(numbers=new or [cause]), is_handled)]
 
-    def _find_cause(self, step: MergedStep) -> _Cause | None:
+    def _make_room(self, rows: int) -> None:
+        self._was_healthy = grown(self._was_healthy, rows, False)
+        self._is_mask = grown(self._is_mask, rows, False)
+        self._was_finite = grown(self._was_finite, rows, False)
+
+    def _follows(self, step: MergedStep, suspects: _Suspects, first_new: int) -> bool:
+        """Whether the rows that are new at this step are consequences of the previous step's."""
+        bad_weights = _share_of_nonfinite(step, "is_weight")
+        if bad_weights > 0.5 or (bad_weights > 0 and self._was_spreading):
+            return True
+        return self._had_bad_gradients and first_new != suspects.numbers[0]
+
+    def _find_suspects(self, step: MergedStep) -> _Suspects | None:
         parts, rows = step.parts, step.plan.rows
-        self._was_healthy = grown(self._was_healthy, len(parts), False)
-        self._is_mask = grown(self._is_mask, len(parts), False)
-
         is_tensor = ~step.plan.is_scalar
         has_worse = is_tensor & (_first_times(parts, with_neginf=False) < np.inf)
         has_neginf = is_tensor & (parts[f.FIRST_NEGINF] > -np.inf)
@@ -97,43 +150,82 @@ class NonFinite:
         # What reached the update matters more than what an earlier, dropped pass held.
         is_counted = (parts[f.NANS] + parts[f.POSINFS] + blames_neginf * parts[f.NEGINFS]) > 0
         counted = [n for n in suspects if is_counted[n] or rows.index[n].kind not in kinds.FLOWING]
-        first = min(counted or suspects, key=time_in_step)
-        followers = len(counted or suspects) - 1
-        return _Cause(first, bool(blames_neginf[first]), not counted, followers)
+        return _Suspects(sorted(counted or suspects, key=time_in_step), blames_neginf, not counted)
 
-    def _alert(self, context: AlertContext, cause: _Cause) -> Alert:
-        plan = context.step.plan
-        kind, name = plan.rows.index[cause.number].kind, plan.name_of(cause.number)
-        by_rank = context.fetch_row(cause.number)
-        rows = context.step.parts.at([cause.number]) if by_rank is None else by_rank
-        times = _first_times(rows, cause.blames_neginf)
+    def _alert(
+        self, context: AlertContext, cause: int, suspects: _Suspects, is_handled: bool
+    ) -> Alert:
+        step, plan = context.step.number, context.step.plan
+        kind, name = plan.rows.index[cause].kind, plan.name_of(cause)
+        by_rank = context.fetch_row(cause)
+        rows = context.step.parts.at([cause]) if by_rank is None else by_rank
+        times = _first_times(rows, bool(suspects.blames_neginf[cause]))
         is_holder = times < np.inf
         microbatch = None
         if kind in kinds.FLOWING:
             microbatch = microbatch_of(times.min())
             is_holder[is_holder] = [microbatch_of(time) == microbatch for time in times[is_holder]]
         ranks = () if by_rank is None else context.ranks_where(is_holder)
-
-        held = [
+        held = " and ".join(
             word
             for field, word in f.NONFINITE_NAMES.items()
             if (rows[field][is_holder] > -np.inf).any()
-        ]
-        message = f"{kind} {name} is the first to hold {' and '.join(held)}, {on_ranks(ranks)}"
+        )
+
+        previous = context.previous_number
+        has_gap = previous is not None and step - previous > 1
+        if has_gap and kind == kinds.WEIGHT:
+            return _between_steps(context, suspects, held, ranks)
+        message = f"{kind} {name} is the first to hold {held}, {on_ranks(ranks)}"
         if microbatch is not None:
             message += f", in microbatch {microbatch}"
-        if cause.is_dropped:
+        if suspects.is_dropped:
             message += ", which the update did not come from"
-        if cause.followers:
-            message += f"; {count_of(cause.followers, 'later tensor')} followed"
-        if self._overflows >= _HOPELESS:
-            message = f"a lower loss scale has not helped in {self._overflows} steps: {message}"
-        elif self._is_handled:
-            message = (
-                f"gradient overflow, which the loss scaler handles by skipping the step: {message}"
+        if len(suspects.numbers) > 1:
+            message += f"; {count_of(len(suspects.numbers) - 1, 'later tensor')} followed"
+        lacks_weights = kinds.WEIGHT not in context.step.measured_kinds
+        if has_gap and lacks_weights and not (microbatch or is_handled):
+            message += (
+                f". It may have arisen between the measured steps {previous} and {step}, and be in"
+                " the weights, which this step has not measured"
             )
-        step = context.step.number
-        return Alert(step, "nonfinite", kind, name, ranks, message, microbatch, self._is_handled)
+        if is_handled:
+            start = "gradient overflow, which the loss scaler handles by skipping the step"
+            message = f"{start}: {message}"
+        else:
+            if self._overflows >= _HOPELESS:
+                message = f"a lower loss scale has not helped in {self._overflows} steps: {message}"
+            message = with_advice(message, *_advice(kind))
+        return Alert(step, "nonfinite", kind, name, ranks, message, microbatch, is_handled)
+
+
+def _between_steps(
+    context: AlertContext, suspects: _Suspects, held: str, ranks: tuple[int, ...]
+) -> Alert:
+    """The weights show only that an unmeasured step has spoilt them, so none of many is blamed."""
+    step, plan = context.step.number, context.step.plan
+    weights = [number for number in suspects.numbers if plan.is_weight[number]]
+    name = plan.name_of(weights[0]) if len(weights) == 1 else ""
+    already = f"weight {name} already holds" if name else f"{len(weights):,} weights already hold"
+    message = with_advice(
+        f"{held} arose between the measured steps {context.previous_number} and {step}, so where it"
+        f" began is not known: {already} it, {on_ranks(ranks)}",
+        "a step in between had a non-finite gradient, and its update was not skipped",
+        "those steps, by running them again from a checkpoint with every=1",
+    )
+    return Alert(step, "nonfinite", kinds.WEIGHT, name, ranks, message)
+
+
+def _advice(kind: str) -> tuple[str, str]:
+    if kind in kinds.FORWARD:
+        return _ADVICE_FORWARD
+    return _ADVICE_BACKWARD if kind in kinds.GRADIENTS else _ADVICE_WEIGHT
+
+
+def _share_of_nonfinite(step: MergedStep, trait: str) -> float:
+    """Among the rows with a trait. A weight may be a mask, so -inf does not count."""
+    rows = step.parts.at(step.plan.rows.traits[trait] & step.parts.has_elements())
+    return float((rows[f.NANS] + rows[f.POSINFS] > 0).mean()) if len(rows) else 0.0
 
 
 def _first_times(table: Table, with_neginf: Mask | bool) -> Floats:

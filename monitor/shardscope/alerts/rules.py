@@ -6,21 +6,38 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from shardscope.alerts.context import AlertContext, Rule
+from shardscope.alerts.context import AlertContext, Rule, RuleWithHistory, RunFacts
 from shardscope.alerts.drift import ReplicaDrift
+from shardscope.alerts.gradient_mismatch import GradientMismatch
+from shardscope.alerts.history import StoredRun, stored_runs
+from shardscope.alerts.identical import IdenticalRanks
 from shardscope.alerts.nonfinite import NonFinite
+from shardscope.alerts.not_learning import NotLearning
+from shardscope.alerts.rank_outlier import RankOutlier
+from shardscope.alerts.resume import Resume
 from shardscope.alerts.spike import Spike
+from shardscope.alerts.trend import Trend
+from shardscope.alerts.weight_rows import WeightRows
 from shardscope.core.messages import Messages
 from shardscope.core.report import Alert, Report
 from shardscope.core.steps import FetchRankRows
 from shardscope.merge.merger import MergedStep
+from shardscope.storage.format import RunError
 
 BUILT_IN: dict[str, Callable[..., Rule]] = {
     "replica_drift": ReplicaDrift,
     "nonfinite": NonFinite,
+    "resume": Resume,
+    "trend": Trend,
     "spike": Spike,
+    "rank_outlier": RankOutlier,
+    "identical_ranks": IdenticalRanks,
+    "gradient_mismatch": GradientMismatch,
+    "not_learning": NotLearning,
 }
 """A cause comes before what it can cause."""
+_LATER_RULES = BUILT_IN.keys() - {"replica_drift", "nonfinite", "spike"}
+"""Those that the first release did not have. A user's function may take their place."""
 
 Settings = Mapping[str, Any]
 """For each rule that is on: a built-in one's thresholds, or the user's function."""
@@ -37,7 +54,11 @@ def parse(option: object) -> Settings:
         )
     settings: dict[str, Any] = {name: {} for name in BUILT_IN}
     for name, value in option.items():
-        if name not in BUILT_IN:
+        if (
+            callable(value) and name in _LATER_RULES
+        ):
+            settings[name] = value
+        elif name not in BUILT_IN:
             if not callable(value):
                 raise ValueError(
                     f"alerts has no rule {name!r}; choose from {', '.join(BUILT_IN)}, or give a"
@@ -50,6 +71,11 @@ def parse(option: object) -> Settings:
             _check_thresholds(name, value)
             settings[name] = dict(value)
     return settings
+
+
+def built_in(settings: Settings) -> list[str]:
+    """The names of those that are on, in the order in which they run."""
+    return [name for name in BUILT_IN if name in settings and not callable(settings[name])]
 
 
 def _check_thresholds(name: str, thresholds: Any) -> None:
@@ -89,16 +115,16 @@ class FunctionRule:
 class RuleRunner:
     """Runs the rules that are on. One that raises costs only its own alerts, at that step."""
 
-    def __init__(self, settings: Settings, messages: Messages) -> None:
-        self._built_in: dict[str, Rule] = {}
+    def __init__(self, settings: Settings, run: RunFacts, messages: Messages) -> None:
+        self._settings = settings
+        self._run = run
+        self._messages = messages
+        self._weights = WeightRows()
         self._users: dict[str, Rule] = {}
         for name, setting in settings.items():
-            if name in BUILT_IN:
-                self._built_in[name] = BUILT_IN[name](**setting)
-            else:
+            if callable(setting):
                 self._users[name] = FunctionRule(name, setting)
-        self._messages = messages
-        self._was_nonfinite = False
+        self._attempt = _Attempt(settings)
 
     def check(
         self,
@@ -108,14 +134,68 @@ class RuleRunner:
         release_ranks: Callable[[], None],
     ) -> Report:
         """``release_ranks`` is called as soon as no rule will fetch their rows any more."""
-        context = AlertContext(step, skips_overflows, fetch_rank_rows, self._was_nonfinite)
-        self._run(self._built_in, context)
+        previous = self._attempt.previous_number
+        if previous is not None and step.number < previous:  # get_step= has shown a rollback.
+            self._attempt = _Attempt(self._settings)
+        attempt = self._attempt
+        stored: list[StoredRun] = []
+        if attempt.rules:
+            self._weights.update(step.plan.rows)
+            if attempt.previous_number is None:
+                stored = self._recall(step)
+        context = AlertContext(
+            step,
+            self._run,
+            self._weights,
+            attempt.previous_number,
+            stored,
+            skips_overflows,
+            fetch_rank_rows,
+            attempt.latest_alerts,
+            attempt.was_nonfinite,
+        )
+        self._run_all(attempt.rules, context)
         release_ranks()
-        self._run(self._users, context)
-        self._was_nonfinite = context.is_nonfinite
+        if context.fallback is not None and not context.alerts:
+            context.alerts.append(context.fallback)
+        attempt.latest_alerts.update((alert.rule, step.number) for alert in context.alerts)
+        attempt.previous_number, attempt.was_nonfinite = step.number, context.is_nonfinite
+        self._run_all(self._users, context)
         return context.report()
 
-    def _run(self, rules: Mapping[str, Rule], context: AlertContext) -> None:
+    def _recall(self, step: MergedStep) -> list[StoredRun]:
+        """Open what a resumed run has stored, and give the rules their history back."""
+        rules = self._attempt.rules
+        with_history = [rule for rule in rules.values() if isinstance(rule, RuleWithHistory)]
+        if self._run.logdir is None or step.number <= 1 or not (with_history or "resume" in rules):
+            return []
+        stored = []
+        with self._messages.guard("the stored steps could not be recalled"):
+            try:
+                stored = stored_runs(self._run.logdir, step)
+                for position in stored[0].worth_remembering() if stored else ():
+                    parts = stored[0].parts_at(position)
+                    for rule in with_history:
+                        rule.remember(int(stored[0].steps[position]), parts, step.plan)
+            except (OSError, RunError) as error:
+                self._messages.warn(
+                    f"the stored steps cannot be read ({error}), so the alert rules cannot check"
+                    " that this attempt continues them"
+                )
+                return []
+        return stored
+
+    def _run_all(self, rules: Mapping[str, Rule], context: AlertContext) -> None:
         for name, rule in rules.items():
             with self._messages.guard(f"the alert rule {name!r} raised"):
                 context.alerts += rule.check(context)
+
+
+class _Attempt:
+    """The built-in rules and what they have found, which a rollback begins anew."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.rules = {name: BUILT_IN[name](**settings[name]) for name in built_in(settings)}
+        self.previous_number: int | None = None
+        self.latest_alerts: dict[str, int] = {}
+        self.was_nonfinite = False

@@ -4,20 +4,54 @@ from __future__ import annotations
 
 import math
 import operator
+from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.alerts.context import AlertContext, on_ranks
-from shardscope.core import kinds
+from shardscope.alerts.context import AlertContext, on_ranks, with_advice
+from shardscope.alerts.sizes import BatchSizes, have_a_size, log_sizes
+from shardscope.alerts.total_norm import Jump, TotalNorm
+from shardscope.core import kinds, peaks
 from shardscope.core.messages import count_of
+from shardscope.core.patterns import ROOT, module_of
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, Table, grown
-from shardscope.merge.merger import MergedStep
+from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
 _DEVIATIONS = 6.0
 _MARGIN = math.log(2)
-_MASK = 9e3
+_LOSS_MARGIN = math.log(1.25)
+_STANDS_OUT = 1.05
+"""By this factor, one microbatch's rms has to exceed that of all together."""
+_AFTER_TREND = 100
+"""Steps in which spikes are taken for a part of the divergence that has been reported."""
+
+_ADVICE = {
+    "forward": (
+        "an unusual batch, or a module that the latest update has made unstable",
+        "that batch, and whether the loss recovers in the next steps",
+    ),
+    "loss": (
+        "bad labels or an unusual batch, since nothing before it in the forward pass has jumped",
+        "that batch's data and its loss mask, and whether the loss recovers",
+    ),
+    "gradient": (
+        "an unusual batch, a change in how the loss is scaled, or an unstable backward pass",
+        "that batch, that gradients are clipped, and whether the loss follows",
+    ),
+    "optimizer": (
+        "a change of the learning rate, or of the weights or the optimizer's state from outside",
+        "the schedule, and any code that loads or edits them at this step",
+    ),
+}
+
+
+class _Move(NamedTuple):
+    number: int
+    usual: float
+    size: float
+    """Both are logarithms."""
 
 
 class Spike:
@@ -29,6 +63,7 @@ class Spike:
 
     Gradients, and what an optimizer derives from them, swing more than tenfold in healthy runs,
     most of all at the start. They need ``gradient_factor``, and twice that until the window fills.
+    Their total norm, and that of the updates, need only ``total_factor`` if they have been steady.
     """
 
     def __init__(
@@ -37,13 +72,12 @@ class Spike:
         gradient_factor: float | None = None,
         window: int = 32,
         warmup: int = 8,
+        total_factor: float | None = None,
     ) -> None:
         gradient_factor = 3 * factor if gradient_factor is None else gradient_factor
-        if not (
-            factor > 1
-            and gradient_factor > 1
-            and 3 <= operator.index(warmup) <= operator.index(window)
-        ):
+        total_factor = max(2.0, gradient_factor / 15) if total_factor is None else total_factor
+        are_factors = factor > 1 and gradient_factor > 1 and total_factor > 1
+        if not (are_factors and 3 <= operator.index(warmup) <= operator.index(window)):
             raise ValueError("factors must be above 1, and warmup between 3 and window")
         self._threshold = math.log(factor)
         self._gradient_threshold = math.log(gradient_factor)
@@ -53,104 +87,216 @@ class Spike:
         self._steps_seen = np.zeros(0, np.int64)
         self._previous_first: int | None = None
         """The first row that spiked at the previous step."""
+        self._batches = BatchSizes(window)
+        self._totals = [
+            TotalNorm(kind, total_factor, window, warmup)
+            for kind in (kinds.WEIGHT_GRAD, kinds.UPDATE)
+        ]
+
+    def remember(self, number: int, parts: Table, plan: MergePlan) -> None:
+        self._make_room(len(parts))
+        allowance = self._batches.add(parts, plan)
+        for total in self._totals:
+            total.add(parts, plan, allowance)
+        self._add_to_history(_sizes(parts, plan))
 
     def check(self, context: AlertContext) -> list[Alert]:
-        step, rows = context.step, context.step.plan.rows
-        self._history = grown(self._history, len(step.parts), np.nan)
-        self._steps_seen = grown(self._steps_seen, len(step.parts), 0)
-        sizes = _log_sizes(step.parts)
-        is_usable = np.isfinite(sizes) & _is_judged(step)
-        spikes = self._find_spikes(step, sizes, is_usable)
-        first = min(spikes, key=rows.position.__getitem__, default=None)
+        parts, plan = context.step.parts, context.step.plan
+        self._make_room(len(parts))
+        sizes = _sizes(parts, plan)
+        allowance = self._batches.add(parts, plan)
+        jumps = [total.add(parts, plan, allowance) for total in self._totals]
+        jump = next(filter(None, jumps), None)
+        spikes = self._find_spikes(plan, sizes, allowance)
+        first = min(spikes, key=plan.rows.position.__getitem__, default=None)
         previous, self._previous_first = self._previous_first, first
+
+        alerts = []
+        if first is not None and not _is_explained(context, first, previous):
+            move = _Move(first, spikes[first], sizes[first])
+            alerts.append(self._alert(context, move, len(spikes) - 1, sizes, allowance))
+        elif jump and first is None and not _is_explained(context, jump.row, previous):
+            context.fallback = self._total_alert(context, jump, sizes, allowance)
 
         # A lone spike stays out of the history, where it would hide the next. One that lasts is
         # the new normal.
-        remembered = sizes.copy()
         if previous is None:
-            remembered[list(spikes)] = list(spikes.values())
+            sizes[list(spikes)] = list(spikes.values())
+        self._add_to_history(sizes)
+        return alerts
+
+    def _make_room(self, rows: int) -> None:
+        self._history = grown(self._history, rows, np.nan)
+        self._steps_seen = grown(self._steps_seen, rows, 0)
+
+    def _add_to_history(self, sizes: Floats) -> None:
+        is_usable = np.isfinite(sizes)
         places = self._steps_seen[is_usable] % self._history.shape[1]
-        self._history[is_usable, places] = remembered[is_usable]
+        self._history[is_usable, places] = sizes[is_usable]
         self._steps_seen[is_usable] += 1
 
-        if first is None or context.was_nonfinite:
-            return []
-        # The previous step's spike explains this one, unless this begins earlier in the pass.
-        kind = rows.index[first].kind
-        if previous is not None:
-            is_later = rows.position[first] >= rows.position[previous]
-            if is_later or kind == kinds.WEIGHT:
-                return []
-        # So does what an earlier rule has found, but a spike may precede an overflow.
-        for alert in context.alerts:
-            if not alert.handled or kinds.phase(alert.kind) <= kinds.phase(kind):
-                return []
-        return [self._alert(context, first, spikes[first], len(spikes) - 1)]
-
-    def _find_spikes(self, step: MergedStep, sizes: Floats, is_usable: Mask) -> dict[int, float]:
-        """The usual size of each row that has jumped."""
+    def _have_moved(self, sizes: Floats, margin: float) -> Mask:
+        """A spike lies beyond at least one of any two earlier steps, which rules out most rows."""
         history, seen = self._history, self._steps_seen
-        window = history.shape[1]
-        # A spike lies beyond at least one of any two earlier steps, which rules out most rows.
-        recent = np.stack(
-            [history[np.arange(len(seen)), (seen - back) % window] for back in (1, 2)]
-        )
-        has_moved = (abs(sizes - recent) > _MARGIN).any(axis=0)
+        rows, window = np.arange(len(seen)), history.shape[1]
+        recent = np.stack([history[rows, (seen - back) % window] for back in (1, 2)])
+        return np.asarray((abs(sizes - recent) > margin).any(axis=0) & (seen >= self._warmup))
+
+    def _find_spikes(self, plan: MergePlan, sizes: Floats, allowance: float) -> dict[int, float]:
+        """The usual size of each row that has jumped."""
         spikes = {}
-        for number in np.flatnonzero(is_usable & has_moved & (seen >= self._warmup)).tolist():
-            past = history[number, : seen[number]].astype(np.float64)
-            kind = step.plan.rows.index[number].kind
-            usual = self._usual_size(sizes[number], past, kind, len(past) == window)
+        for number in np.flatnonzero(self._have_moved(sizes, _MARGIN) & ~plan.is_scalar).tolist():
+            kind = plan.rows.index[number].kind
+            threshold, may_fall = self._threshold, False
+            if kind not in (*kinds.FORWARD, kinds.WEIGHT):
+                is_full = self._steps_seen[number] >= self._history.shape[1]
+                threshold = self._gradient_threshold + allowance + (0 if is_full else _MARGIN)
+                threshold *= 2 if "sq" in kind else 1  # Such as exp_avg_sq, a square of gradients.
+                may_fall = True
+            elif _may_be_loss(plan, number):
+                threshold, may_fall = threshold + allowance, True
+            usual = self._usual_size(number, sizes[number], threshold, _MARGIN, may_fall)
             if usual is not None:
                 spikes[number] = usual
         return spikes
 
-    def _usual_size(self, size: float, past: Floats, kind: str, full: bool) -> float | None:
-        """The usual size, if this one is a spike. Gradients may fall by any amount."""
-        ordered = np.sort(past)
+    def _usual_size(
+        self, number: int, size: float, threshold: float, margin: float, may_fall: bool
+    ) -> float | None:
+        """A row's usual size, if this one is far from it."""
+        ordered = np.sort(self._history[number, : self._steps_seen[number]].astype(np.float64))
         usual = float(ordered[len(ordered) // 2])
-        jump = abs(size - usual)
-        threshold = self._threshold
-        if kind not in (*kinds.FORWARD, kinds.WEIGHT):
-            threshold = self._gradient_threshold + (0 if full else _MARGIN)
-            threshold *= 2 if "sq" in kind else 1  # Such as exp_avg_sq, a square of gradients.
-            jump = size - usual
+        jump = size - usual if may_fall else abs(size - usual)
         if jump < threshold:
             return None
         deviation = 1.48 * np.median(abs(ordered - usual))
-        outside = size > ordered[-2] + _MARGIN or size < ordered[1] - _MARGIN
-        return usual if outside and jump > _DEVIATIONS * deviation else None
+        is_outside = size > ordered[-2] + margin or size < ordered[1] - margin
+        return usual if is_outside and jump > _DEVIATIONS * deviation else None
 
-    def _alert(self, context: AlertContext, number: int, usual: float, others: int) -> Alert:
-        step = context.step
-        kind, name = step.plan.rows.index[number].kind, step.plan.name_of(number)
-        size = float(_log_sizes(step.parts.at(number)))
-        ranks: tuple[int, ...] = ()
-        by_rank = context.fetch_row(number)
-        if by_rank is not None:
-            own = _log_sizes(by_rank)
-            has_moved = (own - usual) * np.sign(size - usual) > self._threshold / 2
-            ranks = context.ranks_where(has_moved if has_moved.any() else ~np.isnan(own))
-        message = (
-            f"{kind} {name} is the first to jump: its rms is {math.exp(size):.3g}, or"
-            f" {math.exp(size - usual):.3g} times the usual {math.exp(usual):.2g},"
-            f" {on_ranks(ranks)}"
+    def _earlier_cause(
+        self, plan: MergePlan, kind: str, sizes: Floats, allowance: float
+    ) -> _Move | None:
+        """For a gradient that has jumped, a smaller jump of an activation or the loss."""
+        if kind not in kinds.GRADIENTS:
+            return None
+        traits = plan.rows.traits
+        is_suspect = self._have_moved(sizes, _LOSS_MARGIN / 2)
+        is_suspect &= traits["is_forward"] | traits["is_loss"]
+        for number in plan.rows.order[is_suspect[plan.rows.order]].tolist():
+            threshold = _LOSS_MARGIN + allowance if _may_be_loss(plan, number) else _MARGIN
+            usual = self._usual_size(number, sizes[number], threshold, threshold / 2, True)
+            if usual is not None:
+                return _Move(number, usual, sizes[number])
+        return None
+
+    def _alert(
+        self, context: AlertContext, move: _Move, others: int, sizes: Floats, allowance: float
+    ) -> Alert:
+        plan = context.step.plan
+        cause = self._earlier_cause(plan, plan.rows.index[move.number].kind, sizes, allowance)
+        others += cause is not None
+        sequel = f"; {count_of(others, 'later tensor')} jumped too" if others else ""
+        return _describe(context, cause or move, sequel)
+
+    def _total_alert(
+        self, context: AlertContext, jump: Jump, sizes: Floats, allowance: float
+    ) -> Alert:
+        plan = context.step.plan
+        noun, advice = "update", _ADVICE["optimizer"]
+        if jump.kind == kinds.WEIGHT_GRAD:
+            noun, advice = "gradient", _ADVICE["gradient"]
+        seen = (
+            f"the total {noun} norm is {jump.norm:.3g}, or {jump.norm / jump.usual:.2g} times the"
+            f" {jump.usual:.3g} at which it had been steady"
         )
-        if others:
-            message += f"; {count_of(others, 'later tensor')} jumped too"
-        return Alert(step.number, "spike", kind, name, ranks, message)
+        cause = self._earlier_cause(plan, jump.kind, sizes, allowance)
+        if cause is not None:
+            return _describe(context, cause, f"; then {seen}")
+        name = plan.name_of(jump.row)
+        message = with_advice(f"{seen}; {name} has added most to it", *advice)
+        ranks = context.holders_of(jump.row)
+        return Alert(context.step.number, "spike", jump.kind, name, ranks, message)
 
 
-def _is_judged(step: MergedStep) -> Mask:
-    """The logged tensors whose size means something at this step."""
-    parts = step.parts
-    is_tensor = (step.plan.logged.row_of >= 0) & ~step.plan.is_scalar
-    # An attention mask may be a large negative number, in only some batches.
-    depth = parts[f.NEGMIN]
-    has_mask = (depth >= _MASK) & (depth > 100 * abs(parts[f.MAX]))
-    return is_tensor & ~(parts.is_nonfinite() | parts.is_missed() | has_mask)
+def _sizes(parts: Table, plan: MergePlan) -> Floats:
+    """NaN for the rows that are not judged. Of the scalars, only a loss is followed."""
+    sizes = log_sizes(parts)
+    sizes[~(have_a_size(parts, plan) & np.isfinite(sizes))] = np.nan
+    losses = np.flatnonzero(plan.is_scalar & plan.rows.traits["is_loss"])
+    own_sizes = _loss_sizes(parts.at(losses))
+    sizes[losses] = np.where(np.isfinite(own_sizes), own_sizes, np.nan)
+    return sizes
 
 
-def _log_sizes(table: Table) -> Floats:
+def _loss_sizes(scalars: Table) -> Floats:
     with np.errstate(all="ignore"):
-        return np.asarray(np.log(table.unclipped_squares() / table[f.COUNT]) / 2)
+        return np.asarray(np.log(scalars[f.SUM] / scalars[f.COUNT]))
+
+
+def _may_be_loss(plan: MergePlan, number: int) -> bool:
+    """A model may return each token's loss, as Megatron's does."""
+    spec = plan.rows.index[number]
+    is_result = spec.kind == kinds.ACTIVATION and module_of(spec.name) == ROOT
+    return is_result or bool(plan.rows.traits["is_loss"][number])
+
+
+def _is_explained(context: AlertContext, number: int, previous: int | None) -> bool:
+    """``previous`` is the first row that spiked at the previous step."""
+    rows = context.step.plan.rows
+    kind = rows.index[number].kind
+    if context.was_nonfinite or context.follows_alert_of("trend", _AFTER_TREND):
+        return True
+    # The previous step's spike explains this one, unless this begins earlier in the pass.
+    if previous is not None:
+        is_later = rows.position[number] >= rows.position[previous]
+        if is_later or kind == kinds.WEIGHT:
+            return True
+    # So does what an earlier rule has found, but a spike may precede an overflow.
+    return any(
+        not alert.handled or kinds.phase(alert.kind) <= kinds.phase(kind)
+        for alert in context.alerts
+    )
+
+
+def _describe(context: AlertContext, move: _Move, sequel: str) -> Alert:
+    plan = context.step.plan
+    kind, name = plan.rows.index[move.number].kind, plan.name_of(move.number)
+    ranks: tuple[int, ...] = ()
+    microbatch = None
+    by_rank = context.fetch_row(move.number)
+    if by_rank is not None:
+        own = _loss_sizes(by_rank) if kind == kinds.SCALAR else log_sizes(by_rank)
+        jump = move.size - move.usual
+        has_moved = (own - move.usual) * np.sign(jump) > min(abs(jump), math.log(10)) / 2
+        if not has_moved.any():
+            has_moved = ~np.isnan(own)
+        ranks = context.ranks_where(has_moved)
+        if kind in kinds.FLOWING:
+            microbatch = _first_microbatch(by_rank.at(has_moved)) if jump > 0 else 0
+    seen = (
+        f"{kind} {name} is the first to jump: its {'value' if kind == kinds.SCALAR else 'rms'} is"
+        f" {math.exp(move.size):.3g}, or {math.exp(move.size - move.usual):.3g} times the usual"
+        f" {math.exp(move.usual):.2g}, {on_ranks(ranks)}"
+    )
+    if microbatch is not None:
+        seen += f", in microbatch {microbatch}"
+    message = with_advice(seen + sequel, *_ADVICE[_topic(plan, move.number)])
+    return Alert(context.step.number, "spike", kind, name, ranks, message, microbatch)
+
+
+def _first_microbatch(holders: Table) -> int | None:
+    """The largest one, on the rank where it is largest. If none stands out, all have jumped."""
+    if not np.isfinite(holders[f.PEAK]).any():
+        return None
+    largest = holders.at(holders[f.PEAK].argmax())
+    rms, microbatch = peaks.decode(float(largest[f.PEAK]))
+    return microbatch if rms > _STANDS_OUT * math.exp(log_sizes(largest)) else 0
+
+
+def _topic(plan: MergePlan, number: int) -> str:
+    kind = plan.rows.index[number].kind
+    if plan.rows.traits["is_loss"][number]:
+        return "loss"
+    if kind in kinds.FORWARD:
+        return "forward"
+    return "gradient" if kind in kinds.GRADIENTS else "optimizer"

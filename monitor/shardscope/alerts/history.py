@@ -1,0 +1,78 @@
+"""The stored steps that a resumed run goes on from, lined up with the rows that it has now."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shardscope.core.table import Ints, Table
+from shardscope.merge.merger import MergedStep
+from shardscope.storage.reader import Store
+from shardscope_hooks import fields as f
+
+_MAX_CANDIDATES = 3
+_RECENT_STEPS = 32
+_EARLIER_STEPS = 24
+_REACH = 1000
+"""Steps over which those earlier ones are spread."""
+
+
+class StoredRun:
+    """One attempt, with those that it resumes. It may go on beyond the checkpoint."""
+
+    def __init__(self, store: Store, step: MergedStep) -> None:
+        self._store = store
+        self._step = step
+        self.steps: Ints = store.steps
+        self.before = int(np.searchsorted(self.steps, step.number))
+        """How many of them come before the step at which the run has resumed."""
+        stored_at = {row[:2]: position for position, row in enumerate(store.rows)}
+        logged = step.plan.logged
+        of_logged = np.array([*(stored_at.get(row[:2], -1) for row in logged.rows), -1])
+        is_whole = np.bincount(logged.row_of + 1)[logged.row_of + 1] == 1
+        positions = np.where(is_whole, of_logged[logged.row_of], -1)
+        self._numbers = np.flatnonzero(positions >= 0)
+        self._positions = positions[self._numbers]
+
+    def dtype_of(self, number: int) -> str:
+        """That a row had when it was stored. Empty if it was not."""
+        place = np.searchsorted(self._numbers, number)
+        if place == len(self._numbers) or self._numbers[place] != number:
+            return ""
+        return self._store.rows[int(self._positions[place])].dtype
+
+    def worth_remembering(self) -> list[int]:
+        """The positions of the first step, of the latest ones, and of some in between."""
+        first = int(np.searchsorted(self.steps, self._step.number - _REACH))
+        recent = max(self.before - _RECENT_STEPS, 0)
+        between = np.linspace(min(first, recent), recent, _EARLIER_STEPS).astype(int).tolist()
+        chosen = {0, *between, *range(recent, self.before)}
+        return sorted(position for position in chosen if position < self.before)
+
+    def parts_at(self, position: int) -> Table:
+        """By the numbers of the run's index. A row that was not stored has no elements."""
+        now, traits = self._step.parts, self._step.plan.rows.traits
+        stored = self._store.read(np.array([position]), self._positions)
+        parts = Table.blank(now.fields, len(now))
+        for field in now.fields.fields:
+            if field.stored is not None:
+                parts[field][self._numbers] = stored[field][0]
+
+        # The rules judge unclipped gradients, of which only the total is stored.
+        is_gradient = traits["is_weight_grad"]
+        squares, total = parts[f.SQUARES][is_gradient], stored.unclipped_norms[0]
+        if total > 0 and squares.any():
+            parts[f.UNCLIPPED][is_gradient] = squares * (total**2 / squares.sum())
+        elif now[f.UNCLIPPED].any():
+            parts.values[is_gradient] = Table.blank(now.fields).values
+        return parts
+
+
+def stored_runs(logdir: str, step: MergedStep) -> list[StoredRun]:
+    """Those from whose checkpoints a run that begins with this step may have been resumed."""
+    store = Store(logdir)
+    if not store.folder.exists():
+        return []
+    store.refresh()
+    attempts = store.attempts_with_checkpoint(step.number - 1)[:_MAX_CANDIDATES]
+    runs = [StoredRun(store.showing(attempt), step) for attempt in attempts]
+    return [run for run in runs if run.before]

@@ -1,0 +1,278 @@
+"""A trainable weight that is not being trained."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shardscope.alerts.context import AlertContext, and_others, require_patience, with_advice
+from shardscope.alerts.weight_rows import ROUNDING, rows_or_blank
+from shardscope.core import kinds
+from shardscope.core.report import Alert
+from shardscope.core.table import Floats, Mask, Table, grown
+from shardscope.core.weight_flags import WeightFlags, has_flag
+from shardscope_hooks import fields as f
+
+_BELOW_EPSILON = 0.1
+"""The share of Adam's eps at which a gradient's updates have shrunk tenfold."""
+_UNKNOWN_RATE = 1e-4
+"""What an update by hand is at least taken to multiply a gradient by."""
+_SAME_FAULT = 10
+"""Weights with the same cause belong to one alert for so many times ``patience``."""
+_AFTER_TREND = 200
+
+
+class _Cause(enum.Enum):
+    NO_GRADIENT = enum.auto()
+    BELOW_EPSILON = enum.auto()
+    NO_OPTIMIZER = enum.auto()
+    ROUNDED_AWAY = enum.auto()
+    UNCHANGED = enum.auto()
+
+
+_STATE = np.dtype(
+    [
+        ("fingerprint", np.float64, 2),
+        ("steps_unchanged", np.int32),
+        ("steps_without_gradient", np.int32),
+        ("steps_below_epsilon", np.int32),
+        ("gradient_at_first", np.float32),
+        ("rate", np.float64),
+        ("highest_rate", np.float64),
+        ("has_had_gradient", bool),
+        ("is_reported", bool),
+    ]
+)
+
+
+class _Step:
+    """One step's evidence. Arrays are by weight, or ``[tensor-parallel rank, weight]``."""
+
+    def __init__(self, context: AlertContext) -> None:
+        step, rows = context.step, context.weights
+        self.weights = step.parts.at(rows.values)
+        self.gradients = rows_or_blank(step.parts, rows.gradients)
+        self.weight_shards = rows_or_blank(step.shards, rows.values)
+        self.gradient_shards = rows_or_blank(step.shards, rows.gradients)
+        self.is_known = rows.are_known(step)
+        self.is_trainable = self.is_known & has_flag(self.weights, WeightFlags.TRAINABLE)
+        self.is_owned = has_flag(self.weight_shards, WeightFlags.IN_OPTIMIZER)
+        self.has_master = has_flag(self.weights, WeightFlags.HAS_MASTER)
+        self.rates = self.weight_shards[f.LEARNING_RATE]
+        """-inf where it is not known."""
+        self.is_16_bit = rows.rounding > ROUNDING["float32"]
+
+
+class NotLearning:
+    """A step counts against a weight only if that should have changed it. One with a zero rate does
+    not, nor one that a loss scaler skips, nor one in which an expert gets no tokens.
+    """
+
+    def __init__(self, patience: int = 10) -> None:
+        self._patience = require_patience(patience)
+        self._state: npt.NDArray[Any] = np.zeros((0, 1), _STATE)
+        """As ``[weight, tensor-parallel rank]``. What is about a whole weight is at rank 0."""
+        self._previous: int | None = None
+        self._has_learned = False
+        """Whether any weight has ever changed."""
+        self._last_found: dict[_Cause, int] = {}
+
+    def check(self, context: AlertContext) -> list[Alert]:
+        number, tp = context.step.number, context.step.grid.tp
+        own = _Step(context)
+        if not (own.is_known.any() and kinds.WEIGHT_GRAD in context.step.measured_kinds):
+            return []
+        if own.gradients.is_nonfinite().any() or context.is_nonfinite:
+            return []
+        if self._state.shape[1] != tp:
+            self._state = np.zeros((0, tp), _STATE)
+        self._state = grown(self._state, len(context.weights), 0)
+
+        # Steps that were not measured count too, but it takes three that were.
+        gap = 1 if self._previous is None else number - self._previous
+        steps = max(min(gap, -(-self._patience // 3)), 1)
+        self._previous = number
+        is_rate_steady = self._follow_rates(own)
+        found = {
+            _Cause.NO_GRADIENT: self._without_gradient(context, own, steps),
+            _Cause.BELOW_EPSILON: self._below_epsilon(context, own, steps, is_rate_steady),
+            **self._unchanged(context, own, steps, is_rate_steady),
+        }
+        alerts = []
+        is_reported = self._state["is_reported"][:, 0]
+        for cause, places in found.items():
+            places = places & ~is_reported
+            if places.any():
+                is_reported |= places.any(axis=0)
+                if self._is_news(context, cause):
+                    alerts.append(_alert(context, own, cause, places))
+                self._last_found[cause] = number
+        return alerts
+
+    def _is_news(self, context: AlertContext, cause: _Cause) -> bool:
+        is_gradual = cause in (_Cause.BELOW_EPSILON, _Cause.ROUNDED_AWAY)
+        if is_gradual and context.follows_alert_of("trend", _AFTER_TREND):
+            return False
+        if cause not in self._last_found:
+            return True
+        age = context.step.number - self._last_found[cause]
+        return not is_gradual and age > _SAME_FAULT * self._patience
+
+    def _follow_rates(self, own: _Step) -> Mask:
+        """Whether each weight's rate is past its warm-up, and has not decayed far."""
+        state, rates = self._state[:, 0], own.weights[f.LEARNING_RATE]
+        is_rising = rates > state["rate"]
+        state["rate"] = np.where(rates >= 0, rates, state["rate"])
+        state["highest_rate"] = np.maximum(state["highest_rate"], rates)
+        return np.asarray((rates > 0) & ~is_rising & (2 * rates >= state["highest_rate"]))
+
+    def _without_gradient(self, context: AlertContext, own: _Step, steps: int) -> Mask:
+        """Those that have never had one, although their modules run."""
+        state, rows, step = self._state[:, 0], context.weights, context.step
+        state["has_had_gradient"] |= (own.gradients[f.SQUARES] > 0) | own.gradients.is_missed()
+        # A loop may freeze a weight by deleting its gradient.
+        was_deleted = has_flag(own.weights, WeightFlags.GOT_GRADIENT)
+        state["has_had_gradient"] |= was_deleted & ~own.gradients.has_elements()
+        is_suspect = own.is_trainable & own.is_owned.any(axis=0) & ~state["has_had_gradient"]
+        if is_suspect.any():
+            is_suspect &= rows_or_blank(step.parts, rows.outputs).has_elements()
+            is_suspect &= own.weights[f.LEARNING_RATE] != 0  # A zero start stays zero meanwhile.
+            output_gradients = rows_or_blank(step.parts, rows.output_gradients)
+            is_cut_off = ~own.gradients.has_elements()
+            if kinds.ACTIVATION_GRAD in step.measured_kinds:
+                is_cut_off = ~(output_gradients.has_elements() | output_gradients.is_missed())
+            # An idle expert may be run on all tokens, and then masked out.
+            is_expert = step.plan.rows.traits["is_of_expert"][rows.values]
+            is_suspect &= is_cut_off | ((output_gradients[f.SQUARES] > 0) & ~is_expert)
+        state["steps_without_gradient"] += steps * is_suspect
+        is_found = is_suspect & (state["steps_without_gradient"] >= self._patience)
+        return np.broadcast_to(is_found, own.rates.shape)
+
+    def _below_epsilon(
+        self, context: AlertContext, own: _Step, steps: int, is_rate_steady: Mask
+    ) -> Mask:
+        state, gradients = self._state[:, 0], own.gradients
+        rms, epsilon = _rms_of_nonzero(gradients), gradients[f.EPSILON]
+        is_below = (rms > 0) & (rms < _BELOW_EPSILON * epsilon) & (_absmax(gradients) < epsilon)
+        if is_below.any():
+            is_below &= own.is_trainable & ~context.weights.have_noise_for_gradient(gradients)
+        # The gradient behind a zero start is tiny too, but it grows.
+        count = state["steps_below_epsilon"]
+        count[(rms > 0) & (~is_below | (rms > 2 * state["gradient_at_first"]))] = 0
+        state["gradient_at_first"] = np.where(count == 0, rms, state["gradient_at_first"])
+        count += steps * (is_below & is_rate_steady)
+        return np.broadcast_to(is_below & (count >= self._patience), own.rates.shape)
+
+    def _unchanged(
+        self, context: AlertContext, own: _Step, steps: int, is_rate_steady: Mask
+    ) -> dict[_Cause, Mask]:
+        """Each tensor-parallel rank's part is judged alone."""
+        state, shards = self._state.T, own.weight_shards
+        fingerprint = np.stack([shards[f.CHECKSUM], shards[f.SQUARES]], axis=-1)
+        has_changed = (fingerprint != state["fingerprint"]).any(axis=-1) & shards.has_elements()
+        self._has_learned |= bool((has_changed & state["fingerprint"].any(axis=-1)).any())
+        state["fingerprint"] = fingerprint
+        state["steps_unchanged"][has_changed] = 0
+        has_gradient = own.gradient_shards[f.SQUARES] > 0
+        has_gradient |= own.gradient_shards.is_missed() & ~own.is_owned
+        is_stuck = own.is_trainable & shards.has_elements() & has_gradient & ~has_changed
+        if not is_stuck.any():
+            return {}
+
+        # If some weights of no optimizer change, something that we cannot see updates them.
+        is_unowned = ~own.is_owned & ~(has_changed & ~own.is_owned & own.is_trainable).any()
+        has_rate = own.rates >= 0
+        is_updated = np.where(has_rate, own.rates > 0, has_changed.any())
+        is_updated &= ~context.weights.have_noise_for_gradient(own.gradients)
+        update = np.where(has_rate, own.rates, _UNKNOWN_RATE) * _update_for_unit_rate(own.gradients)
+        rounding = 4 * context.weights.rounding
+        must_show = is_updated & (update > rounding * _smallest_trained(own.weights, own.gradients))
+        # In float32, healthy runs have such weights too, and so does a model that has converged.
+        may_be_rounded = (own.is_16_bit | (not self._has_learned)) & ~own.has_master
+        is_lost = is_updated & is_rate_steady & may_be_rounded
+
+        counts = is_stuck & (is_unowned | must_show | is_lost)
+        state["steps_unchanged"] += steps * counts
+        is_found = counts & (state["steps_unchanged"] >= self._patience)
+        is_rounded = ~is_unowned & is_lost & (update < rounding * _absmax(own.weights))
+        return {
+            _Cause.NO_OPTIMIZER: is_found & is_unowned,
+            _Cause.ROUNDED_AWAY: is_found & is_rounded,
+            _Cause.UNCHANGED: is_found & ~is_unowned & ~is_rounded,
+        }
+
+
+def _absmax(table: Table) -> Floats:
+    return np.maximum(np.maximum(table[f.MAX], table[f.NEGMIN]), 0)
+
+
+def _rms_of_nonzero(table: Table) -> Floats:
+    """Most of an embedding's gradient is zero."""
+    return np.sqrt(table[f.SQUARES] / np.maximum(table[f.COUNT] - table[f.ZEROS], 1))
+
+
+def _update_for_unit_rate(gradients: Table) -> Floats:
+    """About what Adam or SGD moves an element by. Other optimizers move it by more than SGD."""
+    rms, epsilon = _rms_of_nonzero(gradients), gradients[f.EPSILON]
+    with np.errstate(invalid="ignore"):
+        return np.where(epsilon >= 0, np.nan_to_num(rms / (rms + epsilon)), rms)
+
+
+def _smallest_trained(weights: Table, gradients: Table) -> Floats:
+    """About the smallest size among the elements that have a gradient. It changes first."""
+    has_both_signs = (weights[f.MAX] > 0) & (weights[f.NEGMIN] > 0)
+    trained = np.maximum(gradients[f.COUNT] - gradients[f.ZEROS], 1)
+    return _absmax(weights) * np.where(has_both_signs, np.minimum(16 / trained, 1), 1)
+
+
+def _alert(context: AlertContext, own: _Step, cause: _Cause, places: Mask) -> Alert:
+    chosen = np.asarray(places.any(axis=0))
+    first = context.weights.first_of(chosen, context.step)
+    number = int(context.weights.values[first])
+    name = context.step.plan.name_of(number)
+    subject = f"weight {name}{and_others(int(chosen.sum()))}"
+    rate, gradient = own.weights[f.LEARNING_RATE][first], own.gradients.at(first)
+    dtype = context.step.plan.rows.index[number].dtype
+    if cause is _Cause.NO_GRADIENT:
+        message = with_advice(
+            f"{subject} is trainable and its module runs, but it never gets a gradient",
+            "it is cut off from the loss, by detach(), no_grad(), an unused output, or reentrant"
+            " checkpointing of an input that needs no gradient",
+            "the path from it to the loss, or set requires_grad=False if it is meant to be frozen",
+        )
+    elif cause is _Cause.BELOW_EPSILON:
+        message = with_advice(
+            f"the gradient of {subject} has sunk below Adam's eps: its rms is"
+            f" {_rms_of_nonzero(gradient):.2g} and eps is {gradient[f.EPSILON]:.2g}, so its updates"
+            " have all but stopped",
+            "a vanishing gradient, a loss that is scaled down, or an eps that is too large",
+            "the gradients of the layers after it, or lower eps",
+        )
+    elif cause is _Cause.NO_OPTIMIZER:
+        message = with_advice(
+            f"{subject} has gradients, but is in no optimizer and does not change",
+            "it was left out of the parameter groups, or added or replaced after the optimizer was"
+            " built, as wrapping a model can do",
+            "how the optimizer is built, or set requires_grad=False if it is meant to be frozen",
+        )
+    elif cause is _Cause.ROUNDED_AWAY:
+        short = {"bfloat16": " (bf16)", "float16": " (fp16)"}.get(dtype, "")
+        message = with_advice(
+            f"{subject} does not change although it has gradients: {dtype}{short} rounds its"
+            f" updates away, at a learning rate of {rate:.2g} and values of up to"
+            f" {_absmax(own.weights)[first]:.2g}",
+            "the optimizer updates the weights in their own precision",
+            "that there are float32 master weights, or use Kahan summation or stochastic rounding",
+        )
+    else:
+        message = with_advice(
+            f"{subject} does not change although it has gradients",
+            "the optimizer skips it or updates a stale copy, or something overwrites it after each"
+            " step",
+            "the optimizer's parameter groups, and any code that copies into the weights",
+        )
+    ranks = context.holders_of(number, places[:, first])
+    return Alert(context.step.number, "not_learning", kinds.WEIGHT, name, ranks, message)

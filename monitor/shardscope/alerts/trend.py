@@ -1,0 +1,263 @@
+"""A row that keeps growing or shrinking, too gradually for any one step to be a spike."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from shardscope.alerts.context import AlertContext, with_advice
+from shardscope.alerts.sizes import have_a_size, log_sizes
+from shardscope.core import kinds
+from shardscope.core.messages import count_of
+from shardscope.core.patterns import ROOT, module_of
+from shardscope.core.report import Alert
+from shardscope.core.table import Floats, Ints, Mask, Table, grown
+from shardscope.merge.merger import MergePlan
+from shardscope_hooks import fields as f
+
+_SNAPSHOTS = 32
+_RECENT = 3
+"""A change counts once it has held for so many measured steps."""
+_SLOWER = 5
+"""Over this many times ``window``, a trend has to be as many times larger."""
+_ZERO_STEPS = 5
+_STEPS_BEFORE_ZEROS = 10
+_PHASES = kinds.phase(kinds.WEIGHT_GRAD) + 1
+"""Optimizer state and updates follow the gradients and the learning rate, and are not judged."""
+_SAMPLE = 4096
+
+_GROWTH = (
+    "the run is diverging, from a learning rate that is too high, or a norm or weight decay that is"
+    " missing",
+    "the learning rate and that layer, and keep a checkpoint from before step {step}",
+)
+_COLLAPSE = (
+    "its units have died, or a gate, a mask or weight decay has shut it off",
+    "that layer's weights and its input, and keep a checkpoint from before step {step}",
+)
+
+
+class _Snapshot(NamedTuple):
+    step: int
+    sizes: npt.NDArray[np.float16]
+    """Each row's latest known one. Logarithms, like all sizes here."""
+    typical: Floats
+    """For each phase, the upper quartile of its rows' sizes."""
+
+
+class _Trend(NamedTuple):
+    number: int
+    since: int
+    start: float
+    size: float
+
+    @property
+    def change(self) -> float:
+        return abs(self.size - self.start)
+
+
+class Trend:
+    """Healthy tensors grow by orders of magnitude from a small start, until they are about as large
+    as the model's others. So growth counts only if it also leaves those behind.
+    """
+
+    def __init__(self, factor: float = 100.0, window: int = 200) -> None:
+        if not (factor > 1 and operator.index(window) >= 2 * _RECENT):
+            raise ValueError(f"factor must be above 1, and window at least {2 * _RECENT}")
+        self._threshold = math.log(factor)
+        self._window = window
+        self._snapshots: list[_Snapshot] = []
+        self._lowest = self._highest = np.zeros(0, np.float32)
+        self._has_been_zero = np.zeros(0, bool)
+        self._steps_without_zero = np.zeros(0, np.int32)
+        """Measured steps before the row first was all zeros."""
+        self._zero_since = np.zeros(0, np.int64)
+        self._zero_steps = np.zeros(0, np.int32)
+        """Measured steps in a row that it has been, if that is its first time."""
+        self._quiet_until = -1
+
+    def remember(self, number: int, parts: Table, plan: MergePlan) -> None:
+        is_judged = have_a_size(parts, plan) & ~plan.rows.traits["is_loss"]
+        is_judged &= plan.rows.traits["phase"] < _PHASES
+        self._note_zeros(number, is_judged, is_judged & (parts[f.SQUARES] == 0))
+
+        sizes = log_sizes(parts)
+        is_known = is_judged & np.isfinite(sizes)
+        latest = self._snapshots[-1].sizes if self._snapshots else np.zeros(0, np.float16)
+        sizes = np.where(is_known, sizes, grown(latest, len(parts), np.nan))
+        self._lowest = np.fmin(grown(self._lowest, len(parts), np.nan), sizes, dtype=np.float32)
+        self._highest = np.fmax(grown(self._highest, len(parts), np.nan), sizes, dtype=np.float32)
+        self._snapshots.append(_Snapshot(number, sizes.astype(np.float16), _typical(sizes, plan)))
+        self._thin_out(number)
+
+    def check(self, context: AlertContext) -> list[Alert]:
+        step, plan = context.step, context.step.plan
+        if context.is_nonfinite or context.was_nonfinite:
+            return []
+        self.remember(step.number, step.parts, plan)
+        is_quiet = step.number <= self._quiet_until
+        dead = self._newly_zero(plan)
+        if len(dead) and not is_quiet:
+            self._quiet_until = step.number + 2 * _ZERO_STEPS  # Others may follow it.
+            return [self._zero_alert(context, dead)]
+        if len(self._snapshots) < 2 * _RECENT:
+            return []
+        for direction in (1, -1):
+            found = self._find(plan, direction)
+            if len(found):
+                self._quiet_until = step.number + self._window
+                return [] if is_quiet else [self._alert(context, found, direction)]
+        return []
+
+    def _note_zeros(self, step: int, is_judged: Mask, is_zero: Mask) -> None:
+        count = len(is_zero)
+        self._has_been_zero = grown(self._has_been_zero, count, False)
+        self._steps_without_zero = grown(self._steps_without_zero, count, 0)
+        self._zero_since = grown(self._zero_since, count, 0)
+        self._zero_steps = grown(self._zero_steps, count, 0)
+        is_first_time = is_zero & ~self._has_been_zero
+        self._zero_since[is_first_time] = step
+        self._zero_steps[is_judged & ~is_zero] = 0
+        self._zero_steps += is_first_time | (is_zero & (self._zero_steps > 0))
+        self._has_been_zero |= is_zero
+        self._steps_without_zero += is_judged & ~self._has_been_zero
+
+    def _newly_zero(self, plan: MergePlan) -> Ints:
+        """Outputs that had never been zero. An idle expert's, or a dropped path's, come and go."""
+        traits = plan.rows.traits
+        is_dead = (self._zero_steps == _ZERO_STEPS) & traits["is_forward"] & ~traits["is_of_expert"]
+        dead = np.flatnonzero(is_dead & (self._steps_without_zero >= _STEPS_BEFORE_ZEROS))
+        self._zero_steps[dead] += 1
+        return dead
+
+    def _thin_out(self, now: int) -> None:
+        """Keep the snapshots the further apart, the older they are."""
+        snapshots = self._snapshots
+        while len(snapshots) > 2 * _RECENT and now - snapshots[1].step >= _SLOWER * self._window:
+            del snapshots[0]
+        if len(snapshots) > _SNAPSHOTS:
+            ages = np.array([now - own.step for own in snapshots[: 1 - _RECENT]], np.float64)
+            del snapshots[1 + int((ages[:-2] / ages[2:]).argmin())]
+
+    def _find(self, plan: MergePlan, direction: int) -> Ints:
+        """The rows that have grown (1) or shrunk (-1) enough."""
+        snapshots, traits, threshold = self._snapshots, plan.rows.traits, self._threshold
+        numbers = self._candidates(plan, direction, threshold)
+        if not len(numbers):
+            return numbers
+        sizes = direction * self._sizes_of(numbers)
+        now = sizes[-_RECENT:].min(axis=0)
+        change = now - _smoothed(sizes)
+        is_large = change >= threshold + math.log(_SLOWER)
+
+        is_trend = is_large
+        if direction > 0:
+            earlier = snapshots[:-2]
+            lead = now - np.array([own.typical for own in earlier])[:, traits["phase"][numbers]]
+            ages = snapshots[-1].step - np.array([own.step for own in earlier])
+            is_quick = (ages <= self._window)[:, None] & ~traits["runs_backward"][numbers]
+            is_trend = is_large & (lead >= threshold)
+            is_trend |= is_quick & (change >= threshold) & (lead >= 0.75 * threshold)
+            had_a_size = ~self._has_been_zero[numbers]
+            is_trend |= is_quick & is_large & had_a_size & (lead >= 0.25 * threshold)
+
+        # One jump to a new level is a spike.
+        jumps = np.nan_to_num(np.diff(sizes, axis=0))
+        largest_since = np.maximum.accumulate(jumps[::-1], axis=0)[::-1][:-1]
+        is_gradual = change - largest_since >= threshold / 2
+        found: Ints = numbers[(is_trend & is_gradual).any(axis=0)]
+        return found
+
+    def _candidates(self, plan: MergePlan, direction: int, threshold: float) -> Ints:
+        latest, traits = self._snapshots[-1].sizes.astype(np.float32), plan.rows.traits
+        if direction > 0:
+            return np.flatnonzero(latest - self._lowest >= threshold)
+        # Gradients may fall by any amount, and so may a result, which may be each token's loss.
+        has_shrunk = (self._highest - latest >= threshold) & ~traits["runs_backward"]
+        numbers = np.flatnonzero(has_shrunk & ~traits["is_of_expert"]).tolist()
+        specs = plan.rows.index
+        return np.array([n for n in numbers if module_of(specs[n].name) != ROOT], np.int64)
+
+    def _sizes_of(self, numbers: Ints) -> Floats:
+        """As ``[snapshot, row]``."""
+        sizes = np.full((len(self._snapshots), len(numbers)), np.nan)
+        for own, snapshot in zip(sizes, self._snapshots, strict=True):
+            existed = numbers < len(snapshot.sizes)
+            own[existed] = snapshot.sizes[numbers[existed]]
+        return sizes
+
+    def _trend_of(self, number: int, direction: int, not_before: int = 0) -> _Trend:
+        """It began when the row last was near the far end of its range."""
+        steps = np.array([own.step for own in self._snapshots])
+        sizes = direction * self._sizes_of(np.array([number]))[:, 0]
+        is_usable = np.isfinite(sizes) & (steps >= not_before)
+        steps, sizes = steps[is_usable], sizes[is_usable]
+        start = np.flatnonzero(sizes <= sizes.min() + 0.1 * (sizes[-1] - sizes.min()))[-1]
+        return _Trend(number, int(steps[start]), direction * sizes[start], direction * sizes[-1])
+
+    def _alert(self, context: AlertContext, found: Ints, direction: int) -> Alert:
+        """It names the first row of the pass that has taken a good part in the trend."""
+        plan, traits = context.step.plan, context.step.plan.rows.traits
+        position = plan.rows.position
+        first = trend = self._trend_of(int(found[position[found].argmin()]), direction)
+        involved = self._candidates(plan, direction, first.change / 2)
+        for number in sorted(involved.tolist(), key=position.__getitem__):
+            if position[number] >= position[first.number]:
+                break
+            own = self._trend_of(number, direction, first.since)
+            typical = self._snapshots[0].typical[traits["phase"][number]]
+            is_catching_up = direction > 0 and self._has_been_zero[number] and own.size < typical
+            if own.change >= first.change / 2 and not is_catching_up:
+                trend = own
+                break
+
+        kind, name = plan.rows.index[trend.number].kind, plan.name_of(trend.number)
+        seen = (
+            f"{kind} {name} has been {'growing' if direction > 0 else 'shrinking'} since step"
+            f" {trend.since}: its rms has gone from {math.exp(trend.start):.3g} to"
+            f" {math.exp(trend.size):.3g}"
+        )
+        if trend is not first:
+            seen += (
+                f", and that of {plan.rows.index[first.number].kind} {plan.name_of(first.number)}"
+                f" from {math.exp(first.start):.3g} to {math.exp(first.size):.3g}"
+            )
+        cause, check = _GROWTH if direction > 0 else _COLLAPSE
+        message = with_advice(seen, cause, check.format(step=trend.since))
+        ranks = context.holders_of(trend.number)
+        return Alert(context.step.number, "trend", kind, name, ranks, message)
+
+    def _zero_alert(self, context: AlertContext, dead: Ints) -> Alert:
+        plan = context.step.plan
+        number = int(dead[plan.rows.position[dead].argmin()])
+        kind, name = plan.rows.index[number].kind, plan.name_of(number)
+        since = int(self._zero_since[number])
+        seen = f"{kind} {name} has been all zeros since step {since}, which it never was before"
+        if len(dead) > 1:
+            seen += f"; {count_of(len(dead) - 1, 'later tensor')} followed"
+        cause, check = _COLLAPSE
+        message = with_advice(seen, cause, check.format(step=since))
+        ranks = context.holders_of(number)
+        return Alert(context.step.number, "trend", kind, name, ranks, message)
+
+
+def _typical(sizes: Floats, plan: MergePlan) -> Floats:
+    """From a sample of the rows, if they are many."""
+    stride = len(sizes) // _SAMPLE + 1
+    sizes, phases = sizes[::stride], plan.rows.traits["phase"][::stride]
+    is_known = np.isfinite(sizes)
+    typical = np.full(_PHASES, np.nan)
+    for phase in range(_PHASES):
+        ordered = np.sort(sizes[is_known & (phases == phase)])
+        if len(ordered):
+            typical[phase] = ordered[3 * (len(ordered) - 1) // 4]
+    return typical
+
+
+def _smoothed(sizes: Floats) -> Floats:
+    """The median of each three snapshots, so that one odd step is no starting point."""
+    return np.asarray(np.median([sizes[:-2], sizes[1:-1], sizes[2:]], axis=0))
