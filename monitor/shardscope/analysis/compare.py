@@ -23,6 +23,8 @@ from shardscope_hooks import fields as f
 # scale counts as at least this share of the median scale of its kind.
 _FLOOR = 1e-2
 
+_SETTING = (kinds.SCALAR, kinds.LEARNING_RATE)
+"""It is no result of a run. What it does to the weights is compared."""
 _STATS = ("rms", "max", "min", "mean", "count")
 
 
@@ -84,6 +86,7 @@ class Pair:
     def __init__(self, a: Store, b: Store, tolerance: float | None = None) -> None:
         self.a, self.b = a, b
         in_b = {row[:2]: index for index, row in enumerate(b.rows)}
+        in_b.pop(_SETTING, None)
         common = [index for index, row in enumerate(a.rows) if row[:2] in in_b]
         self.rows = [a.rows[index] for index in common]
         self._rows = (
@@ -121,7 +124,7 @@ class Pair:
 
     def only_in(self, run: Store) -> tuple[list[Row], list[int]]:
         """The rows and the steps that the other run lacks."""
-        common = {row[:2] for row in self.rows}
+        common = {_SETTING, *(row[:2] for row in self.rows)}
         steps: list[int] = np.setdiff1d(run.steps, self.steps).tolist()
         return [row for row in run.rows if row[:2] not in common], steps
 

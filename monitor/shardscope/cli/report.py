@@ -1,4 +1,4 @@
-"""Show a run's layout, its attempts, its alerts, and its largest and fastest-growing layers."""
+"""Give a verdict on a run, with its alerts, its loss around them, and its warnings."""
 
 from __future__ import annotations
 
@@ -6,15 +6,23 @@ import argparse
 import time
 from collections.abc import Sequence
 
+import numpy as np
+
+from shardscope.analysis import vitals
 from shardscope.analysis.overview import trends
+from shardscope.analysis.verdict import by_gravity, verdict
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
 from shardscope.core import kinds
 from shardscope.core.messages import count_of, name_some
+from shardscope.core.report import Alert
 from shardscope.core.rows import Row
 from shardscope.storage.reader import Store
 
-_ALERTS = 6
+_ALERTS = 8
+_ALERTS_WITH_VITALS = 2
+_STEPS = 6
+_WARNINGS = 10
 _LAYERS = 2
 
 
@@ -25,10 +33,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     with terminal.open_run(options.logdir, options.attempt) as store:
+        first, *rest = verdict(store)
+        say(f"Verdict: {first}")
+        for line in rest:
+            say(f"         {line}")
+        say()
         say(terminal.describe(store))
         say()
+        shown = by_gravity(store.alerts, store)[:_ALERTS]
+        _say_alerts(store, shown)
+        if len(store.steps):
+            _say_vitals(store, shown)
+        _say_warnings(store)
         _say_attempts(store)
-        _say_alerts(store)
         if len(store.steps):
             _say_what_is_left_out(store.rows)
             _say_trends(store)
@@ -43,6 +60,7 @@ def _say_attempts(store: Store) -> None:
     while number is not None:
         shown.add(number)
         number = store.attempts[number].resumes
+    say()
     say("Attempts (* is shown; --attempt N shows another):")
     lines = []
     for own in store.attempts.values():
@@ -60,20 +78,56 @@ def _say_attempts(store: Store) -> None:
             )
         )
     terminal.table(lines)
-    say()
 
 
-def _say_alerts(store: Store) -> None:
-    fatal = None if store.unfinished is None else store.unfinished.alert
-    if store.unfinished is not None and fatal is None:
+def _say_alerts(store: Store, shown: Sequence[Alert]) -> None:
+    if store.unfinished is not None and store.unfinished.alert is None:
         say(f"Stopped: {store.unfinished.message}")
         say()
-    alerts = sorted(store.alerts, key=lambda alert: (alert != fatal, alert.handled))
-    say(f"Alerts: {len(alerts) or 'none'}")
-    for alert in sorted(alerts[:_ALERTS], key=lambda alert: alert.step):
+    say(f"Alerts: {len(store.alerts) or 'none'}")
+    for alert in sorted(shown, key=lambda alert: alert.step):
         say(f"  {alert}")
-    if len(alerts) > _ALERTS:
-        say(f"  and {len(alerts) - _ALERTS:,} more, in alerts.jsonl")
+    if len(store.alerts) > len(shown):
+        say(f"  and {len(store.alerts) - len(shown):,} more, in alerts.jsonl")
+
+
+def _say_vitals(store: Store, alerts: Sequence[Alert]) -> None:
+    """Around the gravest alerts, and at both ends of the run."""
+    grave = [alert for alert in alerts if not alert.handled][:_ALERTS_WITH_VITALS]
+    positions = [vitals.throughout(store, 2 if grave else _STEPS)]
+    positions += [vitals.around(store, alert.step) for alert in grave]
+    found = vitals.read_vitals(store, np.unique(np.concatenate(positions)))
+    columns = {
+        "loss": found.loss,
+        "learning rate": found.learning_rate,
+        "gradient norm": found.gradient_norm,
+    }
+    columns = {title: own for title, own in columns.items() if own.present.any()}
+    if not columns:
+        return
+    lines = [["step", *columns, ""]]
+    for place, step in enumerate(found.steps.tolist()):
+        cells = [
+            f"{own.values[place]:.4g}" if own.present[place] else "-" for own in columns.values()
+        ]
+        rules = dict.fromkeys(alert.rule for alert in alerts if alert.step == step)
+        lines.append([str(step), *cells, f"<- {', '.join(rules)}" if rules else ""])
+    say()
+    say("Around the alerts:" if grave else "Over the run:")
+    terminal.table(lines)
+    if "loss" not in columns:
+        say('  The loss is not stored; to have it here, call monitor.scalar("loss", loss).')
+
+
+def _say_warnings(store: Store) -> None:
+    warnings = store.warnings()
+    if warnings:
+        say()
+        say(f"Warnings: {len(warnings)}")
+    for warning in warnings[:_WARNINGS]:
+        say(f"  around step {warning.step}: {warning.text}")
+    if len(warnings) > _WARNINGS:
+        say(f"  and {len(warnings) - _WARNINGS:,} more, in the job's log")
 
 
 def _say_trends(store: Store) -> None:

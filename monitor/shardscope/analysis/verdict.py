@@ -1,0 +1,90 @@
+"""What a stored run comes to, in a few lines."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardscope.analysis import vitals
+from shardscope.core.messages import count_of, name_ranks
+from shardscope.core.report import Alert
+from shardscope.storage.reader import Store
+
+_HEADLINES = {
+    "nonfinite": "a NaN or an infinity has appeared",
+    "trend": "the model is diverging or collapsing",
+    "resume": "the run was not resumed soundly",
+    "replica_drift": "replicas have drifted apart",
+    "gradient_mismatch": "the optimizer gets wrong gradients",
+    "identical_ranks": "ranks that should differ are identical",
+    "not_learning": "some weights are not learning",
+    "rank_outlier": "one replica is far from its peers",
+    "spike": "there was a spike",
+}
+"""The gravest comes first."""
+_SAMPLED_STEPS = 24
+_LOSS_RISE = 2.0
+
+
+def by_gravity(alerts: Sequence[Alert], store: Store) -> list[Alert]:
+    """The one that the job stopped at comes first. Then the first of each rule, so that many spikes
+    hide nothing, and last what a loss scaler has handled.
+    """
+    fatal = None if store.unfinished is None else store.unfinished.alert
+    gravity = {rule: place for place, rule in enumerate(_HEADLINES)}
+    firsts = {(own.rule, own.handled): own for own in reversed(alerts)}
+
+    def key(alert: Alert) -> tuple[int, ...]:
+        is_repeat = alert is not firsts[alert.rule, alert.handled]
+        return alert != fatal, alert.handled, is_repeat, gravity.get(alert.rule, len(gravity))
+
+    return sorted(alerts, key=key)
+
+
+def verdict(store: Store) -> list[str]:
+    """The first line says what matters most."""
+    alerts = [alert for alert in by_gravity(store.alerts, store) if not alert.handled]
+    lines = []
+    if alerts:
+        lines.append(_headline(alerts[0]))
+        earliest = min(alerts, key=lambda alert: alert.step)
+        if earliest.step < alerts[0].step:
+            lines.append(f"before that, {_headline(earliest)}")
+    unfinished = store.unfinished
+    if unfinished is not None:
+        lines.append(f"the job stopped within step {unfinished.step}")
+    rise = _rise_of_loss(store) if len(store.steps) else None
+    if rise is not None:
+        lines.append(rise)
+    if store.damage.has_losses:
+        lines.append("the run's files are damaged, so alerts may be missing")
+    if not alerts:
+        steps = count_of(len(store.steps), "stored step")
+        handled = ", but for overflows that the loss scaler has handled" if store.alerts else ""
+        lines.append(f"no rule has raised an alert in {steps}{handled}")
+    return lines
+
+
+def _headline(alert: Alert) -> str:
+    text = _HEADLINES.get(alert.rule, "a rule of your own has raised an alert")
+    where = [f"{alert.rule} at step {alert.step}"]
+    if alert.name:
+        where.append(f"{alert.kind} {alert.name}")
+    if alert.ranks:
+        where.append(name_ranks(alert.ranks))
+    return f"{text} ({', '.join(where)})"
+
+
+def _rise_of_loss(store: Store) -> str | None:
+    """Only if it ends above where it began, so that noise around a small loss says nothing."""
+    sampled = vitals.read_vitals(store, vitals.throughout(store, _SAMPLED_STEPS))
+    is_usable = sampled.loss.present & np.isfinite(sampled.loss.values)
+    losses = sampled.loss.values[is_usable]
+    if len(losses) < 6:
+        return None
+    first, last = np.median(losses[:3]), np.median(losses[-3:])
+    first = min(first, losses[0])
+    if not last > _LOSS_RISE * first > 0:
+        return None
+    return f"the loss has risen from {losses[0]:.3g} to {last:.3g}"
