@@ -27,9 +27,13 @@ class Layer(nn.Module):
         return x + self.down(self.act(self.up(self.norm(x))))
 
 
-def main() -> None:
-    device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
-    shape = (int(os.environ["WORLD_SIZE"]) // TP, TP)
+def train(steps: int, logdir: str) -> list[float]:
+    """Returns this replica's losses."""
+    on_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = "cuda" if on_gpu else "cpu"
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if on_gpu else "gloo")
+    shape = (dist.get_world_size() // TP, TP)
     mesh = init_device_mesh(device, shape, mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
     model = nn.Sequential(*(Layer() for _ in range(4)))
@@ -39,21 +43,25 @@ def main() -> None:
     fully_shard(model, mesh=mesh["dp"])
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False)
 
-    monitor = shardscope.watch(model, optimizer, logdir="runs/fsdp")
+    monitor = shardscope.watch(model, optimizer, logdir=logdir)
 
     torch.manual_seed(mesh["dp"].get_local_rank())
-    for step in range(1, 51):
+    losses = []
+    for step in range(1, steps + 1):
         x = torch.randn(32, WIDTH, device=device)
         loss = (model(x) - x.sin()).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        losses.append(loss.item())
         if dist.get_rank() == 0 and step % 10 == 0:
-            print(f"step {step}  loss {loss.item():.4f}", flush=True)
+            print(f"step {step}  loss {losses[-1]:.4f}", flush=True)
     if dist.get_rank() == 0:
         print(monitor.explain("weight_grad:0.up.weight"))
-    dist.destroy_process_group()
+    monitor.close()
+    return losses
 
 
 if __name__ == "__main__":
-    main()
+    train(50, "runs/fsdp")
+    dist.destroy_process_group()

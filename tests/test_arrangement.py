@@ -99,7 +99,7 @@ def test_a_group_that_does_not_fit_names_the_numbers(rank_5_of_8, arguments, wor
         ({"grad_reduction": "avg"}, "'mean' or 'sum'"),
         ({"timeout": -1}, "timeout=-1"),
         ({"on_report": 3}, "not callable"),
-        ({"alerts": {"spikes": False}}, "choose from replica_drift, nonfinite, spike"),
+        ({"alerts": {"spikes": False}}, "choose from replica_drift, nonfinite, resume"),
         ({"alerts": {"spike": {"size": 3}}}, "thresholds: factor, gradient_factor"),
         ({"group": "tp"}, "from_groups"),
         ({"optimizer": "adam"}, "monitor.step()"),

@@ -12,7 +12,7 @@ from shardscope import ProcessGroup
 from shardscope.cli import main
 from support import layouts, models
 from support.models import Net, Split
-from support.reference import Reference, assert_matches, read_scalars
+from support.reference import Reference, assert_matches, read_scalars, read_statistics
 from test_tensor_and_data_parallel import STEPS, TP, Holder, adam, hold, reference
 
 
@@ -189,7 +189,9 @@ def test_shards_that_start_equal_are_left_out_until_they_differ(ranks, tmp_path,
         assert_matches(own, {step: tensors}, without=lambda *key, absent=absent: key in absent)
         assert (("weight", "layers.0.up.weight") in absent) == (twin_rows or step == 1)
         assert twin_rows or step == 1 or not absent
-    assert "started equal" in outcome.warnings[0] and shardscope.load(tmp_path).alerts == ()
+    [alert] = shardscope.load(tmp_path).alerts
+    assert "started equal" in outcome.warnings[0]
+    assert (alert.step, alert.rule, alert.name) == (1, "identical_ranks", "layers.0.up.weight")
 
 
 def with_a_declared_partial_gradient(logdir, size):
@@ -269,11 +271,12 @@ def test_ranks_with_unrelated_weights_get_no_number_and_one_message(
 ):
     first, second = ranks(2, run, tmp_path, same_batch)
     [warning] = first.warnings
-    assert read_scalars(tmp_path) == {} and not second.warnings
+    assert read_statistics(tmp_path) == {} and not second.warnings
     assert "different values of 0.weight" in warning and "0.weight" in first.value
     assert "group=shardscope.ProcessGroup(tp_degree=2)" in warning
     stored = shardscope.load(tmp_path)
-    assert stored.alerts == () and all(row.reason in warning for row in stored.rows)
+    assert stored.alerts == ()
+    assert all(row.reason in warning for row in stored.rows if row.kind != "scalar")
 
 
 def with_a_wrong_group(logdir, shape, order, claim, **options):
@@ -307,7 +310,7 @@ def test_a_wrong_group_gets_no_number_and_the_right_one_is_named(
     ranks, tmp_path, shape, order, claim, advice
 ):
     [warning] = ranks(len(order), with_a_wrong_group, tmp_path, shape, order, claim)[0].warnings
-    assert advice in warning and read_scalars(tmp_path) == {}
+    assert advice in warning and read_statistics(tmp_path) == {}
 
 
 def test_layers_cannot_be_picked_by_number_before_the_stages_are_known(ranks, tmp_path):
@@ -315,7 +318,7 @@ def test_layers_cannot_be_picked_by_number_before_the_stages_are_known(ranks, tm
     outcomes = ranks(2, with_a_wrong_group, tmp_path, (1, 2, 1), [0, 1], None, exclude=exclude)
     [warning] = outcomes[0].warnings
     assert "pass group=shardscope.ProcessGroup(pp_degree=2)" in warning
-    assert read_scalars(tmp_path) == {}
+    assert read_statistics(tmp_path) == {}
 
 
 class Replicated(nn.Module):
@@ -417,7 +420,7 @@ def test_experts_by_hand_need_their_global_names(ranks, tmp_path):
     assert logged["weight_grad.max/experts.1.weight"] == 7
 
     [warning] = ranks(2, with_experts_by_hand, tmp_path / "local", False)[0].warnings
-    assert "global names" in warning and read_scalars(tmp_path / "local") == {}
+    assert "global names" in warning and read_statistics(tmp_path / "local") == {}
 
 
 # Habits of hand-written code
@@ -479,7 +482,7 @@ def test_stages_may_build_the_whole_model_and_send_in_bf16(ranks, tmp_path):
 
 def test_a_group_cannot_number_stages_that_build_the_whole_model(ranks, tmp_path):
     [warning] = ranks(2, with_stages_built_whole, tmp_path, {"pp_degree": 2})[0].warnings
-    assert "leave group out" in warning and read_scalars(tmp_path) == {}
+    assert "leave group out" in warning and read_statistics(tmp_path) == {}
 
 
 class Adapted(nn.Module):
@@ -541,7 +544,7 @@ def test_shards_that_stay_equal_are_never_taken_for_replicas(
     ranks, tmp_path, sequence_parallel, options, degrees
 ):
     outcome = ranks(2, with_one_seed, tmp_path, sequence_parallel, degrees, **options)[0]
-    tags = {tag for scalars in read_scalars(tmp_path).values() for tag in scalars}
+    tags = {tag for scalars in read_statistics(tmp_path).values() for tag in scalars}
     assert not [tag for tag in tags if ".up" in tag or tag.startswith("model/")]
     assert "share a seed" in outcome.warnings[0]
 

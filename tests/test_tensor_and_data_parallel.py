@@ -91,7 +91,9 @@ def test_every_row_equals_the_one_process_value(ranks, tmp_path, size, tp, setti
     microbatches = settings.get("microbatches", 1) * size // tp
     expected = reference(microbatches, twin_shards=settings.get("twin_shards", False))
     assert_matches(read_scalars(tmp_path), expected)
-    assert [outcome.warnings for outcome in outcomes] == [[]] * size
+    warnings = [text for outcome in outcomes for text in outcome.warnings]
+    are_copies = ["identical_ranks" in text for text in warnings]
+    assert are_copies == ([True] if settings.get("twin_shards") else [])
 
 
 @pytest.mark.parametrize(
@@ -139,7 +141,7 @@ def test_each_replica_can_be_a_run_of_its_own(ranks, tmp_path):
 def test_the_start_up_line_and_explain_say_how_rows_were_merged(ranks, tmp_path):
     first, second, *_ = ranks(4, run, tmp_path, 2, recognised=False)
     [(_, line)] = first.log
-    assert "4 ranks as tp=2 x dp=2; 62 rows; " in line
+    assert "4 ranks as tp=2 x dp=2; 63 rows; " in line
     assert "grad_reduction='mean'" in line and line.endswith(f"tensorboard --logdir {tmp_path}")
     assert not second.log and "rank 0" in second.value[1]
     blocks = {block.splitlines()[0]: block for block in first.value[1].split("\n\n")}

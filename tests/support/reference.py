@@ -121,6 +121,16 @@ def read_scalars(logdir):
     return dict(steps)
 
 
+def read_statistics(logdir):
+    """The same without the learning rate, which is known whatever else is not."""
+    steps = {}
+    for step, scalars in read_scalars(logdir).items():
+        scalars.pop("model/learning_rate", None)
+        if scalars:
+            steps[step] = scalars
+    return steps
+
+
 def assert_matches(logged, steps, *, tolerance=1e-4, stats=DEFAULT_STATS, without=None, noise=1e-9):
     """Every tag of the reference is logged, and no other, within ``tolerance`` of its scale.
 

@@ -60,7 +60,9 @@ class MegatronOptimizer(OptimizerAdapter):
         return self._part_of.keys() | self._shared_among.keys()
 
     def groups(self) -> Iterable[Group]:
-        outer = {id(self._inner_parameter(own)): own for own in self._part_of}
+        outer: dict[int, torch.Tensor] = {}
+        for parameter in self._part_of:  # The model's own come before their master copies.
+            outer.setdefault(id(self._inner_parameter(parameter)), parameter)
         for part in self._parts:
             for group in part.optimizer.param_groups:
                 yield Group(group, [outer[id(own)] for own in group["params"] if id(own) in outer])

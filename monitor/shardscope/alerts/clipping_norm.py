@@ -19,6 +19,7 @@ _TOLERANCE = 1e-3
 _COARSE_TOLERANCE = 0.02
 """For a norm that is taken in 16 bits, or that adds up millions of elements in float32."""
 _LARGE_TENSOR = 1 << 21
+_CHECK = "which gradients go into the norm, and over which ranks it is reduced"
 
 
 class WrongNorm(NamedTuple):
@@ -28,6 +29,27 @@ class WrongNorm(NamedTuple):
     """The weights whose gradients it should cover."""
     squares: Floats
     """Of each weight's gradient."""
+
+
+def unequal_norms_alert(context: AlertContext) -> Alert | None:
+    """If tensor-parallel ranks have clipped by different norms, the exact one is not needed."""
+    step, rows = context.step, context.weights
+    if step.grid.tp == 1:
+        return None
+    norms = rows_or_blank(step.shards, rows.gradients)[f.CLIPPING_NORM].clip(0)
+    lowest, highest = norms.min(axis=0), norms.max(axis=0)
+    differs = (lowest > 0) & (highest > lowest * (1 + _TOLERANCE))
+    if not differs.any():
+        return None
+    first = rows.first_of(differs, step)
+    ranks = context.holders_of(int(rows.gradients[first]))
+    message = with_advice(
+        f"tensor-parallel ranks have clipped their gradients by different norms, from"
+        f" {lowest[first]:.5g} to {highest[first]:.5g}, {on_ranks(ranks)}",
+        "each covers only this rank's shards, which also makes replicated weights drift apart",
+        _CHECK,
+    )
+    return Alert(step.number, "gradient_mismatch", kinds.WEIGHT_GRAD, "", ranks, message)
 
 
 def find_wrong_norm(context: AlertContext) -> WrongNorm | None:
@@ -92,6 +114,5 @@ def wrong_norm_alert(context: AlertContext, wrong: WrongNorm) -> Alert:
         cause = "it counts copies of a weight twice, or was taken before the loss scale was undone"
     if not name:
         ranks = tuple(sorted(rank for group in step.grid.grid for rank in group))
-    check = "which gradients go into the norm, and over which ranks it is reduced"
-    message = with_advice(f"{seen}, {on_ranks(ranks)}", cause, check)
+    message = with_advice(f"{seen}, {on_ranks(ranks)}", cause, _CHECK)
     return Alert(step.number, "gradient_mismatch", kinds.WEIGHT_GRAD, name, ranks, message)

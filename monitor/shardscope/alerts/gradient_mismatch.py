@@ -8,7 +8,7 @@ import numpy as np
 
 from shardscope.alerts import balance as balancing
 from shardscope.alerts.balance import Balance
-from shardscope.alerts.clipping_norm import find_wrong_norm, wrong_norm_alert
+from shardscope.alerts.clipping_norm import find_wrong_norm, unequal_norms_alert, wrong_norm_alert
 from shardscope.alerts.context import (
     AlertContext,
     and_others,
@@ -68,6 +68,12 @@ class GradientMismatch:
         has_lost = has_flag(weights, WeightFlags.LOST_MICROBATCH) & (norms > 0)
         if self._lasts(_Fault.LOST_MICROBATCH, has_lost.any(), _LOST_IN_A_ROW + self._patience - 2):
             alerts.append(_lost_microbatch_alert(context, has_lost))
+        unequal_norms = (
+            None if _Fault.WRONG_NORM in self._reported else unequal_norms_alert(context)
+        )
+        if unequal_norms is not None:
+            self._reported.add(_Fault.WRONG_NORM)
+            alerts.append(unequal_norms)
         wrong_norm = find_wrong_norm(context)
         if self._lasts(_Fault.WRONG_NORM, wrong_norm is not None, self._patience):
             assert wrong_norm is not None
@@ -79,7 +85,8 @@ class GradientMismatch:
             are_all_gone = not (norms.any() or gradients.is_missed().any())
             if self._lasts(_Fault.ALL_CLEARED, are_all_gone, self._patience):
                 alerts.append(_all_cleared_alert(context, was_produced))
-            if wrong_norm is None:  # Each rank may have been clipped by another factor.
+            # After a wrong norm, each rank's gradients may have been clipped by another factor.
+            if wrong_norm is None and _Fault.WRONG_NORM not in self._reported:
                 alerts += self._check_balance(context)
         return alerts
 
@@ -98,8 +105,9 @@ class GradientMismatch:
             return []
         factor = balance.common_factor(balance.is_judged)
         is_off = balance.is_judged & ~balance.fits(factor)
-        not_cleared = has_flag(step.parts.at(rows.values), WeightFlags.NOT_CLEARED)
-        not_cleared &= balance.is_judged & ~balance.fits(1.0)
+        had_gradient = has_flag(step.parts.at(rows.values), WeightFlags.NOT_CLEARED)
+        had_gradient &= balance.is_judged
+        not_cleared = had_gradient & ~balance.fits(1.0)  # A first pass may overwrite its buffer.
 
         mismatches = self._mismatches = grown(self._mismatches, len(rows), 0)
         is_reported = self._is_reported = grown(self._is_reported, len(rows), False)
@@ -114,7 +122,7 @@ class GradientMismatch:
             return []
 
         if (is_new & not_cleared).any():
-            alert = _not_cleared_alert(context, not_cleared)
+            alert = _not_cleared_alert(context, had_gradient)
             is_reported[:] = True
         else:
             found = _explain(context, balance, factor, is_new, previous)

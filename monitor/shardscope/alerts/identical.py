@@ -28,7 +28,7 @@ _KEYS_OR_VALUES = re.compile(r"(^|[._])w?(k|v|kv|key|value)(_proj)?\.[^.]+$")
 
 
 class IdenticalRanks:
-    def __init__(self, patience: int = 3) -> None:
+    def __init__(self, patience: int = 5) -> None:
         self._patience = require_patience(patience)
         self._has_seen_weights = False
         self._steps = 0
@@ -53,18 +53,21 @@ class IdenticalRanks:
     def _same_data(self, context: AlertContext) -> list[Alert]:
         step = context.step
         numbers = _telling_rows(step)
+        is_trained = (step.parts[f.LEARNING_RATE][context.weights.values] != 0).any()
+        has_only_constants = not numbers and kinds.ACTIVATION in step.measured_kinds
+        if has_only_constants or not is_trained:
+            return []
         is_due = self._steps % _LOOK_EVERY == 0
         self._steps += 1
         last = step.parts.at(numbers[-2:])
-        all_agree = bool(numbers) and (last[f.LARGEST_RMS] == -last[f.NEGATED_SMALLEST_RMS]).all()
+        has_gradients = any(step.plan.rows.traits["runs_backward"][numbers])
+        all_agree = has_gradients and (last[f.LARGEST_RMS] == -last[f.NEGATED_SMALLEST_RMS]).all()
         fetched = None
         if is_due or all_agree or self._twins:
             fetched = context.fetch_rank_rows(numbers or [0])
         if fetched is None:
             return []
 
-        has_gradients = any(step.plan.rows.traits["runs_backward"][numbers])
-        # Replicas may be given the same constant, and have their data in the labels.
         twins = _twin_replicas(fetched, step, has_rows=bool(numbers))
         same_results = _twins_among(_results(fetched, step)) if has_gradients else frozenset()
         twins = twins | same_results
@@ -75,6 +78,7 @@ class IdenticalRanks:
             return []
         self._batches.append(tuple(fetched.batches[:, min(twins) * step.grid.cp].tolist()))
         del self._batches[: -self._patience]
+        # Replicas may be given the same constant, and have their data in the labels.
         is_data = bool(same_results) or len(set(self._batches)) > 1
         if len(self._batches) < self._patience:
             return []
@@ -188,6 +192,8 @@ def _copies_on_tp(context: AlertContext, is_candidate: Mask) -> dict[int, tuple[
             continue
         if resolved.reason and not (resolved.may_be_twin_shard and have_same_activations):
             continue
+        if resolved.reason and _only_clipping_differs(step, number):
+            continue
         holders = [own for own in set(resolved.classes) if shards.at(own).is_varied()]
         twins = _twins_among([_contents(shards.at(own)) for own in holders])
         if twins:
@@ -195,6 +201,16 @@ def _copies_on_tp(context: AlertContext, is_candidate: Mask) -> dict[int, tuple[
             groups = [grid.grid[stage * grid.tp + holders[place]] for place in twins]
             found[number] = tuple(sorted(rank for group in groups for rank in group))
     return found
+
+
+def _only_clipping_differs(step: MergedStep, weight: int) -> bool:
+    """A replica looks like a shard if each rank clips its gradient by another norm."""
+    number = step.plan.rows.index.gradient_of(weight)
+    if number is None:
+        return False
+    gradients = step.shards.at(slice(None), number)
+    are_alike = np.allclose(gradients[f.UNCLIPPED], gradients[f.UNCLIPPED][0], 1e-4, 0)
+    return bool(are_alike and np.ptp(gradients[f.CLIPPING_NORM].clip(0)) > 0)
 
 
 def _copies_on_dp(context: AlertContext, is_candidate: Mask) -> dict[int, tuple[int, ...]]:

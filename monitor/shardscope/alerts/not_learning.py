@@ -20,6 +20,8 @@ _BELOW_EPSILON = 0.1
 """The share of Adam's eps at which a gradient's updates have shrunk tenfold."""
 _UNKNOWN_RATE = 1e-4
 """What an update by hand is at least taken to multiply a gradient by."""
+_SURE_TO_SHOW = 64
+"""Roundings. Momentum averages a noisy gradient, so an update may be far below its estimate."""
 _SAME_FAULT = 10
 """Weights with the same cause belong to one alert for so many times ``patience``."""
 _AFTER_TREND = 200
@@ -40,6 +42,8 @@ _STATE = np.dtype(
         ("steps_without_gradient", np.int32),
         ("steps_below_epsilon", np.int32),
         ("gradient_at_first", np.float32),
+        ("largest_gradient", np.float64),
+        ("is_seen", bool),
         ("rate", np.float64),
         ("highest_rate", np.float64),
         ("has_had_gradient", bool),
@@ -96,6 +100,8 @@ class NotLearning:
         steps = max(min(gap, -(-self._patience // 3)), 1)
         self._previous = number
         is_rate_steady = self._follow_rates(own)
+        largest = self._state["largest_gradient"][:, 0]
+        np.maximum(largest, _rms_of_nonzero(own.gradients), out=largest)
         found = {
             _Cause.NO_GRADIENT: self._without_gradient(context, own, steps),
             _Cause.BELOW_EPSILON: self._below_epsilon(context, own, steps, is_rate_steady),
@@ -111,6 +117,12 @@ class NotLearning:
                     alerts.append(_alert(context, own, cause, places))
                 self._last_found[cause] = number
         return alerts
+
+    def _out_of_patience(self, is_suspect: Mask, steps: npt.NDArray[Any]) -> Mask:
+        """Once one weight is, so are those that are only a little behind it."""
+        is_new = is_suspect & ~self._state["is_reported"][:, 0]
+        is_any = (is_new & (steps >= self._patience)).any()
+        return np.asarray(is_any & is_suspect & (2 * steps >= self._patience))
 
     def _is_news(self, context: AlertContext, cause: _Cause) -> bool:
         is_gradual = cause in (_Cause.BELOW_EPSILON, _Cause.ROUNDED_AWAY)
@@ -133,9 +145,8 @@ class NotLearning:
         """Those that have never had one, although their modules run."""
         state, rows, step = self._state[:, 0], context.weights, context.step
         state["has_had_gradient"] |= (own.gradients[f.SQUARES] > 0) | own.gradients.is_missed()
-        # A loop may freeze a weight by deleting its gradient.
-        was_deleted = has_flag(own.weights, WeightFlags.GOT_GRADIENT)
-        state["has_had_gradient"] |= was_deleted & ~own.gradients.has_elements()
+        # A loop may freeze a weight by deleting the gradient that it has got.
+        state["has_had_gradient"] |= abs(own.weights[f.PRODUCED]) > 0
         is_suspect = own.is_trainable & own.is_owned.any(axis=0) & ~state["has_had_gradient"]
         if is_suspect.any():
             is_suspect &= rows_or_blank(step.parts, rows.outputs).has_elements()
@@ -148,7 +159,7 @@ class NotLearning:
             is_expert = step.plan.rows.traits["is_of_expert"][rows.values]
             is_suspect &= is_cut_off | ((output_gradients[f.SQUARES] > 0) & ~is_expert)
         state["steps_without_gradient"] += steps * is_suspect
-        is_found = is_suspect & (state["steps_without_gradient"] >= self._patience)
+        is_found = self._out_of_patience(is_suspect, state["steps_without_gradient"])
         return np.broadcast_to(is_found, own.rates.shape)
 
     def _below_epsilon(
@@ -158,13 +169,14 @@ class NotLearning:
         rms, epsilon = _rms_of_nonzero(gradients), gradients[f.EPSILON]
         is_below = (rms > 0) & (rms < _BELOW_EPSILON * epsilon) & (_absmax(gradients) < epsilon)
         if is_below.any():
+            is_below &= ~context.step.plan.rows.traits["is_of_expert"][context.weights.values]
             is_below &= own.is_trainable & ~context.weights.have_noise_for_gradient(gradients)
         # The gradient behind a zero start is tiny too, but it grows.
         count = state["steps_below_epsilon"]
         count[(rms > 0) & (~is_below | (rms > 2 * state["gradient_at_first"]))] = 0
         state["gradient_at_first"] = np.where(count == 0, rms, state["gradient_at_first"])
         count += steps * (is_below & is_rate_steady)
-        return np.broadcast_to(is_below & (count >= self._patience), own.rates.shape)
+        return np.broadcast_to(self._out_of_patience(is_below, count), own.rates.shape)
 
     def _unchanged(
         self, context: AlertContext, own: _Step, steps: int, is_rate_steady: Mask
@@ -173,8 +185,9 @@ class NotLearning:
         state, shards = self._state.T, own.weight_shards
         fingerprint = np.stack([shards[f.CHECKSUM], shards[f.SQUARES]], axis=-1)
         has_changed = (fingerprint != state["fingerprint"]).any(axis=-1) & shards.has_elements()
-        self._has_learned |= bool((has_changed & state["fingerprint"].any(axis=-1)).any())
-        state["fingerprint"] = fingerprint
+        self._has_learned |= bool((has_changed & state["is_seen"]).any())
+        has_changed |= ~state["is_seen"]
+        state["fingerprint"], state["is_seen"] = fingerprint, True
         state["steps_unchanged"][has_changed] = 0
         has_gradient = own.gradient_shards[f.SQUARES] > 0
         has_gradient |= own.gradient_shards.is_missed() & ~own.is_owned
@@ -187,8 +200,9 @@ class NotLearning:
         has_rate = own.rates >= 0
         is_updated = np.where(has_rate, own.rates > 0, has_changed.any())
         is_updated &= ~context.weights.have_noise_for_gradient(own.gradients)
-        update = np.where(has_rate, own.rates, _UNKNOWN_RATE) * _update_for_unit_rate(own.gradients)
-        rounding = 4 * context.weights.rounding
+        update = np.where(has_rate, own.rates, _UNKNOWN_RATE)
+        update *= _update_for_unit_rate(own.gradients, state["largest_gradient"][0])
+        rounding = _SURE_TO_SHOW * context.weights.rounding
         must_show = is_updated & (update > rounding * _smallest_trained(own.weights, own.gradients))
         # In float32, healthy runs have such weights too, and so does a model that has converged.
         may_be_rounded = (own.is_16_bit | (not self._has_learned)) & ~own.has_master
@@ -196,8 +210,8 @@ class NotLearning:
 
         counts = is_stuck & (is_unowned | must_show | is_lost)
         state["steps_unchanged"] += steps * counts
-        is_found = counts & (state["steps_unchanged"] >= self._patience)
-        is_rounded = ~is_unowned & is_lost & (update < rounding * _absmax(own.weights))
+        is_found = self._out_of_patience(counts, state["steps_unchanged"])
+        is_rounded = ~is_unowned & is_lost & ~must_show
         return {
             _Cause.NO_OPTIMIZER: is_found & is_unowned,
             _Cause.ROUNDED_AWAY: is_found & is_rounded,
@@ -214,11 +228,14 @@ def _rms_of_nonzero(table: Table) -> Floats:
     return np.sqrt(table[f.SQUARES] / np.maximum(table[f.COUNT] - table[f.ZEROS], 1))
 
 
-def _update_for_unit_rate(gradients: Table) -> Floats:
-    """About what Adam or SGD moves an element by. Other optimizers move it by more than SGD."""
+def _update_for_unit_rate(gradients: Table, largest_rms: Floats) -> Floats:
+    """About what Adam or SGD moves an element by. Other optimizers move it by more than SGD.
+
+    Adam remembers large gradients for a long time, and divides by those.
+    """
     rms, epsilon = _rms_of_nonzero(gradients), gradients[f.EPSILON]
     with np.errstate(invalid="ignore"):
-        return np.where(epsilon >= 0, np.nan_to_num(rms / (rms + epsilon)), rms)
+        return np.where(epsilon >= 0, np.nan_to_num(rms / (largest_rms + epsilon)), rms)
 
 
 def _smallest_trained(weights: Table, gradients: Table) -> Floats:

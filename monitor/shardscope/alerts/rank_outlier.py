@@ -184,9 +184,7 @@ def _alert(context: AlertContext, finding: _Finding, steps: int) -> Alert:
         seen += ". With two replicas, it may be the other one that is wrong"
     cause = "bad data on that replica, or a machine that computes wrongly"
     if kind in kinds.BACKWARD:
-        cause = (
-            "bad labels or another loss scale there, or a machine that computes wrongly"
-        )
+        cause = "bad labels or another loss scale there, or a machine that computes wrongly"
     check = "its batches, and whether the fault stays with the host when the job is moved"
     message = with_advice(seen, cause, check)
     return Alert(step.number, "rank_outlier", kind, name, ranks, message)

@@ -16,6 +16,7 @@ from shardscope.core.weight_flags import WeightFlags, has_flag
 from shardscope_hooks import fields as f
 
 _PAST_STEPS = 16
+_FETCHED_ROWS = 32
 _STATISTICS = ("rms", "mean", "max", "min")
 _SAME_STEP = 0.3
 """The steps' worth of change that is allowed against the very same step of the stored run."""
@@ -74,7 +75,7 @@ class Resume:
             was_trained = np.zeros(len(rows), bool)
             if self._was_trained is not None:
                 was_trained[: len(self._was_trained)] = self._was_trained
-            had_none &= was_trained
+            had_none = _where_needed(context, had_none & was_trained)
         self._has_reported_state = True
         if has_lost_weights or not had_none.any():  # The checkpoint's alert covers both.
             return []
@@ -152,6 +153,23 @@ def _had_gradients(context: AlertContext, run: StoredRun) -> Mask:
     return had
 
 
+def _where_needed(context: AlertContext, had_none: Mask) -> Mask:
+    """Of those weights, the ones that had no state on a rank whose own part has a gradient.
+
+    One shard of an embedding may hold only rows that are never used.
+    """
+    rows, places = context.weights, np.flatnonzero(had_none)[:_FETCHED_ROWS]
+    numbers = [*rows.values[places].tolist(), *rows.gradients[places].tolist()]
+    fetched = context.fetch_rank_rows(numbers) if numbers else None
+    if fetched is None:
+        return had_none
+    had_no_state = has_flag(fetched.table, WeightFlags.HAD_NO_STATE)[..., : len(places)]
+    has_gradient = fetched.table[f.SQUARES][..., len(places) :] > 0
+    needed = had_none.copy()
+    needed[places] = (had_no_state & has_gradient).any(axis=(0, 1))
+    return needed
+
+
 def _weights_alert(context: AlertContext, found: _Break) -> Alert:
     step, rows = context.step, context.weights
     first = rows.first_of(found.chosen, step)
@@ -180,10 +198,13 @@ def _state_alert(context: AlertContext, chosen: Mask) -> Alert:
     step, rows = context.step, context.weights
     number = int(rows.values[rows.first_of(chosen, step)])
     name = step.plan.name_of(number)
-    by_rank = context.fetch_row(number)
+    # A rank may hold the state of only some weights.
+    numbers = rows.values[chosen]
+    fetched = context.fetch_rank_rows(numbers[:: len(numbers) // _FETCHED_ROWS + 1].tolist())
     ranks: tuple[int, ...] = ()
-    if by_rank is not None:
-        ranks = context.ranks_where(has_flag(by_rank, WeightFlags.HAD_NO_STATE))
+    if fetched is not None:
+        had_none = has_flag(fetched.table, WeightFlags.HAD_NO_STATE)
+        ranks = context.ranks_where(np.asarray(had_none.any(axis=-1)))
     message = with_advice(
         f"the run has resumed, but the optimizer's state was empty for weight {name}"
         f"{and_others(int(chosen.sum()))}, {on_ranks(ranks)}",

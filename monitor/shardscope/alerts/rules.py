@@ -54,9 +54,7 @@ def parse(option: object) -> Settings:
         )
     settings: dict[str, Any] = {name: {} for name in BUILT_IN}
     for name, value in option.items():
-        if (
-            callable(value) and name in _LATER_RULES
-        ):
+        if callable(value) and name in _LATER_RULES:
             settings[name] = value
         elif name not in BUILT_IN:
             if not callable(value):

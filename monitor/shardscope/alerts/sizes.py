@@ -11,6 +11,8 @@ from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
 _MASK = 9e3
+_SHORTEST_PART = 32
+"""How many times shorter than usual one microbatch of a short step is taken to be."""
 
 
 def log_sizes(table: Table) -> Floats:
@@ -39,7 +41,8 @@ class BatchSizes:
     def add(self, parts: Table, plan: MergePlan) -> float:
         """Returns the logarithm of the factor by which this batch differs from the usual ones.
 
-        A batch that is padded to the usual size shows in the zeros of the gradients.
+        A batch that is padded to the usual size shows in the zeros of the gradients. One that is
+        a little short, where all others are alike, may have one very short microbatch or replica.
         """
         traits = plan.rows.traits
         is_backward = traits["is_flowing"] & ~traits["is_forward"]
@@ -51,7 +54,10 @@ class BatchSizes:
         for size, history in zip(sizes, self._histories, strict=True):
             if size > 0 and history:
                 usual = sorted(history)[len(history) // 2]
-                difference = max(difference, abs(float(np.log(size / usual))))
+                factor = max(size / usual, usual / size)
+                if size < 0.99 * usual and 4 * history.count(usual) >= 3 * len(history):
+                    factor = max(factor, _SHORTEST_PART)
+                difference = max(difference, float(np.log(factor)))
             if size > 0:
                 history.append(size)
         return difference

@@ -22,6 +22,8 @@ from shardscope_hooks import fields as f
 _DEVIATIONS = 6.0
 _MARGIN = math.log(2)
 _LOSS_MARGIN = math.log(1.25)
+_WITHOUT_EFFECT = math.log(3)
+"""How much larger an activation's gradient has to be, if the weights' total does not show it."""
 _STANDS_OUT = 1.05
 """By this factor, one microbatch's rms has to exceed that of all together."""
 _AFTER_TREND = 100
@@ -152,6 +154,8 @@ class Spike:
                 is_full = self._steps_seen[number] >= self._history.shape[1]
                 threshold = self._gradient_threshold + allowance + (0 if is_full else _MARGIN)
                 threshold *= 2 if "sq" in kind else 1  # Such as exp_avg_sq, a square of gradients.
+                if kind in kinds.BACKWARD and not self._totals[0].has_risen:
+                    threshold += _WITHOUT_EFFECT
                 may_fall = True
             elif _may_be_loss(plan, number):
                 threshold, may_fall = threshold + allowance, True

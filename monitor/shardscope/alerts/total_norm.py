@@ -16,6 +16,7 @@ from shardscope_hooks import fields as f
 _DEVIATIONS = 6.0
 _CLEARANCE = 0.7
 """The share of the jump that has to lie beyond every step of the window."""
+_RISE = math.log(1.5)
 _SLACK = 0.05
 """A norm that is doubled may have been a little below its median."""
 
@@ -39,6 +40,8 @@ class TotalNorm:
         self._counts: collections.deque[float] = collections.deque(maxlen=window)
         self._previous_squares: Floats = np.zeros(0)
         self._has_just_jumped = False
+        self.has_risen = True
+        """Whether the latest norm was well above its median, or that is not known."""
 
     def add(self, parts: Table, plan: MergePlan, allowance: float) -> Jump | None:
         """``allowance`` is the logarithm of the factor that the batch's size accounts for."""
@@ -46,12 +49,16 @@ class TotalNorm:
         numbers = np.flatnonzero(is_of_kind & (plan.logged.row_of >= 0) & ~plan.is_withheld)
         rows = parts.at(numbers)
         squares = rows.unclipped_squares()
+        self.has_risen = True
         if rows.is_nonfinite().any() or not 0 < squares.sum() < math.inf:
             return None
         size, count = math.log(squares.sum()) / 2, float(rows[f.COUNT].sum())
         previous = self._previous_squares = grown(self._previous_squares, len(parts), 0)
         increases = squares - previous[numbers]
         previous[numbers] = squares
+
+        if self._history:
+            self.has_risen = size > sorted(self._history)[len(self._history) // 2] + _RISE
 
         # More elements mean that a part of the model has been unfrozen.
         is_comparable = len(self._history) >= self._warmup and count <= max(self._counts)

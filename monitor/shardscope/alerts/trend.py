@@ -46,7 +46,7 @@ class _Snapshot(NamedTuple):
     sizes: npt.NDArray[np.float16]
     """Each row's latest known one. Logarithms, like all sizes here."""
     typical: Floats
-    """For each phase, the upper quartile of its rows' sizes."""
+    """For each phase, the size that is ordinary for it: the upper quartile of its rows."""
 
 
 class _Trend(NamedTuple):
@@ -255,6 +255,9 @@ def _typical(sizes: Floats, plan: MergePlan) -> Floats:
         ordered = np.sort(sizes[is_known & (phases == phase)])
         if len(ordered):
             typical[phase] = ordered[3 * (len(ordered) - 1) // 4]
+    # Values of about 1 are ordinary, even in a model that starts with none.
+    values = [kinds.phase(kinds.WEIGHT), kinds.phase(kinds.ACTIVATION)]
+    typical[values] = np.fmax(typical[values], 0.0)
     return typical
 
 

@@ -144,7 +144,7 @@ class Capture:
         rule_evidence = RuleEvidence(
             options,
             self._watched,
-            self._gradients,
+            self._gradients.balance,
             rows,
             scaling,
             messages,

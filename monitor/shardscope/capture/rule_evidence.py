@@ -13,11 +13,11 @@ from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.capture import gradient_balance
 from shardscope.capture.annotations import Annotation, FieldValues, Flagged
 from shardscope.capture.divisors import Divisor, GradientScaling
+from shardscope.capture.gradient_balance import GradientBalance
 from shardscope.capture.missing_state import MissingState
 from shardscope.capture.rows import OwnRows
 from shardscope.capture.step import Interval, Update
 from shardscope.capture.watched_weights import WatchedWeights
-from shardscope.capture.weight_gradients import GradientMeter
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope.core.weight_flags import WeightFlags
@@ -36,7 +36,7 @@ class RuleEvidence:
         self,
         options: Options,
         weights: WatchedWeights,
-        gradients: GradientMeter,
+        balance: GradientBalance,
         rows: OwnRows,
         scaling: GradientScaling,
         messages: Messages,
@@ -44,14 +44,13 @@ class RuleEvidence:
         can_balance: bool,
     ) -> None:
         self._weights = weights
-        self._gradients = gradients
-        self._balance = gradients.balance
+        self._balance = balance
         self._rows = rows
         self._scaling = scaling
         self._messages = messages
         rules = set(options.built_in_rules)
-        self._checks_gradients = "gradient_mismatch" in rules
-        self._can_balance = can_balance and self._checks_gradients
+        self._checks_clipping = "gradient_mismatch" in rules
+        self._can_balance = can_balance and bool(rules & {"gradient_mismatch", "not_learning"})
         self._checks_state = "resume" in rules and bool(options.start_step or options.get_step)
         self._needs_flags = bool(rules & {"not_learning", "gradient_mismatch", "resume"})
         self.needs_batches = bool(rules & {"identical_ranks", "gradient_mismatch"})
@@ -99,10 +98,11 @@ class RuleEvidence:
                 notes += self._flags(numbers, _flags_of(optimizer))
                 notes += self._flags(unowned or (), WeightFlags(0))
                 notes += self._settings(optimizer, numbers)
-            if self._checks_gradients:
+            if self._can_balance:
                 factors = self._scaling.activation_factors(optimizer)
                 divisor = Divisor(factors, over=interval.multiplier)
                 notes += self._balance.produced(numbers, divisor, update.contributions[-1])
+            if self._checks_clipping:
                 notes += self._clipping_by_torch(update, optimizer, numbers)
 
     def update_ends(
@@ -111,7 +111,7 @@ class RuleEvidence:
         with self._messages.guard(_FAILED):
             if optimizer in self._missing_state:
                 update.annotations += self._missing_state[optimizer].after_update()
-            if self._checks_gradients:
+            if self._checks_clipping:
                 update.annotations += self._clipping_by_optimizer(optimizer, numbers)
 
     def _learning_rate(self, optimizer: OptimizerAdapter) -> list[Annotation]:
@@ -124,19 +124,12 @@ class RuleEvidence:
         return []
 
     def _flags(self, numbers: Sequence[int], of_all: WeightFlags) -> list[Annotation]:
-        rows, trainable, with_gradient = [], [], []
-        delivered = self._gradients.strays.delivered
-        for number, row, parameter in self._weights.with_rows(kinds.WEIGHT, numbers):
+        rows, trainable = [], []
+        for _, row, parameter in self._weights.with_rows(kinds.WEIGHT, numbers):
             rows.append(row)
             if parameter.requires_grad:
                 trainable.append(row)
-            if number in delivered:
-                with_gradient.append(row)
-        return [
-            Flagged(of_all, rows),
-            Flagged(WeightFlags.TRAINABLE, trainable),
-            Flagged(WeightFlags.GOT_GRADIENT, with_gradient),
-        ]
+        return [Flagged(of_all, rows), Flagged(WeightFlags.TRAINABLE, trainable)]
 
     def _settings(self, optimizer: OptimizerAdapter, numbers: Sequence[int]) -> list[Annotation]:
         number_of = {id(own): number for number, own in self._weights.parameters(numbers)}

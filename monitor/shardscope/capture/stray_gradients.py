@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
@@ -68,11 +68,6 @@ class StrayGradients:
     def unowned(self) -> list[int]:
         """Those that were last noted."""
         return list(self._after_backward)
-
-    @property
-    def delivered(self) -> Collection[int]:
-        """During the first step, those that a backward pass has left a gradient."""
-        return self._first_versions.keys()
 
     def end_step(self) -> None:
         self.remove()

@@ -21,8 +21,6 @@ class WeightFlags(enum.IntFlag):
     """``Monitor.step()`` counts as the optimizer of all weights."""
     HAS_MASTER = enum.auto()
     """The optimizer updates a more precise copy, so small updates do not show in the weight."""
-    GOT_GRADIENT = enum.auto()
-    """The first step's backward pass has left it one, whatever the loop did with that."""
     LEFT_OUT_OF_NORM = enum.auto()
     """Its optimizer's other gradients were clipped by a norm that does not cover it."""
     LOST_MICROBATCH = enum.auto()

@@ -94,16 +94,17 @@ class TensorBoardSink(Sink):
         try:
             if end is not None and end.is_failing:
                 self._store_skipped()
-            self._store_warnings()
+            self._store_warnings(is_last=True)
             for writer in self._writers:
                 writer.close(None if end is None else end.last_step)
         finally:
             if self._other_jobs is not None:
                 self._other_jobs.close()
 
-    def _store_warnings(self) -> None:
+    def _store_warnings(self, is_last: bool = False) -> None:
         texts = self._messages.kept[self._stored_warnings :]
-        if texts and self._writers:
+        # The warning of a failed write must not cause another.
+        if texts and self._writers and (is_last or not self._writers[0].is_failing):
             self._stored_warnings += len(texts)
             self._writers[0].add_warnings(texts)
 

@@ -74,6 +74,10 @@ class EventFiles:
     def is_due(self) -> bool:
         return bool(self._held) and time.monotonic() >= self._pause_ends
 
+    @property
+    def is_failing(self) -> bool:
+        return self._failing_since is not None
+
     def hold(self, step: int, records: Sequence[Record]) -> None:
         self._held.append(_Held(step, records, sum(len(record.data) for record in records)))
         self._held_bytes += self._held[-1].nbytes

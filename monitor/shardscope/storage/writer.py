@@ -106,6 +106,11 @@ class RunWriter:
             self.flush()
         self.write_if_due()
 
+    @property
+    def is_failing(self) -> bool:
+        """Whether its latest write has failed."""
+        return self._files.is_failing
+
     def add_warnings(self, texts: Sequence[str]) -> None:
         """They go with the latest stored step, and are written at once on a disk."""
         payload = stored.warnings_payload(self._last_step, texts)
