@@ -17,7 +17,7 @@ GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tab.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
-.PHONY: test-buckets lint bench gpu
+.PHONY: test-buckets test-diagnosis lint bench gpu
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -36,6 +36,9 @@ test-tab: .venv/dev.installed
 
 test-triton: .venv/dev.installed
 	$(BIN)/pytest -q --numprocesses 2 tests/test_triton.py
+
+test-diagnosis: .venv/dev.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal tests/diagnosis/test_*.py
 
 test-buckets: $(BUCKETS)/installed
 	$(BUCKETS)/bin/python -m pytest -q --numprocesses 2 tests/buckets/test_*.py

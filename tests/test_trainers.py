@@ -24,15 +24,26 @@ def trainer_ranks():
 def by_hand(model, loss_of):
     """Four steps of two microbatches of two sequences. Gradients are taken before clipping."""
     expected, optimizer = Reference(model), torch.optim.SGD(model.parameters(), RATE)
+    losses = []
     for step in TOKENS.view(4, 2, 2, -1):
         optimizer.zero_grad()
+        losses.append(0.0)
         for tokens in step:
-            (loss_of(tokens) / 2).backward()
+            loss = loss_of(tokens) / 2
+            loss.backward()
+            losses[-1] += loss.item()
         expected.weights()
         expected.end_step()
         assert nn.utils.clip_grad_norm_(model.parameters(), CLIP) > 2 * CLIP
         optimizer.step()
-    return expected.steps
+    return expected.steps, losses
+
+
+def assert_logged(logdir, steps, losses):
+    logged = read_scalars(logdir)
+    assert_matches(logged, steps)
+    assert [logged[step]["model/loss"] for step in steps] == pytest.approx(losses, rel=1e-5)
+    assert [logged[step]["model/learning_rate"] for step in steps] == pytest.approx([RATE] * 4)
 
 
 def gpt2():
@@ -91,7 +102,7 @@ def with_hugging_face(folder):
 
 def test_the_hugging_face_trainer_logs_to_its_folder_across_a_resume(trainer_ranks, tmp_path):
     outcome = trainer_ranks(1, with_hugging_face, tmp_path)[0]
-    assert_matches(read_scalars(tmp_path / "runs"), outcome.value)
+    assert_logged(tmp_path / "runs", *outcome.value)
     assert not outcome.warnings
 
 
@@ -145,7 +156,7 @@ def with_lightning(folder):
 
 def test_lightning_logs_to_its_folder_across_a_resume(trainer_ranks, tmp_path):
     outcome = trainer_ranks(1, with_lightning, tmp_path)[0]
-    assert_matches(read_scalars(tmp_path), outcome.value)
+    assert_logged(tmp_path, *outcome.value)
     assert not outcome.warnings
 
 

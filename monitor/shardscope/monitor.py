@@ -182,6 +182,12 @@ class Monitor:
         return stand_in(["observe", "scalar", "step", "capture_grads", "flush", "close"])
 
 
+def log_trainers_loss(monitor: Monitor, get_loss: Callable[[], torch.Tensor]) -> None:
+    """For integrations. It is ``model/loss``, unless the user gives a scalar of that name."""
+    if monitor._capture is not None:
+        monitor._capture.by_hand.scalar_unless_given(kinds_.LOSS, get_loss)
+
+
 @contextlib.contextmanager
 def scalars_after_update(monitor: Monitor) -> Iterator[dict[str, Callable[[], Any]]]:
     """For integrations whose trainer has some of a step's numbers only after the update.

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from support.conformance import long_text
 from support.reference import Reference
 
 STEPS, VOCABULARY, SGD_RATE = 3, 32, 0.05
@@ -23,6 +24,13 @@ TOKENS = torch.randint(VOCABULARY, (STEPS, 4, 2, 6), generator=torch.Generator()
 def microbatches(accumulation=1, replica=0, replicas=1):
     """One replica's tokens, by step and microbatch. The replicas take microbatches in turn."""
     return TOKENS[:, replica : accumulation * replicas : replicas]
+
+
+def for_long(train_watched, *args):
+    """Call a function that trains, with real text for several hundred steps in place of three."""
+    global TOKENS
+    TOKENS = long_text(*TOKENS.shape[1:]) % VOCABULARY
+    train_watched(*args)
 
 
 def set_launcher_variables():

@@ -23,6 +23,7 @@ from one_process import (
     assert_same_weights,
     cross_entropy,
     fill_by_name,
+    for_long,
     hugging_face_model,
     loss_from_labels,
     loss_from_logits,
@@ -37,7 +38,7 @@ from one_process import (
 from torch import nn
 
 import shardscope
-from support.conformance import assert_conforms
+from support.conformance import assert_conforms, assert_long_run_is_quiet
 from support.ranks import Ranks
 from support.reference import Reference, assert_matches, read_scalars
 
@@ -566,3 +567,27 @@ def test_zero_in_lightning(pool, tmp_path, stage):
     outcomes = pool(2, with_lightning, tmp_path, stage, expected.unclipped[STEPS])
     assert_same_weights(outcomes, expected)
     assert_conforms("deepspeed", "ZeRO in the trainers", tmp_path, expected.steps, outcomes)
+
+
+# Alerts
+
+
+@pytest.mark.parametrize(("stage", "is_bf16"), [(2, True), (3, False)])
+def test_a_long_healthy_run_raises_no_alert(pool, tmp_path, stage, is_bf16):
+    config = configuration(stage, gradient_clipping=1.0, bf16={"enabled": is_bf16})
+    pool(2, for_long, with_zero, tmp_path, config)
+    assert_long_run_is_quiet(tmp_path)
+
+
+def model_with_a_scaled_gradient():
+    model = TinyModel()
+    model.layers[1].up.weight.register_hook(lambda gradient: 3 * gradient)
+    return model
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_scaled_gradient_is_found_among_zeros_pieces(pool, tmp_path, stage):
+    pool(3, with_zero, tmp_path, configuration(stage), model_with_a_scaled_gradient)
+    [alert] = shardscope.load(tmp_path).alerts
+    assert (alert.rule, alert.name) == ("gradient_mismatch", "layers.1.up.weight")
+    assert "is 3 times" in alert.message

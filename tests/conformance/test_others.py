@@ -7,6 +7,7 @@ from one_process import (
     VOCABULARY,
     TinyModel,
     assert_same_weights,
+    for_long,
     gather_shards,
     loss_from_logits,
     measure,
@@ -21,7 +22,7 @@ from one_process import (
 from torch import nn
 
 import shardscope
-from support.conformance import assert_conforms
+from support.conformance import assert_conforms, assert_long_run_is_quiet
 from support.ranks import Ranks
 
 WIDTH, HIDDEN = 8, 16
@@ -217,3 +218,9 @@ def test_packed_bits_are_not_read_as_values(pool, tmp_path, storage):
     outcomes = pool(2, with_bitsandbytes, tmp_path, storage)
     assert_same_weights(outcomes, expected)
     assert_conforms("bitsandbytes", "Linear4bit", tmp_path, expected.steps, outcomes)
+
+
+@pytest.mark.parametrize("run", [with_fairscale, with_colossalai])
+def test_a_long_healthy_run_raises_no_alert(pool, tmp_path, run):
+    pool(2, for_long, run, tmp_path)
+    assert_long_run_is_quiet(tmp_path)

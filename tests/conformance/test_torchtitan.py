@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from support.conformance import assert_conforms
+from support.conformance import assert_conforms, assert_long_run_is_quiet, long_text
 from support.ranks import Ranks
 
 LOW_NORM, UNREACHED_NORM = 0.1, 1000.0
@@ -113,3 +113,17 @@ def test_the_one_call_logs_what_one_process_would(titan_ranks, tmp_path, name):
     assert_same_weights(outcomes, weights)
     # The trainer calls torch's clipping at every step, whether or not the norm is above the limit.
     assert_conforms("torchtitan", case.line, logdir, expected, outcomes, unclipped=norms)
+
+
+def train_for_long(case, folder, logdir):
+    import titan
+
+    titan.TOKENS = long_text(*titan.TOKENS.shape[1:]) % titan.VOCABULARY
+    titan.STEPS = len(titan.TOKENS)
+    titan.train_watched(case, folder, logdir)
+
+
+def test_a_long_healthy_run_raises_no_alert(titan_ranks, tmp_path):
+    case = Case(MOE, fsdp=2, ep=2, checkpointing=False, chunked_loss=False, max_norm=1.0)
+    titan_ranks(case.world_size, train_for_long, case, tmp_path / "outputs", tmp_path / "logs")
+    assert_long_run_is_quiet(tmp_path / "logs")

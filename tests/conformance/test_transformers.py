@@ -4,6 +4,7 @@ import pytest
 import torch.distributed as dist
 from one_process import (
     assert_same_weights,
+    for_long,
     hugging_face_model,
     loss_from_labels,
     measure,
@@ -16,7 +17,7 @@ from one_process import (
 )
 
 import shardscope
-from support.conformance import assert_conforms
+from support.conformance import assert_conforms, assert_long_run_is_quiet
 from support.ranks import Ranks
 
 EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}
@@ -129,3 +130,9 @@ def test_expert_parallelism_by_all_reduce(check):
 def test_experts_over_both_fsdp_and_tensor_parallelism(check, ep_size):
     """With ``ep_size=2``, FSDP splits each rank's experts again. With 4, each rank has one."""
     check("FSDP × TP with experts over both", "mixtral", tp_size=2, fsdp_size=2, ep_size=ep_size)
+
+
+def test_a_long_healthy_run_raises_no_alert(pool, tmp_path):
+    pool(1, save_and_train_whole, tmp_path, "llama", 1, True)
+    pool(2, for_long, load_and_train_sharded, tmp_path, "llama", 1, True, {"tp_size": 2})
+    assert_long_run_is_quiet(tmp_path / "run")

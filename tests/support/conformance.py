@@ -6,9 +6,11 @@ import pathlib
 import re
 
 import shardscope
+from support.jobs import draw_text
 from support.reference import assert_matches, read_scalars
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "stacks.md"
+LONG_RUN = 300
 UNCLIPPED = "model/weight_grad.unclipped_norm"
 
 
@@ -20,6 +22,17 @@ def documented():
         if len(cells) == 4 and re.fullmatch(r"[0-9.]+", cells[1]):
             lines[tuple(cells[:3])] = re.findall(r"`(\S+:\S+)`", cells[3])
     return lines
+
+
+def long_text(microbatches, rows, length):
+    """Tokens as ``[step, microbatch, sequence, position]``."""
+    tokens = draw_text(0, LONG_RUN * microbatches * rows, length - 1)
+    return tokens.view(LONG_RUN, microbatches, rows, length)
+
+
+def assert_long_run_is_quiet(logdir):
+    run = shardscope.load(logdir, stats=[])
+    assert len(run.steps) == LONG_RUN and not run.alerts, "\n".join(map(str, run.alerts))
 
 
 def assert_conforms(package, case, logdir, expected, outcomes, *, unclipped=None, **tolerances):

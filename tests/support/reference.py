@@ -8,6 +8,7 @@ import pathlib
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+FROM_THE_TRAINER = ("model/loss", "model/learning_rate")
 DEFAULT_STATS = ("max", "min", "mean", "norm")
 FORMULAS = {
     "max": torch.max,
@@ -160,7 +161,7 @@ def assert_matches(logged, steps, *, tolerance=1e-4, stats=DEFAULT_STATS, withou
             if parts and all(key in kept for key in parts):
                 total = float(torch.cat([tensors[key] for key in parts]).norm())
                 wanted[f"model/{kind}.norm"] = total, tolerance * total
-        got = {tag: own for tag, own in logged[step].items() if tag != "model/learning_rate"}
+        got = {tag: own for tag, own in logged[step].items() if tag not in FROM_THE_TRAINER}
         missing, extra = sorted(wanted.keys() - got.keys()), sorted(got.keys() - wanted.keys())
         assert not missing and not extra, f"step {step}: missing {missing[:9]}, extra {extra[:9]}"
         wrong = [

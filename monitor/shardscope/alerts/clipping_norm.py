@@ -67,9 +67,8 @@ def find_wrong_norm(context: AlertContext) -> WrongNorm | None:
     squares = gradients.unclipped_squares()
     distinct = np.unique(norms[norms > 0]).tolist()
     groups = [(norm, norms == norm) for norm in distinct]
-    stages = step.plan.rows.traits["stage"][rows.values]
-    if len(groups) > 1 and all(_is_whole_stages(own, norms > 0, stages) for _, own in groups):
-        groups = [(distinct[-1], norms > 0)]  # Each stage of a pipeline has clipped alone.
+    if not has_flag(step.parts.at(rows.values), WeightFlags.CLIPPED_IN_GROUPS).any():
+        groups = [(norm, norms > 0) for norm in distinct]  # Each rank means its own for all.
 
     is_coarse = (rows.rounding > 1e-6) | (gradients[f.COUNT] > _LARGE_TENSOR)
     for theirs, covered in groups:
@@ -84,10 +83,6 @@ def _logged(context: AlertContext) -> Ints:
     gradients = context.weights.gradients
     logged = context.step.plan.logged.row_of[gradients[gradients >= 0]]
     return logged[logged >= 0]
-
-
-def _is_whole_stages(group: Mask, is_clipped: Mask, stages: Ints) -> bool:
-    return bool((group == (is_clipped & np.isin(stages, stages[group]))).all())
 
 
 def wrong_norm_alert(context: AlertContext, wrong: WrongNorm) -> Alert:

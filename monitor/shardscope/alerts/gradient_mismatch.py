@@ -149,15 +149,18 @@ def _explain(
         constant = scaled & before.fits(factor / common * common_before)
     else:
         constant = scaled
+    gradients = rows_or_blank(context.step.parts, context.weights.gradients)
+    may_be_masked = gradients[f.ZEROS] >= _MASKED * gradients[f.COUNT]
+    if not _is_like_a_groups_size(factor / common):
+        constant = constant & ~may_be_masked
     if constant.any() and 2 * constant.sum() >= is_off.sum():
         return _scaled_alert(context, constant, factor / common)
     if (scaled == is_off).all() and is_off.sum() > 1:
         return None  # One group of weights has been clipped by hand, apart from the others.
 
-    gradients = rows_or_blank(context.step.parts, context.weights.gradients)
     is_widespread = 2 * is_off.sum() > balance.is_judged.sum()
     if not is_widespread:
-        is_off = is_off & (gradients[f.ZEROS] < _MASKED * gradients[f.COUNT])
+        is_off = is_off & ~may_be_masked
     if not is_off.any():
         return None
     number, subject = _first(context, is_off)
@@ -170,6 +173,11 @@ def _explain(
         " edits them before the step",
         "everything that touches the gradients between backward() and the optimizer's step",
     )
+
+
+def _is_like_a_groups_size(factor: float) -> bool:
+    size = max(abs(factor), 1 / abs(factor))
+    return factor > 0 and abs(size / round(size) - 1) < 0.02
 
 
 def _scaled_alert(context: AlertContext, scaled: Mask, factor: float) -> Alert:

@@ -41,7 +41,7 @@ class TotalNorm:
         self._previous_squares: Floats = np.zeros(0)
         self._has_just_jumped = False
         self.has_risen = True
-        """Whether the latest norm was well above its median, or that is not known."""
+        """Whether the latest norm stands out from the window's, or that is not known."""
 
     def add(self, parts: Table, plan: MergePlan, allowance: float) -> Jump | None:
         """``allowance`` is the logarithm of the factor that the batch's size accounts for."""
@@ -58,7 +58,8 @@ class TotalNorm:
         previous[numbers] = squares
 
         if self._history:
-            self.has_risen = size > sorted(self._history)[len(self._history) // 2] + _RISE
+            ordered = sorted(self._history)
+            self.has_risen = size > max(ordered[len(ordered) // 2] + _RISE, ordered[-1])
 
         # More elements mean that a part of the model has been unfrozen.
         is_comparable = len(self._history) >= self._warmup and count <= max(self._counts)

@@ -24,6 +24,7 @@ _RECENT = 3
 """A change counts once it has held for so many measured steps."""
 _SLOWER = 5
 """Over this many times ``window``, a trend has to be as many times larger."""
+_EARLY_STEPS = 8
 _ZERO_STEPS = 5
 _STEPS_BEFORE_ZEROS = 10
 _PHASES = kinds.phase(kinds.WEIGHT_GRAD) + 1
@@ -78,27 +79,20 @@ class Trend:
         self._zero_since = np.zeros(0, np.int64)
         self._zero_steps = np.zeros(0, np.int32)
         """Measured steps in a row that it has been, if that is its first time."""
+        self._early_steps: list[int] = []
+        """The first measured steps of a run that has no stored history."""
         self._quiet_until = -1
 
     def remember(self, number: int, parts: Table, plan: MergePlan) -> None:
-        is_judged = have_a_size(parts, plan) & ~plan.rows.traits["is_loss"]
-        is_judged &= plan.rows.traits["phase"] < _PHASES
-        self._note_zeros(number, is_judged, is_judged & (parts[f.SQUARES] == 0))
-
-        sizes = log_sizes(parts)
-        is_known = is_judged & np.isfinite(sizes)
-        latest = self._snapshots[-1].sizes if self._snapshots else np.zeros(0, np.float16)
-        sizes = np.where(is_known, sizes, grown(latest, len(parts), np.nan))
-        self._lowest = np.fmin(grown(self._lowest, len(parts), np.nan), sizes, dtype=np.float32)
-        self._highest = np.fmax(grown(self._highest, len(parts), np.nan), sizes, dtype=np.float32)
-        self._snapshots.append(_Snapshot(number, sizes.astype(np.float16), _typical(sizes, plan)))
-        self._thin_out(number)
+        self._add(number, parts, plan)
 
     def check(self, context: AlertContext) -> list[Alert]:
         step, plan = context.step, context.step.plan
         if context.is_nonfinite or context.was_nonfinite:
             return []
-        self.remember(step.number, step.parts, plan)
+        if len(self._early_steps) == len(self._snapshots) < _EARLY_STEPS:
+            self._early_steps.append(step.number)
+        self._add(step.number, step.parts, plan)
         is_quiet = step.number <= self._quiet_until
         dead = self._newly_zero(plan)
         if len(dead) and not is_quiet:
@@ -112,6 +106,20 @@ class Trend:
                 self._quiet_until = step.number + self._window
                 return [] if is_quiet else [self._alert(context, found, direction)]
         return []
+
+    def _add(self, number: int, parts: Table, plan: MergePlan) -> None:
+        is_judged = have_a_size(parts, plan) & ~plan.rows.traits["is_loss"]
+        is_judged &= plan.rows.traits["phase"] < _PHASES
+        self._note_zeros(number, is_judged, is_judged & (parts[f.SQUARES] == 0))
+
+        sizes = log_sizes(parts)
+        is_known = is_judged & np.isfinite(sizes)
+        latest = self._snapshots[-1].sizes if self._snapshots else np.zeros(0, np.float16)
+        sizes = np.where(is_known, sizes, grown(latest, len(parts), np.nan))
+        self._lowest = np.fmin(grown(self._lowest, len(parts), np.nan), sizes, dtype=np.float32)
+        self._highest = np.fmax(grown(self._highest, len(parts), np.nan), sizes, dtype=np.float32)
+        self._snapshots.append(_Snapshot(number, sizes.astype(np.float16), _typical(sizes, plan)))
+        self._thin_out(number)
 
     def _note_zeros(self, step: int, is_judged: Mask, is_zero: Mask) -> None:
         count = len(is_zero)
@@ -151,7 +159,10 @@ class Trend:
             return numbers
         sizes = direction * self._sizes_of(numbers)
         now = sizes[-_RECENT:].min(axis=0)
-        change = now - _smoothed(sizes)
+        past = _smoothed(sizes)
+        if snapshots[0].step in self._early_steps:  # A rate that is far too high acts at once.
+            past[0] = np.fmin(past[0], sizes[0])
+        change = now - past
         is_large = change >= threshold + math.log(_SLOWER)
 
         is_trend = is_large
@@ -163,10 +174,11 @@ class Trend:
             is_trend = is_large & (lead >= threshold)
             is_trend |= is_quick & (change >= threshold) & (lead >= 0.75 * threshold)
             had_a_size = ~self._has_been_zero[numbers]
-            is_trend |= is_quick & is_large & had_a_size & (lead >= 0.25 * threshold)
+            is_trend |= is_quick & is_large & had_a_size & (lead >= 0.5 * threshold)
 
-        # One jump to a new level is a spike.
+        # One jump to a new level is a spike, except in the first steps, which have no usual level.
         jumps = np.nan_to_num(np.diff(sizes, axis=0))
+        jumps[[own.step in self._early_steps for own in snapshots[1:]]] = 0
         largest_since = np.maximum.accumulate(jumps[::-1], axis=0)[::-1][:-1]
         is_gradual = change - largest_since >= threshold / 2
         found: Ints = numbers[(is_trend & is_gradual).any(axis=0)]
@@ -191,12 +203,16 @@ class Trend:
         return sizes
 
     def _trend_of(self, number: int, direction: int, not_before: int = 0) -> _Trend:
-        """It began when the row last was near the far end of its range."""
+        """It began at the foot of the slope on which the row last left its old level."""
         steps = np.array([own.step for own in self._snapshots])
         sizes = direction * self._sizes_of(np.array([number]))[:, 0]
         is_usable = np.isfinite(sizes) & (steps >= not_before)
         steps, sizes = steps[is_usable], sizes[is_usable]
         start = np.flatnonzero(sizes <= sizes.min() + 0.1 * (sizes[-1] - sizes.min()))[-1]
+        slope = (sizes[-1] - sizes[start]) / max(steps[-1] - steps[start], 1)
+        is_steep = np.diff(sizes) > slope / 2 * np.diff(steps)
+        while start and is_steep[start - 1]:
+            start -= 1
         return _Trend(number, int(steps[start]), direction * sizes[start], direction * sizes[-1])
 
     def _alert(self, context: AlertContext, found: Ints, direction: int) -> Alert:

@@ -20,7 +20,7 @@ _HEADLINES = {
     "identical_ranks": "ranks that should differ are identical",
     "not_learning": "some weights are not learning",
     "rank_outlier": "one replica is far from its peers",
-    "spike": "there was a spike",
+    "spike": "a value has jumped",
 }
 """The gravest comes first."""
 _SAMPLED_STEPS = 24
@@ -68,12 +68,12 @@ def verdict(store: Store) -> list[str]:
 
 def _headline(alert: Alert) -> str:
     text = _HEADLINES.get(alert.rule, "a rule of your own has raised an alert")
-    where = [f"{alert.rule} at step {alert.step}"]
+    where = [f"step {alert.step}"]
     if alert.name:
         where.append(f"{alert.kind} {alert.name}")
     if alert.ranks:
         where.append(name_ranks(alert.ranks))
-    return f"{text} ({', '.join(where)})"
+    return f"{text} ({alert.rule}: {', '.join(where)})"
 
 
 def _rise_of_loss(store: Store) -> str | None:

@@ -37,6 +37,7 @@ class ByHand:
         self._module_names = module_names
         self._root = chunk.nodes[0].reference
         self._probes: dict[str, Probe] = {}
+        self._given_names: set[str] = set()
         self._handle = compiled.register(self, context.device)
 
     def observe(self, name: str, tensor: torch.Tensor, placement: Placement | None) -> None:
@@ -68,7 +69,15 @@ class ByHand:
                 tensor = value.detach() if isinstance(value, torch.Tensor) else one * value
                 compiled.trace_tensors(self._handle, [(name, tensor)], True, tag=_SCALAR_TAG)
         else:
+            self._given_names.add(name)
             self._add_scalar(name, value, is_partial(value))
+
+    def scalar_unless_given(self, name: str, get_value: Callable[[], torch.Tensor]) -> None:
+        """A trainer's own value, for a user who gives none under that name."""
+        if name not in self._given_names and not self._context.steps.is_idle:
+            with self._context.messages.guard(f"the trainer's {name} could not be read"):
+                value = get_value()
+                self._add_scalar(name, value, is_partial(value))
 
     def add_to_updated_step(self, scalars: Mapping[str, Callable[[], object]]) -> None:
         """For a step that is being kept open. Each function gives a value, or None for none."""
@@ -88,6 +97,7 @@ class ByHand:
 
     def run_compiled(self, call: compiled.CompiledCall) -> None:
         if call.tag == _SCALAR_TAG:
+            self._given_names.add(call.name)
             self._add_scalar(call.name, call.tensor, compiled.PARTIAL in call.mesh_placements)
             return
         probe, tape = self._probe(call.name, _PLACEMENTS[call.tag]), self._context.steps.tape

@@ -121,9 +121,13 @@ class SealedStep:
     def _annotate(self, table: Table, origins: _Origins) -> None:
         for annotation in self._annotations:
             annotation.write(table)
-        if origins.has_lost_microbatch:
+        of_all = WeightFlags.LOST_MICROBATCH if origins.has_lost_microbatch else WeightFlags(0)
+        norms = table[f.CLIPPING_NORM]
+        if (norms[norms > 0] != norms.max(initial=0)).any():
+            of_all |= WeightFlags.CLIPPED_IN_GROUPS
+        if of_all:
             rows = [n for n, spec in enumerate(self._rows.specs) if spec.kind == kinds.WEIGHT]
-            Flagged(WeightFlags.LOST_MICROBATCH, rows).write(table)
+            Flagged(of_all, rows).write(table)
 
     def _sort_origins(self) -> _Origins:
         used = {origin for own in self._contributions for origin in own.surviving()}

@@ -21,6 +21,8 @@ class WeightFlags(enum.IntFlag):
     """``Monitor.step()`` counts as the optimizer of all weights."""
     HAS_MASTER = enum.auto()
     """The optimizer updates a more precise copy, so small updates do not show in the weight."""
+    CLIPPED_IN_GROUPS = enum.auto()
+    """The rank has clipped some of its gradients by one norm, and some by another."""
     LEFT_OUT_OF_NORM = enum.auto()
     """Its optimizer's other gradients were clipped by a norm that does not cover it."""
     LOST_MICROBATCH = enum.auto()

@@ -8,11 +8,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from accelerate import Accelerator
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from shardscope.integrations.arguments import checked
-from shardscope.monitor import Monitor, watch
+from shardscope.monitor import Monitor, log_trainers_loss, watch
 from shardscope_hooks.attachments import FunctionWrapper
 
 
@@ -25,6 +26,7 @@ class ShardscopeCallback(TrainerCallback):
     def __init__(self, **options: Any) -> None:
         self._options = checked(options)
         self._clipping: _BeforeClipping | None = None
+        self._losses: _Losses | None = None
         self.monitor: Monitor | None = None
         """Set once training has begun."""
 
@@ -43,6 +45,13 @@ class ShardscopeCallback(TrainerCallback):
         }
         self.monitor = watch(kwargs["model"], optimizer, **{**defaults, **self._options})
         self._clipping = _BeforeClipping(kwargs["model"], optimizer, self.monitor)
+        if not _is_deepspeeds(optimizer):  # It steps before the last microbatch's loss is returned.
+            self._losses = _Losses(kwargs["model"])
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        losses = [] if self._losses is None else self._losses.take()
+        if losses and self.monitor is not None:
+            log_trainers_loss(self.monitor, lambda: torch.stack(losses).float().sum())
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
@@ -51,6 +60,9 @@ class ShardscopeCallback(TrainerCallback):
         if self._clipping is not None:
             self._clipping.remove()
             self._clipping = None
+        if self._losses is not None:
+            self._losses.remove()
+            self._losses = None
         if self.monitor is not None:
             self.monitor.close()
 
@@ -59,6 +71,34 @@ def _log_folder(args: Any) -> str:
     """Where the trainer's own TensorBoard callback writes, or the parent of its dated folders."""
     named = getattr(args, "logging_dir", None) or os.environ.get("TENSORBOARD_LOGGING_DIR")
     return str(named or os.path.join(args.output_dir, "runs"))
+
+
+def _is_deepspeeds(optimizer: object) -> bool:
+    return type(optimizer).__name__ == "DeepSpeedOptimizerWrapper"
+
+
+class _Losses:
+    """Collects each microbatch's share of a step's loss, which no event passes to a callback."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)
+        self._shares: list[torch.Tensor] = []
+        self._wrapper = FunctionWrapper(Trainer, "training_step", self._training_step)
+
+    def take(self) -> list[torch.Tensor]:
+        shares, self._shares = self._shares, []
+        return shares
+
+    def remove(self) -> None:
+        self._wrapper.remove()
+
+    def _training_step(
+        self, step: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        loss = step(trainer, *args, **kwargs)
+        if trainer.model is self._model() and isinstance(loss, torch.Tensor):
+            self._shares.append(loss.detach())
+        return loss
 
 
 class _BeforeClipping:
@@ -73,7 +113,7 @@ class _BeforeClipping:
         self._model = weakref.ref(model)
         self._optimizer = weakref.ref(optimizer)
         self._monitor = weakref.ref(monitor)
-        if type(optimizer).__name__ == "DeepSpeedOptimizerWrapper":  # The engine clips instead.
+        if _is_deepspeeds(optimizer):  # The engine clips instead.
             engine_class = sys.modules["deepspeed"].DeepSpeedEngine
             self._wrapper = FunctionWrapper(engine_class, "clip_fp32_gradients", self._in_engine)
         else:

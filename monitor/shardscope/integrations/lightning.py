@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback
 
 from shardscope.integrations.arguments import checked
-from shardscope.monitor import Monitor, watch
+from shardscope.monitor import Monitor, log_trainers_loss, watch
 
 
 class ShardscopeCallback(Callback):
@@ -30,6 +31,19 @@ class ShardscopeCallback(Callback):
         }
         model = trainer.strategy.model or pl_module
         self.monitor = watch(model, trainer.optimizers, **{**defaults, **self._options})
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        def get_loss() -> torch.Tensor:
+            """Lightning has divided it among the microbatches, and may have scaled it."""
+            whole: torch.Tensor = loss.detach().float() * trainer.accumulate_grad_batches
+            scaler = getattr(trainer.precision_plugin, "scaler", None)
+            if scaler is not None:
+                whole /= scaler.scale(torch.ones_like(whole))
+            return whole
+
+        # Under manual optimisation, a step may have several losses.
+        if self.monitor is not None and pl_module.automatic_optimization:
+            log_trainers_loss(self.monitor, get_loss)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self.monitor is not None:

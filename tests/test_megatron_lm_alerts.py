@@ -1,0 +1,42 @@
+"""The alert rules in Megatron-LM's own loop: a real divergence, and runs that are sound."""
+
+import numpy as np
+import pytest
+
+import shardscope
+from shardscope.cli import main
+from support.pretraining import TP, in_loop
+
+pytestmark = pytest.mark.megatron_lm
+
+USUAL = "--adam-eps 1e-8 --init-method-std 0.02 --global-batch-size 4 --micro-batch-size 4"
+USUAL += " --log-interval 100"
+
+
+@pytest.mark.parametrize("rate", ["--lr 2 --lr-warmup-iters 79", "--lr 0.6"])
+def test_a_divergence_is_named_early(pretrain_ranks, tmp_path, capsys, rate):
+    flags = f"{USUAL} --train-iters 80 --weight-decay 0 {rate}"
+    pretrain_ranks(1, in_loop, "as_given", flags, tmp_path)
+    run = shardscope.load(tmp_path, kinds="scalar")
+    _, losses = run.series("model/loss")
+    [alert] = [alert for alert in run.alerts if alert.rule == "trend"]
+    assert "growing" in alert.message and alert.step <= 20
+    assert np.median(losses[-5:]) > 2 * losses[0]
+
+    capsys.readouterr()
+    assert main(["report", str(tmp_path)]) == 0
+    verdict = capsys.readouterr().out.split("\n\n")[0]
+    assert verdict.startswith("Verdict: the model is diverging") and "loss has risen" in verdict
+
+
+def test_a_sound_run_that_is_resumed_in_another_layout_raises_nothing(pretrain_ranks, tmp_path):
+    flags = f"{USUAL} --train-iters 300 --lr 3e-3 --lr-warmup-iters 40 --lr-decay-style cosine"
+    flags += f" --save {tmp_path / 'saved'} --load {tmp_path / 'saved'} --save-interval 1000"
+    flags += " --ckpt-format torch_dist"
+    logdir = tmp_path / "run"
+    pretrain_ranks.outcomes(1, in_loop, "as_given", f"{flags} --exit-interval 260", logdir)
+    pretrain_ranks(2, in_loop, "as_given", f"{flags} {TP}", logdir)
+    run = shardscope.load(logdir, kinds="scalar")
+    _, losses = run.series("model/loss")
+    assert [attempt.first_step for attempt in run.attempts.values()] == [1, 261]
+    assert run.alerts == () and losses[-1] < losses[0] / 2
