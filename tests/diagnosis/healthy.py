@@ -1,6 +1,7 @@
 """Healthy runs of several hundred steps, each with something that could pass for a fault."""
 
 import math
+from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
@@ -409,8 +410,6 @@ class Pretrained:
     @classmethod
     def main(cls, logdir):
         import transformers
-
-        from support.jobs import topics
 
         torch.manual_seed(0)
         model = getattr(transformers, cls.architecture).from_pretrained(cls.name).train()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.alerts.context import AlertContext, require_patience, with_advice
-from shardscope.alerts.sizes import have_a_size
+from shardscope.alerts.sizes import MASSIVE_MARGIN, have_a_size, have_massive_values
 from shardscope.core import kinds
 from shardscope.core.messages import name_ranks, name_some
 from shardscope.core.report import Alert
@@ -74,7 +74,8 @@ class RankOutlier:
         self._steps += 1
         usual = self._usual_spread = grown(self._usual_spread, len(spread), 0)
         self._usual_size = grown(self._usual_size, len(spread), np.nan)
-        is_wide = is_judged & (spread > np.maximum(self._threshold, _TIMES_USUAL * usual))
+        least = self._threshold + MASSIVE_MARGIN * have_massive_values(step.parts, step.plan)
+        is_wide = is_judged & (spread > np.maximum(least, _TIMES_USUAL * usual))
         if not is_wide.any():
             self._drop_suspicion()
             usual[is_judged] = np.maximum(_FADING * usual, spread)[is_judged]

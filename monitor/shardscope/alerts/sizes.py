@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from shardscope.core.table import Floats, Mask, Table
 from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
+MASSIVE_MARGIN = math.log(4)
+"""How much further a row with massive values has to move."""
+_MANY = 1024
 _MASK = 9e3
 _SHORTEST_PART = 32
 """How many times shorter than usual one microbatch of a short step is taken to be."""
@@ -28,6 +32,17 @@ def have_a_size(parts: Table, plan: MergePlan) -> Mask:
     depth = parts[f.NEGMIN]
     has_mask = (depth >= _MASK) & (depth > 100 * abs(parts[f.MAX]))
     return is_tensor & ~(parts.is_nonfinite() | parts.is_missed() | has_mask)
+
+
+def have_massive_values(parts: Table, plan: MergePlan) -> Mask:
+    """The activations and gradients in which one of many elements has a tenth of the squares.
+
+    Pretrained models have such rows, whose rms swings as dropout or a token switches that element.
+    """
+    with np.errstate(over="ignore"):
+        largest = np.maximum(parts[f.MAX], parts[f.NEGMIN]) ** 2
+    is_large = plan.rows.traits["is_flowing"] & (parts[f.COUNT] >= _MANY)
+    return np.asarray(is_large & (10 * largest > parts[f.SQUARES]) & (largest > 0))
 
 
 class BatchSizes:

@@ -9,7 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.alerts.context import AlertContext, on_ranks, with_advice
-from shardscope.alerts.sizes import BatchSizes, have_a_size, log_sizes
+from shardscope.alerts.sizes import (
+    MASSIVE_MARGIN,
+    BatchSizes,
+    have_a_size,
+    have_massive_values,
+    log_sizes,
+)
 from shardscope.alerts.total_norm import Jump, TotalNorm
 from shardscope.core import kinds, peaks
 from shardscope.core.messages import count_of
@@ -24,6 +30,10 @@ _MARGIN = math.log(2)
 _LOSS_MARGIN = math.log(1.25)
 _WITHOUT_EFFECT = math.log(3)
 """How much larger an activation's gradient has to be, if the weights' total does not show it."""
+_HEAVY_TAILS = math.log(30)
+"""The same for any gradient of a model with massive values, whose total norm is erratic. When
+dropout removes such a value, T5's gradient is a hundred times the usual, and training is sound.
+"""
 _STANDS_OUT = 1.05
 """By this factor, one microbatch's rms has to exceed that of all together."""
 _AFTER_TREND = 100
@@ -87,6 +97,8 @@ class Spike:
         self._history = np.zeros((0, window), np.float16)
         """For each row, a ring of its recent sizes."""
         self._steps_seen = np.zeros(0, np.int64)
+        self._was_massive = np.zeros(0, bool)
+        """Whether each row has had massive values in a step without a spike."""
         self._previous_first: int | None = None
         """The first row that spiked at the previous step."""
         self._batches = BatchSizes(window)
@@ -101,6 +113,7 @@ class Spike:
         for total in self._totals:
             total.add(parts, plan, allowance)
         self._add_to_history(_sizes(parts, plan))
+        self._was_massive |= have_massive_values(parts, plan)
 
     def check(self, context: AlertContext) -> list[Alert]:
         parts, plan = context.step.parts, context.step.plan
@@ -109,7 +122,12 @@ class Spike:
         allowance = self._batches.add(parts, plan)
         jumps = [total.add(parts, plan, allowance) for total in self._totals]
         jump = next(filter(None, jumps), None)
-        spikes = self._find_spikes(plan, sizes, allowance)
+        if jump and jump.kind == kinds.WEIGHT_GRAD and self._has_massive_activations(plan):
+            jump = None
+        is_massive = have_massive_values(parts, plan)
+        spikes = self._find_spikes(plan, sizes, allowance, is_massive)
+        if not spikes:
+            self._was_massive |= is_massive
         first = min(spikes, key=plan.rows.position.__getitem__, default=None)
         previous, self._previous_first = self._previous_first, first
 
@@ -130,12 +148,16 @@ class Spike:
     def _make_room(self, rows: int) -> None:
         self._history = grown(self._history, rows, np.nan)
         self._steps_seen = grown(self._steps_seen, rows, 0)
+        self._was_massive = grown(self._was_massive, rows, False)
 
     def _add_to_history(self, sizes: Floats) -> None:
         is_usable = np.isfinite(sizes)
         places = self._steps_seen[is_usable] % self._history.shape[1]
         self._history[is_usable, places] = sizes[is_usable]
         self._steps_seen[is_usable] += 1
+
+    def _has_massive_activations(self, plan: MergePlan) -> bool:
+        return bool((self._was_massive & plan.rows.traits["is_forward"]).any())
 
     def _have_moved(self, sizes: Floats, margin: float) -> Mask:
         """A spike lies beyond at least one of any two earlier steps, which rules out most rows."""
@@ -144,8 +166,11 @@ class Spike:
         recent = np.stack([history[rows, (seen - back) % window] for back in (1, 2)])
         return np.asarray((abs(sizes - recent) > margin).any(axis=0) & (seen >= self._warmup))
 
-    def _find_spikes(self, plan: MergePlan, sizes: Floats, allowance: float) -> dict[int, float]:
+    def _find_spikes(
+        self, plan: MergePlan, sizes: Floats, allowance: float, is_massive: Mask
+    ) -> dict[int, float]:
         """The usual size of each row that has jumped."""
+        has_heavy_tails = self._totals[0].is_erratic and self._has_massive_activations(plan)
         spikes = {}
         for number in np.flatnonzero(self._have_moved(sizes, _MARGIN) & ~plan.is_scalar).tolist():
             kind = plan.rows.index[number].kind
@@ -154,13 +179,19 @@ class Spike:
                 is_full = self._steps_seen[number] >= self._history.shape[1]
                 threshold = self._gradient_threshold + allowance + (0 if is_full else _MARGIN)
                 threshold *= 2 if "sq" in kind else 1  # Such as exp_avg_sq, a square of gradients.
-                if kind in kinds.BACKWARD and not self._totals[0].has_risen:
+                if has_heavy_tails:
+                    threshold += _HEAVY_TAILS
+                elif kind in kinds.BACKWARD and not self._totals[0].has_risen:
                     threshold += _WITHOUT_EFFECT
                 may_fall = True
             elif _may_be_loss(plan, number):
                 threshold, may_fall = threshold + allowance, True
             usual = self._usual_size(number, sizes[number], threshold, _MARGIN, may_fall)
-            if usual is not None:
+            if usual is None:
+                continue
+            # Massive values that have come or gone explain a moderate jump.
+            is_theirs = self._was_massive[number] and (is_massive[number] or sizes[number] < usual)
+            if not (is_theirs and abs(sizes[number] - usual) < threshold + MASSIVE_MARGIN):
                 spikes[number] = usual
         return spikes
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import statistics
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from shardscope_hooks import fields as f
 _DEVIATIONS = 6.0
 _CLEARANCE = 0.7
 """The share of the jump that has to lie beyond every step of the window."""
-_RISE = math.log(1.5)
+_RISE = math.log(3)
+_NOISY = 0.2
 _SLACK = 0.05
 """A norm that is doubled may have been a little below its median."""
 
@@ -40,6 +42,9 @@ class TotalNorm:
         self._counts: collections.deque[float] = collections.deque(maxlen=window)
         self._previous_squares: Floats = np.zeros(0)
         self._has_just_jumped = False
+        self.is_erratic = False
+        """Whether it had jumped about by itself before the latest step."""
+        self._has_had_outlier = False
         self.has_risen = True
         """Whether the latest norm stands out from the window's, or that is not known."""
 
@@ -58,8 +63,10 @@ class TotalNorm:
         previous[numbers] = squares
 
         if self._history:
-            ordered = sorted(self._history)
-            self.has_risen = size > max(ordered[len(ordered) // 2] + _RISE, ordered[-1])
+            median, deviation = self._median_and_deviation()
+            self.has_risen = size > median + max(_RISE, 2 * _DEVIATIONS * deviation)
+            self.is_erratic = self._has_had_outlier or deviation > _NOISY
+            self._has_had_outlier |= size > median + _RISE
 
         # More elements mean that a part of the model has been unfrozen.
         is_comparable = len(self._history) >= self._warmup and count <= max(self._counts)
@@ -78,8 +85,11 @@ class TotalNorm:
         least = self._threshold + allowance
         if size < max(self._history) + _CLEARANCE * least:
             return None
-        past = np.array(self._history)
-        usual = float(np.median(past))
-        deviation = 1.48 * np.median(abs(past - usual))
+        usual, deviation = self._median_and_deviation()
         is_steady = _DEVIATIONS * deviation < self._threshold
         return usual if is_steady and size - usual > least - _SLACK else None
+
+    def _median_and_deviation(self) -> tuple[float, float]:
+        """The latter is a robust standard deviation."""
+        median = statistics.median(self._history)
+        return median, 1.48 * statistics.median(abs(size - median) for size in self._history)
