@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,7 @@ class NotLearning:
 
         # Steps that were not measured count too, but it takes three that were.
         gap = 1 if self._previous is None else number - self._previous
-        steps = max(min(gap, -(-self._patience // 3)), 1)
+        steps = max(min(gap, math.ceil(self._patience / 3)), 1)
         self._previous = number
         is_rate_steady = self._follow_rates(own)
         largest = self._state["largest_gradient"][:, 0]
@@ -211,7 +212,8 @@ class NotLearning:
         counts = is_stuck & (is_unowned | must_show | is_lost)
         state["steps_unchanged"] += steps * counts
         is_found = self._out_of_patience(counts, state["steps_unchanged"])
-        is_rounded = ~is_unowned & is_lost & ~must_show
+        is_small = update < 4 * context.weights.rounding * _absmax(own.weights)
+        is_rounded = ~is_unowned & is_lost & is_small & ~must_show
         return {
             _Cause.NO_OPTIMIZER: is_found & is_unowned,
             _Cause.ROUNDED_AWAY: is_found & is_rounded,

@@ -45,6 +45,7 @@ class _Tally:
         self, parameter: torch.Tensor, route: GradientRoute, tp: int, messages: Messages
     ) -> None:
         self._parameter = weakref.ref(parameter)
+        self._shape = local_part(route.leaf).shape
         self._part = route.part
         self._tp = tp
         self._messages = messages
@@ -74,7 +75,7 @@ class _Tally:
         if getattr(parameter, "grad_added_to_main_grad", False):
             raise tensors.Unmeasurable("a fused kernel has accumulated it, and this is a stand-in")
         if is_dtensor(gradient) and not self._is_like_weight(gradient):
-            raise tensors.Unmeasurable("it has been reduced already")
+            raise tensors.Unmeasurable("it is split over other ranks than the weight's shard is")
         values = _dense(gradient)
         if self._part is not None:
             values = values[self._part]
@@ -88,8 +89,12 @@ class _Tally:
             self.had_gradient = _dense(held).any()
 
     def _is_like_weight(self, gradient: torch.Tensor) -> bool:
-        """Whether a DTensor is split over the tensor-parallel ranks and no others."""
-        return bool(gradient.device_mesh.size() == self._tp)  # type: ignore[attr-defined]
+        """Whether a DTensor is laid out as the weight is, over the tensor-parallel ranks alone.
+
+        A sharded embedding's gradient is whole on every rank, for instance.
+        """
+        is_on_tp_mesh = gradient.device_mesh.size() == self._tp  # type: ignore[attr-defined]
+        return is_on_tp_mesh and local_part(gradient).shape == self._shape
 
 
 class GradientBalance:
@@ -149,6 +154,9 @@ class GradientBalance:
         self, numbers: Sequence[int], divisor: Divisor, passes: Contributions
     ) -> list[Annotation]:
         """For the weights of an optimizer that is about to step."""
+        if not self.is_checking:
+            rows = self._weights.existing_rows(kinds.WEIGHT, numbers)
+            return [FieldValues(f.PRODUCED, rows, math.nan)]
         totals, had_gradients, unknown = {}, {}, []
         for number, row, _ in self._weights.with_rows(kinds.WEIGHT, numbers):
             tally = self._tallies.get(number)
