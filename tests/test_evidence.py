@@ -191,7 +191,8 @@ def test_shards_that_start_equal_are_left_out_until_they_differ(ranks, tmp_path,
         assert twin_rows or step == 1 or not absent
     [alert] = shardscope.load(tmp_path).alerts
     assert "started equal" in outcome.warnings[0]
-    assert (alert.step, alert.rule, alert.name) == (1, "identical_ranks", "layers.0.up.weight")
+    assert (alert.step, alert.rule, alert.ranks) == (1, "identical_ranks", (0, 1))
+    assert alert.name == ("" if twin_rows else "layers.0.up.weight")
 
 
 def with_a_declared_partial_gradient(logdir, size):

@@ -211,7 +211,7 @@ def test_an_index_that_cannot_be_written_costs_no_step_and_no_memory(tmp_path, m
 
 def test_alerts_that_cannot_be_listed_hold_up_neither_steps_nor_the_index(tmp_path, caplog):
     (tmp_path / names.ALERTS_FILE).mkdir()
-    write_run(tmp_path, [1, math.nan, *range(3, 41)], strict=False)
+    write_run(tmp_path, [1, math.nan, *range(3, 41)], strict=False, alerts={"trend": False})
     assert caplog.text.count("cannot write") == 1 and "have every alert" in caplog.text
     run = shardscope.load(tmp_path)
     assert len(run.steps) == 40 and [alert.step for alert in run.alerts] == [2]

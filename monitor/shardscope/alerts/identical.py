@@ -25,6 +25,11 @@ _MAX_FETCHED = 16384
 """Rows times ranks, for the shards of replicas. At least eight weights are looked at."""
 _KEYS_OR_VALUES = re.compile(r"(^|[._])w?(k|v|kv|key|value)(_proj)?\.[^.]+$")
 """Their heads are repeated on purpose where there are more ranks than heads."""
+_ONE_SEED = (
+    "each rank has drawn its shard from the same seed, so the layer has fewer distinct units than"
+    " it seems"
+)
+_OWN_SEEDS = "that each shard has its own seed, or is cut out of one whole tensor"
 
 
 class IdenticalRanks:
@@ -46,6 +51,9 @@ class IdenticalRanks:
         if not self._has_seen_weights and context.weights.are_known(step).any():
             self._has_seen_weights = True  # Different gradients may pull the copies apart.
             alerts += _copied_shards(context)
+        elif not self._has_seen_weights and _are_copies_throughout(context):
+            self._has_seen_weights = True
+            alerts.append(_copies_throughout_alert(context))
         if step.grid.dp > 1 and not self._is_reported:
             alerts += self._same_data(context)
         return alerts
@@ -149,6 +157,29 @@ def _same_data_alert(context: AlertContext, twins: frozenset[int], numbers: list
     return Alert(step.number, "identical_ranks", kind, name, ranks, message)
 
 
+def _are_copies_throughout(context: AlertContext) -> bool:
+    """If every shard is a copy, nothing shows which weights are shards, and none has a value."""
+    step = context.step
+    placements = [step.plan.resolved[number] for number in context.weights.values.tolist()]
+    if not any(own is not None and own.may_be_twin_shard for own in placements):
+        return False
+    is_telling = step.plan.rows.traits["is_forward"] & step.parts.is_varied()
+    squares = step.shards[f.SQUARES][:, is_telling]
+    return bool(squares.size and (squares == squares[0]).all())
+
+
+def _copies_throughout_alert(context: AlertContext) -> Alert:
+    step = context.step
+    ranks = context.ranks_where(np.ones((step.grid.model_size, step.grid.data_size), bool))
+    message = with_advice(
+        f"the tensor-parallel ranks are copies of each other, on {name_ranks(ranks)}: they work on"
+        " one batch together, but all their weights and activations are equal",
+        _ONE_SEED,
+        _OWN_SEEDS,
+    )
+    return Alert(step.number, "identical_ranks", kinds.WEIGHT, "", ranks, message)
+
+
 def _copied_shards(context: AlertContext) -> list[Alert]:
     """Only weights that look random count. Upcycling makes experts copies on purpose."""
     step, rows = context.step, context.weights
@@ -168,9 +199,8 @@ def _copied_shards(context: AlertContext) -> list[Alert]:
     message = with_advice(
         f"the {axis} shards of weight {names[first]}{and_others(len(ranks_of))} are copies of each"
         f" other, on {name_ranks(ranks_of[first])}",
-        "each rank has drawn its shard from the same seed, so the layer has fewer distinct units"
-        " than it seems",
-        "that each shard has its own seed, or is cut out of one whole tensor",
+        _ONE_SEED,
+        _OWN_SEEDS,
     )
     ranks = ranks_of[first]
     return [Alert(step.number, "identical_ranks", kinds.WEIGHT, names[first], ranks, message)]
