@@ -186,7 +186,62 @@ def test_a_lasting_nan_hides_no_new_one_and_no_spike(tmp_path, lasting):
     ]
 
 
+# trend
+
+
+@pytest.mark.parametrize("labels", [50.0, 5000.0])
+def test_an_output_that_grows_towards_large_targets_is_not_diverging(tmp_path, labels):
+    run = Training(torch.optim.Adam, 3e-2)
+    run.body[1] = nn.ReLU()
+    with run.watch(tmp_path, alerts={"spike": False}):
+        run.train(200, labels=labels)
+    assert run.body(torch.randn(256, 8)).mean() > 40 and found(tmp_path) == []
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, lambda output, _: output.sum()], ids=["mse", "sum"])
+def test_an_output_that_grows_away_from_them_is(tmp_path, loss):
+    run = Training(rate=0.0)
+    run.loss = loss
+    run.body[2].register_forward_hook(lambda _, args, output: output * 1.08**run.step)
+    with run.watch(tmp_path):
+        run.train(90)
+    assert [alert[1:] for alert in found(tmp_path)] == [("trend", "activation", "body.2")]
+
+
+@pytest.mark.parametrize(("name", "expected"), [("bias", []), ("weight", ["body.2.weight"])])
+def test_a_bias_may_decay_to_nothing(tmp_path, name, expected):
+    run = Training(rate=0.0)
+    with run.watch(tmp_path):
+        for _ in range(90):
+            getattr(run.body[2], name).data.mul_(0.9)
+            run.train()
+    assert [alert[-1] for alert in found(tmp_path)] == expected
+
+
+@pytest.mark.parametrize(("dies_at", "expected"), [(40, [54]), (math.inf, [])])
+def test_an_output_that_flickers_is_named_only_if_it_dies(tmp_path, dies_at, expected):
+    run = Training()
+    run.body[1].register_forward_hook(
+        lambda _, args, output: output * (run.step < dies_at and run.step not in (36, 38))
+    )
+    with run.watch(tmp_path, alerts={"spike": False}):
+        run.train(70)
+    assert found(tmp_path) == [(step, "trend", "activation", "body.1") for step in expected]
+
+
 # resume
+
+
+def test_a_resume_without_the_weights_gives_one_alert(tmp_path):
+    first, second = Training(torch.optim.Adam, 1e-2), Training(torch.optim.Adam, 1e-2)
+    nn.init.zeros_(first.body[0].bias)
+    nn.init.zeros_(second.body[0].bias)
+    with first.watch(tmp_path):
+        first.train(40)
+    second.step = first.step
+    with second.watch(tmp_path):
+        second.train(20)
+    assert found(tmp_path) == [(41, "resume", "weight", "body.0.weight")]
 
 
 @pytest.mark.parametrize("store_every", [1, 8])

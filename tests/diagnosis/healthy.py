@@ -186,6 +186,14 @@ class RampOfBatchSizeAndLength(Job):
 
 
 @healthy
+class ClippingEachWeightByItsOwnSize(Job):
+    def finish_gradients(self):
+        for weight in self.trained():
+            limit = 0.01 * weight.detach().norm().clamp(min=0.1)
+            weight.grad.mul_((limit / weight.grad.norm()).clamp(max=1))
+
+
+@healthy
 class ShortLastBatches(Job):
     stack, size = "alone", 1
 

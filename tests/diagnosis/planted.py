@@ -78,6 +78,15 @@ class DetachedBranch(Job):
         self.gpt.layers[1].down.register_forward_pre_hook(lambda _, args: args[0].detach())
 
 
+@fault("not_learning", "layers.1.norm2.weight", BOTH, "no gradient since step 20")
+class BranchDetachedMidway(Job):
+    steps = 80
+
+    def before_step(self):
+        if self.step == 21:
+            self.gpt.layers[1].down.register_forward_pre_hook(lambda _, args: args[0].detach())
+
+
 @fault("not_learning", "layers.0.norm1.weight", BOTH, "bfloat16 (bf16) rounds its updates away")
 class UpdatesRoundedAway(Job):
     rate = 1e-4
@@ -458,6 +467,13 @@ class LayerNeverCalled(Job):
 
     def prepare(self):
         self.gpt.layers[1].forward = lambda x: x
+
+
+@missed
+class RateStuckAtZero(Job):
+    """A warm-up may stay there for any time, and a zero rate may be how a part is frozen."""
+
+    rate = 0.0
 
 
 @missed

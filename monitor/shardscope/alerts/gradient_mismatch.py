@@ -157,6 +157,9 @@ def _explain(
         return _scaled_alert(context, constant, factor / common)
     if (scaled == is_off).all() and is_off.sum() > 1:
         return None  # One group of weights has been clipped by hand, apart from the others.
+    shares = balance.received[is_off] / balance.produced[is_off]
+    if ((shares > 0) & (shares < 1)).all():
+        return None  # Each has been clipped by its own norm.
 
     is_widespread = 2 * is_off.sum() > balance.is_judged.sum()
     if not is_widespread:

@@ -26,10 +26,13 @@ _SURE_TO_SHOW = 64
 _SAME_FAULT = 10
 """Weights with the same cause belong to one alert for so many times ``patience``."""
 _AFTER_TREND = 200
+_PAUSE = 5
+"""For so many times ``patience``, a weight that has had gradients may go without."""
 
 
 class _Cause(enum.Enum):
     NO_GRADIENT = enum.auto()
+    NO_MORE_GRADIENTS = enum.auto()
     BELOW_EPSILON = enum.auto()
     NO_OPTIMIZER = enum.auto()
     ROUNDED_AWAY = enum.auto()
@@ -47,6 +50,7 @@ _STATE = np.dtype(
         ("is_seen", bool),
         ("rate", np.float64),
         ("highest_rate", np.float64),
+        ("last_gradient_step", np.int64),
         ("has_had_gradient", bool),
         ("is_reported", bool),
     ]
@@ -104,7 +108,7 @@ class NotLearning:
         largest = self._state["largest_gradient"][:, 0]
         np.maximum(largest, _rms_of_nonzero(own.gradients), out=largest)
         found = {
-            _Cause.NO_GRADIENT: self._without_gradient(context, own, steps),
+            **self._without_gradient(context, own, steps),
             _Cause.BELOW_EPSILON: self._below_epsilon(context, own, steps, is_rate_steady),
             **self._unchanged(context, own, steps, is_rate_steady),
         }
@@ -115,7 +119,7 @@ class NotLearning:
             if places.any():
                 is_reported |= places.any(axis=0)
                 if self._is_news(context, cause):
-                    alerts.append(_alert(context, own, cause, places))
+                    alerts.append(_alert(context, own, cause, places, self._state[:, 0]))
                 self._last_found[cause] = number
         return alerts
 
@@ -142,26 +146,38 @@ class NotLearning:
         state["highest_rate"] = np.maximum(state["highest_rate"], rates)
         return np.asarray((rates > 0) & ~is_rising & (2 * rates >= state["highest_rate"]))
 
-    def _without_gradient(self, context: AlertContext, own: _Step, steps: int) -> Mask:
-        """Those that have never had one, although their modules run."""
+    def _without_gradient(
+        self, context: AlertContext, own: _Step, steps: int
+    ) -> dict[_Cause, Mask]:
+        """Those that get none, although their modules run."""
         state, rows, step = self._state[:, 0], context.weights, context.step
-        state["has_had_gradient"] |= (own.gradients[f.SQUARES] > 0) | own.gradients.is_missed()
+        has_gradient = (own.gradients[f.SQUARES] > 0) | own.gradients.is_missed()
         # A loop may freeze a weight by deleting the gradient that it has got.
-        state["has_had_gradient"] |= abs(own.weights[f.PRODUCED]) > 0
-        is_suspect = own.is_trainable & own.is_owned.any(axis=0) & ~state["has_had_gradient"]
+        has_gradient |= abs(own.weights[f.PRODUCED]) > 0
+        state["has_had_gradient"] |= has_gradient
+        state["last_gradient_step"][has_gradient] = step.number
+        state["steps_without_gradient"][has_gradient] = 0
+        has_had_one = state["has_had_gradient"]
+        is_suspect = own.is_trainable & own.is_owned.any(axis=0) & ~has_gradient
         if is_suspect.any():
             is_suspect &= rows_or_blank(step.parts, rows.outputs).has_elements()
             is_suspect &= own.weights[f.LEARNING_RATE] != 0  # A zero start stays zero meanwhile.
             output_gradients = rows_or_blank(step.parts, rows.output_gradients)
-            is_cut_off = ~own.gradients.has_elements()
+            is_cut_off = ~own.gradients.has_elements() & ~has_had_one
             if kinds.ACTIVATION_GRAD in step.measured_kinds:
                 is_cut_off = ~(output_gradients.has_elements() | output_gradients.is_missed())
             # An idle expert may be run on all tokens, and then masked out.
             is_expert = step.plan.rows.traits["is_of_expert"][rows.values]
-            is_suspect &= is_cut_off | ((output_gradients[f.SQUARES] > 0) & ~is_expert)
-        state["steps_without_gradient"] += steps * is_suspect
-        is_found = self._out_of_patience(is_suspect, state["steps_without_gradient"])
-        return np.broadcast_to(is_found, own.rates.shape)
+            is_unused = (output_gradients[f.SQUARES] > 0) & ~is_expert
+            is_suspect &= np.where(has_had_one, is_cut_off & ~is_expert, is_cut_off | is_unused)
+        count = state["steps_without_gradient"]
+        count += steps * is_suspect
+        never = self._out_of_patience(is_suspect & ~has_had_one, count)
+        no_more = self._out_of_patience(is_suspect & has_had_one, count // _PAUSE)
+        return {
+            _Cause.NO_GRADIENT: np.broadcast_to(never, own.rates.shape),
+            _Cause.NO_MORE_GRADIENTS: np.broadcast_to(no_more, own.rates.shape),
+        }
 
     def _below_epsilon(
         self, context: AlertContext, own: _Step, steps: int, is_rate_steady: Mask
@@ -247,7 +263,9 @@ def _smallest_trained(weights: Table, gradients: Table) -> Floats:
     return _absmax(weights) * np.where(has_both_signs, np.minimum(16 / trained, 1), 1)
 
 
-def _alert(context: AlertContext, own: _Step, cause: _Cause, places: Mask) -> Alert:
+def _alert(
+    context: AlertContext, own: _Step, cause: _Cause, places: Mask, state: npt.NDArray[Any]
+) -> Alert:
     chosen = np.asarray(places.any(axis=0))
     first = context.weights.first_of(chosen, context.step)
     number = int(context.weights.values[first])
@@ -255,11 +273,14 @@ def _alert(context: AlertContext, own: _Step, cause: _Cause, places: Mask) -> Al
     subject = f"weight {name}{and_others(int(chosen.sum()))}"
     rate, gradient = own.weights[f.LEARNING_RATE][first], own.gradients.at(first)
     dtype = context.step.plan.rows.index[number].dtype
-    if cause is _Cause.NO_GRADIENT:
+    if cause in (_Cause.NO_GRADIENT, _Cause.NO_MORE_GRADIENTS):
+        lack = "never gets a gradient"
+        if cause is _Cause.NO_MORE_GRADIENTS:
+            lack = f"has had no gradient since step {state['last_gradient_step'][first]}"
         message = with_advice(
-            f"{subject} is trainable and its module runs, but it never gets a gradient",
-            "it is cut off from the loss, by detach(), no_grad(), an unused output, or reentrant"
-            " checkpointing of an input that needs no gradient",
+            f"{subject} is trainable and its module runs, but it {lack}",
+            "it is cut off from the loss, by detach(), no_grad(), an unused output, an input that"
+            " is all zeros, or reentrant checkpointing of an input that needs no gradient",
             "the path from it to the loss, or set requires_grad=False if it is meant to be frozen",
         )
     elif cause is _Cause.BELOW_EPSILON:

@@ -36,8 +36,8 @@ dropout removes such a value, T5's gradient is a hundred times the usual, and tr
 """
 _STANDS_OUT = 1.05
 """By this factor, one microbatch's rms has to exceed that of all together."""
-_AFTER_TREND = 100
-"""Steps in which spikes are taken for a part of the divergence that has been reported."""
+_AFTERMATH = {"trend": 200, "resume": 32}
+"""For so many steps after an alert of these rules, spikes are taken for its consequences."""
 
 _ADVICE = {
     "forward": (
@@ -279,7 +279,8 @@ def _is_explained(context: AlertContext, number: int, previous: int | None) -> b
     """``previous`` is the first row that spiked at the previous step."""
     rows = context.step.plan.rows
     kind = rows.index[number].kind
-    if context.was_nonfinite or context.follows_alert_of("trend", _AFTER_TREND):
+    is_aftermath = any(context.follows_alert_of(rule, steps) for rule, steps in _AFTERMATH.items())
+    if context.was_nonfinite or is_aftermath:
         return True
     # The previous step's spike explains this one, unless this begins earlier in the pass.
     if previous is not None:

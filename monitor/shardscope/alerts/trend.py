@@ -9,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from shardscope.alerts import dead_outputs
 from shardscope.alerts.context import AlertContext, with_advice
 from shardscope.alerts.sizes import have_a_size, log_sizes
 from shardscope.core import kinds
 from shardscope.core.messages import count_of
 from shardscope.core.patterns import ROOT, module_of
 from shardscope.core.report import Alert
-from shardscope.core.table import Floats, Ints, Mask, Table, grown
+from shardscope.core.rows import RowSpec
+from shardscope.core.table import Floats, Ints, Table, grown
 from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
@@ -25,20 +27,19 @@ _RECENT = 3
 _SLOWER = 5
 """Over this many times ``window``, a trend has to be as many times larger."""
 _EARLY_STEPS = 8
-_ZERO_STEPS = 5
-_STEPS_BEFORE_ZEROS = 10
 _PHASES = kinds.phase(kinds.WEIGHT_GRAD) + 1
 """Optimizer state and updates follow the gradients and the learning rate, and are not judged."""
 _SAMPLE = 4096
+_GRADIENT_NOISE = math.log(1.15)
 
 _GROWTH = (
     "the run is diverging, from a learning rate that is too high, or a norm or weight decay that is"
     " missing",
-    "the learning rate and that layer, and keep a checkpoint from before step {step}",
+    "the learning rate and that layer",
 )
 _COLLAPSE = (
     "its units have died, or a gate, a mask or weight decay has shut it off",
-    "that layer's weights and its input, and keep a checkpoint from before step {step}",
+    "that layer's weights and its input",
 )
 
 
@@ -73,12 +74,7 @@ class Trend:
         self._window = window
         self._snapshots: list[_Snapshot] = []
         self._lowest = self._highest = np.zeros(0, np.float32)
-        self._has_been_zero = np.zeros(0, bool)
-        self._steps_without_zero = np.zeros(0, np.int32)
-        """Measured steps before the row first was all zeros."""
-        self._zero_since = np.zeros(0, np.int64)
-        self._zero_steps = np.zeros(0, np.int32)
-        """Measured steps in a row that it has been, if that is its first time."""
+        self._dead_outputs = dead_outputs.DeadOutputs()
         self._early_steps: list[int] = []
         """The first measured steps of a run that has no stored history."""
         self._quiet_until = -1
@@ -94,15 +90,15 @@ class Trend:
             self._early_steps.append(step.number)
         self._add(step.number, step.parts, plan)
         is_quiet = step.number <= self._quiet_until
-        dead = self._newly_zero(plan)
+        dead = self._dead_outputs.newly_dead(plan)
         if len(dead) and not is_quiet:
-            self._quiet_until = step.number + 2 * _ZERO_STEPS  # Others may follow it.
+            self._quiet_until = step.number + 2 * dead_outputs.PATIENCE  # Others may follow it.
             return [self._zero_alert(context, dead)]
         if len(self._snapshots) < 2 * _RECENT:
             return []
         for direction in (1, -1):
             found = self._find(plan, direction)
-            if len(found):
+            if len(found) and not (direction > 0 and self._approaches_target(plan, found)):
                 self._quiet_until = step.number + self._window
                 return [] if is_quiet else [self._alert(context, found, direction)]
         return []
@@ -110,7 +106,7 @@ class Trend:
     def _add(self, number: int, parts: Table, plan: MergePlan) -> None:
         is_judged = have_a_size(parts, plan) & ~plan.rows.traits["is_loss"]
         is_judged &= plan.rows.traits["phase"] < _PHASES
-        self._note_zeros(number, is_judged, is_judged & (parts[f.SQUARES] == 0))
+        self._dead_outputs.add(number, is_judged, is_judged & (parts[f.SQUARES] == 0))
 
         sizes = log_sizes(parts)
         is_known = is_judged & np.isfinite(sizes)
@@ -120,27 +116,6 @@ class Trend:
         self._highest = np.fmax(grown(self._highest, len(parts), np.nan), sizes, dtype=np.float32)
         self._snapshots.append(_Snapshot(number, sizes.astype(np.float16), _typical(sizes, plan)))
         self._thin_out(number)
-
-    def _note_zeros(self, step: int, is_judged: Mask, is_zero: Mask) -> None:
-        count = len(is_zero)
-        self._has_been_zero = grown(self._has_been_zero, count, False)
-        self._steps_without_zero = grown(self._steps_without_zero, count, 0)
-        self._zero_since = grown(self._zero_since, count, 0)
-        self._zero_steps = grown(self._zero_steps, count, 0)
-        is_first_time = is_zero & ~self._has_been_zero
-        self._zero_since[is_first_time] = step
-        self._zero_steps[is_judged & ~is_zero] = 0
-        self._zero_steps += is_first_time | (is_zero & (self._zero_steps > 0))
-        self._has_been_zero |= is_zero
-        self._steps_without_zero += is_judged & ~self._has_been_zero
-
-    def _newly_zero(self, plan: MergePlan) -> Ints:
-        """Outputs that had never been zero. An idle expert's, or a dropped path's, come and go."""
-        traits = plan.rows.traits
-        is_dead = (self._zero_steps == _ZERO_STEPS) & traits["is_forward"] & ~traits["is_of_expert"]
-        dead = np.flatnonzero(is_dead & (self._steps_without_zero >= _STEPS_BEFORE_ZEROS))
-        self._zero_steps[dead] += 1
-        return dead
 
     def _thin_out(self, now: int) -> None:
         """Keep the snapshots the further apart, the older they are."""
@@ -173,7 +148,7 @@ class Trend:
             is_quick = (ages <= self._window)[:, None] & ~traits["runs_backward"][numbers]
             is_trend = is_large & (lead >= threshold)
             is_trend |= is_quick & (change >= threshold) & (lead >= 0.75 * threshold)
-            had_a_size = ~self._has_been_zero[numbers]
+            had_a_size = ~self._dead_outputs.have_been_zero(numbers)
             is_trend |= is_quick & is_large & had_a_size & (lead >= 0.5 * threshold)
 
         # One jump to a new level is a spike, except in the first steps, which have no usual level.
@@ -188,11 +163,33 @@ class Trend:
         latest, traits = self._snapshots[-1].sizes.astype(np.float32), plan.rows.traits
         if direction > 0:
             return np.flatnonzero(latest - self._lowest >= threshold)
-        # Gradients may fall by any amount, and so may a result, which may be each token's loss.
+        # Gradients may fall by any amount.
         has_shrunk = (self._highest - latest >= threshold) & ~traits["runs_backward"]
         numbers = np.flatnonzero(has_shrunk & ~traits["is_of_expert"]).tolist()
-        specs = plan.rows.index
-        return np.array([n for n in numbers if module_of(specs[n].name) != ROOT], np.int64)
+        return np.array([n for n in numbers if not _may_shrink(plan.rows.index[n])], np.int64)
+
+    def _approaches_target(self, plan: MergePlan, found: Ints) -> bool:
+        """Whether the model's output grows because a regression's targets are large.
+
+        It then outgrows all that comes before it. Its gradient is the error, which does not rise.
+        """
+        rows = plan.rows
+        has_size = rows.traits["is_forward"] & np.isfinite(self._snapshots[-1].sizes)
+        if not (rows.traits["is_forward"][found].all() and has_size.any()):
+            return False
+        output = int(rows.order[has_size[rows.order]][-1])
+        gradient = rows.index.gradient_of(output)
+        if gradient is None:
+            return False
+        outputs, errors = self._sizes_of(np.array([output, gradient])).T
+        is_error_settling = errors[-_RECENT:].max() < errors[:_RECENT].max() + _GRADIENT_NOISE
+        is_error_constant = np.ptp(errors) == 0  # As for a loss that is a plain sum.
+
+        sizes = self._sizes_of(found)
+        is_output_itself = sizes[-1] == outputs[-1]
+        is_outgrown = sizes[-1] - sizes[0] < outputs[-1] - outputs[0] - math.log(2)
+        is_leading = (is_output_itself | is_outgrown).all()
+        return bool(is_error_settling and not is_error_constant and is_leading)
 
     def _sizes_of(self, numbers: Ints) -> Floats:
         """As ``[snapshot, row]``."""
@@ -226,7 +223,8 @@ class Trend:
                 break
             own = self._trend_of(number, direction, first.since)
             typical = self._snapshots[0].typical[traits["phase"][number]]
-            is_catching_up = direction > 0 and self._has_been_zero[number] and own.size < typical
+            has_been_zero = self._dead_outputs.have_been_zero(number)
+            is_catching_up = direction > 0 and has_been_zero and own.size < typical
             if own.change >= first.change / 2 and not is_catching_up:
                 trend = own
                 break
@@ -242,8 +240,7 @@ class Trend:
                 f", and that of {plan.rows.index[first.number].kind} {plan.name_of(first.number)}"
                 f" from {math.exp(first.start):.3g} to {math.exp(first.size):.3g}"
             )
-        cause, check = _GROWTH if direction > 0 else _COLLAPSE
-        message = with_advice(seen, cause, check.format(step=trend.since))
+        message = _message(seen, *(_GROWTH if direction > 0 else _COLLAPSE), since=trend.since)
         ranks = context.holders_of(trend.number)
         return Alert(context.step.number, "trend", kind, name, ranks, message)
 
@@ -251,14 +248,26 @@ class Trend:
         plan = context.step.plan
         number = int(dead[plan.rows.position[dead].argmin()])
         kind, name = plan.rows.index[number].kind, plan.name_of(number)
-        since = int(self._zero_since[number])
-        seen = f"{kind} {name} has been all zeros since step {since}, which it never was before"
+        since = self._dead_outputs.zero_since(number)
+        seen = f"{kind} {name} has been all zeros since step {since}"
         if len(dead) > 1:
             seen += f"; {count_of(len(dead) - 1, 'later tensor')} followed"
-        cause, check = _COLLAPSE
-        message = with_advice(seen, cause, check.format(step=since))
+        message = _message(seen, *_COLLAPSE, since=since)
         ranks = context.holders_of(number)
         return Alert(context.step.number, "trend", kind, name, ranks, message)
+
+
+def _message(seen: str, cause: str, check: str, since: int) -> str:
+    if since > 1:
+        check += f", and keep a checkpoint from before step {since}"
+    return with_advice(seen, cause, check)
+
+
+def _may_shrink(spec: RowSpec) -> bool:
+    """A model's result may be each token's loss, and the best value of a bias may be zero."""
+    if spec.kind == kinds.WEIGHT:
+        return "bias" in spec.name.rpartition(".")[2]
+    return module_of(spec.name) == ROOT
 
 
 def _typical(sizes: Floats, plan: MergePlan) -> Floats:
