@@ -138,7 +138,21 @@ def test_a_steady_gradient_norm_that_doubles_is_a_spike(tmp_path, max_norm):
     ) and "total gradient norm" in alert.message
 
 
-def test_so_is_a_steady_update_norm_but_no_noisy_norm(tmp_path):
+@pytest.mark.parametrize(("noise", "expected"), [(0.0, [41]), (0.55, [])])
+def test_a_gradient_too_small_for_the_total_is_a_spike_only_if_steady(tmp_path, noise, expected):
+    run = Training()
+
+    def shrink(gradient):
+        swing = (-1, 0, 1)[run.step % 3] * noise / 1.48
+        return gradient * 1e-4 * (50 if run.step == 41 else math.exp(swing))
+
+    run.body[2].bias.register_hook(shrink)
+    with run.watch(tmp_path, alerts={"gradient_mismatch": False}):
+        run.train(45)
+    assert found(tmp_path) == [(step, "spike", "weight_grad", "body.2.bias") for step in expected]
+
+
+def test_a_steady_update_norm_that_doubles_is_a_spike_but_no_noisy_one(tmp_path):
     run = Training(torch.optim.Adam)
     with run.watch(tmp_path, kinds=[*DEFAULT_KINDS, "update"]):
         for step in range(30):

@@ -360,20 +360,20 @@ class Gan(Job):
 
 
 @healthy
-class HighRateFromASmallStart(Job):
-    """Its residual stream grows a hundredfold, and it learns well."""
+class GrowthFromASmallStart(Job):
+    """Some of its outputs grow a hundredfold, and it learns well."""
 
-    stack, size, rate = "alone", 1, 2e-2
+    stack, size, rows = "alone", 1, 64
 
     def build(self):
         gpt = GPT()
         for name, weight in gpt.named_parameters():
             if "norm" not in name:
-                nn.init.normal_(weight, std=0.01 if weight.dim() == 2 else 0.0)
+                nn.init.normal_(weight, std=0.006 if weight.dim() == 2 else 0.0)
         return gpt
 
     def before_step(self):
-        self.set_rate(self.rate * min(self.step / 20, 1))
+        self.set_rate(self.rate * min(self.step / 100, 1))
 
 
 class MegatronOnText(MegatronJob):
@@ -408,6 +408,10 @@ class MegatronPipelineInBf16(MegatronOnText):
 @healthy
 class MegatronExpertsWithTheDistributedOptimizer(MegatronOnText):
     layout = {"moe": True, "ep": 2, "distributed_optimizer": True, "microbatches": 1}
+
+    def before_step(self):
+        for group in self.run.optimizer.param_groups:
+            group["lr"] = 3e-3 * min((self.run.step + 1) / 30, 1)
 
 
 class Pretrained:

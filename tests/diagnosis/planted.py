@@ -131,7 +131,7 @@ class MasterWeightsNeverCopiedBack(MegatronJob):
 # Ranks that are identical.
 
 
-@fault("identical_ranks", "positions", BOTH, "sees the same data", by_step=3)
+@fault("identical_ranks", "positions", BOTH, "sees the same data", by_step=5)
 class NoDistributedSampler(Job):
     dropout = 0.1
 

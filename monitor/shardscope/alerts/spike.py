@@ -26,6 +26,8 @@ from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
 _DEVIATIONS = 6.0
+_DEVIATIONS_WITHOUT_EFFECT = 9.0
+"""For a gradient, if the weights' total does not show it. A small one has heavy tails."""
 _MARGIN = math.log(2)
 _LOSS_MARGIN = math.log(1.25)
 _WITHOUT_EFFECT = math.log(3)
@@ -186,7 +188,12 @@ class Spike:
                 may_fall = True
             elif _may_be_loss(plan, number):
                 threshold, may_fall = threshold + allowance, True
-            usual = self._usual_size(number, sizes[number], threshold, _MARGIN, may_fall)
+            deviations = _DEVIATIONS
+            if kind in kinds.GRADIENTS and not self._totals[0].has_risen:
+                deviations = _DEVIATIONS_WITHOUT_EFFECT
+            usual = self._usual_size(
+                number, sizes[number], threshold, _MARGIN, may_fall, deviations
+            )
             if usual is None:
                 continue
             # Massive values that have come or gone explain a moderate jump.
@@ -196,7 +203,13 @@ class Spike:
         return spikes
 
     def _usual_size(
-        self, number: int, size: float, threshold: float, margin: float, may_fall: bool
+        self,
+        number: int,
+        size: float,
+        threshold: float,
+        margin: float,
+        may_fall: bool,
+        deviations: float = _DEVIATIONS,
     ) -> float | None:
         """A row's usual size, if this one is far from it."""
         ordered = np.sort(self._history[number, : self._steps_seen[number]].astype(np.float64))
@@ -206,7 +219,7 @@ class Spike:
             return None
         deviation = 1.48 * np.median(abs(ordered - usual))
         is_outside = size > ordered[-2] + margin or size < ordered[1] - margin
-        return usual if is_outside and jump > _DEVIATIONS * deviation else None
+        return usual if is_outside and jump > deviations * deviation else None
 
     def _earlier_cause(
         self, plan: MergePlan, kind: str, sizes: Floats, allowance: float
