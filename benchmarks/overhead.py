@@ -65,14 +65,19 @@ def bare(model, optimizer, folder):
     yield nothing, nothing
 
 
-def ours(fused=True, **options):
+def ours(fused=True, always_checks=False, **options):
     @contextlib.contextmanager
     def contender(model, optimizer, folder):
         usual = choice.fused_kernels
         choice.fused_kernels = usual if fused else lambda device, features: []
         with shardscope.watch(model, optimizer, logdir=folder, strict=True, **options) as monitor:
             choice.fused_kernels = usual
-            yield nothing, monitor.flush
+            evidence = monitor._capture.steps.rule_evidence
+
+            def check_next_step():
+                evidence._balanceable_steps = 0
+
+            yield check_next_step if always_checks else nothing, monitor.flush
 
     return contender
 
@@ -94,6 +99,8 @@ def textbook(model, optimizer, folder):
 CONTENDERS = {
     "textbook hooks": textbook,
     "shardscope": ours(),
+    "shardscope, checking gradients": ours(always_checks=True),
+    "shardscope, alerts=False": ours(alerts=False),
     "shardscope, unmeasured step": ours(every=10**9),
     "shardscope, torch path": ours(fused=False),
 }
