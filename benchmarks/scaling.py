@@ -1,5 +1,6 @@
 """How cost grows with rows, steps and ranks."""
 
+import contextlib
 import gc
 import logging
 import multiprocessing
@@ -89,7 +90,7 @@ def host_time(rows, every=1):
         return own - bare, (network.data.collectives + network.model.collectives - before) / 20
 
 
-def memory(rows, steps):
+def memory(rows, steps, alerts=True):
     """Bytes that the monitor keeps in Python and numpy, after some of the steps, and their peak."""
     model, step = tiny_layers(rows)
     with tempfile.TemporaryDirectory() as folder:
@@ -100,7 +101,7 @@ def memory(rows, steps):
         tracemalloc.start()
         step()
         start, kept = tracemalloc.get_traced_memory()[0], []
-        with shardscope.watch(model, logdir=folder) as monitor:
+        with shardscope.watch(model, logdir=folder, alerts=alerts) as monitor:
             for number in range(1, steps[-1] + 1):
                 step(monitor)
                 if number in steps:
@@ -164,6 +165,32 @@ def publish_time(rows):
     return float(np.median(np.diff(marks)))
 
 
+def rules_time(rows):
+    """Seconds that the alert rules add to the background threads' step. The two take turns."""
+    times = {True: [], False: []}
+    with contextlib.ExitStack() as stack:
+        runs = {}
+        for alerts in times:
+            model, step = tiny_layers(rows)
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            monitor = stack.enter_context(shardscope.watch(model, logdir=folder, alerts=alerts))
+            runs[alerts] = step, monitor
+        for _ in range(40):
+            for alerts, (step, monitor) in runs.items():
+                start = time.thread_time()
+                times[alerts].append(step(monitor) - (time.thread_time() - start))
+    return statistics.median(times[True]) - statistics.median(times[False])
+
+
+def print_cost_of_rules(rows=10_000):
+    seconds = on_ranks(1, rules_time, rows)
+    kept = [on_ranks(1, memory, rows, [40], alerts)[0][0] for alerts in (True, False)]
+    print(
+        f"\nThe alert rules, for {rows:,} rows: {1e3 * seconds:.0f} ms a step, and"
+        f" {(kept[0] - kept[1]) / 1e6:.1f} MB once their windows are full"
+    )
+
+
 def most_sent(table, dp):
     """The most bytes that a rank sends along the data axis, and whether it gathers."""
     gathers = (dp - 1) * table <= algorithms.GATHER_LIMIT
@@ -208,6 +235,8 @@ def main():
         f"Memory for 60 rows after 200 and 1,000 steps:"
         f" {kept[0] / 1e3:.0f} and {kept[1] / 1e3:.0f} kB"
     )
+
+    print_cost_of_rules()
 
     print("\nExchange on the logging rank, gather against all-reduce, in ms")
     print(f"{'ranks':>6}{'rows':>8}{'kB gathered':>13}{'processor':>18}{'wall':>18}")

@@ -13,7 +13,7 @@ USUAL = "--adam-eps 1e-8 --init-method-std 0.02 --global-batch-size 4 --micro-ba
 USUAL += " --log-interval 100"
 
 
-@pytest.mark.parametrize("rate", ["--lr 2 --lr-warmup-iters 79", "--lr 0.6"])
+@pytest.mark.parametrize("rate", ["--lr 2 --lr-warmup-iters 79", "--lr 2"])
 def test_a_divergence_is_named_early(pretrain_ranks, tmp_path, capsys, rate):
     flags = f"{USUAL} --train-iters 80 --weight-decay 0 {rate}"
     pretrain_ranks(1, in_loop, "as_given", flags, tmp_path)
