@@ -64,6 +64,12 @@ def wait_for_every_rank():
     sigterm.MAX_DELAY = 120
 
 
+def wait_for_living_ranks():
+    """A dead one is waited for in full, so this only outlasts a stall of a few seconds."""
+    postmortem._SILENCE, postmortem._COLLECTING = 4, 60
+    sigterm.MAX_DELAY = 120
+
+
 def verdicts_logged(folder):
     lines = [line for log in folder.glob("log-*") for line in log.read_text().splitlines()]
     return [line for line in lines if "was not finished" in line]
@@ -77,6 +83,8 @@ def pipeline(folder, fault, *, step=2, dead=None, is_found=False, checks_last=Fa
     log_to(folder)
     if dead is None:
         wait_for_every_rank()
+    else:
+        wait_for_living_ranks()
     model = Stage(rank)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     group = None if is_found else shardscope.ProcessGroup(pp_degree=size)
