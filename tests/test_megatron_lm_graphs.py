@@ -15,6 +15,7 @@ pytestmark = pytest.mark.megatron_lm
 def with_a_graphed_optimizer(logdir, flags):
     """Adam on a CPU cannot be captured, so a replay calls it, behind the monitor's back."""
     replays = []
+    norm = torch.zeros(1)  # A captured step returns tensors, which each replay fills anew.
 
     def stand_in_for_cuda(chunks, optimizer):
         optimizer_class, step = type(optimizer), type(optimizer).step
@@ -23,11 +24,15 @@ def with_a_graphed_optimizer(logdir, flags):
 
         @contextlib.contextmanager
         def capture(*args, **kwargs):
-            with mock.patch.object(optimizer_class, "step", return_value=(True, 1.0, 0)):
+            with mock.patch.object(optimizer_class, "step", return_value=(True, norm, 0)):
                 yield
 
+        def replay():
+            replays.append(step(optimizer))
+            norm.fill_(replays[-1][1])
+
         torch.cuda.graph, torch.cuda.graph_pool_handle = capture, object
-        torch.cuda.CUDAGraph = lambda: mock.Mock(replay=lambda: replays.append(step(optimizer)))
+        torch.cuda.CUDAGraph = lambda: mock.Mock(replay=replay)
 
     flags += " --optimizer-cuda-graph --cuda-graph-warmup-steps 1"
     in_loop("watched", logdir, flags, prepare=stand_in_for_cuda)
