@@ -6,6 +6,7 @@ import pytest
 import shardscope
 from shardscope.cli import main
 from support.pretraining import TP, in_loop
+from support.reference import read_scalars
 
 pytestmark = pytest.mark.megatron_lm
 
@@ -27,6 +28,22 @@ def test_a_divergence_is_named_early(pretrain_ranks, tmp_path, capsys, rate):
     assert main(["report", str(tmp_path)]) == 0
     verdict = capsys.readouterr().out.split("\n\n")[0]
     assert verdict.startswith("Verdict: the model is diverging") and "loss has risen" in verdict
+
+
+def without_zero_grad(chunks, optimizer):
+    """In fp32, ``grad`` then stays ``main_grad``, and the next microbatch is added to itself."""
+    optimizer.zero_grad = lambda: None
+
+
+def test_a_microbatch_that_counts_twice_is_named(pretrain_ranks, tmp_path):
+    sound, faulty, flags = tmp_path / "sound", tmp_path / "faulty", f"--train-iters 4 {TP}"
+    pretrain_ranks(2, in_loop, "watched", sound, flags)
+    pretrain_ranks(2, in_loop, "watched", faulty, flags, prepare=without_zero_grad)
+    right, wrong = (read_scalars(logdir)[2]["grad-norm"] for logdir in (sound, faulty))
+    assert wrong > 1.1 * right  # By Megatron's own log.
+    assert shardscope.load(sound).alerts == ()
+    [alert] = shardscope.load(faulty).alerts
+    assert alert.rule == "gradient_mismatch" and "counted twice" in alert.message
 
 
 def test_a_sound_run_that_is_resumed_in_another_layout_raises_nothing(pretrain_ranks, tmp_path):

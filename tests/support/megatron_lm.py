@@ -173,7 +173,11 @@ def restarted(logdir, flags, fatal_step):
             if len(monitors) == fatal_step:
                 raise ConnectionError("a peer has failed")
 
-        optimizer.zero_grad = lambda: monitors.append(watcher.monitor)
+        def begin_step():
+            monitors.append(watcher.monitor)
+            zero_grad()
+
+        zero_grad, optimizer.zero_grad = optimizer.zero_grad, begin_step
         chunks[0].decoder.register_forward_hook(fail)
 
     with contextlib.suppress(ConnectionError):
