@@ -134,11 +134,24 @@ def _ticket_on_device(handle: torch.Tensor) -> torch.Tensor:
     return ticket
 
 
-def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -> bool:
-    """Returns whether this torch can keep the operator in a graph."""
+def define_observer(name: str, run: Any, schema: str, *, may_be_captured: bool = False) -> bool:
+    """Define an operator that returns nothing. Returns whether this torch keeps it in a graph."""
+    options = _operator_options(may_be_captured)
+    observer = torch.library.custom_op(f"shardscope::{name}", run, schema=schema, **options)
+    overload = getattr(torch.ops.shardscope, name).default
+    observer.register_fake(lambda *args: private.keep_in_order_in_inductor(overload))
+    return private.keep_in_order(observer)
+
+
+def _operator_options(may_be_captured: bool) -> dict[str, Any]:
     options: dict[str, Any] = {"mutates_args": ()}
     if not may_be_captured and "tags" in inspect.signature(torch.library.custom_op).parameters:
         options["tags"] = (torch.Tag.cudagraph_unsafe,)
+    return options
+
+
+def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -> bool:
+    """Returns whether this torch can keep the operator in a graph."""
     # Spelled out, since torch 2.4 cannot infer it from postponed annotations. The handle comes
     # first: Inductor overlooks the tag of an operator with an effect, and goes by that device.
     schema = (
@@ -146,16 +159,14 @@ def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -
         " int[] mesh_sizes, int[] mesh_placements, bool requires_grad, bool is_grad_enabled,"
         " bool is_training) -> ()"
     )
-    observe = torch.library.custom_op(f"shardscope::observe{suffix}", run, schema=schema, **options)
-    overload = getattr(torch.ops.shardscope, f"observe{suffix}").default
-    observe.register_fake(lambda *args: private.keep_in_order_in_inductor(overload))
+    is_kept = define_observer(f"observe{suffix}", run, schema, may_be_captured=may_be_captured)
     # An operator of its own, since a checkpoint cannot recompute one that has an effect.
-    schema = "(Tensor handle) -> Tensor"
+    schema, options = "(Tensor handle) -> Tensor", _operator_options(may_be_captured)
     ticket = torch.library.custom_op(
         f"shardscope::ticket{suffix}", draw_ticket, schema=schema, **options
     )
     ticket.register_fake(lambda handle: torch.empty_like(handle))
-    return private.keep_in_order(observe)
+    return is_kept
 
 
 _SUPPORTED = _define("", _run_on_host, _ticket_on_host, may_be_captured=False)

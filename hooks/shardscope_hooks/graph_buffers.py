@@ -7,6 +7,7 @@ a capture begins, and so outside the graph's pool.
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple, final
@@ -118,12 +119,14 @@ class GraphBuffer:
         slots = range(first_slot, self._slot_count)
         return Captured(slots, range(first_histogram, self._histogram_count), self)
 
-    def keep(self, number: torch.Tensor) -> torch.Tensor:
-        """Capture a copy of a tensor with one element, to a place where it outlasts a replay."""
-        self._require_on_device(number)
+    def keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Capture a copy of a small tensor, to a place where it outlasts a replay."""
+        self._require_on_device(tensor)
+        count = math.ceil(tensor.numel() / self._table.shape[1])
+        first = self._take_slots(count)
         with private.outside_dispatch_modes():
-            place = self._table[self._take_slot(), 0]
-            self._kernel.device.copy(place, number.detach().reshape(()))
+            place = self._table[first : first + count].view(-1)[: tensor.numel()]
+            self._kernel.device.copy(place, tensor.detach().reshape(-1))
         return place
 
     def end_capture(self) -> None:
@@ -143,11 +146,12 @@ class GraphBuffer:
         if tensor.dtype not in self._kernel.fused_dtypes:
             raise Unmeasurable(f"{tensors.dtype_name(tensor)} is not measured in a CUDA graph")
 
-    def _take_slot(self) -> int:
-        if self._slot_count == len(self._table):
+    def _take_slots(self, count: int) -> int:
+        """Returns the first."""
+        if self._slot_count + count > len(self._table):
             raise Unmeasurable(_NO_ROOM)
-        self._slot_count += 1
-        return self._slot_count - 1
+        self._slot_count += count
+        return self._slot_count - count
 
     def _launch(self, kind: str, piece: torch.Tensor, divisor: float | torch.Tensor | None) -> None:
         device, fields = self._kernel.device, self._memory.fields
@@ -161,7 +165,7 @@ class GraphBuffer:
                 raise Unmeasurable(_NO_ROOM)
             histogram = Histogram(self._histogram_count, divisor)
             self._histogram_count += 1
-        slot, out = self._take_slot(), self._workspaces[stream_id]
+        slot, out = self._take_slots(1), self._workspaces[stream_id]
         self._kernel.measure_if(self._switches[kind], piece, out, slot, histogram)
         for field in fields.measured:
             assert field.measure is not None

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
@@ -192,6 +194,67 @@ def never_compile_alone(function: Any) -> None:
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def intercept(operator: Any, kernel: Callable[..., Any]) -> Callable[[], None]:
+    """Have ``kernel(original, *args, **kwargs)`` run for an operator that is made of others.
+
+    Returns a function that undoes this.
+    """
+    original = functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call,unused-ignore]
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        library.impl(operator, functools.partial(kernel, original), key)  # type: ignore[no-untyped-call,unused-ignore]
+    operator._dispatch_cache.clear()  # The compiler remembers which kernel it has found.
+
+    def undo() -> None:
+        library._destroy()  # type: ignore[no-untyped-call,unused-ignore]
+        operator._dispatch_cache.clear()
+
+    return undo
+
+
+def tag_compiler_caches(tag: str) -> Callable[[], None]:
+    """Make a text part of the key of every graph that is cached. Returns what undoes this."""
+    config = _compiler_config()
+    if not hasattr(config, "cache_key_tag"):
+        return lambda: None
+    config.cache_key_tag += tag
+
+    def undo() -> None:
+        config.cache_key_tag = config.cache_key_tag.replace(tag, "")
+
+    return undo
+
+
+def is_compiling_with_tag(tag: str) -> bool:
+    """Whether ``torch.compile``, and no export, is tracing a graph whose key has this tag."""
+    if tag not in getattr(_compiler_config(), "cache_key_tag", ""):
+        return False
+    is_compiling = torch._guards.CompileContext.try_get() is not None
+    has_graph = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+    return is_compiling and has_graph and not torch.compiler.is_exporting()
+
+
+def _compiler_config() -> Any:
+    return getattr(torch.compiler, "config", None)
+
+
+def is_being_traced(tensor: torch.Tensor) -> bool:
+    """Whether it only stands for a tensor, as in the compiler's passes."""
+    return type(tensor) is not torch.Tensor and is_fake(tensor)
+
+
+def is_plain_in_trace(tensor: torch.Tensor | None) -> bool:
+    """Whether it stands for an ordinary tensor or for none, and not for a subclass."""
+    return tensor is None or type(tensor).__name__ in ("FunctionalTensor", "FakeTensor")
+
+
+def indexing_under_vmap() -> AbstractContextManager[Any]:
+    """Within this, a tensor can be indexed by a number that ``vmap`` has batched."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
 
 
 def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:

@@ -1,0 +1,171 @@
+"""See every call of ``scaled_dot_product_attention`` and ``softmax``, however it was imported.
+
+A kernel in torch's dispatcher tells the listeners, and then runs what torch would have. No Python
+name is replaced, and no dispatch mode is active, so other operators and the compiler's guards are
+as they were. The kernel comes after autocast, and so sees the tensors that are really multiplied.
+
+``torch.compile`` runs that kernel while it traces. It then leaves an operator in the graph, which
+tells the listeners each time that the graph runs. A softmax leaves none: Inductor fuses its input
+away, and to read that would change the kernels of every step.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from shardscope_hooks import compiled, private
+from shardscope_hooks.attention import arguments
+from shardscope_hooks.attention.logits import Attention
+from shardscope_hooks.tensors import Unmeasurable
+
+Describe = Callable[[], Attention]
+"""It raises ``Unmeasurable``, and is called only if the step is measured."""
+
+_CACHE_TAG = "+shardscope-attention"
+"""Keeps graphs with and without the operator apart in the compiler's caches on disk."""
+_SCHEMA = (
+    "(Tensor on_host, Tensor queries, Tensor keys, Tensor? mask, bool is_causal, float? scale,"
+    " str problem) -> ()"
+)
+
+
+class Listener(Protocol):
+    """Its methods raise nothing."""
+
+    def see_attention(self, describe: Describe) -> None: ...
+
+    def see_softmax(self, scores: torch.Tensor, describe: Describe) -> None: ...
+
+
+class _Thread(threading.local):
+    is_in_kernel = False
+    """An unfused ``scaled_dot_product_attention`` may call ``softmax``."""
+
+
+_thread = _Thread()
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_remove_kernels: list[Callable[[], None]] = []
+
+
+def add_listener(listener: Listener) -> None:
+    _listeners.add(listener)
+    if _remove_kernels:
+        return
+    aten = torch.ops.aten
+    for operator, tell in (
+        (aten.scaled_dot_product_attention.default, _tell_of_attention),
+        (aten.softmax.int, _tell_of_softmax),
+    ):
+        _remove_kernels.append(private.intercept(operator, functools.partial(_kernel, tell)))
+    _remove_kernels.append(private.tag_compiler_caches(_CACHE_TAG))
+
+
+def remove_listener(listener: Listener, *, may_be_in_kernel: bool) -> None:
+    """The garbage collector may run within a kernel. Then that has to stay, and pass calls on."""
+    _listeners.discard(listener)
+    while _remove_kernels and not (_listeners or may_be_in_kernel):
+        _remove_kernels.pop()()
+
+
+def _kernel(
+    tell: Callable[..., None], original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    if _thread.is_in_kernel or not _listeners:
+        return original(*args, **kwargs)
+    _thread.is_in_kernel = True
+    try:
+        tell(*args, **kwargs)
+        return original(*args, **kwargs)
+    finally:
+        _thread.is_in_kernel = False
+
+
+private.never_compile_alone(_kernel)
+
+
+def _tell_of_attention(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    **_: Any,
+) -> None:
+    if private.is_being_traced(queries):
+        _trace_attention(queries, keys, mask, is_causal, scale)
+        return
+
+    def describe() -> Attention:
+        local = arguments.local_parts(queries, keys, mask)
+        return arguments.of_fused_attention(*local, is_causal, scale)
+
+    for listener in list(_listeners):
+        listener.see_attention(describe)
+
+
+def _tell_of_softmax(scores: torch.Tensor, dim: int, *_: Any, **__: Any) -> None:
+    if private.is_being_traced(scores) or dim not in (-1, scores.dim() - 1):
+        return
+
+    def describe() -> Attention:
+        return arguments.of_softmax(arguments.local_parts(scores, None)[0])
+
+    for listener in list(_listeners):
+        listener.see_softmax(scores, describe)
+
+
+def _trace_attention(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+) -> None:
+    """Nothing here may depend on whether the step is measured."""
+    if not (_IS_KEPT_IN_GRAPHS and private.is_compiling_with_tag(_CACHE_TAG)):
+        return
+    # As its first argument, this keeps the operator out of Inductor's CUDA graphs.
+    on_host = torch.zeros((), device="cpu")
+    problem = ""
+    try:
+        queries, keys, mask = arguments.local_parts(queries, keys, mask)
+    except Unmeasurable as error:
+        problem = str(error)
+    if not all(map(private.is_plain_in_trace, (queries, keys, mask))):
+        problem = problem or "it is in compiled code, and its tensors are of a subclass"
+    if problem:
+        queries, keys, mask = on_host, on_host, None
+    mask = None if mask is None else mask.detach()
+    torch.ops.shardscope.attention(
+        on_host, queries.detach(), keys.detach(), mask, is_causal, scale, problem
+    )
+
+
+def _run_in_graph(
+    on_host: torch.Tensor,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    problem: str,
+) -> None:
+    def describe() -> Attention:
+        if problem:
+            raise Unmeasurable(problem)
+        return arguments.of_fused_attention(queries, keys, mask, is_causal, scale)
+
+    for listener in list(_listeners):
+        listener.see_attention(describe)
+
+
+_IS_KEPT_IN_GRAPHS = compiled.define_observer("attention", _run_in_graph, _SCHEMA)
