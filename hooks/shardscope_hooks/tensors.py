@@ -12,6 +12,7 @@ from shardscope_hooks import devices, private
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 IN_UNKNOWN_GRAPH = "it was computed during the capture of a CUDA graph that is not followed"
+UNDER_TRANSFORM = "it was computed under vmap or another torch.func transform"
 
 _CPU_PIECE = 1 << 18
 _DEVICE_PIECE = 1 << 24
@@ -55,7 +56,7 @@ def require_real(tensor: torch.Tensor) -> None:
 
 def require_readable_now(tensor: torch.Tensor) -> None:
     if private.in_functional_transform():
-        raise Unmeasurable("it was computed under vmap or another torch.func transform")
+        raise Unmeasurable(UNDER_TRANSFORM)
     if tensor.is_meta:
         raise Unmeasurable("it is on the meta device")
     if devices.of(tensor.device).is_capturing():

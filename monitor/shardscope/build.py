@@ -20,7 +20,6 @@ from shardscope.arrangement import Arrangement, arrange
 from shardscope.capture.capture import Capture
 from shardscope.capture.divisors import GradientScaling
 from shardscope.capture.evidence_needs import EvidenceNeeds
-from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope.exchange.gatherer import AssumedLayout, Gatherer
 from shardscope.exchange.interfaces import Interface
@@ -143,7 +142,7 @@ def _build_parts(
         for warning in decision.warnings:
             messages.warn(warning)
         sinks = SinkChain(_sinks(options, folder, watch_id, messages), messages)
-        watches_outputs = any(kind in kinds.OUTPUTS for kind in options.kinds)
+        asked_for = [kind for kind in options.kinds if kind not in options.implied_kinds]
         watches_everything = options.include is None and not options.exclude.patterns
         experts = frameworks.model.expert_layout
         start_up_line = StartUpLine(
@@ -152,7 +151,7 @@ def _build_parts(
         facts = RunFacts(folder.location, options.start_step, decision.hosts, watches_everything)
         publisher = Publisher(
             Merger(options.kinds, options.stats, watches_everything=watches_everything),
-            RowWarnings(watches_outputs, messages),
+            RowWarnings(asked_for, messages),
             RuleRunner(options.alerts, facts, messages),
             sinks,
             start_up_line,

@@ -71,7 +71,9 @@ def watch(
         include: Globs on global names; only these are watched.
         exclude: Globs on global names; these are not.
         kinds: Any of ``activation``, ``activation_grad``, ``weight``, ``weight_grad``, ``input``,
-            ``input_grad``, ``update``, and keys of optimizer state such as ``exp_avg``.
+            ``input_grad``, ``update``, ``attention_logit``, ``attention_entropy``, ``expert_load``
+            and keys of optimizer state such as ``exp_avg``. By default it is the first four, and
+            ``expert_load`` where there are routers.
         stats: The statistics that are drawn as scalar charts.
         charts: Globs for the rows that get scalar charts; by default up to 1,000 rows.
         histograms: Globs for the rows that get histograms. A glob may start with ``kind:``.
@@ -138,6 +140,29 @@ class Monitor:
             parsed = None if placement is None else parse_placement("placement", placement)
             self._capture.by_hand.observe(name, tensor, parsed)
 
+    def observe_routing(
+        self,
+        name: str,
+        choices: torch.Tensor,
+        experts: int,
+        *,
+        bias: torch.Tensor | None = None,
+        placement: str | None = None,
+    ) -> None:
+        """Count the tokens that a router of your own sends to each expert, as ``expert_load``.
+
+        Args:
+            name: One for each router.
+            choices: The chosen experts' numbers, in any shape; or a boolean ``[..., expert]`` map.
+            experts: How many the layer has, on all ranks together.
+            bias: The router's balancing bias, if it has one.
+            placement: ``"sharded"`` if tensor-parallel ranks route different tokens, or else
+                ``"replicated"``. By default their choices show which.
+        """
+        if self._capture is not None:
+            parsed = None if placement is None else parse_placement("placement", placement)
+            self._capture.derived.routing_by_hand.observe(name, choices, experts, bias, parsed)
+
     def scalar(self, name: str, value: float | torch.Tensor) -> None:
         """Log a number or a 0-dim tensor as ``model/<name>``, without waiting for the device.
 
@@ -179,7 +204,9 @@ class Monitor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model may keep its monitor, to call observe(). Its copies get one that does nothing.
-        return stand_in(["observe", "scalar", "step", "capture_grads", "flush", "close"])
+        return stand_in(
+            ["observe", "observe_routing", "scalar", "step", "capture_grads", "flush", "close"]
+        )
 
 
 def log_trainers_loss(monitor: Monitor, get_loss: Callable[[], torch.Tensor]) -> None:

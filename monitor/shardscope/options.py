@@ -34,6 +34,8 @@ class Options:
     include: Globs | None
     exclude: Globs
     kinds: tuple[str, ...]
+    implied_kinds: tuple[str, ...]
+    """Those among ``kinds`` that the user has not named."""
     stats: tuple[str, ...]
     charts: Globs | None
     histograms: Globs
@@ -50,9 +52,12 @@ class Options:
     def moments(self) -> bool:
         return any(statistics.STATISTICS[name].moments for name in self.stats)
 
+    def schedule(self, every: int | Mapping[str, int]) -> Schedule:
+        return Schedule.of(every, self.kinds, self.implied_kinds)
+
     def interval(self, multiple: int) -> int:
         """Between the steps that are sure to be measured, and are multiples of a number."""
-        periods = Schedule.of(self.every, self.kinds).periods.values()
+        periods = self.schedule(self.every).periods.values()
         return min(math.lcm(period, multiple) for own in periods for period in own)
 
     @property
@@ -73,6 +78,8 @@ class Options:
     def hint(self, kind: str, name: str) -> PlacementHint | None:
         """What ``placements=`` says of a row. A glob without a kind speaks of the tensor itself."""
         for only_kind, glob, placement in self.placements:
+            if only_kind is None and kind in kinds_.DERIVED:
+                continue
             if only_kind in (kind, None) and name in glob:
                 hint = PlacementHint(placement, Source.USER)
                 return hint if only_kind else hint.inherited_by(kind)
@@ -115,7 +122,7 @@ class Options:
             require_match("histograms", module_of(split_kind(pattern, self.kinds)[1]), watched)
 
     def has_histogram(self, kind: str, name: str) -> bool:
-        for pattern in self.histograms.patterns:
+        for pattern in () if kind in kinds_.ROUTING else self.histograms.patterns:
             only, glob = split_kind(pattern, self.kinds)
             if only in (kind, None) and name in Globs([glob]):
                 return True
@@ -124,7 +131,9 @@ class Options:
 
 def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
     """Raise ``ValueError`` for the first bad option. ``logs`` is true on the logging rank."""
-    kinds = _strings("kinds", given["kinds"])
+    named_kinds = _strings("kinds", given["kinds"])
+    implied_kinds = _implied_kinds(named_kinds, is_default=given["kinds"] is kinds_.DEFAULT)
+    kinds = (*named_kinds, *implied_kinds)
     stats = _strings("stats", given["stats"], may_be_empty=True)
     statistics.require_known("stats", stats)
     logdir, on_report = (given["logdir"], given["on_report"]) if logs else (None, None)
@@ -156,6 +165,7 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         include=None if given["include"] is None else Globs(_strings("include", given["include"])),
         exclude=_globs("exclude", given["exclude"]),
         kinds=kinds,
+        implied_kinds=implied_kinds,
         stats=stats,
         charts=None if given["charts"] is None else _globs("charts", given["charts"]),
         histograms=_globs("histograms", given["histograms"]),
@@ -167,6 +177,12 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         on_report=on_report,
         timeout=float(given["timeout"]),
     )
+
+
+def _implied_kinds(named: Collection[str], is_default: bool) -> tuple[str, ...]:
+    if is_default or kinds_.EXPERT_LOAD in named:
+        return tuple(kind for kind in kinds_.ROUTING if kind not in named)
+    return ()
 
 
 def without_prefixes(options: Options, prefixes: Sequence[str]) -> Options:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardscope.core import statistics
 from shardscope.core.grid import RankGrid
-from shardscope.core.kinds import SCALAR
+from shardscope.core.kinds import EXPERT_LOAD, SCALAR
 from shardscope.core.patterns import Globs, require_match, suggestion
 from shardscope.core.report import ALL_TOTALS, Alert, tag_of
 from shardscope.core.rows import Row
@@ -42,6 +42,9 @@ class Run:
     """The number of the attempt that this is. Its steps follow those of the ones it resumes."""
     attempts: Mapping[int, Attempt] = field(default_factory=dict)
     """All of the folder's, by number."""
+    expert_loads: Mapping[str, Floats] = field(default_factory=dict)
+    """By the name of each row of the kind ``expert_load``, its tokens as ``[step, expert]``. NaN
+    where the row has no value."""
 
     def series(self, tag: str) -> tuple[Ints, Floats]:
         """The steps and values of one chart, such as ``activation.norm/layers.3``."""
@@ -108,6 +111,8 @@ def load(
     if not is_readable.all():
         loaded, present = loaded[is_readable], present[is_readable]
         values = {name: own[is_readable] for name, own in values.items()}
+    routers = {store.rows[row].name: row for row in rows if store.rows[row].kind == EXPERT_LOAD}
+    loads = store.read_loads(positions[is_readable], list(routers.values()))
     alerts = tuple(alert for alert in store.alerts if wanted is None or alert.step in wanted)
     assert store.layout is not None and store.attempt is not None
     described = tuple(store.rows[index] for index in rows)
@@ -126,6 +131,7 @@ def load(
         store.unfinished,
         store.attempt,
         attempts,
+        dict(zip(routers, loads, strict=True)),
     )
 
 

@@ -3,6 +3,12 @@
 import math
 
 import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support.reference import Reference
+
+ATTENTION = ("attention_logit", "attention_entropy")
 
 
 def products(queries, keys, scale=None):
@@ -27,3 +33,91 @@ def per_query(logits, sinks=None):
     entropies = torch.special.entr(logits.softmax(dim=-1)).sum(dim=-1)
     has_keys = largest != -math.inf
     return largest[has_keys], entropies[has_keys]
+
+
+def add_attention(reference, name, logits, sinks=None):
+    if reference.model.training:
+        largest, entropies = per_query(logits, sinks)
+        reference.add("attention_logit", name, largest)
+        reference.add("attention_entropy", name, entropies)
+
+
+def one_hot_counts(choices, experts):
+    return F.one_hot(choices.long().flatten(), experts).sum(dim=0)
+
+
+def loads_of(steps):
+    """``{router: [step][expert]}``, from a reference's steps."""
+    loads = {}
+    for tensors in steps.values():
+        for (kind, name), counts in tensors.items():
+            if kind == "expert_load":
+                loads.setdefault(name, []).append(counts.tolist())
+    return loads
+
+
+class Attention(nn.Module):
+    def __init__(self, dropout, is_fused):
+        super().__init__()
+        self.query, self.key, self.value, self.proj = (nn.Linear(8, 8) for _ in range(4))
+        self.dropout, self.is_fused = dropout, is_fused
+
+    def heads(self, x):
+        projections = (self.query, self.key, self.value)
+        return [own(x).unflatten(-1, (-1, 2)).transpose(1, 2) for own in projections]
+
+    def forward(self, x):
+        queries, keys, values = self.heads(x)
+        if self.is_fused:
+            mixed = F.scaled_dot_product_attention(
+                queries, keys, values, dropout_p=self.dropout, is_causal=True
+            )
+        else:
+            logits = queries @ keys.transpose(2, 3) * 2**-0.5
+            logits = logits + torch.full_like(logits, -math.inf).triu(1)
+            mixed = F.dropout(F.softmax(logits, dim=-1), self.dropout) @ values
+        return self.proj(mixed.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, dropout, is_fused):
+        super().__init__()
+        self.attention = Attention(dropout, is_fused)
+        self.mlp = nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8))
+
+    def forward(self, x):
+        x = x + self.attention(x)
+        return x + self.mlp(x)
+
+
+class Decoder(nn.Module):
+    """It has the same weights every time. ``run_block`` may wrap each block's call."""
+
+    def __init__(self, dropout=0.0, is_fused=True, run_block=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(16, 8)
+        self.blocks = nn.ModuleList(Block(dropout, is_fused) for _ in range(2))
+        self.run_block = run_block
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x) if self.run_block is None else self.run_block(block, x)
+        return x
+
+
+def expected_of(decoder, train):
+    """A reference's steps with only the attention kinds, from ``train(decoder, optimizer)``."""
+    reference = Reference(nn.Module())
+    for number, block in enumerate(decoder.blocks):
+
+        def note(attention, args, name=f"blocks.{number}.attention"):
+            queries, keys, _ = attention.heads(args[0])
+            add_attention(reference, name, causal(products(queries, keys)))
+
+        block.attention.register_forward_pre_hook(note)
+    optimizer = torch.optim.SGD(decoder.parameters(), lr=0.1)
+    optimizer.register_step_post_hook(lambda *_: reference.end_step())
+    train(decoder, optimizer)
+    return reference.steps

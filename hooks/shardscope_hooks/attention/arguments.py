@@ -8,7 +8,7 @@ import torch
 
 from shardscope_hooks import tensors
 from shardscope_hooks.attention import edits
-from shardscope_hooks.attention.logits import CAUSAL, Attention, Products, Scores, Window
+from shardscope_hooks.attention.logits import ALL_KEYS, CAUSAL, Attention, Products, Scores
 from shardscope_hooks.tensors import Unmeasurable
 
 SPLIT_SEQUENCE = (
@@ -33,7 +33,7 @@ def of_fused_attention(
     if mask is not None:
         mask = _with_one_batch_dim(_with_four_dims(readable(mask)), batch)
         own_edits.append(edits.apply_mask(mask))
-    return Attention(logits, own_edits, CAUSAL if is_causal else Window())
+    return Attention(logits, own_edits, CAUSAL if is_causal else ALL_KEYS)
 
 
 def of_softmax(scores: torch.Tensor) -> Attention:

@@ -35,7 +35,14 @@ class Window(NamedTuple):
     offset: int = 0
     """The position of the first query among the keys."""
 
+    @classmethod
+    def of_flash_attention(cls, size: Sequence[int], offset: int = 0) -> Window:
+        """From a ``window_size``, in which -1 stands for no limit."""
+        before, after = (None if own < 0 else own for own in size)
+        return cls(before, after, offset)
 
+
+ALL_KEYS = Window()
 CAUSAL = Window(after=0)
 
 
@@ -103,7 +110,7 @@ class Attention:
     logits: Products | Scores
     edits: Sequence[Edit] = ()
     """They are applied in order, and the window after them."""
-    window: Window = Window()
+    window: Window = ALL_KEYS
     sinks: torch.Tensor | None = None
     """For each head, a logit that takes part in the softmax and belongs to no key."""
     has_unknown_sinks: bool = False

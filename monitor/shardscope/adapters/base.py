@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.core.grid import RankView
 from shardscope_hooks.attachments import Removable
+from shardscope_hooks.attention.operators import Describe
 
 
 class LoopListener(Protocol):
@@ -45,6 +46,11 @@ class LoopListener(Protocol):
 
     def guard(self, what: str) -> AbstractContextManager[None]:
         """What the block raises is the monitor's fault, and does not reach training."""
+
+
+class AttentionListener(Protocol):
+    def described(self, describe: Describe) -> AbstractContextManager[None]:
+        """Within this, the module that is running computes that attention."""
 
 
 class Adapter:
@@ -82,6 +88,10 @@ class Adapter:
         """Add whatever hooks the framework needs."""
         return []
 
+    def attach_to_attention(self, listener: AttentionListener) -> list[Removable]:
+        """Follow the functions that compute attention. It is called only if that is asked for."""
+        return []
+
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
         return TensorDescription()
 
@@ -94,6 +104,13 @@ def is_a(thing: object, *names: str, package: str = "") -> bool:
     return any(
         cls.__name__ in names and cls.__module__.startswith(package) for cls in type(thing).__mro__
     )
+
+
+def named_arguments(
+    names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments by name, given the names of its first ones."""
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def all_nodes(chunks: Sequence[Chunk]) -> list[Node]:

@@ -16,6 +16,7 @@ from shardscope.adapters.descriptions import (
     ModelDescription,
     ModuleCall,
     RankDescription,
+    Router,
     TensorDescription,
     WeightDescription,
 )
@@ -51,6 +52,7 @@ class DeepSpeedAdapter(Adapter):
         self._weights = all_weights(chunks) if "deepspeed" in sys.modules else []
         nodes = all_nodes(chunks) if self._weights else []
         self._gates = {own for own in nodes if own.parent and is_a(own.parent.module, "TopKGate")}
+        self._routers = {own: _router(own.module) for own in nodes if is_a(own.module, "TopKGate")}
         root: Any = chunks[0].root
         self._pipeline = root if is_a(root, "PipelineModule", package="deepspeed") else None
 
@@ -71,12 +73,13 @@ class DeepSpeedAdapter(Adapter):
     def describe_model(self) -> ModelDescription:
         data_group = self._data_group()
         if data_group is None:
-            return ModelDescription()
+            return ModelDescription(routers=self._routers)
         partitioned = [own for own in self._weights if zero.is_partitioned(own.parameter)]
         return ModelDescription(
             is_pipeline=self._pipeline is not None,
             values=dict.fromkeys(partitioned, zero.own_values),
             never_called=self._gates,
+            routers=self._routers,
             is_passive_hook=_is_own_hook if partitioned else None,
             data_groups=[data_group],
             gradient_divisor=float,
@@ -124,6 +127,11 @@ class DeepSpeedAdapter(Adapter):
             return self._engine.seq_data_parallel_group or self._engine.data_parallel_group  # type: ignore[no-any-return]
         groups = filter(None, (zero.group_of(weight.parameter) for weight in self._weights))
         return max(groups, key=lambda group: group.size(), default=None)
+
+
+def _router(gate: Any) -> Router:
+    """It returns the experts' counts last, from before it has dropped any token."""
+    return Router(gate.wg.out_features, lambda output: output[-1], lambda counts, experts: counts)
 
 
 def _is_engine(module: object) -> bool:

@@ -12,7 +12,9 @@ import torch.distributed as dist
 from shardscope.adapters.groups import Axes
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.core.placement import ShardingInfo
+from shardscope_hooks.attention.operators import Describe
 from shardscope_hooks.lineage import Role
+from shardscope_hooks.routing import count_choices
 
 ValueReader = Callable[[Any], torch.Tensor]
 """From a parameter, the values that this rank holds of it."""
@@ -34,6 +36,44 @@ class GradientRoute(NamedTuple):
 
 RouteFinder = Callable[[], GradientRoute | None]
 """It gives None while the gradient cannot be followed."""
+
+
+AttentionReader = Callable[[Any, tuple[Any, ...], dict[str, Any]], Describe | None]
+"""From a module and its arguments, its attention. None if torch's own operators will show it."""
+
+
+@dataclass(frozen=True)
+class AttentionModule:
+    read: AttentionReader | None = None
+    is_part_of_parent: bool = False
+    """Whether it only does a part of its parent's attention, which the row is then named after."""
+    sharding: ShardingInfo = field(default_factory=ShardingInfo)
+
+
+@dataclass(frozen=True)
+class Router:
+    """A module that chooses experts for tokens."""
+
+    experts: int
+    pick: Callable[[Any], torch.Tensor | None]
+    """From its output, the tensor that has its choices. It has to work under ``torch.compile``."""
+    count: Callable[[torch.Tensor, int], torch.Tensor] = count_choices
+    """From this rank's part of that tensor, and the number of experts, each one's tokens."""
+    bias: tuple[Node, str] | None = None
+    """The module and the attribute that hold its balancing bias."""
+    sharding: ShardingInfo = field(default_factory=ShardingInfo)
+
+
+_BIASES = ("expert_bias", "expert_bias_E", "e_score_correction_bias", "balancing_biases")
+
+
+def find_bias(router: Node) -> tuple[Node, str] | None:
+    """The buffer is the router's own or its layer's. A parameter has a row as a weight."""
+    for owner in filter(None, (router, router.parent)):
+        for name, _ in owner.module.named_buffers(recurse=False):
+            if name in _BIASES:
+                return owner, name
+    return None
 
 
 @dataclass(frozen=True)
@@ -73,6 +113,8 @@ class ModelDescription:
     """For modules whose work may be split over several calls."""
     without_pre_hooks: Collection[Node] = ()
     """Modules on which the framework allows no forward pre-hook."""
+    attention: Mapping[Node, AttentionModule] = field(default_factory=dict)
+    routers: Mapping[Node, Router] = field(default_factory=dict)
     expert_layout: str = ""
     """How experts are split, such as ``ep=8``. That cuts across the rank grid."""
     is_passive_hook: Callable[[object], bool] | None = None

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardscope.adapters import private
-from shardscope.adapters.base import Adapter, LoopListener, all_weights
+from shardscope.adapters.base import Adapter, AttentionListener, LoopListener, all_weights
 from shardscope.adapters.deepspeed import DeepSpeedAdapter
 from shardscope.adapters.descriptions import (
     ModelDescription,
@@ -23,6 +23,7 @@ from shardscope.adapters.descriptions import (
 from shardscope.adapters.dtensor import DTensorAdapter
 from shardscope.adapters.fsdp import Fsdp1Adapter, Fsdp2Adapter
 from shardscope.adapters.groups import world
+from shardscope.adapters.huggingface import HuggingFaceAdapter
 from shardscope.adapters.layers import LayersAdapter
 from shardscope.adapters.megatron import MegatronAdapter
 from shardscope.adapters.model import ModelReader, Node, Weight
@@ -30,12 +31,15 @@ from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.adapters.packed import PackedStorageAdapter
 from shardscope.adapters.pipelining import PipeliningAdapter
 from shardscope.adapters.pytorch import PyTorchAdapter
+from shardscope.adapters.torchtitan import TorchTitanAdapter
 from shardscope.core.grid import RankView
 from shardscope_hooks.attachments import Removable
 
 ADAPTERS: list[type[Adapter]] = [
     MegatronAdapter,
     DeepSpeedAdapter,
+    TorchTitanAdapter,
+    HuggingFaceAdapter,
     PipeliningAdapter,
     DTensorAdapter,
     Fsdp2Adapter,
@@ -69,6 +73,10 @@ class Frameworks:
     def attach(self, listener: LoopListener, view: RankView) -> Iterator[Removable]:
         for adapter in self._adapters:
             yield from adapter.attach(listener, view)
+
+    def attach_to_attention(self, listener: AttentionListener) -> Iterator[Removable]:
+        for adapter in self._adapters:
+            yield from adapter.attach_to_attention(listener)
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
         descriptions = [adapter.describe_tensor(call, view) for adapter in self._adapters]

@@ -19,6 +19,7 @@ from shardscope.adapters.descriptions import (
 )
 from shardscope.adapters.groups import Axes, ranks_of
 from shardscope.adapters.layers import tensor_placement
+from shardscope.adapters.megatron_attention import attention_modules
 from shardscope.adapters.megatron_experts import (
     ExpertGroups,
     describe_expert_layout,
@@ -29,6 +30,7 @@ from shardscope.adapters.megatron_experts import (
 from shardscope.adapters.megatron_graphs import attach_to_replays, partial_calls, without_pre_hooks
 from shardscope.adapters.megatron_mtp import embeds_again, head_namers
 from shardscope.adapters.megatron_optimizer import MegatronOptimizer
+from shardscope.adapters.megatron_routers import MegatronRouters
 from shardscope.adapters.megatron_schedule import OverlapSchedule
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
@@ -87,6 +89,7 @@ class MegatronAdapter(Adapter):
         self._is_language_model = all(is_a(chunk.root, "LanguageModule") for chunk in chunks)
         if self._is_language_model:
             self._check_chunks()
+        self._routers = MegatronRouters(chunks)
         self._schedules: dict[Chunk, OverlapSchedule] = {}
         if getattr(self._config, "overlap_moe_expert_parallel_comm", False):
             planning = [chunk for chunk in chunks if hasattr(chunk.root, "build_schedule_plan")]
@@ -102,6 +105,8 @@ class MegatronAdapter(Adapter):
             uses=head_namers(self._chunks),
             partial_calls=partial_calls(self._chunks),
             without_pre_hooks=without_pre_hooks(self._chunks) if self._is_in_use else (),
+            attention=attention_modules(self._chunks),
+            routers=self._routers.described,
             expert_layout=describe_expert_layout(self._config),
             gradient_divisor=self._gradient_divisor if self._ddp else None,
             hides_gradients=bool(self._ddp),  # It moves each one to main_grad at once.
@@ -130,7 +135,7 @@ class MegatronAdapter(Adapter):
             listener.gradients_cleared()
             return method(*args, **kwargs)
 
-        handles = list(attach_to_replays(self._chunks))
+        handles = [*attach_to_replays(self._chunks), *self._routers.attach()]
         if self._ddp:
             handles.append(MethodWrapper(self._ddp[0], "scale_gradients", scale_gradients))
             handles.append(MethodWrapper(self._ddp[0], "zero_grad_buffer", zero_grad_buffer))

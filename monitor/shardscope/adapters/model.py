@@ -78,6 +78,13 @@ class Chunk:
     def root(self) -> nn.Module:
         return self.nodes[0].module
 
+    def is_training(self, module: nn.Module | None) -> bool:
+        """A frozen part in eval mode counts, and so does a part trained inside a frozen whole."""
+        root = self.nodes[0].reference()
+        if root is not None and root.training:
+            return True
+        return module is not None and module.training and (root is None or torch.is_grad_enabled())
+
     @property
     def outermost(self) -> nn.Module:
         """The root, or the wrapper that the user has passed in its place."""

@@ -125,7 +125,7 @@ class NonFinite:
 
     def _find_suspects(self, step: MergedStep) -> _Suspects | None:
         parts, rows = step.parts, step.plan.rows
-        is_tensor = ~step.plan.is_scalar
+        is_tensor = ~(step.plan.is_scalar | rows.traits["is_derived"])
         has_worse = is_tensor & (_first_times(parts, with_neginf=False) < np.inf)
         has_neginf = is_tensor & (parts[f.FIRST_NEGINF] > -np.inf)
         cannot_be_mask = np.zeros(len(parts), bool)

@@ -28,6 +28,7 @@ def log_sizes(table: Table) -> Floats:
 def have_a_size(parts: Table, plan: MergePlan) -> Mask:
     """The logged tensors whose size means something at this step."""
     is_tensor = (plan.logged.row_of >= 0) & ~plan.is_scalar & parts.has_elements()
+    is_tensor &= ~plan.rows.traits["is_derived"]  # Those have rules of their own.
     # An attention mask may be a large negative number, in only some batches.
     depth = parts[f.NEGMIN]
     has_mask = (depth >= _MASK) & (depth > 100 * abs(parts[f.MAX]))

@@ -22,6 +22,7 @@ from shardscope.capture.by_hand import ByHand
 from shardscope.capture.call_places import CallPlaces
 from shardscope.capture.clipping_recorder import ClippingRecorder
 from shardscope.capture.counter import StepCounter
+from shardscope.capture.derived_probes import DerivedProbes
 from shardscope.capture.divisors import GradientScaling
 from shardscope.capture.edge_probes import ChunkEdgeProbe
 from shardscope.capture.evidence import EvidenceNotes
@@ -224,6 +225,7 @@ class Capture:
         for chunk, own in zip(frameworks.chunks, names, strict=True):
             module_names.update(own.global_name(node.name) for node in chunk.nodes)
         self.by_hand = ByHand(self._context, frameworks.chunks[-1], names[-1].stage, module_names)
+        self.derived = DerivedProbes(self._context, options, frameworks, names, view)
         self.last_steps = LastStepsReader(
             self.steps,
             self.counter,
@@ -272,6 +274,7 @@ class Capture:
             self.steps.drop_open_step()
             while self._handles:
                 self._handles.pop().remove()
+            self.derived.close(is_collected=is_collected)
             self._kernels.close()
             self._downstream.close()
             self._listener.after_close()
@@ -293,6 +296,7 @@ class Capture:
         if needs.is_comparing or needs.is_open or self._context.evidence.of_layout is not None:
             self._take_less_evidence(was_measured)
         self._gradients.strays.end_step()
+        self.derived.end_step()
         self._loop.forget_before(first_open_origin)
         if self._context.lineage is not None:
             self._context.lineage.end_step()
@@ -322,6 +326,7 @@ class Capture:
 
     def _attach_all(self) -> Iterator[Removable]:
         yield from self._frameworks.attach(self._loop, self._view)
+        yield from self.derived.attach()  # Before the roots' hooks, which have to enclose these.
         for chunk, names in zip(self._frameworks.chunks, self._names, strict=True):
             yield from self._attach_probes(chunk, names)
             if not isinstance(chunk.root, torch.jit.ScriptModule):

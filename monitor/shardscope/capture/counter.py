@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from shardscope.capture.samples import Survival
 from shardscope.core.messages import Messages
-from shardscope.core.schedule import Schedule
 from shardscope.core.steps import Calibration, Progress, StepPlan
 from shardscope.options import Options
 
@@ -43,7 +42,7 @@ class StepCounter:
         self.every = options.every
         self.evidence_kinds = evidence_kinds
         """For each kind, those that have to be measured with it."""
-        self._kinds = options.kinds
+        self._schedule = options.schedule
         self._get_step = options.get_step
         self._count_collectives = count_collectives
         self._get_calibration = get_calibration
@@ -86,7 +85,7 @@ class StepCounter:
 
     def plan(self) -> StepPlan:
         """For the step that is about to begin. In doubt, a kind is measured."""
-        logged = Schedule.of(self.every if self.has_stepped else 1, self._kinds)
+        logged = self._schedule(self.every if self.has_stepped else 1)
         measured = logged.with_evidence(self.evidence_kinds)
         if self._get_step is None:
             at_most = self._progress._replace(

@@ -20,7 +20,7 @@ from shardscope_hooks.graph_buffers import GraphBuffer, GraphMemory
 from shardscope_hooks.kernels.base import Kernel
 from shardscope_hooks.kernels.choice import Kernels
 
-_KINDS = (*kinds.FLOWING, kinds.WEIGHT_GRAD)
+_KINDS = (*kinds.FLOWING, kinds.WEIGHT_GRAD, kinds.EXPERT_LOAD)
 _FAULT = "a CUDA graph could not be followed"
 
 _written_by: weakref.WeakKeyDictionary[object, list[GraphBuffer]] = weakref.WeakKeyDictionary()

@@ -106,7 +106,7 @@ class Meter:
         if type(tensor) in tensors.PLAIN_TYPES:
             return tensor
         if is_dtensor(tensor):
-            is_flowing = self.rows.index[row].kind in kinds.FLOWING
+            is_flowing = self.rows.index[row].kind in kinds.OF_TOKENS
             sharding = self.dtensors.describe(tensor, is_flowing)
             self.rows.confirm(row, sharding)
             if sharding.withheld_because:

@@ -28,21 +28,17 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Probe:
     """Records the tensors that pass one site, and arranges for their gradients."""
 
-    __slots__ = ("_role", "_root", "_rows", "context", "site")
+    __slots__ = ("_chunk", "_role", "_rows", "context", "site")
 
     def __init__(self, context: ProbeContext, chunk: Chunk, site: Site) -> None:
         self.context = context
-        self._root = chunk.nodes[0].reference
+        self._chunk = chunk
         self.site = site
         self._rows: dict[tuple[str, int], RowPair] = {}
         self._role: Role | None = None
 
     def is_training(self, module: nn.Module | None) -> bool:
-        """A frozen part in eval mode counts, and so does a part trained inside a frozen whole."""
-        root = self._root()
-        if root is not None and root.training:
-            return True
-        return module is not None and module.training and (root is None or torch.is_grad_enabled())
+        return self._chunk.is_training(module)
 
     def see(
         self, found: Found, module: nn.Module | None, arguments: Arguments | None = None

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shardscope.capture import batches, unclipping
+from shardscope.capture import batches, derived_values, unclipping
 from shardscope.capture.accumulator import Entries
 from shardscope.capture.annotations import Flagged
 from shardscope.capture.divisors import GradientScaling
@@ -56,6 +56,7 @@ class SealedStep:
         self._annotations += step.annotations
         self._rows = meter.rows.snapshot()
         self._withheld = list(meter.rows.withheld)
+        self._withheld_if_zero = list(meter.rows.withheld_if_zero)
         self._difficult_rows = meter.difficult_rows
         self._fields = fields
         self._skips_overflows = scaling.skips_overflows
@@ -82,12 +83,15 @@ class SealedStep:
         for interval in self.intervals:
             parts += [interval.accumulator, interval.divisor]
             parts += [value for _, value in interval.scalars if isinstance(value, HostCopy)]
+            parts += [routed.counts for routed in interval.routed]
+            parts += interval.router_biases.values()
             parts += interval.binned_with
             parts += [own.batch for own in interval.forwards if own.batch is not None]
         return all(part.is_ready() for part in parts)
 
     def result(self) -> LocalStep:
         terms: dict[int, Floats] = {}
+        expert_counts: dict[int, Floats] = {}
         batch = 0.0
         try:
             origins = self._sort_origins()
@@ -99,6 +103,9 @@ class SealedStep:
             unclipping.undo_clipping(self._clippings, scalars, values.scalars, terms)
             self._annotate(values.scalars, origins)
             batch = origins.first_batch
+            derived_values.drop_masked_queries(values.scalars, self._rows, self._withheld_if_zero)
+            derived_values.put_router_biases(values.scalars, self.intervals)
+            expert_counts = derived_values.expert_counts(self.intervals, origins.divisors)
         except Exception as error:  # The other ranks still need this one to take part.
             self._messages.fault("a step's measurements could not be read", error)
             values = RowValues.without_vectors(Table.blank(self._fields, len(self._rows.specs)))
@@ -116,6 +123,7 @@ class SealedStep:
             terms=terms,
             evidence=None if self._evidence is None else self._evidence.result(),
             batch=batch,
+            expert_counts=expert_counts,
         )
 
     def _annotate(self, table: Table, origins: _Origins) -> None:

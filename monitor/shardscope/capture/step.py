@@ -27,6 +27,7 @@ RECEIVED = -1
 _COMPACT_AT = 4 << 20
 """Bytes of measurements from which they are merged before the step ends."""
 _BYTES_PER_PASS = 200
+_BYTES_PER_ROUTING = 2048
 
 
 class Miss(NamedTuple):
@@ -76,6 +77,14 @@ class Original(NamedTuple):
     values: torch.Tensor
 
 
+class RoutedTokens(NamedTuple):
+    """What one call of a router has sent to each expert."""
+
+    row: int
+    origin: int
+    counts: HostCopy
+
+
 class Interval:
     """The passes between one optimizer's update and the next.
 
@@ -113,6 +122,9 @@ class Interval:
         self.misses: set[Miss] = set()
         self.scalars: list[tuple[int, float | HostCopy]] = []
         """The row and the value of each call of ``Monitor.scalar``."""
+        self.routed: list[RoutedTokens] = []
+        self.router_biases: dict[int, HostCopy] = {}
+        """By row."""
         self.leaf_hooks: list[Removable] = []
         self.multiplier: Factor = 1.0
         """What weight gradients were multiplied by after the backward passes."""
@@ -126,7 +138,8 @@ class Interval:
     @property
     def nbytes(self) -> int:
         measurements = self.accumulator.loose_bytes + self.accumulator.compacted_bytes
-        return measurements + _BYTES_PER_PASS * (len(self.forwards) + len(self.scalars))
+        calls = len(self.forwards) + len(self.scalars)
+        return measurements + _BYTES_PER_PASS * calls + _BYTES_PER_ROUTING * len(self.routed)
 
     def compact(self) -> None:
         """Merge what can be merged, each time that the interval has doubled in size."""
@@ -142,6 +155,8 @@ class Interval:
         self.accumulator = Accumulator(self._fields)
         self.forwards.clear()
         self.scalars.clear()
+        self.routed.clear()
+        self.router_biases.clear()
 
     def remove_leaf_hooks(self) -> None:
         while self.leaf_hooks:

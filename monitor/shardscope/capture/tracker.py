@@ -387,7 +387,7 @@ class StepTracker:
         rows = self._meter.rows
         for backward in step.backwards_of_earlier_passes():
             for row, spec in enumerate(rows.index):
-                if spec.kind in kinds.FORWARD:
+                if spec.kind in (*kinds.FORWARD, *kinds.ATTENTION, kinds.EXPERT_LOAD):
                     rows.set_reason(row, _EARLIER_FORWARD)
                     step.intervals[0].misses.add(Miss(row, (backward.origin,)))
         sealed = SealedStep(

@@ -159,6 +159,7 @@ class _Search:
         self._never_masked = np.zeros(len(steps.specs), bool)
         """For each row, whether it had no -inf in the latest healthy step."""
         self._is_gradient = np.array([spec.kind in kinds.GRADIENTS for spec in steps.specs], bool)
+        self._is_derived = np.array([spec.kind in kinds.DERIVED for spec in steps.specs], bool)
 
     def first_in(
         self, step: int, entries: Entries, origins: Collection[int], *, is_finished: bool
@@ -166,6 +167,7 @@ class _Search:
         is_counted = np.isin(entries.origins, list(origins)) & (
             entries.rows < len(self._steps.specs)
         )
+        is_counted[is_counted] = ~self._is_derived[entries.rows[is_counted]]
         rows, table = entries.rows[is_counted], entries.table.at(is_counted)
         times = {field: -table[field] for field in f.NONFINITE_NAMES}
         has_neginf = times[f.FIRST_NEGINF] < np.inf

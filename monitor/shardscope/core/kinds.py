@@ -9,40 +9,56 @@ ACTIVATION_GRAD: Final = "activation_grad"
 WEIGHT: Final = "weight"
 WEIGHT_GRAD: Final = "weight_grad"
 UPDATE: Final = "update"
+ATTENTION_LOGIT: Final = "attention_logit"
+ATTENTION_ENTROPY: Final = "attention_entropy"
+EXPERT_LOAD: Final = "expert_load"
+ROUTER_BIAS: Final = "router_bias"
 SCALAR: Final = "scalar"
 """What ``Monitor.scalar`` is given. It needs no asking for."""
 LOSS: Final = "loss"
 LEARNING_RATE: Final = "learning_rate"
 """The names of the two scalars that ``shardscope report`` shows."""
 
+ATTENTION: Final = (ATTENTION_LOGIT, ATTENTION_ENTROPY)
+ROUTING: Final = (EXPERT_LOAD, ROUTER_BIAS)
+DERIVED: Final = (*ATTENTION, *ROUTING)
+"""The kinds that are taken in the forward pass, and that no module takes or returns."""
+
 DEFAULT: Final = (ACTIVATION, ACTIVATION_GRAD, WEIGHT, WEIGHT_GRAD)
-BUILT_IN: Final = (*DEFAULT, INPUT, INPUT_GRAD, UPDATE)
+BUILT_IN: Final = (*DEFAULT, INPUT, INPUT_GRAD, UPDATE, *DERIVED)
 
 FORWARD: Final = (INPUT, ACTIVATION)
 BACKWARD: Final = (INPUT_GRAD, ACTIVATION_GRAD)
 FLOWING: Final = (*FORWARD, *BACKWARD)
 """The kinds that belong to a call of a module."""
+OF_TOKENS: Final = (*FLOWING, *ATTENTION, EXPERT_LOAD)
+"""The kinds of which each replica has its own part."""
 INPUTS: Final = (INPUT, INPUT_GRAD)
 OUTPUTS: Final = (ACTIVATION, ACTIVATION_GRAD)
 GRADIENTS: Final = (*BACKWARD, WEIGHT_GRAD)
 
 GRADIENT_OF: Final = {INPUT: INPUT_GRAD, ACTIVATION: ACTIVATION_GRAD}
+_PARENTS: Final = {
+    INPUT_GRAD: INPUT,
+    ACTIVATION_GRAD: ACTIVATION,
+    ATTENTION_ENTROPY: ATTENTION_LOGIT,
+}
 
 
 def belongs_to_weight(kind: str) -> bool:
     """Whether this is a weight, or its gradient, update or optimizer state."""
-    return kind not in FLOWING and kind != SCALAR
+    return kind not in (*FLOWING, *DERIVED, SCALAR)
 
 
 def parent(kind: str) -> str | None:
     """The kind whose placement this one inherits."""
-    if kind in (*FORWARD, WEIGHT, SCALAR):
-        return None
-    return {INPUT_GRAD: INPUT, ACTIVATION_GRAD: ACTIVATION}.get(kind, WEIGHT)
+    if kind in _PARENTS:
+        return _PARENTS[kind]
+    return WEIGHT if belongs_to_weight(kind) and kind != WEIGHT else None
 
 
 def phase(kind: str) -> int:
     """When in a step this kind comes: weights, forward, backward, their gradients, the update."""
-    if kind in FLOWING:
-        return 1 if kind in FORWARD else 2
+    if kind in (*FLOWING, *DERIVED):
+        return 2 if kind in BACKWARD else 1
     return {WEIGHT: 0, WEIGHT_GRAD: 3, UPDATE: 5, SCALAR: 6}.get(kind, 4)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardscope.core import kinds
 from shardscope.core.grid import RankGrid
-from shardscope.core.patterns import module_of
+from shardscope.core.patterns import module_of, parent_of
 from shardscope.core.rows import RowSpec
 
 
@@ -66,7 +66,9 @@ class Doubt:
     def covers(self, spec: RowSpec) -> bool:
         if spec.kind == kinds.SCALAR:  # It is a mean over all ranks, wherever they are.
             return False
-        return self.names is None or module_of(spec.name) in self.names
+        if self.names is None or module_of(spec.name) in self.names:
+            return True
+        return spec.kind == kinds.ROUTER_BIAS and parent_of(spec.name) in self.names
 
 
 @dataclass(frozen=True)

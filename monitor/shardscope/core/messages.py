@@ -89,13 +89,18 @@ class Messages:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """``rank 3``, or ``ranks 0-3, 8``."""
-    ordered = sorted(ranks)
+    return name_numbers("rank", ranks)
+
+
+def name_numbers(noun: str, numbers: Iterable[int]) -> str:
+    """The same for other numbered things."""
+    ordered = sorted(numbers)
     runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1].append(rank)
+    for number in ordered:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
         else:
-            runs.append([rank])
+            runs.append([number])
     parts = []
     for run in runs:
         if len(run) > 2:
@@ -104,7 +109,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
             parts.append(", ".join(map(str, run)))
     if len(parts) > 12:
         parts[12:] = [f"... ({len(ordered)} in all)"]
-    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)
+    return (f"{noun} " if len(ordered) == 1 else f"{noun}s ") + ", ".join(parts)
 
 
 def name_some(names: Sequence[str]) -> str:

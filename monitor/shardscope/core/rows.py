@@ -64,6 +64,8 @@ class RowSpec(NamedTuple):
     """Whether the model communicated between this tensor and the next that was watched."""
     carried_size: int = 0
     """For a partial sum whose terms are sent whole and added up, its number of elements."""
+    experts: int = 0
+    """For the load of a layer's experts, how many there are."""
 
     @property
     def key(self) -> RowKey:
@@ -84,6 +86,7 @@ class RowSpec(NamedTuple):
             width=self.width if self.width == news.width else UNEVEN,
             precedes_collective=self.precedes_collective or news.precedes_collective,
             carried_size=max(self.carried_size, news.carried_size),
+            experts=max(self.experts, news.experts),
         )
 
 
@@ -198,6 +201,6 @@ def describe_merge(row: Row, grid: RankGrid) -> list[str]:
 def _describe_data_axis(row: Row, axis: str) -> str:
     if row.data_placement == DataPlacement.REPLICATED_OVER_CP:
         return "replicated, from comparison across ranks" if axis == "cp" else "sharded"
-    if row.kind in kinds.FLOWING:
+    if row.kind in kinds.OF_TOKENS:
         return f"{row.data_placement} (each rank has its own tokens)"
     return row.data_placement

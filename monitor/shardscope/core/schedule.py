@@ -16,14 +16,27 @@ class Schedule:
     """A kind is due at the multiples of any of its periods."""
 
     @classmethod
-    def of(cls, every: int | Mapping[str, int], logged: Collection[str]) -> Schedule:
-        """From a checked ``every=``. Unless it names them, scalars go with any other kind."""
+    def of(
+        cls, every: int | Mapping[str, int], logged: Collection[str], implied: Collection[str] = ()
+    ) -> Schedule:
+        """From a checked ``every=``. ``implied`` are logged without having been asked for.
+
+        Unless they are given an interval, those and the scalars go with any other kind. So they
+        cause no step to be measured. A router's bias goes with its experts' load.
+        """
         given = every if isinstance(every, Mapping) else {OTHERS: every}
-        periods = {kind: frozenset([given.get(kind, given.get(OTHERS, 1))]) for kind in logged}
+        periods: dict[str, frozenset[int]] = {}
+        for kind in logged:
+            if kind in given or OTHERS in given or kind not in implied:
+                periods[kind] = frozenset([given.get(kind, given.get(OTHERS, 1))])
+        with_any: frozenset[int] = frozenset().union(*periods.values())
+        for kind in implied:
+            periods.setdefault(kind, with_any)
+        if kinds.ROUTER_BIAS in implied and kinds.ROUTER_BIAS not in given:
+            periods[kinds.ROUTER_BIAS] = periods[kinds.EXPERT_LOAD]
+        periods[kinds.SCALAR] = with_any
         if kinds.SCALAR in given:
             periods[kinds.SCALAR] = frozenset([given[kinds.SCALAR]])
-        else:
-            periods[kinds.SCALAR] = frozenset().union(*periods.values())
         return cls(periods)
 
     def with_evidence(self, needed_for: Mapping[str, Iterable[str]]) -> Schedule:

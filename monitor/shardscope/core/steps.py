@@ -15,7 +15,7 @@ from shardscope.core.placement import Copies
 from shardscope.core.rows import RowIndex, RowSpec
 from shardscope.core.schedule import Schedule
 from shardscope.core.stages import ChunkNames
-from shardscope.core.table import Floats, Ints, RowValues, Table
+from shardscope.core.table import ExpertCounts, Floats, Ints, RowValues, Table
 from shardscope.core.traits import Traits
 from shardscope_hooks import fields as f
 
@@ -116,6 +116,7 @@ class LocalStep:
     """Until the ranks have compared theirs."""
     batch: float = 0.0
     """A fingerprint of the inputs of the first pass that counts. It is 0 if there is none."""
+    expert_counts: ExpertCounts = field(default_factory=dict)
 
     def as_step(self, number: int) -> LocalStep:
         """With the kinds of that step and no others, so that all ranks give the same ones."""
@@ -183,6 +184,9 @@ class GatheredStep:
     """``[tensor-parallel rank, row]``"""
     replicas: Sequence[RowValues]
     """The same for each data-parallel replica alone, if that was asked for."""
+    expert_counts: Sequence[ExpertCounts] = ()
+    """As ``[tensor-parallel rank, expert]``: those of all replicas, and then each one's. It is
+    empty if the model has no router."""
 
     @property
     def nbytes(self) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,8 @@ from shardscope_hooks.fields import Field, FieldSet
 Floats = npt.NDArray[np.float64]
 Ints = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
+ExpertCounts = Mapping[int, Floats]
+"""For rows of the kind ``expert_load``, each expert's tokens along the last axis."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,23 @@ class Table:
 
     def copy(self) -> Table:
         return Table(self.fields, self.values.copy())
+
+    def put_values(self, row: int, values: Floats) -> None:
+        """Make a row that of a few values which are on the host. It stays missed, if it is."""
+        own = Table.blank(self.fields)
+        finite = values[np.isfinite(values)]
+        own[f.MISSED] = self[f.MISSED][row]
+        own[f.COUNT], own[f.ZEROS] = values.size, np.count_nonzero(values == 0)
+        own[f.NANS] = np.isnan(values).sum()
+        own[f.POSINFS], own[f.NEGINFS] = np.isposinf(values).sum(), np.isneginf(values).sum()
+        if len(finite):
+            own[f.SUM], own[f.SQUARES] = finite.sum(), finite @ finite
+            own[f.MAX], own[f.NEGMIN] = finite.max(), -finite.min()
+        if len(finite) and self.fields.has_moments:
+            own[f.PIVOT] = finite.mean()
+            for field in f.POWER_SUMS:
+                own[field] = ((finite - own[f.PIVOT]) ** field.power).sum()
+        self.values[row] = own.values
 
     def has_elements(self) -> Mask:
         return self[f.COUNT] > 0
@@ -104,6 +125,8 @@ class RowValues:
     vectors: Table
     vector_rows: Ints
     """For each row of ``vectors``, its number in ``scalars``."""
+    loads: ExpertCounts = dataclasses.field(default_factory=dict)
+    """Only the logged rows have these."""
 
     @classmethod
     def without_vectors(cls, scalars: Table) -> RowValues:

@@ -22,6 +22,9 @@ _DTYPE: Final = np.dtype(
         ("is_scalar", bool),
         ("is_forward", bool),
         ("is_flowing", bool),
+        ("is_derived", bool),
+        ("is_attention_logit", bool),
+        ("is_router_bias", bool),
         ("is_loss", bool),
         ("is_of_expert", bool),
         ("runs_backward", bool),
@@ -32,6 +35,7 @@ _DTYPE: Final = np.dtype(
         ("stage", np.int32),
         ("order", np.int64),
         ("carried_size", np.int32),
+        ("experts", np.int32),
     ]
 )
 Traits = npt.NDArray[Any]
@@ -66,6 +70,9 @@ def _traits_of(spec: RowSpec) -> tuple[int, ...]:
         spec.kind == kinds.SCALAR,
         spec.kind in kinds.FORWARD,
         spec.kind in kinds.FLOWING,
+        spec.kind in kinds.DERIVED,
+        spec.kind == kinds.ATTENTION_LOGIT,
+        spec.kind == kinds.ROUTER_BIAS,
         _is_loss(spec),
         _EXPERT.search(spec.name) is not None,
         spec.kind in kinds.GRADIENTS,
@@ -76,4 +83,5 @@ def _traits_of(spec: RowSpec) -> tuple[int, ...]:
         spec.stage,
         spec.order,
         spec.carried_size,
+        spec.experts,
     )

@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from shardscope.background import Worker
+from shardscope.core import kinds
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.rows import RowKey
@@ -24,8 +25,8 @@ from shardscope.core.steps import (
     PendingStep,
     RankRows,
 )
-from shardscope.core.table import Floats, RowValues, Table
-from shardscope.exchange import algorithms, partial_sums, survey
+from shardscope.core.table import ExpertCounts, Floats, RowValues, Table
+from shardscope.exchange import algorithms, expert_counts, partial_sums, survey
 from shardscope.exchange.gloo import ExchangeError
 from shardscope.exchange.group_rows import GroupRows
 from shardscope.exchange.network import Abandoned, Network, Notice
@@ -182,8 +183,9 @@ class Gatherer:
         algorithm = algorithms.choose(self.network, own, replicas)
         gathered = algorithm(self.network, own, replicas)
         terms = self._gather_terms(step)
+        counts = self._gather_expert_counts(step, replicas)
         if gathered is not None:
-            self._hand_over(step, own, self._align(gathered, terms))
+            self._hand_over(step, own, self._align(gathered, terms), counts)
         elif self._serves_rules:
             while request := self.network.broadcast_bytes(b""):
                 self._send_own_rows(own.scalars, step.batch, request)
@@ -221,6 +223,18 @@ class Gatherer:
         terms = {rows.number_of(row): term for row, term in step.terms.items()}
         return partial_sums.gather_terms(self.network, rows.index, terms, rows.carried_length)
 
+    def _gather_expert_counts(self, step: LocalStep, replicas: int) -> list[ExpertCounts]:
+        rows, run_rows = self._group_rows, self._run_rows
+        if not (rows.has_experts and kinds.EXPERT_LOAD in step.plan.logged.kinds_at(self._number)):
+            return []
+        own = rows.arrange_counts(step.expert_counts)
+        groups = expert_counts.gather_counts(self.network, rows.expert_rows, own, replicas)
+        if groups is None:
+            return []
+        index, tp = run_rows.rows.index, self.network.view.grid.tp
+        parts = range(1 + replicas)
+        return [expert_counts.align(groups, index, run_rows.numbers, tp, part) for part in parts]
+
     def _align(self, gathered: list[RowValues], terms: Floats | None) -> list[RowValues]:
         aligned = [self._run_rows.align(values) for values in gathered]
         if terms is None:
@@ -228,7 +242,9 @@ class Gatherer:
         sums = partial_sums.add_up(terms, self._run_rows.rows.index, self._run_rows.numbers)
         return [partial_sums.put_sums(values, sums) for values in aligned]
 
-    def _hand_over(self, step: LocalStep, own: RowValues, aligned: list[RowValues]) -> None:
+    def _hand_over(
+        self, step: LocalStep, own: RowValues, aligned: list[RowValues], counts: list[ExpertCounts]
+    ) -> None:
         """Pass the step on, and fetch what rules ask for while the other ranks still have it."""
         assert self._receiver is not None and self._layout is not None
         shards, *replicas = aligned
@@ -242,6 +258,7 @@ class Gatherer:
             rows,
             shards,
             replicas,
+            counts,
         )
         requests = RankRowRequests()
         is_taken = self._receiver.offer(whole, requests)

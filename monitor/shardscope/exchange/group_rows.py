@@ -15,7 +15,7 @@ from shardscope.core import kinds
 from shardscope.core.placement import Copies, DataPlacement, Placement, PlacementHint, Source
 from shardscope.core.rows import RowIndex, RowSpec, Treatment, changed_places
 from shardscope.core.steps import LocalRows
-from shardscope.core.table import Floats, Ints, RowValues, Table, grown
+from shardscope.core.table import ExpertCounts, Floats, Ints, RowValues, Table, grown
 from shardscope.core.traits import no_traits, updated_traits
 from shardscope.exchange.network import Network
 from shardscope_hooks import columns
@@ -35,6 +35,10 @@ class GroupRows:
         """Tables are padded to the longest list of any group, and are never empty."""
         self.carried_length = 0
         """The same for the elements of small partial sums."""
+        self.has_experts = False
+        """Whether any group has a row of the kind ``expert_load``."""
+        self.expert_rows: dict[int, int] = {}
+        """This group's, each with its number of experts."""
         self._traits = no_traits()
         self._weight_of: Ints = np.zeros(0, np.int64)
         """For the row of a weight's gradient, that of the weight. Otherwise -1."""
@@ -57,9 +61,10 @@ class GroupRows:
         news = network.data.merge_bytes(_encode(changed), _merge)
         self._add_to_index(decode(news))
         own_counts = [max(len(self.index), 1), self._traits["has_histogram"].sum()]
-        own_counts.append(self._traits["carried_size"].sum())
+        own_counts += [self._traits["carried_size"].sum(), self._traits["experts"].sum()]
         counts = network.model.maximum(np.array(own_counts, np.int64)).tolist()
-        self._row_count, self._vector_count, self.carried_length = counts
+        self._row_count, self._vector_count, self.carried_length, experts = counts
+        self.has_experts = experts > 0
         self._take_own_rows(rows)
         self._describe_own_rows()
         self._count_holders()
@@ -87,6 +92,11 @@ class GroupRows:
     def number_of(self, own_row: int) -> int:
         """The group's number for one of this rank's rows."""
         return int(self._numbers[own_row])
+
+    def arrange_counts(self, counts: ExpertCounts) -> ExpertCounts:
+        """This rank's by the group's rows, without those that another rank is counted for."""
+        arranged = {self.number_of(row): own for row, own in counts.items()}
+        return {row: own for row, own in arranged.items() if not self._copies["is_spare"][row]}
 
     def piece_of(self, number: int) -> int:
         """Which piece of a row's tensor this rank holds."""
@@ -116,6 +126,8 @@ class GroupRows:
     def _describe_own_rows(self) -> None:
         """Work out, in the group's order, what is needed at every step."""
         self._vector_rows = np.flatnonzero(self._traits["has_histogram"])
+        experts = self._traits["experts"]
+        self.expert_rows = {row: int(experts[row]) for row in np.flatnonzero(experts).tolist()}
         copies = np.zeros((self._row_count, len(Copies._fields)), np.int32)
         copies[self._numbers] = self._own_copies
         self._copies = dict(zip(Copies._fields, copies.T, strict=True))
@@ -123,6 +135,8 @@ class GroupRows:
         self._is_weight, self._is_gradient, self._is_constant = np.zeros((3, self._row_count), bool)
         self._is_weight[self._numbers] = self._traits["is_weight"][self._numbers]
         self._is_gradient[self._numbers] = self._traits["is_weight_grad"][self._numbers]
+        # Like a gradient, a router's bias has no checksum, and has to be the same on all replicas.
+        self._is_gradient[self._numbers] |= self._traits["is_router_bias"][self._numbers]
         self._is_constant[self._numbers] = self._traits["is_constant"][self._numbers]
         self._flowing = np.flatnonzero(self._traits["is_flowing"])
 

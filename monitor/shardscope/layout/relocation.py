@@ -50,6 +50,7 @@ class Relocation:
             rows=self._rows,
             values=RowValues(scalars, vectors, vector_rows[is_binned_right]),
             terms={int(self._numbers[row]): term for row, term in step.terms.items()},
+            expert_counts={int(self._numbers[row]): own for row, own in step.expert_counts.items()},
         )
 
     def _move_rows(self, rows: LocalRows) -> None:

@@ -46,6 +46,11 @@ _SHARD_OR_REPLICA = (
     "it is equal on the tensor-parallel ranks, but may be a shard that started equal, as it does"
     " when ranks share a seed; say which with placements="
 )
+_SAME_OR_ALIKE = (
+    "it is equal on the tensor-parallel ranks, and nothing shows whether they have the same heads"
+    " and tokens or different ones; say which with placements=, under a glob that starts with the"
+    " kind"
+)
 _NOTHING_SPLIT = (
     "the ranks work on one batch together, but all their weights are equal. If they split the"
     " sequence, pass group=shardscope.ProcessGroup(cp_degree=...). If they hold shards that started"
@@ -131,6 +136,8 @@ def decide(case: Case) -> ResolvedPlacement:
         return _compared(values.classes, is_settled=False)
     if not values.is_finite:
         return _compared(values.classes, is_settled=False)
+    if spec.kind in kinds.DERIVED:
+        return _decide_derived(case)
     return _decide_equal(case) if values.is_equal else _decide_unequal(case)
 
 
@@ -182,6 +189,14 @@ def _check_claim(hint: PlacementHint, case: Case) -> ResolvedPlacement:
     if _is_shared_by_some(values):
         return _compared(values.classes, is_settled=values.is_varied)
     return claimed
+
+
+def _decide_derived(case: Case) -> ResolvedPlacement:
+    """Attention and routers have no partial sums. Ranks differ by their heads or their tokens."""
+    values = case.values
+    if values.is_equal and (not values.is_varied or case.surroundings.has_twin_shards):
+        return _unknown(len(values.classes), _SAME_OR_ALIKE)
+    return _compared(values.classes, is_settled=values.is_varied)
 
 
 def _decide_equal(case: Case) -> ResolvedPlacement:

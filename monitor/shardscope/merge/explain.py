@@ -12,6 +12,7 @@ from shardscope.core.rows import describe_merge
 from shardscope.core.statistics import DEFAULT, STATISTICS
 from shardscope.core.table import Table
 from shardscope.merge.merger import MergedStep
+from shardscope.merge.warnings import NO_ROWS
 from shardscope_hooks import fields as f
 
 _NO_TENSOR = (
@@ -44,6 +45,8 @@ def explain(pattern: str, step: MergedStep, silent_modules: Collection[str]) -> 
                 f"weight {index[copy].name} on stage {index[copy].stage}\n"
                 f"  a tied copy, counted once as {index[original].name}"
             )
+    if not blocks and only_kind in NO_ROWS and all(row.kind != only_kind for row in rows):
+        return f"No row is of the kind {only_kind}: {NO_ROWS[only_kind]}."
     if not blocks:
         names = list(dict.fromkeys(row.name for row in rows))
         return f"No row matches {pattern!r}; {suggestion(glob, names)}."
@@ -65,6 +68,12 @@ def _describe_values(logged_row: int, step: MergedStep) -> list[str]:
         calls = step.parts[f.COUNT][parts].sum()
         source = f"{calls:.0f} values" if calls else "the optimizer's first parameter group"
         return [f"mean = {_texts('mean', whole)[0]}, of {source}"]
+
+    loads = step.contents.values.loads.get(logged_row)
+    if loads is not None:
+        counts = ", ".join(f"{count:.0f}" for count in loads)
+        stats = [f"{stat} = {_texts(stat, whole)[0]}" for stat in DEFAULT]
+        return [f"tokens of each expert, added up over the step: {counts}", *stats]
 
     counted, replicas = [], []
     for number in parts:

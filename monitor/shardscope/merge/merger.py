@@ -13,8 +13,9 @@ from shardscope.core.layout import RunLayout
 from shardscope.core.report import ReportContents, Tags
 from shardscope.core.rows import Treatment, changed_places
 from shardscope.core.steps import GatheredStep, RunRows
-from shardscope.core.table import Ints, Mask, RowValues, Table
+from shardscope.core.table import ExpertCounts, Ints, Mask, RowValues, Table
 from shardscope.merge.decisions import ResolvedPlacement
+from shardscope.merge.expert_loads import put_loads
 from shardscope.merge.naming import Findings, LoggedRows, RowNamer
 from shardscope.merge.placements import PlacementResolver
 from shardscope.merge.replicas import ReplicaCheck
@@ -124,26 +125,33 @@ class Merger:
 
         is_unknown = np.zeros(len(index), bool)
         is_unknown[list(reasons)] = True
-        values = self._logged_values(step, parts, plan, is_unknown)
+        counts, *counts_by_replica = step.expert_counts or [{}] * (1 + len(step.replicas))
+        values = self._logged_values(step, parts, counts, plan, is_unknown)
         replicas = []
-        for shards in step.replicas:  # One replica's values decide nothing.
+        # One replica's values decide nothing.
+        for shards, counts in zip(step.replicas, counts_by_replica, strict=True):
             own = self._merge_shards(shards)
             self._count_once_over_cp(own, grid)
             is_unknown = plan.is_withheld | plan.is_split_among_replicas
-            replicas.append(self._logged_values(step, own, plan, is_unknown))
+            replicas.append(self._logged_values(step, own, counts, plan, is_unknown))
         contents = ReportContents(step.wall_time, grid, plan.tags, values, replicas)
         return MergedStep(
             step.number, step.layout, plan, step.shards.scalars, parts.scalars, contents, step.kinds
         )
 
     def _logged_values(
-        self, step: GatheredStep, parts: RowValues, plan: MergePlan, is_unknown: Mask
+        self,
+        step: GatheredStep,
+        parts: RowValues,
+        counts: ExpertCounts,
+        plan: MergePlan,
+        is_unknown: Mask,
     ) -> RowValues:
         """A kind that is not due may have been measured all the same, as evidence."""
         if not step.kinds >= self._logged_kinds:
             is_due = np.array([spec.kind in step.kinds for spec in plan.rows.index], bool)
             parts, is_unknown = reduction.only_rows(parts, is_due), is_unknown & is_due
-        return _merge_stages(parts, plan, is_unknown)
+        return _merge_stages(parts, counts, plan, is_unknown)
 
     def _take_placements(self, step: GatheredStep) -> None:
         self._placements_version = self._placements.version
@@ -226,7 +234,9 @@ class Merger:
         return self._plan
 
 
-def _merge_stages(parts: RowValues, plan: MergePlan, is_unknown: Mask) -> RowValues:
+def _merge_stages(
+    parts: RowValues, counts: ExpertCounts, plan: MergePlan, is_unknown: Mask
+) -> RowValues:
     """Merge the stages and calls of each logged row. One unknown part leaves out the whole."""
     row_of = plan.logged.row_of
     is_logged = row_of >= 0
@@ -238,6 +248,7 @@ def _merge_stages(parts: RowValues, plan: MergePlan, is_unknown: Mask) -> RowVal
     table[f.MISSED][left_out] = 1
     for row in np.unique(row_of[plan.is_scalar]).tolist():
         _replace_by_mean(table.at(row))
+    loads = put_loads(table, counts, plan.classes, row_of)
     table.values.setflags(write=False)
 
     owners = row_of[parts.vector_rows]
@@ -247,7 +258,7 @@ def _merge_stages(parts: RowValues, plan: MergePlan, is_unknown: Mask) -> RowVal
     own = table.at(vector_rows)
     binned = vectors[f.HISTOGRAM][:, : columns.BIN_COUNT].sum(axis=1)
     is_complete = own.has_elements() & (binned == own[f.COUNT] - own.nonfinite_count())
-    return RowValues(table, vectors.at(is_complete), vector_rows[is_complete])
+    return RowValues(table, vectors.at(is_complete), vector_rows[is_complete], loads)
 
 
 def _replace_by_mean(row: Table) -> None:

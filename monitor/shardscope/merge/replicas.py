@@ -13,6 +13,9 @@ _UNREDUCED = (
     "it differs between data-parallel replicas, so it is not the global loss's; reduce gradients"
     " before the step, and check that group= describes the run"
 )
+_OWN_BIASES = (
+    "it differs between data-parallel replicas; update it from the counts of all of them together"
+)
 _NEVER_EQUAL = (
     "the data-parallel replicas have held different values of its weight from the start; if those"
     " are different experts, give them their global names"
@@ -37,6 +40,8 @@ class ReplicaCheck:
             spec = index[number]
             if spec.kind == kinds.WEIGHT_GRAD:
                 reasons[number] = _UNREDUCED
+            elif spec.kind == kinds.ROUTER_BIAS:
+                reasons[number] = _OWN_BIASES
             elif spec.kind == kinds.WEIGHT and not self._has_been_equal[number]:
                 never_equal.add((spec.name, spec.stage))
         for number, spec in enumerate(index if never_equal else ()):

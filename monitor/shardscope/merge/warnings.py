@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 
 from shardscope.core import kinds
@@ -18,9 +20,26 @@ _BYPASSED = (
 )
 
 
+_NO_ATTENTION = (
+    "it needs to be among kinds=, and a watched module has to call scaled_dot_product_attention,"
+    " or a softmax if it is named like attention"
+)
+NO_ROWS = {
+    kinds.ATTENTION_LOGIT: _NO_ATTENTION,
+    kinds.ATTENTION_ENTROPY: _NO_ATTENTION,
+    kinds.EXPERT_LOAD: (
+        "no watched router of Megatron, torchtitan, transformers or DeepSpeed has run, or kinds="
+        " lacks it. In a router of your own, call monitor.observe_routing(name, choices, experts)"
+    ),
+}
+"""Why a kind may have no row at all."""
+
+
 class RowWarnings:
-    def __init__(self, watches_outputs: bool, messages: Messages) -> None:
-        self._watches_outputs = watches_outputs
+    def __init__(self, asked_for: Collection[str], messages: Messages) -> None:
+        """``asked_for`` are the kinds that the user has named, or the default ones."""
+        self._asked_for = asked_for
+        self._watches_outputs = any(kind in kinds.OUTPUTS for kind in asked_for)
         self._messages = messages
         self._is_first_step = True
         self._left_out: set[tuple[str, str]] = set()
@@ -29,6 +48,7 @@ class RowWarnings:
         if self._is_first_step:
             self._is_first_step = False
             self._warn_of_bypassed_modules(step)
+            self._warn_of_kinds_without_rows(step)
         self._warn_of_rows_left_out(step)
         self._warn_of_missing_histograms(step)
 
@@ -55,6 +75,11 @@ class RowWarnings:
                 f"{count_of(len(missing), 'module')} had gradients, but their hooks never fired, so"
                 f" their activations are missing: {name_some(missing)}. {_BYPASSED}"
             )
+
+    def _warn_of_kinds_without_rows(self, step: MergedStep) -> None:
+        for kind, reason in NO_ROWS.items():
+            if kind in self._asked_for and all(spec.kind != kind for spec in step.plan.rows.index):
+                self._messages.warn(f"the first step has no row of {kind}: {reason}", key=reason)
 
     def _warn_of_rows_left_out(self, step: MergedStep) -> None:
         by_reason: dict[str | None, list[tuple[str, str]]] = {}

@@ -42,16 +42,18 @@ class Charts:
         return self._has_chart[tags.ids]
 
     def _most_telling(self, rows: Sequence[Row], counts: Floats) -> list[int]:
-        """Each layer's output and its gradient, then the gradients of the largest weights. In a
-        model that has neither, the largest tensors.
+        """Attention and routers, each layer's output and its gradient, and then the gradients of
+        the largest weights. In a model that has neither of the last two, the largest tensors.
         """
+        derived = [index for index, row in enumerate(rows) if row.kind in kinds.DERIVED]
         layers = [
             i for i, row in enumerate(rows) if row.kind in kinds.OUTPUTS and is_layer(row.name)
         ]
         by_size: list[int] = np.argsort(-counts, kind="stable").tolist()
         gradients = [index for index in by_size if rows[index].kind == kinds.WEIGHT_GRAD]
         self._has_seen_telling |= bool(layers or gradients)
-        return layers + gradients if self._has_seen_telling else by_size
+        others = layers + gradients if self._has_seen_telling else by_size
+        return list(dict.fromkeys(derived + others))
 
 
 def describe_choice(chosen: Globs | None, tags: Tags, values: Table) -> str:

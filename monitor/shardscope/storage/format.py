@@ -18,7 +18,7 @@ import numpy.typing as npt
 from shardscope.core.grid import RankGrid
 from shardscope.core.records import from_record
 from shardscope.core.report import Alert
-from shardscope.core.table import Floats
+from shardscope.core.table import ExpertCounts, Floats
 from shardscope.core.unfinished import RankNote, conclude
 from shardscope.storage import limits
 from shardscope_hooks.fields import Field
@@ -115,17 +115,44 @@ def unpack_columns(body: memoryview, width: int) -> tuple[int, list[Column], mem
 
 
 def table_payload(
-    step: int, count: int, by_field: Mapping[Field, Floats], unclipped_norm: float | None
+    step: int,
+    count: int,
+    by_field: Mapping[Field, Floats],
+    unclipped_norm: float | None,
+    loads: ExpertCounts,
 ) -> bytes:
+    """``loads`` are by the ids of their rows."""
     by_number = {field.stored: column for field, column in by_field.items()}
     columns = [by_number.get(number) for number in range(COLUMN_COUNT)]
     ending = b"" if unclipped_norm is None else _NORM.pack(unclipped_norm)
+    if loads:
+        ending = (ending or _NORM.pack(float("nan"))) + _pack_loads(loads)
     return payload(TABLE, step, pack_columns(count, columns) + ending)
 
 
 def unclipped_norm_in(ending: memoryview) -> float:
     """From what follows a table's columns. NaN if the gradients were not clipped."""
     return float(_NORM.unpack_from(ending)[0]) if len(ending) >= _NORM.size else float("nan")
+
+
+def _pack_loads(loads: ExpertCounts) -> bytes:
+    ids, sizes = np.array(list(loads)), np.array([len(own) for own in loads.values()])
+    counts = np.concatenate(list(loads.values()))
+    return pack_columns(len(ids), [ids, sizes]) + pack_columns(len(counts), [counts])
+
+
+def loads_in(ending: memoryview) -> ExpertCounts:
+    """From what follows a table's columns, by the ids of their rows."""
+    if len(ending) <= _NORM.size:
+        return {}
+    layers, (ids, sizes), rest = unpack_columns(ending[_NORM.size :], width=2)
+    experts, (counts,), _ = unpack_columns(rest, width=1)
+    if sizes is None or sizes.min() < 1 or sizes.sum() != experts:
+        raise ValueError("its experts' counts are not those of its layers")
+    ids = np.zeros(layers) if ids is None else ids
+    counts = np.zeros(experts) if counts is None else counts.astype(np.float64)
+    by_layer = np.split(counts, np.cumsum(sizes.astype(np.int64))[:-1])
+    return dict(zip(ids.astype(np.int64).tolist(), by_layer, strict=True))
 
 
 def _narrowest(column: Column) -> tuple[int, bytes]:

@@ -7,7 +7,7 @@ import itertools
 import math
 import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from shardscope.core.grid import RankGrid
 from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
 from shardscope.core.rows import Row
-from shardscope.core.table import Ints
+from shardscope.core.table import Floats, Ints
 from shardscope.core.unfinished import UnfinishedStep
 from shardscope.storage import limits, names, search
 from shardscope.storage.attempts import Attempt, Attempts, StoredAttempt
@@ -153,12 +153,23 @@ class Store:
     def read(self, steps: Ints, rows: Ints) -> Selection:
         """By position in ``steps`` and ``rows``."""
         selection = Selection(len(steps), len(rows))
-        for stretch in self.stretches if len(rows) else ():
-            places = steps - stretch.start
-            own = np.flatnonzero((places >= 0) & (places < len(stretch.tables)))
-            if len(own):
-                stretch.reader.read(stretch.tables[places[own]], stretch.ids[rows], selection, own)
+        for stretch, tables, places in self._tables_of(steps) if len(rows) else ():
+            stretch.reader.read(tables, stretch.ids[rows], selection, places)
         return selection
+
+    def read_loads(self, steps: Ints, rows: Sequence[int]) -> list[Floats]:
+        """For rows of the kind ``expert_load``, each as ``[step, expert]``. NaN is for no value."""
+        loads = [np.full((len(steps), 0), np.nan) for _ in rows]
+        for stretch, tables, places in self._tables_of(steps) if rows else ():
+            for place, by_id in zip(places, stretch.reader.read_loads(tables), strict=True):
+                for number, row in enumerate(rows):
+                    counts = by_id.get(int(stretch.ids[row]), np.zeros(0))
+                    missing = len(counts) - loads[number].shape[1]
+                    if missing > 0:  # At the first step, or if an attempt has more experts.
+                        widths = ((0, 0), (0, missing))
+                        loads[number] = np.pad(loads[number], widths, constant_values=np.nan)
+                    loads[number][place, : len(counts)] = counts
+        return loads
 
     def blocks(self, steps: Ints, rows: Ints) -> Iterator[tuple[slice, Selection]]:
         """The same in bounded memory: each part of ``steps``, and its selection."""
@@ -175,6 +186,14 @@ class Store:
                     break
                 shared += min(len(ours.tables), len(theirs.tables))
         return shared
+
+    def _tables_of(self, steps: Ints) -> Iterator[tuple[Stretch, Entries, Ints]]:
+        """Each stretch with some of these steps, their tables, and their places in ``steps``."""
+        for stretch in self.stretches:
+            places = steps - stretch.start
+            own = np.flatnonzero((places >= 0) & (places < len(stretch.tables)))
+            if len(own):
+                yield stretch, stretch.tables[places[own]], own
 
     def _begin_catalog(self) -> None:
         self.catalog = Catalog(self.folder, verify_up_to=self._verify_up_to)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardscope.core.rows import Row
-from shardscope.core.table import Floats, Ints, Mask
+from shardscope.core.table import ExpertCounts, Floats, Ints, Mask
 from shardscope.storage import format as stored
 from shardscope.storage.attempts import StoredAttempt
 from shardscope.storage.catalog import Catalog
@@ -100,6 +100,15 @@ class TableReader:
                     places_in = {id(own_ids): self._places_of(ids, own_ids)}
                 places = places_in[id(own_ids)]
             into.fill(step, count, columns, places)
+
+    def read_loads(self, tables: Entries) -> Iterator[ExpertCounts]:
+        """For each table, its experts' counts by the ids of their rows. A damaged one has none."""
+
+        def unpack(body: memoryview) -> ExpertCounts:
+            return stored.loads_in(stored.unpack_columns(body, stored.COLUMN_COUNT)[2])
+
+        for loads in self._catalog.fetch(tables, unpack):
+            yield loads or {}
 
     def _take_list(self, step: int, place: _Place, body: bytes | None) -> Ints | None:
         if body is None:

@@ -87,7 +87,8 @@ class RunWriter:
         columns = _columns_by_id(rows.scalars, tags)
         values, present = tags.values(rows.scalars)
         unclipped_norm = float(values[-1]) if present[-1] else None  # It is the last tag.
-        table = stored.table_payload(step, len(columns[f.COUNT]), columns, unclipped_norm)
+        loads = {int(tags.ids[row]): counts for row, counts in rows.loads.items()}
+        table = stored.table_payload(step, len(columns[f.COUNT]), columns, unclipped_norm, loads)
         records.append(Record.of_payload(wall_time, table))
         charts = self._template.fill(values[self._has_chart], present[self._has_chart])
         for_tensorboard = [charts + _histograms(tags, rows)]

@@ -1,0 +1,37 @@
+"""The models of Hugging Face's transformers: their routers and their attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardscope.adapters.base import Adapter, AttentionListener, all_nodes
+from shardscope.adapters.descriptions import ModelDescription
+from shardscope.adapters.huggingface_attention import AttentionFunctions
+from shardscope.adapters.huggingface_routers import describe_router
+from shardscope.adapters.model import Chunk
+from shardscope_hooks.attachments import Removable
+
+
+class HuggingFaceAdapter(Adapter):
+    def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
+        self._nodes = [node for node in all_nodes(chunks) if _is_theirs(node.module)]
+        theirs = set(self._nodes)
+        self._children = [node for node in all_nodes(chunks) if node.parent in theirs]
+
+    def describe_model(self) -> ModelDescription:
+        routers = {}
+        for node in self._children:
+            router = describe_router(node)
+            if router is not None:
+                routers[node] = router
+        return ModelDescription(routers=routers)
+
+    def attach_to_attention(self, listener: AttentionListener) -> list[Removable]:
+        if not self._nodes:
+            return []
+        return [AttentionFunctions([node.module for node in self._nodes], listener)]
+
+
+def _is_theirs(module: object) -> bool:
+    """Code that comes with a checkpoint is in ``transformers_modules``."""
+    return any(cls.__module__.startswith("transformers") for cls in type(module).__mro__)

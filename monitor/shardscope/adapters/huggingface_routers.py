@@ -1,0 +1,105 @@
+"""The routers of transformers' models. Most return their choices, and some only their logits."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardscope.adapters.base import is_a
+from shardscope.adapters.descriptions import Router, find_bias
+from shardscope.adapters.model import Node
+from shardscope_hooks.routing import count_choices
+
+_ROUTER = re.compile(r"(Router|MoE\w*Gate|TopKGating)$")
+_EXPERT_COUNTS = ("num_experts", "n_routed_experts", "out_features")
+_TOP_K_OF_LOGITS = (
+    "Llama4Router",
+    "JetMoeTopKGating",
+    "GraniteMoeTopKGating",
+    "GraniteMoeHybridTopKGating",
+    "GraniteMoeSharedTopKGating",
+)
+"""Routers that take the largest of the logits which they return last."""
+_TOP_K_IN_LAYER = (
+    "AriaTextMoELayer",
+    "DbrxFFN",
+    "FlexOlmoSparseMoeBlock",
+    "HunYuanMoEV1Moe",
+    "JambaSparseMoeBlock",
+    "MiniMaxSparseMoeBlock",
+    "MixtralSparseMoeBlock",
+    "OlmoeSparseMoeBlock",
+    "Qwen2MoeSparseMoeBlock",
+    "Qwen3MoeSparseMoeBlock",
+    "Qwen3NextSparseMoeBlock",
+)
+"""Layers that do so themselves, in the releases where their router returns only the logits."""
+
+
+def describe_router(node: Node) -> Router | None:
+    """For a child of one of transformers' modules. None if it is no router."""
+    assert node.parent is not None
+    module, layer = node.module, node.parent.module
+    is_gate = isinstance(module, nn.Linear) and node.name.rpartition(".")[2] in ("gate", "router")
+    has_router_class = any(_ROUTER.search(cls.__name__) for cls in type(module).__mro__)
+    has_experts = hasattr(layer, "experts") or is_a(module, *_TOP_K_OF_LOGITS)
+    if not (has_experts and (is_gate or has_router_class)):
+        return None
+    experts = _number_of_experts(module, layer)
+    if experts is None:
+        return None
+
+    top_k = _first_number((module, layer), ("top_k",))
+    if is_a(module, "SwitchTransformersTop1Router"):  # It returns its choices after dropping some.
+        return Router(experts, _last_tensor, functools.partial(_count_largest, 1))
+    if top_k is not None and is_a(module, *_TOP_K_OF_LOGITS):
+        return Router(experts, _last_tensor, functools.partial(_count_largest, top_k))
+    if top_k is not None and is_a(layer, *_TOP_K_IN_LAYER):
+        return Router(experts, _choices_or_logits, functools.partial(_count_largest, top_k))
+    if is_a(module, "NllbMoeTop2Router"):  # What it returns looks like choices, and is a mask.
+        return Router(experts, lambda output: None)
+    return Router(experts, _choices, bias=find_bias(node))
+
+
+def _number_of_experts(module: nn.Module, layer: nn.Module) -> int | None:
+    linears = [child for child in module.children() if isinstance(child, nn.Linear)]
+    owners = (module, layer, getattr(layer, "experts", None), *linears)
+    return _first_number(owners, _EXPERT_COUNTS)
+
+
+def _first_number(owners: tuple[object, ...], names: tuple[str, ...]) -> int | None:
+    for owner in owners:
+        for name in names:
+            value = getattr(owner, name, None)
+            if isinstance(value, int):
+                return value
+    return None
+
+
+def _choices(output: Any) -> torch.Tensor | None:
+    """The one tensor of integers, whose last dim is each token's choices."""
+    found = []
+    for item in output if isinstance(output, (tuple, list)) else ():
+        if isinstance(item, torch.Tensor) and not item.is_floating_point():
+            found.append(item)
+    return found[0] if len(found) == 1 and found[0].dim() > 1 else None
+
+
+def _choices_or_logits(output: Any) -> torch.Tensor | None:
+    return output if isinstance(output, torch.Tensor) else _choices(output)
+
+
+def _last_tensor(output: Any) -> torch.Tensor | None:
+    last: torch.Tensor = output[-1]
+    return last
+
+
+def _count_largest(top_k: int, choices_or_logits: torch.Tensor, experts: int) -> torch.Tensor:
+    choices = choices_or_logits
+    if choices.is_floating_point():
+        choices = choices.topk(top_k, dim=-1).indices
+    return count_choices(choices, experts)
