@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -15,6 +15,11 @@ from shardscope.core.report import Alert, Report
 from shardscope.core.steps import FetchRankRows
 from shardscope.core.table import Mask, Table
 from shardscope.merge.merger import MergedStep, MergePlan
+
+T = TypeVar("T")
+
+_MAX_LAYERS = 4
+"""That one rule names at one step."""
 
 
 class Rule(Protocol):
@@ -108,6 +113,13 @@ def and_others(count: int, noun: str = "weight") -> str:
     if count < 2:
         return ""
     return f" (and {count - 1:,} more {noun}{'s' if count > 2 else ''})"
+
+
+def worst_layers(findings: Sequence[T]) -> Iterator[tuple[T, str]]:
+    """The first few, each with what follows its name. The last of them counts the others."""
+    for place, finding in enumerate(findings[:_MAX_LAYERS], start=1):
+        count = len(findings) - place + 1 if place == _MAX_LAYERS else 1
+        yield finding, and_others(count, "layer")
 
 
 def require_patience(patience: int) -> int:

@@ -6,7 +6,9 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from shardscope.alerts.attention_logit import AttentionLogit
 from shardscope.alerts.context import AlertContext, Rule, RuleWithHistory, RunFacts
+from shardscope.alerts.dead_experts import DeadExperts
 from shardscope.alerts.drift import ReplicaDrift
 from shardscope.alerts.gradient_mismatch import GradientMismatch
 from shardscope.alerts.history import StoredRun, stored_runs
@@ -28,6 +30,8 @@ BUILT_IN: dict[str, Callable[..., Rule]] = {
     "replica_drift": ReplicaDrift,
     "nonfinite": NonFinite,
     "resume": Resume,
+    "attention_logit": AttentionLogit,
+    "dead_experts": DeadExperts,
     "trend": Trend,
     "spike": Spike,
     "rank_outlier": RankOutlier,

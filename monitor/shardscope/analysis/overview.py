@@ -39,11 +39,7 @@ def trends(store: Store, kind: str) -> list[Trend]:
     rows = np.array(layer_rows(store.rows, kind), np.int64)
     if not len(rows):
         return []
-    # After a divergence every value is NaN, and what came before it is what matters.
-    fatal = [a.step for a in store.alerts if a.rule == "nonfinite" and not a.handled]
-    positions = np.arange(len(store.steps))
-    if fatal and np.isnan(_typical(store, positions[-1:], rows)).any():
-        positions = positions[: max(int(np.searchsorted(store.steps, fatal[-1])), 1)]
+    positions = positions_before_nans(store, rows)
     span = int(np.clip(len(positions) // 10, 1, _SPAN))
     early, late = _typical(store, positions[:span], rows), _typical(store, positions[-span:], rows)
     return [
@@ -51,6 +47,15 @@ def trends(store: Store, kind: str) -> list[Trend]:
         for index, first, last in zip(rows, early, late, strict=True)
         if np.isfinite(last)
     ]
+
+
+def positions_before_nans(store: Store, rows: Ints) -> Ints:
+    """Of all steps, unless these rows end in NaNs. Then what came before is what matters."""
+    fatal = [a.step for a in store.alerts if a.rule == "nonfinite" and not a.handled]
+    positions = np.arange(len(store.steps))
+    if fatal and np.isnan(_typical(store, positions[-1:], rows)).any():
+        return positions[: max(int(np.searchsorted(store.steps, fatal[-1])), 1)]
+    return positions
 
 
 def _typical(store: Store, steps: Ints, rows: Ints) -> Floats:

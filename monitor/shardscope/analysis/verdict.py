@@ -19,6 +19,8 @@ _HEADLINES = {
     "gradient_mismatch": "the optimizer gets wrong gradients",
     "identical_ranks": "ranks that should differ are identical",
     "not_learning": "some weights are not learning",
+    "attention_logit": "attention logits are growing too large",
+    "dead_experts": "some experts get no tokens",
     "rank_outlier": "one replica is far from its peers",
     "spike": "a value has jumped",
 }

@@ -8,15 +8,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope.analysis import vitals
+from shardscope.analysis import vitals, worst_layers
 from shardscope.analysis.overview import trends
 from shardscope.analysis.verdict import by_gravity, verdict
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
 from shardscope.core import kinds
-from shardscope.core.messages import count_of, name_some
+from shardscope.core.messages import count_of, name_numbers, name_some
 from shardscope.core.report import Alert
 from shardscope.core.rows import Row
+from shardscope.core.table import Ints
 from shardscope.storage.reader import Store
 
 _ALERTS = 8
@@ -24,6 +25,7 @@ _ALERTS_WITH_VITALS = 2
 _STEPS = 6
 _WARNINGS = 10
 _LAYERS = 2
+_WORST_LAYERS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +46,8 @@ def run(options: argparse.Namespace) -> int:
         _say_alerts(store, shown)
         if len(store.steps):
             _say_vitals(store, shown)
+            _say_attention(store)
+            _say_experts(store)
         _say_warnings(store)
         _say_attempts(store)
         if len(store.steps):
@@ -119,6 +123,51 @@ def _say_vitals(store: Store, alerts: Sequence[Alert]) -> None:
         say('  The loss is not stored; to have it here, call monitor.scalar("loss", loss).')
 
 
+def _say_attention(store: Store) -> None:
+    steps, layers = worst_layers.attention_by_layer(store)
+    if not layers:
+        return
+    lines = [["layer", "largest logit", "mean entropy"]]
+    for layer in layers[:_WORST_LAYERS]:
+        logits = _change(layer.first_logit, layer.recent_logit)
+        lines.append([layer.name, logits, _change(layer.first_entropy, layer.recent_entropy)])
+    say()
+    say(f"Attention, at step {store.steps[0]} -> {_span(steps)}{_worst_of(len(layers))}:")
+    terminal.table(lines)
+
+
+def _say_experts(store: Store) -> None:
+    steps, layers = worst_layers.loads_by_layer(store)
+    if not layers:
+        return
+    lines = [["router", "busiest", "without tokens"]]
+    for layer in layers[:_WORST_LAYERS]:
+        busiest = (
+            f"expert {layer.shares.argmax()} of {len(layer.shares)}, with {layer.shares.max():.0%}"
+            f" (x{layer.imbalance:.2g} an even share)"
+        )
+        idle = name_numbers("expert", layer.idle) if layer.idle else "none"
+        lines.append([layer.name, busiest, idle])
+    say()
+    say(f"Expert load, at {_span(steps)}{_worst_of(len(layers))}:")
+    terminal.table(lines)
+
+
+def _change(first: float, recent: float) -> str:
+    if np.isnan(recent):
+        return "-"
+    start = "?" if np.isnan(first) else f"{first:.3g}"
+    return f"{start} -> {recent:.3g}"
+
+
+def _span(steps: Ints) -> str:
+    return f"steps {steps[0]} to {steps[-1]}" if len(steps) > 1 else f"step {steps[0]}"
+
+
+def _worst_of(layers: int) -> str:
+    return f" (the worst {_WORST_LAYERS} of {layers} layers)" if layers > _WORST_LAYERS else ""
+
+
 def _say_warnings(store: Store) -> None:
     warnings = store.warnings()
     if warnings:
@@ -131,7 +180,7 @@ def _say_warnings(store: Store) -> None:
 
 
 def _say_trends(store: Store) -> None:
-    present = dict.fromkeys(row.kind for row in store.rows)
+    present = dict.fromkeys(row.kind for row in store.rows if row.kind not in kinds.DERIVED)
     shown: list[str] = [kind for kind in kinds.DEFAULT if kind in present] or list(present)
     by_kind = [trends(store, kind) for kind in shown]
     largest = [

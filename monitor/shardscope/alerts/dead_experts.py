@@ -1,0 +1,142 @@
+"""The rule ``dead_experts``: experts that no longer get tokens, and routers that have collapsed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardscope.alerts.context import AlertContext, require_patience, with_advice, worst_layers
+from shardscope.core import kinds
+from shardscope.core.messages import name_numbers
+from shardscope.core.report import Alert
+from shardscope.core.table import Floats, Ints, Mask
+
+_FEWEST_MEASURED = 3
+_FAIR_TOKENS = 20
+"""What an expert would have got under even routing, before it means anything that it got none."""
+_COLLAPSED_SHARE = 0.02
+"""Of the tokens. A router has collapsed if half of its experts together get less."""
+_RECOVERY = 10
+"""Times the patience. A layer that has been sound for so long is reported anew."""
+_LIKELY_CAUSE = "load balancing is off or too weak, or the router's learning rate is too high"
+_WHAT_TO_CHECK = "the balancing loss's coefficient, or the rate at which the router's bias moves"
+
+
+class _Finding(NamedTuple):
+    idle_share: float
+    name: str
+    seen: str
+
+
+class _Streaks:
+    """For each of some conditions, how long it has held without a break."""
+
+    def __init__(self, count: int) -> None:
+        self.since: Ints = np.zeros(count, np.int64)
+        self._measured: Ints = np.zeros(count, np.int64)
+        self._fair_tokens: Floats = np.zeros(count)
+
+    def add(self, step: int, holds: Mask, fair_tokens: float) -> None:
+        self.since[self._measured == 0] = step
+        self._measured = np.where(holds, self._measured + 1, 0)
+        self._fair_tokens = np.where(holds, self._fair_tokens + fair_tokens, 0)
+
+    def are_long(self, step: int, patience: int) -> Mask:
+        has_lasted = step - self.since + 1 >= patience
+        is_measured = self._measured >= min(_FEWEST_MEASURED, patience)
+        return has_lasted & is_measured & (self._fair_tokens >= _FAIR_TOKENS)
+
+
+class _Layer:
+    def __init__(self, experts: int, patience: int) -> None:
+        self.experts = experts
+        self._patience = patience
+        self._had_tokens = np.zeros(experts, bool)
+        self._idle = _Streaks(experts)
+        self._collapsed = _Streaks(1)
+        self._loads_since_collapse: Floats = np.zeros(experts)
+        self._reported_dead = 0
+        self._is_collapse_reported = False
+        self._last_unsound = 0
+        """The latest step at which it had dead experts, or had collapsed."""
+
+    def add(self, step: int, loads: Floats) -> tuple[float, str] | None:
+        """Returns what has newly gone wrong: the share of experts that it concerns, and words."""
+        self._had_tokens |= loads > 0
+        self._idle.add(step, loads == 0, loads.mean())
+        self._follow_collapse(step, loads)
+        dead = np.flatnonzero(self._idle.are_long(step, self._patience) & self._had_tokens)
+        has_collapsed = bool(self._collapsed.are_long(step, self._patience)[0])
+
+        if len(dead) or has_collapsed:
+            self._last_unsound = step
+        elif step - self._last_unsound >= _RECOVERY * self._patience:
+            self._reported_dead, self._is_collapse_reported = 0, False
+        if self._is_collapse_reported:
+            return None
+        if has_collapsed:
+            self._is_collapse_reported = True
+            return self._describe_collapse()
+        if len(dead) > 2 * self._reported_dead:  # Experts die one by one, which is one fault.
+            self._reported_dead = len(dead)
+            return len(dead) / self.experts, self._describe_dead(dead)
+        return None
+
+    def _follow_collapse(self, step: int, loads: Floats) -> None:
+        """It has to be the same experts throughout. Few tokens go to few experts at any step."""
+        added = self._loads_since_collapse + loads
+        holds = _is_lopsided(loads) and _is_lopsided(added)
+        self._loads_since_collapse = added if holds else np.zeros(self.experts)
+        self._collapsed.add(step, np.array([holds]), loads.mean())
+
+    def _describe_dead(self, dead: Ints) -> str:
+        verb = "has" if len(dead) == 1 else "have"
+        return (
+            f"{name_numbers('expert', dead.tolist())} of {self.experts} had tokens, and {verb} had"
+            f" none since step {self._idle.since[dead].max()}"
+        )
+
+    def _describe_collapse(self) -> tuple[float, str]:
+        shares = self._loads_since_collapse / self._loads_since_collapse.sum()
+        least_first = np.argsort(shares, kind="stable")
+        idle = least_first[np.cumsum(shares[least_first]) < _COLLAPSED_SHARE]
+        busy = np.setdiff1d(least_first, idle)
+        return len(idle) / self.experts, (
+            f"the router has collapsed: since step {self._collapsed.since[0]},"
+            f" {shares[busy].sum():.1%} of the tokens have gone to"
+            f" {name_numbers('expert', busy.tolist())} of {self.experts}, and next to none to"
+            f" {name_numbers('expert', idle.tolist())}"
+        )
+
+
+def _is_lopsided(loads: Floats) -> bool:
+    less_used_half = np.sort(loads)[: (len(loads) + 1) // 2]
+    return bool(less_used_half.sum() < _COLLAPSED_SHARE * loads.sum())
+
+
+class DeadExperts:
+    def __init__(self, patience: int = 10) -> None:
+        self._patience = require_patience(patience)
+        self._layers: dict[str, _Layer] = {}
+
+    def check(self, context: AlertContext) -> list[Alert]:
+        step = context.step
+        if context.is_nonfinite:  # Scores that are NaN all choose the same experts.
+            return []
+        findings = []
+        for row, loads in sorted(step.contents.values.loads.items()):
+            name = step.plan.logged.rows[row].name
+            layer = self._layers.get(name)
+            if layer is None or layer.experts != len(loads):
+                layer = self._layers[name] = _Layer(len(loads), self._patience)
+            found = layer.add(step.number, loads) if loads.any() else None
+            if found is not None:
+                findings.append(_Finding(found[0], name, found[1]))
+
+        findings.sort(key=lambda finding: -finding.idle_share)
+        alerts = []
+        for (_, name, seen), others in worst_layers(findings):
+            message = with_advice(f"in {name}{others}, {seen}", _LIKELY_CAUSE, _WHAT_TO_CHECK)
+            alerts.append(Alert(step.number, "dead_experts", kinds.EXPERT_LOAD, name, (), message))
+        return alerts
