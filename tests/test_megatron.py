@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 import shardscope
 from shardscope.cli import main
+from support.attention import assert_same_loads
+from support.frameworks import ALL_KINDS, follow_attention, follow_routers
 from support.reference import FORMULAS, Reference, assert_matches, read_scalars
 
 STEPS = 2
@@ -37,10 +39,11 @@ def build(idle_expert=False, **fields):
     return run
 
 
-def unsharded(steps, extras, **fields):
+def unsharded(steps, extras, attention=False, **fields):
     run = build(**fields)
     gpt = run.model[0].module
     expected = Reference(getattr(gpt, "module", gpt), inputs=extras)
+    follow_routers(follow_attention(expected) if attention else expected)
     parameters = dict(expected.model.named_parameters())
     for _ in range(steps):
         run.forward_backward()
@@ -70,16 +73,16 @@ def watched(logdir, steps=STEPS, options=None, **fields):
 @pytest.fixture(scope="module")
 def expected(megatron_ranks):
     @functools.cache
-    def compute(steps, extras, fields):
-        return megatron_ranks(1, unsharded, steps, extras, **dict(fields))[0].value
+    def compute(steps, extras, attention, fields):
+        return megatron_ranks(1, unsharded, steps, extras, attention, **dict(fields))[0].value
 
-    def for_layout(size, fields, steps=STEPS, extras=False):
+    def for_layout(size, fields, steps=STEPS, extras=False, attention=False):
         replicas = size // (fields.get("tp", 1) * fields.get("pp", 1) * fields.get("cp", 1))
         same = {key: value for key, value in fields.items() if key in MODEL_FIELDS}
         same["microbatches"] = fields.get("microbatches", 2) * replicas
         if fields.get("cp", 1) > 1:
             same["gathered_attention"] = True
-        return compute(steps, extras, tuple(sorted(same.items())))
+        return compute(steps, extras, attention, tuple(sorted(same.items())))
 
     return for_layout
 
@@ -122,12 +125,11 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(("size", "fields"), LAYOUTS, ids=str)
 def test_every_row_equals_the_one_process_value(megatron_ranks, expected, tmp_path, size, fields):
-    outcomes = megatron_ranks(size, watched, tmp_path, **fields)
-    logged = read_scalars(tmp_path)
+    outcomes = megatron_ranks(size, watched, tmp_path, options={"kinds": ALL_KINDS}, **fields)
+    logged, reference = read_scalars(tmp_path), expected(size, fields, attention=True)
     partial = fields.get("moe") and fields.get("expert_tp", fields.get("tp", 1)) > 1
-    assert_matches(
-        logged, expected(size, fields), without=partial and is_partial_expert_output, noise=1e-7
-    )
+    assert_matches(logged, reference, without=partial and is_partial_expert_output, noise=1e-7)
+    assert_same_loads(tmp_path, reference)
     norms, explanation, _ = outcomes[0].value
     assert [step["model/weight_grad.norm"] for step in logged.values()] == pytest.approx(
         norms, rel=1e-5
@@ -177,14 +179,15 @@ def unwatched(**fields):
 
 
 def test_trained_weights_are_bitwise_the_same_without_the_monitor(megatron_ranks, tmp_path):
-    fields = {"tp": 2, "pp": 2, "recompute": True}
+    fields = {"tp": 2, "pp": 2, **SP, "recompute": True, "moe": True}
     bare = megatron_ranks(4, unwatched, **fields)
-    for one, other in zip(megatron_ranks(4, watched, tmp_path, **fields), bare, strict=True):
+    outcomes = megatron_ranks(4, watched, tmp_path, options={"kinds": ALL_KINDS}, **fields)
+    for one, other in zip(outcomes, bare, strict=True):
         torch.testing.assert_close(one.value[2], other.value, rtol=0, atol=0)
 
 
 def test_runs_with_different_layouts_compare_as_the_same(megatron_ranks, tmp_path, capsys):
-    model = {"steps": 4, "rope": True, "qk_layernorm": True}
+    model = {"steps": 4, "rope": True, "qk_layernorm": True, "options": {"kinds": ALL_KINDS}}
     megatron_ranks(1, watched, tmp_path / "one", **model)
     megatron_ranks(8, watched, tmp_path / "many", tp=2, pp=2, **SP, **DISTRIBUTED, **model)
     assert main(["compare", str(tmp_path / "one"), str(tmp_path / "many")]) == 0, (

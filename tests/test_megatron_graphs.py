@@ -13,7 +13,7 @@ from support.reference import assert_matches, read_scalars
 from test_megatron import EXTRA_KINDS, build, unsharded
 
 STEPS = 3
-KINDS = ["activation", "activation_grad", "weight", "weight_grad", *EXTRA_KINDS]
+KINDS = ["activation", "activation_grad", "weight", "weight_grad", "expert_load", *EXTRA_KINDS]
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import shardscope
+from support.attention import ATTENTION, assert_same_loads
+from support.frameworks import ALL_KINDS
 from support.pretraining import (
     EP,
     MLA,
@@ -25,6 +27,7 @@ from support.reference import assert_matches
 pytestmark = pytest.mark.megatron_lm
 
 SHARED = f"{MOE} --moe-shared-expert-intermediate-size 32"
+BALANCED = f"{MOE} --moe-router-enable-expert-bias --moe-router-score-function sigmoid"
 MTP = f"{ROPE} --mtp-num-layers 2"
 HYBRID = f"{MOE} --spec support.megatron_lm HYBRID_SPEC --num-layers 4 --hybrid-layer-pattern"
 DISTRIBUTED = "--use-distributed-optimizer"
@@ -36,6 +39,8 @@ CASES = {
     "latent attention, pp": (2, MLA, PP),
     "shared experts, ep": (2, SHARED, EP),
     "shared experts, ep and sp": (4, SHARED, f"{EP} {SP} --expert-tensor-parallel-size 1"),
+    "balancing bias, ep and pp": (4, BALANCED, f"{EP} {PP}"),
+    "balancing bias, sp": (2, BALANCED, f"{EP} {SP} --expert-tensor-parallel-size 1"),
     "gathered parameters": (2, "--train-iters 3", GATHER),
     "hybrid, pp": (2, f"{HYBRID} *-*E", f"{PP} --hybrid-layer-pattern *|-*E"),
     "hybrid, ep and sp": (2, f"{HYBRID} *-*E", f"{EP} {SP} --expert-tensor-parallel-size 1"),
@@ -47,8 +52,9 @@ CASES = {
 
 
 def assert_like_one_process(pool, logdir, size, model, layout, without=None, **keywords):
-    expected = pool(1, in_loop, "reference", model, **keywords)[0].value
-    kinds = ["activation", "activation_grad", "weight", "weight_grad"]
+    attention = not keywords.get("packed")  # Those documents are attended to one by one.
+    expected = pool(1, in_loop, "reference", model, attention=attention, **keywords)[0].value
+    kinds = [kind for kind in ALL_KINDS if attention or kind not in ATTENTION]
     if keywords.pop("inputs", False):
         kinds += ["input", "input_grad"]
     state = keywords.pop("state", ())
@@ -59,6 +65,7 @@ def assert_like_one_process(pool, logdir, size, model, layout, without=None, **k
         size, in_loop, "watched", logdir, f"{model} {layout}", options=options, **keywords
     )
     assert_matches(own_scalars(logdir), expected, without=without, noise=1e-7)
+    assert_same_loads(logdir, expected)
     assert_equals_megatrons_log(logdir, list(expected))
     assert not shardscope.load(logdir).alerts
     return outcomes

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from support.conformance import long_text
+from support.frameworks import follow_attention, follow_routers
 from support.reference import Reference
 
 STEPS, VOCABULARY, SGD_RATE = 3, 32, 0.05
@@ -139,13 +140,17 @@ class Expected:
     """The gradients' norm before clipping, by step."""
 
 
-def measure(model, optimizer, loss_of, batches, *, state=(), clip=None, log_clipped=False):
+def measure(
+    model, optimizer, loss_of, batches, *, state=(), clip=None, log_clipped=False, attention=False
+):
     """Train the unsharded model, and keep every tensor.
 
     ``state`` names the optimizer's state to keep, along with the updates. With ``clip``, the
     gradients are kept as they are before clipping, unless ``log_clipped`` is set.
     """
-    reference, unclipped = Reference(model), {}
+    reference, unclipped = follow_routers(Reference(model)), {}
+    if attention:
+        follow_attention(reference)
     for number, step in enumerate(batches, start=1):
         optimizer.zero_grad()
         for tokens in step:

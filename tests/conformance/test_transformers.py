@@ -18,6 +18,7 @@ from one_process import (
 
 import shardscope
 from support.conformance import assert_conforms, assert_long_run_is_quiet
+from support.frameworks import ALL_KINDS
 from support.ranks import Ranks
 
 EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}
@@ -51,7 +52,9 @@ def save_and_train_whole(folder, model_type, count, lora):
         # would see only one use if that input were a view, as it is for `o_proj`.
         for layer in model.get_base_model().model.layers:
             layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: args[0].clone())
-    return measure(model, sgd(trainable(model)), loss_from_labels, microbatches(count))
+    return measure(
+        model, sgd(trainable(model)), loss_from_labels, microbatches(count), attention=True
+    )
 
 
 def load_and_train_sharded(folder, model_type, accumulation, lora, parallelism):
@@ -70,7 +73,7 @@ def load_and_train_sharded(folder, model_type, accumulation, lora, parallelism):
     model.train()
     optimizer = sgd(trainable(model))
     batches = microbatches(accumulation, dist.get_rank() // config.tp_size, config.fsdp_size)
-    with shardscope.watch(model, optimizer, logdir=folder / "run", strict=True):
+    with shardscope.watch(model, optimizer, logdir=folder / "run", kinds=ALL_KINDS, strict=True):
         train(model, optimizer, loss_from_labels, batches)
     return whole_weights(model)
 

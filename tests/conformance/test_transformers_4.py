@@ -24,6 +24,7 @@ from one_process import (
 
 import shardscope
 from support.conformance import assert_conforms
+from support.frameworks import ALL_KINDS
 from support.ranks import Ranks
 
 pytestmark = pytest.mark.skipif(
@@ -75,7 +76,8 @@ def save_and_train_whole(folder, model_type, learning=True):
     for module in model.modules():
         if hasattr(module, "e_score_correction_bias"):
             module.e_score_correction_bias = torch.nn.Parameter(module.e_score_correction_bias)
-    return measure(model, optimizer_for(model, learning), loss_from_labels, microbatches(2))
+    optimizer = optimizer_for(model, learning)
+    return measure(model, optimizer, loss_from_labels, microbatches(2), attention=True)
 
 
 def load_and_train_sharded(folder, learning=True, **options):
@@ -96,7 +98,7 @@ def load_and_train_sharded(folder, learning=True, **options):
 )
 def test_plans_made_of_dtensors(pool, tmp_path, case, model_type):
     expected = pool(1, save_and_train_whole, tmp_path, model_type)[0].value
-    outcomes = pool(2, load_and_train_sharded, tmp_path)
+    outcomes = pool(2, load_and_train_sharded, tmp_path, kinds=ALL_KINDS)
     assert_same_weights(outcomes, expected)
     assert_conforms("transformers", case, tmp_path / "run", expected.steps, outcomes)
 
@@ -108,7 +110,7 @@ def test_plans_that_sum_the_experts_once(pool, tmp_path, model_type):
     So their gradients are not those of the whole model, and only the forward pass has a reference.
     The learning rate is 0, and no gradient is asked for.
     """
-    kinds = ("activation", "weight")
+    kinds = [kind for kind in ALL_KINDS if not kind.endswith("_grad")]
     expected = pool(1, save_and_train_whole, tmp_path, model_type, learning=False)[0].value
     outcomes = pool(2, load_and_train_sharded, tmp_path, learning=False, kinds=kinds)
     assert_same_weights(outcomes, expected)

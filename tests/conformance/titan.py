@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torchtitan.tools import utils
 
 import shardscope
+from support.frameworks import ALL_KINDS, follow_attention, follow_routers
 from support.reference import Reference
 
 # torchtitan's other modules copy the device when they are imported. Its trainer also imports
@@ -160,7 +161,7 @@ def train_unsharded(case):
     model = unsharded_model(case)
     # Under the chunked loss the model returns its hidden states, and the loss calls the head.
     model._skip_lm_head = case.chunked_loss
-    reference = Reference(model)
+    reference = follow_attention(follow_routers(Reference(model)))
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
     norms = {}
     for step, microbatches in enumerate(TOKENS, start=1):
@@ -275,13 +276,12 @@ def build_trainer(case, folder):
 def train_watched(case, folder, logdir):
     """Train on this rank under the one call, and return the final weights of its stages."""
     trainer = build_trainer(case, folder)
-    options = {}
+    kinds = list(ALL_KINDS)
     if case.state:
-        defaults = ("activation", "activation_grad", "weight", "weight_grad")
-        options["kinds"] = (*defaults, "update", *case.state)
+        kinds += ["update", *case.state]
     batches = trainer.batch_generator(trainer.dataloader)
     with shardscope.watch(
-        trainer.model_parts, trainer.optimizers, logdir=logdir, strict=True, **options
+        trainer.model_parts, trainer.optimizers, logdir=logdir, strict=True, kinds=kinds
     ):
         for _ in range(STEPS):
             trainer.step += 1

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import shardscope
 from support.reference import Reference
 
 ATTENTION = ("attention_logit", "attention_entropy")
@@ -46,14 +47,15 @@ def one_hot_counts(choices, experts):
     return F.one_hot(choices.long().flatten(), experts).sum(dim=0)
 
 
-def loads_of(steps):
-    """``{router: [step][expert]}``, from a reference's steps."""
+def assert_same_loads(logdir, steps):
+    """Each expert's stored count is that of a reference's steps."""
     loads = {}
     for tensors in steps.values():
         for (kind, name), counts in tensors.items():
             if kind == "expert_load":
                 loads.setdefault(name, []).append(counts.tolist())
-    return loads
+    stored = shardscope.load(logdir).expert_loads
+    assert {name: counts.tolist() for name, counts in stored.items()} == loads
 
 
 class Attention(nn.Module):

@@ -6,6 +6,7 @@ import pathlib
 import re
 
 import shardscope
+from support.attention import assert_same_loads
 from support.jobs import draw_text
 from support.reference import assert_matches, read_scalars
 
@@ -51,6 +52,7 @@ def assert_conforms(package, case, logdir, expected, outcomes, *, unclipped=None
         step: scalars.pop(UNCLIPPED) for step, scalars in logged.items() if UNCLIPPED in scalars
     }
     assert_matches(logged, expected, without=is_left_out, **tolerances)
+    assert_same_loads(logdir, expected)
     assert norms.keys() == (unclipped or {}).keys()
     for step, norm in norms.items():
         assert abs(norm / unclipped[step] - 1) < tolerances.get("tolerance", 1e-4)

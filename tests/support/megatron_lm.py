@@ -34,6 +34,7 @@ from megatron.training import inprocess_restart, training
 
 import megatron_gpt
 from shardscope.integrations.megatron import watch_pretrain
+from support.frameworks import follow_attention, follow_routers
 from support.reference import Reference
 
 # The default epsilon turns rounding noise into updates, and a balancing loss depends on the split.
@@ -218,13 +219,13 @@ class ReferenceWithHeads(Reference):
         super().observe(name, tensor, kind)
 
 
-def reference(flags, *, inputs=False, state=(), packed=False):
+def reference(flags, *, inputs=False, state=(), packed=False, attention=False):
     """On one process, without shardscope."""
     made = []
 
     def attach(chunks, optimizer):
         expected, step = ReferenceWithHeads(chunks[0], inputs=inputs), optimizer.step
-        made.append(expected)
+        made.append(follow_routers(follow_attention(expected) if attention else expected))
         masters = {n: getattr(p, "main_param", p) for n, p in chunks[0].named_parameters()}
 
         def measured_step():

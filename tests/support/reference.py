@@ -46,6 +46,16 @@ class Reference:
             dense = tensor.detach().to_dense()
             self._seen[kind, name].append(dense.to(torch.float64, copy=True).flatten())
 
+    def add_once(self, kind, name, tensor):
+        if self.model.training and not self._seen[kind, name]:
+            self.add(kind, name, tensor)
+
+    def count(self, name, counts):
+        """Add to the tokens of a router's experts."""
+        if self.model.training:
+            [total] = self._seen["expert_load", name] or [0]
+            self._seen["expert_load", name] = [total + torch.as_tensor(counts).double()]
+
     def observe(self, name, tensor, kind="activation"):
         self.add(kind, name, tensor)
         if tensor.requires_grad:

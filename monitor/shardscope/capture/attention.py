@@ -58,7 +58,10 @@ class FollowedModule:
         self.site = site
         self.description = description
         class_name, key = type(site.node.module).__name__, site.name.rpartition(".")[2]
-        self.is_attention = bool(_ATTENTION.search(class_name) or _ATTENTION.search(key))
+        # Megatron's layers have a `cross_attention` that does nothing.
+        has_parts = next(site.node.module.children(), None) is not None
+        self.is_attention = bool(_ATTENTION.search(class_name))
+        self.is_attention |= has_parts and bool(_ATTENTION.search(key))
         self.is_router = bool(_ROUTER.search(class_name) or _ROUTER.search(key))
 
 

@@ -54,6 +54,10 @@ def updated_traits(traits: Traits, specs: Sequence[RowSpec], changed: Sequence[i
     return updated
 
 
+def is_of_expert(name: str) -> bool:
+    return _EXPERT.search(name) is not None
+
+
 def _is_loss(spec: RowSpec) -> bool:
     """A single number that a module returns, or anything that is named like a loss."""
     if spec.kind not in (kinds.ACTIVATION, kinds.SCALAR):
@@ -74,7 +78,7 @@ def _traits_of(spec: RowSpec) -> tuple[int, ...]:
         spec.kind == kinds.ATTENTION_LOGIT,
         spec.kind == kinds.ROUTER_BIAS,
         _is_loss(spec),
-        _EXPERT.search(spec.name) is not None,
+        is_of_expert(spec.name),
         spec.kind in kinds.GRADIENTS,
         spec.treatment is Treatment.CONSTANT,
         kinds.belongs_to_weight(spec.kind) and not is_replicated,

@@ -10,6 +10,7 @@ from shardscope.core import kinds
 from shardscope.core.messages import Messages, count_of, name_some
 from shardscope.core.patterns import module_of
 from shardscope.core.report import TOTALS
+from shardscope.core.traits import is_of_expert
 from shardscope.merge.merger import MergedStep
 from shardscope_hooks import fields as f
 
@@ -77,8 +78,11 @@ class RowWarnings:
             )
 
     def _warn_of_kinds_without_rows(self, step: MergedStep) -> None:
+        missing = {*self._asked_for} - {spec.kind for spec in step.plan.rows.index}
+        if not any(map(is_of_expert, step.layout.modules)):  # One list may serve dense models too.
+            missing.discard(kinds.EXPERT_LOAD)
         for kind, reason in NO_ROWS.items():
-            if kind in self._asked_for and all(spec.kind != kind for spec in step.plan.rows.index):
+            if kind in missing:
                 self._messages.warn(f"the first step has no row of {kind}: {reason}", key=reason)
 
     def _warn_of_rows_left_out(self, step: MergedStep) -> None:
