@@ -131,6 +131,16 @@ def test_torchs_own_multihead_attention(watch, reports, need_weights):
     assert_logged(reports[0].scalars(), logits)
 
 
+def test_a_softmax_that_the_model_takes_for_a_metric_of_its_own_gets_no_row(logged):
+    def with_metric(queries, keys):
+        with torch.no_grad():
+            (2 * queries @ keys.mT).softmax(dim=-1)
+        return fused()(queries, keys)
+
+    queries, keys = torch.randn(2, 1, 2, 5, 4)
+    assert_logged(logged(with_metric, queries, keys, SelfAttention), products(queries, keys))
+
+
 def test_a_softmax_that_is_no_attention_gets_no_row(logged, caplog):
     scalars = logged(lambda q, k: (q @ k.mT).softmax(dim=-1), *torch.randn(2, 3, 5, 4))
     assert not any("attention" in tag for tag in scalars)
@@ -172,10 +182,11 @@ TOKENS = torch.randint(16, (3, 4, 2, 6), generator=torch.Generator().manual_seed
 
 
 def train(model, optimizer, batches=TOKENS, forward=None):
+    forward = model if forward is None else forward
     for step in batches:
         optimizer.zero_grad()
         for tokens in step:
-            ((forward or model)(tokens).square().mean() / len(step)).backward()
+            (forward(tokens).square().mean() / len(step)).backward()
         optimizer.step()
 
 

@@ -52,7 +52,8 @@ CASES = {
 
 
 def assert_like_one_process(pool, logdir, size, model, layout, without=None, **keywords):
-    attention = not keywords.get("packed")  # Those documents are attended to one by one.
+    # Packed documents are attended to one by one, and in bf16 Megatron rounds its logits.
+    attention = not keywords.get("packed") and "--bf16" not in model
     expected = pool(1, in_loop, "reference", model, attention=attention, **keywords)[0].value
     kinds = [kind for kind in ALL_KINDS if attention or kind not in ATTENTION]
     if keywords.pop("inputs", False):

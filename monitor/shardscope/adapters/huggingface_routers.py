@@ -15,7 +15,7 @@ from shardscope.adapters.model import Node
 from shardscope_hooks.routing import count_choices
 
 _ROUTER = re.compile(r"(Router|MoE\w*Gate|TopKGating)$")
-_EXPERT_COUNTS = ("num_experts", "n_routed_experts", "out_features")
+_EXPERT_COUNTS = ("n_routed_experts", "num_experts", "out_features")
 _TOP_K_OF_LOGITS = (
     "Llama4Router",
     "JetMoeTopKGating",
@@ -25,7 +25,6 @@ _TOP_K_OF_LOGITS = (
 )
 """Routers that take the largest of the logits which they return last."""
 _TOP_K_IN_LAYER = (
-    "AriaTextMoELayer",
     "DbrxFFN",
     "FlexOlmoSparseMoeBlock",
     "HunYuanMoEV1Moe",

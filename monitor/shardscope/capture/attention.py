@@ -30,6 +30,8 @@ from shardscope_hooks.attention.reduction import reduce_logits
 from shardscope_hooks.tensors import Unmeasurable
 
 _ATTENTION = re.compile(r"(attention|attn)$", re.IGNORECASE)
+_LINEAR_ATTENTION = re.compile(r"(linear|lightning)_?att|delta", re.IGNORECASE)
+"""It has no softmax, and so no logits to miss."""
 _ROUTER = re.compile(r"(router|gate|gating)$", re.IGNORECASE)
 
 _NOT_SEEN = (
@@ -57,11 +59,13 @@ class FollowedModule:
         assert site.node is not None
         self.site = site
         self.description = description
+        self.is_root = site.node.parent is None
         class_name, key = type(site.node.module).__name__, site.name.rpartition(".")[2]
         # Megatron's layers have a `cross_attention` that does nothing.
         has_parts = next(site.node.module.children(), None) is not None
         self.is_attention = bool(_ATTENTION.search(class_name))
         self.is_attention |= has_parts and bool(_ATTENTION.search(key))
+        self.has_logits = self.is_attention and not _LINEAR_ATTENTION.search(f"{class_name} {key}")
         self.is_router = bool(_ROUTER.search(class_name) or _ROUTER.search(key))
 
 
@@ -70,6 +74,7 @@ class _Frame:
     """One call of a module that has not returned yet."""
 
     module: FollowedModule
+    is_grad_enabled: bool
     calls: int = 0
     """The attention calls that it has made itself."""
     has_attention: bool = False
@@ -102,8 +107,13 @@ class AttentionProbe:
 
     def enter(self, module: FollowedModule, describe: Describe | None = None) -> None:
         frames = self._stack.frames
+        # A module that raises leaves its frame behind.
+        if module.is_root:
+            frames.clear()
+        while any(frame.module is module for frame in frames):
+            frames.pop()
         if not (frames and module.description.is_part_of_parent):
-            frames.append(_Frame(module))
+            frames.append(_Frame(module, torch.is_grad_enabled()))
         if describe is not None:
             self.see_attention(describe)
             frames[-1].is_described = True
@@ -112,9 +122,9 @@ class AttentionProbe:
         frames = self._stack.frames
         if not any(frame.module is module for frame in frames):
             return
-        while frames[-1].module is not module:  # Compiled code has raised.
+        while frames[-1].module is not module:  # Those have raised.
             frames.pop()
-        if has_returned and module.is_attention and not frames[-1].has_attention:
+        if has_returned and module.has_logits and not frames[-1].has_attention:
             self.see_attention(_not_seen)
         frames.pop()
 
@@ -128,6 +138,8 @@ class AttentionProbe:
         frames = self._stack.frames
         if not frames or frames[-1].module.is_router or scores.dim() < 3 or scores.is_nested:
             return
+        if frames[-1].is_grad_enabled and not torch.is_grad_enabled():
+            return  # It serves a metric of the model's own, or a choice of keys.
         is_in_attention = any(frame.module.is_attention for frame in frames)
         if is_in_attention or (scores.dim() == 4 and scores.shape[2] == scores.shape[3]):
             self.see_attention(describe)

@@ -76,7 +76,7 @@ class EntryHook(Hook):
 
 
 class ExitHook(Hook):
-    """A forward hook, which is also called if the module raises."""
+    """A forward hook. A root's is also called if that raises."""
 
     __slots__ = ("_edges",)
 

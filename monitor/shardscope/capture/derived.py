@@ -38,7 +38,7 @@ class DerivedSite:
     """None for a name of the user's."""
 
     def is_training(self) -> bool:
-        return self.chunk.is_training(None if self.node is None else self.node.module)
+        return self.chunk.is_training(self.chunk.root if self.node is None else self.node.module)
 
     def is_repeated(self) -> bool:
         """Whether a checkpoint is running the call again, or it serves no training at all."""

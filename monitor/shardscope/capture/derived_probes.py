@@ -91,7 +91,8 @@ class DerivedProbes:
         edges = ModuleEdges(probe, module)
         attach = attach_to_forward if node in model.without_pre_hooks else attach_before
         yield attach(node.module, EntryHook(edges))
-        yield attach_after(node.module, ExitHook(edges), always_call=True)
+        # With that flag on their modules, identical blocks would no longer share a compiled graph.
+        yield attach_after(node.module, ExitHook(edges), always_call=module.is_root)
 
     def _site(self, node: Node) -> DerivedSite:
         stage = self._names[node.chunk.index].stage

@@ -64,7 +64,7 @@ class RoutingByHand:
             if bias is not None:
                 self._see_bias(probe, bias)
             return
-        is_training = self._chunk.is_training(None)
+        is_training = self._chunk.is_training(self._chunk.root)
         if compiled.should_trace(is_training):
             tag = experts * len(_PLACEMENTS) + _PLACEMENTS.index(placement)
             compiled.trace_tensors(self._handle, [(name, choices)], is_training, tag=tag)

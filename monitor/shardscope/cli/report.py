@@ -182,6 +182,8 @@ def _say_warnings(store: Store) -> None:
 def _say_trends(store: Store) -> None:
     present = dict.fromkeys(row.kind for row in store.rows if row.kind not in kinds.DERIVED)
     shown: list[str] = [kind for kind in kinds.DEFAULT if kind in present] or list(present)
+    if not shown:
+        return
     by_kind = [trends(store, kind) for kind in shown]
     largest = [
         (trend.row.kind, trend.row.name, f"{trend.late:.3g}")

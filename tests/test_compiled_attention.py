@@ -1,0 +1,114 @@
+"""Attention logits and expert loads inside ``torch.compile`` and CUDA graphs."""
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import shardscope
+from support.attention import ATTENTION, Decoder
+from support.frameworks import ALL_KINDS
+from support.graphs import captured, side_stream
+from support.reference import assert_matches, read_statistics
+from test_attention import STATS, TOKENS, checkpointed, expected_steps, sgd, train
+from test_expert_load import Router, loads, route
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+def compile_parts(model, unit, backend):
+    if unit == "model":
+        return torch.compile(model, backend=backend, fullgraph=True)
+    for block in model.blocks:
+        if unit == "blocks":
+            block.compile(backend=backend, fullgraph=True)
+        else:
+            block.attention.forward = torch.compile(block.attention.forward, backend=backend)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("unit", "backend", "run_block"),
+    [
+        ("model", "eager", None),
+        ("model", "aot_eager", checkpointed(False)),
+        ("model", "inductor", None),
+        ("blocks", "aot_eager", checkpointed(False)),
+        ("blocks", "aot_eager", checkpointed(True)),
+        ("attention", "aot_eager", None),
+    ],
+)
+def test_each_layer_has_its_own_row_and_no_further_graph(watch, tmp_path, unit, backend, run_block):
+    model, counter = Decoder(run_block=run_block), CompileCounterWithBackend(backend)
+    optimizer = sgd(model)
+    with watch(model, optimizer, kinds=ATTENTION, stats=STATS, every=3):
+        train(model, optimizer, forward=compile_parts(model, unit, counter))
+    steps = expected_steps(Decoder())
+    assert_matches(read_statistics(tmp_path), {1: steps[1], 3: steps[3]}, stats=STATS)
+
+    torch.compiler.reset()
+    bare, bare_counter = Decoder(run_block=run_block), CompileCounterWithBackend("eager")
+    train(bare, sgd(bare), forward=compile_parts(bare, unit, bare_counter))
+    assert counter.frame_count == bare_counter.frame_count
+
+
+@pytest.mark.parametrize(("backend", "is_fused"), [("inductor", True), ("aot_eager", False)])
+def test_training_with_dropout_and_recomputation_is_bitwise_the_same(
+    watch, caplog, backend, is_fused
+):
+    """The bare model comes second, and must not be given the watched one's graph from a cache."""
+    watched, bare = (Decoder(0.3, is_fused, checkpointed(False)) for _ in range(2))
+    optimizer = sgd(watched)
+    torch.manual_seed(1)
+    with watch(watched, optimizer, kinds=ATTENTION):
+        train(watched, optimizer, forward=compile_parts(watched, "model", backend))
+    torch.manual_seed(1)
+    train(bare, sgd(bare), forward=compile_parts(bare, "model", backend))
+    torch.testing.assert_close(watched.state_dict(), bare.state_dict(), rtol=0, atol=0)
+    assert ("in compiled code only scaled_dot_product_attention" in caplog.text) == (not is_fused)
+
+
+def test_no_operator_is_left_in_an_export_or_after_close(watch):
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    model, backend = Decoder(), aot_autograd(fw_compiler=keep)
+    with watch(model, kinds=ATTENTION):
+        exported = torch.export.export(model, (TOKENS[0, 0],)).run_decompositions()
+        torch.compile(model, backend=backend)(TOKENS[0, 0])
+    torch.compile(model, backend=backend)(TOKENS[0, 0])
+    codes = [exported.graph_module.code, *graphs]
+    assert ["shardscope" in code for code in codes] == [False, True, False]
+
+
+def test_a_router_of_ones_own_in_compiled_code(tmp_path):
+    router = Router(bias=torch.tensor([1.0, 2.0, 6.0]), placement="sharded")
+    compiled = torch.compile(router, backend="aot_eager", fullgraph=True)
+    route(tmp_path, [[[0, 2], [2, 2]], [[1, 1]]], router, compiled)
+    assert loads(tmp_path) == [[1, 0, 3], [0, 2, 0]]
+    assert read_statistics(tmp_path)[2]["router_bias.mean/router"] == 3
+
+
+def test_attention_in_a_cuda_graph_is_left_out_and_eager_steps_keep_theirs(gpu, watch, tmp_path):
+    model, tokens = Decoder().to(gpu.where), TOKENS[0, 0].to(gpu.where)
+    optimizer = sgd(model)
+    with watch(model, optimizer, kinds=ALL_KINDS):
+        with side_stream():
+            train(model, optimizer, [[tokens]])
+        with side_stream(), gpu.in_steps():
+            train(model, optimizer, [[tokens]])
+        optimizer.zero_grad()
+        graph = captured(lambda: model(tokens).sum().backward())
+        graph.replay()
+        optimizer.step()
+    run = shardscope.load(tmp_path, kinds=ATTENTION)
+    assert run.present.tolist() == [[True] * 4, [True] * 4, [False] * 4]
+    assert all("CUDA graph" in row.reason for row in run.rows)

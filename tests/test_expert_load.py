@@ -1,0 +1,245 @@
+"""The kinds ``expert_load`` and ``router_bias``, for a router of the user's own."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardscope
+from support.graphs import captured, side_stream
+from support.reference import FORMULAS, read_scalars
+
+STATS = list(FORMULAS)
+
+
+class Router(nn.Module):
+    """It is told which experts to choose."""
+
+    def __init__(self, experts=3, **options):
+        super().__init__()
+        self.experts, self.options = experts, options
+        self.weight = nn.Parameter(torch.ones(1))
+
+    def forward(self, choices):
+        self.monitor.observe_routing("router", choices, self.experts, **self.options)
+        return self.weight * choices
+
+
+def route(logdir, steps, router=None, run=None, **options):
+    """``steps`` has each step's microbatches. Returns the monitor."""
+    router = router or Router()
+    run = router if run is None else run
+    optimizer = torch.optim.SGD(router.parameters(), lr=0.0)
+    with shardscope.watch(router, optimizer, logdir=logdir, strict=True, **options) as monitor:
+        router.monitor = monitor
+        for microbatches in steps:
+            optimizer.zero_grad()
+            for choices in microbatches:
+                run(torch.as_tensor(choices)).sum().backward()
+            optimizer.step()
+    return monitor
+
+
+def loads(logdir, **options):
+    return shardscope.load(logdir, **options).expert_loads["router"].tolist()
+
+
+def route_own(logdir, by_rank, options=None, **of_router):
+    steps = [[by_rank[dist.get_rank()]]] * 2
+    route(logdir, steps, Router(**of_router), **{"kinds": "expert_load"} | (options or {}))
+
+
+def test_replicas_are_added_up_before_any_statistic_is_taken(ranks, tmp_path):
+    options = {"stats": STATS, "per_replica": True}
+    ranks(2, route_own, tmp_path, [[0] * 4, [1] * 4], options)
+    assert loads(tmp_path) == [[4, 4, 0]] * 2
+    assert loads(tmp_path / "replica_1") == [[0, 4, 0]] * 2
+    logged = read_scalars(tmp_path)[2]
+    assert (logged["expert_load.max/router"], logged["expert_load.min/router"]) == (4, 0)
+    for stat, formula in FORMULAS.items():
+        expected = float(formula(torch.tensor([4.0, 4.0, 0.0])))
+        assert logged[f"expert_load.{stat}/router"] == pytest.approx(expected, rel=1e-6)
+    assert logged["expert_load.zero_fraction/router"] == pytest.approx(1 / 3)
+
+
+def route_under_tp(logdir, by_rank, **of_router):
+    route_own(logdir, by_rank, {"group": shardscope.ProcessGroup(tp_degree=2)}, **of_router)
+
+
+@pytest.mark.parametrize(
+    ("by_rank", "placement", "expected"),
+    [
+        ([[0, 1, 1], [0, 1, 1]], None, [1, 2, 0]),
+        ([[0, 1, 1], [1, 0, 1]], None, [2, 4, 0]),  # Equal counts, of different tokens.
+        ([[2, 2, 2], [2, 2, 2]], None, []),
+        ([[2, 2, 2], [2, 2, 2]], "sharded", [0, 0, 6]),
+        ([[2, 2, 2], [2, 2, 2]], "replicated", [0, 0, 3]),
+    ],
+)
+def test_tensor_parallel_ranks_count_once_if_they_route_the_same_tokens(
+    ranks, tmp_path, by_rank, placement, expected
+):
+    warnings = ranks(2, route_under_tp, tmp_path, by_rank, placement=placement)[0].warnings
+    assert loads(tmp_path) == [expected] * 2
+    assert any("left out expert_load router" in text for text in warnings) == (not expected)
+
+
+def route_on_some_ranks(logdir):
+    """Each stage has a router of its own size, and one replica never calls it."""
+    model, group = nn.Linear(1, 1), shardscope.ProcessGroup(pp_degree=2)
+    stage, replica = divmod(dist.get_rank(), 2)
+    options = {"logdir": logdir, "group": group, "kinds": "expert_load"}
+    with shardscope.watch(nn.ModuleDict({f"stage{stage}": model}), **options) as monitor:
+        for step in range(2):
+            if replica and stage <= step:
+                monitor.observe_routing(f"router{stage}", torch.tensor([1]), 2 + 600 * stage)
+            monitor.step()
+
+
+def test_routers_that_only_some_ranks_or_steps_have(ranks, tmp_path):
+    ranks(4, route_on_some_ranks, tmp_path)
+    stored = shardscope.load(tmp_path).expert_loads
+    assert stored["router0"].tolist() == [[0, 1]] * 2
+    np.testing.assert_equal(stored["router1"], [[math.nan] * 602, [0, 1] + [0] * 600])
+
+
+def test_microbatches_maps_and_padding(tmp_path):
+    as_map = [[True, False, True], [True, False, False]]
+    monitor = route(tmp_path, [[[[0, 2], [0, -1]], as_map, [3], torch.zeros(0, 2).long()]])
+    assert loads(tmp_path) == [[4, 0, 2]]
+    assert "tokens of each expert, added up over the step: 4, 0, 2" in monitor.explain("router")
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_only_the_passes_of_the_update_count_and_each_once(tmp_path, use_reentrant):
+    router = Router()
+
+    def run(choices):
+        with torch.no_grad():
+            router(choices + 1)
+            router.eval()(choices + 1)
+        router.train()(choices + 2).sum().backward()
+        router.zero_grad()
+        one = torch.ones(1, requires_grad=True)
+        return checkpoint(lambda x: x * router(choices), one, use_reentrant=use_reentrant)
+
+    route(tmp_path, [[[0, 0]]], router, run)
+    assert loads(tmp_path) == [[2, 0, 0]]
+
+
+def test_the_bias_is_logged_as_the_step_used_it_and_is_in_no_total(tmp_path):
+    bias = torch.tensor([0.0, 1.0, -4.0])
+    router = Router(bias=bias)
+
+    def run(choices):
+        output = router(choices)
+        bias.add_(1)
+        return output
+
+    route(tmp_path, [[[0], [0]]] * 2, router, run)
+    logged = read_scalars(tmp_path)
+    assert [step["router_bias.mean/router"] for step in logged.values()] == [-1, 1]
+    assert logged[2]["model/weight.norm"] == 1
+
+
+def with_own_biases(logdir):
+    route_own(logdir, [[0], [1]], bias=torch.tensor([0.0, 1.0, dist.get_rank() + 2]))
+
+
+def test_a_bias_that_differs_between_replicas_is_left_out(ranks, tmp_path):
+    [warning] = ranks(2, with_own_biases, tmp_path)[0].warnings
+    assert "router_bias router: it differs between data-parallel replicas" in warning
+    assert loads(tmp_path)[0] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({}, [1, 2, 3, 4]),
+        ({"every": {"expert_load": 3}}, [1, 3]),
+        ({"every": {"*": 2, "weight": 1}}, [1, 2, 4]),
+        (
+            {"every": dict.fromkeys(["activation", "activation_grad", "weight", "weight_grad"], 4)},
+            [1, 4],
+        ),
+        ({"kinds": ["weight", "expert_load"], "every": {"weight": 4}}, [1, 2, 3, 4]),
+        ({"kinds": ["weight"]}, []),
+    ],
+)
+def test_it_is_on_by_default_and_makes_no_further_step_due(tmp_path, options, steps):
+    route(tmp_path, [[[0]]] * 4, Router(bias=torch.ones(3)), **options)
+    logged = read_scalars(tmp_path)
+    for tag in ("expert_load.max/router", "router_bias.max/router"):
+        assert [step for step in logged if tag in logged[step]] == steps
+
+
+def test_load_selects_steps_and_follows_a_resumed_run(tmp_path):
+    route(tmp_path, [[[0]], [[1]], [[1]]])
+    route(tmp_path, [[[2] * 70000]], start_step=2)
+    assert loads(tmp_path) == [[1, 0, 0], [0, 1, 0], [0, 0, 70000]]
+    assert loads(tmp_path, steps=[3], attempt=1) == [[0, 1, 0]]
+    assert not shardscope.load(tmp_path, kinds="weight").expert_loads
+
+
+def test_a_copy_of_the_model_counts_nothing(tmp_path):
+    router = Router()
+    route(
+        tmp_path, [[[0]]], router, lambda choices: copy.deepcopy(router)(choices) + router(choices)
+    )
+    assert loads(tmp_path) == [[1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((torch.ones(2).long(), "router", 3), "needs a name first"),
+        (("router", torch.ones(2), 3), "tensor of integers"),
+        (("router", [0, 1], 3), "but got list"),
+        (("router", torch.ones(2).long(), 0), "the number of experts"),
+        (("router", torch.ones(2, 4).bool(), 3), "last dim has to be the 3 experts"),
+        (("router", torch.ones(2).long(), 4), "another number of experts"),
+    ],
+)
+def test_bad_arguments_are_refused(watch, arguments, message):
+    with watch(Router()) as monitor:
+        monitor.observe_routing("router", torch.ones(2).long(), 3)
+        with pytest.raises(ValueError, match=message):
+            monitor.observe_routing(*arguments)
+
+
+def test_experts_whose_router_is_not_found_get_advice(watch, caplog):
+    model = nn.ModuleDict({"experts": nn.Linear(1, 1)})
+    with watch(model, kinds=["weight", "expert_load"]) as monitor:
+        monitor.step()
+    assert "observe_routing" in caplog.text
+    assert "observe_routing" in monitor.explain("expert_load:*")
+
+
+def test_each_replay_of_a_cuda_graph_counts_without_waiting(gpu, watch, tmp_path):
+    bias = torch.zeros(20, device=gpu.where)
+    router = Router(20, bias=bias).to(gpu.where)
+    choices = torch.zeros(4, dtype=torch.long, device=gpu.where)
+    optimizer = torch.optim.SGD(router.parameters(), lr=0.0)
+    with watch(router, optimizer) as router.monitor:
+        with side_stream():
+            router(choices).sum().backward()
+            optimizer.step()
+        graph = captured(lambda: router(choices).sum().backward())
+        with gpu.in_steps():
+            for expert in (7, 19):
+                optimizer.zero_grad(set_to_none=False)
+                bias.fill_(expert)
+                for own in (expert, 3):
+                    choices.fill_(own)
+                    graph.replay()
+                optimizer.step()
+    run = shardscope.load(tmp_path)
+    used = [np.flatnonzero(step).tolist() for step in run.expert_loads["router"]]
+    assert used == [[0], [3, 7], [3, 19]]
+    assert run.series("expert_load.max/router")[1].tolist() == [4, 4, 4]
+    assert run.series("router_bias.max/router")[1].tolist() == [0, 7, 19]
