@@ -18,7 +18,7 @@ from shardscope.core.table import Table
 from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
-_GROWN_SHARE = 0.25
+_GROWN_SHARE = 0.3
 """Of the threshold. Healthy logits grow a hundredfold from a small start, but stay below this."""
 _STEPS_IN_A_ROW = 3
 _FEWEST_POINTS = 8
@@ -52,7 +52,7 @@ class _Finding(NamedTuple):
 
 
 class AttentionLogit:
-    """Growth is ``factor``-fold within ``window`` steps, to a quarter of ``threshold`` or more."""
+    """Growth is ``factor``-fold within ``window`` steps, to 30% of ``threshold`` or more."""
 
     def __init__(self, threshold: float = 100.0, factor: float = 4.0, window: int = 100) -> None:
         if not (threshold > 0 and factor > 1 and operator.index(window) >= 1):

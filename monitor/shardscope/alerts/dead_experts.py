@@ -1,4 +1,8 @@
-"""The rule ``dead_experts``: experts that no longer get tokens, and routers that have collapsed."""
+"""The rule ``dead_experts``: experts that no longer get tokens, and routers that have collapsed.
+
+A healthy router is lopsided early in training. Some experts fade to no tokens for dozens of steps,
+until balancing brings them back. So those take longer to be reported than ones that stop at once.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,12 @@ from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Ints, Mask
 
 _FEWEST_MEASURED = 3
-_FAIR_TOKENS = 20
+_FAIR_TOKENS = 32
 """What an expert would have got under even routing, before it means anything that it got none."""
+_BUSY_SHARE, _BUSY_STEPS = 0.5, 3
+"""An expert has faded unless it had so much of an even share at its last few steps with tokens."""
+_FADING = 3
+"""Times the patience, for experts that have faded."""
 _COLLAPSED_SHARE = 0.02
 """Of the tokens. A router has collapsed if half of its experts together get less."""
 _RECOVERY = 10
@@ -53,21 +61,30 @@ class _Layer:
         self.experts = experts
         self._patience = patience
         self._had_tokens = np.zeros(experts, bool)
+        self._busy_steps: Ints = np.zeros(experts, np.int64)
+        """For each, how many in a row it had when it last had tokens."""
+        self._previous_step = 0
         self._idle = _Streaks(experts)
         self._collapsed = _Streaks(1)
         self._loads_since_collapse: Floats = np.zeros(experts)
         self._reported_dead = 0
+        self._quiet_until = 0
         self._is_collapse_reported = False
         self._last_unsound = 0
         """The latest step at which it had dead experts, or had collapsed."""
 
     def add(self, step: int, loads: Floats) -> tuple[float, str] | None:
         """Returns what has newly gone wrong: the share of experts that it concerns, and words."""
-        self._had_tokens |= loads > 0
-        self._idle.add(step, loads == 0, loads.mean())
+        self._follow_experts(step, loads)
         self._follow_collapse(step, loads)
-        dead = np.flatnonzero(self._idle.are_long(step, self._patience) & self._had_tokens)
-        has_collapsed = bool(self._collapsed.are_long(step, self._patience)[0])
+        has_faded = self._had_tokens & (self._busy_steps < _BUSY_STEPS)
+        is_idle = self._idle.are_long(step, self._patience) & ~has_faded
+        is_idle |= self._idle.are_long(step, _FADING * self._patience)
+        dead = np.flatnonzero(is_idle & self._had_tokens)
+        is_half_idle = 2 * is_idle.sum() >= self.experts
+        has_collapsed = self._collapsed.are_long(
+            step, self._patience if is_half_idle else _FADING * self._patience
+        )[0]
 
         if len(dead) or has_collapsed:
             self._last_unsound = step
@@ -78,10 +95,22 @@ class _Layer:
         if has_collapsed:
             self._is_collapse_reported = True
             return self._describe_collapse()
-        if len(dead) > 2 * self._reported_dead:  # Experts die one by one, which is one fault.
+        # Experts die one by one, which is one fault.
+        if len(dead) > 2 * self._reported_dead and step >= self._quiet_until:
             self._reported_dead = len(dead)
+            self._quiet_until = step + _FADING * self._patience
             return len(dead) / self.experts, self._describe_dead(dead)
         return None
+
+    def _follow_experts(self, step: int, loads: Floats) -> None:
+        if step - self._previous_step > 1:  # Any may have faded in the steps between.
+            self._busy_steps[:] = 0
+        self._previous_step = step
+        is_busy = loads >= _BUSY_SHARE * loads.mean()
+        self._busy_steps[~is_busy & (loads > 0)] = 0
+        self._busy_steps += is_busy
+        self._had_tokens |= loads > 0
+        self._idle.add(step, loads == 0, loads.mean())
 
     def _follow_collapse(self, step: int, loads: Floats) -> None:
         """It has to be the same experts throughout. Few tokens go to few experts at any step."""
@@ -116,7 +145,7 @@ def _is_lopsided(loads: Floats) -> bool:
 
 
 class DeadExperts:
-    def __init__(self, patience: int = 10) -> None:
+    def __init__(self, patience: int = 15) -> None:
         self._patience = require_patience(patience)
         self._layers: dict[str, _Layer] = {}
 
