@@ -67,6 +67,7 @@ lint: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/attention_and_experts.py
 	$(BIN)/python benchmarks/bandwidth.py
 	$(BIN)/python benchmarks/host_time.py
 	$(BIN)/python benchmarks/machine_code.py
@@ -82,6 +83,7 @@ gpu: .venv/gpu/installed
 		$(GPU_TESTS)
 	.venv/gpu/bin/python benchmarks/bandwidth.py
 	.venv/gpu/bin/python benchmarks/overhead.py --rounds 6
+	.venv/gpu/bin/python benchmarks/attention_and_experts.py --rounds 6
 
 # It takes the torch that the machine has, if any, since that fits the driver.
 .venv/gpu/installed: setup.cfg

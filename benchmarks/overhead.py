@@ -26,6 +26,7 @@ from shardscope_hooks.kernels import choice
 
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
+DTYPE = torch.bfloat16 if CUDA else torch.float32
 SHAPES = {  # Width, layers, batch, sequence and vocabulary.
     "small": (256, 4, 8, 128, 1024),
     "wide": (1024, 2, 8, 128, 1024),
@@ -158,13 +159,11 @@ def bandwidth_floor(model, tokens):
     return sum(sizes) * min(times) / probe.nbytes
 
 
-def run(shape, contenders, rounds):
-    width, layers, batch, sequence, vocabulary = SHAPES[shape]
-    model = gpt(width, layers, vocabulary).to(DEVICE, torch.bfloat16 if CUDA else torch.float32)
-    tokens = torch.randint(vocabulary, (batch, sequence), device=DEVICE)
+def take_turns(baseline, contenders, model, tokens, rounds):
+    """The baseline's median time for a step, and the times that each contender has added."""
     added, bares = {name: [] for name in contenders}, []
     with contextlib.ExitStack() as stack:
-        bare_step = timed_step(bare, model, tokens, stack)
+        bare_step = timed_step(baseline, model, tokens, stack)
         steps = {name: timed_step(own, model, tokens, stack) for name, own in contenders.items()}
         bares.append(bare_step())
         for _ in range(rounds):
@@ -172,7 +171,15 @@ def run(shape, contenders, rounds):
                 own = step()
                 bares.append(bare_step())
                 added[name].append(own - statistics.mean(bares[-2:]))
-    base, usual = statistics.median(bares), statistics.median(added["textbook hooks"])
+    return statistics.median(bares), added
+
+
+def run(shape, contenders, rounds):
+    width, layers, batch, sequence, vocabulary = SHAPES[shape]
+    model = gpt(width, layers, vocabulary).to(DEVICE, DTYPE)
+    tokens = torch.randint(vocabulary, (batch, sequence), device=DEVICE)
+    base, added = take_turns(bare, contenders, model, tokens, rounds)
+    usual = statistics.median(added["textbook hooks"])
     print(f"\nWidth {width}, {layers} layers, on {DEVICE}: a bare step takes {1e3 * base:.0f} ms")
     print(f"{'':32}{'added':>8}{'quartiles':>20}{'of textbook':>13}")
     for name, times in added.items():
@@ -195,15 +202,19 @@ def keep_freed_memory():
         libc.mallopt(mmap_max, 0)
 
 
+def reduce_noise():
+    torch.set_num_threads(1)
+    logging.getLogger("shardscope").setLevel(logging.WARNING)
+    keep_freed_memory()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=["1b"] if CUDA else ["small", "wide"])
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-extras", action="store_true")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    logging.getLogger("shardscope").setLevel(logging.WARNING)
-    keep_freed_memory()
+    reduce_noise()
     installed = {
         name: own for name, (module, own) in peers.PEERS.items() if importlib.util.find_spec(module)
     }

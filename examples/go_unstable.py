@@ -62,9 +62,8 @@ class MixtureOfExperts(nn.Module):
 
     monitor: shardscope.Monitor
 
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.name = name
         self.router = nn.Linear(WIDTH, EXPERTS, bias=False)
         self.experts = nn.ModuleList(
             nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
@@ -75,7 +74,7 @@ class MixtureOfExperts(nn.Module):
         """Returns the output and the balancing loss."""
         scores = self.router(x).softmax(dim=-1)
         weights, choices = scores.max(dim=-1)
-        self.monitor.observe_routing(self.name, choices, EXPERTS)  # All that a router needs.
+        self.monitor.observe(self.router, choices, experts=EXPERTS)  # All that a router needs.
 
         output = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
@@ -86,11 +85,11 @@ class MixtureOfExperts(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, name: str, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.attention = Attention(recipe.has_qk_norm)
-        self.moe = MixtureOfExperts(f"{name}.moe.router")
+        self.moe = MixtureOfExperts()
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         x = x + self.attention(self.norm1(x))
@@ -104,7 +103,7 @@ class GPT(nn.Module):
         self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LENGTH, WIDTH)
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.02)
-        self.layers = nn.ModuleList(Layer(f"layers.{n}", recipe) for n in range(LAYERS))
+        self.layers = nn.ModuleList(Layer(recipe) for _ in range(LAYERS))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
 
     def forward(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

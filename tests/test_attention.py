@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardscope
 from support.attention import ATTENTION, Decoder, causal, expected_of, per_query, products
+from support.jobs import HEAD_WIDTH, Job
 from support.reference import FORMULAS, assert_matches, read_statistics
 
 STATS = ["max", "min", "mean", "norm", "count"]
@@ -308,6 +309,22 @@ def test_heads_that_are_split_or_replicated(ranks, tmp_path, size, is_fused, pla
     outcomes = ranks(size, split_over_ranks, tmp_path, 2, is_fused, plan)
     assert_matches(read_statistics(tmp_path), expected_steps(Decoder()), stats=STATS)
     assert not outcomes[0].warnings
+
+
+def with_hand_written_shards(logdir):
+    """Nothing declares the layout, so it is found from the first step."""
+    job = type("Short", (Job,), {"stack": "tp", "options": {"kinds": ATTENTION, "stats": STATS}})()
+    heads = []
+    job.gpt.layers[1].qkv.register_forward_hook(lambda _, args, output: heads.append(output))
+    job.train(logdir, until=1)
+    queries, keys, _ = heads[0].unflatten(-1, (-1, 3, HEAD_WIDTH)).permute(3, 0, 2, 1, 4)
+    return causal(products(queries, keys))
+
+
+def test_hand_written_tensor_and_data_parallelism(ranks, tmp_path):
+    outcomes = ranks(4, with_hand_written_shards, tmp_path)
+    logits = torch.cat([outcome.value for outcome in outcomes])
+    assert_logged(read_statistics(tmp_path)[1], logits, "layers.1")
 
 
 def split_sequences(logdir, as_dtensors):

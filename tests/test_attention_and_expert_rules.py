@@ -89,9 +89,9 @@ def expert_alerts(logdir, loads, **options):
     ) as monitor:
         for counts in loads:
             experts = torch.arange(len(counts))
-            monitor.observe_routing("even", experts.repeat(8), len(counts))
+            monitor.observe("even", experts.repeat(8), experts=len(counts))
             choices = experts.repeat_interleave(torch.tensor(counts))
-            monitor.observe_routing("router", choices, len(counts))
+            monitor.observe("router", choices, experts=len(counts))
             monitor.step()
     return shardscope.load(logdir).alerts
 

@@ -84,6 +84,12 @@ def test_a_run_of_format_1_stays_readable():
     assert str(run.layout) == "1 rank"
 
 
+def test_stored_expert_loads_stay_readable():
+    run = shardscope.load(DATA / "format-2-experts")
+    assert run.expert_loads["router"].tolist() == [[1, 0, 2], [0, 300, 0]]
+    assert run.series("expert_load.max/router")[1].tolist() == [2, 300]
+
+
 @pytest.mark.parametrize("is_reindexed", [False, True])
 @pytest.mark.parametrize("name", ["format-1-resumed", "format-2-resumed"])
 def test_a_stored_history_opens_whole_and_can_be_resumed(tmp_path, name, is_reindexed):

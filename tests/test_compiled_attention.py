@@ -12,7 +12,7 @@ from support.frameworks import ALL_KINDS
 from support.graphs import captured, side_stream
 from support.reference import assert_matches, read_statistics
 from test_attention import STATS, TOKENS, checkpointed, expected_steps, sgd, train
-from test_expert_load import Router, loads, route
+from test_expert_load import Layer, Router, loads, route
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +95,17 @@ def test_a_router_of_ones_own_in_compiled_code(tmp_path):
     route(tmp_path, [[[0, 2], [2, 2]], [[1, 1]]], router, compiled)
     assert loads(tmp_path) == [[1, 0, 3], [0, 2, 0]]
     assert read_statistics(tmp_path)[2]["router_bias.mean/router"] == 3
+
+
+def test_a_router_that_is_given_as_a_module_in_compiled_code(watch, tmp_path):
+    model = torch.nn.Sequential(Layer(1), Layer(3))
+    with watch(model) as monitor:
+        for layer in model:
+            layer.monitor = monitor
+        torch.compile(model, backend="aot_eager", fullgraph=True)(torch.ones(5, 2)).sum().backward()
+        monitor.step()
+    stored = shardscope.load(tmp_path).expert_loads
+    assert (stored["0"].tolist(), stored["1"].tolist()) == ([[0, 5, 0, 0]], [[0, 0, 0, 5]])
 
 
 def test_attention_in_a_cuda_graph_is_left_out_and_eager_steps_keep_theirs(gpu, watch, tmp_path):

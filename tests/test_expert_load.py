@@ -26,7 +26,7 @@ class Router(nn.Module):
         self.weight = nn.Parameter(torch.ones(1))
 
     def forward(self, choices):
-        self.monitor.observe_routing("router", choices, self.experts, **self.options)
+        self.monitor.observe("router", choices, experts=self.experts, **self.options)
         return self.weight * choices
 
 
@@ -97,7 +97,7 @@ def route_on_some_ranks(logdir):
     with shardscope.watch(nn.ModuleDict({f"stage{stage}": model}), **options) as monitor:
         for step in range(2):
             if replica and stage <= step:
-                monitor.observe_routing(f"router{stage}", torch.tensor([1]), 2 + 600 * stage)
+                monitor.observe(f"router{stage}", torch.tensor([1]), experts=2 + 600 * stage)
             monitor.step()
 
 
@@ -106,6 +106,40 @@ def test_routers_that_only_some_ranks_or_steps_have(ranks, tmp_path):
     stored = shardscope.load(tmp_path).expert_loads
     assert stored["router0"].tolist() == [[0, 1]] * 2
     np.testing.assert_equal(stored["router1"], [[math.nan] * 602, [0, 1] + [0] * 600])
+
+
+class Layer(nn.Module):
+    def __init__(self, expert):
+        super().__init__()
+        torch.manual_seed(expert)
+        self.linear, self.expert = nn.Linear(2, 2), expert
+
+    def forward(self, x):
+        self.monitor.observe(self, torch.full((len(x),), self.expert), experts=4)
+        return self.linear(x)
+
+
+def in_a_pipeline_that_has_to_be_found(logdir):
+    """Each stage numbers its two layers from 0."""
+    stage = dist.get_rank()
+    model = nn.ModuleDict({"layers": nn.Sequential(Layer(2 * stage), Layer(2 * stage + 1))})
+    with shardscope.watch(model, logdir=logdir, strict=True) as Layer.monitor:
+        for _ in range(2):
+            x = torch.randn(3, 2)
+            if stage:
+                dist.recv(x, 0)
+            output = model["layers"](x.requires_grad_())
+            if not stage:
+                dist.send(output.detach(), 1)
+            output.sum().backward()
+            Layer.monitor.step()
+
+
+def test_a_router_that_is_given_as_a_module_gets_its_global_name(ranks, tmp_path):
+    ranks(2, in_a_pipeline_that_has_to_be_found, tmp_path)
+    stored = shardscope.load(tmp_path).expert_loads
+    assert list(stored) == [f"layers.{number}" for number in range(4)]
+    assert [own[1].tolist() for own in stored.values()] == (3 * np.eye(4)).tolist()
 
 
 def test_microbatches_maps_and_padding(tmp_path):
@@ -198,6 +232,8 @@ def test_a_copy_of_the_model_counts_nothing(tmp_path):
     ("arguments", "message"),
     [
         ((torch.ones(2).long(), "router", 3), "needs a name first"),
+        ((nn.ReLU(), torch.ones(2).long(), 3), "a module of the watched model"),
+        ((nn.ReLU(), torch.ones(2).long(), None), "pass experts= too"),
         (("router", torch.ones(2), 3), "tensor of integers"),
         (("router", [0, 1], 3), "but got list"),
         (("router", torch.ones(2).long(), 0), "the number of experts"),
@@ -207,17 +243,17 @@ def test_a_copy_of_the_model_counts_nothing(tmp_path):
 )
 def test_bad_arguments_are_refused(watch, arguments, message):
     with watch(Router()) as monitor:
-        monitor.observe_routing("router", torch.ones(2).long(), 3)
+        monitor.observe("router", torch.ones(2).long(), experts=3)
         with pytest.raises(ValueError, match=message):
-            monitor.observe_routing(*arguments)
+            monitor.observe(*arguments[:2], experts=arguments[2])
 
 
 def test_experts_whose_router_is_not_found_get_advice(watch, caplog):
     model = nn.ModuleDict({"experts": nn.Linear(1, 1)})
     with watch(model, kinds=["weight", "expert_load"]) as monitor:
         monitor.step()
-    assert "observe_routing" in caplog.text
-    assert "observe_routing" in monitor.explain("expert_load:*")
+    assert "experts=..." in caplog.text
+    assert "experts=..." in monitor.explain("expert_load:*")
 
 
 def test_each_replay_of_a_cuda_graph_counts_without_waiting(gpu, watch, tmp_path):

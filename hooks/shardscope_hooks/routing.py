@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import torch
 
+from shardscope_hooks.tensors import Unmeasurable
+
 
 def count_choices(choices: torch.Tensor, experts: int) -> torch.Tensor:
     """From experts' numbers in any shape, or a boolean map whose last dim is the experts.
 
     A number that is no expert's, such as -1 for padding, is not counted.
     """
+    if choices.is_floating_point():
+        raise Unmeasurable("the router has returned scores where its choices were expected")
     if choices.dtype is torch.bool:
         return choices.reshape(-1, experts).sum(dim=0)
     # torch.bincount would wait for the device, to learn the largest number.

@@ -130,38 +130,37 @@ class Monitor:
         if self._capture is not None:
             self._capture.updates.capture_gradients()
 
-    def observe(self, name: str, tensor: torch.Tensor, placement: str | None = None) -> None:
-        """Record a tensor that no module returns, and its gradient, like an activation."""
-        if not isinstance(name, str) or not name:
-            raise ValueError(f"observe() needs a name first, such as 'loss', but got {name!r}")
-        if not isinstance(tensor, torch.Tensor):
-            raise ValueError(f"observe({name!r}) needs a tensor, but got a {type(tensor).__name__}")
-        if self._capture is not None:
-            parsed = None if placement is None else parse_placement("placement", placement)
-            self._capture.by_hand.observe(name, tensor, parsed)
-
-    def observe_routing(
+    def observe(
         self,
-        name: str,
-        choices: torch.Tensor,
-        experts: int,
-        *,
-        bias: torch.Tensor | None = None,
+        name: str | torch.nn.Module,
+        tensor: torch.Tensor,
         placement: str | None = None,
+        *,
+        experts: int | None = None,
+        bias: torch.Tensor | None = None,
     ) -> None:
-        """Count the tokens that a router of your own sends to each expert, as ``expert_load``.
+        """Record a tensor that no module returns, and its gradient, like an activation.
+
+        With ``experts``, count the choices of a router of your own instead, as ``expert_load``.
 
         Args:
-            name: One for each router.
-            choices: The chosen experts' numbers, in any shape; or a boolean ``[..., expert]`` map.
-            experts: How many the layer has, on all ranks together.
+            name: For a router, it may be its module, which the row is then named after.
+            tensor: For a router, the chosen experts' numbers in any shape, or a boolean map whose
+                last dim is the experts.
+            placement: On the tensor-parallel axis. By default the ranks' values show it.
+            experts: How many the router chooses from, on all ranks together.
             bias: The router's balancing bias, if it has one.
-            placement: ``"sharded"`` if tensor-parallel ranks route different tokens, or else
-                ``"replicated"``. By default their choices show which.
         """
-        if self._capture is not None:
-            parsed = None if placement is None else parse_placement("placement", placement)
-            self._capture.derived.routing_by_hand.observe(name, choices, experts, bias, parsed)
+        if experts is None:
+            _check_observed(name, tensor, bias)
+        if self._capture is None:
+            return
+        parsed = None if placement is None else parse_placement("placement", placement)
+        if experts is None:
+            assert isinstance(name, str)
+            self._capture.by_hand.observe(name, tensor, parsed)
+        else:
+            self._capture.derived.routing_by_hand.observe(name, tensor, experts, bias, parsed)
 
     def scalar(self, name: str, value: float | torch.Tensor) -> None:
         """Log a number or a 0-dim tensor as ``model/<name>``, without waiting for the device.
@@ -204,9 +203,16 @@ class Monitor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model may keep its monitor, to call observe(). Its copies get one that does nothing.
-        return stand_in(
-            ["observe", "observe_routing", "scalar", "step", "capture_grads", "flush", "close"]
-        )
+        return stand_in(["observe", "scalar", "step", "capture_grads", "flush", "close"])
+
+
+def _check_observed(name: object, tensor: object, bias: object) -> None:
+    if isinstance(name, torch.nn.Module) or bias is not None:
+        raise ValueError("observe() takes a module or bias= only for a router; pass experts= too")
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"observe() needs a name first, such as 'loss', but got {name!r}")
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError(f"observe({name!r}) needs a tensor, but got a {type(tensor).__name__}")
 
 
 def log_trainers_loss(monitor: Monitor, get_loss: Callable[[], torch.Tensor]) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from support.conformance import assert_conforms, assert_long_run_is_quiet, long_text
 from support.ranks import Ranks
+from support.reference import assert_matches, read_statistics
 
 LOW_NORM, UNREACHED_NORM = 0.1, 1000.0
 ADAM_STATE = ("exp_avg", "exp_avg_sq")
@@ -113,6 +114,25 @@ def test_the_one_call_logs_what_one_process_would(titan_ranks, tmp_path, name):
     assert_same_weights(outcomes, weights)
     # The trainer calls torch's clipping at every step, whether or not the norm is above the limit.
     assert_conforms("torchtitan", case.line, logdir, expected, outcomes, unclipped=norms)
+
+
+def attend_to_documents(*args):
+    import titan
+
+    return titan.attend_to_documents(*args)
+
+
+@pytest.mark.parametrize(
+    ("backend", "has_sinks"), [("flex", False), ("flex", True), ("varlen", False)]
+)
+def test_attention_within_documents(titan_ranks, tmp_path, backend, has_sinks):
+    [outcome] = titan_ranks(1, attend_to_documents, tmp_path, backend, has_sinks)
+
+    def is_unknown(kind, name):
+        return has_sinks and kind == "attention_entropy"
+
+    assert_matches(read_statistics(tmp_path), outcome.value, without=is_unknown)
+    assert ["has sinks" in text for text in outcome.warnings] == [True] * has_sinks
 
 
 def train_for_long(case, folder, logdir):

@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.attention.flex_attention import create_block_mask
 from torchtitan.tools import utils
 
 import shardscope
+from support.attention import ATTENTION, add_attention, causal, products
 from support.frameworks import ALL_KINDS, follow_attention, follow_routers
 from support.reference import Reference
 
@@ -30,6 +32,7 @@ from torchtitan.components.optimizer import LRSchedulersContainer, default_adamw
 from torchtitan.config import Configurable, ParallelismConfig, TrainingConfig  # noqa: E402
 from torchtitan.distributed.activation_checkpoint import SelectiveAC  # noqa: E402
 from torchtitan.models import common, llama3, qwen3  # noqa: E402
+from torchtitan.models.common import attention  # noqa: E402
 from torchtitan.models.common.attention import ScaledDotProductAttention  # noqa: E402
 from torchtitan.models.common.moe import GroupedExperts  # noqa: E402
 from torchtitan.trainer import Trainer  # noqa: E402
@@ -287,3 +290,41 @@ def train_watched(case, folder, logdir):
             trainer.step += 1
             trainer.train_step(batches)
     return {name: weight.detach().full_tensor() for name, weight in sharded_weights(trainer)}
+
+
+def attend_to_documents(logdir, backend, has_sinks):
+    """One call of an attention module whose kernel has no backward pass on a CPU, or none at all.
+
+    Returns the reference's steps.
+    """
+    torch.manual_seed(0)
+    queries, keys = torch.randn(2, 8, HEADS, 16), torch.randn(2, 8, KEY_HEADS, 16)
+    documents = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1], [2, 2, 2, 2, 2, 2, 3, 3]])
+    options = {"scale": 0.4, "enable_gqa": True}
+    if backend == "flex":
+        module = attention.FlexAttention.Config().build()
+        options["attention_masks"] = create_block_mask(
+            lambda b, h, q, k: (q >= k) & (documents[b, q] == documents[b, k]), 2, None, 8, 8, "cpu"
+        )
+    else:
+        module = attention.VarlenAttention.Config().build()
+        ends = torch.tensor([0, 3, 8, 14, 16], dtype=torch.int32)
+        options["attention_masks"] = attention.VarlenMetadata(ends, ends, 6, 6)
+        attention.varlen_attn = lambda queries, *args, **kwargs: queries
+    if has_sinks:
+        options["out_transform"] = lambda output, log_total: output
+
+    model = torch.nn.ModuleDict({"inner": module})
+    with shardscope.watch(model, logdir=logdir, kinds=ATTENTION, strict=True) as monitor:
+        with torch.compiler.set_stance("force_eager"), torch.no_grad():
+            module(queries, keys, keys, **options)
+        monitor.step()
+
+    if backend == "varlen":
+        queries, keys = queries.bfloat16(), keys.bfloat16()
+    logits = causal(products(queries.transpose(1, 2), keys.transpose(1, 2), 0.4))
+    is_hidden = documents[:, None, :, None] != documents[:, None, None, :]
+    reference = Reference(torch.nn.Module())
+    add_attention(reference, "inner", logits.masked_fill(is_hidden, -torch.inf))
+    reference.end_step()
+    return reference.steps

@@ -12,6 +12,7 @@ away, and to read that would change the kernels of every step.
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 import weakref
 from collections.abc import Callable
@@ -80,13 +81,23 @@ def _kernel(
         return original(*args, **kwargs)
     _thread.is_in_kernel = True
     try:
-        tell(*args, **kwargs)
+        try:
+            tell(*args, **kwargs)
+        except Exception as error:
+            _warn_of_failure(type(error).__name__)
         return original(*args, **kwargs)
     finally:
         _thread.is_in_kernel = False
 
 
 private.never_compile_alone(_kernel)
+
+
+@functools.cache
+def _warn_of_failure(error: str) -> None:
+    logging.getLogger("shardscope").warning(
+        "shardscope: an attention call could not be followed (%s); training goes on", error
+    )
 
 
 def _tell_of_attention(

@@ -16,6 +16,7 @@ from shardscope_hooks.routing import count_choices
 
 _ROUTER = re.compile(r"(Router|MoE\w*Gate|TopKGating)$")
 _EXPERT_COUNTS = ("n_routed_experts", "num_experts", "out_features")
+_CHOICE_COUNTS = ("top_k", "topk", "num_experts_per_tok")
 _TOP_K_OF_LOGITS = (
     "Llama4Router",
     "JetMoeTopKGating",
@@ -52,16 +53,15 @@ def describe_router(node: Node) -> Router | None:
     if experts is None:
         return None
 
-    top_k = _first_number((module, layer), ("top_k",))
+    top_k = _first_number((module, layer, getattr(module, "config", None)), _CHOICE_COUNTS)
     if is_a(module, "SwitchTransformersTop1Router"):  # It returns its choices after dropping some.
         return Router(experts, _last_tensor, functools.partial(_count_largest, 1))
     if top_k is not None and is_a(module, *_TOP_K_OF_LOGITS):
         return Router(experts, _last_tensor, functools.partial(_count_largest, top_k))
     if top_k is not None and is_a(layer, *_TOP_K_IN_LAYER):
-        return Router(experts, _choices_or_logits, functools.partial(_count_largest, top_k))
-    if is_a(module, "NllbMoeTop2Router"):  # What it returns looks like choices, and is a mask.
-        return Router(experts, lambda output: None)
-    return Router(experts, _choices, bias=find_bias(node))
+        pick = functools.partial(_choices_or_logits, top_k)
+        return Router(experts, pick, functools.partial(_count_largest, top_k))
+    return Router(experts, functools.partial(_choices, top_k), bias=find_bias(node))
 
 
 def _number_of_experts(module: nn.Module, layer: nn.Module) -> int | None:
@@ -79,17 +79,18 @@ def _first_number(owners: tuple[object, ...], names: tuple[str, ...]) -> int | N
     return None
 
 
-def _choices(output: Any) -> torch.Tensor | None:
-    """The one tensor of integers, whose last dim is each token's choices."""
+def _choices(top_k: int | None, output: Any) -> torch.Tensor | None:
+    """The one tensor of integers, if its last dim is each token's choices and not a mask."""
     found = []
     for item in output if isinstance(output, (tuple, list)) else ():
         if isinstance(item, torch.Tensor) and not item.is_floating_point():
             found.append(item)
-    return found[0] if len(found) == 1 and found[0].dim() > 1 else None
+    is_understood = len(found) == 1 and found[0].dim() > 1 and found[0].shape[-1] == top_k
+    return found[0] if is_understood else None
 
 
-def _choices_or_logits(output: Any) -> torch.Tensor | None:
-    return output if isinstance(output, torch.Tensor) else _choices(output)
+def _choices_or_logits(top_k: int, output: Any) -> torch.Tensor | None:
+    return output if isinstance(output, torch.Tensor) else _choices(top_k, output)
 
 
 def _last_tensor(output: Any) -> torch.Tensor | None:

@@ -17,6 +17,8 @@ from shardscope_hooks.attention.logits import Attention, Products, Window
 from shardscope_hooks.attention.operators import Describe
 from shardscope_hooks.tensors import Unmeasurable
 
+_PACKAGES = ("torchtitan", "deepspeed")
+"""DeepSpeed's AutoEP has a router like torchtitan's."""
 _Describer = Callable[[Any, torch.Tensor, torch.Tensor, dict[str, Any]], Attention]
 
 
@@ -32,7 +34,7 @@ class TorchTitanAdapter(Adapter):
                 attention[node] = AttentionModule(functools.partial(_read, _describe_flex))
             elif is_a(module, "VarlenAttention", package="torchtitan"):
                 attention[node] = AttentionModule(functools.partial(_read, _describe_packed))
-            elif is_a(module, "TokenChoiceTopKRouter"):  # DeepSpeed's AutoEP has one like it.
+            elif any(is_a(module, "TokenChoiceTopKRouter", package=own) for own in _PACKAGES):
                 routers[node] = Router(module.num_experts, _chosen_experts, bias=find_bias(node))
         return ModelDescription(attention=attention, routers=routers)
 

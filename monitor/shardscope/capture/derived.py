@@ -26,7 +26,7 @@ class RecordedCall(NamedTuple):
         return row, self.origin, self.time
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class DerivedSite:
     """A module from whose calls values are derived, or a name that the user gives them."""
 

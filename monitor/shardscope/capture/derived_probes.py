@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from shardscope.adapters.base import all_nodes
 from shardscope.adapters.descriptions import AttentionModule, Router
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Node
@@ -48,8 +49,7 @@ class DerivedProbes:
         self.routing_by_hand = RoutingByHand(
             context,
             options,
-            frameworks.chunks[-1],
-            names[-1].stage,
+            [self._site(node) for node in all_nodes(frameworks.chunks)],
             self._whole_copy,
             found_routers={self._name_of(node) for node in self._routers},
         )
@@ -61,11 +61,10 @@ class DerivedProbes:
             return
         operators.add_listener(self._attention)
         yield from self._frameworks.attach_to_attention(self._attention)
-        for chunk in self._frameworks.chunks:
-            for node in chunk.nodes:
-                is_scripted = isinstance(node.module, torch.jit.ScriptModule)
-                if node.is_callable and may_attend(node.module) and not is_scripted:
-                    yield from self._follow(node, self._attention)
+        for node in all_nodes(self._frameworks.chunks):
+            is_scripted = isinstance(node.module, torch.jit.ScriptModule)
+            if node.is_callable and may_attend(node.module) and not is_scripted:
+                yield from self._follow(node, self._attention)
 
     def end_step(self) -> None:
         if self._attention is not None:

@@ -30,7 +30,7 @@ _LOAD = (kinds.EXPERT_LOAD,)
 _CHOICES, _SCORES = "choices", "scores"
 _NOT_UNDERSTOOD = (
     "the router's choices cannot be read from what it returns; exclude= it, and pass them to"
-    " monitor.observe_routing() under another name"
+    " monitor.observe(name, choices, experts=...)"
 )
 
 Read = Callable[[], torch.Tensor]

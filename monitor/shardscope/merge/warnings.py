@@ -30,7 +30,7 @@ NO_ROWS = {
     kinds.ATTENTION_ENTROPY: _NO_ATTENTION,
     kinds.EXPERT_LOAD: (
         "no watched router of Megatron, torchtitan, transformers or DeepSpeed has run, or kinds="
-        " lacks it. In a router of your own, call monitor.observe_routing(name, choices, experts)"
+        " lacks it. In a router of your own, call monitor.observe(self, choices, experts=...)"
     ),
 }
 """Why a kind may have no row at all."""
