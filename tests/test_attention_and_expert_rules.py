@@ -121,6 +121,8 @@ IN_TURN = [[80 * (expert == step % 4) for expert in range(4)] for step in range(
             {},
             {15: "gone to expert 1 of 4, and next to none to experts 0, 2, 3"},
         ),
+        ([EVEN] + [COLLAPSED] * 20, {}, {16: "collapsed: since step 2"}),
+        ([[30, 30, 19, 1, 20]] * 5 + [[40, 30, 0, 0, 30]] * 20, {}, {20: "experts 2, 3 of 5"}),
         ([EVEN] * 5 + [NEARLY_COLLAPSED] * 50, {}, {50: "gone to experts 1, 3 of 4"}),
         ([EVEN] * 5 + [WITHOUT_2] * 20 + [COLLAPSED] * 20, {}, {20: "expert 2", 40: "collapsed"}),
         (([EVEN] * 150 + [WITHOUT_2] * 15) * 2, {}, {165: "expert 2", 330: "expert 2"}),

@@ -5,7 +5,8 @@ import pytest
 
 import shardscope
 from shardscope.cli import main
-from support.pretraining import TP, in_loop
+from support.frameworks import ALL_KINDS
+from support.pretraining import EP, MOE, TP, in_loop
 from support.reference import read_scalars
 
 pytestmark = pytest.mark.megatron_lm
@@ -57,3 +58,18 @@ def test_a_sound_run_that_is_resumed_in_another_layout_raises_nothing(pretrain_r
     _, losses = run.series("model/loss")
     assert [attempt.first_step for attempt in run.attempts.values()] == [1, 261]
     assert run.alerts == () and losses[-1] < losses[0] / 2
+
+
+def test_growing_logits_and_dead_experts_are_named(pretrain_ranks, tmp_path):
+    flags = f"{USUAL} {MOE} {EP} --num-experts 8 --global-batch-size 8 --train-iters 30 --lr 0.5"
+    flags += " --moe-router-topk 1 --moe-router-pre-softmax"
+    options = {"kinds": ALL_KINDS, "every": {"attention_logit": 2}}
+    pretrain_ranks(2, in_loop, "watched", tmp_path, flags, options=options)
+    run = shardscope.load(tmp_path)
+    first = {alert.rule: alert for alert in reversed(run.alerts)}
+    layer, router = first["attention_logit"].name, first["dead_experts"].name
+    assert layer.endswith("core_attention") and router.endswith("mlp.router")
+    _, logits = run.series(f"attention_logit.max/{layer}")
+    assert logits[0] < 1 and logits[-1] > 30
+    loads = run.expert_loads[router]
+    assert loads[0].all() and (loads[-1] == 0).sum() >= 6

@@ -78,15 +78,16 @@ class _Layer:
         self._follow_experts(step, loads)
         self._follow_collapse(step, loads)
         has_faded = self._had_tokens & (self._busy_steps < _BUSY_STEPS)
-        is_idle = self._idle.are_long(step, self._patience) & ~has_faded
-        is_idle |= self._idle.are_long(step, _FADING * self._patience)
-        dead = np.flatnonzero(is_idle & self._had_tokens)
-        is_half_idle = 2 * is_idle.sum() >= self.experts
-        has_collapsed = self._collapsed.are_long(
-            step, self._patience if is_half_idle else _FADING * self._patience
-        )[0]
+        is_idle = self._idle.are_long(step, self._patience)
+        is_given_up = (is_idle & ~has_faded) | self._idle.are_long(step, _FADING * self._patience)
+        # One such expert makes the case. The others that are idle are then named with it.
+        has_dead = (is_given_up & self._had_tokens).any()
+        dead = np.flatnonzero(is_idle & self._had_tokens & has_dead)
+        is_plain = is_given_up.mean() >= 1 / 2 or is_idle.mean() >= 3 / 4
+        patience = self._patience if is_plain else _FADING * self._patience
+        has_collapsed = self._collapsed.are_long(step, patience)[0]
 
-        if len(dead) or has_collapsed:
+        if has_dead or has_collapsed:
             self._last_unsound = step
         elif step - self._last_unsound >= _RECOVERY * self._patience:
             self._reported_dead, self._is_collapse_reported = 0, False
