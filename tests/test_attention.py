@@ -218,6 +218,23 @@ def test_only_the_passes_of_the_update_count_at_the_steps_that_are_due(watch, tm
     assert_matches(logged, {1: steps[1], 3: steps[3]}, without=lambda kind, _: kind not in kinds)
 
 
+def test_only_the_passes_of_the_update_count_if_the_root_is_never_called(watch, tmp_path):
+    model = nn.ModuleDict(Decoder().named_children())
+    optimizer = sgd(model)
+
+    def forward(tokens):
+        return nn.Sequential(model.embed, *model.blocks)(tokens)
+
+    with watch(model, optimizer, kinds=ATTENTION, stats=STATS):
+        for step in TOKENS:
+            with torch.no_grad():
+                forward(step[0] // 2)
+            forward(step[0] // 3)
+            forward(step[0] // 4).sum().backward()
+            train(model, optimizer, [step], forward)
+    assert_matches(read_statistics(tmp_path), expected_steps(Decoder()), stats=STATS)
+
+
 def checkpointed(use_reentrant):
     def run(block, x):
         return checkpoint(block, x, use_reentrant=use_reentrant)

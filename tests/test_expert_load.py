@@ -166,6 +166,18 @@ def test_only_the_passes_of_the_update_count_and_each_once(tmp_path, use_reentra
     assert loads(tmp_path) == [[2, 0, 0]]
 
 
+def test_only_the_passes_of_the_update_count_if_the_root_is_never_called(watch, tmp_path):
+    model = nn.ModuleDict({"policy": Router()})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    with watch(model, optimizer, kinds="expert_load") as model.policy.monitor:
+        with torch.no_grad():
+            model.policy(torch.tensor([1]))
+        model.policy(torch.tensor([2]))
+        model.policy(torch.tensor([0, 0])).sum().backward()
+        optimizer.step()
+    assert loads(tmp_path) == [[2, 0, 0]]
+
+
 def test_the_bias_is_logged_as_the_step_used_it_and_is_in_no_total(tmp_path):
     bias = torch.tensor([0.0, 1.0, -4.0])
     router = Router(bias=bias)

@@ -363,11 +363,7 @@ class Capture:
             kind for kind in kinds.FORWARD if {kind, kinds.GRADIENT_OF[kind]} & {*options.kinds}
         ]
         for node in chunk.nodes:
-            if (
-                not wanted
-                or not node.is_callable
-                or isinstance(node.module, torch.jit.ScriptModule)
-            ):
+            if not node.is_callable or isinstance(node.module, torch.jit.ScriptModule):
                 continue
             name = names.global_name(node.name)
             is_selected = (included is None or name in included) and name not in options.exclude
@@ -375,7 +371,8 @@ class Capture:
                 is_later_input = kind == kinds.INPUT and name in names.on_earlier_stages
                 is_watched = is_selected and kind in wanted and not is_later_input
                 site = Site(kind, name, chunk.index, names.stage, node, is_watched)
-                if is_watched or self._guides_lineage(site):
+                guides_lineage = bool(wanted) and self._guides_lineage(site)
+                if is_watched or guides_lineage or self.derived.needs_passes_of(site):
                     yield self._attach_hook(node, site)
 
     def _attach_hook(self, node: Node, site: Site) -> Removable:

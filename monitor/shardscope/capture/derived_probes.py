@@ -16,6 +16,7 @@ from shardscope.capture.derived import DerivedSite
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.routing import RouterHook, RoutingProbe
 from shardscope.capture.routing_by_hand import RoutingByHand
+from shardscope.capture.sites import Site
 from shardscope.core import kinds
 from shardscope.core.grid import RankView
 from shardscope.core.stages import ChunkNames
@@ -46,6 +47,9 @@ class DerivedProbes:
             for node, router in frameworks.model.routers.items():
                 if options.watches(self._name_of(node)):
                     self._routers[node] = router
+        # A router of the user's own shows itself only later. The default kinds hook outputs anyway.
+        asks_for_routing = kinds.EXPERT_LOAD in {*options.kinds} - {*options.implied_kinds}
+        self._needs_passes = bool(self._attention or self._routers or asks_for_routing)
         self.routing_by_hand = RoutingByHand(
             context,
             options,
@@ -65,6 +69,17 @@ class DerivedProbes:
             is_scripted = isinstance(node.module, torch.jit.ScriptModule)
             if node.is_callable and may_attend(node.module) and not is_scripted:
                 yield from self._follow(node, self._attention)
+
+    def needs_passes_of(self, site: Site) -> bool:
+        """Whether an output has to be hooked even if it is not watched.
+
+        A loop may never call the root. Then only the gradients of modules' outputs tell the
+        passes that were trained on from rollouts and dropped batches.
+        """
+        assert site.node is not None
+        if not self._needs_passes or site.kind != kinds.ACTIVATION or site.node.parent is None:
+            return False
+        return site.is_child_of_root or may_attend(site.node.module)
 
     def end_step(self) -> None:
         if self._attention is not None:
