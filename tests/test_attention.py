@@ -142,10 +142,58 @@ def test_a_softmax_that_the_model_takes_for_a_metric_of_its_own_gets_no_row(logg
     assert_logged(logged(with_metric, queries, keys, SelfAttention), products(queries, keys))
 
 
-def test_a_softmax_that_is_no_attention_gets_no_row(logged, caplog):
-    scalars = logged(lambda q, k: (q @ k.mT).softmax(dim=-1), *torch.randn(2, 3, 5, 4))
-    assert not any("attention" in tag for tag in scalars)
+class LinearAttention(Calls):
+    pass
+
+
+class PostAttention(Calls):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("module", "function"),
+    [
+        (Calls, lambda x, y: (x @ y[:, :3].mT).softmax(dim=-1)),
+        (Calls, lambda x, y: (F.linear(x, y[0]) + 1).softmax(dim=-1)),  # Square by chance.
+        (LinearAttention, lambda x, y: x.softmax(dim=-1) @ (y.mT @ y)),
+        (PostAttention, lambda x, y: x.softmax(dim=-1)),
+    ],
+)
+def test_a_softmax_that_is_no_attention_gets_no_row(logged, tmp_path, caplog, module, function):
+    logged(function, *torch.randn(2, 3, 5, 4), module)
+    assert not any(row.kind in ATTENTION for row in shardscope.load(tmp_path).rows)
     assert "the first step has no row of attention_logit" in caplog.text
+
+
+def test_a_gates_softmax_within_an_attention_module_gets_no_row(logged):
+    def gated(queries, keys):
+        gates = (F.linear(queries, torch.eye(4)).float() / 2).softmax(dim=-1)
+        return gates * fused()(queries, keys)
+
+    queries, keys = torch.randn(2, 1, 2, 5, 4)
+    assert_logged(logged(gated, queries, keys, SelfAttention), products(queries, keys))
+
+
+@pytest.mark.parametrize("is_recomputed", [False, True])
+def test_a_single_head_in_a_module_of_any_name(logged, is_recomputed):
+    def recomputed(queries, keys):
+        return checkpoint(by_softmax, queries, keys, use_reentrant=True)
+
+    queries, keys = torch.randn(2, 3, 5, 4)
+    scalars = logged(recomputed if is_recomputed else by_softmax, queries, keys)
+    assert_logged(scalars, causal(products(queries[:, None], keys[:, None], 1)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fill", [-1e4, -5e4, -1e6, -1e9])
+def test_a_query_whose_logits_are_all_filled_has_no_value(logged, dtype, fill):
+    def filled(logits, is_hidden):
+        return logits.to(dtype).masked_fill(is_hidden, fill).softmax(dim=-1)
+
+    logits = torch.tensor([[[[1.0, 2.0], [-24576.0, -32768.0]]]])
+    scalars = logged(filled, logits, torch.tensor([[True], [False]]))
+    assert scalars["attention_logit.count/layer"] == 1
+    assert scalars["attention_logit.max/layer"] == -24576
 
 
 def shifted(queries, keys):
@@ -298,6 +346,17 @@ def test_a_pass_that_raises_leaves_later_names_right(watch, tmp_path):
         train(model, optimizer)
     steps = expected_steps(Decoder())
     assert_matches(read_statistics(tmp_path), steps, without=lambda _, name: ".0." in name)
+
+
+def test_a_model_that_raises_is_not_taken_to_be_running_still(watch, tmp_path):
+    model = nn.ModuleDict({"policy": Decoder()})
+    with watch(model, kinds=ATTENTION) as monitor:
+        model.policy.run_block = lambda block, x: block(x[..., :3])
+        with pytest.raises(RuntimeError):
+            model.policy(TOKENS[0, 0])
+        torch.randn(2, 6, 16).softmax(dim=-1)
+        monitor.step()
+    assert not any(row.kind in ATTENTION for row in shardscope.load(tmp_path).rows)
 
 
 def split_over_ranks(logdir, tp, is_fused, plan):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 MASKED = float("-inf")
-_MASK_FILL = -1e4
-"""What Megatron and BERT put in place of a masked logit."""
+_MASK_FILLS = (-1e4, -5e4, -1e5, -1e6, -1e7)
+"""What models put in place of a masked logit. A diverging run has real ones of such sizes."""
 _CERTAINLY_MASKED = -1e8
 
 
@@ -102,7 +102,11 @@ class Scores:
         """The model may have masked them already, with any large negative number."""
         dtype = self.source.dtype
         floor = max(_CERTAINLY_MASKED, torch.finfo(dtype).min / 2)
-        return (largest <= floor) | (largest.to(dtype) == _MASK_FILL)
+        is_masked, rounded = largest <= floor, largest.to(dtype)
+        for fill in _MASK_FILLS:
+            if fill > floor:
+                is_masked |= rounded == fill
+        return is_masked
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from shardscope.core import kinds
 from shardscope.core.placement import ShardingInfo
 from shardscope.options import Options
 from shardscope_hooks import private
+from shardscope_hooks.attention import origins
 from shardscope_hooks.attention.arguments import SPLIT_SEQUENCE
 from shardscope_hooks.attention.logits import Attention
 from shardscope_hooks.attention.operators import Describe
@@ -30,14 +31,15 @@ from shardscope_hooks.attention.reduction import reduce_logits
 from shardscope_hooks.tensors import Unmeasurable
 
 _ATTENTION = re.compile(r"(attention|attn)$", re.IGNORECASE)
+_BESIDE_ATTENTION = re.compile(r"(pre|post)_?(attention|attn)$", re.IGNORECASE)
 _LINEAR_ATTENTION = re.compile(r"(linear|lightning)_?att|delta", re.IGNORECASE)
-"""It has no softmax, and so no logits to miss."""
+"""It has no logits. If it has a softmax, that is over features."""
 _ROUTER = re.compile(r"(router|gate|gating)$", re.IGNORECASE)
 
 _NOT_SEEN = (
-    "no attention call was seen in its module. A kernel that is called directly, such as"
-    " flash_attn_func or flex_attention, is not seen, and in compiled code only"
-    " scaled_dot_product_attention is"
+    "no attention call was seen in its module. Only scaled_dot_product_attention and, outside"
+    " compiled code, softmax are seen, and not a kernel that is called directly, such as"
+    " flash_attn_func or flex_attention"
 )
 _IN_CUDA_GRAPH = "it is in a CUDA graph, whose replays would compute the logits at every step"
 _UNKNOWN_SINKS = "its softmax has sinks, which are applied after the attention call"
@@ -63,10 +65,14 @@ class FollowedModule:
         class_name, key = type(site.node.module).__name__, site.name.rpartition(".")[2]
         # Megatron's layers have a `cross_attention` that does nothing.
         has_parts = next(site.node.module.children(), None) is not None
-        self.is_attention = bool(_ATTENTION.search(class_name))
-        self.is_attention |= has_parts and bool(_ATTENTION.search(key))
-        self.has_logits = self.is_attention and not _LINEAR_ATTENTION.search(f"{class_name} {key}")
-        self.is_router = bool(_ROUTER.search(class_name) or _ROUTER.search(key))
+        names = [class_name, key] if has_parts else [class_name]
+        is_attention = any(
+            _ATTENTION.search(name) and not _BESIDE_ATTENTION.search(name) for name in names
+        )
+        is_linear = is_attention and bool(_LINEAR_ATTENTION.search(f"{class_name} {key}"))
+        is_router = bool(_ROUTER.search(class_name) or _ROUTER.search(key))
+        self.has_logits = is_attention and not is_linear
+        self.has_other_softmax = is_linear or is_router
 
 
 @dataclass
@@ -135,13 +141,7 @@ class AttentionProbe:
     # The attention calls.
 
     def see_softmax(self, scores: torch.Tensor, describe: Describe) -> None:
-        frames = self._stack.frames
-        if not frames or frames[-1].module.is_router or scores.dim() < 3 or scores.is_nested:
-            return
-        if frames[-1].is_grad_enabled and not torch.is_grad_enabled():
-            return  # It serves a metric of the model's own, or a choice of keys.
-        is_in_attention = any(frame.module.is_attention for frame in frames)
-        if is_in_attention or (scores.dim() == 4 and scores.shape[2] == scores.shape[3]):
+        if self._stack.frames and _is_over_keys(scores, self._stack.frames):
             self.see_attention(describe)
 
     @contextlib.contextmanager
@@ -222,6 +222,21 @@ class AttentionProbe:
                 meter.rows.withhold_if_zero(row, _MAY_BE_SHIFTED)
             meter.difficult_rows.add(row)  # Masked queries are -inf, and have to be counted.
             meter.measure(call.interval, call.label(row), values)
+
+
+def _is_over_keys(scores: torch.Tensor, frames: list[_Frame]) -> bool:
+    """Whether the softmax of these scores is an attention's."""
+    if frames[-1].module.has_other_softmax or scores.dim() < 3 or scores.is_nested:
+        return False
+    is_trained = torch.is_grad_enabled() or private.in_function_forward()
+    if frames[-1].is_grad_enabled and not is_trained:
+        return False  # It serves a metric of the model's own, or a choice of keys.
+    if origins.is_linear_output(scores):
+        return False
+    if any(frame.module.has_logits for frame in frames):
+        return True
+    is_square = scores.shape[-2] == scores.shape[-1]
+    return is_square and (scores.dim() == 4 or origins.may_be_products(scores))
 
 
 def _not_seen() -> Attention:

@@ -76,7 +76,7 @@ class EntryHook(Hook):
 
 
 class ExitHook(Hook):
-    """A forward hook. A root's is also called if that raises."""
+    """A forward hook. An outermost module's is also called if that raises."""
 
     __slots__ = ("_edges",)
 

@@ -105,8 +105,10 @@ class DerivedProbes:
         edges = ModuleEdges(probe, module)
         attach = attach_to_forward if node in model.without_pre_hooks else attach_before
         yield attach(node.module, EntryHook(edges))
-        # With that flag on their modules, identical blocks would no longer share a compiled graph.
-        yield attach_after(node.module, ExitHook(edges), always_call=module.is_root)
+        # A loop may call a root's children itself, and catch what they raise. Numbered blocks
+        # go without the flag, with which they would no longer share a compiled graph.
+        is_outermost = module.is_root or ("." not in node.name and not node.name.isdigit())
+        yield attach_after(node.module, ExitHook(edges), always_call=is_outermost)
 
     def _site(self, node: Node) -> DerivedSite:
         stage = self._names[node.chunk.index].stage
