@@ -167,8 +167,8 @@ def test_a_softmax_that_is_no_attention_gets_no_row(logged, tmp_path, caplog, mo
 
 def test_a_gates_softmax_within_an_attention_module_gets_no_row(logged):
     def gated(queries, keys):
-        gates = (F.linear(queries, torch.eye(4)).float() / 2).softmax(dim=-1)
-        return gates * fused()(queries, keys)
+        scores, _ = F.linear(queries, torch.ones(8, 4)).chunk(2, dim=-1)
+        return (scores / 2).softmax(dim=-1) * fused()(queries, keys)
 
     queries, keys = torch.randn(2, 1, 2, 5, 4)
     assert_logged(logged(gated, queries, keys, SelfAttention), products(queries, keys))

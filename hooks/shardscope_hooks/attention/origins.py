@@ -10,7 +10,9 @@ _FURTHEST = 12
 """Operators to go back. Scales, caps, masks and biases take fewer."""
 _PROJECTIONS = {"Addmm", "Mm"}
 _BATCHED_PRODUCTS = {"Baddbmm", "Bmm"}
-_VIEWS_AND_FACTORS = {"View", "UnsafeView", "ReshapeAlias", "ToCopy", "Mul", "Div"}
+_VIEWS = {"View", "UnsafeView", "ReshapeAlias", "Slice", "Split", "SplitWithSizes"}
+"""Without transposes, after which a softmax is over the tokens, as in attention pooling."""
+_VIEWS_AND_FACTORS = {*_VIEWS, "ToCopy", "Mul", "Div"}
 
 
 def is_linear_output(scores: torch.Tensor) -> bool:
