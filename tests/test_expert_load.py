@@ -1,6 +1,7 @@
 """The kinds ``expert_load`` and ``router_bias``, for a router of the user's own."""
 
 import copy
+import json
 import math
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardscope
+from shardscope.cli import main
 from support.graphs import captured, side_stream
 from support.reference import FORMULAS, read_scalars
 
@@ -230,6 +232,24 @@ def test_load_selects_steps_and_follows_a_resumed_run(tmp_path):
     assert loads(tmp_path) == [[1, 0, 0], [0, 1, 0], [0, 0, 70000]]
     assert loads(tmp_path, steps=[3], attempt=1) == [[0, 1, 0]]
     assert not shardscope.load(tmp_path, kinds="weight").expert_loads
+
+
+@pytest.mark.parametrize(
+    ("other", "experts", "expected"),
+    [
+        ([1] + [0] * 40000, 3, None),
+        ([1, 1] + [0] * 39999, 3, None),  # One token, which rounding may have moved.
+        ([2] + [1] * 40000, 3, ["expert 0", 40000, 0]),  # All statistics are equal.
+        ([1] + [0] * 40000, 4, ["count", 3, 4]),
+    ],
+)
+def test_compare_goes_expert_by_expert(tmp_path, capsys, other, experts, expected):
+    route(tmp_path / "a", [[[0] * 40000 + [1]]], kinds="expert_load")
+    route(tmp_path / "b", [[other]], Router(experts), kinds="expert_load")
+    status = main(["compare", "--json", str(tmp_path / "a"), str(tmp_path / "b")])
+    first = json.loads(capsys.readouterr().out)["first"]
+    assert status == (expected is not None)
+    assert (first and [first["stat"], first["a"], first["b"]]) == expected
 
 
 def test_a_copy_of_the_model_counts_nothing(tmp_path):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from shardscope.analysis.roles import find_roles
-from shardscope.analysis.routing import Experts
+from shardscope.analysis.routing import Experts, Rerouting, rerouted_share
 from shardscope.analysis.tolerances import Limits, Tolerances
 from shardscope.core import kinds
 from shardscope.core.rows import Row
@@ -121,6 +122,7 @@ class Pair:
         )
         self.tolerance = self._tolerances.smallest
         self._kinds = np.array([row.kind for row in self.rows], object)
+        self._is_load = self._kinds == kinds.EXPERT_LOAD
 
     def only_in(self, run: Store) -> tuple[list[Row], list[int]]:
         """The rows and the steps that the other run lacks."""
@@ -153,21 +155,37 @@ class Pair:
                 odd = np.nonzero(~np.isfinite(error))
                 same = (one[odd] == other[odd]) | (np.isnan(one[odd]) & np.isnan(other[odd]))
                 error[odd] = np.where(same, 0, np.inf)
-                error[~both] = 0
+                error[~both | self._is_load[rows]] = 0  # Loads are compared by expert.
                 errors[stat] = error
             # A few outliers may carry most of a norm, and noise has no part that cancels.
             elements = np.where(size > rms, 1, np.fmax(a[f.COUNT] * (rms / reach) ** 2, 1))
 
-        rerouting = self._experts.rerouting(*self.read(steps, self._experts.flowing))
+        rerouting = self._rerouting(steps)
         is_routed = rerouting.is_routed[:, rows]
         recounted = both & (a[f.COUNT] != b[f.COUNT])
-        errors["count"] = np.where(recounted, rerouting.of_layer[:, rows], 0)
+        is_moved = recounted | (both & self._is_load[rows])
+        errors["count"] = np.where(is_moved, rerouting.of_layer[:, rows], 0)
         errors["count"][self._is_miscounted(recounted & ~is_routed, both & ~is_routed, rows)] = (
             np.inf
         )
         logits = self._rms_of_logits(steps)
         limits = self._tolerances.limits(self.steps[steps], rows, elements, rerouting, logits)
         return Errors(errors, limits, both, has_a != has_b)
+
+    def _read_loads(self, steps: Ints, rows: Ints) -> Iterator[tuple[Floats, Floats]]:
+        """For each row, the two runs' ``[step, expert]``."""
+        a, b = (
+            run.read_loads(self._steps[side][steps], self._rows[side][rows].tolist())
+            for side, run in enumerate((self.a, self.b))
+        )
+        return zip(a, b, strict=True)
+
+    def _rerouting(self, steps: Ints) -> Rerouting:
+        rerouting = self._experts.rerouting(*self.read(steps, self._experts.flowing))
+        rows = np.flatnonzero(self._is_load)
+        for row, loads in zip(rows, self._read_loads(steps, rows), strict=True):
+            rerouting.of_layer[:, row] = rerouted_share(*loads)
+        return rerouting
 
     def _rms_of_logits(self, steps: Ints) -> Floats:
         """For each step, in the run where it is smaller. 0 if it is not known."""
@@ -234,6 +252,10 @@ class Pair:
         if stat == "rms" and a[f.COUNT] == b[f.COUNT]:
             stat = "norm"
         in_a, in_b = (float(STATISTICS[stat](run)[0][0, 0]) for run in (a, b))
+        if self._is_load[row] and in_a == in_b:  # They have equally many experts.
+            [(loads_a, loads_b)] = self._read_loads(steps[[place]], np.array([row]))
+            expert = int(abs(loads_a - loads_b).argmax())
+            stat, in_a, in_b = f"expert {expert}", loads_a.item(expert), loads_b.item(expert)
         kind, name = self.rows[row][:2]
         return Difference(
             int(self.steps[steps[place]]), kind, name, stat, in_a, in_b, error, tolerance

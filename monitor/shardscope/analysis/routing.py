@@ -35,6 +35,15 @@ class Rerouting(NamedTuple):
     """For any row of an expert, its weights' too, the share of its tokens that it lost or won."""
 
 
+def rerouted_share(a: Floats, b: Floats) -> Floats:
+    """For each step, from two runs' ``[step, expert]`` loads. 0 where they cannot be compared."""
+    if a.shape != b.shape:
+        return np.zeros(len(a))
+    moved = np.nansum(abs(a - b), axis=1)
+    shares: Floats = moved / np.maximum(np.nansum(a + b, axis=1), 1)
+    return shares
+
+
 class Experts:
     """Sorts rows into siblings: the same tensor of each of a layer's experts.
 
