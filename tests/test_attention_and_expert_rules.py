@@ -10,7 +10,7 @@ from torch import nn
 
 import shardscope
 from shardscope.cli import main
-from support.attention import ATTENTION
+from support.attention import ATTENTION, Decoder
 
 
 class Attention(nn.Module):
@@ -39,7 +39,6 @@ def growing(start, end, steps):
     [
         ([50, 60, 101, 300, 90, 120], {}, {3: "is 101, above the threshold of 100; it was 50"}),
         ([120, 40, 40, 40, 130], {}, {1: "from the first measured step", 5: "is 130"}),
-        ([1, math.inf], {}, {2: "is inf"}),
         ([5, 11], {"alerts": {"attention_logit": {"threshold": 10}}}, {2: "threshold of 10"}),
         (growing(0.1, 39, 60) + [39] * 40, {}, {60: "keeps growing: from 0.1 at step 1 to 39"}),
         (growing(1, 400, 100), {"every": 10}, {80: "above the threshold"}),
@@ -47,7 +46,6 @@ def growing(start, end, steps):
         (growing(0.01, 25, 100), {}, {}),
         (growing(5, 60, 300), {}, {}),
         ([2, 2, 2, 90, 2, 90, 90, 2, 2], {}, {}),
-        ([1, math.nan, math.nan], {}, {}),
         ([1, 500], {"alerts": {"attention_logit": False}}, {}),
     ],
 )
@@ -57,6 +55,32 @@ def test_logits_that_pass_the_threshold_or_keep_growing(tmp_path, logits, option
     for alert in alerts:
         assert (alert.rule, alert.kind, alert.name) == ("attention_logit", "attention_logit", "0")
         assert expected[alert.step] in alert.message
+
+
+@pytest.mark.parametrize(("logit", "word"), [(math.nan, "NaN"), (math.inf, "+inf")])
+def test_a_logit_that_is_not_finite_is_reported_once_and_a_mask_never(tmp_path, logit, word):
+    [alert] = attention_alerts(tmp_path, [1, -math.inf, logit, logit], layers=2)
+    assert (alert.step, alert.rule, alert.kind) == (3, "nonfinite", "attention_logit")
+    assert f"attention_logit 0 is the first to hold {word}, on rank 0" in alert.message
+
+
+@pytest.mark.parametrize(
+    ("factor", "kind", "name"),
+    [
+        (math.nan, "activation", "blocks.1.attention.key"),
+        (1e30, "attention_logit", "blocks.1.attention"),
+    ],
+)
+def test_logits_are_blamed_for_a_nan_only_if_it_began_in_them(watch, tmp_path, factor, kind, name):
+    model = Decoder()
+    with torch.no_grad():
+        model.blocks[1].attention.key.weight.mul_(factor)
+        model.blocks[1].attention.query.weight.mul_(1e30)
+    with watch(model, kinds=["activation", *ATTENTION]) as monitor:
+        model(torch.arange(12).view(2, 6))
+        monitor.step()
+    [alert] = shardscope.load(tmp_path).alerts
+    assert (alert.rule, alert.kind, alert.name, alert.microbatch) == ("nonfinite", kind, name, 0)
 
 
 def test_the_worst_layers_are_named_and_the_others_counted(tmp_path):
@@ -141,6 +165,19 @@ def test_experts_that_die_and_routers_that_collapse(tmp_path, loads, options, ex
         assert expected[alert.step] in alert.message
 
 
+def test_a_router_that_gets_nans_has_not_collapsed(watch, tmp_path, capsys):
+    model = Attention()
+    with watch(model, kinds=[*ATTENTION, "expert_load"]) as monitor:
+        for step in range(30):
+            scores = model(2.0 if step < 3 else math.nan).flatten() * torch.eye(4).repeat(20, 1)
+            monitor.observe("router", scores.argmax(dim=1), experts=4)
+            monitor.step()
+    assert [alert.rule for alert in shardscope.load(tmp_path).alerts] == ["nonfinite"]
+    lines = report_lines(tmp_path, capsys)
+    assert "Attention, at step 1 -> steps 1 to 3:" in lines
+    assert "Expert load, at steps 1 to 3:" in lines
+
+
 @pytest.mark.parametrize(
     "alerts", [{"attention_logit": {"factor": 1}}, {"dead_experts": {"patience": 0}}]
 )
@@ -158,7 +195,7 @@ def test_the_report_shows_the_layers_with_the_largest_logits(tmp_path, capsys):
     attention_alerts(tmp_path, [6] * 100 + [120] * 100, layers=5, every=20)
     lines = report_lines(tmp_path, capsys)
     assert lines[0].startswith("Verdict: attention logits are growing too large")
-    start = lines.index("Attention, at step 1 -> steps 20 to 200 (the worst 3 of 5 layers):")
+    start = lines.index("Attention, at step 1 -> step 200 (the worst 3 of 5 layers):")
     assert lines[start + 2 :] == ["4 6 -> 120 0 -> 0", "0 3 -> 60 0 -> 0", "1 2 -> 40 0 -> 0"]
 
 

@@ -89,7 +89,7 @@ class AttentionLogit:
         for number, largest in zip(
             numbers[present].tolist(), values[present].tolist(), strict=True
         ):
-            if not math.isnan(largest):  # That is for the rule `nonfinite`.
+            if math.isfinite(largest):  # Others are for the rule `nonfinite`.
                 seen = self._add(self._layers[number], _Point(step, largest))
                 if seen is not None:
                     findings.append(_Finding(number, largest, seen))
@@ -139,5 +139,4 @@ def _ranks_with_largest(context: AlertContext, number: int) -> tuple[int, ...]:
     by_rank = context.fetch_row(number)
     if by_rank is None:
         return ()
-    largest = np.where(by_rank[f.POSINFS] > 0, np.inf, by_rank[f.MAX])
-    return context.ranks_where(largest == largest.max())
+    return context.ranks_where(by_rank[f.MAX] == by_rank[f.MAX].max())

@@ -15,6 +15,7 @@ from shardscope.core import kinds
 from shardscope.core.messages import name_numbers
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Ints, Mask
+from shardscope_hooks import fields as f
 
 _FEWEST_MEASURED = 3
 _FAIR_TOKENS = 32
@@ -145,6 +146,16 @@ def _is_lopsided(loads: Floats) -> bool:
     return bool(less_used_half.sum() < _COLLAPSED_SHARE * loads.sum())
 
 
+def _may_route_nans(context: AlertContext) -> bool:
+    """Scores that are NaN all choose the same experts."""
+    step = context.step
+    if kinds.WEIGHT_GRAD in step.measured_kinds:  # They show whether a lasting NaN does harm.
+        return context.is_nonfinite
+    traits = step.plan.rows.traits
+    is_forward = traits["is_forward"] | traits["is_attention_logit"]
+    return context.is_nonfinite or bool(step.parts[f.NANS][is_forward].any())
+
+
 class DeadExperts:
     def __init__(self, patience: int = 15) -> None:
         self._patience = require_patience(patience)
@@ -152,7 +163,7 @@ class DeadExperts:
 
     def check(self, context: AlertContext) -> list[Alert]:
         step = context.step
-        if context.is_nonfinite:  # Scores that are NaN all choose the same experts.
+        if _may_route_nans(context):
             return []
         findings = []
         for row, loads in sorted(step.contents.values.loads.items()):

@@ -126,6 +126,7 @@ class NonFinite:
     def _find_suspects(self, step: MergedStep) -> _Suspects | None:
         parts, rows = step.parts, step.plan.rows
         is_tensor = ~(step.plan.is_scalar | rows.traits["is_derived"])
+        is_tensor |= rows.traits["is_attention_logit"]
         has_worse = is_tensor & (_first_times(parts, with_neginf=False) < np.inf)
         has_neginf = is_tensor & (parts[f.FIRST_NEGINF] > -np.inf)
         cannot_be_mask = np.zeros(len(parts), bool)
@@ -143,13 +144,15 @@ class NonFinite:
         def time_in_step(number: int) -> tuple[int, float, int]:
             # Forward and backward passes alternate, so among them the time decides.
             kind = rows.index[number].kind
-            phase = kinds.phase(kinds.ACTIVATION if kind in kinds.FLOWING else kind)
+            phase = kinds.phase(kinds.ACTIVATION if kind in kinds.OF_TOKENS else kind)
             return phase, times[number], rows.position[number]
 
         suspects = np.flatnonzero(has_worse | blames_neginf).tolist()
         # What reached the update matters more than what an earlier, dropped pass held.
         is_counted = (parts[f.NANS] + parts[f.POSINFS] + blames_neginf * parts[f.NEGINFS]) > 0
-        counted = [n for n in suspects if is_counted[n] or rows.index[n].kind not in kinds.FLOWING]
+        counted = [
+            n for n in suspects if is_counted[n] or rows.index[n].kind not in kinds.OF_TOKENS
+        ]
         return _Suspects(sorted(counted or suspects, key=time_in_step), blames_neginf, not counted)
 
     def _alert(
@@ -162,7 +165,7 @@ class NonFinite:
         times = _first_times(rows, bool(suspects.blames_neginf[cause]))
         is_holder = times < np.inf
         microbatch = None
-        if kind in kinds.FLOWING:
+        if kind in kinds.OF_TOKENS:
             microbatch = microbatch_of(times.min())
             is_holder[is_holder] = [microbatch_of(time) == microbatch for time in times[is_holder]]
         ranks = () if by_rank is None else context.ranks_where(is_holder)
@@ -217,7 +220,7 @@ def _between_steps(
 
 
 def _advice(kind: str) -> tuple[str, str]:
-    if kind in kinds.FORWARD:
+    if kind in (*kinds.FORWARD, kinds.ATTENTION_LOGIT):
         return _ADVICE_FORWARD
     return _ADVICE_BACKWARD if kind in kinds.GRADIENTS else _ADVICE_WEIGHT
 

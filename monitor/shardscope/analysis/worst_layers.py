@@ -13,7 +13,7 @@ from shardscope.core.table import Floats, Ints
 from shardscope.storage.reader import Store
 
 _RECENT = 10
-"""Steps that are taken together, since a single one is noisy."""
+"""The steps that are taken together, measured or not, since a single one is noisy."""
 _FURTHEST = 2000
 """Stored steps to go back for those. A kind with a long interval is absent from most."""
 
@@ -58,7 +58,9 @@ def attention_by_layer(store: Store) -> tuple[Ints, list[LayerAttention]]:
 def loads_by_layer(store: Store) -> tuple[Ints, list[LayerLoads]]:
     """The recent steps, and first the layers with most idle experts, then the most uneven."""
     rows = _rows_of(store, kinds.EXPERT_LOAD)
-    recent = _recent_positions(store, rows)
+    # Scores that are NaN choose experts too, so the counts do not show which steps had any.
+    is_forward = [row.kind in (kinds.ACTIVATION, kinds.ATTENTION_LOGIT) for row in store.rows]
+    recent = _recent_positions(store, rows, np.flatnonzero(is_forward))
     layers = []
     for row, loads in zip(rows, store.read_loads(recent, rows.tolist()), strict=True):
         totals = np.nansum(loads, axis=0)
@@ -72,7 +74,7 @@ def _first_and_recent(
     store: Store, kind: str, stat: str
 ) -> tuple[Ints, dict[str, tuple[float, float]]]:
     rows = _rows_of(store, kind)
-    recent = _recent_positions(store, rows)
+    recent = _recent_positions(store, rows, rows)
     values, present = STATISTICS[stat](store.read(np.append(0, recent), rows))
     values = np.where(present, values, np.nan)
     by_name = {}
@@ -88,12 +90,17 @@ def _rows_of(store: Store, kind: str) -> Ints:
     return np.array([n for n, row in enumerate(store.rows) if row.kind == kind], np.int64)
 
 
-def _recent_positions(store: Store, rows: Ints) -> Ints:
-    """Of the last steps at which any of these rows has a value."""
-    found: list[int] = []
-    candidates = positions_before_nans(store, rows)[-_FURTHEST:]
-    while len(rows) and len(candidates) and len(found) < _RECENT:
+def _recent_positions(store: Store, rows: Ints, showing_nans: Ints) -> Ints:
+    """Of the latest step at which ``rows`` have values and no NaN, and of those just before."""
+    found = np.zeros(0, np.int64)
+    if not len(rows):
+        return found
+    candidates = positions_before_nans(store, showing_nans)[-_FURTHEST:]
+    while len(candidates) and len(found) < _RECENT:
         candidates, last = candidates[:-_RECENT], candidates[-_RECENT:]
-        _, present = STATISTICS["count"](store.read(last, rows))
-        found[:0] = last[present.any(axis=1)].tolist()
-    return np.array(found[-_RECENT:], np.int64)
+        values, present = STATISTICS["max"](store.read(last, rows))
+        is_usable = present.any(axis=1) & ~(present & np.isnan(values)).any(axis=1)
+        found = np.append(last[is_usable], found)
+    steps = store.steps[found]
+    recent: Ints = found[steps > steps.max(initial=0) - _RECENT]
+    return recent

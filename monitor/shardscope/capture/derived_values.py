@@ -19,6 +19,7 @@ def drop_masked_queries(table: Table, rows: LocalRows, withheld_if_zero: Sequenc
         if rows.specs[row].kind in kinds.ATTENTION:
             table[f.COUNT][row] -= table[f.NEGINFS][row]
             table[f.NEGINFS][row] = 0
+            table[f.FIRST_NEGINF][row] = -np.inf
     for row in withheld_if_zero:
         if table[f.ZEROS][row] == table[f.COUNT][row] > 0:
             table[f.MISSED][row] = 1

@@ -152,7 +152,7 @@ class LastStepsReader:
 
 
 class _Search:
-    """Goes through steps in order. It blames the same tensors as the rule ``nonfinite``."""
+    """Goes through steps in order. Of tensors, it blames the same as the rule ``nonfinite``."""
 
     def __init__(self, steps: LastSteps) -> None:
         self._steps = steps

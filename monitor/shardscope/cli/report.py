@@ -180,7 +180,8 @@ def _say_warnings(store: Store) -> None:
 
 
 def _say_trends(store: Store) -> None:
-    present = dict.fromkeys(row.kind for row in store.rows if row.kind not in kinds.DERIVED)
+    shown_elsewhere = (*kinds.DERIVED, kinds.SCALAR)
+    present = dict.fromkeys(row.kind for row in store.rows if row.kind not in shown_elsewhere)
     shown: list[str] = [kind for kind in kinds.DEFAULT if kind in present] or list(present)
     if not shown:
         return
