@@ -266,20 +266,32 @@ def test_only_the_passes_of_the_update_count_at_the_steps_that_are_due(watch, tm
     assert_matches(logged, {1: steps[1], 3: steps[3]}, without=lambda kind, _: kind not in kinds)
 
 
-def test_only_the_passes_of_the_update_count_if_the_root_is_never_called(watch, tmp_path):
+@pytest.mark.parametrize("skipped", [False, True], ids=["whole", "without the embedding"])
+def test_only_the_passes_of_the_update_count_if_the_root_is_never_called(watch, tmp_path, skipped):
     model = nn.ModuleDict(Decoder().named_children())
     optimizer = sgd(model)
 
-    def forward(tokens):
-        return nn.Sequential(model.embed, *model.blocks)(tokens)
+    def forward(tokens, skips_embedding=False):
+        x = torch.randn(2, 6, 8) if skips_embedding else model.embed(tokens)
+        return nn.Sequential(*model.blocks)(x)
 
     with watch(model, optimizer, kinds=ATTENTION, stats=STATS):
         for step in TOKENS:
             with torch.no_grad():
-                forward(step[0] // 2)
-            forward(step[0] // 3)
-            forward(step[0] // 4).sum().backward()
+                forward(step[0] // 2, skipped)
+            forward(step[0] // 4, skipped).sum().backward()
+            forward(step[0] // 3, skipped)
             train(model, optimizer, [step], forward)
+    assert_matches(read_statistics(tmp_path), expected_steps(Decoder()), stats=STATS)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_tracing_the_model_counts_nothing(watch, tmp_path):
+    model = Decoder()
+    optimizer = sgd(model)
+    with watch(model, optimizer, kinds=ATTENTION, stats=STATS):
+        torch.jit.trace(model, TOKENS[0, 0] // 2, check_trace=False)
+        train(model, optimizer)
     assert_matches(read_statistics(tmp_path), expected_steps(Decoder()), stats=STATS)
 
 

@@ -60,7 +60,9 @@ class ModuleEdges:
 
     def _is_followed(self) -> bool:
         steps = self._context.steps
-        return (steps.tape is not None or not steps.is_idle) and not private.in_backward()
+        if steps.is_idle and steps.tape is None:
+            return False
+        return not (private.in_backward() or private.is_jit_tracing())
 
 
 class EntryHook(Hook):

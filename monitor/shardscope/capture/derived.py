@@ -58,6 +58,7 @@ class DerivedSite:
             if forward is None:
                 return None
             forward.has_graph = False
+            forward.is_part_of_next = self.node is not None
         interval = steps.interval()
         if interval.kinds.isdisjoint(kinds):
             return None

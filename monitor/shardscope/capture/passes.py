@@ -16,6 +16,7 @@ at another time. Nothing can be said of an E alone, so each shares the fate of t
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -35,6 +36,8 @@ class ForwardPass:
     has_graph: bool = True
     """Whether a backward pass can reach it. That is assumed until its outputs are known."""
     was_reached: bool = False
+    is_part_of_next: bool = False
+    """Whether it is an attention or a routing within the module that returns next."""
     microbatch: int | None = None
     """For a root, like the rest."""
     batch: HostCopy | None = None
@@ -96,6 +99,9 @@ def select_passes(
             unused.add(forward.origin)
         if forward.is_training or trains_in_eval_mode:
             candidates.append(forward)
+    for later, forward in itertools.pairwise(reversed(forwards)):
+        if forward.is_part_of_next and later.origin in unused:
+            unused.add(forward.origin)
 
     kept = _kept_microbatches(candidates, trained_on, unused)
     counted = [forward for microbatch in kept for forward in microbatch]
