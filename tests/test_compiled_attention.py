@@ -70,7 +70,7 @@ def test_training_with_dropout_and_recomputation_is_bitwise_the_same(
     torch.manual_seed(1)
     train(bare, sgd(bare), forward=compile_parts(bare, "model", backend))
     torch.testing.assert_close(watched.state_dict(), bare.state_dict(), rtol=0, atol=0)
-    assert ("in compiled code only scaled_dot_product_attention" in caplog.text) == (not is_fused)
+    assert ("outside compiled code, softmax" in caplog.text) == (not is_fused)
 
 
 def test_no_operator_is_left_in_an_export_or_after_close(watch):
