@@ -142,7 +142,6 @@ def _build_parts(
         for warning in decision.warnings:
             messages.warn(warning)
         sinks = SinkChain(_sinks(options, folder, watch_id, messages), messages)
-        asked_for = [kind for kind in options.kinds if kind not in options.implied_kinds]
         watches_everything = options.include is None and not options.exclude.patterns
         experts = frameworks.model.expert_layout
         start_up_line = StartUpLine(
@@ -151,7 +150,7 @@ def _build_parts(
         facts = RunFacts(folder.location, options.start_step, decision.hosts, watches_everything)
         publisher = Publisher(
             Merger(options.kinds, options.stats, watches_everything=watches_everything),
-            RowWarnings(asked_for, messages),
+            RowWarnings(options.asked_for_kinds, messages),
             RuleRunner(options.alerts, facts, messages),
             sinks,
             start_up_line,

@@ -52,6 +52,11 @@ class Options:
     def moments(self) -> bool:
         return any(statistics.STATISTICS[name].moments for name in self.stats)
 
+    @property
+    def asked_for_kinds(self) -> list[str]:
+        """Those that the user has named, or else the default ones."""
+        return [kind for kind in self.kinds if kind not in self.implied_kinds]
+
     def schedule(self, every: int | Mapping[str, int]) -> Schedule:
         return Schedule.of(every, self.kinds, self.implied_kinds)
 

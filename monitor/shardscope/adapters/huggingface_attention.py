@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from shardscope.adapters.base import AttentionListener, named_arguments
+from shardscope.adapters.dtensor_placements import local_part
 from shardscope_hooks.attachments import FunctionWrapper
 from shardscope_hooks.attention import edits
 from shardscope_hooks.attention.arguments import local_parts, readable
@@ -82,7 +83,7 @@ def _products(queries: Any, keys: Any, scale: float | None, position_dim: int) -
 def _sinks(sinks: Any) -> torch.Tensor | None:
     if sinks is None:
         return None
-    return readable(getattr(sinks, "_local_tensor", sinks)).flatten()
+    return readable(local_part(sinks)).flatten()
 
 
 def _describe_eager(call: dict[str, Any]) -> Attention:

@@ -40,6 +40,10 @@ class Node:
         has_own = "forward" in vars(self.module)
         return has_own or type(self.module).forward is not nn.Module.forward
 
+    @property
+    def can_be_hooked(self) -> bool:
+        return self.is_callable and not isinstance(self.module, torch.jit.ScriptModule)
+
     def ancestors(self) -> Iterator[Node]:
         """From the parent outwards."""
         if self.parent is not None:

@@ -23,8 +23,8 @@ from shardscope_hooks import compiled, private, tensors
 from shardscope_hooks.buffers import HostCopy
 
 # Compiled code cannot make a probe, so it passes on a tag that says which to make.
-_PLACEMENTS = (None, *Placement)
-_SCALAR_TAG = len(_PLACEMENTS)
+PLACEMENT_TAGS = (None, *Placement)
+_SCALAR_TAG = len(PLACEMENT_TAGS)
 
 
 class ByHand:
@@ -48,7 +48,7 @@ class ByHand:
             root = self._root()
             is_training = root is None or root.training
             if compiled.should_trace(is_training):
-                tag = _PLACEMENTS.index(placement)
+                tag = PLACEMENT_TAGS.index(placement)
                 compiled.trace_tensors(self._handle, [(name, tensor)], is_training, tag=tag)
         elif context.steps.tape is not None or not context.steps.is_idle:
             probe, found = self._probe(name, placement), [("", tensor)]
@@ -100,7 +100,7 @@ class ByHand:
             self._given_names.add(call.name)
             self._add_scalar(call.name, call.tensor, compiled.PARTIAL in call.mesh_placements)
             return
-        probe, tape = self._probe(call.name, _PLACEMENTS[call.tag]), self._context.steps.tape
+        probe, tape = self._probe(call.name, PLACEMENT_TAGS[call.tag]), self._context.steps.tape
         try:
             if tape is None:
                 probe.run_compiled(call._replace(name=""))

@@ -363,7 +363,7 @@ class Capture:
             kind for kind in kinds.FORWARD if {kind, kinds.GRADIENT_OF[kind]} & {*options.kinds}
         ]
         for node in chunk.nodes:
-            if not node.is_callable or isinstance(node.module, torch.jit.ScriptModule):
+            if not node.can_be_hooked:
                 continue
             name = names.global_name(node.name)
             is_selected = (included is None or name in included) and name not in options.exclude

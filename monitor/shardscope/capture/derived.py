@@ -41,7 +41,7 @@ class DerivedSite:
         return self.chunk.is_training(self.chunk.root if self.node is None else self.node.module)
 
     def is_repeated(self) -> bool:
-        """Whether a checkpoint is running the call again, or it serves no training at all."""
+        """Whether a checkpoint or a framework is running the call again."""
         return private.in_backward() or self.context.loop.replayed is not None
 
     def recorded_call(self, kinds: tuple[str, ...], part: str = "") -> RecordedCall | None:

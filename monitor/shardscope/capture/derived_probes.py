@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from shardscope.adapters.base import all_nodes
 from shardscope.adapters.descriptions import AttentionModule, Router
 from shardscope.adapters.frameworks import Frameworks
@@ -48,7 +46,7 @@ class DerivedProbes:
                 if options.watches(self._name_of(node)):
                     self._routers[node] = router
         # A router of the user's own shows itself only later. The default kinds hook outputs anyway.
-        asks_for_routing = kinds.EXPERT_LOAD in {*options.kinds} - {*options.implied_kinds}
+        asks_for_routing = kinds.EXPERT_LOAD in options.asked_for_kinds
         self._needs_passes = bool(self._attention or self._routers or asks_for_routing)
         self.routing_by_hand = RoutingByHand(
             context,
@@ -66,8 +64,7 @@ class DerivedProbes:
         operators.add_listener(self._attention)
         yield from self._frameworks.attach_to_attention(self._attention)
         for node in all_nodes(self._frameworks.chunks):
-            is_scripted = isinstance(node.module, torch.jit.ScriptModule)
-            if node.is_callable and may_attend(node.module) and not is_scripted:
+            if node.can_be_hooked and may_attend(node.module):
                 yield from self._follow(node, self._attention)
 
     def needs_passes_of(self, site: Site) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from shardscope.adapters.dtensor_placements import local_part
+from shardscope.capture.by_hand import PLACEMENT_TAGS
 from shardscope.capture.derived import DerivedSite
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.routing import RoutingProbe
@@ -20,7 +21,6 @@ from shardscope.options import Options
 from shardscope_hooks import compiled, private, tensors
 from shardscope_hooks.routing import count_choices
 
-_PLACEMENTS = (None, *Placement)
 _BIAS_TAG = -1
 
 
@@ -34,14 +34,14 @@ class _Settings(NamedTuple):
     @property
     def tag(self) -> int:
         """Compiled code can pass on only one number."""
-        number = self.experts * len(_PLACEMENTS) + _PLACEMENTS.index(self.placement)
+        number = self.experts * len(PLACEMENT_TAGS) + PLACEMENT_TAGS.index(self.placement)
         return 2 * number + int(self.is_module)
 
     @classmethod
     def of_tag(cls, tag: int) -> _Settings:
         number, is_module = divmod(tag, 2)
-        experts, place = divmod(number, len(_PLACEMENTS))
-        return cls(experts, _PLACEMENTS[place], bool(is_module))
+        experts, place = divmod(number, len(PLACEMENT_TAGS))
+        return cls(experts, PLACEMENT_TAGS[place], bool(is_module))
 
 
 class RoutingByHand:
