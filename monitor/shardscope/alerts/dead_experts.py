@@ -163,10 +163,11 @@ class DeadExperts:
 
     def check(self, context: AlertContext) -> list[Alert]:
         step = context.step
-        if _may_route_nans(context):
+        by_row = step.contents.values.loads
+        if not by_row or _may_route_nans(context):
             return []
         findings = []
-        for row, loads in sorted(step.contents.values.loads.items()):
+        for row, loads in sorted(by_row.items()):
             name = step.plan.logged.rows[row].name
             layer = self._layers.get(name)
             if layer is None or layer.experts != len(loads):

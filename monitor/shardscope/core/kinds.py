@@ -38,6 +38,7 @@ OUTPUTS: Final = (ACTIVATION, ACTIVATION_GRAD)
 GRADIENTS: Final = (*BACKWARD, WEIGHT_GRAD)
 
 GRADIENT_OF: Final = {INPUT: INPUT_GRAD, ACTIVATION: ACTIVATION_GRAD}
+_OF_PASSES: Final = (*FLOWING, *DERIVED)
 _PARENTS: Final = {
     INPUT_GRAD: INPUT,
     ACTIVATION_GRAD: ACTIVATION,
@@ -47,7 +48,7 @@ _PARENTS: Final = {
 
 def belongs_to_weight(kind: str) -> bool:
     """Whether this is a weight, or its gradient, update or optimizer state."""
-    return kind not in (*FLOWING, *DERIVED, SCALAR)
+    return kind not in _OF_PASSES and kind != SCALAR
 
 
 def parent(kind: str) -> str | None:
@@ -59,6 +60,6 @@ def parent(kind: str) -> str | None:
 
 def phase(kind: str) -> int:
     """When in a step this kind comes: weights, forward, backward, their gradients, the update."""
-    if kind in (*FLOWING, *DERIVED):
+    if kind in _OF_PASSES:
         return 2 if kind in BACKWARD else 1
     return {WEIGHT: 0, WEIGHT_GRAD: 3, UPDATE: 5, SCALAR: 6}.get(kind, 4)
