@@ -18,11 +18,9 @@ from torch.nn.functional import scaled_dot_product_attention as imported_before_
 from torch.utils.checkpoint import checkpoint
 
 import shardscope
-from support.attention import ATTENTION, Decoder, causal, expected_of, per_query, products
+from support.attention import ATTENTION, STATS, Decoder, causal, expected_of, per_query, products
 from support.jobs import HEAD_WIDTH, Job
 from support.reference import FORMULAS, assert_matches, read_statistics
-
-STATS = ["max", "min", "mean", "norm", "count"]
 
 
 class Calls(nn.Module):
@@ -54,10 +52,10 @@ def logged(watch, reports):
     return run
 
 
-def assert_logged(scalars, logits, name="layer", tolerance=1e-5):
+def assert_logged(scalars, logits, name="layer"):
     for kind, values in zip(ATTENTION, per_query(logits), strict=True):
         for stat in STATS:
-            expected = pytest.approx(float(FORMULAS[stat](values)), rel=tolerance, abs=1e-6)
+            expected = pytest.approx(float(FORMULAS[stat](values)), rel=1e-5, abs=1e-6)
             assert scalars[f"{kind}.{stat}/{name}"] == expected, (kind, stat)
 
 
@@ -244,7 +242,7 @@ def sgd(model):
 
 
 def expected_steps(model):
-    return expected_of(model, lambda model, optimizer: train(model, optimizer))
+    return expected_of(model, train)
 
 
 @pytest.mark.parametrize("kinds", [ATTENTION, ["attention_entropy"]])

@@ -30,6 +30,14 @@ def attention_alerts(logdir, logits, layers=1, **options):
     return shardscope.load(logdir).alerts if not dist.is_initialized() else None
 
 
+def assert_alerts(alerts, expected, rule, kind, name):
+    """``expected`` has, by step, a part of each message."""
+    assert [alert.step for alert in alerts] == list(expected)
+    for alert in alerts:
+        assert (alert.rule, alert.kind, alert.name) == (rule, kind, name)
+        assert expected[alert.step] in alert.message
+
+
 def growing(start, end, steps):
     return [start * (end / start) ** (step / (steps - 1)) for step in range(steps)]
 
@@ -51,10 +59,7 @@ def growing(start, end, steps):
 )
 def test_logits_that_pass_the_threshold_or_keep_growing(tmp_path, logits, options, expected):
     alerts = attention_alerts(tmp_path, logits, **options)
-    assert [alert.step for alert in alerts] == list(expected)
-    for alert in alerts:
-        assert (alert.rule, alert.kind, alert.name) == ("attention_logit", "attention_logit", "0")
-        assert expected[alert.step] in alert.message
+    assert_alerts(alerts, expected, "attention_logit", "attention_logit", "0")
 
 
 @pytest.mark.parametrize(("logit", "word"), [(math.nan, "NaN"), (math.inf, "+inf")])
@@ -159,10 +164,7 @@ IN_TURN = [[80 * (expert == step % 4) for expert in range(4)] for step in range(
 )
 def test_experts_that_die_and_routers_that_collapse(tmp_path, loads, options, expected):
     alerts = expert_alerts(tmp_path, loads, **options)
-    assert [alert.step for alert in alerts] == list(expected)
-    for alert in alerts:
-        assert (alert.rule, alert.kind, alert.name) == ("dead_experts", "expert_load", "router")
-        assert expected[alert.step] in alert.message
+    assert_alerts(alerts, expected, "dead_experts", "expert_load", "router")
 
 
 def test_a_router_that_gets_nans_has_not_collapsed(watch, tmp_path, capsys):

@@ -7,11 +7,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import shardscope
-from support.attention import ATTENTION, Decoder
+from support.attention import ATTENTION, STATS, Decoder
 from support.frameworks import ALL_KINDS
 from support.graphs import captured, side_stream
 from support.reference import assert_matches, read_statistics
-from test_attention import STATS, TOKENS, checkpointed, expected_steps, sgd, train
+from test_attention import TOKENS, checkpointed, expected_steps, sgd, train
 from test_expert_load import Layer, Router, loads, route
 
 

@@ -9,11 +9,9 @@ import torch
 from torch import nn
 
 import shardscope
-from support.attention import ATTENTION, add_attention, causal, products
+from support.attention import ATTENTION, STATS, add_attention, causal, products
 from support.reference import Reference, assert_matches, read_statistics
 from test_megatron import build
-
-STATS = ["max", "min", "mean", "norm", "count"]
 
 
 def build_with(settings, **fields):

@@ -10,11 +10,10 @@ from transformers.integrations import flash_attention
 from transformers.masking_utils import eager_mask
 
 import shardscope
-from support.attention import ATTENTION, add_attention, assert_same_loads, products
+from support.attention import ATTENTION, STATS, add_attention, assert_same_loads, products
 from support.frameworks import follow_routers
 from support.reference import Reference, assert_matches, read_statistics
 
-STATS = ["max", "min", "mean", "norm", "count"]
 TOKENS = torch.randint(3, 32, (2, 10), generator=torch.Generator().manual_seed(0))
 IS_TOKEN = torch.arange(10) >= torch.tensor([[0], [3]])
 PADDED = {"input_ids": TOKENS, "attention_mask": IS_TOKEN.long()}

@@ -10,6 +10,7 @@ import shardscope
 from support.reference import Reference
 
 ATTENTION = ("attention_logit", "attention_entropy")
+STATS = ["max", "min", "mean", "norm", "count"]
 
 
 def products(queries, keys, scale=None):
