@@ -1,10 +1,12 @@
 """Restarts, rollbacks and stray jobs: each is an attempt, and all can be read."""
 
+import contextlib
 import json
 import math
 import shutil
 import threading
 import time
+import urllib.request
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from shardscope.cli import main
 from shardscope.storage import other_jobs
 from support.loops import means
 from support.stored import TAG, Job, counting, series, write_run
+from support.tensorboard import tensorboard
 
 
 def resumed_by(logdir):
@@ -292,3 +295,19 @@ def test_each_replica_has_the_same_attempts_and_stored_steps(ranks, tmp_path):
 def test_a_bad_option_is_refused_by_name(tmp_path, option, value):
     with pytest.raises(ValueError, match=f"{option}={value!r}"):
         Job(tmp_path, **{option: value})
+
+
+@pytest.mark.parametrize("loader", ["true", "false"])
+def test_the_text_tab_has_no_alert_of_a_replaced_step(tmp_path, loader):
+    write_run(tmp_path, [1, math.nan, 3, 4, 5, math.nan, 7])
+    write_run(tmp_path, [5, 6, 7, 8, math.nan], start_step=4)
+    with tensorboard(tmp_path, f"--load_fast={loader}") as url:
+        deadline, texts = time.monotonic() + 120, {}
+        while 9 not in texts and time.monotonic() < deadline:
+            time.sleep(0.2)
+            with contextlib.suppress(OSError):
+                answer = urllib.request.urlopen(f"{url}data/plugin/text/text?run=.&tag=alerts")
+                texts = {entry["step"]: entry["text"] for entry in json.load(answer)}
+    assert list(texts) == [2, 5, 9]
+    assert "attempt 1, step 2, nonfinite" in texts[2] and "attempt 2, step 9" in texts[9]
+    assert "attempt 2 begins at step 5" in texts[5]

@@ -11,6 +11,8 @@ from shardscope.core.patterns import Globs
 from shardscope.core.report import Report, ReportContents, contents_of
 from shardscope.sinks.base import End, Sink
 from shardscope.sinks.thinning import Thinning
+from shardscope.storage import names
+from shardscope.storage.alert_texts import AlertTexts
 from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder
 from shardscope.storage.other_jobs import OtherJobs
@@ -120,7 +122,9 @@ class TensorBoardSink(Sink):
             writer.close()
         self._attempts += 1
         attempt = self._watch_id if self._attempts == 1 else f"{self._watch_id}-{self._attempts}"
-        replicas = [self._folder.child(f"replica_{n}") for n in range(len(contents.replicas))]
+        folders = [(self._folder, AlertTexts.of_next_attempt(self._folder))]
+        for number in range(len(contents.replicas)):
+            folders.append((self._folder.child(names.replica_folder(number)), AlertTexts()))
         options = self._options
         self._writers = [
             RunWriter(
@@ -130,8 +134,9 @@ class TensorBoardSink(Sink):
                 self._messages,
                 moments=options.moments,
                 intervals=options.intervals,
+                texts=texts,
             )
-            for folder in [self._folder, *replicas]
+            for folder, texts in folders
         ]
 
     def _store(self, report: Report) -> None:

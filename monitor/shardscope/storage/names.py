@@ -32,6 +32,11 @@ class EventFile(NamedTuple):
     has_notes: bool
 
 
+def replica_folder(number: int) -> str:
+    """Within the run's, with ``per_replica=True``."""
+    return f"replica_{number}"
+
+
 def own_file(name: str) -> EventFile | None:
     """Copy tools add to a name, as in ``….bak``, ``…_.gstmp`` or ``… (1).shardscope``."""
     match = _COPY.fullmatch(name)

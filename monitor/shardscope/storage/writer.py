@@ -14,6 +14,7 @@ from shardscope.core.report import Alert, Tags, range_scalars, tag_of
 from shardscope.core.table import Floats, Mask, RowValues, Table
 from shardscope.storage import events, limits, names
 from shardscope.storage import format as stored
+from shardscope.storage.alert_texts import AlertTexts
 from shardscope.storage.files import Folder
 from shardscope.storage.index import IndexWriter
 from shardscope.storage.output import BucketFiles, DiskFiles, Record
@@ -31,6 +32,7 @@ _UNINDEXED_BYTES = 64 << 20
 _WORTH_AN_INDEX = 256 << 10
 _HELD_ALERT_STEPS = 1000
 _EVERY_STEP = Intervals()
+_FIRST_ATTEMPT = AlertTexts(attempt=1)
 
 
 class RunWriter:
@@ -43,7 +45,9 @@ class RunWriter:
         *,
         moments: bool,
         intervals: Intervals = _EVERY_STEP,
+        texts: AlertTexts = _FIRST_ATTEMPT,
     ) -> None:
+        self._texts = texts
         self._folder = folder
         self._messages = messages
         self._rows = RowListEncoder(layout, moments)
@@ -94,8 +98,10 @@ class RunWriter:
         for_tensorboard = [charts + _histograms(tags, rows)]
         if alerts:
             records.append(Record.of_payload(wall_time, stored.alerts_payload(step, alerts)))
-            for_tensorboard.append(events.text("alerts", map(str, alerts)))
             self._alert_lines.append(stored.alert_lines(alerts))
+        lines = self._texts.lines(step, alerts, is_first_step=self._step_count == 1)
+        if lines:
+            for_tensorboard.append(events.text("alerts", lines))
         for encoded in filter(None, for_tensorboard):
             records.append(Record(0, step, events.summary(wall_time, step, encoded)))
 
