@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar, runtime_checkable
@@ -10,8 +11,10 @@ import numpy as np
 
 from shardscope.alerts.history import StoredRun
 from shardscope.alerts.weight_rows import WeightRows
+from shardscope.core import kinds
 from shardscope.core.messages import name_ranks
-from shardscope.core.report import Alert, Report
+from shardscope.core.report import Alert, RankValues, Report
+from shardscope.core.statistics import STATISTICS
 from shardscope.core.steps import FetchRankRows
 from shardscope.core.table import Mask, Table
 from shardscope.merge.merger import MergedStep, MergePlan
@@ -70,9 +73,13 @@ class AlertContext:
     """What earlier rules have raised at this step."""
     fallback: Alert | None = None
     """It is raised only if no built-in rule finds anything more specific at this step."""
+    rows_by_rank: dict[int, Table] = field(default_factory=dict)
+    """Rows that rules have fetched, as ``[model index, data index]``. If an alert names one, it is
+    stored with the alert."""
 
     def report(self) -> Report:
-        return Report(self.step.number, tuple(self.alerts), self.step.contents)
+        contents = dataclasses.replace(self.step.contents, rank_values=self._rank_values())
+        return Report(self.step.number, tuple(self.alerts), contents)
 
     def follows_alert_of(self, rule: str, steps: int) -> bool:
         """Whether that rule has raised one at most so many steps ago."""
@@ -81,7 +88,10 @@ class AlertContext:
     def fetch_row(self, number: int) -> Table | None:
         """One row as each rank has it, as ``[model index, data index]``."""
         fetched = self.fetch_rank_rows([number])
-        return None if fetched is None else fetched.table.at(slice(None), slice(None), 0)
+        if fetched is None:
+            return None
+        self.rows_by_rank[number] = fetched.table.at(slice(None), slice(None), 0)
+        return self.rows_by_rank[number]
 
     def ranks_where(self, mask: Mask) -> tuple[int, ...]:
         """The global ranks at these places of a fetched row."""
@@ -96,6 +106,20 @@ class AlertContext:
         if on_tp_ranks is not None:
             is_holder &= np.tile(on_tp_ranks, self.step.grid.pp)[:, None]
         return self.ranks_where(is_holder)
+
+    def _rank_values(self) -> list[RankValues]:
+        named = {(own.kind, own.name) for own in self.alerts if own.ranks and not own.handled}
+        plan, found = self.step.plan, {}
+        for number, by_rank in self.rows_by_rank.items():
+            kind, name = plan.rows.index[number].kind, plan.name_of(number)
+            if (kind, name) not in named:
+                continue
+            values, is_holder = STATISTICS["mean" if kind == kinds.SCALAR else "rms"](by_rank)
+            ranks = np.array(self.step.grid.grid)[is_holder]
+            if len(ranks) > 1:
+                in_order = tuple(values[is_holder][np.argsort(ranks)].tolist())
+                found[kind, name] = RankValues(kind, name, self.ranks_where(is_holder), in_order)
+        return list(found.values())
 
 
 def on_ranks(ranks: tuple[int, ...]) -> str:

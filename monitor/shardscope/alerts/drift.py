@@ -103,6 +103,7 @@ def _odd_ranks(context: AlertContext, number: int) -> tuple[tuple[int, ...], str
     fetched = context.fetch_rank_rows([original, *copies])
     if fetched is None:
         return (), "its checksums differ"
+    context.rows_by_rank[original] = fetched.table.at(slice(None), slice(None), 0)
 
     # Ranks are compared if they hold the same piece as the original's holder in their position.
     is_held = fetched.table.has_elements()

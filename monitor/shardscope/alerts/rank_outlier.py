@@ -125,7 +125,8 @@ class RankOutlier:
         if fetched is None:
             return None
         for place, number in enumerate(numbers):
-            sizes, counts = _by_replica(fetched.table.at(..., place, slice(None)), step)
+            by_rank = fetched.table.at(..., place, slice(None))
+            sizes, counts = _by_replica(by_rank, step)
             places = np.zeros(sizes.shape, bool)
             rms = peers_rms = 0.0
             for model_index in np.flatnonzero((counts > 0).sum(axis=1) > 1).tolist():
@@ -139,6 +140,7 @@ class RankOutlier:
                 if places[model_index].any():
                     rms, peers_rms = math.exp(own[places[model_index]][0]), math.exp(own[peer])
             if places.any():
+                context.rows_by_rank[number] = by_rank
                 return _Finding(number, places, rms, peers_rms)
         return None
 

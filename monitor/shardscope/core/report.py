@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,17 @@ class Alert:
 
     def __str__(self) -> str:
         return f"step {self.step}, {self.rule}: {self.message}"
+
+
+class RankValues(NamedTuple):
+    """The tensor that an alert names, as each rank had it at that step."""
+
+    kind: str
+    name: str
+    ranks: tuple[int, ...]
+    """All that held any of it, in order."""
+    values: tuple[float, ...]
+    """The rms of each one's own elements. For a scalar, their mean."""
 
 
 def tag_of(row: Row, stat: str) -> str:
@@ -163,6 +174,7 @@ class ReportContents:
     tags: Tags
     values: RowValues
     replicas: Sequence[RowValues] = ()
+    rank_values: Sequence[RankValues] = ()
 
     @property
     def nbytes(self) -> int:

@@ -147,6 +147,14 @@ class TensorBoardSink(Sink):
             self._has_chart = self._charts.select(tags, contents.values.scalars)
         step, wall_time = report.step, contents.wall_time
         whole, *of_replicas = self._writers
-        whole.write(step, wall_time, tags, self._has_chart, contents.values, report.alerts)
+        whole.write(
+            step,
+            wall_time,
+            tags,
+            self._has_chart,
+            contents.values,
+            report.alerts,
+            contents.rank_values,
+        )
         for writer, values in zip(of_replicas, contents.replicas, strict=True):
             writer.write(step, wall_time, tags, self._has_chart, values, ())

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardscope.core.grid import RankGrid
-from shardscope.core.report import Alert
+from shardscope.core.report import Alert, RankValues
 from shardscope.core.unfinished import RankNote, UnfinishedStep, conclude
 from shardscope.storage import entries, names
 from shardscope.storage import format as stored
@@ -132,6 +132,11 @@ class StoredAttempt:
             if last.step not in fatal:
                 alerts.append(last)
         return alerts
+
+    def rank_values(self, step: int) -> list[RankValues]:
+        records = self.records_of_type(stored.RANKS)
+        lists = self._catalog.fetch(records[records["step"] == step], stored.parse_ranks)
+        return [row for own in lists for row in own or ()]
 
     def warnings(self) -> list[RunWarning]:
         records = self.records_of_type(stored.WARNINGS)

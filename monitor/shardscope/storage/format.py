@@ -17,7 +17,7 @@ import numpy.typing as npt
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.records import from_record
-from shardscope.core.report import Alert
+from shardscope.core.report import Alert, RankValues
 from shardscope.core.table import ExpertCounts, Floats
 from shardscope.core.unfinished import RankNote, conclude
 from shardscope.storage import limits
@@ -26,7 +26,7 @@ from shardscope_hooks.fields import Field
 VERSION: Final = 2
 TAG_PREFIX: Final = "shardscope/"
 MAGIC: Final = b"SSCP"
-ROWS, TABLE, ALERTS, NOTES, ATTEMPT, INDEX, SUMMARY, WARNINGS = range(1, 9)
+ROWS, TABLE, ALERTS, NOTES, ATTEMPT, INDEX, SUMMARY, WARNINGS, RANKS = range(1, 10)
 TAGS: Final = {
     ROWS: TAG_PREFIX + "rows",
     TABLE: TAG_PREFIX + "table",
@@ -34,6 +34,7 @@ TAGS: Final = {
     NOTES: TAG_PREFIX + "notes",
     ATTEMPT: TAG_PREFIX + "attempt",
     WARNINGS: TAG_PREFIX + "warnings",
+    RANKS: TAG_PREFIX + "ranks",
 }
 """Of the types that are in event files."""
 
@@ -193,6 +194,21 @@ def _checked_alert(alert: Alert) -> Alert:
     require_all([alert.step, *alert.ranks], int)
     require_all([alert.kind, alert.name], str)
     return dataclasses.replace(alert, handled=bool(alert.handled))
+
+
+def ranks_payload(step: int, rows: Sequence[RankValues]) -> bytes:
+    return payload(RANKS, step, pack_json([row._asdict() for row in rows]))
+
+
+def parse_ranks(body: memoryview) -> list[RankValues]:
+    rows = [from_record(RankValues, record) for record in unpack_json(body)]
+    for row in rows:
+        require_all([row.kind, row.name], str)
+        require_all(row.ranks, int)
+        require_all(row.values, float)
+        if len(row.ranks) != len(row.values):
+            raise ValueError("it has not one value for each rank")
+    return rows
 
 
 class RunWarning(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import count_of
-from shardscope.core.report import Alert
+from shardscope.core.report import Alert, RankValues
 from shardscope.core.rows import Row
 from shardscope.core.table import Floats, Ints
 from shardscope.core.unfinished import UnfinishedStep
@@ -96,6 +96,11 @@ class Store:
         return self._attempts.described
 
     @property
+    def attempt_ids(self) -> list[str]:
+        """In order of number. They stay the same when others are deleted, and in replicas' runs."""
+        return [attempt.key for attempt in self._attempts.all]
+
+    @property
     def label(self) -> str:
         """What messages call it."""
         if len(self._attempts.all) < 2:
@@ -170,6 +175,11 @@ class Store:
                         loads[number] = np.pad(loads[number], widths, constant_values=np.nan)
                     loads[number][place, : len(counts)] = counts
         return loads
+
+    def read_rank_values(self, position: int) -> list[RankValues]:
+        """Those that are stored with the alerts of a step."""
+        [(stretch, _, _)] = self._tables_of(np.array([position]))
+        return stretch.attempt.rank_values(int(self.steps[position]))
 
     def blocks(self, steps: Ints, rows: Ints) -> Iterator[tuple[slice, Selection]]:
         """The same in bounded memory: each part of ``steps``, and its selection."""

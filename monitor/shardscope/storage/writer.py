@@ -10,7 +10,7 @@ import numpy as np
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
-from shardscope.core.report import Alert, Tags, range_scalars, tag_of
+from shardscope.core.report import Alert, RankValues, Tags, range_scalars, tag_of
 from shardscope.core.table import Floats, Mask, RowValues, Table
 from shardscope.storage import events, limits, names
 from shardscope.storage import format as stored
@@ -75,6 +75,7 @@ class RunWriter:
         charted: Mask,
         rows: RowValues,
         alerts: Sequence[Alert],
+        rank_values: Sequence[RankValues] = (),
     ) -> None:
         """Steps must rise."""
         self._step_count, self._last_step = self._step_count + 1, step
@@ -99,6 +100,8 @@ class RunWriter:
         if alerts:
             records.append(Record.of_payload(wall_time, stored.alerts_payload(step, alerts)))
             self._alert_lines.append(stored.alert_lines(alerts))
+        if rank_values:
+            records.append(Record.of_payload(wall_time, stored.ranks_payload(step, rank_values)))
         lines = self._texts.lines(step, alerts, is_first_step=self._step_count == 1)
         if lines:
             for_tensorboard.append(events.text("alerts", lines))
