@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.core import kinds
-from shardscope.core.statistics import STATISTICS
+from shardscope.core.statistics import STATISTICS, total_gradient_norm
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage.reader import Store
-from shardscope_hooks import fields as f
 
 
 class Series(NamedTuple):
@@ -26,18 +25,37 @@ class Vitals(NamedTuple):
     """From before clipping, where that is known."""
 
 
-def read_vitals(store: Store, positions: Ints) -> Vitals:
-    """By position in the run's steps."""
+class VitalRows(NamedTuple):
+    """By position in the run's rows."""
+
+    loss: int | None
+    learning_rate: int | None
+    gradients: list[int]
+
+
+def find_rows(store: Store) -> VitalRows:
     scalars = {row.name: n for n, row in enumerate(store.rows) if row.kind == kinds.SCALAR}
     loss = scalars.get(kinds.LOSS)
     if loss is None:
         loss = next((n for name, n in scalars.items() if kinds.LOSS in name.lower()), None)
-    return Vitals(
-        store.steps[positions],
-        _scalar(store, positions, loss),
-        _scalar(store, positions, scalars.get(kinds.LEARNING_RATE)),
-        _gradient_norm(store, positions),
-    )
+    gradients = [n for n, row in enumerate(store.rows) if row.kind == kinds.WEIGHT_GRAD]
+    return VitalRows(loss, scalars.get(kinds.LEARNING_RATE), gradients)
+
+
+def read_vitals(store: Store, positions: Ints) -> Vitals:
+    """By position in the run's steps. Each table is read once."""
+    rows, count = find_rows(store), len(positions)
+    loss, rate, norm = (Series(np.zeros(count), np.zeros(count, bool)) for _ in range(3))
+    scalars = {rows.loss: loss, rows.learning_rate: rate}
+    scalars.pop(None, None)
+    for part, columns in store.blocks(positions, np.array([*scalars, *rows.gradients], np.int64)):
+        means, present = STATISTICS["mean"](columns.of_rows(slice(len(scalars))))
+        for place, series in enumerate(scalars.values()):
+            series.values[part], series.present[part] = means[:, place], present[:, place]
+        gradients = columns.of_rows(slice(len(scalars), None))
+        total = total_gradient_norm(gradients, columns.unclipped_norms)
+        norm.values[part], norm.present[part] = total
+    return Vitals(store.steps[positions], loss, rate, norm)
 
 
 def around(store: Store, step: int) -> Ints:
@@ -53,24 +71,3 @@ def throughout(store: Store, count: int) -> Ints:
 
 def _within(store: Store, positions: Ints) -> Ints:
     return np.unique(positions.clip(0, len(store.steps) - 1))
-
-
-def _scalar(store: Store, positions: Ints, row: int | None) -> Series:
-    if row is None:
-        return Series(np.zeros(len(positions)), np.zeros(len(positions), bool))
-    values, present = STATISTICS["mean"](store.read(positions, np.array([row])))
-    return Series(values[:, 0], present[:, 0])
-
-
-def _gradient_norm(store: Store, positions: Ints) -> Series:
-    """A total that lacks a part is withheld."""
-    rows = [n for n, row in enumerate(store.rows) if row.kind == kinds.WEIGHT_GRAD]
-    total = Series(np.zeros(len(positions)), np.zeros(len(positions), bool))
-    for part, columns in store.blocks(positions, np.array(rows, np.int64)):
-        norms, present = STATISTICS["norm"](columns)
-        with np.errstate(over="ignore"):
-            clipped = np.sqrt(np.where(present, norms**2, 0).sum(axis=1))
-        unclipped = columns.unclipped_norms
-        total.values[part] = np.where(np.isnan(unclipped), clipped, unclipped)
-        total.present[part] = present.any(axis=1) & ~columns[f.MISSED].any(axis=1)
-    return total

@@ -30,7 +30,10 @@ class Columns(Protocol):
 
 
 class MergedColumns:
-    """The columns of groups of rows, from ``[step, row]``. Moments cannot be merged this way."""
+    """The columns of groups of rows, from ``[step, row]``. Moments cannot be merged this way.
+
+    A group has no elements at a step where one of its rows is left out.
+    """
 
     def __init__(self, columns: Columns, starts: Ints) -> None:
         """``starts`` has the first row of each group."""
@@ -52,6 +55,8 @@ class MergedColumns:
                     np.maximum,
                 )
             self._merged[field] = operation.reduceat(values, self._starts, axis=1)
+            if field is f.COUNT:
+                self._merged[field][self[f.MISSED] > 0] = 0
         return self._merged[field]
 
 
@@ -144,6 +149,18 @@ STATISTICS: Final = {
         kind=kinds.UPDATE,
     ),
 }
+
+
+def total_gradient_norm(gradients: Columns, unclipped: Floats) -> tuple[Floats, Mask]:
+    """From ``[step, row]``, and the totals from before clipping, or NaN where there are none.
+
+    A total that lacks a part has no value.
+    """
+    norms, present = STATISTICS["norm"](gradients)
+    with np.errstate(over="ignore"):
+        clipped = np.sqrt(np.where(present, norms**2, 0).sum(axis=1))
+    is_whole = present.any(axis=1) & ~gradients[f.MISSED].any(axis=1)
+    return np.where(np.isnan(unclipped), clipped, unclipped), is_whole
 
 
 def require_known(option: str, names: Iterable[str]) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import struct
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -119,15 +120,17 @@ def table_payload(
     step: int,
     count: int,
     by_field: Mapping[Field, Floats],
-    unclipped_norm: float | None,
+    unclipped_norm: float,
     loads: ExpertCounts,
 ) -> bytes:
-    """``loads`` are by the ids of their rows."""
+    """The norm is NaN if the gradients were not clipped. ``loads`` are by their rows' ids."""
     by_number = {field.stored: column for field, column in by_field.items()}
     columns = [by_number.get(number) for number in range(COLUMN_COUNT)]
-    ending = b"" if unclipped_norm is None else _NORM.pack(unclipped_norm)
+    ending = b""
+    if loads or not math.isnan(unclipped_norm):
+        ending = _NORM.pack(unclipped_norm)
     if loads:
-        ending = (ending or _NORM.pack(float("nan"))) + _pack_loads(loads)
+        ending += _pack_loads(loads)
     return payload(TABLE, step, pack_columns(count, columns) + ending)
 
 

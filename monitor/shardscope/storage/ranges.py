@@ -22,6 +22,8 @@ _FEWEST_RANGES = (8, 100, 100, 100)
 
 Source = Callable[[Ints], tuple[Floats, Mask]]
 """For positions of steps, the values as ``[step, line]``, and which exist."""
+_Select = Callable[[memoryview], Extremes]
+"""Takes the lines from a summary's body."""
 
 
 class Range(NamedTuple):
@@ -56,14 +58,38 @@ def read_ranges(
     A line has the positions of its rows: one, or all of a layer's. ``source`` reads the same lines.
     """
     is_layer = np.array([len(members) > 1 for members in lines])
+
+    def selector(stretch: Stretch) -> _Select:
+        ids = np.array([_lowest_id(stretch, members) for members in lines], np.int64)
+        return lambda body: PackedSummary(body).select(ids, is_layer)
+
+    return _read(store, window, stat, level, source, selector)
+
+
+def read_gradient_norms(store: Store, window: range, level: int, source: Source) -> Iterator[Range]:
+    """The same for the one line of the total gradient norm."""
+
+    def select(body: memoryview) -> Extremes:
+        return PackedSummary(body).select(np.array([0]), np.array([False]))
+
+    return _read(store, window, summaries.GRADIENT_NORM, level, source, lambda _: select)
+
+
+def _read(
+    store: Store,
+    window: range,
+    stat: str,
+    level: int,
+    source: Source,
+    selector: Callable[[Stretch], _Select],
+) -> Iterator[Range]:
     for stretch in store.stretches:
         done = max(window.start, stretch.start)
         stop = min(window.stop, stretch.start + len(stretch.tables))
         if done >= stop:
             continue
-        ids = np.array([_lowest_id(stretch, members) for members in lines], np.int64)
         chosen, starts, stops = _cover(store, stretch, done, stop, stat, level)
-        found = store.catalog.fetch(chosen, lambda body: PackedSummary(body).select(ids, is_layer))  # noqa: B023
+        found = store.catalog.fetch(chosen, selector(stretch))
         for start, end, extremes in zip(starts, stops, found, strict=True):
             if extremes is not None:
                 yield from _from_tables(store, done, start, source)

@@ -74,7 +74,8 @@ def _summarise(
         block = Selection(len(tables), len(ids))
         reader.read(tables, ids, block, np.arange(len(tables)))
         for place, step in enumerate(tables["step"].tolist()):
-            writer.add_summaries(summariser.add(step, {own: block[own][place] for own in fields}))
+            columns = {field: block[field][place] for field in fields}
+            writer.add_summaries(summariser.add(step, columns, block.unclipped_norms[place]))
         if writer.unsaved_summary_bytes > _UNSAVED_BYTES:
             writer.save()
         count(len(tables))

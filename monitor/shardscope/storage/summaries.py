@@ -1,7 +1,7 @@
 """Summaries: the extremes of every statistic and row, for ranges of an attempt's stored steps.
 
 The tab shows a layer's weights as one line. Its extremes do not follow from those of its members,
-so each such layer is summarised too.
+so each such layer is summarised too, and so is the total gradient norm.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 from shardscope.core import kinds
 from shardscope.core.patterns import layer_around
 from shardscope.core.rows import Row
-from shardscope.core.statistics import STATISTICS, Columns, MergedColumns
+from shardscope.core.statistics import STATISTICS, Columns, MergedColumns, total_gradient_norm
 from shardscope.core.table import Floats, Ints, grown
 from shardscope.storage import events
 from shardscope.storage import format as stored
@@ -24,9 +24,12 @@ from shardscope_hooks.fields import Field
 
 SPANS: Final = (32, 320, 3200, 32000)
 """The steps in a summary of each level."""
+GRADIENT_NORM: Final = "gradient_norm"
+"""Its summaries have a single row."""
 STATS: Final = (
     *("max", "min", "mean", "norm", "rms", "absmax", "zero_fraction"),
     *("nan_count", "inf_count", "count", "ratio", "std", "kurtosis"),
+    GRADIENT_NORM,
 )
 """The index knows a statistic by its place here, so new ones go last."""
 _FIRST_STEP = struct.Struct("<q")
@@ -108,7 +111,11 @@ class Summariser:
     """Is given an attempt's stored steps in order, with its rows in order of id."""
 
     def __init__(self, has_moments: bool) -> None:
-        self._stats = [name for name in STATS if has_moments or not STATISTICS[name].moments]
+        of_rows = [name for name in STATS if name != GRADIENT_NORM]
+        self._stats = [name for name in of_rows if has_moments or not STATISTICS[name].moments]
+        self._gradients: Ints = np.zeros(0, np.int64)
+        """The ids of the weights' gradients."""
+        self._gradient_norm = Extremes.empty(1)
         self._layer_numbers: dict[tuple[str, str], int] = {}
         self._layer_of: Ints = np.zeros(0, np.int64)
         """For each row, the number of its layer, or -1."""
@@ -124,12 +131,16 @@ class Summariser:
     def take_rows(self, by_id: Sequence[Row | None]) -> None:
         known = len(self._layer_of)
         self._layer_of = grown(self._layer_of, len(by_id), -1)
+        gradients = []
         for number, row in enumerate(by_id[known:], start=known):
+            if row is not None and row.kind == kinds.WEIGHT_GRAD:
+                gradients.append(number)
             if row is not None and row.kind not in kinds.FLOWING:
                 layer = layer_around(row.name)
                 if layer is not None:
                     numbers = self._layer_numbers
                     self._layer_of[number] = numbers.setdefault((row.kind, layer), len(numbers))
+        self._gradients = np.concatenate([self._gradients, np.array(gradients, np.int64)])
         members = np.flatnonzero(self._layer_of >= 0)
         self._members = members[np.argsort(self._layer_of[members], kind="stable")]
         layers = np.arange(len(self._layer_numbers))
@@ -138,8 +149,10 @@ class Summariser:
             self._rows = self._rows.widened(len(by_id) + known // 8)
         self._layers = self._layers.widened(len(layers))
 
-    def add(self, step: int, columns: Mapping[Field, Floats]) -> list[EncodedSummary]:
-        """Returns the summaries that this step completes."""
+    def add(
+        self, step: int, columns: Mapping[Field, Floats], unclipped_norm: float
+    ) -> list[EncodedSummary]:
+        """Returns the summaries that this step completes. The norm is NaN if there is none."""
         for level, span in enumerate(SPANS):
             if self._steps % span == 0:
                 self._first_steps[level] = step
@@ -148,6 +161,9 @@ class Summariser:
         if len(self._starts):
             members = {field: column[None, self._members] for field, column in columns.items()}
             self._add(self._layers, MergedColumns(members, self._starts), step)
+        gradients = {field: column[None, self._gradients] for field, column in columns.items()}
+        norm, is_known = total_gradient_norm(gradients, np.array([unclipped_norm]))
+        self._gradient_norm.add_step(norm, is_known, step)
         return [] if self._steps % SPANS[0] else self._finish(step)
 
     def _add(self, extremes: Extremes, columns: Columns, step: int) -> None:
@@ -162,18 +178,26 @@ class Summariser:
         for number, name in enumerate(self._stats):
             rows = self._rows.at(number, slice(len(self._layer_of)))
             summary = Summary(rows, self._layers.at(number), self._members[self._starts])
-            for level, span in enumerate(SPANS):
-                if (level, name) in self._longer:
-                    summary = _extended(self._longer.pop((level, name)), summary)
-                body = pack_summary(summary, self._first_steps[level])
-                if self._steps % span:
-                    self._longer[level, name] = body
-                    break
-                record = events.record(stored.payload(stored.SUMMARY, step, body))
-                stat = STATS.index(name)
-                finished.append(EncodedSummary(level, stat, self._first_steps[level], step, record))
-        for array in (*self._rows, *self._layers):
+            finished += self._encode(name, summary, step)
+        total = Summary(self._gradient_norm, Extremes.empty(0), np.zeros(0, np.int64))
+        finished += self._encode(GRADIENT_NORM, total, step)
+        for array in (*self._rows, *self._layers, *self._gradient_norm):
             array.fill(0)
+        return finished
+
+    def _encode(self, name: str, summary: Summary, step: int) -> list[EncodedSummary]:
+        """This one, and the longer ones that it completes."""
+        finished = []
+        for level, span in enumerate(SPANS):
+            if (level, name) in self._longer:
+                summary = _extended(self._longer.pop((level, name)), summary)
+            body = pack_summary(summary, self._first_steps[level])
+            if self._steps % span:
+                self._longer[level, name] = body
+                break
+            record = events.record(stored.payload(stored.SUMMARY, step, body))
+            stat = STATS.index(name)
+            finished.append(EncodedSummary(level, stat, self._first_steps[level], step, record))
         return finished
 
 

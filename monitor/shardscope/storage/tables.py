@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -39,6 +40,13 @@ class Selection:
         if field.stored in self._columns:
             return self._columns[field.stored]
         return np.broadcast_to(0.0, self._shape)
+
+    def of_rows(self, rows: slice) -> Selection:
+        """A view of some of its rows."""
+        view = copy.copy(self)
+        view._shape = (self._shape[0], len(range(self._shape[1])[rows]))
+        view._columns = {number: column[:, rows] for number, column in self._columns.items()}
+        return view
 
     def fill(self, step: int, count: int, columns: Sequence[stored.Column], places: Ints) -> None:
         """From a table of so many rows. ``places`` has each row's place in it, or -1."""

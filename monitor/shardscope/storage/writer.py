@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import time
 from collections.abc import Sequence
 
@@ -91,7 +92,7 @@ class RunWriter:
 
         columns = _columns_by_id(rows.scalars, tags)
         values, present = tags.values(rows.scalars)
-        unclipped_norm = float(values[-1]) if present[-1] else None  # It is the last tag.
+        unclipped_norm = float(values[-1]) if present[-1] else math.nan  # It is the last tag.
         loads = {int(tags.ids[row]): counts for row, counts in rows.loads.items()}
         table = stored.table_payload(step, len(columns[f.COUNT]), columns, unclipped_norm, loads)
         records.append(Record.of_payload(wall_time, table))
@@ -111,7 +112,7 @@ class RunWriter:
         self._files.hold(step, records)
         if self._progress.advance(step, is_stored=True) or has_whole_list:
             self._files.hold_progress()
-        self._index.add_summaries(self._summariser.add(step, columns))
+        self._index.add_summaries(self._summariser.add(step, columns, unclipped_norm))
         if any(not alert.handled for alert in alerts):
             self.flush()
         self.write_if_due()
