@@ -49,10 +49,27 @@ class Errors(NamedTuple):
     in_both: Mask
     in_one: Mask
     """Where both runs have the row, and where only one has."""
+    is_nan_in_one: Mask
+    is_recounted: Mask
+    """Where the runs have different numbers of elements."""
 
     def is_different(self) -> Mask:
         beyond = [errors > self.limits.of(stat) for stat, errors in self.by_stat.items()]
         return np.logical_or.reduce(beyond)  # type: ignore[no-any-return]
+
+    def reported(self) -> tuple[Ints, Floats, Floats]:
+        """The place of a statistic in ``by_stat``, its error, and its tolerance.
+
+        It is the first that is beyond its tolerance, or else the one that comes closest.
+        """
+        errors = np.stack(list(self.by_stat.values()))
+        limits = np.stack([self.limits.of(stat) for stat in self.by_stat])
+        with np.errstate(all="ignore"):
+            chosen = np.where(errors > limits, np.inf, np.nan_to_num(errors / limits)).argmax(
+                axis=0
+            )
+        error, limit = (np.take_along_axis(own, chosen[None], 0)[0] for own in (errors, limits))
+        return chosen, error, limit
 
 
 @dataclass
@@ -124,6 +141,15 @@ class Pair:
         self._kinds = np.array([row.kind for row in self.rows], object)
         self._is_load = self._kinds == kinds.EXPERT_LOAD
 
+    @property
+    def has_losses(self) -> bool:
+        """Whether damage has taken steps of either run."""
+        return self.a.damage.has_losses or self.b.damage.has_losses
+
+    def require_values(self, result: Comparison) -> None:
+        if not result.compared:
+            raise RunError(f"{self.a.label} and {self.b.label} have no value in common at any step")
+
     def only_in(self, run: Store) -> tuple[list[Row], list[int]]:
         """The rows and the steps that the other run lacks."""
         common = {_SETTING, *(row[:2] for row in self.rows)}
@@ -170,7 +196,8 @@ class Pair:
         )
         logits = self._rms_of_logits(steps)
         limits = self._tolerances.limits(self.steps[steps], rows, elements, rerouting, logits)
-        return Errors(errors, limits, both, has_a != has_b)
+        is_nan_in_one = both & ((a[f.NANS] > 0) != (b[f.NANS] > 0))
+        return Errors(errors, limits, both, has_a != has_b, is_nan_in_one, recounted)
 
     def _read_loads(self, steps: Ints, rows: Ints) -> Iterator[tuple[Floats, Floats]]:
         """For each row, the two runs' ``[step, expert]``."""
@@ -216,10 +243,14 @@ class Pair:
         few: int = 5,
         stop_early: bool = False,
         start: int = 0,
+        earlier: Comparison | None = None,
         progress: Progress | None = None,
     ) -> Comparison:
-        """From position ``start`` on. With ``stop_early``, only until something differs."""
-        result, rows = Comparison(), np.arange(len(self.rows))
+        """From position ``start`` on. With ``stop_early``, only until something differs.
+
+        ``earlier`` is the result for the steps before, and is added to.
+        """
+        result, rows = earlier or Comparison(), np.arange(len(self.rows))
         size = max((1 << 16) // len(rows), 1)
         for first in range(start, len(self.steps), size):
             steps = np.arange(first, min(first + size, len(self.steps)))
@@ -242,11 +273,8 @@ class Pair:
 
     def _difference(self, errors: Errors, steps: Ints, place: int, row: int) -> Difference:
         """Of the first statistic that is beyond its tolerance."""
-        for stat in _STATS:
-            error = float(errors.by_stat[stat][place, row])
-            tolerance = float(errors.limits.of(stat)[place, row])
-            if error > tolerance:
-                break
+        chosen, error, tolerance = (own.item(place, row) for own in errors.reported())
+        stat = _STATS[int(chosen)]
         a, b = self.read(steps[[place]], np.array([row]))
         # The norm is the familiar one, but grows with how often a table is computed per step.
         if stat == "rms" and a[f.COUNT] == b[f.COUNT]:

@@ -8,11 +8,11 @@ import math
 import sys
 from typing import Any
 
+from shardscope.analysis import comparison_text
 from shardscope.analysis.compare import Comparison, Pair
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
 from shardscope.core.messages import count_of
-from shardscope.storage.format import RunError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,8 +54,7 @@ def run(options: argparse.Namespace) -> int:
         pair = Pair(a, b, options.tolerance)
         with terminal.progress("comparing") as update:
             result = pair.compare(start=pair.shared_steps, progress=update)
-        if not result.compared:
-            raise RunError(f"{a.label} and {b.label} have no value in common at any step")
+        pair.require_values(result)
         with terminal.unless_closed(sys.stdout):  # The exit status is the answer, read or not.
             if options.json:
                 print(json.dumps(_as_json(pair, result), indent=2))
@@ -63,24 +62,15 @@ def run(options: argparse.Namespace) -> int:
                 _print(pair, result)
     if result.different:
         return 1
-    return 2 if _has_losses(pair) else 0
-
-
-def _has_losses(pair: Pair) -> bool:
-    return pair.a.damage.has_losses or pair.b.damage.has_losses
+    return 2 if pair.has_losses else 0
 
 
 def _print(pair: Pair, result: Comparison) -> None:
     say("A  " + terminal.describe(pair.a))
     say("B  " + terminal.describe(pair.b))
     say()
-    compared = count_of(len(pair.steps) - pair.shared_steps, "step")
-    scope = f"{count_of(len(pair.rows), 'row')} over {compared}"
-    if pair.shared_steps:
-        scope += f" after step {pair.steps[pair.shared_steps - 1]}, where the attempts part"
+    say(comparison_text.verdict(pair, result))
     if result.first_few:
-        first = result.first_few[0]
-        say(f"DIFFERENT, first at step {first.step}, in {first.kind} {first.name}")
         say()
         lines = [
             (str(d.step), d.kind, d.name, d.stat, f"{d.a:.6g}", f"{d.b:.6g}", f"{d.error:.1e}")
@@ -89,25 +79,15 @@ def _print(pair: Pair, result: Comparison) -> None:
         terminal.table([("step", "kind", "name", "stat", "A", "B", "error"), *lines])
         say()
         say(
-            f"Of {scope}, {result.different:,} of {result.compared:,} tensors differ, in"
-            f" {count_of(result.steps_different, 'step')}."
+            f"Of {comparison_text.scope(pair)}, {result.different:,} of {result.compared:,} tensors"
+            f" differ, in {count_of(result.steps_different, 'step')}."
         )
-    elif _has_losses(pair):
-        say(f"UNKNOWN: a run is damaged. What can be read is the same: {scope}.")
-    else:
-        say(f"SAME: {scope}.")
     say(
         f"The largest error is {result.largest_error:.1e} of a tensor's scale;"
         f" the tolerance starts at {pair.tolerance:.1e}."
     )
-    for label, store in (("A", pair.a), ("B", pair.b)):
-        rows, steps = pair.only_in(store)
-        for noun, items in (("row", [f"{r.kind} {r.name}" for r in rows]), ("step", steps)):
-            if items:
-                listing = ", ".join(map(str, items[:8])) + (", ..." if len(items) > 8 else "")
-                say(f"Only in {label}: {count_of(len(items), noun)}: {listing}")
-    if result.unpaired:
-        say(f"At common steps, only one run has a value for {count_of(result.unpaired, 'tensor')}.")
+    for line in comparison_text.only_in_one(pair) + comparison_text.unpaired(result):
+        say(line)
 
 
 def _as_json(pair: Pair, result: Comparison) -> dict[str, Any]:

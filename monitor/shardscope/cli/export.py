@@ -12,6 +12,7 @@ import numpy as np
 
 from shardscope.cli import terminal
 from shardscope.core import statistics
+from shardscope.core.spreadsheet import text_cell
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Ints
 from shardscope.run import select_rows, select_stats, select_steps
@@ -56,7 +57,7 @@ def _write(
 ) -> None:
     labels = np.array(
         [
-            f",{_cell(store.rows[index].kind)},{_cell(store.rows[index].name)},{stat},"
+            f",{text_cell(store.rows[index].kind)},{text_cell(store.rows[index].name)},{stat},"
             for index in rows
             for stat in stats
         ],
@@ -74,14 +75,6 @@ def _write(
             pairs = zip(labels[exists].tolist(), own[exists].tolist(), strict=True)
             file.write("".join([f"{step}{label}{value:.9g}\n" for label, value in pairs]))
         progress(min(part.stop / len(steps), 1))
-
-
-def _cell(text: str) -> str:
-    """Quoted for CSV, and marked if a spreadsheet would take it for a formula, number or date."""
-    digits = text[:1].isdigit() and not text.strip("0123456789.:/-eE+%")
-    if digits or text.lstrip()[:1] in ("=", "+", "-", "@") or text[:1] in ("\t", "\r", "'"):
-        text = "'" + text
-    return '"' + text.replace('"', '""') + '"' if any(ch in text for ch in ',;"\n\r\t') else text
 
 
 def _span(text: str | None) -> slice | None:

@@ -47,6 +47,13 @@ def ancestors_of(name: str) -> Iterator[str]:
         yield name
 
 
+def path_to(name: str) -> list[str]:
+    """From the outermost module to the name itself: ``a``, ``a.b``, ``a.b:1``."""
+    module = module_of(name)
+    path = [module[: dot.start()] for dot in re.finditer(r"(?<=[^.])\.(?=.)", module)]
+    return [*path, module, name] if module not in ("", name) else [*path, name]
+
+
 def split_number(name: str) -> tuple[str, int, str] | None:
     """``layers.3.mlp`` is ``("layers.", 3, ".mlp")``: the first number is the layer's."""
     match = _NUMBERED.fullmatch(name)
