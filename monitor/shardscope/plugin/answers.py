@@ -2,52 +2,53 @@
 
 from __future__ import annotations
 
-import base64
-import math
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from typing import NamedTuple
 
-import numpy as np
-
-from shardscope.analysis.compare import Difference, Pair
-from shardscope.core import kinds, statistics
-from shardscope.core.rows import Row, describe_merge
-from shardscope.core.statistics import STATISTICS
-from shardscope.core.table import Floats, Ints
-from shardscope.plugin import pictures
-from shardscope.plugin.lines import Line, layer_of, lines_of
+from shardscope.analysis import comparison_text
+from shardscope.analysis.compare import Comparison, Pair
+from shardscope.analysis.verdict import by_gravity
+from shardscope.core import kinds
+from shardscope.core.patterns import layer_around
+from shardscope.plugin import curves, encoding
+from shardscope.plugin.details import describe_cell
+from shardscope.plugin.encoding import Answer
+from shardscope.plugin.heatmap import describe_alert, describe_heatmap
+from shardscope.plugin.peers import describe_peers
 from shardscope.plugin.runs import Runs
+from shardscope.plugin.spreadsheet import as_csv
+from shardscope.plugin.tree import nodes_around, tree_of
+from shardscope.plugin.view import Query, View, stats_of, window_of
 from shardscope.storage.reader import Store
 
-Query = Mapping[str, str]
-Answer = dict[str, Any]
-
 _MAX_ALERTS = 500
-_MAX_CELLS = 1 << 19
-_FORMULAS = """Over shards and microbatches i, with replicas once:
-max = max(maxᵢ), min = min(minᵢ)
-mean = Σ countᵢ·meanᵢ / Σ countᵢ
-norm = sqrt(Σ normᵢ²)"""
+_MAX_WARNINGS = 50
+
+
+class _Compared(NamedTuple):
+    """How far the latest comparison has got."""
+
+    runs: object
+    steps: int
+    result: Comparison
 
 
 class Answers:
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
-        self._compared: tuple[object, int, Difference | None] = (None, 0, None)
+        self._compared = _Compared(None, 0, Comparison())
 
     def runs(self, query: Query) -> Answer:
-        return {"runs": self._runs.names()}
+        """``own`` leaves out the folders that only another tool has written in."""
+        return {"runs": self._runs.names(), "own": self._runs.own_names()}
 
     def run(self, query: Query) -> Answer:
-        store = self._runs.get(query["run"], refresh=True)
-        if query.get("other"):
-            self._runs.get(query["other"], refresh=True)
-        present = {row.kind: None for row in store.rows}
+        """The only route that takes in new steps, so that the others agree with it."""
+        store, *others = self._stores(query, refresh=True)
+        present = dict.fromkeys(row.kind for row in store.rows)
         ordered = [kind for kind in kinds.BUILT_IN if kind in present]
-        unfinished, alerts = store.unfinished, store.alerts[:_MAX_ALERTS]
-        if unfinished is not None and unfinished.alert not in (None, *alerts):
-            alerts[-1:] = filter(None, [unfinished.alert])
-        has_steps = len(store.steps) > 0
+        unfinished, has_steps = store.unfinished, len(store.steps) > 0
+        alerts = by_gravity(store.alerts, store)[:_MAX_ALERTS]
         return {
             "layout": str(store.layout),
             "rows": len(store.rows),
@@ -55,158 +56,88 @@ class Answers:
             "first": int(store.steps[0]) if has_steps else None,
             "last": int(store.steps[-1]) if has_steps else None,
             "unfinished": unfinished and {"step": unfinished.step, "message": unfinished.message},
-            "revision": [run.revision for run in self._stores(query)],
-            "kinds": {kind: _stats_of(store, kind) for kind in [*ordered, *present]},
-            "alerts": [{**alert.as_dict(), "layer": layer_of(alert.name)} for alert in alerts],
+            "revision": [run.revision for run in (store, *others)],
+            "kinds": {kind: stats_of(store, kind) for kind in [*ordered, *present]},
+            "context": curves.context_titles(store),
+            "alerts": [describe_alert(alert) for alert in alerts],
             "alertCount": len(store.alerts),
+            "handledCount": sum(alert.handled for alert in store.alerts),
+            "warnings": [warning._asdict() for warning in store.warnings()[:_MAX_WARNINGS]],
             "damage": list(store.damage.findings)[:3],
+            "attempt": store.attempt,
+            "attemptIds": store.attempt_ids,
+            "attempts": _attempts_of(store),
+            "latest": self._runs.get(query["run"]).attempt,
+            "otherAttempt": others[0].attempt if others else None,
+            "otherAttempts": _attempts_of(others[0]) if others else [],
         }
 
     def heatmap(self, query: Query) -> Answer:
-        store, *other = self._stores(query)
-        pair = Pair(store, other[0]) if other else None
-        steps, rows = (pair.steps, pair.rows) if pair else (store.steps, store.rows)
-        lines, stat = _lines(rows, query), query["stat"]
-        first, stop = _window(steps, query)
-        if not lines or first == stop:
-            return {"lines": []}
-        columns = max(min(int(query["columns"]), _MAX_CELLS // len(lines)), 1)
-        window = range(first, stop)
-        if pair:
-            source = pictures.errors_of(pair, lines, query["kind"])
-            picture = pictures.reduce(source, steps, window, columns, len(rows), "error")
-        else:
-            source = pictures.values_of(store, lines, stat)
-            picture = pictures.of_store(store, lines, stat, window, columns)
-        relative = query.get("relative") and not pair
-        return {
-            "lines": [line._asdict() | {"members": len(line.members)} for line in lines],
-            "firsts": steps[picture.edges[:-1]].tolist(),
-            "lasts": steps[picture.edges[1:] - 1].tolist(),
-            "values": _packed(picture.values),
-            "steps": _packed(picture.steps),
-            "baselines": _packed(pictures.baselines(source, len(steps))) if relative else None,
-            "tolerance": pair and pair.tolerance,
-        }
+        return describe_heatmap(self._view(query), int(query["columns"]))
+
+    def context(self, query: Query) -> Answer:
+        """The loss, the learning rate and the gradient norm: for each, every run's curve."""
+        found = [curves.context_of(own, window_of(own.steps, query)) for own in self._stores(query)]
+        return {title: [encoding.points(own.get(title, [])) for own in found] for title in found[0]}
 
     def details(self, query: Query) -> Answer:
-        """One line's curves, its values at one step, and all lines' values at that step."""
-        stores, stat = self._stores(query), query["stat"]
-        store = stores[0]
-        shown = _lines(store.rows, query)
-        line = _line_named(shown, query["name"])
-        at = _position(store.steps, int(query["step"]))
-        stats = _stats_of(store, query["kind"])
-        stats = [name for name in stats if len(line.members) == 1 or not STATISTICS[name].moments]
-        exact = [_values_at(run, query, stats, int(store.steps[at[0]])) for run in stores]
-        profile, present = pictures.values_of(store, shown, stat)(at)
-        assert store.layout is not None
-        merging = [f"its {len(line.members)} weights, merged; expand the layer to see how each is"]
-        if len(line.members) == 1:
-            row = store.rows[line.members[0]]
-            merging = describe_merge(row, store.layout)
-            if row.reason:
-                merging.append(f"where it is left out: {row.reason}")
-        charted = dict.fromkeys(
-            [stat, *(s for s in statistics.DEFAULT if {s, stat} != {"norm", "rms"})]
-        )
-        curves = [_curves(run, query, list(charted)) for run in stores]
-        return {
-            "step": int(store.steps[at[0]]),
-            "exact": {name: [own[name] for own in exact] for name in stats},
-            "curves": {name: [own[name] for own in curves] for name in charted},
-            "profile": {
-                "names": [other.name for other in shown],
-                "values": [
-                    _json(v) if p else None for v, p in zip(profile[0], present[0], strict=True)
-                ],
-            },
-            "merging": merging,
-            "formula": _FORMULAS,
-        }
+        view = self._view(query)
+        answer = describe_cell(view, query)
+        peers = describe_peers(self._runs, view.store, query, answer["row"], answer["step"])
+        return {**answer, "peers": peers}
+
+    def locate(self, query: Query) -> Answer:
+        """The line of a row, and those that have to be open for it to be in view."""
+        stores = self._stores(query)
+        rows = tuple(Pair(stores[0], stores[1]).rows if len(stores) > 1 else stores[0].rows)
+        for position, row in enumerate(rows):
+            if row[:2] == (query["kind"], query.get("name", "")):
+                nodes = nodes_around(tree_of(rows, row.kind), position)
+                return {"line": nodes[-1].name, "parents": [node.name for node in nodes[:-1]]}
+        return {"line": None, "parents": []}
 
     def divergence(self, query: Query) -> Answer:
         """For live runs, only the steps that are new since the last call are compared."""
         a, b = self._stores(query)
         pair = Pair(a, b)
-        identity = (a, a.rewrites, b, b.rewrites)
-        start, first = self._compared[1:] if self._compared[0] == identity else (0, None)
-        if first is None:
-            first = next(iter(pair.compare(few=1, stop_early=True, start=start).first_few), None)
-        self._compared = identity, len(pair.steps), first
-        found = first and {key: _json(value) for key, value in first._asdict().items()}
-        return {
-            "first": first and {**(found or {}), "layer": layer_of(first.name)},
-            "tolerance": pair.tolerance,
-        }
+        runs = [(own.folder.location, own.attempt_ids, own.attempt, own.rewrites) for own in (a, b)]
+        compared = self._compared
+        if compared.runs != runs:
+            compared = _Compared(runs, pair.shared_steps, Comparison())
+        result = compared.result
+        if not result.first_few:
+            result = pair.compare(few=1, stop_early=True, start=compared.steps, earlier=result)
+        self._compared = _Compared(runs, len(pair.steps), result)
+        pair.require_values(result)
 
-    def _stores(self, query: Query) -> list[Store]:
-        return [self._runs.get(query[key]) for key in ("run", "other") if query.get(key)]
+        notes, first = comparison_text.only_in_one(pair), None
+        if result.first_few:
+            notes.insert(0, f"Compared: {comparison_text.scope(pair)}.")
+            [difference] = result.first_few
+            first = {key: encoding.number(value) for key, value in difference._asdict().items()}
+            first["layer"] = layer_around(difference.name) or ""
+        else:
+            notes += comparison_text.unpaired(result)
+        verdict = comparison_text.verdict(pair, result)
+        return {"first": first, "tolerance": pair.tolerance, "verdict": verdict, "notes": notes}
 
+    def csv(self, query: Query) -> Answer:
+        return {"text": as_csv(self._view(query), query)}
 
-def _stats_of(store: Store, kind: str) -> list[str]:
-    return [
-        name
-        for name, statistic in STATISTICS.items()
-        if statistic.kind in (None, kind) and (store.has_moments or not statistic.moments)
-    ]
+    def _view(self, query: Query) -> View:
+        return View(self._stores(query), query)
 
-
-def _lines(rows: list[Row], query: Query) -> list[Line]:
-    statistics.require_known("stat", [query["stat"]])
-    by_layer = not query.get("all")
-    if query["kind"] not in kinds.FLOWING and STATISTICS[query["stat"]].moments:
-        by_layer = False
-    expanded = query.get("expanded", "").split("\n")
-    return lines_of(rows, query["kind"], query.get("pattern", ""), by_layer, expanded)
-
-
-def _line_named(lines: list[Line], name: str) -> Line:
-    for line in lines:
-        if line.name == name:
-            return line
-    raise ValueError(f"{name} is not in this view")
+    def _stores(self, query: Query, *, refresh: bool = False) -> list[Store]:
+        stores = [self._runs.get(query["run"], _number(query.get("attempt")), refresh=refresh)]
+        if query.get("other"):
+            attempt = _number(query.get("otherAttempt"))
+            stores.append(self._runs.get(query["other"], attempt, refresh=refresh))
+        return stores
 
 
-def _window(steps: Ints, query: Query) -> tuple[int, int]:
-    first = np.searchsorted(steps, int(query.get("first") or steps[0]))
-    stop = np.searchsorted(steps, int(query.get("last") or steps[-1]), side="right")
-    return int(first), int(max(first, stop))
+def _number(text: str | None) -> int | None:
+    return int(text) if text else None
 
 
-def _position(steps: Ints, step: int) -> Ints:
-    return np.minimum(np.searchsorted(steps, [step]), len(steps) - 1)
-
-
-def _named_line(store: Store, query: Query) -> list[Line]:
-    """Empty if this run has none of that name."""
-    return [line for line in _lines(store.rows, query) if line.name == query["name"]][:1]
-
-
-def _values_at(store: Store, query: Query, stats: list[str], step: int) -> dict[str, object]:
-    lines, at = _named_line(store, query), _position(store.steps, step)
-    values: dict[str, object] = dict.fromkeys(stats)
-    if lines and store.steps[at[0]] == step:
-        columns = pictures.columns_of(store, lines, at)
-        for stat in set(stats) & set(_stats_of(store, query["kind"])):
-            value, present = STATISTICS[stat](columns)
-            values[stat] = _json(float(value[0, 0])) if present[0, 0] else None
-    return values
-
-
-def _curves(store: Store, query: Query, stats: list[str]) -> dict[str, list[tuple[int, object]]]:
-    lines, window = _named_line(store, query), range(*_window(store.steps, query))
-    known = [stat for stat in stats if stat in _stats_of(store, query["kind"])]
-    curves = pictures.curves(store, lines[0], known, window) if lines and window else {}
-    return {stat: [(step, _json(value)) for step, value in curves.get(stat, [])] for stat in stats}
-
-
-def _packed(array: Floats | Ints) -> str:
-    return base64.b64encode(np.ascontiguousarray(array, "<f8").tobytes()).decode()
-
-
-def _json(value: object) -> object:
-    """JSON has no NaN or infinity; these strings are what JavaScript's ``Number`` reads."""
-    if not isinstance(value, float) or math.isfinite(value):
-        return value
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+def _attempts_of(store: Store) -> list[Answer]:
+    return [dataclasses.asdict(attempt) for attempt in store.attempts.values()]

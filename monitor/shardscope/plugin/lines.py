@@ -1,64 +1,148 @@
-"""Which rows make up the lines of the picture."""
+"""The lines of the picture: the parts of the tree that are in view, and what each one shows."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import enum
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from shardscope.core import kinds
-from shardscope.core.patterns import Globs, layer_around
+from shardscope.core.patterns import Globs, path_to
 from shardscope.core.rows import Row
-from shardscope.core.table import Ints
+from shardscope.plugin.tree import Node, further_outputs, tree_of
+
+
+class Shows(str, enum.Enum):
+    ROW = "row"
+    MERGED = "merged"
+    """Several weights as one tensor."""
+    WORST = "worst"
+    """In each cell, the one of several rows that stands out most."""
+    EXPERT = "expert"
+    """The tokens of one of a router's experts."""
+    NOTHING = "nothing"
+    """The heading of an open module."""
+
+
+class Part(NamedTuple):
+    """What has one value at each step: a row, some merged rows, or an expert."""
+
+    rows: tuple[int, ...]
+    expert: int | None = None
 
 
 class Line(NamedTuple):
     name: str
-    members: list[int]
-    """Positions of rows. A layer's weights merge into one line; any other line has one row."""
-    layer: str = ""
-    """The numbered layer that it is, or is part of."""
-    expandable: bool = False
-    nested: bool = False
+    shows: Shows
+    rows: tuple[int, ...]
+    """The positions of those that its values come from."""
+    covers: tuple[int, ...]
+    """Those that have no other line, whether or not it shows their values."""
+    parents: tuple[str, ...] = ()
+    """The open lines that it is part of, from the outermost."""
+    can_open: bool = False
+    is_open: bool = False
+    expert: int | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        if self.shows is Shows.WORST:
+            return [Part((row,)) for row in self.rows]
+        return [Part(self.rows, self.expert)] if self.rows else []
 
 
-def layer_of(name: str) -> str:
-    return layer_around(name) or ""
+@dataclass(frozen=True)
+class Lines:
+    """What decides the lines of one kind."""
+
+    rows: tuple[Row, ...]
+    kind: str
+    opened: Collection[str]
+    shows_worst: bool
+    can_merge: Callable[[str], bool]
+    """Whether the weights within a module of this name can be read as one tensor."""
+    count_experts: Callable[[int], int] | None
+    """For the position of a router's row. None if routers do not open."""
+
+    def as_tree(self) -> list[Line]:
+        """From the model's input down to its output, for gradients too."""
+        return list(self._of_nodes(tree_of(self.rows, self.kind), ()))
+
+    def as_list(self, pattern: str) -> list[Line]:
+        """One for each row, or for each that matches."""
+        positions = [row for node in tree_of(self.rows, self.kind) for row in node.rows]
+        names = [self.rows[row].name for row in positions]
+        wanted = matching(pattern, names) if pattern else set(names)
+        nodes = []
+        for row, name in zip(positions, names, strict=True):
+            if name in wanted:
+                nodes.append(Node(name, row, (), (row,)))
+        return list(self._of_nodes(nodes, ()))
+
+    def _of_nodes(self, nodes: Sequence[Node], parents: tuple[str, ...]) -> Iterator[Line]:
+        for node in nodes:
+            can_open = bool(node.children) or self.count_experts is not None
+            if can_open and node.name in self.opened:
+                yield from self._open(node, parents)
+            else:
+                shows, rows = self._shown_when_closed(node)
+                yield Line(node.name, shows, rows, node.rows, parents, can_open)
+
+    def _shown_when_closed(self, node: Node) -> tuple[Shows, tuple[int, ...]]:
+        if not node.children:
+            return Shows.ROW, node.rows
+        if self.shows_worst:
+            return Shows.WORST, node.rows
+        if node.row is not None:
+            return Shows.ROW, (node.row,)
+        outputs = further_outputs(node.name, node.children)
+        if outputs:
+            return Shows.ROW, outputs[0].rows
+        return (Shows.MERGED if self._merges(node) else Shows.WORST), node.rows
+
+    def _open(self, node: Node, parents: tuple[str, ...]) -> Iterator[Line]:
+        heading = Line(node.name, Shows.NOTHING, (), (), parents, can_open=True, is_open=True)
+        inside = (*parents, node.name)
+        if node.row is None:
+            is_merged = self._merges(node) and not self.shows_worst
+            yield heading._replace(shows=Shows.MERGED, rows=node.rows) if is_merged else heading
+            yield from self._of_nodes(node.children, inside)
+        elif self.kind in kinds.OUTPUTS:
+            # A module's output comes after its parts', or it would seem to be where a fault began.
+            outputs = further_outputs(node.name, node.children)
+            yield heading
+            yield from self._of_nodes([own for own in node.children if own not in outputs], inside)
+            yield Line(node.name, Shows.ROW, (node.row,), (node.row,), inside)
+            yield from self._of_nodes(outputs, inside)
+        else:
+            yield heading._replace(shows=Shows.ROW, rows=(node.row,), covers=(node.row,))
+            for expert in range(self.count_experts(node.row) if self.count_experts else 0):
+                name = f"{node.name} expert {expert}"
+                yield Line(name, Shows.EXPERT, (node.row,), (), inside, expert=expert)
+            yield from self._of_nodes(node.children, inside)
+
+    def _merges(self, node: Node) -> bool:
+        """Not if a weight has been left out, since a total that lacks a part has no value."""
+        if not (kinds.belongs_to_weight(self.kind) and self.can_merge(node.name)):
+            return False
+        return not any(self.rows[row].reason for row in node.rows)
 
 
-def lines_of(
-    rows: Sequence[Row], kind: str, pattern: str, by_layer: bool, expanded: Collection[str]
-) -> list[Line]:
-    """From the model's input down to its output, for gradients too."""
-    own = [Line(r.name, [i], layer_of(r.name)) for i, r in enumerate(rows) if r.kind == kind]
-    if kind in kinds.GRADIENTS:
-        own.reverse()
-    if pattern:
-        globs = Globs([pattern if set(pattern) & set("*?[") else f"*{pattern}*"])
-        return [line for line in own if line.name in globs]
-    layers: dict[str, list[Line]] = {}
-    for line in own:
-        if line.layer:
-            layers.setdefault(line.layer, []).append(line)
-    if not by_layer or len(layers) < 2:
-        return own
-    lines = []
-    for layer, parts in layers.items():
-        inner = [part for part in parts if part.name != layer]
-        members = [part.members[0] for part in parts]
-        if kind in kinds.FLOWING:
-            members = [part.members[0] for part in parts if part.name == layer]
-        own_line = [Line(layer, members, layer, expandable=bool(inner))] if members else []
-        shown = inner if layer in expanded or not members else []
-        nested = [part._replace(nested=bool(members)) for part in shown]
-        # A layer's output comes after its parts', or it would seem to be where a fault began.
-        is_output = kind in (kinds.ACTIVATION, kinds.ACTIVATION_GRAD)
-        lines += nested + own_line if is_output else own_line + nested
-    return lines
-
-
-def members_of(lines: Sequence[Line]) -> tuple[Ints, Ints]:
-    """All lines' rows, one after the other, and where each line's begin."""
-    starts = np.cumsum([0, *(len(line.members) for line in lines)])[:-1]
-    return np.array([row for line in lines for row in line.members], np.int64), starts
+def matching(pattern: str, names: Sequence[str]) -> set[str]:
+    """A glob may begin at any dot. If it matches a module that has no row itself, as for weights,
+    it selects the rows within. Plain text may be anywhere in a name, in either case.
+    """
+    lowered = pattern.lower()
+    if not set(pattern) & set("*?["):
+        return {name for name in names if lowered in name.lower()}
+    globs, with_row = Globs([pattern, f"*.{pattern}"]), set(names)
+    found = set()
+    for name in names:
+        modules = [module for module in path_to(name) if module not in with_row]
+        if name in globs or any(module in globs for module in modules):
+            found.add(name)
+    if found:
+        return found
+    anywhere = Globs([f"*{lowered}*"])
+    return {name for name in names if name.lower() in anywhere or lowered in name.lower()}

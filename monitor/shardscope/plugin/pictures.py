@@ -2,124 +2,191 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.analysis.compare import Pair
 from shardscope.analysis.overview import finite_median
 from shardscope.core import kinds
 from shardscope.core.statistics import STATISTICS, MergedColumns
 from shardscope.core.table import Floats, Ints, Mask
-from shardscope.plugin.lines import Line, members_of
+from shardscope.plugin.lines import Line, Part
 from shardscope.storage import ranges
 from shardscope.storage.extremes import Extremes
-from shardscope.storage.ranges import Source
+from shardscope.storage.ranges import Range, Source
 from shardscope.storage.reader import Store
 from shardscope.storage.summaries import SPANS
 
 _BLOCK_VALUES = 1 << 18
 _BASELINE_STEPS = 128
-_CURVE_POINTS = 300
 _NEIGHBOURS = 4  # Columns on each side of a cell that say what is usual there.
 _SIGNED = ("max", "min", "mean")
+_BEST_AT_ZERO = ("nan_count", "inf_count", "zero_fraction")
 
-Curve = list[tuple[int, float]]
-"""Steps and values, in order."""
+# Finite values score below these, since a score is a logarithm.
+_ZERO_SCORE, _INFINITE_SCORE, NAN_SCORE = 1e4, 1e5, 1e6
 
 
 class Picture(NamedTuple):
+    """Arrays are ``[line, column]``."""
+
     edges: Ints
     """The position of each column's first step, and one past the last column's last."""
     values: Floats
-    """``[line, column]``: the value that stands out the most in each cell, exactly."""
+    """The value that stands out the most in each cell, exactly."""
     steps: Ints
     """That value's step, or -1 where the cell has none."""
+    choices: Ints
+    """Which of the line's parts it is of."""
+    baselines: list[Floats] | None = None
+    """For each line, the usual magnitudes of its parts."""
+    tolerances: Floats | None = None
+    """In a comparison, that of each cell's error."""
 
 
-def columns_of(store: Store, lines: Sequence[Line], positions: Ints) -> MergedColumns:
-    members, starts = members_of(lines)
-    return MergedColumns(store.read(positions, members), starts)
+class Choice:
+    """For each line and column, the part with the highest score."""
+
+    def __init__(self, lines: Sequence[Line], scores: Floats) -> None:
+        """``scores`` is ``[column, part]``, for all lines' parts."""
+        counts = np.array([len(line.parts) for line in lines])
+        self._ends = np.cumsum(counts)
+        self._is_heading = counts == 0
+        starts = self._ends - counts
+        self.within_line: Ints = np.zeros((len(lines), len(scores)), np.int64)
+        for line in np.flatnonzero(counts > 1).tolist():
+            self.within_line[line] = scores[:, starts[line] : self._ends[line]].argmax(axis=1)
+        self._parts = np.minimum(starts[:, None] + self.within_line, scores.shape[1] - 1)
+
+    def take(self, array: np.ndarray) -> np.ndarray:
+        """From ``[column, part]`` to ``[line, column]``. A heading gets -1."""
+        taken = np.take_along_axis(array.T, self._parts, axis=0)
+        taken[self._is_heading] = -1
+        return taken
+
+    def by_line(self, array: Floats) -> list[Floats]:
+        """Split an array with one item for each part."""
+        return np.split(array, self._ends[:-1])
 
 
-def values_of(store: Store, lines: Sequence[Line], stat: str) -> Source:
-    return lambda positions: STATISTICS[stat](columns_of(store, lines, positions))
+def parts_of(lines: Iterable[Line]) -> list[Part]:
+    return [part for line in lines for part in line.parts]
 
 
-def errors_of(pair: Pair, lines: Sequence[Line], kind: str) -> Source:
-    """Each line's largest relative error, as ``shardscope compare`` finds it."""
-    members, starts = members_of(lines)
-    rows = np.unique(members)
-    if kind not in kinds.FORWARD:
-        rows = np.flatnonzero([row.kind == kind for row in pair.rows])
-    places = np.searchsorted(rows, members)
+def columns_of(store: Store, parts: Sequence[Part], positions: Ints) -> MergedColumns:
+    starts = np.cumsum([0, *(len(part.rows) for part in parts)])[:-1]
+    rows = np.array([row for part in parts for row in part.rows], np.int64)
+    return MergedColumns(store.read(positions, rows), starts)
 
-    def source(steps: Ints) -> tuple[Floats, Mask]:
-        errors = pair.errors(steps, rows)
-        # In proportion to each one's own tolerance, so that one colour marks the threshold.
-        shares = [own / errors.limits.of(stat) for stat, own in errors.by_stat.items()]
-        worst = (np.maximum.reduce(shares) * pair.tolerance)[:, places]
-        present = np.logical_or.reduceat(errors.in_both[:, places], starts, axis=1)
-        return np.maximum.reduceat(worst, starts, axis=1), present
+
+def values_of(store: Store, parts: Sequence[Part], stat: str) -> Source:
+    """An expert's value is its number of tokens, whatever the statistic."""
+    experts = {place: part for place, part in enumerate(parts) if part.expert is not None}
+    routers = sorted({part.rows[0] for part in experts.values()})
+
+    def source(positions: Ints) -> tuple[Floats, Mask]:
+        values, present = STATISTICS[stat](columns_of(store, parts, positions))
+        if not experts:
+            return values, present
+        values = values.copy()
+        loads = dict(zip(routers, store.read_loads(positions, routers), strict=True))
+        for place, ((router,), expert) in experts.items():
+            assert expert is not None
+            is_stored = expert < loads[router].shape[1]
+            values[:, place] = loads[router][:, expert] if is_stored else np.nan
+            present[:, place] = ~np.isnan(values[:, place])
+        return values, present
 
     return source
 
 
-def baselines(source: Source, steps: int) -> Floats:
-    """Each line's usual magnitude: the median over the whole run, so that zooming keeps it."""
-    values, present = source(np.unique(np.linspace(0, steps - 1, _BASELINE_STEPS).astype(np.int64)))
-    return finite_median(abs(values), present)
-
-
 def of_store(
-    store: Store, lines: Sequence[Line], stat: str, window: range, columns: int
+    store: Store,
+    lines: Sequence[Line],
+    stat: str,
+    window: range,
+    columns: int,
+    *,
+    is_relative: bool,
 ) -> Picture:
-    """For the steps at the positions in ``window``. A long run is read from its summaries."""
-    level = ranges.level_for(store, window.start, window.stop)
-    if level is None:
-        rows = len(members_of(lines)[0])
-        return reduce(values_of(store, lines, stat), store.steps, window, columns, rows, stat)
-    return _picture(*_summarised(store, lines, stat, window, columns, level), stat)
+    """For the steps at the positions in ``window``."""
+    parts = parts_of(lines)
+    edges, cells = extremes_of(store, parts, stat, window, columns)
+    is_low = _has_collapsed(cells, stat)
+    values = np.where(is_low, cells.low, cells.high)
+    steps = np.where(cells.steps > 0, np.where(is_low, cells.low_step, cells.high_step), -1)
+
+    usual = np.full(len(parts), np.nan)
+    scores = np.zeros(values.shape)
+    has_choices = any(len(line.parts) > 1 for line in lines)
+    if is_relative or has_choices:
+        usual = _baselines(values_of(store, parts, stat), len(store.steps))
+    if has_choices:
+        kind = store.rows[parts[0].rows[0]].kind
+        scores = np.where(steps >= 0, _scores(values, usual, kind, stat, is_relative), -np.inf)
+    choice = Choice(lines, scores)
+    baselines = choice.by_line(usual) if is_relative else None
+    return Picture(edges, choice.take(values), choice.take(steps), choice.within_line, baselines)
 
 
-def curves(store: Store, line: Line, stats: Sequence[str], window: range) -> dict[str, Curve]:
-    """For each statistic, the two extremes of each stretch of steps."""
-    level = ranges.level_for(store, window.start, window.stop)
-    found = {}
-    if level is None:
-        columns = columns_of(store, [line], np.arange(window.start, window.stop))
-        for stat in stats:
-            found[stat] = _thinned(
-                *STATISTICS[stat](columns), store.steps[window.start : window.stop]
-            )
-        return found
-    for stat in stats:
-        cells = _summarised(store, [line], stat, window, _CURVE_POINTS, level)[1].at(slice(None), 0)
-        cells = cells.at(cells.steps > 0)
-        points = dict(zip(cells.low_step.tolist(), cells.low.tolist(), strict=True))
-        points.update(zip(cells.high_step.tolist(), cells.high.tolist(), strict=True))
-        found[stat] = sorted(points.items())
-    return found
-
-
-def _thinned(values: Floats, present: Mask, steps: Ints) -> Curve:
-    values, steps = values[present], steps[present[:, 0]]
-    stretches = np.array_split(np.arange(len(values)), min(_CURVE_POINTS, len(values)) or 1)
-    kept = {int(s[pick(values[s])]) for s in stretches if len(s) for pick in (np.argmin, np.argmax)}
-    return [(int(steps[index]), float(values[index])) for index in sorted(kept)]
-
-
-def _summarised(
-    store: Store, lines: Sequence[Line], stat: str, window: range, columns: int, level: int
+def extremes_of(
+    store: Store, parts: Sequence[Part], stat: str, window: range, columns: int
 ) -> tuple[Ints, Extremes]:
-    """The edges of at most so many columns, and their extremes as ``[column, line]``."""
+    """The edges of at most so many columns, and their extremes as ``[column, part]``.
+
+    A long run is read from its summaries.
+    """
+    level = ranges.level_for(store, window.start, window.stop)
+    if level is None:
+        edges = even_edges(window, columns)
+        return edges, _from_tables(store, parts, stat, np.arange(window.start, window.stop), edges)
+
+    def summarised(own: Sequence[Part], name: str) -> tuple[Ints, Extremes]:
+        members, source = [part.rows for part in own], values_of(store, own, name)
+        found = ranges.read_ranges(store, window, members, name, level, source)
+        return into_columns(found, window, columns, level)
+
+    edges, cells = summarised(parts, stat)
+    experts = [place for place, part in enumerate(parts) if part.expert is not None]
+    if experts:
+        # Experts have no summaries. Their routers' tell at which steps one had most, or fewest.
+        routers = list({Part(parts[place].rows) for place in experts})
+        most, fewest = summarised(routers, "max")[1], summarised(routers, "min")[1]
+        steps = np.union1d(most.high_step[most.steps > 0], fewest.low_step[fewest.steps > 0])
+        positions = np.searchsorted(store.steps, steps)
+        read = _from_tables(store, [parts[place] for place in experts], stat, positions, edges)
+        for target, array in zip(cells.arrays, read.arrays, strict=True):
+            target[:, experts] = array
+    return edges, cells
+
+
+def even_edges(window: range, columns: int) -> Ints:
+    per_column = max(-(-len(window) // columns), 1)
+    return np.array([*window[::per_column], window.stop])
+
+
+def in_blocks(positions: Ints, edges: Ints, rows: int) -> Iterator[tuple[Ints, list[slice]]]:
+    """As many whole columns as can be read at once: their positions, and each one's among those."""
+    bounds = np.searchsorted(positions, edges)
+    longest = max(int(np.diff(bounds).max()), 1)
+    count = max(_BLOCK_VALUES // (longest * rows), 1)
+    for first in range(0, len(edges) - 1, count):
+        own = bounds[first : first + count + 1]
+        columns = [slice(start, stop) for start, stop in itertools.pairwise(own - own[0])]
+        yield positions[own[0] : own[-1]], columns
+
+
+def into_columns(
+    found: Iterable[Range], window: range, columns: int, level: int
+) -> tuple[Ints, Extremes]:
+    """Join summaries until there are at most so many. Returns their edges too."""
     span = SPANS[level]
     per_column = span * -(-len(window) // (span * columns))
-    members, source = [line.members for line in lines], values_of(store, lines, stat)
     edges: list[int] = []
     cells: list[Extremes] = []
-    for start, extremes in ranges.read_ranges(store, window, members, stat, level, source):
+    for start, extremes in found:
         if edges and start - edges[-1] < per_column:
             cells[-1].add(extremes)
         else:
@@ -128,37 +195,52 @@ def _summarised(
     return np.array([*edges, window.stop]), Extremes.stacked(cells)
 
 
-def reduce(
-    source: Source, steps: Ints, window: range, columns: int, rows: int, stat: str
-) -> Picture:
-    """From every step in ``window``. ``rows`` says how much one step weighs."""
-    per_column = max(-(-len(window) // columns), 1)
-    block = per_column * max(_BLOCK_VALUES // (per_column * rows), 1)
-    cells = []
-    for start in window[::block]:
-        positions = np.arange(start, min(start + block, window.stop))
-        values, present = source(positions)
-        for first in range(0, len(positions), per_column):
-            own = slice(first, first + per_column)
-            cells.append(Extremes.of(values[own], present[own], steps[positions[own]]))
-    edges = np.array([*window[::per_column], window.stop])
-    return _picture(edges, Extremes.stacked(cells), stat)
+def _from_tables(
+    store: Store, parts: Sequence[Part], stat: str, positions: Ints, edges: Ints
+) -> Extremes:
+    source, cells = values_of(store, parts, stat), []
+    for block, columns in in_blocks(positions, edges, sum(len(part.rows) for part in parts)):
+        values, present = source(block)
+        for own in columns:
+            if own.start == own.stop:
+                cells.append(Extremes.empty(len(parts)))
+            else:
+                cells.append(Extremes.of(values[own], present[own], store.steps[block[own]]))
+    return Extremes.stacked(cells)
 
 
-def _picture(edges: Ints, cells: Extremes, stat: str) -> Picture:
-    """In each cell: a NaN, else the largest magnitude, unless only a collapse stands out."""
-    values, steps = cells.high, cells.high_step
-    if stat not in (*_SIGNED, "error"):
-        has_collapsed = _has_collapsed(cells)
-        values = np.where(has_collapsed, cells.low, values)
-        steps = np.where(has_collapsed, cells.low_step, steps)
-    return Picture(edges, values.T, np.where(cells.steps > 0, steps, -1).T)
+def _baselines(source: Source, steps: int) -> Floats:
+    """Each part's usual magnitude: the median over the whole run, so that zooming keeps it."""
+    values, present = source(np.unique(np.linspace(0, steps - 1, _BASELINE_STEPS).astype(np.int64)))
+    return finite_median(abs(values), present)
 
 
-def _has_collapsed(cells: Extremes) -> Mask:
+def _scores(values: Floats, usual: Floats, kind: str, stat: str, is_relative: bool) -> Floats:
+    """How bad each cell is: a NaN is worst, then an infinity, then a fall to zero."""
+    tiny = np.finfo(float).tiny
+    with np.errstate(invalid="ignore"):
+        scores = np.log(np.maximum(abs(values), tiny))
+        if is_relative:
+            scores = np.nan_to_num(scores - np.log(np.maximum(usual, tiny)))
+            scores = scores if stat in _BEST_AT_ZERO else abs(scores)
+        elif kind == kinds.ATTENTION_ENTROPY and stat not in _BEST_AT_ZERO:
+            scores = -scores
+    if stat not in _BEST_AT_ZERO:
+        scores[(values == 0) & (usual > 0)] = _ZERO_SCORE
+    scores[np.isinf(values)] = _INFINITE_SCORE
+    scores[np.isnan(values)] = NAN_SCORE
+    return np.asarray(scores)
+
+
+def _has_collapsed(cells: Extremes, stat: str) -> Mask:
     """A cell with two levels may hold a spike or a collapse. The cells around it tell which."""
+    if stat in _BEST_AT_ZERO:
+        return np.zeros(cells.high.shape, bool)
     high, low = abs(cells.high), abs(cells.low)
-    columns, lines = np.nonzero(low < high / 10)
+    has_two_levels = low < high / 10
+    if stat in _SIGNED:  # It comes near zero whenever it changes its sign.
+        has_two_levels &= low == 0
+    columns, lines = np.nonzero(has_two_levels)
     with np.errstate(invalid="ignore"):
         means = cells.total / cells.steps
     padded = np.pad(means, ((_NEIGHBOURS, _NEIGHBOURS), (0, 0)), constant_values=np.nan)

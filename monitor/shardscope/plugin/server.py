@@ -12,9 +12,12 @@ from typing import Any
 from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request, Response
 
-from shardscope.plugin.answers import Answer, Answers, Query
+from shardscope.plugin.answers import Answers
+from shardscope.plugin.encoding import Answer
 from shardscope.plugin.runs import Runs
+from shardscope.plugin.view import Query
 
+_ROUTES = ("runs", "run", "heatmap", "context", "details", "locate", "divergence", "csv")
 _TYPES = {"js": "text/javascript", "css": "text/css"}
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
 
@@ -35,9 +38,7 @@ class ShardscopePlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="shardscope")
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        answers = self._answers
-        asked = (answers.runs, answers.run, answers.heatmap, answers.details, answers.divergence)
-        routes = {f"/{answer.__name__}": self._json(answer) for answer in asked}
+        routes = {f"/{name}": self._json(getattr(self._answers, name)) for name in _ROUTES}
         for file in importlib.resources.files("shardscope.plugin").joinpath("static").iterdir():
             if mimetype := _TYPES.get(file.name.rpartition(".")[2]):
                 routes[f"/{file.name}"] = _static(file.read_bytes(), mimetype)

@@ -18,3 +18,19 @@ export function unpack(text) {
   for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
   return new Float64Array(bytes.buffer);
 }
+
+/** Asks again only if the parameters have changed, or the version of the run. */
+export class CachedRoute {
+  constructor(route, convert = (answer) => answer) {
+    this.route = route;
+    this.convert = convert;
+  }
+
+  async ask(parameters, version) {
+    const key = JSON.stringify([parameters, version]);
+    if (this.latest?.key === key) return this.latest.answer;
+    const answer = this.convert(await ask(this.route, parameters));
+    this.latest = { key, answer };
+    return answer;
+  }
+}

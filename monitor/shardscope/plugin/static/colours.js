@@ -1,55 +1,101 @@
 // Colour scales. Each reads by lightness or along blue to orange, so none needs red against green.
 
-import { element, format, themed } from "./dom.js";
+import { clamp, element, format, themed } from "./dom.js";
+import { isHeadingLine } from "./picture.js";
 
 const VIRIDIS = ["#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#fde725"];
-const NAN = "#ff3dd5";
+const SIGNED = ["max", "min", "mean"];
+const SHADES = 256;
+const SAMPLED_CELLS = 5000;
 
 const rgb = (hex) => [1, 3, 5].map((start) => parseInt(hex.slice(start, start + 2), 16));
+const palette = (name) => themed(name).split(/,\s*/);
 
 function ramp(stops) {
   const colours = stops.map(rgb);
-  return Array.from({ length: 256 }, (_, index) => {
-    const place = (index / 255) * (colours.length - 1);
+  return Array.from({ length: SHADES }, (_, index) => {
+    const place = (index / (SHADES - 1)) * (colours.length - 1);
     const low = Math.min(Math.floor(place), colours.length - 2);
     return colours[low].map((part, i) => Math.round(part + (place - low) * (colours[low + 1][i] - part)));
   });
 }
 
-/** How a picture's cells are coloured: `score` is a logarithm, mapped from `low` to `high`. */
-export function scaleFor(picture, title) {
-  const { values, steps, baselines, tolerance } = picture;
-  const columns = picture.firsts.length;
-  const score = (cell) => Math.log10(Math.abs(values[cell]) / (baselines ? baselines[Math.floor(cell / columns)] : 1));
-  const scores = values.map((_, cell) => (steps[cell] < 0 ? NaN : score(cell))).filter(Number.isFinite);
-  const highest = scores.reduce((a, b) => Math.max(a, b), -Infinity);
-  const palette = (name) => themed(name).split(/,\s*/);
-  let scale;
-  if (tolerance != null) {
-    const middle = Math.log10(tolerance);
-    const marks = ["", `tolerance ${format(tolerance, 2)}`, format(tolerance * 1000, 2)];
-    scale = { low: middle - 3, high: middle + 3, stops: palette("error"), marks, title: "relative error" };
-  } else if (baselines) {
-    const lowest = scores.reduce((a, b) => Math.min(a, b), Infinity);
-    const reach = Math.min(Math.max(highest, -lowest, Math.log10(2)), 1);
-    const marks = [`÷${format(10 ** reach, 2)}`, "usual", `×${format(10 ** reach, 2)}`];
-    scale = { low: -reach, high: reach, stops: palette("relative"), marks, title: `${title} ÷ the row's median` };
-  } else {
-    // A few values near zero should not use up the scale; a single high one must stay visible.
-    const sample = scores.filter((_, index) => index % Math.ceil(scores.length / 5000) === 0).sort();
-    const low = sample.length ? sample[Math.floor(sample.length / 100)] : 0;
-    const high = Math.max(highest, low + 0.05);
-    const marks = [low, (low + high) / 2, high].map((mark) => format(10 ** mark, 3));
-    scale = { low, high, stops: VIRIDIS, marks, title: `${title}, log scale` };
+/** How a picture's cells are coloured. Each has a score, which is a logarithm. */
+export class Scale {
+  constructor(picture, stat) {
+    this.picture = picture;
+    this.scores = scoresOf(picture);
+    const finite = this.scores.filter(Number.isFinite);
+    let title = SIGNED.includes(stat) ? `|${stat}|` : stat;
+    if (picture.lines.some((line) => line.shows === "expert")) title += ", or an expert's tokens";
+    if (picture.tolerances) Object.assign(this, ofErrors());
+    else if (picture.baselines) Object.assign(this, ofHistory(finite, title));
+    else Object.assign(this, ofValues(finite, title));
+    this.keys = [
+      [picture.tolerances ? "equal" : "zero", this.zero],
+      ["NaN", themed("nan")],
+      ["infinite", themed("infinite")],
+      ["no value", themed("absent")],
+    ];
   }
-  const [colours, nan, infinite] = [ramp(scale.stops), rgb(NAN), rgb(themed("infinite"))];
-  scale.colour = (cell) => {
-    if (steps[cell] < 0) return null;
-    if (!Number.isFinite(values[cell])) return Number.isNaN(values[cell]) ? nan : infinite;
-    const share = (score(cell) - scale.low) / (scale.high - scale.low);
-    return colours[Math.round(255 * (Number.isNaN(share) ? 0.5 : Math.min(Math.max(share, 0), 1)))];
-  };
-  return scale;
+
+  /** Draws some of the lines, with one pixel for each cell. */
+  paint(canvas, firstLine, lineCount) {
+    const { lines, columns, values, steps } = this.picture;
+    const [zero, nan, infinite, absent] = this.keys.map(([, colour]) => rgb(colour));
+    const [shades, heading] = [ramp(this.stops), rgb(themed("paper"))];
+    const colourOf = (cell) => {
+      const value = values[cell];
+      if (steps[cell] < 0) return isHeadingLine(lines[Math.floor(cell / columns)]) ? heading : absent;
+      if (Number.isNaN(value)) return nan;
+      if (!Number.isFinite(value)) return infinite;
+      if (value === 0) return zero;
+      const share = (this.scores[cell] - this.low) / (this.high - this.low);
+      return shades[Math.round((SHADES - 1) * (Number.isNaN(share) ? 0.5 : clamp(share, 0, 1)))];
+    };
+    const image = new ImageData(columns, lineCount);
+    image.data.fill(255);
+    for (let pixel = 0; pixel < columns * lineCount; pixel++) {
+      image.data.set(colourOf(firstLine * columns + pixel), 4 * pixel);
+    }
+    Object.assign(canvas, { width: columns, height: lineCount });
+    canvas.getContext("2d").putImageData(image, 0, 0);
+  }
+}
+
+function scoresOf(picture) {
+  const { values, steps, columns, tolerances, baselines } = picture;
+  return values.map((value, cell) => {
+    if (steps[cell] < 0) return NaN;
+    let unit = 1;
+    if (tolerances) unit = tolerances[cell];
+    else if (baselines) unit = picture.baselineOf(Math.floor(cell / columns), cell % columns);
+    return Math.log10(Math.abs(value) / unit);
+  });
+}
+
+function ofErrors() {
+  const marks = ["÷1000", "its tolerance", "×1000"];
+  return { low: -3, high: 3, stops: palette("error"), zero: themed("equal"), marks, title: "relative error" };
+}
+
+function ofHistory(scores, title) {
+  const furthest = scores.reduce((most, score) => Math.max(most, Math.abs(score)), 0);
+  const reach = clamp(furthest, Math.log10(2), 1);
+  const marks = [`÷${format(10 ** reach, 2)}`, "usual", `×${format(10 ** reach, 2)}`];
+  return { low: -reach, high: reach, stops: palette("relative"), zero: themed("relative-zero"), marks, title: `${title} ÷ its median` };
+}
+
+/** A few values near zero should not use up the scale; a single high one must stay visible. */
+function ofValues(scores, title) {
+  const stride = Math.ceil(scores.length / SAMPLED_CELLS);
+  const sample = scores.filter((_, index) => index % stride === 0).sort();
+  let low = sample.length ? sample[Math.floor(sample.length / 100)] : 0;
+  let high = scores.reduce((most, score) => Math.max(most, score), low);
+  if (high - low < 0.05) [low, high] = [low - 0.025, high + 0.025];
+  const marks = [low, (low + high) / 2, high].map((mark) => (scores.length ? format(10 ** mark, 3) : ""));
+  if (scores.some((score) => score < low)) marks[0] = `≤ ${marks[0]}`;
+  return { low, high, stops: VIRIDIS, zero: themed("zero"), marks, title: `${title}, log scale` };
 }
 
 export function legend(scale) {
@@ -58,13 +104,10 @@ export function legend(scale) {
     node.style.background = background;
     return node;
   };
-  const key = (label, background) => element("span", { class: "key" }, painted("swatch", background), label);
   const marks = element("span", { class: "marks" }, ...scale.marks.map((mark) => element("span", {}, mark)));
   return [
     element("span", {}, scale.title),
     element("span", { class: "ramp" }, painted("bar", `linear-gradient(to right, ${scale.stops})`), marks),
-    key("NaN", NAN),
-    key("infinite", "var(--infinite)"),
-    key("no value", "var(--absent)"),
+    ...scale.keys.map(([label, colour]) => element("span", { class: "key" }, painted("swatch", colour), label)),
   ];
 }

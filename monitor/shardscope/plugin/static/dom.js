@@ -10,6 +10,28 @@ export function element(tag, attributes = {}, ...children) {
   return node;
 }
 
+/** Replace an element's children. Of those with a `data-key`, the one with the focus keeps it. */
+export function refill(parent, ...children) {
+  const key = parent.contains(document.activeElement) ? document.activeElement.dataset.key : null;
+  const scrolled = parent.scrollTop;
+  parent.replaceChildren(...children.filter((child) => child != null && child !== false));
+  parent.scrollTop = scrolled;
+  const successor = [...parent.querySelectorAll("[data-key]")].find((node) => node.dataset.key === key);
+  successor?.focus({ preventScroll: true });
+}
+
+/** Set some of `left`, `top`, `width` and `height`, in pixels. */
+export function place(node, box) {
+  for (const [side, pixels] of Object.entries(box)) node.style[side] = `${pixels}px`;
+  return node;
+}
+
+export const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+
+export const countOf = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
+export const FONT = "11px Roboto, system-ui, sans-serif";
+
 /** Size a canvas in CSS pixels, and return a context that draws sharply in them. */
 export function surface(canvas, width, height) {
   const ratio = Math.min(window.devicePixelRatio || 1, 30000 / height);
@@ -19,7 +41,7 @@ export function surface(canvas, width, height) {
   canvas.style.height = `${height}px`;
   const context = canvas.getContext("2d");
   context.scale(ratio, ratio);
-  context.font = "11px Roboto, system-ui, sans-serif";
+  context.font = FONT;
   return context;
 }
 

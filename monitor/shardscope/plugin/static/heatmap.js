@@ -1,241 +1,152 @@
-// The picture: lines against steps, with hovering, selecting, zooming and keyboard access.
+// The figure: the context, the alerts' flags, lines against steps, and the step axis.
+//
+// Only the lines scroll. Of thousands, those around the window are on the page.
 
-import { element, format, surface, themed, ticks } from "./dom.js";
+import { AXIS_HEIGHT, drawStepAxis, labelOf, whyWithheld, widthOfLabels } from "./axes.js";
+import { ContextCharts } from "./context.js";
+import { Cursor } from "./cursor.js";
+import { clamp, element, place, surface } from "./dom.js";
 
-const TOP = 26; // Room for the alert markers.
-const AXIS = 22;
-const LABEL_HEIGHT = 13;
+export const LEAST_LINE_HEIGHT = 15;
+const MOST_LINE_HEIGHT = 30;
+const LINES_ON_PAGE = 400;
 
 export class Heatmap {
-  /** `actions` has select(name, step), zoom(range or null), toggle(layer) and follow(mark). */
+  /** `actions` has select(cell), zoom(range or null), toggle(name) and follow(alert). */
   constructor(actions) {
     this.actions = actions;
+    this.context = new ContextCharts();
+    this.flags = element("div", { class: "flags" });
     this.labels = element("div", { class: "labels" });
-    this.canvas = element("canvas", {
-      tabindex: 0,
-      role: "application",
-      "aria-label": "Heatmap. Arrow keys move, Enter opens, Space expands a layer, + and - zoom.",
-    });
-    this.axis = element("canvas", { class: "axis" });
+    this.canvas = element("canvas");
     this.overlay = element("div", { class: "overlay" });
-    this.cursor = element("div", { class: "cursor", hidden: "" });
-    this.band = element("div", { class: "band", hidden: "" });
-    this.tip = element("div", { class: "tip", role: "status", hidden: "" });
-    this.plot = element("div", { class: "plot" }, this.canvas, this.axis, this.overlay, this.cursor, this.band);
-    this.node = element("div", { class: "heatmap" }, this.labels, this.plot, this.tip);
-    this.listen();
+    this.plot = element("div", { class: "plot" }, this.canvas, this.overlay);
+    const help = "Heatmap. Arrow keys move, Enter selects, Space opens a line, + and - zoom.";
+    const sheet = element("div", { class: "sheet" }, this.labels, this.plot);
+    this.scroller = element("div", { class: "scroller", tabindex: 0, role: "application", "aria-label": help }, sheet);
+    this.axis = element("canvas", { class: "axis" });
+    this.node = element("div", { class: "heatmap" }, this.context.node, this.flags, this.scroller, this.axis);
+    this.cursor = new Cursor(this, actions);
+    this.scroller.addEventListener("scroll", () => this.fillPageIfNeeded());
   }
 
-  /** How many columns to ask for: each gets three pixels or more, so that one step shows. */
-  get columns() {
-    return Math.max(Math.floor((this.node.clientWidth - 220) / 3), 40);
-  }
-
-  draw(picture, scale, { marks, selected, expanded, kind, stat }) {
-    Object.assign(this, { picture, kind, stat });
-    const [count, columns] = [picture.lines.length, picture.firsts.length];
-    const room = this.node.clientHeight - TOP - AXIS - 2;
-    const least = picture.lines.some((line) => line.nested) && count < 400 ? LABEL_HEIGHT : 3;
-    this.rowHeight = Math.min(Math.max(Math.floor(room / count), least), 44);
-    this.drawLabels(expanded, selected);
+  /** `selected` has a line's name and a step, and `marks` are alerts. */
+  draw(picture, scale, { kind, stat, marks, selected }) {
+    Object.assign(this, { picture, scale, kind, stat, marks, selected });
+    const room = this.node.clientHeight - this.context.node.offsetHeight - this.flags.offsetHeight - AXIS_HEIGHT - 4;
+    this.lineHeight = clamp(Math.floor(room / picture.lines.length), LEAST_LINE_HEIGHT, MOST_LINE_HEIGHT);
+    this.left = Math.min(widthOfLabels(picture.lines), Math.floor(0.45 * this.node.clientWidth));
+    this.node.style.setProperty("--labels", `${this.left}px`);
+    this.node.style.setProperty("--line-height", `${this.lineHeight}px`);
+    place(this.plot, { height: picture.lines.length * this.lineHeight });
     this.width = this.plot.clientWidth;
 
-    const image = new ImageData(columns, count);
-    for (let cell = 0; cell < columns * count; cell++) {
-      const colour = scale.colour(cell);
-      if (!colour) continue;
-      for (let part = 0; part < 3; part++) image.data[4 * cell + part] = colour[part];
-      image.data[4 * cell + 3] = 255;
-    }
-    const cells = element("canvas", { width: columns, height: count });
-    cells.getContext("2d").putImageData(image, 0, 0);
-    const context = surface(this.canvas, this.width, count * this.rowHeight);
-    context.imageSmoothingEnabled = false;
-    context.drawImage(cells, 0, 0, this.width, count * this.rowHeight);
-    this.drawAxis();
-
-    this.overlay.replaceChildren(...marks.flatMap((mark) => this.marker(mark)));
-    const row = picture.lines.findIndex((line) => line.name === selected?.name);
-    const column = this.columnOf(selected?.step);
-    if (row >= 0 && column >= 0) {
-      this.overlay.append(this.frame(element("div", { class: "selected" }), row, column));
-      this.at ??= { row, column };
-    }
-    if (this.at) this.at = { row: Math.min(this.at.row, count - 1), column: Math.min(this.at.column, columns - 1) };
-    if (!this.tip.hidden) this.point(this.at);
+    this.fillPage();
+    this.drawFlags();
+    const axis = surface(this.axis, this.left + this.width, AXIS_HEIGHT);
+    drawStepAxis(axis, picture, { left: this.left, top: 0, width: this.width });
+    this.drawContext();
   }
 
-  reveal() {
-    this.overlay.querySelector(".selected")?.scrollIntoView({ block: "nearest" });
+  drawContext() {
+    this.context.draw(this.picture, this.left, this.width);
+    this.cursor.draw();
   }
 
-  drawLabels(expanded, selected) {
-    const every = Math.ceil(LABEL_HEIGHT / this.rowHeight);
-    const labels = this.picture.lines.flatMap((line, row) => {
-      if (row % every) return [];
-      const open = expanded.has(line.name);
-      const text = element("bdi", {}, line.name);
-      const attributes = { class: `label${line.nested ? " nested" : ""}${line.name === selected?.name ? " current" : ""}`, title: line.name };
-      const toggle = { "aria-expanded": String(open), tabindex: -1, onclick: () => this.actions.toggle(line.name) };
-      const label = line.expandable ? element("button", { ...attributes, ...toggle }, text) : element("div", attributes, text);
-      label.style.height = `${this.rowHeight * every}px`;
-      label.style.lineHeight = `${Math.max(this.rowHeight, LABEL_HEIGHT)}px`;
-      return [label];
-    });
-    this.labels.replaceChildren(...labels);
-    this.labels.style.marginTop = `${TOP - Math.max(LABEL_HEIGHT - this.rowHeight, 0) / 2}px`;
+  /** The lines that are in the window, as `[first, stop]`. */
+  get visibleLines() {
+    const { scrollTop, clientHeight } = this.scroller;
+    const stop = Math.ceil((scrollTop + clientHeight) / this.lineHeight);
+    return [Math.floor(scrollTop / this.lineHeight), Math.min(stop, this.picture.lines.length)];
   }
 
-  drawAxis() {
-    const { firsts, lasts } = this.picture;
-    const context = surface(this.axis, this.width, AXIS);
-    context.fillStyle = themed("faint");
-    context.textAlign = "center";
-    let previous = -1;
-    for (const step of ticks(firsts[0], lasts.at(-1), this.width / 110)) {
-      const column = this.columnOf(step);
-      if (column === previous) continue;
-      previous = column;
-      const label = firsts[column] > step ? firsts[column] : step;
-      const x = ((column + 0.5) * this.width) / firsts.length;
-      const half = context.measureText(label).width / 2;
-      context.fillRect(x, 0, 1, 4);
-      context.fillText(label, Math.min(Math.max(x, half), this.width - half), 16);
-    }
+  /** At most so many lines, with those in the window in their middle, as `[first, stop]`. */
+  linesAround(count) {
+    const [first, stop] = this.visibleLines;
+    const total = this.picture.lines.length;
+    const start = clamp(Math.floor((first + stop - count) / 2), 0, Math.max(total - count, 0));
+    return [start, Math.min(start + count, total)];
   }
 
-  /** A flag above the picture, and a ring on the line that holds the tensor, if one is shown. */
-  marker(mark) {
-    const column = this.columnOf(mark.step);
-    if (column < 0) return [];
-    const left = `${((column + 0.5) * this.width) / this.picture.firsts.length}px`;
-    const attributes = { class: `flag${mark.handled ? " handled" : ""}`, title: mark.title, "aria-label": mark.title };
-    const flag = element("button", { ...attributes, tabindex: -1, onclick: () => this.actions.follow(mark) }, "▼");
-    flag.style.left = left;
-    const named = (name) => this.picture.lines.findIndex((line) => line.name === name);
-    const row = named(mark.name) >= 0 ? named(mark.name) : named(mark.layer);
-    if (row < 0 || mark.kind !== this.kind) return [flag];
-    const ring = element("div", { class: "ring" });
-    Object.assign(ring.style, { left, top: `${TOP + (row + 0.5) * this.rowHeight}px` });
-    return [flag, ring];
+  fillPageIfNeeded() {
+    if (!this.picture) return;
+    const [first, stop] = this.visibleLines;
+    if (first < this.onPage[0] || stop > this.onPage[1]) this.fillPage();
   }
 
-  columnOf(step) {
-    const { firsts, lasts } = this.picture;
-    return step >= firsts[0] ? lasts.findIndex((last) => last >= step) : -1;
-  }
+  fillPage() {
+    const { picture, selected, lineHeight } = this;
+    const [first, stop] = (this.onPage = this.linesAround(LINES_ON_PAGE));
+    this.scale.paint(this.canvas, first, stop - first);
+    place(this.canvas, { top: first * lineHeight, height: (stop - first) * lineHeight });
+    place(this.labels, { top: first * lineHeight });
 
-  frame(node, row, column, span = 1) {
-    const width = this.width / this.picture.firsts.length;
-    const [top, height] = row == null ? [0, this.picture.lines.length] : [row, 1];
-    const box = { left: column * width, width: span * width, top: TOP + top * this.rowHeight, height: height * this.rowHeight };
-    for (const [side, pixels] of Object.entries(box)) node.style[side] = `${pixels}px`;
-    node.hidden = false;
-    return node;
-  }
-
-  cell({ row, column }) {
-    const { lines, firsts, lasts, values, steps, baselines } = this.picture;
-    const index = row * firsts.length + column;
-    const present = steps[index] >= 0;
-    return {
-      name: lines[row].name,
-      step: present ? steps[index] : firsts[column],
-      value: present ? values[index] : null,
-      ratio: present && baselines ? Math.abs(values[index]) / baselines[row] : null,
-      span: lasts[column] > firsts[column] ? `the extreme of steps ${firsts[column]} to ${lasts[column]}` : null,
-    };
-  }
-
-  point(at) {
-    this.at = at;
-    const { name, step, value, ratio, span } = this.cell(at);
-    const usual = Number.isFinite(ratio) ? ` (×${format(ratio, 3)} the usual)` : "";
-    this.tip.replaceChildren(
-      element("strong", {}, name),
-      element("div", {}, `step ${step}: ${this.stat} ${format(value)}${usual}`),
-      element("small", {}, span ?? ""),
-    );
-    this.tip.hidden = false;
-    const box = this.frame(this.cursor, at.row, at.column).getBoundingClientRect();
-    const [width, height] = [this.tip.offsetWidth, this.tip.offsetHeight];
-    this.tip.style.left = `${box.right + width + 20 > innerWidth ? box.left - width - 12 : box.right + 12}px`;
-    this.tip.style.top = `${Math.min(box.bottom + 8, innerHeight - height - 4)}px`;
-  }
-
-  under(event) {
-    const box = this.canvas.getBoundingClientRect();
-    const index = (share, count) => Math.min(Math.max(Math.floor(share * count), 0), count - 1);
-    return {
-      row: index((event.clientY - box.top) / box.height, this.picture.lines.length),
-      column: index((event.clientX - box.left) / box.width, this.picture.firsts.length),
-    };
-  }
-
-  listen() {
-    const on = (type, handler) => this.canvas.addEventListener(type, (event) => this.picture && handler(event));
-    const hide = () => (this.tip.hidden = this.cursor.hidden = true);
-    const dragged = (event) => [this.drag.column, this.under(event).column].sort((a, b) => a - b);
-    on("pointerdown", (event) => {
-      if (event.button !== 0) return;
-      this.drag = { ...this.under(event), x: event.clientX };
-      this.canvas.setPointerCapture(event.pointerId);
-    });
-    on("pointermove", (event) => {
-      this.point(this.under(event));
-      if (this.drag && Math.abs(event.clientX - this.drag.x) > 4) {
-        const [from, to] = dragged(event);
-        this.frame(this.band, null, from, to - from + 1);
+    const current = selected ? picture.lineNamed(selected.name) : -1;
+    const column = selected ? picture.columnOf(selected.step) : -1;
+    const [labels, overlays] = [[], this.rings(current, column)];
+    for (let index = first; index < stop; index++) {
+      const line = picture.lines[index];
+      labels.push(labelOf(line, { isCurrent: index === current, onToggle: () => this.cursor.toggle(line) }));
+      if (line.withheld && !picture.hasValues(index)) {
+        overlays.push(place(element("div", { class: "reason" }, whyWithheld(line)), { top: index * lineHeight }));
       }
-    });
-    on("pointerup", (event) => {
-      if (!this.drag) return;
-      if (this.band.hidden) this.open(this.under(event));
-      else this.zoomTo(...dragged(event));
-      this.drag = null;
-      this.band.hidden = true;
-    });
-    on("dblclick", () => this.actions.zoom(null));
-    on("pointerleave", hide);
-    on("blur", hide);
-    on("keydown", (event) => this.key(event));
-  }
-
-  open(at) {
-    const { name, step } = this.cell(at);
-    this.actions.select(name, step);
-  }
-
-  zoomTo(from, to) {
-    const { firsts, lasts } = this.picture;
-    this.actions.zoom([firsts[Math.max(from, 0)], lasts[Math.min(to, lasts.length - 1)]]);
-  }
-
-  key(event) {
-    const { lines, firsts } = this.picture;
-    const { row, column } = (this.at ??= { row: 0, column: 0 });
-    const stride = event.shiftKey ? 10 : 1;
-    const move = (down, right) => {
-      const within = (value, count) => Math.min(Math.max(value, 0), count - 1);
-      this.point({ row: within(row + down, lines.length), column: within(column + right, firsts.length) });
-      this.cursor.scrollIntoView({ block: "nearest" });
-    };
-    const reach = Math.ceil(firsts.length / 10);
-    const action = {
-      ArrowUp: () => move(-stride, 0),
-      ArrowDown: () => move(stride, 0),
-      ArrowLeft: () => move(0, -stride),
-      ArrowRight: () => move(0, stride),
-      Home: () => move(0, -Infinity),
-      End: () => move(0, Infinity),
-      Enter: () => this.open(this.at),
-      " ": () => lines[row].layer && this.actions.toggle(lines[row].layer),
-      "+": () => this.zoomTo(column - reach, column + reach),
-      "-": () => this.actions.zoom(null),
-    }[event.key];
-    if (action && !event.ctrlKey && !event.metaKey) {
-      event.preventDefault();
-      action();
     }
+    if (current >= 0 && column >= 0) overlays.push(place(element("div", { class: "selected" }), this.boxOf(current, column)));
+    this.labels.replaceChildren(...labels);
+    this.overlay.replaceChildren(...overlays);
   }
+
+  /** One for each column that has alerts. It leads to the first of them, which is the gravest. */
+  drawFlags() {
+    const flags = new Map();
+    for (const mark of this.marks) {
+      const column = this.picture.columnOf(mark.step);
+      if (column < 0 || flags.has(column)) continue;
+      const title = `step ${mark.step}: ${mark.message}`;
+      const attributes = { class: mark.handled ? "flag handled" : "flag", title, "aria-label": title, tabindex: -1 };
+      const flag = element("button", { ...attributes, onclick: () => this.actions.follow(mark) });
+      flags.set(column, place(flag, { left: this.left + this.middleOf(column) }));
+    }
+    this.flags.replaceChildren(...[...flags.values()].reverse()); // The gravest lie on top.
+  }
+
+  /** On the lines that show or hide the tensors which alerts name, but not on the selected cell. */
+  rings(selectedLine, selectedColumn) {
+    const cells = alertCells(this.picture, this.marks, this.kind);
+    return cells.filter(({ line, column }) => line !== selectedLine || column !== selectedColumn).map(({ line, column }) =>
+      place(element("div", { class: "ring" }), { left: this.middleOf(column), top: (line + 0.5) * this.lineHeight }),
+    );
+  }
+
+  middleOf(column) {
+    return ((column + 0.5) * this.width) / this.picture.columns;
+  }
+
+  /** Within the plot. */
+  boxOf(line, column) {
+    const width = this.width / this.picture.columns;
+    return { left: column * width, width, top: line * this.lineHeight, height: this.lineHeight };
+  }
+
+  /** Scroll a line into the window: by as little as it takes, or else to the middle. */
+  reveal(line, { inMiddle = false } = {}) {
+    const { scroller, lineHeight } = this;
+    const top = line * lineHeight;
+    const nearest = clamp(scroller.scrollTop, top + 2 * lineHeight - scroller.clientHeight, top - lineHeight);
+    if (nearest === scroller.scrollTop) return;
+    scroller.scrollTop = inMiddle ? top - (scroller.clientHeight - lineHeight) / 2 : nearest;
+    this.fillPageIfNeeded();
+  }
+}
+
+/** The lines and columns of the alerts of a kind. What a loss scaler has handled gets none. */
+export function alertCells(picture, marks, kind) {
+  const [lines, cells] = [new Map(), []];
+  for (const mark of marks) {
+    if (mark.kind !== kind || mark.handled) continue;
+    if (!lines.has(mark.name)) lines.set(mark.name, picture.lineOfRow(mark.name));
+    const cell = { line: lines.get(mark.name), column: picture.columnOf(mark.step) };
+    if (cell.line >= 0 && cell.column >= 0) cells.push(cell);
+  }
+  return cells;
 }

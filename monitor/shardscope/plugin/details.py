@@ -1,0 +1,143 @@
+"""All about one cell: its curves, its values, and the other lines' values at that step."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shardscope.core import kinds, statistics
+from shardscope.core.patterns import module_of, path_to
+from shardscope.core.rows import describe_merge
+from shardscope.core.statistics import STATISTICS
+from shardscope.core.table import Ints
+from shardscope.plugin import curves, encoding, pictures
+from shardscope.plugin.encoding import Answer
+from shardscope.plugin.lines import Line, Part
+from shardscope.plugin.view import Query, View, stats_of, window_of
+from shardscope.storage.reader import Store
+from shardscope_hooks import fields as f
+
+_FORMULAS = """Over shards and microbatches i, with replicas once:
+max = max(maxᵢ), min = min(minᵢ)
+mean = Σ countᵢ·meanᵢ / Σ countᵢ
+norm = sqrt(Σ normᵢ²)"""
+_TOKENS = "tokens"
+
+
+def describe_cell(view: View, query: Query) -> Answer:
+    """Where a line shows the worst of several rows, ``query["row"]`` says which one is meant."""
+    line = _line_named(view, query["name"])
+    position = min(int(np.searchsorted(view.steps, int(query["step"]))), len(view.steps) - 1)
+    step = int(view.steps[position])
+    profile = _profile(view, step)
+    by_name = {view.name_of(line, part): part for part in line.parts}
+    part = by_name.get(query.get("row", ""))
+    if part is None:
+        part = line.parts[profile.choices[view.lines.index(line), 0]]
+
+    exact = [_values_at(view, store, part, step) for store in view.stores]
+    charts = [_curves(view, store, part, query) for store in view.stores]
+    has_value = profile.steps[:, 0] >= 0
+    return {
+        "step": step,
+        "row": view.name_of(line, part),
+        "exact": {name: [own.get(name) for own in exact] for name in exact[0]},
+        "curves": {name: [own.get(name, []) for own in charts] for name in charts[0]},
+        "profile": {
+            "names": [other.name for other in view.lines],
+            "values": [
+                encoding.number(value) if exists else None
+                for value, exists in zip(profile.values[:, 0].tolist(), has_value, strict=True)
+            ],
+        },
+        "withheld": _why_left_out(view, part, step),
+        "merging": _merging(view, part),
+        "formula": _FORMULAS,
+        "router": _router_within(view, line),
+    }
+
+
+def _line_named(view: View, name: str) -> Line:
+    for line in view.lines:
+        if line.name == name and line.rows:
+            return line
+    raise ValueError(f"{name} is not in this view")
+
+
+def _position(store: Store, step: int) -> Ints:
+    return np.searchsorted(store.steps, [step])
+
+
+def _profile(view: View, step: int) -> pictures.Picture:
+    """One column of the first run's values."""
+    lines = [line._replace(rows=view.rows_in(view.store, line.rows)) for line in view.lines]
+    [position] = _position(view.store, step).tolist()
+    window = range(position, position + 1)
+    return pictures.of_store(view.store, lines, view.stat, window, 1, is_relative=view.is_relative)
+
+
+def _known_stats(view: View, store: Store, part: Part) -> list[str]:
+    stats = stats_of(store, view.kind)
+    return [name for name in stats if len(part.rows) == 1 or not STATISTICS[name].moments]
+
+
+def _values_at(view: View, store: Store, part: Part, step: int) -> dict[str, object]:
+    own, at = part._replace(rows=view.rows_in(store, part.rows)), _position(store, step)
+    if part.expert is not None:
+        found = {_TOKENS: pictures.values_of(store, [own], view.stat)(at)}
+        found["an even share"] = pictures.values_of(store, [Part(own.rows)], "mean")(at)
+    else:
+        columns = pictures.columns_of(store, [own], at)
+        found = {stat: STATISTICS[stat](columns) for stat in _known_stats(view, store, part)}
+    return {
+        name: encoding.number(value.item()) if present.item() else None
+        for name, (value, present) in found.items()
+    }
+
+
+def _curves(view: View, store: Store, part: Part, query: Query) -> dict[str, object]:
+    own = part._replace(rows=view.rows_in(store, part.rows))
+    window = window_of(store.steps, query)
+    if not window:
+        return {}
+    if part.expert is not None:
+        return {_TOKENS: encoding.points(curves.of_part(store, own, ["max"], window)["max"])}
+    stats = [view.stat]
+    for stat in statistics.DEFAULT:
+        if stat != view.stat and {stat, view.stat} != {"norm", "rms"}:  # Those two look alike.
+            stats.append(stat)
+    stats = [stat for stat in stats if stat in _known_stats(view, store, part)]
+    found = curves.of_part(store, own, stats, window)
+    return {stat: encoding.points(curve) for stat, curve in found.items()}
+
+
+def _why_left_out(view: View, part: Part, step: int) -> str | None:
+    """None unless it is left out at this very step."""
+    for store in view.stores:
+        rows = np.array(view.rows_in(store, part.rows))
+        for row in rows[store.read(_position(store, step), rows)[f.MISSED][0] > 0]:
+            return store.rows[row].reason or "no reason was stored"
+    return None
+
+
+def _merging(view: View, part: Part) -> list[str]:
+    if len(part.rows) > 1:
+        return [f"its {len(part.rows)} weights, merged; open the line to see how each is"]
+    assert view.store.layout is not None
+    row = view.rows[part.rows[0]]
+    lines = describe_merge(row, view.store.layout)
+    if row.reason:
+        lines.append(f"where it is left out: {row.reason}")
+    return lines
+
+
+def _router_within(view: View, line: Line) -> str | None:
+    """The only one in the line's module or, failing that, in the closest around it."""
+    if view.kind == kinds.EXPERT_LOAD:
+        return None
+    routers = [row.name for row in view.rows if row.kind == kinds.EXPERT_LOAD]
+    modules = [*line.parents, module_of(line.name)]
+    for module in reversed(modules):
+        within = [router for router in routers if module in path_to(router)]
+        if within:
+            return within[0] if len(within) == 1 else None
+    return None

@@ -1,0 +1,69 @@
+// The view, which is all that the user has chosen, and its place in the browser's address.
+//
+// TensorBoard's hash is `#tab&key=value&…`, and it keeps the keys that begin with `p.<plugin>.`.
+
+const PREFIX = "p.shardscope.";
+const page = window.parent;
+
+/** Every value is text, and an empty one is the default. They are the requests' parameters too. */
+export const DEFAULT_VIEW = Object.freeze({
+  run: "",
+  attempt: "", // Empty to follow whichever wrote last.
+  latest: "", // Which that was, so that a link still shows it after a resume.
+  other: "",
+  otherAttempt: "",
+  kind: "",
+  stat: "",
+  relative: "",
+  all: "",
+  worst: "",
+  pattern: "",
+  first: "",
+  last: "",
+  expanded: "", // The open lines, with a line break between two.
+  name: "", // The selected line, the row that it shows there, and the step.
+  row: "",
+  step: "",
+  hideHandled: "",
+});
+
+const itemsOfHash = () => page.location.hash.slice(1).split("&").filter(Boolean);
+
+export function readView() {
+  const parameters = new URLSearchParams(itemsOfHash().join("&"));
+  const view = { ...DEFAULT_VIEW };
+  for (const key of Object.keys(view)) view[key] = parameters.get(PREFIX + key) ?? "";
+  for (const key of ["attempt", "latest", "otherAttempt", "first", "last", "step"]) {
+    if (!/^-?\d{1,15}$/.test(view[key])) view[key] = "";
+  }
+  return view;
+}
+
+/** With `replace`, Back does not stop at the view before. */
+export function writeView(view, { replace }) {
+  const own = Object.entries(view).filter(([, value]) => value !== "");
+  // TensorBoard would read a plus sign as itself.
+  const encoded = own.map(([key, value]) => String(new URLSearchParams([[PREFIX + key, value]])).replaceAll("+", "%20"));
+  const others = itemsOfHash().filter((item) => !item.startsWith(PREFIX));
+  const url = new URL(page.location.href);
+  url.hash = [...others, ...encoded].join("&");
+  if (url.href === page.location.href) return;
+  if (replace) page.history.replaceState(page.history.state, "", url);
+  else page.history.pushState(page.history.state, "", url);
+}
+
+/** For Back, Forward, and a link that is pasted over this one. */
+export function onNavigation(listener) {
+  page.addEventListener("popstate", listener);
+  window.addEventListener("pagehide", () => page.removeEventListener("popstate", listener));
+}
+
+export const openLines = (view) => new Set(view.expanded.split("\n").filter(Boolean));
+
+export const joinLines = (names) => [...new Set(names)].join("\n");
+
+/** The largest logit and the busiest expert say more than an rms does. */
+export function statOf(view) {
+  const byKind = { attention_logit: "max", attention_entropy: "mean", expert_load: "max", scalar: "mean" };
+  return view.stat || (Object.hasOwn(byKind, view.kind) ? byKind[view.kind] : "rms");
+}

@@ -1,0 +1,130 @@
+"""What a request is about: which runs, which of their steps, and which lines."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from shardscope.analysis import vitals
+from shardscope.analysis.compare import Pair
+from shardscope.core import kinds, statistics
+from shardscope.core.patterns import is_layer
+from shardscope.core.statistics import STATISTICS
+from shardscope.core.table import Ints
+from shardscope.plugin import differences, pictures
+from shardscope.plugin.lines import Line, Lines, Part
+from shardscope.plugin.pictures import Picture
+from shardscope.storage import ranges
+from shardscope.storage.reader import Store
+
+Query = Mapping[str, str]
+
+_MAX_CELLS = 1 << 19
+_MAX_CELLS_OF_PARTS = 1 << 21
+_PROBED_STEPS = 16
+
+
+class View:
+    def __init__(self, stores: list[Store], query: Query) -> None:
+        """``stores`` are the run, and the one that it is compared with, if any."""
+        statistics.require_known("stat", [query["stat"]])
+        self.stores = stores
+        self.store = stores[0]
+        self.pair = Pair(stores[0], stores[1]) if len(stores) > 1 else None
+        self.kind, self.stat = query["kind"], query["stat"]
+        self.is_relative = bool(query.get("relative")) and self.pair is None
+        self.steps: Ints = (self.pair or self.store).steps
+        self.rows = tuple((self.pair or self.store).rows)
+        """In a comparison, these two are what both runs have."""
+        self._positions: dict[Store, dict[tuple[str, str], int]] = {}
+        if self.pair is not None:
+            for store in stores:
+                self._positions[store] = {row[:2]: place for place, row in enumerate(store.rows)}
+
+        window = window_of(self.steps, query)
+        if self.pair is not None:
+            window = range(max(window.start, self.pair.shared_steps), window.stop)
+        self.window = window
+        """The positions of the steps in view."""
+        level = ranges.level_for(self.store, window.start, window.stop)
+        self.is_summarised = self.pair is None and level is not None
+
+        opens_routers = self.kind == kinds.EXPERT_LOAD and self.pair is None
+        lines = Lines(
+            self.rows,
+            self.kind,
+            opened=set(query.get("expanded", "").split("\n")),
+            shows_worst=bool(query.get("worst")),
+            can_merge=self._can_merge,
+            count_experts=functools.partial(_count_experts, self.store) if opens_routers else None,
+        )
+        self.pattern = query.get("pattern", "").strip()
+        is_list = bool(self.pattern or query.get("all"))
+        self.lines: list[Line] = lines.as_list(self.pattern) if is_list else lines.as_tree()
+
+    def picture(self, columns: int) -> Picture:
+        """With fewer columns than that, if there are very many lines."""
+        parts = len(pictures.parts_of(self.lines))
+        columns = min(columns, _MAX_CELLS // len(self.lines), _MAX_CELLS_OF_PARTS // parts)
+        columns = max(columns, 1)
+        if self.pair is not None:
+            return differences.of_pair(self.pair, self.lines, self.window, columns)
+        return pictures.of_store(
+            self.store, self.lines, self.stat, self.window, columns, is_relative=self.is_relative
+        )
+
+    def name_of(self, line: Line, part: Part) -> str:
+        """That of its row, if it is one."""
+        if len(part.rows) == 1 and part.expert is None:
+            return self.rows[part.rows[0]].name
+        return line.name
+
+    def rows_in(self, store: Store, rows: tuple[int, ...]) -> tuple[int, ...]:
+        """From positions in the view's rows to those in a run's."""
+        if self.pair is None:
+            return rows
+        return tuple(self._positions[store][self.rows[row][:2]] for row in rows)
+
+    def reasons_within(self, line: Line) -> dict[str, str]:
+        """By name, why rows have been left out. Those that the line shows come first."""
+        reasons = {}
+        for store in self.stores:
+            for position in self.rows_in(store, (*line.rows, *line.covers)):
+                row = store.rows[position]
+                if row.reason:
+                    reasons[row.name] = row.reason
+        return reasons
+
+    def _can_merge(self, name: str) -> bool:
+        """Summaries have the merged weights of numbered layers only."""
+        if self.pair is not None or STATISTICS[self.stat].moments:
+            return False
+        return is_layer(name) or not self.is_summarised
+
+
+def window_of(steps: Ints, query: Query) -> range:
+    """The positions of the steps that are zoomed in on."""
+    first, last = query.get("first"), query.get("last")
+    start = int(np.searchsorted(steps, int(first))) if first else 0
+    stop = int(np.searchsorted(steps, int(last), side="right")) if last else len(steps)
+    return range(start, max(start, stop))
+
+
+def stats_of(store: Store, kind: str) -> list[str]:
+    return [
+        name
+        for name, statistic in STATISTICS.items()
+        if statistic.kind in (None, kind) and (store.has_moments or not statistic.moments)
+    ]
+
+
+def _count_experts(store: Store, router: int) -> int:
+    """A router may have no value at most steps, so more and more of them are tried."""
+    count = _PROBED_STEPS
+    while True:
+        [loads] = store.read_loads(vitals.throughout(store, count), [router])
+        if loads.shape[1] or count >= len(store.steps):
+            return int(loads.shape[1])
+        count *= 8
