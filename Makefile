@@ -11,10 +11,10 @@ NEWEST := .venv/newest
 BUCKETS := .venv/buckets
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py)
-SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_tab.py tests/test_triton.py
+SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_triton.py
 GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_graphs.py expert_load.py)
 # All but the tests of other frameworks, the browser and the GPU kernel.
-CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py tab.py triton.py cuda.py),$(wildcard tests/test_*.py))
+CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
 .PHONY: test-buckets test-diagnosis lint bench gpu
@@ -32,7 +32,7 @@ test-frameworks: .venv/dev.installed
 	$(BIN)/pytest -q $(IN_PARALLEL) $(FRAMEWORK_TESTS)
 
 test-tab: .venv/dev.installed
-	$(BIN)/pytest -q tests/test_tab.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL) tests/tab/test_*.py
 
 test-triton: .venv/dev.installed
 	$(BIN)/pytest -q --numprocesses 2 tests/test_triton.py

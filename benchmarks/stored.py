@@ -175,10 +175,10 @@ def use_tab(page, steps):
         print(f"{name:32}{time.perf_counter() - start:6.2f} s")
 
     def near_spike(shift=0):
-        box = frame.locator(".plot canvas").first.bounding_box()
-        return box["x"] + box["width"] * 2 / 3 + shift, box["y"] + box["height"] * (
-            SPIKE_LAYER + 0.5
-        ) / LAYERS
+        label = frame.locator(".label").nth(SPIKE_LAYER)
+        label.scroll_into_view_if_needed()
+        line, plot = label.bounding_box(), frame.locator(".plot").bounding_box()
+        return plot["x"] + plot["width"] * 2 / 3 + shift, line["y"] + line["height"] / 2
 
     def drag():
         page.mouse.move(*near_spike(-6))
@@ -200,6 +200,7 @@ def use_tab(page, steps):
         ("stat", "rms"),
         ("kind", "weight_grad"),
         ("kind", "activation"),
+        ("worst", "yes"),
         ("all", "yes"),
     ]:
         timed(

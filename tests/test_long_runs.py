@@ -1,6 +1,5 @@
 """The index and the summaries, and a list of rows that keeps growing."""
 
-import base64
 import math
 import shutil
 
@@ -16,14 +15,13 @@ from shardscope.core.messages import Messages
 from shardscope.core.report import Tags
 from shardscope.core.rows import Row
 from shardscope.core.table import RowValues, Table
-from shardscope.plugin.answers import Answers
 from shardscope.plugin.runs import Runs
 from shardscope.storage import names, ranges
 from shardscope.storage.files import Folder
 from shardscope.storage.index import IndexPart
 from shardscope.storage.writer import RunWriter
 from shardscope_hooks import fields as f
-from support.stored import Job, counting, event_file, series, write_run
+from support.stored import Job, ask_tab, cells, counting, event_file, series, write_run
 
 LAYERS = 40
 ROWS = (
@@ -87,13 +85,8 @@ def test_one_row_of_one_step_reads_under_a_hundredth(long_run, bytes_read):
 
 
 def picture(logdir, kind, stat, **window):
-    query = {"run": ".", "kind": kind, "stat": stat, "columns": "50", **window}
-    answer = Answers(Runs(str(logdir), "")).heatmap(query)
-    shape = (len(answer["lines"]), -1)
-    values, steps = (
-        np.frombuffer(base64.b64decode(answer[key])).reshape(shape) for key in ("values", "steps")
-    )
-    return answer["firsts"], answer["lasts"], values, steps
+    answer = ask_tab(logdir, "heatmap", kind=kind, stat=stat, **window)
+    return answer["firsts"], answer["lasts"], cells(answer, "values"), cells(answer, "steps")
 
 
 def expected_norms(logdir, kind):
@@ -177,8 +170,7 @@ def test_a_lasting_jump_shows_in_the_cell_where_it_begins(tmp_path):
 
 def test_the_curves_of_a_long_run_keep_a_spike(long_run, monkeypatch):
     monkeypatch.setattr(ranges, "_LOCAL_BUDGET", 0)
-    query = {"run": ".", "kind": "activation", "stat": "rms", "name": "layers.3", "step": "5"}
-    [curve] = Answers(Runs(str(long_run), "")).details(query)["curves"]["max"]
+    [curve] = ask_tab(long_run, "details", name="layers.3", step=5)["curves"]["max"]
     steps, values = shardscope.load(long_run).series("activation.max/layers.3")
     assert set(curve) <= set(zip(steps, values, strict=True)) and len(curve) < 600
     assert (SPIKE[0], values.max()) in curve

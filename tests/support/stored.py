@@ -1,11 +1,15 @@
 """Write small runs whose numbers can be told at a glance, and read them back."""
 
+import base64
 import pathlib
 
+import numpy as np
 import torch
 from torch import nn
 
 import shardscope
+from shardscope.plugin.answers import Answers
+from shardscope.plugin.runs import Runs
 
 DATA = pathlib.Path(__file__).parent.parent / "data"
 TAG = "activation.mean/0"
@@ -49,3 +53,19 @@ def counting(first, last):
 def event_file(logdir):
     [file] = pathlib.Path(logdir).glob("*.shardscope")
     return file
+
+
+def ask_tab(logdir, route, **query):
+    """What the tab's server answers, by default of the activations' rms."""
+    query = {"run": ".", "kind": "activation", "stat": "rms", "columns": 50, **query}
+    answers = Answers(Runs(str(logdir), ""))
+    return getattr(answers, route)({key: str(value) for key, value in query.items()})
+
+
+def cells(answer, key):
+    """One of a heatmap's arrays, as ``[line, column]``."""
+    return np.frombuffer(base64.b64decode(answer[key])).reshape(len(answer["lines"]), -1)
+
+
+def tab_lines(logdir, **query):
+    return [line["name"] for line in ask_tab(logdir, "heatmap", **query)["lines"]]

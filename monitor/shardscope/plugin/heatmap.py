@@ -11,6 +11,7 @@ from shardscope.core.table import Ints
 from shardscope.plugin import encoding
 from shardscope.plugin.encoding import Answer
 from shardscope.plugin.lines import Line, Shows
+from shardscope.plugin.order import from_input_to_output
 from shardscope.plugin.view import View
 
 _MAX_MARKS = 2000
@@ -71,7 +72,7 @@ def _describe_line(view: View, line: Line) -> Answer:
 
 
 def _why_no_lines(view: View) -> str:
-    names = [row.name for row in view.rows if row.kind == view.kind]
+    names = [view.rows[row].name for row in from_input_to_output(view.rows, view.kind)]
     if names:
         advice = suggestion(view.pattern, names)
         return f"No {view.kind} row is named like {view.pattern!r}; {advice}."

@@ -1,21 +1,20 @@
-"""The tab, in a real TensorBoard and a real browser."""
+"""The tab on both of TensorBoard's loaders, and on runs that are damaged or have stopped."""
 
 import contextlib
 import math
-import os
 import re
-import shutil
 import sys
 
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import shardscope
 from shardscope import plugin
 from shardscope.storage import format as stored
+from support.browser import Tab
 from support.tensorboard import tensorboard
 
 LAYERS, STEPS, SPIKE = 4, 1500, 1111
@@ -83,107 +82,44 @@ def url(request, logdir):
         yield address
 
 
-@pytest.fixture(scope="module")
-def browser():
-    names = ["chromium", "chromium-browser", "google-chrome"]
-    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
-    if path is None and not os.environ.get("CI"):
-        pytest.skip("Chromium is not on PATH; install it, or set CHROMIUM")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=path, args=["--disable-background-networking"]
-        )
-
-
-class Tab:
-    def __init__(self, page, url):
-        self.page = page
-        page.goto(url + "#shardscope")
-        self.find = page.frame_locator("iframe[src*=shardscope]").locator
-        self.canvas = self.find(".plot canvas").first
-
-    def point(self, share, row, rows=LAYERS):
-        expect(self.find("body[aria-busy]")).to_have_count(0)
-        box = self.canvas.bounding_box()
-        self.page.mouse.move(
-            box["x"] + share * box["width"], box["y"] + (row + 0.5) / rows * box["height"]
-        )
-
-    def colour(self, share, row):
-        script = """(c, [x, y]) =>
-            [...c.getContext("2d").getImageData(x * c.width, y * c.height, 1, 1).data]"""
-        return self.canvas.evaluate(script, [share, (row + 0.5) / LAYERS])
-
-
-@pytest.fixture
-def page(browser):
-    expect.set_options(timeout=120_000)
-    page, problems = browser.new_page(viewport={"width": 1280, "height": 800}), []
-    page.on(
-        "pageerror",
-        lambda error: problems.append(error) if "shardscope" in (error.stack or "") else None,
-    )
-    page.on("dialog", problems.append)
-    yield page
-    page.close()
-    assert not problems
-
-
 def test_opening_hovering_zooming_and_following_an_alert(page, url):
-    tab, at_spike = Tab(page, url), (SPIKE - 0.5) / STEPS
-    expect(tab.find(".label")).to_have_text([f"layers.{n}" for n in range(LAYERS)])
-    nearby = [at_spike + shift / 1000 for shift in range(-8, 9)]
-    assert all(tab.colour(share, 1) == tab.colour(0.2, 2) for share in nearby)
-    bright = [share for share in nearby if tab.colour(share, 2) != tab.colour(0.2, 2)]
-    tab.point(bright[len(bright) // 2], 2)
-    expect(tab.find(".tip")).to_contain_text(
-        f"layers.2step {SPIKE}: rms 1234.5the extreme of steps"
-    )
+    tab = Tab(page, url)
+    assert tab.lines == [*(f"layers.{n}" for n in range(LAYERS)), "layers"]
+    [usual] = set(tab.colours("layers.1"))
+    [spike] = [column for column, colour in enumerate(tab.colours("layers.2")) if colour != usual]
+    tab.hover("layers.2", spike)
+    expect(tab.tip).to_contain_text(f"layers.2step {SPIKE}: rms 1234.5the extreme of steps")
 
-    tab.point(at_spike - 0.01, 2)
-    page.mouse.down()
-    tab.point(at_spike + 0.01, 2)
-    page.mouse.up()
-    expect(tab.find("#reset")).to_be_visible()
-    tab.point(0.02, 2)
-    expect(tab.find(".tip")).to_have_text(re.compile(r"layers.2step 1[01]\d\d: rms 2$"))
+    tab.drag("layers.2", spike - 2, spike + 2)
+    tab.hover("layers.2", 0)
+    expect(tab.tip).to_have_text(re.compile(r"layers.2step 1[01]\d\d: rms 2$"))
     tab.find("#reset").click()
 
-    tab.find(".alerts button").click()
-    expect(tab.find("#details h2")).to_contain_text("activation layers.2.1")
-    expect(tab.find("#details")).to_contain_text("merged over: rank 0")
+    tab.follow("spike")
+    expect(tab.details.locator("h2")).to_contain_text("activation layers.2.1")
+    expect(tab.details).to_contain_text("merged over: rank 0")
     expect(tab.find("#details tr", has_text="norm")).to_contain_text("2469")
     expect(tab.find(".label.current")).to_have_text("layers.2.1")
-
-    tab.canvas.focus()
-    page.keyboard.press("Home")
-    page.keyboard.press("Enter")
-    expect(tab.find("#details")).to_contain_text(f"At step {SPIKE - 60}")
+    tab.press("Home", "Enter")
+    expect(tab.details).to_contain_text(f"At step {SPIKE - 60}")
 
 
 def test_views_and_comparing_two_runs(page, url):
     tab = Tab(page, url)
-    tab.find("button.label").first.click()
-    expect(tab.find(".label.nested").last).to_have_text(f"layers.0.{MARKUP}")
+    tab.toggle("layers.0")
+    assert f"layers.0.{MARKUP}" in tab.lines
     expect(tab.find("img")).to_have_count(0)
-    tab.find("#pattern").fill("*.1.1")
-    expect(tab.find(".label")).to_have_text(["layers.1.1"])
-    tab.find("#pattern").fill("")
-    tab.find("button.label").first.click()
-    tab.find("#kind").select_option("weight")
-    tab.find("#stat").select_option("norm")
-    tab.point(0.5, 0)
-    expect(tab.find(".tip")).to_contain_text("norm 1.414214")  # A layer's two weights, merged.
+    tab.choose(pattern="*.1.1")
+    assert tab.lines == ["layers.1.1"]
+    tab.choose(pattern="", kind="weight", stat="norm")
+    tab.point("layers.0", 0.5)
+    expect(tab.tip).to_contain_text("norm 1.414214")  # A layer's two weights, merged.
 
-    tab.find("#kind").select_option("activation")
-    tab.find("#run").select_option("other")
-    tab.point(0.99, 3)
-    assert tab.colour(0.99, 3) == [255, 61, 213, 255]  # The colour of NaN.
-    tab.find("#other").select_option("spiky")
-    expect(tab.find(".alerts button").first).to_contain_text(
-        "step 7 · first divergenceactivation layers.2.1"
-    )
-    assert tab.colour(0.2, 2) == tab.colour(0.5, 1) != tab.colour(0.5, 2)
+    tab.choose(kind="activation", run="other")
+    assert tab.colours("layers.3")[-1] == tab.key("NaN")
+    tab.choose(other="spiky")
+    expect(tab.alerts.first).to_contain_text("step 7 · first divergenceactivation layers.2.1")
+    assert tab.colours("layers.2")[5] == tab.colours("layers.1")[6] != tab.colours("layers.2")[6]
 
 
 def test_runs_that_cannot_be_read_give_a_message(page, url):

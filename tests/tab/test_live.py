@@ -1,0 +1,88 @@
+"""Runs that appear, grow, are resumed and are deleted while the tab is open."""
+
+import shutil
+
+from playwright.sync_api import expect
+from torch.utils.tensorboard import SummaryWriter
+
+from support.architectures import train, training
+from support.browser import Tab
+
+
+def test_our_run_appears_after_another_tools_and_then_stays(open_tab, tmp_path, model):
+    with SummaryWriter(tmp_path / "theirs") as writer:
+        writer.add_scalar("loss", 1)
+    tab = open_tab()
+    expect(tab.message).to_contain_text("No runs yet")
+    train(model.build, tmp_path / "ours", 2)
+    expect(tab.labels).to_have_text(model.top)
+    train(model.build, tmp_path / "later", 3)
+    expect(tab.find("#run option")).to_have_text(["later", "ours", "theirs"])
+    tab.page.reload()
+    expect(tab.summary).to_contain_text("steps 1 to 2.")
+
+
+def test_a_deleted_run_is_missed_and_returned_to(open_tab, tmp_path, model):
+    train(model.build, tmp_path / "other", 2)
+    train(model.build, tmp_path / "run", 8)
+    tab = open_tab(run="run", first=6, last=8)
+    shutil.rmtree(tmp_path / "run")
+    expect(tab.message).to_contain_text("There is no run run")
+    train(model.build, tmp_path / "run", 3)
+    expect(tab.summary).to_contain_text("steps 1 to 3.")
+    expect(tab.notice).to_contain_text("run was deleted, and is being written anew")
+    expect(tab.labels).to_have_text(model.top)
+    assert tab.address["run"] == "run"
+
+
+def test_a_resume_adjusts_the_zoom_and_an_old_link_keeps_its_attempt(
+    open_tab, new_page, tmp_path, model
+):
+    train(model.build, tmp_path / "run", 30)
+    tab = open_tab()
+    tab.drag(model.head, 24, 29)
+    tab.click(model.head, 3)
+    link = tab.page.url
+    train(model.build, tmp_path / "run", 12, start_step=10)
+    expect(tab.summary).to_contain_text("steps 1 to 12.")
+    expect(tab.notice).to_contain_text(
+        "Attempt 2 is now shown, which begins at step 11. There are no"
+    )
+    expect(tab.find("#reset")).to_be_hidden()
+    expect(tab.find(".plot canvas")).to_have_attribute("width", "12")
+
+    colleague = Tab(new_page(), link.partition("#")[0])
+    colleague.page.goto(link)
+    tab.page.go_back()
+    for own in (colleague, tab):
+        expect(own.details).to_contain_text("At step 28")
+        expect(own.notice).to_contain_text("This view is of attempt 1.")
+
+
+def test_a_refresh_keeps_the_cursor_and_the_focus(open_tab, tmp_path, model):
+    module = model.path[-1]
+    with training(model.build, tmp_path / "run") as job:
+
+        def refresh(faults=None):
+            job.step(faults)
+            expect(tab.find(".plot canvas")).to_have_attribute("width", str(job.number))
+
+        job.until(20, {18: {module: 1e4}})
+        tab = open_tab()
+        tab.follow("spike")
+        tab.press("ArrowLeft")
+        refresh()
+        expect(tab.tip).to_contain_text(f"{module}step 17:")
+        tab.press("ArrowLeft")
+        expect(tab.tip).to_contain_text(f"{module}step 16:")
+        assert tab.is_in_view(".cursor")
+
+        spike, close = tab.alerts.filter(has_text="spike"), tab.details.get_by_label("Close")
+        spike.focus()
+        refresh({model.head: float("nan")})
+        expect(tab.alerts).to_have_count(2)
+        expect(spike).to_be_focused()
+        for control in (close, tab.find("#pattern")):
+            control.focus()
+            refresh()
+            expect(control).to_be_focused()

@@ -1,0 +1,204 @@
+"""The numbers behind the tab's picture, context and files. tests/tab has them in a browser."""
+
+import csv
+import io
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardscope
+from shardscope.cli import main
+from shardscope.plugin.answers import Answers
+from shardscope.plugin.runs import Runs
+from shardscope.storage import names, ranges
+from shardscope.storage.files import Folder
+from support.stored import Job, ask_tab, cells, write_run
+
+STEPS, SPIKE, STARVED = 330, 111, 222
+
+
+@pytest.fixture(scope="module")
+def clipped_run(tmp_path_factory):
+    """At one step the loss jumps, and at another expert 1 gets no token."""
+    logdir = tmp_path_factory.mktemp("clipped")
+    torch.manual_seed(0)
+    model = nn.ModuleDict(
+        {"gate": nn.Linear(2, 3), "body": nn.Linear(3, 1), "head": nn.Linear(1, 1)}
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    norms = []
+    with shardscope.watch(model, optimizer, logdir=logdir, alerts=False, strict=True) as monitor:
+        for step in range(1, STEPS + 1):
+            scores = model["gate"](torch.ones(6, 2))
+            choices = [0, 0, 2, 2, 2, 0] if step == STARVED else [0, 0, 1, 1, 2, 2]
+            monitor.observe(model["gate"], torch.tensor(choices), experts=3)
+            loss = model["head"](model["body"](scores)).square().sum() * (
+                50 if step == SPIKE else 1
+            )
+            monitor.scalar("loss", loss)
+            optimizer.zero_grad()
+            loss.backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1e-3).item())
+            optimizer.step()
+            monitor.flush()
+    return logdir, norms
+
+
+@pytest.fixture(params=["tables", "summaries", "rebuilt summaries"])
+def logdir(request, clipped_run, tmp_path, monkeypatch):
+    logdir = shutil.copytree(clipped_run[0], tmp_path / "run")
+    if request.param == "rebuilt summaries":
+        shutil.rmtree(logdir / names.INDEX_FOLDER)
+        assert main(["index", str(logdir)]) == 0
+    if request.param != "tables":
+        monkeypatch.setattr(
+            ranges, "level_for", lambda _, first, stop: 0 if stop - first > 256 else None
+        )
+    return logdir
+
+
+def test_the_context_has_the_norm_before_clipping_and_keeps_a_spike(logdir, clipped_run):
+    context = ask_tab(logdir, "context")
+    assert list(context) == ["loss", "learning rate", "gradient norm"]
+    [norms], [losses] = context["gradient norm"], context["loss"]
+    assert SPIKE in dict(norms) and max(losses, key=lambda point: point[1])[0] == SPIKE
+    for step, norm in norms:
+        assert norm == pytest.approx(clipped_run[1][step - 1], rel=1e-5)
+
+
+def test_the_context_of_a_long_run_is_read_from_its_summaries(clipped_run, monkeypatch):
+    monkeypatch.setattr(ranges, "level_for", lambda *_: 0)
+    monkeypatch.setattr("shardscope.storage.reader._QUICK_TO_VERIFY", 0)
+    spans, read = [], Folder.read
+    monkeypatch.setattr(Folder, "read", lambda self, own: spans.extend(own) or read(self, own))
+    ask_tab(clipped_run[0], "context")
+    assert 0 < sum("tfevents" in span.name for span in spans) < STEPS / 4
+
+
+def test_an_expert_that_starves_for_one_step_shows_at_any_zoom(logdir):
+    answer = ask_tab(logdir, "heatmap", kind="expert_load", expanded="gate", columns=10)
+    assert [line["name"] for line in answer["lines"][1:]] == [f"gate expert {n}" for n in range(3)]
+    values, steps = cells(answer, "values")[2], cells(answer, "steps")[2]
+    assert steps[values != 2].tolist() == [STARVED] and values.min() == 0
+    query = {"kind": "expert_load", "expanded": "gate", "name": "gate expert 1", "step": 5}
+    assert (STARVED, 0) in ask_tab(logdir, "details", **query)["curves"]["tokens"][0]
+
+
+def test_a_closed_line_of_weights_says_what_its_number_is(logdir):
+    """Summaries have no merged values for a module that is not a numbered layer."""
+    answer = ask_tab(logdir, "heatmap", kind="weight", stat="norm", columns=5)
+    run = shardscope.load(logdir, kinds="weight", names="gate.*", stats="norm")
+    line, steps = answer["lines"][0], cells(answer, "steps")[0].astype(int)
+    norms = run.values["norm"][steps - 1]
+    assert line["shows"] == ("worst" if answer["isSummarised"] else "merged")
+    expected = norms.max(axis=1) if answer["isSummarised"] else np.linalg.norm(norms, axis=1)
+    np.testing.assert_allclose(cells(answer, "values")[0], expected, rtol=1e-12)
+
+
+def write_block(logdir, steps):
+    """``steps`` have the values of the rows ``l.0.a``, ``l.0.b`` and ``l.0``."""
+    job = Job(logdir, alerts=False)
+    with job.monitor:
+        for values in steps:
+            for name, value in zip(["l.0.a", "l.0.b", "l.0"], values, strict=True):
+                job.monitor.observe(name, torch.tensor([float(value)]))
+            job.monitor.step()
+            job.monitor.flush()
+
+
+@pytest.mark.parametrize(
+    ("odd", "by_value", "against_history"),
+    [
+        ((1, 100, 10), "l.0.b", None),
+        ((50, 100, 10), "l.0.b", "l.0.a"),
+        ((1, 100, 0.01), "l.0.b", "l.0"),
+        ((0, 1e6, 10), "l.0.a", "l.0.a"),
+        ((0, math.inf, 10), "l.0.b", "l.0.b"),
+        ((0, math.inf, math.nan), "l.0", "l.0"),
+    ],
+)
+def test_which_row_is_the_worst(tmp_path, odd, by_value, against_history):
+    write_block(tmp_path, [(1, 100, 10)] * 4 + [odd])
+    for relative, expected in (("", by_value), ("yes", against_history)):
+        if expected is not None:
+            answer = ask_tab(tmp_path, "heatmap", worst="yes", relative=relative)
+            rows = answer["lines"][0]["rows"]
+            choice = 0 if answer["choices"] is None else int(cells(answer, "choices")[0, -1])
+            assert rows[choice] == expected
+            np.testing.assert_allclose(cells(answer, "values")[0, -1], odd[choice], rtol=1e-6)
+
+
+@pytest.mark.parametrize("stat", ["norm", "max", "mean"])
+def test_a_fall_to_zero_shows_in_a_cell_of_many_steps(tmp_path, stat):
+    write_block(tmp_path, [(1, 1, 0 if step == 17 else 2) for step in range(1, 41)])
+    answer = ask_tab(tmp_path, "heatmap", stat=stat, columns=10)
+    assert cells(answer, "steps")[cells(answer, "values") == 0].tolist() == [17]
+
+
+def test_a_layer_that_lacks_a_weight_is_not_shown_as_whole(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[0].phase = nn.Parameter(torch.ones(2, dtype=torch.complex64))
+    with shardscope.watch(model, logdir=tmp_path) as monitor:
+        model(torch.ones(2))
+        monitor.step()
+    lacking, whole = ask_tab(tmp_path, "heatmap", kind="weight")["lines"]
+    assert (lacking["shows"], lacking["withheld"]["name"]) == ("worst", "0.phase")
+    assert whole["shows"] == "merged" and "withheld" not in whole
+
+
+def test_names_stay_text_in_the_csv(tmp_path):
+    write_run(tmp_path, [3], ["=1+1", 'a,"b', "7"])
+    records = csv.DictReader(io.StringIO(ask_tab(tmp_path, "csv", stat="mean")["text"]))
+    assert [(own["name"], own["line"], own["value"]) for own in records] == [
+        (name, name, "3") for name in ("'=1+1", 'a,"b', "'7")
+    ]
+
+
+def test_a_comparison_that_follows_live_runs_finds_a_later_difference(tmp_path):
+    answers, query = Answers(Runs(str(tmp_path), "")), {"run": "a", "other": "b"}
+    a, b = Job(tmp_path / "a"), Job(tmp_path / "b")
+    verdicts = []
+    with a.monitor, b.monitor:
+        for ours, theirs in [([1, 2], [1]), ([], []), ([3], [2, 4])]:
+            a.train(ours)
+            b.train(theirs)
+            answers.run(query)
+            verdicts.append(answers.divergence(query)["verdict"])
+    assert verdicts[:2] == ["SAME: 2 rows over 1 step."] * 2
+    assert verdicts[2] == "DIFFERENT, first at step 3, in activation 0"
+
+
+def train_with_one_bad_rank(logdir, fault):
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Identity(), nn.Linear(8, 1, bias=False))
+    nn.init.ones_(model[1].weight)
+    group = shardscope.ProcessGroup(rank, [2, 0, 1], tp_degree=1, dp_degree=3)
+    with shardscope.watch(model, logdir=logdir, group=group, strict=True) as monitor:
+        for step in range(1, 25):
+            is_bad = (rank, step) == (1, 24)
+            if is_bad and fault == "replica_drift":
+                model[1].weight.data.mul_(1.5)
+            size = {"spike": 1e3, "nonfinite": math.nan}.get(fault, 1) if is_bad else 1 + rank / 4
+            model(size * torch.tensor([[1.0, 1, 1, 1, 1, 1, -1, -1]]))
+            monitor.step()
+            monitor.flush()
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [("spike", [1, 1e3, 1.5]), ("nonfinite", [1, "NaN", 1.5]), ("replica_drift", [1, 1.5, 1])],
+)
+def test_an_alert_is_stored_with_each_ranks_value(ranks, tmp_path, fault, expected):
+    ranks(3, train_with_one_bad_rank, str(tmp_path), fault)
+    [alert] = [own for own in shardscope.load(tmp_path).alerts if own.rule == fault]
+    query = {"kind": alert.kind, "name": alert.name, "all": "yes"}
+    peers = ask_tab(tmp_path, "details", step=alert.step, **query)["peers"]
+    assert (peers["named"], peers["ranks"]) == ((1,), (0, 1, 2))
+    assert peers["values"] == pytest.approx(expected)
+    assert ask_tab(tmp_path, "details", step=alert.step - 1, **query)["peers"] is None
