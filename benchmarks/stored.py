@@ -162,8 +162,8 @@ def tab(logdir, steps):
 
 def use_tab(page, steps):
     frame = page.frame_locator("iframe[src*=shardscope]")
-    settled = """async () => {
-        while (!document.querySelector("body:not([aria-busy]) .label")) {
+    wait_for = """async (body, selector) => {
+        while (!document.querySelector(selector)) {
             await new Promise((done) => setTimeout(done, 5));
         }
     }"""
@@ -171,8 +171,12 @@ def use_tab(page, steps):
     def timed(name, action):
         start = time.perf_counter()
         action()
-        frame.locator("body").evaluate(settled)
-        print(f"{name:32}{time.perf_counter() - start:6.2f} s")
+        frame.locator("body").evaluate(wait_for, ".heatmap:not(.outdated) .label")
+        picture = time.perf_counter() - start
+        frame.locator("body").evaluate(wait_for, "body:not([aria-busy])")
+        print(
+            f"{name:32}{picture:6.2f} s, and {time.perf_counter() - start:.2f} s with the context"
+        )
 
     def near_spike(shift=0):
         label = frame.locator(".label").nth(SPIKE_LAYER)

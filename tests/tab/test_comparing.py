@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -65,6 +66,18 @@ def test_a_cell_has_the_commands_error_and_a_nan_its_colour(open_tab, tmp_path, 
     assert tab.colours(module)[:3] == [tab.key("equal")] * 3 != tab.colours(module)[1:4]
 
 
+def test_only_an_error_beyond_its_tolerance_is_orange(open_tab, tmp_path):
+    for run, factor in (("a", 1), ("within", 1 + 9e-5), ("beyond", 1 + 1.1e-4)):
+        write_run(tmp_path / run, [1000 * factor], kinds=["activation"])
+    tab, is_orange = open_tab(run="a"), {}
+    for other in ("within", "beyond"):
+        tab.choose(other=other)
+        red, _, blue = map(int, re.findall(r"\d+", tab.colours("0")[0]))
+        is_orange[other] = red > blue
+        expect(tab.find(".comparison")).to_contain_text("DIFFERENT" if red > blue else "SAME")
+    assert is_orange == {"within": False, "beyond": True}
+
+
 def test_attempts_are_chosen_and_compared(open_tab, tmp_path, model, capsys):
     """The second replays the steps from 13 on without their spike. No step changes a weight."""
     module, logdir = model.path[-1], tmp_path / "run"
@@ -73,7 +86,7 @@ def test_attempts_are_chosen_and_compared(open_tab, tmp_path, model, capsys):
     train(model.build, logdir, 19, frozen, start_step=12)
     tab = open_tab()
     expect(tab.find("#attempt option")).to_have_text(
-        ["latest (2)", "1: steps 1 to 20, 1 alert", "2: steps 13 to 19, resumes 1"]
+        ["2 (latest)", "1: steps 1 to 20, 1 alert", "2: steps 13 to 19, resumes 1"]
     )
     expect(tab.alerts).to_have_count(0)
     tab.choose(attempt=1)

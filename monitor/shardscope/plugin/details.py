@@ -28,11 +28,12 @@ def describe_cell(view: View, query: Query) -> Answer:
     line = _line_named(view, query["name"])
     position = min(int(np.searchsorted(view.steps, int(query["step"]))), len(view.steps) - 1)
     step = int(view.steps[position])
-    profile = _profile(view, step)
+    beside = _lines_beside(view, line)
+    profile = _profile(view, beside, step)
     by_name = {view.name_of(line, part): part for part in line.parts}
     part = by_name.get(query.get("row", ""))
     if part is None:
-        part = line.parts[profile.choices[view.lines.index(line), 0]]
+        part = line.parts[profile.choices[beside.index(line), 0]]
 
     exact = [_values_at(view, store, part, step) for store in view.stores]
     charts = [_curves(view, store, part, query) for store in view.stores]
@@ -40,10 +41,11 @@ def describe_cell(view: View, query: Query) -> Answer:
     return {
         "step": step,
         "row": view.name_of(line, part),
+        "isExpert": line.expert is not None,
         "exact": {name: [own.get(name) for own in exact] for name in exact[0]},
         "curves": {name: [own.get(name, []) for own in charts] for name in charts[0]},
         "profile": {
-            "names": [other.name for other in view.lines],
+            "names": [other.name for other in beside],
             "values": [
                 encoding.number(value) if exists else None
                 for value, exists in zip(profile.values[:, 0].tolist(), has_value, strict=True)
@@ -67,9 +69,16 @@ def _position(store: Store, step: int) -> Ints:
     return np.searchsorted(store.steps, [step])
 
 
-def _profile(view: View, step: int) -> pictures.Picture:
+def _lines_beside(view: View, line: Line) -> list[Line]:
+    """An expert is seen among its router's, and any other line among the model's."""
+    if line.expert is None:
+        return [other for other in view.lines if other.expert is None]
+    return [other for other in view.lines if other.expert is not None and other.rows == line.rows]
+
+
+def _profile(view: View, lines: list[Line], step: int) -> pictures.Picture:
     """One column of the first run's values."""
-    lines = [line._replace(rows=view.rows_in(view.store, line.rows)) for line in view.lines]
+    lines = [line._replace(rows=view.rows_in(view.store, line.rows)) for line in lines]
     [position] = _position(view.store, step).tolist()
     window = range(position, position + 1)
     return pictures.of_store(view.store, lines, view.stat, window, 1, is_relative=view.is_relative)

@@ -67,3 +67,14 @@ export function statOf(view) {
   const byKind = { attention_logit: "max", attention_entropy: "mean", expert_load: "max", scalar: "mean" };
   return view.stat || (Object.hasOwn(byKind, view.kind) ? byKind[view.kind] : "rms");
 }
+
+/** The parameters that say which runs are meant. */
+export function runQuery({ run, attempt, other, otherAttempt }) {
+  return { run, attempt, other, otherAttempt };
+}
+
+/** Those that decide the picture. The selection is not among them. */
+export function pictureQuery(view) {
+  const { kind, relative, all, worst, pattern, expanded, first, last } = view;
+  return { ...runQuery(view), kind, stat: statOf(view), relative, all, worst, pattern, expanded, first, last };
+}

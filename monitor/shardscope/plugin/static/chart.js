@@ -40,7 +40,9 @@ export class ValueAxis {
     let digits = 3;
     while (digits < 15 && format(this.high, digits) === format(this.low, digits)) digits++;
     context.fillText(format(this.high, digits), right, this.top + 7, LEFT - 4);
-    context.fillText(`${this.isLogarithmic ? "log " : ""}${format(this.low, digits)}`, right, this.bottom, LEFT - 4);
+    context.fillText(format(this.low, digits), right, this.bottom, LEFT - 4);
+    context.textAlign = "left";
+    if (this.isLogarithmic) context.fillText("log scale", right + 40, this.top + 7);
   }
 }
 

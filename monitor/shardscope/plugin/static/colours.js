@@ -11,10 +11,10 @@ const SAMPLED_CELLS = 5000;
 const rgb = (hex) => [1, 3, 5].map((start) => parseInt(hex.slice(start, start + 2), 16));
 const palette = (name) => themed(name).split(/,\s*/);
 
-function ramp(stops) {
+function ramp(stops, count = SHADES) {
   const colours = stops.map(rgb);
-  return Array.from({ length: SHADES }, (_, index) => {
-    const place = (index / (SHADES - 1)) * (colours.length - 1);
+  return Array.from({ length: count }, (_, index) => {
+    const place = (index / (count - 1)) * (colours.length - 1);
     const low = Math.min(Math.floor(place), colours.length - 2);
     return colours[low].map((part, i) => Math.round(part + (place - low) * (colours[low + 1][i] - part)));
   });
@@ -39,11 +39,16 @@ export class Scale {
     ];
   }
 
+  /** The shades as CSS colours, from the lowest. */
+  get stops() {
+    return this.shades.map((shade) => `rgb(${shade.join(" ")})`);
+  }
+
   /** Draws some of the lines, with one pixel for each cell. */
   paint(canvas, firstLine, lineCount) {
     const { lines, columns, values, steps } = this.picture;
     const [zero, nan, infinite, absent] = this.keys.map(([, colour]) => rgb(colour));
-    const [shades, heading] = [ramp(this.stops), rgb(themed("paper"))];
+    const heading = rgb(themed("paper"));
     const colourOf = (cell) => {
       const value = values[cell];
       if (steps[cell] < 0) return isHeadingLine(lines[Math.floor(cell / columns)]) ? heading : absent;
@@ -51,7 +56,7 @@ export class Scale {
       if (!Number.isFinite(value)) return infinite;
       if (value === 0) return zero;
       const share = (this.scores[cell] - this.low) / (this.high - this.low);
-      return shades[Math.round((SHADES - 1) * (Number.isNaN(share) ? 0.5 : clamp(share, 0, 1)))];
+      return this.shades[Number.isNaN(share) ? SHADES / 2 : clamp(Math.ceil(share * SHADES) - 1, 0, SHADES - 1)];
     };
     const image = new ImageData(columns, lineCount);
     image.data.fill(255);
@@ -74,16 +79,18 @@ function scoresOf(picture) {
   });
 }
 
+/** It jumps at the tolerance, so that no error within it looks like a difference. */
 function ofErrors() {
+  const shades = [...ramp(palette("within"), SHADES / 2), ...ramp(palette("beyond"), SHADES / 2)];
   const marks = ["÷1000", "its tolerance", "×1000"];
-  return { low: -3, high: 3, stops: palette("error"), zero: themed("equal"), marks, title: "relative error" };
+  return { low: -3, high: 3, shades, zero: themed("equal"), marks, title: "relative error" };
 }
 
 function ofHistory(scores, title) {
   const furthest = scores.reduce((most, score) => Math.max(most, Math.abs(score)), 0);
   const reach = clamp(furthest, Math.log10(2), 1);
   const marks = [`÷${format(10 ** reach, 2)}`, "usual", `×${format(10 ** reach, 2)}`];
-  return { low: -reach, high: reach, stops: palette("relative"), zero: themed("relative-zero"), marks, title: `${title} ÷ its median` };
+  return { low: -reach, high: reach, shades: ramp(palette("relative")), zero: themed("relative-zero"), marks, title: `${title} ÷ its median` };
 }
 
 /** A few values near zero should not use up the scale; a single high one must stay visible. */
@@ -95,7 +102,7 @@ function ofValues(scores, title) {
   if (high - low < 0.05) [low, high] = [low - 0.025, high + 0.025];
   const marks = [low, (low + high) / 2, high].map((mark) => (scores.length ? format(10 ** mark, 3) : ""));
   if (scores.some((score) => score < low)) marks[0] = `≤ ${marks[0]}`;
-  return { low, high, stops: VIRIDIS, zero: themed("zero"), marks, title: `${title}, log scale` };
+  return { low, high, shades: ramp(VIRIDIS), zero: themed("zero"), marks, title: `${title}, log scale` };
 }
 
 export function legend(scale) {

@@ -45,9 +45,9 @@ export class Controls {
     const others = runs.filter((name) => name !== view.run);
     const itself = attempts.length > 1 || (view.other && view.other === view.run) ? [[view.run, "another attempt"]] : [];
     this.offer("run", view.run, same(runs));
-    this.offer("attempt", view.attempt, [["", run ? `latest (${run.latest})` : "latest"], ...attempts.map(optionOfAttempt)]);
+    this.offer("attempt", view.attempt, [["", run ? `${run.latest} (latest)` : "latest"], ...attempts.map(optionOfAttempt)]);
     this.offer("other", view.other, [["", "nothing"], ...itself, ...same(others)]);
-    this.offer("otherAttempt", view.otherAttempt, [["", "latest"], ...(run?.otherAttempts ?? []).map(optionOfAttempt)]);
+    this.offer("otherAttempt", view.otherAttempt, (run?.otherAttempts ?? []).map(optionOfAttempt));
     this.offer("kind", view.kind, same(Object.keys(run?.kinds ?? {})), { marksMissing: false });
     this.offer("stat", statOf(view), same(run?.kinds[view.kind] ?? []), { marksMissing: false });
     this.offer("relative", view.relative, [["", "by value"], ["yes", "against own history"]]);
@@ -56,8 +56,8 @@ export class Controls {
 
     const { attempt, otherAttempt, relative, all, worst, pattern } = this.inputs;
     attempt.parentNode.hidden = attempts.length < 2 && !view.attempt;
-    otherAttempt.parentNode.hidden = !view.other || run?.otherAttempts.length === 1;
-    relative.disabled = Boolean(view.other);
+    otherAttempt.parentNode.hidden = !view.otherAttempt || (view.otherAttempt === "1" && run?.otherAttempts.length === 1);
+    relative.parentNode.hidden = Boolean(view.other);
     all.disabled = Boolean(view.pattern.trim());
     worst.disabled = Boolean(view.all) || all.disabled;
     if (pattern.value !== view.pattern) pattern.value = view.pattern;

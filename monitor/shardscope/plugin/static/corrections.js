@@ -9,7 +9,7 @@ export const ALL_STEPS = { first: "", last: "" };
  *
  * `before` is the description that was shown last, if it is of the same run.
  */
-export function correctionsFor(view, run, before, { isFromAddress }) {
+export function correctionsFor(view, run, before, isFromAddress) {
   const result = followAttempt(view, run, before, isFromAddress);
   const { changes } = result;
   if (changes.attempt) return result; // It is about to ask for another.

@@ -57,10 +57,13 @@ export class Cursor {
     let at = null;
     if (this.mouse) at = this.under(this.mouse);
     else if (this.showsKeyboard) at = this.at;
+    const [firstVisible, stopVisible] = heatmap.visibleLines;
+    if (at && (at.line < firstVisible - 1 || at.line > stopVisible)) at = null;
     this.frame.hidden = !at;
     if (!at) {
       this.tip.hide();
-      heatmap.context.point(heatmap.selected && picture.columnOf(heatmap.selected.step) >= 0 ? heatmap.selected.step : null);
+      const step = heatmap.selected?.step;
+      heatmap.context.point(picture.columnOf(step) >= 0 ? step : null);
       return;
     }
     const cell = picture.cell(at.line, at.column);
@@ -109,9 +112,10 @@ export class Cursor {
     on(plot, "dblclick", () => this.actions.zoom(null));
     on(plot, "pointerleave", () => (this.mouse = null));
     on(scroller, "blur", () => (this.showsKeyboard = false));
-    on(scroller, "scroll", () => {});
     on(scroller, "keydown", (event) => this.press(event));
-    on(context.node, "pointerleave", () => {});
+    const redraw = () => this.picture && this.draw();
+    scroller.addEventListener("scroll", redraw);
+    context.node.addEventListener("pointerleave", redraw);
     context.node.addEventListener("pointermove", (event) => {
       if (this.picture) context.point(this.picture.firsts[this.under(event).column]);
     });

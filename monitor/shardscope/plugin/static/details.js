@@ -9,14 +9,14 @@ const SHORT = 64;
 const heading = (text) => element("h3", {}, text);
 
 /** `runs` are the names of the one or two that are shown. */
-export function detailsOf(details, { name, kind, stat, runs, onClose, onRouter }) {
+export function detailsOf(details, { name, kind, stat, runs }, actions) {
   const styles = stylesOfRuns();
   const [firstCurve, ...otherCurves] = Object.entries(details.curves).map(([title, series], index) => {
     const label = `${title} by step`;
     return [heading(label), chart(series, { height: index ? SHORT : TALL, styles, at: details.step, label })];
   });
-  const close = element("button", { "aria-label": "Close", "data-key": "close", onclick: onClose }, "✕");
-  const toExperts = { class: "link", "data-key": "router", onclick: () => onRouter(details.router) };
+  const close = element("button", { "aria-label": "Close", "data-key": "close", onclick: actions.deselect }, "✕");
+  const toExperts = { class: "link", "data-key": "router", onclick: () => actions.showExperts(details.router) };
   return [
     element("h2", {}, element("span", {}, `${kind} ${details.row}`), close),
     details.withheld && element("p", { class: "withheld" }, `Left out at step ${details.step}: ${details.withheld}.`),
@@ -43,10 +43,10 @@ function keysOf(names, styles) {
   return element("p", { class: "keys" }, ...keys);
 }
 
-function profileOf({ profile, step }, name, stat, styles) {
+function profileOf({ profile, step, isExpert }, name, stat, styles) {
   const points = profile.values.map((value, line) => [line, value]).filter(([, value]) => value != null);
   const ends = [points[0], points.at(-1)].map((point) => profile.names[point?.[0]]);
-  const label = `${stat} by depth, at step ${step}`;
+  const label = `${isExpert ? "tokens by expert" : `${stat} by depth`}, at step ${step}`;
   return [heading(label), chart([points], { height: TALL, styles, at: profile.names.lastIndexOf(name), ends, label })];
 }
 

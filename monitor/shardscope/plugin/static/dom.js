@@ -10,11 +10,16 @@ export function element(tag, attributes = {}, ...children) {
   return node;
 }
 
-/** Replace an element's children. Of those with a `data-key`, the one with the focus keeps it. */
+/**
+ * Replace an element's children, unless they are the same, so that a live refresh undoes no click
+ * and no selection of text. Of those with a `data-key`, the one with the focus keeps it.
+ */
 export function refill(parent, ...children) {
+  const filled = element("div", {}, ...children);
+  if (filled.innerHTML === parent.innerHTML && !filled.querySelector("canvas")) return;
   const key = parent.contains(document.activeElement) ? document.activeElement.dataset.key : null;
   const scrolled = parent.scrollTop;
-  parent.replaceChildren(...children.filter((child) => child != null && child !== false));
+  parent.replaceChildren(...filled.childNodes);
   parent.scrollTop = scrolled;
   const successor = [...parent.querySelectorAll("[data-key]")].find((node) => node.dataset.key === key);
   successor?.focus({ preventScroll: true });
@@ -51,7 +56,7 @@ export function format(value, digits = 7) {
   if (value == null) return "none";
   value = Number(value);
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "+inf" : "-inf";
-  if (digits > 4 && Number.isSafeInteger(value)) return String(value);
+  if (Number.isSafeInteger(value) && (digits > 4 || Math.abs(value) < 1e5)) return String(value);
   const size = Math.abs(value);
   const rounded = Number(value.toPrecision(digits));
   return size !== 0 && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);

@@ -5,7 +5,7 @@
 import { AXIS_HEIGHT, drawStepAxis, labelOf, whyWithheld, widthOfLabels } from "./axes.js";
 import { ContextCharts } from "./context.js";
 import { Cursor } from "./cursor.js";
-import { clamp, element, place, surface } from "./dom.js";
+import { clamp, element, place, refill, surface } from "./dom.js";
 
 export const LEAST_LINE_HEIGHT = 15;
 const MOST_LINE_HEIGHT = 30;
@@ -92,7 +92,7 @@ export class Heatmap {
       }
     }
     if (current >= 0 && column >= 0) overlays.push(place(element("div", { class: "selected" }), this.boxOf(current, column)));
-    this.labels.replaceChildren(...labels);
+    refill(this.labels, ...labels);
     this.overlay.replaceChildren(...overlays);
   }
 

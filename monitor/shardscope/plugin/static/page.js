@@ -2,7 +2,7 @@
 
 import { legend, Scale } from "./colours.js";
 import { Controls } from "./controls.js";
-import { element } from "./dom.js";
+import { element, refill } from "./dom.js";
 import { Heatmap } from "./heatmap.js";
 import { Panel } from "./panel.js";
 
@@ -27,18 +27,32 @@ export class Page {
     return Math.max(Math.floor((this.main.clientWidth - USUAL_LABELS) / PIXELS_PER_COLUMN), 40);
   }
 
+  /** The picture is dimmed until it is drawn again, which is before all else has come. */
+  setBusy(isBusy) {
+    if (isBusy) document.body.setAttribute("aria-busy", "true");
+    else document.body.removeAttribute("aria-busy");
+    this.heatmap.node.classList.toggle("outdated", isBusy);
+  }
+
   /** A line above the picture. An empty text takes it away. */
   notify(text) {
     this.notice.textContent = text;
     this.notice.hidden = !text;
   }
 
+  addNotice(text) {
+    this.notify(`${this.notice.textContent} ${text}`.trim());
+  }
+
+  /** Scroll to a cell and put the keyboard there, if there is a picture. */
+  goTo(name, step, options) {
+    if (this.heatmap.picture) this.heatmap.cursor.goTo(name, step, options);
+  }
+
   /** In place of the picture. */
   say(title, ...body) {
     const paragraphs = body.map((part) => (part instanceof Node ? part : element("p", {}, part)));
-    const text = title + paragraphs.map((part) => part.textContent).join("");
-    // Saying the same again would undo the user's selection of it.
-    if (this.message.textContent !== text) this.message.replaceChildren(element("h1", {}, title), ...paragraphs);
+    refill(this.message, element("h1", {}, title), ...paragraphs);
     this.message.hidden = false;
     this.heatmap.node.hidden = this.footer.hidden = true;
     this.heatmap.picture = null;
@@ -49,6 +63,7 @@ export class Page {
   draw(picture, options) {
     this.message.hidden = true;
     this.heatmap.node.hidden = this.footer.hidden = false;
+    this.heatmap.node.classList.remove("outdated");
     const scale = new Scale(picture, options.stat);
     this.legend.replaceChildren(...legend(scale));
     this.heatmap.draw(picture, scale, options);

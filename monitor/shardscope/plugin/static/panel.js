@@ -1,5 +1,6 @@
 // The side panel: what the run is, its alerts and warnings, and the selected cell's details.
 
+import { detailsOf } from "./details.js";
 import { countOf, element, refill } from "./dom.js";
 
 const HINT = "Click a cell for its curves and how it was merged. Drag to zoom. Click a name with a + to open it.";
@@ -10,7 +11,7 @@ const keyOf = ({ step, rule, kind, name }) => JSON.stringify([step, rule, kind, 
 export class Panel {
   followed = null;
 
-  /** `actions` has follow(alert) and hideHandled(isHidden). */
+  /** `actions` has follow(alert), hideHandled(isHidden), deselect() and showExperts(router). */
   constructor(actions) {
     this.actions = actions;
     this.summary = element("p", { class: "summary" });
@@ -33,7 +34,7 @@ export class Panel {
   }
 
   /** `divergence` is the first difference of a comparison, as an alert. */
-  showRun(run, { divergence, hidesHandled }) {
+  showRun(run, { divergence, hidesHandled, isCompared }) {
     const { layout, rows, count, first, last, unfinished, alerts, damage } = run;
     const isListed = alerts.some((alert) => alert.message === unfinished?.message);
     refill(
@@ -43,6 +44,8 @@ export class Panel {
       damage.length > 0 && element("strong", { class: "damage" }, ` Damaged: ${damage.join("; ")}.`),
     );
     this.showAlerts(run, divergence, hidesHandled);
+    const whose = isCompared ? " in A" : "";
+    this.title.textContent = run.alertCount ? `Alerts${whose} (${run.alertCount.toLocaleString("en")})` : `No alerts${whose}`;
     this.warnings.hidden = !run.warnings.length;
     const warnings = run.warnings.map(({ step, text }) => element("p", {}, `Around step ${step}: ${text}`));
     refill(this.warnings, element("summary", { "data-key": "warnings" }, countOf(warnings.length, "warning")), ...warnings);
@@ -52,7 +55,6 @@ export class Panel {
     const listed = alerts.filter((alert) => !(hidesHandled && alert.handled));
     const more = alertCount - (hidesHandled ? handledCount : 0) - listed.length;
     this.alerts.hidden = false;
-    this.title.textContent = alertCount ? `Alerts (${alertCount.toLocaleString("en")})` : "No alerts";
     this.handled.hidden = !handledCount;
     this.hideHandled.checked = hidesHandled;
     this.handledCount.textContent = `Hide ${handledCount.toLocaleString("en")} handled`;
@@ -86,17 +88,21 @@ export class Panel {
     if (runs.length < 2) return this.comparison.replaceChildren();
     const verdict = element("strong", {}, result?.verdict ?? "Comparing…");
     const lines = [`A is ${runs[0]}, and B is ${runs[1]}.`, verdict, ...(result?.notes ?? [])];
-    this.comparison.replaceChildren(...lines.map((line) => element("p", {}, line)));
+    refill(this.comparison, ...lines.map((line) => element("p", {}, line)));
   }
 
   showHint(run) {
-    const hints = run.context.includes("loss") ? [HINT] : [HINT, NO_LOSS];
-    refill(this.details, ...hints.map((hint) => element("p", { class: "hint" }, hint)));
+    this.showInPlaceOfDetails(HINT, ...(run.context.includes("loss") ? [] : [NO_LOSS]));
   }
 
-  showDetails(parts) {
+  showInPlaceOfDetails(...texts) {
+    refill(this.details, ...texts.map((text) => element("p", { class: "hint" }, text)));
+  }
+
+  /** `options` are those of `detailsOf`. */
+  showDetails(details, options) {
     const scrolled = this.node.scrollTop;
-    refill(this.details, ...parts);
+    refill(this.details, ...detailsOf(details, options, this.actions));
     this.node.scrollTop = scrolled;
   }
 }

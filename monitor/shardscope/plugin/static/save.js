@@ -96,7 +96,7 @@ function drawLegend(context, scale, left, top) {
   const barWidth = 240;
   let x = left + write(context, scale.title, left, top + 9, "faint") + 12;
   const gradient = context.createLinearGradient(x, 0, x + barWidth, 0);
-  scale.stops.forEach((colour, index) => gradient.addColorStop(index / (scale.stops.length - 1), colour));
+  scale.stops.forEach((colour, index, all) => gradient.addColorStop(index / (all.length - 1), colour));
   context.fillStyle = gradient;
   context.fillRect(x, top, barWidth, 10);
   scale.marks.forEach((mark, index) => {
