@@ -124,6 +124,11 @@ def test_stored_expert_loads_stay_readable():
     assert run.series("expert_load.max/router")[1].tolist() == [2, 300]
 
 
+def test_the_ranks_values_that_are_stored_with_an_alert_stay_readable():
+    peers = ask_tab(DATA / "format-2-ranks", "details", name="0", step=2)["peers"]
+    assert (peers["named"], peers["ranks"], peers["values"]) == ((1,), (0, 1), [3, "NaN"])
+
+
 @pytest.mark.parametrize("is_reindexed", [False, True])
 @pytest.mark.parametrize("name", ["format-1-resumed", "format-2-resumed"])
 def test_a_stored_history_opens_whole_and_can_be_resumed(tmp_path, name, is_reindexed):

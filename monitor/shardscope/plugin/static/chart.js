@@ -1,6 +1,6 @@
 // Line charts. A series is a list of `[x, y]`, in which a y that is not finite comes as text.
 
-import { element, format, surface, themed } from "./dom.js";
+import { element, FONT, format, surface, themed } from "./dom.js";
 
 const WIDTH = 320;
 const LEFT = 58;
@@ -41,8 +41,10 @@ export class ValueAxis {
     while (digits < 15 && format(this.high, digits) === format(this.low, digits)) digits++;
     context.fillText(format(this.high, digits), right, this.top + 7, LEFT - 4);
     context.fillText(format(this.low, digits), right, this.bottom, LEFT - 4);
-    context.textAlign = "left";
-    if (this.isLogarithmic) context.fillText("log scale", right + 40, this.top + 7);
+    if (!this.isLogarithmic) return;
+    context.font = `italic ${FONT.replace("11px", "9px")}`;
+    context.fillText("log", right, (this.top + this.bottom) / 2 + 3);
+    context.font = FONT;
   }
 }
 
