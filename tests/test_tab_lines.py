@@ -116,3 +116,11 @@ def test_whatever_the_names_each_row_is_in_one_line_and_can_be_opened_to(stored,
         shown = lines({node.name for node in parents})
         assert sorted(row for line in shown for row in line.covers) == list(range(len(rows)))
         assert (own.name, (position,)) in [(line.name, line.rows) for line in shown]
+
+
+def test_numbered_leaves_make_no_wrapper_of_their_module_for_any_kind():
+    modules = ["a", "b", "c", "mid.conv1", "mid.conv2"]
+    weights = " ".join(f"{name}.{part}" for name in modules for part in ("weight", "bias"))
+    stored = {"activation": " ".join([*modules, "mid"]), "weight": weights}
+    for kind in stored:
+        assert names(lines_of(kind, **stored).as_tree()) == "a b c mid"

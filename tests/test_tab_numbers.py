@@ -202,3 +202,41 @@ def test_an_alert_is_stored_with_each_ranks_value(ranks, tmp_path, fault, expect
     assert (peers["named"], peers["ranks"]) == ((1,), (0, 1, 2))
     assert peers["values"] == pytest.approx(expected)
     assert ask_tab(tmp_path, "details", step=alert.step - 1, **query)["peers"] is None
+
+
+def test_a_row_that_has_been_dead_for_most_of_the_run_is_still_the_worst(tmp_path):
+    write_block(tmp_path, [(1, 100, 10)] * 3 + [(0, 100, 10)] * 9)
+    for relative in ("", "yes"):
+        answer = ask_tab(tmp_path, "heatmap", worst="yes", relative=relative)
+        assert cells(answer, "values")[0, 3:].tolist() == [0] * 9
+
+
+def test_a_zero_shows_beside_noise_but_not_beside_a_spike(tmp_path):
+    odd = {9: 5, 10: 0, 29: 500, 30: 0}
+    write_block(tmp_path, [(1, 1, odd.get(step, 1)) for step in range(1, 41)])
+    values = cells(ask_tab(tmp_path, "heatmap", columns=10), "values")[0]
+    assert values.tolist() == [1, 1, 0, 1, 1, 1, 1, 500, 1, 1]
+
+
+def test_a_kind_with_an_interval_has_its_true_median_and_no_stripes(tmp_path):
+    values = [1000, *range(2, 602)]
+    write_run(tmp_path, values, every={"activation_grad": 50}, alerts=False)
+    view = {"kind": "activation_grad", "stat": "mean", "relative": "yes", "columns": 400}
+    answer = ask_tab(tmp_path, "heatmap", **view)
+    steps = [1, *range(50, 601, 50)]
+    assert cells(answer, "steps").tolist() == [steps]
+    assert (answer["firsts"][0], answer["lasts"][-1]) == (1, 601)
+    median = np.median([values[step - 1] ** 2 + 1 for step in steps])
+    assert cells(answer, "baselines").item() == pytest.approx(median)
+
+
+def test_a_gap_that_is_not_an_interval_stays_in_the_picture(tmp_path):
+    job = Job(tmp_path, alerts=False)
+    with job.monitor:
+        for step in range(1, 11):
+            job.monitor.scalar("loss", 1)
+            if step != 4:
+                job.monitor.observe("x", torch.ones(1))
+            job.monitor.step()
+            job.monitor.flush()
+    assert cells(ask_tab(tmp_path, "heatmap"), "steps").tolist() == [[1, 2, 3, -1, *range(5, 11)]]

@@ -76,6 +76,10 @@ def test_the_view_outlasts_a_visit_to_another_dashboard(page, incidents_url):
 
 def test_a_link_to_what_a_run_lacks_shows_what_it_has(page, incidents_url):
     view = {"kind": "update", "stat": "<b>", "first": 900, "last": 950, "step": "x", "name": "y"}
+    view |= {"attempt": 7}
     tab = Tab(page, incidents_url, run="resnet", expanded="nothing", **view)
-    expect(tab.notice).to_have_text("There are no steps from 900 to 950, so all are shown.")
+    expect(tab.notice).to_have_text(
+        "resnet has no attempt 7, so the latest is shown."
+        " There are no steps from 900 to 950, so all are shown."
+    )
     assert tab.columns == STEPS and tab.address["kind"] == "activation"

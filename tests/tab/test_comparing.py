@@ -113,3 +113,9 @@ def test_what_cannot_be_compared_is_said_and_can_be_undone(open_tab, tmp_path, o
     expect(tab.message).to_contain_text(words)
     tab.choose(other="")
     assert tab.lines == ["own"]
+
+
+def test_an_alert_beyond_the_compared_steps_says_so(page, incidents_url):
+    tab = Tab(page, incidents_url, run="resnet", other="resnet-healthy")
+    tab.follow("nonfinite")
+    expect(tab.notice).to_contain_text("is not among those that are compared")

@@ -7,6 +7,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from support.architectures import train, training
 from support.browser import Tab
+from support.stored import write_run
 
 
 def test_our_run_appears_after_another_tools_and_then_stays(open_tab, tmp_path, model):
@@ -86,3 +87,19 @@ def test_a_refresh_keeps_the_cursor_and_the_focus(open_tab, tmp_path, model):
             control.focus()
             refresh()
             expect(control).to_be_focused()
+
+
+def test_chosen_attempts_give_way_when_their_runs_are_written_anew(open_tab, tmp_path):
+    for run in ("a", "b"):
+        write_run(tmp_path / run, [1, 2, 3])
+        write_run(tmp_path / run, [3, 4], start_step=2)
+    tab = open_tab(run="a", attempt=2, other="b")
+    expect(tab.find(".comparison")).to_contain_text("SAME: 2 rows over 4 steps")
+    write_run(tmp_path / "b", [5], start_step=4)
+    expect(tab.notice).to_have_text("b has a new attempt. The comparison stays with attempt 2.")
+    for run, verdict in (("b", "DIFFERENT"), ("a", "SAME: 2 rows over 1 step")):
+        shutil.rmtree(tmp_path / run)
+        write_run(tmp_path / run, [7])
+        expect(tab.notice).to_have_text(f"{run} was deleted, and is being written anew.")
+        expect(tab.find(".comparison")).to_contain_text(verdict)
+    assert "attempt" not in tab.address and tab.address["otherAttempt"] == "1"

@@ -68,6 +68,8 @@ class Answers:
             "attemptIds": store.attempt_ids,
             "attempts": _attempts_of(store),
             "latest": self._runs.get(query["run"]).attempt,
+            "other": query.get("other", ""),
+            "otherAttemptIds": others[0].attempt_ids if others else [],
             "otherAttempt": others[0].attempt if others else None,
             "otherAttempts": _attempts_of(others[0]) if others else [],
         }

@@ -130,7 +130,9 @@ def _why_left_out(view: View, part: Part, step: int) -> str | None:
 
 def _merging(view: View, part: Part) -> list[str]:
     if len(part.rows) > 1:
-        return [f"its {len(part.rows)} weights, merged; open the line to see how each is"]
+        return [
+            f"those of its {len(part.rows)} weights that have a value; open the line to see each"
+        ]
     assert view.store.layout is not None
     row = view.rows[part.rows[0]]
     lines = describe_merge(row, view.store.layout)

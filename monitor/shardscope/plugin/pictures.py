@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardscope.analysis import vitals
 from shardscope.analysis.overview import finite_median
 from shardscope.core import kinds
 from shardscope.core.statistics import STATISTICS, MergedColumns
@@ -44,6 +45,19 @@ class Picture(NamedTuple):
     """For each line, the usual magnitudes of its parts."""
     tolerances: Floats | None = None
     """In a comparison, that of each cell's error."""
+
+    def without_regular_gaps(self) -> Picture:
+        """For a kind that is measured only at some steps: each column takes in the empty ones after
+        it. A gap that is longer than the others stays, since it says something.
+        """
+        kept = np.flatnonzero((self.steps >= 0).any(axis=0))
+        widths = np.diff([0, *kept, self.steps.shape[1]])
+        if len(kept) < 3 or widths.max() >= 2 * np.median(widths[1:-1]):
+            return self
+        edges = np.array([self.edges[0], *self.edges[kept[1:]], self.edges[-1]])
+        values, steps, choices = self.values[:, kept], self.steps[:, kept], self.choices[:, kept]
+        tolerances = None if self.tolerances is None else self.tolerances[:, kept]
+        return Picture(edges, values, steps, choices, self.baselines, tolerances)
 
 
 class Choice:
@@ -122,7 +136,7 @@ def of_store(
     scores = np.zeros(values.shape)
     has_choices = any(len(line.parts) > 1 for line in lines)
     if is_relative or has_choices:
-        usual = _baselines(values_of(store, parts, stat), len(store.steps))
+        usual = _baselines(store, parts, stat)
     if has_choices:
         kind = store.rows[parts[0].rows[0]].kind
         scores = np.where(steps >= 0, _scores(values, usual, kind, stat, is_relative), -np.inf)
@@ -209,10 +223,23 @@ def _from_tables(
     return Extremes.stacked(cells)
 
 
-def _baselines(source: Source, steps: int) -> Floats:
-    """Each part's usual magnitude: the median over the whole run, so that zooming keeps it."""
-    values, present = source(np.unique(np.linspace(0, steps - 1, _BASELINE_STEPS).astype(np.int64)))
-    return finite_median(abs(values), present)
+def _baselines(store: Store, parts: Sequence[Part], stat: str) -> Floats:
+    """Each part's usual magnitude: the median over the whole run, so that zooming keeps it.
+
+    Zeros are passed over, or a row that has been dead for long would seem to be as usual.
+    """
+    sampled = vitals.throughout(store, _BASELINE_STEPS)
+    values, present = values_of(store, parts, stat)(sampled)
+    is_seldom = present.sum(axis=0) < _BASELINE_STEPS // 4
+    counts_zeros = stat in _BEST_AT_ZERO
+    usual = finite_median(abs(values), present & (counts_zeros | (values != 0)))
+    if is_seldom.any() and len(sampled) < len(store.steps):
+        # Its kind may have an interval of its own, which the sample misses.
+        seldom = [parts[place] for place in np.flatnonzero(is_seldom).tolist()]
+        cells = extremes_of(store, seldom, stat, range(len(store.steps)), _BASELINE_STEPS)[1]
+        means = cells.total / np.maximum(cells.steps, 1)
+        usual[is_seldom] = finite_median(means, (cells.steps > 0) & (counts_zeros | (means != 0)))
+    return usual
 
 
 def _scores(values: Floats, usual: Floats, kind: str, stat: str, is_relative: bool) -> Floats:
@@ -225,7 +252,7 @@ def _scores(values: Floats, usual: Floats, kind: str, stat: str, is_relative: bo
             scores = scores if stat in _BEST_AT_ZERO else abs(scores)
         elif kind == kinds.ATTENTION_ENTROPY and stat not in _BEST_AT_ZERO:
             scores = -scores
-    if stat not in _BEST_AT_ZERO:
+    if stat not in (*_BEST_AT_ZERO, "min"):  # After a ReLU, the minimum is often zero.
         scores[(values == 0) & (usual > 0)] = _ZERO_SCORE
     scores[np.isinf(values)] = _INFINITE_SCORE
     scores[np.isnan(values)] = NAN_SCORE
@@ -249,4 +276,5 @@ def _has_collapsed(cells: Extremes, stat: str) -> Mask:
     usual = np.full(means.shape, np.nan)
     # The lower of the two middle values, so that a lasting jump shows in the cell where it begins.
     usual[columns, lines] = -finite_median(-around, np.isfinite(around))
-    return np.asarray((high < 2 * usual) & (low < usual / 10))
+    is_ordinary = high < np.where(low == 0, 10, 2) * usual  # Only a real spike outweighs a zero.
+    return np.asarray(is_ordinary & (low < usual / 10))

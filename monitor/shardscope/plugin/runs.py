@@ -62,7 +62,8 @@ class Runs:
         if attempt is None or attempt == store.attempt:
             return store
         if attempt not in store.attempts:
-            raise RunError(f"{name} has no attempt {attempt}; choose one from the menu")
+            count = len(store.attempts)
+            raise RunError(f"{name} has no attempt {attempt}; its attempts are 1 to {count}")
         return store.showing(attempt)
 
     def find_attempt(self, name: str, attempt_id: str) -> Store | None:

@@ -56,48 +56,61 @@ def tree_of(rows: tuple[Row, ...], kind: str) -> tuple[Node, ...]:
         branch.row = position
 
     order = ExecutionOrder(rows, kind)
-    top = {branch.name: branch for branch in _top_level(root, order, root.size)}
+    top = {branch.name: branch for branch in _TopLevel(kind, order, root.size).within(root)}
     builder = _NodeBuilder(rows, kind, order)
     return tuple(builder.build(top[name]) for name in order.sort(list(top)))
 
 
-def _top_level(parent: _Branch, order: ExecutionOrder, total: int) -> Iterator[_Branch]:
-    numbered = _numbered_children(parent)
-    for name in order.sort(list(parent.children)):
-        branch = parent.children[name]
-        has_most_rows = 2 * branch.size > total
-        if name in numbered:  # Of those, only an item of a model that is an nn.Sequential.
-            is_wrapper = name.isdigit() and has_most_rows and _holds_layers(branch)
-        else:
-            is_wrapper = has_most_rows or _holds_layers(branch)
-        if is_wrapper and branch.children and not is_named_expert(name):
-            yield from _top_level(branch, order, total)
-            if branch.row is not None:
-                yield _Branch(name, branch.row, size=1)
-        else:
-            yield branch
+class _TopLevel:
+    """Tells the modules that wrap the layers from the layers and the other parts."""
 
+    def __init__(self, kind: str, order: ExecutionOrder, row_count: int) -> None:
+        self._is_of_weights = kinds.belongs_to_weight(kind)
+        self._order = order
+        self._row_count = row_count
 
-def _numbered_children(parent: _Branch) -> set[str]:
-    """Those like ``layers.0``, and those like ``layer1`` that have parts and a ``layer2``."""
-    by_prefix = collections.defaultdict(list)
-    for name, child in parent.children.items():
-        numbered = split_last_number(name)
-        if numbered is not None and (child.children or _is_list_item(name)):
-            by_prefix[numbered[0]].append(name)
-    found = set()
-    for names in by_prefix.values():
-        if len(names) > 1 or _is_list_item(names[0]):
-            found.update(names)
-    return found
+    def within(self, parent: _Branch) -> Iterator[_Branch]:
+        numbered = self._numbered_children(parent)
+        for name in self._order.sort(list(parent.children)):
+            branch = parent.children[name]
+            has_most_rows = 2 * branch.size > self._row_count
+            if name in numbered:  # Of those, only an item of a model that is an nn.Sequential.
+                is_wrapper = name.isdigit() and has_most_rows and self._holds_layers(branch)
+            else:
+                is_wrapper = has_most_rows or self._holds_layers(branch)
+            if is_wrapper and branch.children and not is_named_expert(name):
+                yield from self.within(branch)
+                if branch.row is not None:
+                    yield _Branch(name, branch.row, size=1)
+            else:
+                yield branch
+
+    def _numbered_children(self, parent: _Branch) -> set[str]:
+        """Those like ``layers.0``, and those like ``layer1`` that have parts and a ``layer2``."""
+        by_prefix = collections.defaultdict(list)
+        for name, child in parent.children.items():
+            numbered = split_last_number(name)
+            if numbered is not None and (_is_list_item(name) or self._has_submodules(child)):
+                by_prefix[numbered[0]].append(name)
+        found = set()
+        for names in by_prefix.values():
+            if len(names) > 1 or _is_list_item(names[0]):
+                found.update(names)
+        return found
+
+    def _has_submodules(self, branch: _Branch) -> bool:
+        if self._is_of_weights:
+            return any(child.children for child in branch.children.values())
+        return any(":" not in name for name in branch.children)
+
+    def _holds_layers(self, branch: _Branch) -> bool:
+        if self._numbered_children(branch):
+            return True
+        return any(self._holds_layers(child) for child in branch.children.values())
 
 
 def _is_list_item(name: str) -> bool:
     return name.rpartition(".")[2].isdigit()
-
-
-def _holds_layers(branch: _Branch) -> bool:
-    return bool(_numbered_children(branch)) or any(map(_holds_layers, branch.children.values()))
 
 
 class _NodeBuilder:

@@ -70,10 +70,20 @@ class View:
         columns = min(columns, _MAX_CELLS // len(self.lines), _MAX_CELLS_OF_PARTS // parts)
         columns = max(columns, 1)
         if self.pair is not None:
-            return differences.of_pair(self.pair, self.lines, self.window, columns)
-        return pictures.of_store(
-            self.store, self.lines, self.stat, self.window, columns, is_relative=self.is_relative
-        )
+            picture = differences.of_pair(self.pair, self.lines, self.window, columns)
+        else:
+            picture = pictures.of_store(
+                self.store,
+                self.lines,
+                self.stat,
+                self.window,
+                columns,
+                is_relative=self.is_relative,
+            )
+        # Where rows are left out, or only a few are in view, a gap need not be an unmeasured step.
+        if self.pattern or any(row.reason for row in self.rows if row.kind == self.kind):
+            return picture
+        return picture.without_regular_gaps()
 
     def name_of(self, line: Line, part: Part) -> str:
         """That of its row, if it is one."""

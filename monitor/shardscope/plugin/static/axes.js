@@ -5,7 +5,7 @@ import { isHeadingLine } from "./picture.js";
 
 export const AXIS_HEIGHT = 20;
 export const INDENT = 10;
-const LEAST_WIDTH = 150; // The context's captions need that.
+const LEAST_WIDTH = 170; // The context's captions need that.
 const MEASURED_NAMES = 50;
 
 const ruler = document.createElement("canvas").getContext("2d");
@@ -46,15 +46,24 @@ export function labelOf(line, { isCurrent, onToggle }) {
   return label;
 }
 
+/** Each stored step takes the same room, so those around an alert stretch a run with `store_every`. */
+function isEvenlySpaced({ firsts, columns }) {
+  const span = firsts.at(-1) - firsts[0];
+  return firsts.every((step, column) => !span || Math.abs((step - firsts[0]) / span - column / (columns - 1)) < 0.1);
+}
+
 /** `box` has the `left`, `top` and `width` of the axis. */
 export function drawStepAxis(context, picture, { left, top, width }) {
   const { firsts, lasts } = picture;
+  const count = width / 110;
+  const isEven = isEvenlySpaced(picture);
+  const everyFewColumns = firsts.filter((_, column) => column % Math.ceil(firsts.length / count) === 0);
   context.fillStyle = themed("faint");
   context.textAlign = "right";
-  context.fillText("step", left - 8, top + 15);
+  context.fillText(isEven ? "step" : "step, unevenly stored", left - 8, top + 15);
   context.textAlign = "center";
   let free = -Infinity;
-  for (const tick of ticks(firsts[0], lasts.at(-1), width / 110)) {
+  for (const tick of isEven ? ticks(firsts[0], lasts.at(-1), count) : everyFewColumns) {
     const step = Math.max(tick, firsts[picture.columnOf(tick)]); // The tick's own may not be stored.
     const x = left + picture.shareOf(step) * width;
     const half = context.measureText(step).width / 2;

@@ -38,9 +38,10 @@ export class ValueAxis {
       return;
     }
     let digits = 3;
-    while (digits < 15 && format(this.high, digits) === format(this.low, digits)) digits++;
-    context.fillText(format(this.high, digits), right, this.top + 7, LEFT - 4);
-    context.fillText(format(this.low, digits), right, this.bottom, LEFT - 4);
+    const size = Math.max(Math.abs(this.high), Math.abs(this.low));
+    while (digits < 12 && this.high - this.low < size * 10 ** (2 - digits)) digits++;
+    context.fillText(format(this.high, digits), right, this.top + 5, LEFT - 4);
+    context.fillText(format(this.low, digits), right, this.bottom + 2, LEFT - 4);
     if (!this.isLogarithmic) return;
     context.font = `italic ${FONT.replace("11px", "9px")}`;
     context.fillText("log", right, (this.top + this.bottom) / 2 + 3);

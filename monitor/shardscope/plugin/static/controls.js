@@ -1,7 +1,7 @@
 // The menus above the picture, and the buttons below it.
 
 import { statOf } from "./address.js";
-import { element } from "./dom.js";
+import { countOf, element } from "./dom.js";
 
 export class Controls {
   inputs = {};
@@ -81,8 +81,9 @@ export class Controls {
 }
 
 function optionOfAttempt({ number, first_step: first, last_step: last, resumes, alert_count: alerts }) {
-  const parts = [first == null ? "no finished step" : `steps ${first} to ${last}`];
+  const steps = first === last ? `step ${first}` : `steps ${first} to ${last}`;
+  const parts = [first == null ? "no finished step" : steps];
   if (resumes) parts.push(`resumes ${resumes}`);
-  if (alerts) parts.push(alerts === 1 ? "1 alert" : `${alerts} alerts`);
+  if (alerts) parts.push(countOf(alerts, "alert"));
   return [String(number), `${number}: ${parts.join(", ")}`];
 }

@@ -19,6 +19,7 @@ export function detailsOf(details, { name, kind, stat, runs }, actions) {
   const toExperts = { class: "link", "data-key": "router", onclick: () => actions.showExperts(details.router) };
   return [
     element("h2", {}, element("span", {}, `${kind} ${details.row}`), close),
+    element("p", { class: "reading" }, readingOf(details, stat)),
     details.withheld && element("p", { class: "withheld" }, `Left out at step ${details.step}: ${details.withheld}.`),
     ...(details.peers ? peersOf(details.peers, details.step) : []),
     runs.length > 1 && keysOf(runs, styles),
@@ -32,6 +33,11 @@ export function detailsOf(details, { name, kind, stat, runs }, actions) {
     heading(`At step ${details.step}`),
     tableOf(details.exact, runs),
   ];
+}
+
+function readingOf({ step, exact, isExpert }, stat) {
+  const title = isExpert ? "tokens" : stat;
+  return `step ${step}: ${title} ${(exact[title] ?? []).map((value) => format(value)).join(" against ")}`;
 }
 
 function keysOf(names, styles) {

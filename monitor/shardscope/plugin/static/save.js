@@ -69,6 +69,7 @@ function drawLines(context, { picture, scale }, first, stop, { left, top, width,
     const line = picture.lines[index];
     const y = top + (index - first + 1) * LINE_HEIGHT - 4;
     write(context, textOf(line), MARGIN + line.parents.length * INDENT, y, "ink");
+    if (line.withheld) write(context, "!", left - 9, y, "alarm");
     if (line.withheld && !picture.hasValues(index)) write(context, whyWithheld(line), left + 6, y, "ink", width - 12);
   }
 }

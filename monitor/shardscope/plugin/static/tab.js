@@ -81,6 +81,9 @@ export class Tab {
     else Object.assign(changes, NO_SELECTION);
     await this.change(changes);
     panel.scrollToFollowed();
+    if (this.view.other && this.page.heatmap.picture?.columnOf(step) < 0) {
+      this.page.notify(`Step ${step} is not among those that are compared. To see it, compare with nothing.`);
+    }
     this.page.goTo(this.view.name, step, { takeFocus: true });
   }
 

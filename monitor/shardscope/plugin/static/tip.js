@@ -50,7 +50,7 @@ function notesOn({ line, value, first, last }, picture) {
     notes.push(isPicked ? `of ${steps}, only those are read where an expert had most or fewest` : `the extreme of ${steps}`);
   }
   if (value != null && line.shows === "worst") notes.push(`the worst of ${countOf(line.members, "row")} in ${line.name}`);
-  if (value != null && line.shows === "merged") notes.push(`its ${countOf(line.members, "weight")} as one tensor`);
+  if (value != null && line.shows === "merged") notes.push(`as one tensor: those of its ${countOf(line.members, "weight")} that have a value here`);
   if (line.withheld && (value == null || line.members > 1)) notes.push(whyWithheld(line));
   return notes;
 }

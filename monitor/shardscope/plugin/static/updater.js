@@ -153,7 +153,8 @@ export class Updater {
     let query = null;
     while (JSON.stringify(query) !== JSON.stringify(runQuery(this.view))) {
       query = runQuery(this.view);
-      const run = await current(ask("run", query));
+      // If a chosen attempt is gone, the latest ones tell which there are.
+      const run = await current(ask("run", query).catch(() => ask("run", { ...query, attempt: "", otherAttempt: "" })));
       const { changes, notice, isNewPlace } = correctionsFor(this.view, run, this.run, this.isFromAddress);
       this.run = run;
       this.runName = this.view.run;
