@@ -11,7 +11,6 @@ import numpy as np
 
 from shardscope.alerts.history import StoredRun
 from shardscope.alerts.weight_rows import WeightRows
-from shardscope.core import kinds
 from shardscope.core.messages import name_ranks
 from shardscope.core.report import Alert, RankValues, Report
 from shardscope.core.statistics import STATISTICS
@@ -114,7 +113,7 @@ class AlertContext:
             kind, name = plan.rows.index[number].kind, plan.name_of(number)
             if (kind, name) not in named:
                 continue
-            values, is_holder = STATISTICS["mean" if kind == kinds.SCALAR else "rms"](by_rank)
+            values, is_holder = STATISTICS[RankValues.stat_of(kind)](by_rank)
             ranks = np.array(self.step.grid.grid)[is_holder]
             if len(ranks) > 1:
                 in_order = tuple(values[is_holder][np.argsort(ranks)].tolist())

@@ -55,7 +55,11 @@ class RankValues(NamedTuple):
     ranks: tuple[int, ...]
     """All that held any of it, in order."""
     values: tuple[float, ...]
-    """The rms of each one's own elements. For a scalar, their mean."""
+    """Of each one's own elements, the statistic that :meth:`stat_of` names."""
+
+    @staticmethod
+    def stat_of(kind: str) -> str:
+        return "mean" if kind == kinds.SCALAR else "rms"
 
 
 def tag_of(row: Row, stat: str) -> str:

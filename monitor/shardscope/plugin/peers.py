@@ -6,9 +6,8 @@ import posixpath
 
 import numpy as np
 
-from shardscope.core import kinds
 from shardscope.core.messages import name_ranks
-from shardscope.core.report import Alert
+from shardscope.core.report import Alert, RankValues
 from shardscope.plugin import curves, encoding
 from shardscope.plugin.encoding import Answer
 from shardscope.plugin.lines import Part
@@ -28,7 +27,7 @@ def describe_peers(runs: Runs, store: Store, query: Query, name: str, step: int)
     if not alerts or store.layout is None or store.layout.size == 1:
         return None
     alert = alerts[0]
-    stat = "mean" if alert.kind == kinds.SCALAR else "rms"
+    stat = RankValues.stat_of(alert.kind)
     answer: Answer = {
         "named": alert.ranks,
         "title": name_ranks(alert.ranks),

@@ -35,7 +35,7 @@ class Runs:
                 for path, files in search.event_folders(root):
                     name = posixpath.join(prefix, path)
                     own = [file.original for file in map(names.own_file, files) if file]
-                    is_replica = posixpath.basename(path).startswith("replica_")
+                    is_replica = names.is_replica_folder(posixpath.basename(path))
                     folders[name] = root if path == "." else root.child(path)
                     ranking[name] = (bool(own), not is_replica, max(own, default=""))
         in_order = sorted(folders, key=ranking.__getitem__, reverse=True)
@@ -68,8 +68,8 @@ class Runs:
 
     def find_attempt(self, name: str, attempt_id: str) -> Store | None:
         """None if there is no such run, or it has no such attempt."""
-        if posixpath.normpath(name) in self._folders:
-            name = posixpath.normpath(name)
+        name = posixpath.normpath(name)
+        if name in self._folders:
             with contextlib.suppress(OSError, RunError):
                 ids = self.get(name, refresh=True).attempt_ids
                 if attempt_id in ids:

@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 ALERTS_FILE: Final = "alerts.jsonl"
 INDEX_FOLDER: Final = "shardscope-index"
 RESUME_MARK: Final = ".resumed-"
+_REPLICA_PREFIX: Final = "replica_"
 
 _STEM = (
     r"events\.out\.tfevents\.(?P<seconds>\d+)\.(?P<microseconds>\d{6})\.(?P<pid>\d+)"
@@ -34,7 +35,11 @@ class EventFile(NamedTuple):
 
 def replica_folder(number: int) -> str:
     """Within the run's, with ``per_replica=True``."""
-    return f"replica_{number}"
+    return f"{_REPLICA_PREFIX}{number}"
+
+
+def is_replica_folder(name: str) -> bool:
+    return name.startswith(_REPLICA_PREFIX)
 
 
 def own_file(name: str) -> EventFile | None:
