@@ -156,6 +156,10 @@ class Pair:
         steps: list[int] = np.setdiff1d(run.steps, self.steps).tolist()
         return [row for row in run.rows if row[:2] not in common], steps
 
+    def rows_in(self, run: Store) -> Ints:
+        """Where each of ``rows`` is among one run's."""
+        return self._rows[0 if run is self.a else 1]
+
     def read(self, steps: Ints, rows: Ints) -> tuple[Columns, Columns]:
         """By position in ``steps`` and ``rows``."""
         a, b = (

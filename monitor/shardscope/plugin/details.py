@@ -114,7 +114,8 @@ def _curves(view: View, store: Store, part: Part, query: Query) -> dict[str, obj
     for stat in statistics.DEFAULT:
         if stat != view.stat and {stat, view.stat} != {"norm", "rms"}:  # Those two look alike.
             stats.append(stat)
-    stats = [stat for stat in stats if stat in _known_stats(view, store, part)]
+    known = _known_stats(view, store, part)
+    stats = [stat for stat in stats if stat in known]
     found = curves.of_part(store, own, stats, window)
     return {stat: encoding.points(curve) for stat, curve in found.items()}
 

@@ -23,7 +23,7 @@ def describe_heatmap(view: View, columns: int) -> Answer:
     if not view.lines:
         return {"lines": [], "hasSteps": True, "reason": _why_no_lines(view)}
     picture = view.picture(columns)
-    firsts, lasts = view.steps[picture.edges[:-1]], view.steps[picture.edges[1:] - 1]
+    firsts, lasts = picture.column_bounds(view.steps)
     lines = [_describe_line(view, line) for line in view.lines]
     baselines = None
     if picture.baselines is not None:

@@ -46,6 +46,10 @@ class Picture(NamedTuple):
     tolerances: Floats | None = None
     """In a comparison, that of each cell's error."""
 
+    def column_bounds(self, steps: Ints) -> tuple[Ints, Ints]:
+        """Each column's first step and its last. ``steps`` are all of the run's."""
+        return steps[self.edges[:-1]], steps[self.edges[1:] - 1]
+
     def without_regular_gaps(self) -> Picture:
         """For a kind that is measured only at some steps: each column takes in the empty ones after
         it. A gap that is longer than the others stays, since it says something.

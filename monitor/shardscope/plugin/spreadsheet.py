@@ -22,7 +22,7 @@ def as_csv(view: View, query: Query) -> str:
 
 def _cells(view: View, columns: int) -> Iterator[str]:
     picture, kind = view.picture(columns), text_cell(view.kind)
-    firsts, lasts = view.steps[picture.edges[:-1]], view.steps[picture.edges[1:] - 1]
+    firsts, lasts = picture.column_bounds(view.steps)
     for place, line in enumerate(view.lines):
         label, names = text_cell(line.name), [view.name_of(line, part) for part in line.parts]
         stat = view.stat if line.expert is None else "tokens"

@@ -38,10 +38,6 @@ class View:
         self.steps: Ints = (self.pair or self.store).steps
         self.rows = tuple((self.pair or self.store).rows)
         """In a comparison, these two are what both runs have."""
-        self._positions: dict[Store, dict[tuple[str, str], int]] = {}
-        if self.pair is not None:
-            for store in stores:
-                self._positions[store] = {row[:2]: place for place, row in enumerate(store.rows)}
 
         window = window_of(self.steps, query)
         if self.pair is not None:
@@ -95,7 +91,7 @@ class View:
         """From positions in the view's rows to those in a run's."""
         if self.pair is None:
             return rows
-        return tuple(self._positions[store][self.rows[row][:2]] for row in rows)
+        return tuple(self.pair.rows_in(store)[list(rows)].tolist())
 
     def reasons_within(self, line: Line) -> dict[str, str]:
         """By name, why rows have been left out. Those that the line shows come first."""
