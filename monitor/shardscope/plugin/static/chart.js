@@ -6,7 +6,7 @@ const WIDTH = 320;
 const LEFT = 58;
 const FEW_POINTS = 50;
 
-export const extent = (list) => [list.reduce((a, b) => Math.min(a, b)), list.reduce((a, b) => Math.max(a, b))];
+const extent = (list) => [list.reduce((a, b) => Math.min(a, b)), list.reduce((a, b) => Math.max(a, b))];
 
 /** The first run's curve is solid, and the one that it is compared with dashed. */
 export const stylesOfRuns = () => [{ colour: themed("first") }, { colour: themed("second"), isDashed: true }];
