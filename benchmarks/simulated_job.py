@@ -22,7 +22,6 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
-from shardscope import handshake
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import Fingerprint
 from shardscope.core.messages import Messages
@@ -30,7 +29,8 @@ from shardscope.exchange import channel, gatherer, private
 from shardscope.exchange.interfaces import Interface
 from shardscope.exchange.keys import Keys
 from shardscope.exchange.network import Network
-from shardscope.exchange.rendezvous import Rendezvous
+from shardscope.startup import handshake
+from shardscope.startup.rendezvous import Rendezvous
 
 TIMEOUT = 3600
 own = threading.local()

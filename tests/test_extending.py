@@ -5,11 +5,11 @@ import torch
 import torch.distributed as dist
 
 import shardscope
-from shardscope import build
 from shardscope.alerts import rules
 from shardscope.core.statistics import STATISTICS, Statistic
 from shardscope.exchange import algorithms
 from shardscope.sinks.base import Sink
+from shardscope.startup import build
 from shardscope_hooks import fields
 from support import models
 from support.loops import take_step, unit

@@ -17,14 +17,14 @@ from torch import nn
 import many_ranks
 import shardscope
 import simulated_job
-from shardscope import build
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence, WeightEvidence
-from shardscope.exchange import algorithms, group_rows, interfaces, private, rendezvous, tree
+from shardscope.exchange import algorithms, group_rows, interfaces, private, tree
 from shardscope.exchange.channel import Channel
 from shardscope.exchange.gloo import Connection
-from shardscope.exchange.rendezvous import Rendezvous
 from shardscope.layout.finder import Found, LayoutFinder, Undecided
+from shardscope.startup import build, rendezvous
+from shardscope.startup.rendezvous import Rendezvous
 from support.loops import means, take_step, unit
 
 

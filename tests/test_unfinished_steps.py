@@ -18,9 +18,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
-from shardscope import postmortem, sigterm
-from shardscope.capture import unfinished
 from shardscope.cli import main
+from shardscope.postmortem import last_steps, recorder, sigterm
 from shardscope_hooks.buffers import HostCopy
 from support.loops import take_step, unit
 
@@ -60,13 +59,13 @@ def log_to(folder):
 
 def wait_for_every_rank():
     """However busy the machine is."""
-    postmortem._COLLECTOR_WAIT = postmortem._SILENCE = postmortem._COLLECTING = 60
+    recorder._COLLECTOR_WAIT = recorder._SILENCE = recorder._COLLECTING = 60
     sigterm.MAX_DELAY = 120
 
 
 def wait_for_living_ranks():
     """A dead one is waited for in full, so this only outlasts a stall of a few seconds."""
-    postmortem._SILENCE, postmortem._COLLECTING = 4, 60
+    recorder._SILENCE, recorder._COLLECTING = 4, 60
     sigterm.MAX_DELAY = 120
 
 
@@ -302,7 +301,7 @@ def terminated_before_the_copies_arrive(logdir):
         return is_for_note and next(looks) > 20
 
     HostCopy.is_ready = is_ready
-    unfinished._DEVICE_WAIT = 60
+    last_steps._DEVICE_WAIT = 60
     wait_for_every_rank()
     model, optimizer = unit()
     with shardscope.watch(model, optimizer, logdir=logdir):

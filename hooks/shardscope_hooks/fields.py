@@ -42,8 +42,6 @@ class Field:
     """Whether it is measured only when a statistic needs central moments."""
     is_bookkeeping: bool = False
     """Whether it is about the measuring, so that it is kept where the values do not count."""
-    shares_column_of: Field | None = None
-    """A field with the same reduction, for other kinds of row. Only those rows may be read."""
 
 
 DECLARED: list[Field] = []
@@ -53,6 +51,11 @@ def declare(name: str, reduction: Reduction = Reduction.SUM, **properties: Any) 
     field = Field(name, reduction, **properties)
     DECLARED.append(field)
     return field
+
+
+def named(name: str) -> Field:
+    """Look up a field that an extension declares in its own file, for the rule that reads it."""
+    return {field.name: field for field in DECLARED}[name]
 
 
 _MAX = Reduction.MAX
@@ -88,8 +91,8 @@ IMBALANCE = declare("imbalance", is_bookkeeping=True)
 """The replicas' fingerprints, weighted so that they sum to zero when all replicas agree."""
 
 
-def _for_rules(name: str, shares_column_of: Field | None = None) -> Field:
-    return declare(name, _MAX, is_bookkeeping=True, shares_column_of=shares_column_of)
+def _for_rules(name: str) -> Field:
+    return declare(name, _MAX, is_bookkeeping=True)
 
 
 # What the alert rules need beyond the statistics. Each is for some kinds of row only.
@@ -100,18 +103,18 @@ NEGATED_SMALLEST_RMS = _for_rules("negated_smallest_rms")
 PEAK = _for_rules("peak")
 """The microbatch with the largest rms, and that rms: see :mod:`shardscope.core.peaks`."""
 # For a weight:
-FLAGS = _for_rules("flags", shares_column_of=PEAK)
+FLAGS = _for_rules("flags")
 """See :class:`shardscope.core.weight_flags.WeightFlags`."""
-LEARNING_RATE = _for_rules("learning_rate", shares_column_of=LARGEST_RMS)
+LEARNING_RATE = _for_rules("learning_rate")
 PRODUCED = declare("produced", is_bookkeeping=True)
 """The projection of the gradients that the backward passes have produced for it, on all replicas.
 It is NaN where that cannot be known, and at steps where it is not checked."""
 # For a weight's gradient:
 RECEIVED = declare("received")
 """The same projection, of the gradient that the optimizer has got."""
-EPSILON = _for_rules("epsilon", shares_column_of=LARGEST_RMS)
+EPSILON = _for_rules("epsilon")
 """Of an optimizer that divides by the gradient's size, as Adam does."""
-CLIPPING_NORM = _for_rules("clipping_norm", shares_column_of=NEGATED_SMALLEST_RMS)
+CLIPPING_NORM = _for_rules("clipping_norm")
 """The total norm by which the framework has clipped it."""
 
 PIVOT = declare("pivot", _MAX, power=1, slot=columns.PIVOT, stored=11, is_moment=True)
@@ -135,9 +138,6 @@ class FieldSet:
         self.column: dict[Field, int | slice] = {}
         self.by_column: list[Field] = []
         for field in self.fields:
-            if field.shares_column_of is not None:
-                self.column[field] = self.column[field.shares_column_of]
-                continue
             start = len(self.by_column)
             self.column[field] = start if field.width == 1 else slice(start, start + field.width)
             self.by_column += [field] * field.width

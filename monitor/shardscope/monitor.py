@@ -17,13 +17,14 @@ from typing import Any
 
 import torch
 
-from shardscope.build import Parts, build
 from shardscope.capture.capture import Capture
 from shardscope.core import kinds as kinds_
-from shardscope.core import statistics, unfinished
+from shardscope.core import statistics
 from shardscope.core.report import Report
 from shardscope.group import ProcessGroup
 from shardscope.options import parse_every, parse_placement
+from shardscope.postmortem import verdict
+from shardscope.startup.build import Parts, build
 from shardscope_hooks.attachments import stand_in
 
 _EXPLAIN_WAIT = 5.0
@@ -189,7 +190,7 @@ class Monitor:
         error = sys.exc_info()[1]
         is_failing = error is not None
         if self._capture is not None:
-            ending = unfinished.CLOSED if error is None else unfinished.raised(error)
+            ending = verdict.CLOSED if error is None else verdict.raised(error)
             self._threads.close(ending, is_failing=is_failing)
             self._capture = None
         if not is_failing:

@@ -18,7 +18,7 @@ from shardscope.core.report import ALL_TOTALS, Alert, tag_of
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
-from shardscope.core.unfinished import UnfinishedStep
+from shardscope.postmortem.verdict import UnfinishedStep
 from shardscope.storage.attempts import Attempt
 from shardscope.storage.reader import Store
 

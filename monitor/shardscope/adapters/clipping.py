@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from shardscope.adapters import private
-from shardscope.adapters.dtensor_placements import is_partial, local_part
+from shardscope.adapters.torch.dtensor_placements import is_partial, local_part
 from shardscope_hooks.attachments import FunctionWrapper, Removable
 
 

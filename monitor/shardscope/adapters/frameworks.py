@@ -12,7 +12,7 @@ from torch import nn
 
 from shardscope.adapters import private
 from shardscope.adapters.base import Adapter, AttentionListener, LoopListener, all_weights
-from shardscope.adapters.deepspeed import DeepSpeedAdapter
+from shardscope.adapters.deepspeed.adapter import DeepSpeedAdapter
 from shardscope.adapters.descriptions import (
     ModelDescription,
     ModuleCall,
@@ -20,17 +20,17 @@ from shardscope.adapters.descriptions import (
     TensorDescription,
     WeightDescription,
 )
-from shardscope.adapters.dtensor import DTensorAdapter
-from shardscope.adapters.fsdp import Fsdp1Adapter, Fsdp2Adapter
 from shardscope.adapters.groups import world
-from shardscope.adapters.huggingface import HuggingFaceAdapter
+from shardscope.adapters.huggingface.adapter import HuggingFaceAdapter
 from shardscope.adapters.layers import LayersAdapter
-from shardscope.adapters.megatron import MegatronAdapter
+from shardscope.adapters.megatron.adapter import MegatronAdapter
 from shardscope.adapters.model import ModelReader, Node, Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.adapters.packed import PackedStorageAdapter
-from shardscope.adapters.pipelining import PipeliningAdapter
-from shardscope.adapters.pytorch import PyTorchAdapter
+from shardscope.adapters.torch.adapter import PyTorchAdapter
+from shardscope.adapters.torch.dtensor import DTensorAdapter
+from shardscope.adapters.torch.fsdp import Fsdp1Adapter, Fsdp2Adapter
+from shardscope.adapters.torch.pipelining import PipeliningAdapter
 from shardscope.adapters.torchtitan import TorchTitanAdapter
 from shardscope.core.grid import RankView
 from shardscope_hooks.attachments import Removable

@@ -25,6 +25,10 @@ _MAX_LAYERS = 4
 
 
 class Rule(Protocol):
+    """An alert rule. One that needs more than the statistics lists it in a class attribute,
+    ``evidence``, by the names that the extensions in ``capture/extensions`` provide.
+    """
+
     def check(self, context: AlertContext) -> list[Alert]:
         """Called with every measured step, in order. Returns what has newly gone wrong."""
 

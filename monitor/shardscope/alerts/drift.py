@@ -25,6 +25,8 @@ class _Axis(enum.Enum):
 
 
 class ReplicaDrift:
+    evidence = ("replica_checksums",)
+
     def __init__(self) -> None:
         self._drifting: set[tuple[int, _Axis]] = set()
 

@@ -42,6 +42,8 @@ class GradientMismatch:
     microbatches or tokens. A fault has to show in ``patience`` checks in a row.
     """
 
+    evidence = ("gradient_projections", "weight_settings", "clipping_norms", "batch_fingerprints")
+
     def __init__(self, patience: int = 2) -> None:
         self._patience = require_patience(patience)
         self._in_a_row = dict.fromkeys(_Fault, 0)

@@ -33,6 +33,8 @@ _OWN_SEEDS = "that each shard has its own seed, or is cut out of one whole tenso
 
 
 class IdenticalRanks:
+    evidence = ("replica_checksums", "batch_fingerprints")
+
     def __init__(self, patience: int = 5) -> None:
         self._patience = require_patience(patience)
         self._has_seen_weights = False

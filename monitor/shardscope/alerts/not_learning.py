@@ -80,6 +80,8 @@ class NotLearning:
     not, nor one that a loss scaler skips, nor one in which an expert gets no tokens.
     """
 
+    evidence = ("checksums", "gradient_projections", "weight_settings")
+
     def __init__(self, patience: int = 10) -> None:
         self._patience = require_patience(patience)
         self._state: npt.NDArray[Any] = np.zeros((0, 1), _STATE)

@@ -40,6 +40,8 @@ class Resume:
     changed ``factor`` times as much as in any of the latest stored steps.
     """
 
+    evidence = ("missing_state", "weight_settings")
+
     def __init__(self, factor: float = 10.0) -> None:
         if not factor > 1:
             raise ValueError("factor must be above 1")

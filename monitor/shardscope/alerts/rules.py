@@ -80,6 +80,14 @@ def built_in(settings: Settings) -> list[str]:
     return [name for name in BUILT_IN if name in settings and not callable(settings[name])]
 
 
+def evidence_for(settings: Settings) -> frozenset[str]:
+    """The names of the evidence that the hooks have to take for the rules that are on."""
+    names: set[str] = set()
+    for rule in built_in(settings):
+        names.update(getattr(BUILT_IN[rule], "evidence", ()))
+    return frozenset(names)
+
+
 def _check_thresholds(name: str, thresholds: Any) -> None:
     try:
         BUILT_IN[name](**thresholds)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from shardscope.adapters.dtensor_placements import local_part
+from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.capture.passes import BackwardPass, ForwardPass
 from shardscope_hooks import private, projection, tensors
 from shardscope_hooks.buffers import HostCopy

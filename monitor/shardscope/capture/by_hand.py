@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 
 import torch
 
-from shardscope.adapters.dtensor_placements import is_partial, local_part
 from shardscope.adapters.model import Chunk
+from shardscope.adapters.torch.dtensor_placements import is_partial, local_part
 from shardscope.capture.graph_probes import capture_call, capture_compiled
 from shardscope.capture.probe_context import ProbeContext
 from shardscope.capture.probes import Probe

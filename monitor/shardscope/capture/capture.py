@@ -13,11 +13,11 @@ import torch
 
 from shardscope.adapters.clipping import ClippingWatcher
 from shardscope.adapters.cuda_graphs import GraphWatcher
-from shardscope.adapters.dtensor_placements import DTensorPlacements
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.groups import CollectiveCounter, ModelCollectives
 from shardscope.adapters.model import Chunk, Node
 from shardscope.adapters.optimizers import ManualUpdate, OptimizerAdapter
+from shardscope.adapters.torch.dtensor_placements import DTensorPlacements
 from shardscope.capture.by_hand import ByHand
 from shardscope.capture.call_places import CallPlaces
 from shardscope.capture.clipping_recorder import ClippingRecorder
@@ -43,17 +43,17 @@ from shardscope.capture.rule_evidence import RuleEvidence
 from shardscope.capture.scalers import ScalerSearch, follow_skipped_steps
 from shardscope.capture.sites import Site, SiteRows
 from shardscope.capture.tracker import StepReceiver, StepTracker
-from shardscope.capture.unfinished import Gathering, LastSteps, LastStepsReader
 from shardscope.capture.watched_weights import WatchedWeights
 from shardscope.capture.weight_gradients import GradientMeter
 from shardscope.capture.weights import WeightMeter
-from shardscope.core import kinds, unfinished
+from shardscope.core import kinds
 from shardscope.core.grid import RankView
 from shardscope.core.messages import Messages
 from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope.core.stages import ChunkNames
-from shardscope.core.steps import Calibration
 from shardscope.options import Options
+from shardscope.postmortem import verdict
+from shardscope.postmortem.last_steps import Gathering, LastSteps, LastStepsReader
 from shardscope_hooks.attachments import Removable, attach_after, attach_before, attach_to_forward
 from shardscope_hooks.fields import scalar_fields
 from shardscope_hooks.kernels.choice import Kernels
@@ -63,8 +63,6 @@ from shardscope_hooks.recorder import Recorder
 
 class Downstream(StepReceiver, Gathering, Protocol):
     """The gatherer. None of its methods blocks."""
-
-    def calibration(self) -> Calibration: ...
 
     def close(self) -> None: ...
 
@@ -157,7 +155,7 @@ class Capture:
             options,
             evidence_kinds,
             collectives.count,
-            downstream.calibration,
+            lambda: downstream.feedback.calibration,
             messages,
         )
         self.steps = StepTracker(
@@ -282,7 +280,7 @@ class Capture:
             self._warning.on_close()
 
     def __del__(self) -> None:
-        self.close(unfinished.CLOSED, warns_of_no_step=False, is_collected=True)
+        self.close(verdict.CLOSED, warns_of_no_step=False, is_collected=True)
 
     def _at_backward(self) -> None:
         self._context.evidence.note_backward()
@@ -308,7 +306,7 @@ class Capture:
         needs, context = self._needs, self._context
         if was_measured:
             needs.note_measured_step()
-        place = self._downstream.final_place()
+        place = self._downstream.feedback.place
         if place is not None:
             context.evidence.of_layout = None
             needs.note_grid(place.view.grid)

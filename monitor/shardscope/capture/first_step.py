@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from shardscope.adapters.dtensor_placements import is_dtensor, local_part
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.groups import ModelCollectives
 from shardscope.adapters.model import Node
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.torch.dtensor_placements import is_dtensor, local_part
 from shardscope.core.grid import RankView
 from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence, WeightEvidence
 from shardscope.core.patterns import layer_around

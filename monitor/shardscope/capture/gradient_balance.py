@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 
 from shardscope.adapters.descriptions import GradientRoute
-from shardscope.adapters.dtensor_placements import is_dtensor, local_part
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.torch.dtensor_placements import is_dtensor, local_part
 from shardscope.capture.annotations import Annotation, FieldValues, Flagged
 from shardscope.capture.divisors import Divisor, Factor, GradientScaling
 from shardscope.capture.ledger import Contributions

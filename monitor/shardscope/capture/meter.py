@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from shardscope.adapters.dtensor_placements import DTensorPlacements, is_dtensor, local_part
+from shardscope.adapters.torch.dtensor_placements import DTensorPlacements, is_dtensor, local_part
 from shardscope.capture.divisors import Factor
 from shardscope.capture.rows import OwnRows
 from shardscope.capture.step import RECEIVED, Interval, Miss

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from shardscope.adapters.dtensor_placements import local_part
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.capture.annotations import Annotation, Flagged
 from shardscope.capture.gradient_balance import copied_together
 from shardscope.capture.watched_weights import WatchedWeights

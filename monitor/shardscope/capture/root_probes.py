@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardscope.adapters.pytorch import is_redirected
+from shardscope.adapters.torch.adapter import is_redirected
 from shardscope.capture import batches
 from shardscope.capture.gradient_probes import PassMarker
 from shardscope.capture.graph_probes import GradientRelay

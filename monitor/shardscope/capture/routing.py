@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardscope.adapters.descriptions import Router
-from shardscope.adapters.dtensor_placements import local_part
+from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.capture.derived import DerivedSite
 from shardscope.capture.step import RoutedTokens
 from shardscope.capture.tape import NO_KERNEL

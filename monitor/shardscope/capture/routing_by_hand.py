@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from shardscope.adapters.dtensor_placements import local_part
+from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.capture.by_hand import PLACEMENT_TAGS
 from shardscope.capture.derived import DerivedSite
 from shardscope.capture.probe_context import ProbeContext

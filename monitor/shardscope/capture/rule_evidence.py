@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from shardscope.adapters.dtensor_placements import local_part
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.capture import gradient_balance
 from shardscope.capture.annotations import Annotation, FieldValues, Flagged
 from shardscope.capture.divisors import Divisor, GradientScaling

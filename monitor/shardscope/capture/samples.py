@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from shardscope.adapters.dtensor_placements import local_part
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope_hooks import private, tensors
 from shardscope_hooks.buffers import HostCopy
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardscope.adapters.optimizers import OptimizerAdapter
-from shardscope.adapters.pytorch_optimizer import TorchOptimizer
+from shardscope.adapters.torch.optimizer import TorchOptimizer
 from shardscope.capture.graph_updates import UpdateRouter
 from shardscope_hooks import private
 from shardscope_hooks.attachments import FunctionWrapper, MethodWrapper, Removable

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from shardscope.adapters.dtensor_placements import term_of_sum
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.torch.dtensor_placements import term_of_sum
 from shardscope.capture.clippings import PendingClippings
 from shardscope.capture.divisors import Divisor, Factor, GradientScaling, on_device
 from shardscope.capture.gradient_balance import GradientBalance

@@ -72,6 +72,19 @@ class FinalPlace(NamedTuple):
     """Where its chunks lie, by the stage that each was assumed to be. Empty if none has moved."""
 
 
+class Feedback(NamedTuple):
+    """Everything that the later stages tell the training thread, which reads it as a step opens.
+
+    The gatherer replaces the whole value, and never edits one, so reading it needs no lock.
+    """
+
+    calibration: Calibration = Calibration()
+    place: FinalPlace | None = None
+    """The rank's place in the layout, once the ranks have compared their first steps."""
+    float64_rows: frozenset[int] = frozenset()
+    """The rank's rows that torch's native reductions could not measure in full."""
+
+
 class StepPlan(NamedTuple):
     """The settings of one step. They are fixed before anything of it is measured."""
 
@@ -117,6 +130,8 @@ class LocalStep:
     batch: float = 0.0
     """A fingerprint of the inputs of the first pass that counts. It is 0 if there is none."""
     expert_counts: ExpertCounts = field(default_factory=dict)
+    float64_rows: frozenset[int] = frozenset()
+    """The rows that this step adds to :attr:`Feedback.float64_rows`."""
 
     def as_step(self, number: int) -> LocalStep:
         """With the kinds of that step and no others, so that all ranks give the same ones."""

@@ -11,7 +11,6 @@ from typing import Protocol
 
 import numpy as np
 
-from shardscope.background import Worker
 from shardscope.core import kinds
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import Messages, count_of
@@ -19,6 +18,7 @@ from shardscope.core.rows import RowKey
 from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import (
     Calibration,
+    Feedback,
     FinalPlace,
     GatheredStep,
     LocalStep,
@@ -36,6 +36,7 @@ from shardscope.exchange.run_rows import RunRowsBuilder
 from shardscope.exchange.warnings import WarningRelay
 from shardscope.layout.relocation import Relocation
 from shardscope.layout.review import LayoutReview
+from shardscope.runtime.worker import Worker
 
 _MAX_RULE_WAIT = 30.0
 """The most seconds that all ranks are kept waiting in case a rule wants their rows."""
@@ -78,7 +79,8 @@ class Gatherer:
         self.network = network
         self._assumed = assumed
         self._layout = assumed.run
-        self._final_place: FinalPlace | None = None
+        self.feedback = Feedback()
+        """What this rank's training thread has to know. Any thread may read it."""
         self._relocation: Relocation | None = None
         self._receiver = receiver
         self._messages = messages
@@ -107,14 +109,6 @@ class Gatherer:
         if is_due:
             self._last_offered = count
         self.worker.offer(step, nbytes, is_awaited=is_due)
-
-    def calibration(self) -> Calibration:
-        """Any thread may call this."""
-        return self._pairing.calibration
-
-    def final_place(self) -> FinalPlace | None:
-        """None until the ranks have compared their evidence. Any thread may call this."""
-        return self._final_place
 
     def ungathered(self) -> list[PendingStep]:
         """The steps that this rank has finished and others may not have. Any thread may ask."""
@@ -149,6 +143,9 @@ class Gatherer:
             self._messages.fault("the exchange failed, and logging has stopped", error)
 
     def _gather(self, step: LocalStep) -> None:
+        if step.float64_rows:
+            rows = self.feedback.float64_rows | step.float64_rows
+            self.feedback = self.feedback._replace(float64_rows=rows)
         calibration = self._pairing.calibration
         if step.given_number is not None:
             self._number = step.given_number
@@ -159,6 +156,7 @@ class Gatherer:
 
         has_new_rows = self._group_rows.has_news(step.rows)
         pair = self._pairing.pair(step, has_new_rows, self._warnings.has_news())
+        self.feedback = self.feedback._replace(calibration=self._pairing.calibration)
         if pair is None:
             self._unpaired += step.plan.logged.is_due(self._number)
             return
@@ -170,7 +168,7 @@ class Gatherer:
             return
 
         step = step.as_step(pair.number)
-        if self._final_place is None and not self._assumed.is_final:
+        if self.feedback.place is None and not self._assumed.is_final:
             self._settle_layout(step)
         if self._relocation is not None:
             step = self._relocation.apply(step)
@@ -214,7 +212,7 @@ class Gatherer:
             chunks = answer.chunks or [ChunkNames(stage, {}, ()) for stage in stages]
             place = place._replace(chunks=dict(zip(stages, chunks, strict=True)))
             self._relocation = Relocation(place)
-        self._final_place = place
+        self.feedback = self.feedback._replace(place=place)
 
     def _gather_terms(self, step: LocalStep) -> Floats | None:
         rows = self._group_rows

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardscope.background import Worker
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.report import Report, contents_of
+from shardscope.runtime.worker import Worker
 from shardscope.sinks.base import End, Sink
 
 

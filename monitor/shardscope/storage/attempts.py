@@ -14,7 +14,7 @@ import numpy as np
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.report import Alert, RankValues
-from shardscope.core.unfinished import RankNote, UnfinishedStep, conclude
+from shardscope.postmortem.verdict import RankNote, UnfinishedStep, conclude
 from shardscope.storage import entries, names
 from shardscope.storage import format as stored
 from shardscope.storage.catalog import Catalog

@@ -20,7 +20,7 @@ from shardscope.core.grid import RankGrid
 from shardscope.core.records import from_record
 from shardscope.core.report import Alert, RankValues
 from shardscope.core.table import ExpertCounts, Floats
-from shardscope.core.unfinished import RankNote, conclude
+from shardscope.postmortem.verdict import RankNote, conclude
 from shardscope.storage import limits
 from shardscope_hooks.fields import Field
 

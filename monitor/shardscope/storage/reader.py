@@ -17,7 +17,7 @@ from shardscope.core.messages import count_of
 from shardscope.core.report import Alert, RankValues
 from shardscope.core.rows import Row
 from shardscope.core.table import Floats, Ints
-from shardscope.core.unfinished import UnfinishedStep
+from shardscope.postmortem.verdict import UnfinishedStep
 from shardscope.storage import limits, names, search
 from shardscope.storage.attempts import Attempt, Attempts, StoredAttempt
 from shardscope.storage.catalog import Catalog, Progress

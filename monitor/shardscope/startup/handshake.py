@@ -16,18 +16,18 @@ from torch import nn
 
 from shardscope.adapters.descriptions import ModelDescription
 from shardscope.adapters.frameworks import Frameworks
-from shardscope.arrangement import Arrangement
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import name_ranks
 from shardscope.core.stages import ChunkNames
-from shardscope.exchange.rendezvous import Message
 from shardscope.group import Place, build_grid, degrees_of, place_of
 from shardscope.layout.finder import Found
 from shardscope.layout.names import ModelNames
 from shardscope.layout.pipeline import Stages
 from shardscope.layout.review import LayoutReview
 from shardscope.options import Options
+from shardscope.startup.arrangement import Arrangement
+from shardscope.startup.rendezvous import Message
 from shardscope.storage.files import Folder
 
 

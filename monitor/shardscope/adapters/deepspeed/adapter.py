@@ -9,9 +9,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from shardscope.adapters import deepspeed_zero as zero
 from shardscope.adapters.base import Adapter, all_nodes, all_weights, all_wrappers, is_a
-from shardscope.adapters.deepspeed_optimizer import DeepSpeedOptimizer
+from shardscope.adapters.deepspeed import zero
+from shardscope.adapters.deepspeed.optimizer import DeepSpeedOptimizer
 from shardscope.adapters.descriptions import (
     ModelDescription,
     ModuleCall,

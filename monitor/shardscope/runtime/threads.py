@@ -13,14 +13,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from shardscope import sigterm
-from shardscope.background import Worker
 from shardscope.capture.capture import Capture
-from shardscope.capture.unfinished import LastSteps
-from shardscope.core import unfinished
 from shardscope.core.messages import Messages, count_of
 from shardscope.exchange.gatherer import Gatherer
-from shardscope.postmortem import Postmortem, Sources
+from shardscope.postmortem import sigterm, verdict
+from shardscope.postmortem.last_steps import LastSteps
+from shardscope.postmortem.recorder import Postmortem, Sources
+from shardscope.runtime.worker import Worker
 from shardscope.sinks.base import End
 from shardscope.sinks.chain import SinkChain
 
@@ -79,7 +78,7 @@ class Threads:
         self._wait(self._merging, timeout)
 
     def close(
-        self, ending: str = unfinished.CLOSED, *, is_failing: bool, is_exiting: bool = False
+        self, ending: str = verdict.CLOSED, *, is_failing: bool, is_exiting: bool = False
     ) -> None:
         if os.getpid() != self._pid:
             return
@@ -147,7 +146,7 @@ class Threads:
     def _close_at_exit(self) -> None:
         # An uncaught exception leaves this trace. sys.exit() leaves none, so no exit waits long.
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        ending = unfinished.EXITED if error is None else unfinished.raised(error)
+        ending = verdict.EXITED if error is None else verdict.raised(error)
         self.close(ending, is_failing=error is not None, is_exiting=True)
         self._messages.log_unraised()
 

@@ -23,11 +23,11 @@ from shardscope.capture.tracker import StepTracker
 from shardscope.core import kinds
 from shardscope.core.grid import RankGrid
 from shardscope.core.rows import RowSpec
-from shardscope.core.steps import FinalPlace, PendingStep
+from shardscope.core.steps import Feedback, FinalPlace, PendingStep
 from shardscope.core.table import Table
-from shardscope.core.unfinished import FirstNonFinite, RankNote, order_in_run
 from shardscope.core.waiting import wait_until
 from shardscope.layout.relocation import relocated
+from shardscope.postmortem.verdict import FirstNonFinite, RankNote, order_in_run
 from shardscope_hooks import clock
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer
@@ -92,7 +92,7 @@ class LastSteps:
 class Gathering(Protocol):
     """What the gatherer knows. Neither method blocks."""
 
-    def final_place(self) -> FinalPlace | None: ...
+    feedback: Feedback
 
     def ungathered(self) -> Sequence[PendingStep]: ...
 
@@ -134,7 +134,7 @@ class LastStepsReader:
         gradients = [] if step is None else step.gradient_batches()
         sealed = dict.fromkeys([*self._gathering.ungathered(), self._steps.latest_sealed])
         finished = [own for own in sealed if isinstance(own, SealedStep)]
-        place = self._gathering.final_place()
+        place = self._gathering.feedback.place
         grid = self._known_grid if place is None else place.view.grid
         return LastSteps(
             number=number,

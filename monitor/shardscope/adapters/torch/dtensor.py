@@ -13,10 +13,10 @@ from torch import nn
 from shardscope.adapters import private
 from shardscope.adapters.base import Adapter, LoopListener, all_nodes, all_weights
 from shardscope.adapters.descriptions import ModuleCall, RankDescription, TensorDescription
-from shardscope.adapters.dtensor_placements import is_dtensor, local_part
-from shardscope.adapters.fsdp import Fsdp2Adapter
 from shardscope.adapters.groups import Axes, axis_named, mesh_axes, ranks_along
 from shardscope.adapters.model import Chunk
+from shardscope.adapters.torch.dtensor_placements import is_dtensor, local_part
+from shardscope.adapters.torch.fsdp import Fsdp2Adapter
 from shardscope.core.grid import RankView
 from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope_hooks.attachments import Hook, Removable, attach_after

@@ -19,7 +19,7 @@ from shardscope.adapters.optimizers import (
     keys_of_classes,
     per_element,
 )
-from shardscope.adapters.scaled_state import MASTER, may_scale_state, true_state
+from shardscope.adapters.torch.scaled_state import MASTER, may_scale_state, true_state
 from shardscope.core.grid import RankView
 from shardscope.core.placement import Copies, ShardingInfo
 from shardscope_hooks.attachments import OutermostWrapper, Removable

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardscope.background import Worker
-from shardscope.core.unfinished import RankNote
 from shardscope.core.waiting import wait_until
 from shardscope.exchange import private
 from shardscope.exchange.keys import FOREVER
+from shardscope.postmortem.verdict import RankNote
+from shardscope.runtime.worker import Worker
 
 _ASKED, _RELEASED = "asked", "released"
 _POLL = 0.1

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from shardscope.core.grid import pack_ranks
 from shardscope.core.messages import name_ranks
 from shardscope.exchange.keys import Keys
-from shardscope.exchange.lobby import Lobby
+from shardscope.startup.lobby import Lobby
 
 _GRACE = 10.0
 """Seconds that a rank whose ``watch`` must fail anyway waits, so that all fail alike."""

@@ -19,19 +19,19 @@ from shardscope.adapters.descriptions import (
 )
 from shardscope.adapters.groups import Axes, ranks_of
 from shardscope.adapters.layers import tensor_placement
-from shardscope.adapters.megatron_attention import attention_modules
-from shardscope.adapters.megatron_experts import (
+from shardscope.adapters.megatron.attention import attention_modules
+from shardscope.adapters.megatron.experts import (
     ExpertGroups,
     describe_expert_layout,
     global_expert_key,
     is_expert,
     why_padded,
 )
-from shardscope.adapters.megatron_graphs import attach_to_replays, partial_calls, without_pre_hooks
-from shardscope.adapters.megatron_mtp import embeds_again, head_namers
-from shardscope.adapters.megatron_optimizer import MegatronOptimizer
-from shardscope.adapters.megatron_routers import MegatronRouters
-from shardscope.adapters.megatron_schedule import OverlapSchedule
+from shardscope.adapters.megatron.graphs import attach_to_replays, partial_calls, without_pre_hooks
+from shardscope.adapters.megatron.mtp import embeds_again, head_namers
+from shardscope.adapters.megatron.optimizer import MegatronOptimizer
+from shardscope.adapters.megatron.routers import MegatronRouters
+from shardscope.adapters.megatron.schedule import OverlapSchedule
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.core.grid import RankView

@@ -9,14 +9,12 @@ from typing import Any
 
 import torch
 
-from shardscope import handshake
 from shardscope import options as options_
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.groups import world
 from shardscope.adapters.optimizers import check_kinds
 from shardscope.alerts.context import RunFacts
 from shardscope.alerts.rules import RuleRunner
-from shardscope.arrangement import Arrangement, arrange
 from shardscope.capture.capture import Capture
 from shardscope.capture.divisors import GradientScaling
 from shardscope.capture.evidence_needs import EvidenceNeeds
@@ -24,23 +22,25 @@ from shardscope.core.messages import Messages
 from shardscope.exchange.gatherer import AssumedLayout, Gatherer
 from shardscope.exchange.interfaces import Interface
 from shardscope.exchange.network import Network, checked_interface
-from shardscope.exchange.notes import NoteBoard
-from shardscope.exchange.rendezvous import Message, Rendezvous
 from shardscope.group import ProcessGroup
 from shardscope.merge.merger import Merger
 from shardscope.merge.warnings import RowWarnings
 from shardscope.options import Options
-from shardscope.postmortem import Postmortem
-from shardscope.publisher import Publisher, StartUpLine
+from shardscope.postmortem.board import NoteBoard
+from shardscope.postmortem.notes_file import NotesFile
+from shardscope.postmortem.recorder import Postmortem
+from shardscope.runtime.publisher import Publisher, StartUpLine
+from shardscope.runtime.threads import Threads
 from shardscope.sinks.base import Sink
 from shardscope.sinks.callback import CallbackSink
 from shardscope.sinks.chain import SinkChain
 from shardscope.sinks.log import LogSink
 from shardscope.sinks.tensorboard import StorageOptions, TensorBoardSink
+from shardscope.startup import handshake
+from shardscope.startup.arrangement import Arrangement, arrange
+from shardscope.startup.rendezvous import Message, Rendezvous
 from shardscope.storage.files import Folder
 from shardscope.storage.progress import Intervals
-from shardscope.storage.unfinished import NotesFile
-from shardscope.threads import Threads
 from shardscope_hooks import devices
 from shardscope_hooks.kernels.base import Features
 from shardscope_hooks.kernels.choice import Kernels

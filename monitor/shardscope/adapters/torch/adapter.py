@@ -14,7 +14,7 @@ from shardscope.adapters.descriptions import ModelDescription, RankDescription
 from shardscope.adapters.groups import ranks_of
 from shardscope.adapters.model import Chunk
 from shardscope.adapters.optimizers import OptimizerAdapter
-from shardscope.adapters.pytorch_optimizer import TorchOptimizer
+from shardscope.adapters.torch.optimizer import TorchOptimizer
 from shardscope.core.grid import RankView
 from shardscope_hooks.attachments import MethodWrapper, Removable
 

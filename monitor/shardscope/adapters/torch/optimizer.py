@@ -17,7 +17,7 @@ from shardscope.adapters.optimizers import (
     keys_of_classes,
     per_element,
 )
-from shardscope.adapters.scaled_state import may_scale_state, true_state
+from shardscope.adapters.torch.scaled_state import may_scale_state, true_state
 from shardscope_hooks.attachments import MethodWrapper, Removable
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import shlex
 
 from shardscope.alerts.rules import RuleRunner
-from shardscope.background import Worker
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.patterns import Globs
 from shardscope.core.steps import GatheredStep
@@ -13,6 +12,7 @@ from shardscope.exchange.requests import RankRowRequests
 from shardscope.merge.explain import explain
 from shardscope.merge.merger import MergedStep, Merger
 from shardscope.merge.warnings import RowWarnings
+from shardscope.runtime.worker import Worker
 from shardscope.sinks.chain import SinkChain
 from shardscope.storage.charts import describe_choice
 

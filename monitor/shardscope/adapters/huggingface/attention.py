@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from shardscope.adapters.base import AttentionListener, named_arguments
-from shardscope.adapters.dtensor_placements import local_part
+from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope_hooks.attachments import FunctionWrapper
 from shardscope_hooks.attention import edits
 from shardscope_hooks.attention.arguments import local_parts, readable

@@ -14,17 +14,23 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from shardscope import sigterm
-from shardscope.background import Worker
-from shardscope.capture.unfinished import LastSteps
-from shardscope.core import unfinished
 from shardscope.core.grid import RankView
 from shardscope.core.messages import Messages, logger
-from shardscope.core.unfinished import RankNote, UnfinishedStep
 from shardscope.core.waiting import wait_until
-from shardscope.exchange.notes import NoteBoard
+from shardscope.postmortem import sigterm
+from shardscope.postmortem.board import NoteBoard
+from shardscope.postmortem.last_steps import LastSteps
+from shardscope.postmortem.notes_file import NotesFile
+from shardscope.postmortem.verdict import (
+    CLOSED,
+    EXITED,
+    TERMINATED,
+    RankNote,
+    UnfinishedStep,
+    conclude,
+)
+from shardscope.runtime.worker import Worker
 from shardscope.sinks.base import End
-from shardscope.storage.unfinished import NotesFile
 
 # All in seconds. Only a rank that is dead makes the others wait for long.
 _POLL = 0.01
@@ -33,7 +39,7 @@ _COLLECTOR_WAIT = 0.5
 _SILENCE = 1.0  # After the latest note.
 _COLLECTING = 2.0
 
-_ORDINARY = (unfinished.CLOSED, unfinished.EXITED)
+_ORDINARY = (CLOSED, EXITED)
 """Endings that need be no failure: a loop often leaves a microbatch over."""
 
 
@@ -126,7 +132,7 @@ class Postmortem:
     def _on_sigterm(self) -> threading.Event:
         is_done = threading.Event()
         if self._ending is None:
-            self._end(_Ending(unfinished.TERMINATED, time.time(), None))
+            self._end(_Ending(TERMINATED, time.time(), None))
             self._later(self._leave_note)
         # An upload takes longer than the note has waited for it.
         self._later(lambda: self._sources.write_merged_steps(sigterm.MAX_DELAY, True))
@@ -200,7 +206,7 @@ class Postmortem:
             self._wait_for_notes(board.count)
             board.stop_collecting()
             notes = board.read()
-            verdict = unfinished.conclude(notes, self._grid)
+            verdict = conclude(notes, self._grid)
             if verdict is not None:
                 self._store(lambda: self._file.write_notes(notes, self._grid))
             if verdict is not None and is_first_collector:
@@ -212,14 +218,14 @@ class Postmortem:
         is_alone = self._grid.size == 1
         if not (note.has_begun or _has_lost_nan(note)):
             return
-        if is_alone and unfinished.conclude([note], self._grid) is None:
+        if is_alone and conclude([note], self._grid) is None:
             return
         notes = [note]
         is_stored = self._store(lambda: self._file.write_notes(notes, self._grid))
         if is_stored and _has_lost_nan(note) and not is_alone:
             self._wait_for_notes(lambda: len({own.rank for own in self._file.read_notes()}))
             notes = self._file.read_notes()
-        verdict = unfinished.conclude(notes, self._grid)
+        verdict = conclude(notes, self._grid)
         if verdict is not None and (is_alone or self._is_speaker(verdict, notes)):
             self._announce(verdict, notes)
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from shardscope.adapters import deepspeed_zero as zero
-from shardscope.adapters.deepspeed_zero import Piece
+from shardscope.adapters.deepspeed import zero
+from shardscope.adapters.deepspeed.zero import Piece
 from shardscope.adapters.descriptions import WeightDescription
 from shardscope.adapters.optimizers import (
     ClippingNorm,

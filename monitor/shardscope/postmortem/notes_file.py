@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.report import Alert
-from shardscope.core.unfinished import RankNote
+from shardscope.postmortem.verdict import RankNote
 from shardscope.storage import events, names
 from shardscope.storage import format as stored
 from shardscope.storage.catalog import Catalog

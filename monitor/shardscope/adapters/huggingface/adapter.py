@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from shardscope.adapters.base import Adapter, AttentionListener, all_nodes
 from shardscope.adapters.descriptions import ModelDescription
-from shardscope.adapters.huggingface_attention import AttentionFunctions
-from shardscope.adapters.huggingface_routers import describe_router
+from shardscope.adapters.huggingface.attention import AttentionFunctions
+from shardscope.adapters.huggingface.routers import describe_router
 from shardscope.adapters.model import Chunk
 from shardscope_hooks.attachments import Removable
 
