@@ -2,8 +2,8 @@
 
 A hook passes a tensor to a kernel, which writes into the open step (``capture``). When the step
 ends, a thread brings all ranks' steps together (``exchange``). The logging rank merges them
-(``merge``), looks for trouble (``alerts``) and passes on a report (``sinks``). ``build`` puts these
-parts together.
+(``merge``), looks for trouble (``alerts``) and passes on a report (``sinks``). ``startup`` puts
+these parts together.
 """
 
 from __future__ import annotations
@@ -17,7 +17,13 @@ from typing import Any
 
 import torch
 
-from shardscope.capture.capture import Capture
+from shardscope.capture.activations.observe import ObservedTensors
+from shardscope.capture.context import Context
+from shardscope.capture.extensions.observed_attention import ObservedAttention
+from shardscope.capture.extensions.routing import Routers
+from shardscope.capture.extensions.scalars import Scalars
+from shardscope.capture.loop_hooks import LoopHooks
+from shardscope.capture.weights.gradients import WeightGradients
 from shardscope.core import kinds as kinds_
 from shardscope.core import statistics
 from shardscope.core.report import Report
@@ -99,14 +105,14 @@ class Monitor:
     """Watches one model on one rank. Made by :func:`watch`; usable as a context manager."""
 
     def __init__(self, parts: Parts) -> None:
-        self._capture: Capture | None = parts.capture
-        """None once closed, so that a closed monitor keeps nothing of the model's alive."""
-        self._every = parts.capture.counter.every
-        self._kinds = parts.kinds
+        self._context: Context | None = parts.context
+        """The training thread's side. Closing drops it, so that nothing of the model's is kept."""
+        self._every = parts.context.options.every
+        self._kinds = parts.context.options.kinds
         self._threads = parts.threads
         self._publisher = parts.publisher
-        self._messages = parts.messages
-        self._logging_rank = parts.logging_rank
+        self._messages = parts.context.messages
+        self._logging_rank = parts.context.view.grid.logging_rank
 
     @property
     def every(self) -> int | Mapping[str, int]:
@@ -118,18 +124,18 @@ class Monitor:
     @every.setter
     def every(self, every: int | Mapping[str, int]) -> None:
         self._every = parse_every(every, self._kinds)
-        if self._capture is not None:
-            self._capture.counter.every = self._every
+        if self._context is not None:
+            self._context.steps.counter.every = self._every
 
     def step(self) -> None:
         """End a step. Call it just before updating the weights, if no optimizer was given."""
-        if self._capture is not None:
-            self._capture.step_by_hand()
+        if self._context is not None:
+            self._context.extension(LoopHooks).manual_step()
 
     def capture_grads(self) -> None:
         """Take this step's weight gradients now, for example before they are clipped."""
-        if self._capture is not None:
-            self._capture.updates.capture_gradients()
+        if self._context is not None:
+            self._context.mode.gradients_requested(self._context.extension(WeightGradients))
 
     def observe(
         self,
@@ -154,14 +160,14 @@ class Monitor:
         """
         if experts is None:
             _check_observed(name, tensor, bias)
-        if self._capture is None:
+        if self._context is None:
             return
         parsed = None if placement is None else parse_placement("placement", placement)
         if experts is None:
             assert isinstance(name, str)
-            self._capture.by_hand.observe(name, tensor, parsed)
+            self._context.extension(ObservedTensors).observe(name, tensor, parsed)
         else:
-            self._capture.derived.routing_by_hand.observe(name, tensor, experts, bias, parsed)
+            self._context.extension(Routers).observe(name, tensor, experts, bias, parsed)
 
     def scalar(self, name: str, value: float | torch.Tensor) -> None:
         """Log a number or a 0-dim tensor as ``model/<name>``, without waiting for the device.
@@ -169,11 +175,11 @@ class Monitor:
         The value is the mean over all calls, on all ranks, in the step that is under way. So call
         it before the optimizer's step.
         """
-        if self._capture is not None:
-            self._capture.by_hand.scalar(name, value)
+        if self._context is not None:
+            self._context.extension(Scalars).add(name, value)
 
     def explain(self, pattern: str = "*") -> str:
-        """How each matching row was merged at the last measured step. For the logging rank."""
+        """Say how each matching row was merged at the last measured step, on the logging rank."""
         if self._publisher is None:
             return f"Only the logging rank, rank {self._logging_rank}, can explain."
         self._threads.wait_until_merged(_EXPLAIN_WAIT)
@@ -181,7 +187,7 @@ class Monitor:
 
     def flush(self) -> None:
         """Return once each finished step is written or given up."""
-        if self._capture is not None:
+        if self._context is not None:
             self._threads.flush()
             self._messages.raise_fault()
 
@@ -189,10 +195,10 @@ class Monitor:
         """Remove every hook and write what is finished. It runs at exit, and may be repeated."""
         error = sys.exc_info()[1]
         is_failing = error is not None
-        if self._capture is not None:
+        if self._context is not None:
             ending = verdict.CLOSED if error is None else verdict.raised(error)
             self._threads.close(ending, is_failing=is_failing)
-            self._capture = None
+            self._context = None
         if not is_failing:
             self._messages.raise_fault()
 
@@ -217,23 +223,23 @@ def _check_observed(name: object, tensor: object, bias: object) -> None:
 
 
 def log_trainers_loss(monitor: Monitor, get_loss: Callable[[], torch.Tensor]) -> None:
-    """For integrations. It is ``model/loss``, unless the user gives a scalar of that name."""
-    if monitor._capture is not None:
-        monitor._capture.by_hand.scalar_unless_given(kinds_.LOSS, get_loss)
+    """Log an integration's loss as ``model/loss``, unless the user gives a scalar of that name."""
+    if monitor._context is not None:
+        monitor._context.extension(Scalars).add_unless_given(kinds_.LOSS, get_loss)
 
 
 @contextlib.contextmanager
 def scalars_after_update(monitor: Monitor) -> Iterator[dict[str, Callable[[], Any]]]:
-    """For integrations whose trainer has some of a step's numbers only after the update.
+    """Let an integration log numbers that its trainer has only after the update.
 
     A step that ends within the block is kept open until the block does. It then gets the scalars
     that have been put in the dict, each as a function that gives the value, or None for none.
     """
     scalars: dict[str, Callable[[], Any]] = {}
-    capture = monitor._capture
-    if capture is None:
+    context = monitor._context
+    if context is None:
         yield scalars
         return
-    with capture.steps.kept_open():
+    with context.steps.kept_open():
         yield scalars
-        capture.by_hand.add_to_updated_step(scalars)
+        context.extension(Scalars).add_after_update(scalars)

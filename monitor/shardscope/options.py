@@ -35,12 +35,14 @@ class Options:
     exclude: Globs
     kinds: tuple[str, ...]
     implied_kinds: tuple[str, ...]
-    """Those among ``kinds`` that the user has not named."""
+    """The kinds that are logged although the user has not named them."""
+    state_kinds: tuple[str, ...]
+    """The kinds that are keys of optimizer state."""
     stats: tuple[str, ...]
     charts: Globs | None
     histograms: Globs
     placements: tuple[tuple[str | None, Globs, Placement], ...]
-    """The kind, if one was named, the glob and its placement, with the most specific first."""
+    """Each entry's kind, if it names one, its glob and its placement. The most specific is first."""
     grad_scale: Any
     grad_reduction: str | None
     per_replica: bool
@@ -54,20 +56,28 @@ class Options:
 
     @property
     def asked_for_kinds(self) -> list[str]:
-        """Those that the user has named, or else the default ones."""
+        """The kinds that the user has named, or else the default ones."""
         return [kind for kind in self.kinds if kind not in self.implied_kinds]
+
+    def has_any_kind(self, kinds: Iterable[str]) -> bool:
+        return any(kind in self.kinds for kind in kinds)
 
     def schedule(self, every: int | Mapping[str, int]) -> Schedule:
         return Schedule.of(every, self.kinds, self.implied_kinds)
 
     def interval(self, multiple: int) -> int:
-        """Between the steps that are sure to be measured, and are multiples of a number."""
-        periods = self.schedule(self.every).periods.values()
-        return min(math.lcm(period, multiple) for own in periods for period in own)
+        """The distance between steps that are sure to be measured and are multiples of a number."""
+        periods = frozenset[int]().union(*self.schedule(self.every).periods.values())
+        return min(math.lcm(period, multiple) for period in periods)
 
     @property
     def built_in_rules(self) -> list[str]:
         return rules.built_in(self.alerts)
+
+    @property
+    def evidence(self) -> frozenset[str]:
+        """The names of the evidence that the alert rules need."""
+        return rules.evidence_for(self.alerts)
 
     @property
     def has_numbered_patterns(self) -> bool:
@@ -134,8 +144,11 @@ class Options:
         return False
 
 
-def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
-    """Raise ``ValueError`` for the first bad option. ``logs`` is true on the logging rank."""
+def parse(given: Mapping[str, Any], known_kinds: Collection[str], *, logs: bool) -> Options:
+    """Check the arguments of ``watch``, and raise ``ValueError`` for the first bad one.
+
+    Any kind but the ``known_kinds`` is a key of optimizer state. ``logs`` is true on the logging rank.
+    """
     named_kinds = _strings("kinds", given["kinds"])
     implied_kinds = _implied_kinds(named_kinds, is_default=given["kinds"] is kinds_.DEFAULT)
     kinds = (*named_kinds, *implied_kinds)
@@ -171,6 +184,7 @@ def parse(given: Mapping[str, Any], *, logs: bool) -> Options:
         exclude=_globs("exclude", given["exclude"]),
         kinds=kinds,
         implied_kinds=implied_kinds,
+        state_kinds=tuple(kind for kind in kinds if kind not in known_kinds),
         stats=stats,
         charts=None if given["charts"] is None else _globs("charts", given["charts"]),
         histograms=_globs("histograms", given["histograms"]),
@@ -191,7 +205,7 @@ def _implied_kinds(named: Collection[str], is_default: bool) -> tuple[str, ...]:
 
 
 def without_prefixes(options: Options, prefixes: Sequence[str]) -> Options:
-    """Patterns may spell out a wrapper, as in ``module.layers.*``, though names do not."""
+    """Strip wrappers from the patterns, which may spell one out, as in ``module.layers.*``."""
 
     def stripped(globs: Globs) -> Globs:
         patterns = []
@@ -202,13 +216,14 @@ def without_prefixes(options: Options, prefixes: Sequence[str]) -> Options:
             patterns.append(glob if kind is None else f"{kind}:{glob}")
         return Globs(patterns)
 
+    placements = [(kind, stripped(glob), given) for kind, glob, given in options.placements]
     return dataclasses.replace(
         options,
         include=options.include and stripped(options.include),
         exclude=stripped(options.exclude),
         charts=options.charts and stripped(options.charts),
         histograms=stripped(options.histograms),
-        placements=tuple((kind, stripped(glob), own) for kind, glob, own in options.placements),
+        placements=tuple(placements),
     )
 
 
@@ -232,7 +247,7 @@ def whole_number(option: str, value: Any, least: int) -> int:
 
 
 def flag(option: str, value: Any) -> bool:
-    """As a truth value, the string ``"false"`` would be true."""
+    """Read a boolean option. A string is refused, since ``"false"`` would count as true."""
     if isinstance(value, (str, bytes)):
         raise ValueError(f"{option}={value!r} is a string; pass True or False")
     return bool(value)
@@ -282,6 +297,6 @@ def _placements(
 
 
 def _generality(entry: tuple[str | None, Globs, Placement]) -> tuple[bool, int]:
-    """The more a glob spells out, the more it is about one very row."""
+    """The key that sorts placements: the more a glob spells out, the more specific it is."""
     kind, glob, _ = entry
     return kind is None, -len(glob.patterns[0].replace("*", ""))

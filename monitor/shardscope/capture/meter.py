@@ -1,4 +1,4 @@
-"""Measure any tensor into the open step, or note why that cannot be done. It never raises."""
+"""Measure any tensor into the open step, or note why that cannot be done. Nothing here raises."""
 
 from __future__ import annotations
 
@@ -8,41 +8,51 @@ from collections.abc import Iterable
 import torch
 
 from shardscope.adapters.torch.dtensor_placements import DTensorPlacements, is_dtensor, local_part
-from shardscope.capture.divisors import Factor
-from shardscope.capture.rows import OwnRows
-from shardscope.capture.step import RECEIVED, Interval, Miss
-from shardscope.capture.tape import NO_KERNEL, Tape
+from shardscope.capture.rows import RowRegistry
+from shardscope.capture.step.deferred import Factor
+from shardscope.capture.step.state import RECEIVED, Interval, Miss
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope_hooks import private, tensors
 from shardscope_hooks.buffers import Label
+from shardscope_hooks.fields import FieldSet
 from shardscope_hooks.graph_buffers import Captured
+from shardscope_hooks.kernels.choice import Kernels
 from shardscope_hooks.recorder import Measurement, Recorder
 from shardscope_hooks.tensors import Unmeasurable
+
+Measurable = torch.Tensor | Captured
+"""A tensor, or a stand-in for one that a replay has measured already and that only needs a label."""
 
 
 class Meter:
     def __init__(
-        self, recorder: Recorder, rows: OwnRows, dtensors: DTensorPlacements, messages: Messages
+        self,
+        kernels: Kernels,
+        fields: FieldSet,
+        rows: RowRegistry,
+        dtensors: DTensorPlacements,
+        messages: Messages,
+        *,
+        takes_projections: bool,
     ) -> None:
+        self.kernels = kernels
+        self.fields = fields
         self.rows = rows
         self.dtensors = dtensors
-        self.difficult_rows = recorder.difficult_rows
-        self._recorder = recorder
+        self.recorder = Recorder(kernels, fields, takes_projections=takes_projections)
+        self.float64_rows = self.recorder.difficult_rows
+        """The rows that take the exact float64 path in place of torch's native reductions."""
         self._messages = messages
 
     def measure(
-        self,
-        interval: Interval,
-        label: Label,
-        tensor: torch.Tensor | Captured,
-        divisor: Factor = 1.0,
+        self, interval: Interval, label: Label, tensor: Measurable, divisor: Factor = 1.0
     ) -> None:
-        """``divisor`` is what the tensor is divided by for its histogram, if it has one."""
+        """Measure a tensor now. Its histogram, if it has one, is of the tensor over ``divisor``."""
         try:
             if type(tensor) is Captured:
                 tensor.label(label)
-            elif not self._recorder.try_launch(label, tensor):
+            elif not self.recorder.try_launch(label, tensor):
                 self._record(label, tensor, divisor)
         except Exception as error:
             self.miss(interval, label, error)
@@ -51,12 +61,12 @@ class Meter:
         self,
         interval: Interval,
         origin: int,
-        tensors_by_row: Iterable[tuple[int, torch.Tensor | Captured]],
+        tensors_by_row: Iterable[tuple[int, Measurable]],
         divisor: Factor = 1.0,
         *,
         checksum: bool = False,
     ) -> None:
-        """The same for tensors that stay alive, in as few launches as possible."""
+        """Measure tensors that stay alive, such as weights, in as few launches as possible."""
 
         def measurements() -> Iterable[Measurement]:
             for row, tensor in tensors_by_row:
@@ -66,43 +76,35 @@ class Meter:
                     if isinstance(tensor, Captured):
                         tensor.label((row, origin, 0))
                     else:
-                        yield self._measurement((row, origin, 0), tensor, divisor)
+                        yield self.measurement((row, origin, 0), tensor, divisor)
                 except Exception as error:
                     self.miss(interval, (row, origin, 0), error)
 
-        for label, error in self._recorder.record_all(measurements(), checksum=checksum):
+        for label, error in self.recorder.record_all(measurements(), checksum=checksum):
             self.miss(interval, label, error)
 
-    def capture(
-        self, tape: Tape, row: int, tensor: torch.Tensor, divisor: Factor = 1.0
-    ) -> Captured:
-        """Put the measurement into the graph. What it returns can be measured after a replay."""
-        if tape.buffer is None or row in self.rows.unreadable:
-            return Captured(problem=NO_KERNEL)
-        try:
-            _, values, histogram_divisor = self._measurement((row, 0, 0), tensor, divisor)
-            return tape.buffer.measure(self.rows.index[row].kind, values, histogram_divisor)
-        except Exception as error:
-            return Captured(problem=self._reason(error))
-
-    def collect_replay(self, tape: Tape) -> None:
-        """Take what has been measured of the latest replay, before the next overwrites it."""
-        contents = None if tape.buffer is None else tape.buffer.to_host()
-        if contents is not None:
-            self._recorder.add_filled(contents)
-
     def measure_received(self, time: int, tensor: torch.Tensor) -> None:
-        """What a pipeline stage has received. Nothing is lost if it cannot be measured."""
+        """Measure what a pipeline stage has received. No row is lost if that fails."""
         with contextlib.suppress(Exception):
             with private.outside_dispatch_modes():
                 values = tensors.plain(local_part(tensor))
-            self._recorder.record(Measurement((0, RECEIVED, time), values))
+            self.recorder.record(Measurement((0, RECEIVED, time), values))
 
-    def send_to_host(self) -> None:
-        self._recorder.send_to_host()
+    def miss(self, interval: Interval, label: Label, error: Exception) -> None:
+        """Note that a row lacks a tensor. It then has no value if the label's origin counts."""
+        row, origin, _ = label
+        self.rows.set_reason(row, self.reason_for(error))
+        interval.misses.add(Miss(row, (origin,)))
+
+    def reason_for(self, error: Exception) -> str:
+        """Say why a row is left out. Any error but ``Unmeasurable`` is also logged as a fault."""
+        if isinstance(error, Unmeasurable):
+            return str(error)
+        self._messages.fault("a tensor could not be measured", error)
+        return f"measuring it raised {type(error).__name__}"
 
     def plain(self, row: int, tensor: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a tensor, as an ordinary one. It raises ``Unmeasurable``."""
+        """This rank's part of a tensor, as an ordinary one. Raises ``Unmeasurable``."""
         if type(tensor) in tensors.PLAIN_TYPES:
             return tensor
         if is_dtensor(tensor):
@@ -114,37 +116,33 @@ class Meter:
         with private.outside_dispatch_modes():
             return tensors.plain(local_part(tensor))
 
-    def miss(self, interval: Interval, label: Label, error: Exception) -> None:
-        """The row lacks a tensor, so it has no value if the label's origin counts."""
-        row, origin, _ = label
-        self.rows.set_reason(row, self._reason(error))
-        interval.misses.add(Miss(row, (origin,)))
-
-    def collect_filled(self, interval: Interval) -> None:
-        """Give the interval the buffers that have run full."""
-        if self._recorder.filled:
-            interval.accumulator.add(self._recorder.take_filled())
-            interval.compact()
-
-    def collect_all(self, interval: Interval) -> None:
-        """Give the interval everything that has been measured. Nothing more may be, for it."""
-        interval.accumulator.add(self._recorder.take_all())
-
-    def _record(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> None:
-        row = label[0]
-        if row not in self.rows.unreadable:
-            self._recorder.record(self._measurement(label, tensor, divisor))
-            if type(tensor) is torch.Tensor and row not in self.rows.with_histogram:
-                self._recorder.prepare_shortcut(row, tensor)
-
-    def _reason(self, error: Exception) -> str:
-        if isinstance(error, Unmeasurable):
-            return str(error)
-        self._messages.fault("a tensor could not be measured", error)
-        return f"measuring it raised {type(error).__name__}"
-
-    def _measurement(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> Measurement:
+    def measurement(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> Measurement:
+        """Prepare a tensor for a kernel. Raises ``Unmeasurable``."""
         row = label[0]
         if type(tensor) not in tensors.PLAIN_TYPES:
             tensor = self.plain(row, tensor)
         return Measurement(label, tensor, divisor if row in self.rows.with_histogram else None)
+
+    def send_to_host(self) -> None:
+        self.recorder.send_to_host()
+
+    def collect_filled(self, interval: Interval) -> None:
+        """Give the interval the buffers that have run full."""
+        if self.recorder.filled:
+            interval.accumulator.add(self.recorder.take_filled())
+            interval.compact()
+
+    def collect_all(self, interval: Interval) -> None:
+        """Give the interval everything that has been measured, once its measuring is over."""
+        interval.accumulator.add(self.recorder.take_all())
+
+    def prepare_for_new_devices(self) -> None:
+        """Choose a kernel for each device that has been met since the last call."""
+        self.kernels.prepare()
+
+    def _record(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> None:
+        row = label[0]
+        if row not in self.rows.unreadable:
+            self.recorder.record(self.measurement(label, tensor, divisor))
+            if type(tensor) is torch.Tensor and row not in self.rows.with_histogram:
+                self.recorder.prepare_shortcut(row, tensor)

@@ -24,39 +24,39 @@ from shardscope_hooks.tensors import dtype_name
 
 _MAX_CARRIED_TENSOR = 1 << 16
 _MAX_CARRIED = 1 << 21
-"""Elements of partial sums that a rank sends at each step: of one, and of all."""
+"""The most elements of partial sums that a rank sends at a step: of one tensor, and of all."""
 
 
-class OwnRows:
+class RowRegistry:
+    """Numbers this rank's rows as their tensors first appear."""
+
     def __init__(self, options: Options, view: RankView, last_stage: int) -> None:
         self._last_stage = last_stage
         self._scalar_rows: dict[str, int] = {}
         self._options = options
         self._whole_copy = view.whole_copy()
-        self._own_piece = Copies()
+        self._unshared = Copies()
         self.index = RowIndex()
         self._copies: list[Copies] = []
         self._copies_version = 0
         self._carried = 0
         self._snapshot = LocalRows(0, (), ())
         self._self_described: dict[int, ShardingInfo] = {}
-        """For each row whose tensors say how they are sharded, what the first one said."""
+        """What the first tensor of a row said of its sharding, if it was a DTensor."""
         self.withheld: set[int] = set()
         """The rows that can have no value at any step."""
         self.unreadable: set[int] = set()
-        """Those among them whose tensors are not even looked at."""
+        """The withheld rows whose tensors are not even looked at."""
         self.partial: set[int] = set()
         """The rows that are declared to be partial sums."""
-        self.withheld_if_zero: set[int] = set()
-        """The rows that have no value at a step where they are all zeros."""
         self.with_histogram: set[int] = set()
         self.has_fp16_gradients = False
 
     def hint(self, kind: str, name: str, sharding: ShardingInfo) -> PlacementHint | None:
         """The best hint for a row, given what the adapters say of its tensor."""
-        own = self._options.hint(kind, name)
-        if own is not None:
-            return own
+        given = self._options.hint(kind, name)
+        if given is not None:
+            return given
         parent = kinds.parent(kind)
         of_parent = None if parent is None else self._options.hint(parent, name)
         best = strongest(of_parent, sharding.hint)
@@ -72,7 +72,7 @@ class OwnRows:
             has_histogram=is_logged and self._options.has_histogram(spec.kind, spec.name),
             hint=self.hint(spec.kind, spec.name, sharding),
         )
-        row = self.add_complete(spec, sharding.copies)
+        row = self._add_spec(spec, sharding.copies)
         if spec.has_histogram:
             self.with_histogram.add(row)
         if spec.kind in kinds.GRADIENTS and tensor.dtype is torch.float16:
@@ -84,17 +84,16 @@ class OwnRows:
         self._note_if_partial(row)
         return row
 
-    def add_complete(self, spec: RowSpec, copies: Copies | None = None) -> int:
-        """Unless ``copies`` says otherwise, replicas share weights, and nothing else."""
-        if copies is None:
-            copies = self._whole_copy if kinds.belongs_to_weight(spec.kind) else self._own_piece
+    def _add_spec(self, spec: RowSpec, copies: Copies | None = None) -> int:
+        if copies is None:  # By default, replicas share their weights and nothing else.
+            copies = self._whole_copy if kinds.belongs_to_weight(spec.kind) else self._unshared
         row = self.index.add(spec._replace(data_placement=copies.placement))
         if row == len(self._copies):
             self._copies.append(copies)
         return row
 
     def scalar_row(self, name: str) -> int:
-        """It is added at its first use."""
+        """The row of a scalar, which is added at its first use."""
         if name not in self._scalar_rows:
             # Every rank's values count, so that their mean is over all that gave one.
             spec = RowSpec(
@@ -106,11 +105,11 @@ class OwnRows:
                 hint=PlacementHint(Placement.SHARDED, Source.USER),
                 treatment=Treatment.ADDITIVE,
             )
-            self._scalar_rows[name] = self.add_complete(spec)
+            self._scalar_rows[name] = self._add_spec(spec)
         return self._scalar_rows[name]
 
     def revise(self, row: int, sharding: ShardingInfo) -> None:
-        """Take in more about a row."""
+        """Take in what has since been learnt of a row's sharding."""
         if sharding.copies not in (None, self._copies[row]):
             assert sharding.copies is not None
             self._copies[row] = sharding.copies
@@ -133,11 +132,6 @@ class OwnRows:
         """Note why a row may have no value at this step."""
         self.index.add(self.index[row]._replace(reason=reason))
 
-    def withhold_if_zero(self, row: int, reason: str) -> None:
-        if row not in self.withheld_if_zero:
-            self.withheld_if_zero.add(row)
-            self.set_reason(row, reason)
-
     def set_order(self, rows: Iterable[int | None], order: int) -> None:
         for row in rows:
             if row is not None:
@@ -147,7 +141,7 @@ class OwnRows:
         self.index.add(self.index[row]._replace(precedes_collective=True))
 
     def carry(self, row: int, size: int) -> bool:
-        """Have a partial sum's terms sent whole, if they are few. Returns whether they are."""
+        """Have a partial sum's terms sent whole, if they are few. Returns whether they go."""
         spec = self.index[row]
         is_small = size <= _MAX_CARRIED_TENSOR and self._carried + size <= _MAX_CARRIED
         if is_small and not spec.carried_size and self._copies[row].is_whole:

@@ -13,14 +13,12 @@ from typing import Protocol
 
 import numpy as np
 
-from shardscope.capture.accumulator import Entries
-from shardscope.capture.counter import StepCounter
-from shardscope.capture.divisors import GradientScaling
-from shardscope.capture.rows import OwnRows
-from shardscope.capture.sealed import SealedStep, joined_entries, training_origins
-from shardscope.capture.step import RECEIVED, Interval
-from shardscope.capture.tracker import StepTracker
+from shardscope.capture.context import Context
+from shardscope.capture.step.accumulator import Entries
+from shardscope.capture.step.deferred import InFlight
+from shardscope.capture.step.state import RECEIVED, Interval
 from shardscope.core import kinds
+from shardscope.finalize.sealed import SealedStep, joined_entries, training_origins
 from shardscope.core.grid import RankGrid
 from shardscope.core.rows import RowSpec
 from shardscope.core.steps import Feedback, FinalPlace, PendingStep
@@ -39,25 +37,25 @@ _DEVICE_WAIT = 0.3  # Seconds that measurements get to reach the host.
 
 @dataclass(frozen=True)
 class LastSteps:
-    """A rank's open step and its latest finished ones. It holds nothing of the model's."""
+    """A rank's open step and its latest finished ones, with no tensor of the model's."""
 
     number: int
-    """Of the open step."""
+    """The number of the open step."""
     has_begun: bool
     intervals: Sequence[Interval]
-    """Those of the open step, if it is measured."""
+    """The open step's intervals, if it is measured."""
     loose: Sequence[HostBuffer]
-    """Its measurements that no interval has collected yet."""
+    """The measurements that no interval has collected yet."""
     gradient_origins: Collection[int]
-    """Those of its weight gradients, if they have been measured."""
+    """The origins of the open step's weight gradients, if they have been measured."""
     finished: Sequence[tuple[int, SealedStep]]
-    """With their numbers, in order."""
+    """The finished steps in order, with their numbers."""
     specs: Sequence[RowSpec]
     fields: FieldSet
     skips_overflows: bool
     place: FinalPlace | None
     last_stage: int | None
-    """The number of the pipeline's last stage. None while the layout is not known."""
+    """The number of the pipeline's last stage, once the layout is known."""
 
     def note(self, rank: int, ending: str, wall_time: float, *, finds_nonfinite: bool) -> RankNote:
         findings = self._findings() if finds_nonfinite else ()
@@ -71,7 +69,8 @@ class LastSteps:
         findings = []
         for number, sealed in self.finished:
             entries, _ = joined_entries(sealed.intervals, self.fields)
-            origins = training_origins(sealed.intervals) | sealed.weight_origins
+            origins = training_origins(sealed.intervals)
+            origins.update(batch.origin for batch in sealed.batches)
             finding = search.first_in(number, entries, origins, is_finished=True)
             if finding is not None:
                 findings.append(dataclasses.replace(finding, is_gathered=sealed.is_gathered))
@@ -84,89 +83,57 @@ class LastSteps:
         intervals = list(self.intervals)
         for _, sealed in self.finished:
             intervals += sealed.intervals
-        return all(buffer.is_ready() for buffer in self.loose) and all(
-            interval.accumulator.is_ready() for interval in intervals
-        )
+        parts: list[InFlight] = [*self.loose, *(interval.accumulator for interval in intervals)]
+        return all(part.is_ready() for part in parts)
 
 
-class Gathering(Protocol):
-    """What the gatherer knows. Neither method blocks."""
+def read_last_steps(context: Context, sealed: Sequence[SealedStep], feedback: Feedback) -> LastSteps:
+    loose = context.meter.recorder.peek()  # First, since these buffers move on to the step.
+    step, counter = context.steps.open_step, context.steps.counter
+    intervals = [] if step is None else list(step.intervals)
+    measured = []
+    for interval in intervals:
+        if interval.is_recorded and (interval.forwards or interval.backwards):
+            measured.append(interval)
+    has_begun = any(interval.has_training_pass for interval in intervals)
+    number = counter.next_number(feedback.calibration)
+    if has_begun or measured:
+        number = counter.unfinished_number(feedback.calibration)
+    batches = [] if step is None else step.uncommitted_batches()
 
-    feedback: Feedback
-
-    def ungathered(self) -> Sequence[PendingStep]: ...
-
-
-class LastStepsReader:
-    def __init__(
-        self,
-        steps: StepTracker,
-        counter: StepCounter,
-        recorder: Recorder,
-        rows: OwnRows,
-        scaling: GradientScaling,
-        gathering: Gathering,
-        *,
-        fields: FieldSet,
-        chunks: int,
-        known_grid: RankGrid | None,
-    ) -> None:
-        """``known_grid`` is None if the layout has yet to be found."""
-        self._steps = steps
-        self._counter = counter
-        self._recorder = recorder
-        self._rows = rows
-        self._scaling = scaling
-        self._gathering = gathering
-        self._fields = fields
-        self._chunks = chunks
-        self._known_grid = known_grid
-
-    def read(self) -> LastSteps:
-        loose = self._recorder.peek()  # First, since they move on to the step.
-        step = self._steps.open_step
-        intervals = [] if step is None else list(step.intervals)
-        measured = [own for own in intervals if own.is_recorded and (own.forwards or own.backwards)]
-        has_begun = any(interval.has_training_pass for interval in intervals)
-        number = self._counter.next_number
-        if has_begun or measured:
-            number = self._counter.unfinished_number()
-        gradients = [] if step is None else step.gradient_batches()
-        sealed = dict.fromkeys([*self._gathering.ungathered(), self._steps.latest_sealed])
-        finished = [own for own in sealed if isinstance(own, SealedStep)]
-        place = self._gathering.feedback.place
-        grid = self._known_grid if place is None else place.view.grid
-        return LastSteps(
-            number=number,
-            has_begun=has_begun,
-            intervals=measured,
-            loose=loose,
-            gradient_origins=[batch.origin for batch in gradients],
-            finished=[(self._counter.number_of(own.stamp), own) for own in finished],
-            specs=list(self._rows.index.specs),
-            fields=self._fields,
-            skips_overflows=self._scaling.skips_overflows,
-            place=place,
-            last_stage=None if grid is None else grid.pp * self._chunks - 1,
-        )
+    grid = None if context.layout.is_open else context.view.grid
+    if feedback.place is not None:
+        grid = feedback.place.view.grid
+    return LastSteps(
+        number=number,
+        has_begun=has_begun,
+        intervals=measured,
+        loose=loose,
+        gradient_origins=[batch.origin for batch in batches],
+        finished=[(step.stamp.number(feedback.calibration), step) for step in sealed],
+        specs=list(context.rows.index.specs),
+        fields=context.meter.fields,
+        skips_overflows=context.scaling.skips_overflows,
+        place=feedback.place,
+        last_stage=None if grid is None else grid.pp * len(context.names) - 1,
+    )
 
 
 class _Search:
-    """Goes through steps in order. Of tensors, it blames the same as the rule ``nonfinite``."""
+    """Searches steps in order, and blames the tensor that the rule ``nonfinite`` would."""
 
     def __init__(self, steps: LastSteps) -> None:
         self._steps = steps
         self._never_masked = np.zeros(len(steps.specs), bool)
-        """For each row, whether it had no -inf in the latest healthy step."""
+        """Whether each row had no -inf in the latest healthy step."""
         self._is_gradient = np.array([spec.kind in kinds.GRADIENTS for spec in steps.specs], bool)
         self._is_derived = np.array([spec.kind in kinds.DERIVED for spec in steps.specs], bool)
 
     def first_in(
         self, step: int, entries: Entries, origins: Collection[int], *, is_finished: bool
     ) -> FirstNonFinite | None:
-        is_counted = np.isin(entries.origins, list(origins)) & (
-            entries.rows < len(self._steps.specs)
-        )
+        is_counted = np.isin(entries.origins, list(origins))
+        is_counted &= entries.rows < len(self._steps.specs)  # The training thread may add rows.
         is_counted[is_counted] = ~self._is_derived[entries.rows[is_counted]]
         rows, table = entries.rows[is_counted], entries.table.at(is_counted)
         times = {field: -table[field] for field in f.NONFINITE_NAMES}
@@ -187,20 +154,20 @@ class _Search:
         received = _first_time(entries.table.at(entries.origins == RECEIVED))
         candidates = []
         for row in np.unique(rows[is_bad]).tolist():
-            own = is_bad & (rows == row)
+            in_row = is_bad & (rows == row)
             first_times = {
-                word: times[field][own].min() for field, word in f.NONFINITE_NAMES.items()
+                word: times[field][in_row].min() for field, word in f.NONFINITE_NAMES.items()
             }
             candidates.append(self._finding(step, self._steps.specs[row], first_times, received))
-        spoils_weights = is_finished and any(kinds.belongs_to_weight(c.kind) for c in candidates)
-        first = min(candidates, key=lambda own: order_in_run(_without_arrival(own)))
-        return dataclasses.replace(first, spoils_weights=spoils_weights)
+        has_weight = any(kinds.belongs_to_weight(candidate.kind) for candidate in candidates)
+        first = min(candidates, key=_order_on_rank)
+        return dataclasses.replace(first, spoils_weights=is_finished and has_weight)
 
     def _finding(
         self, step: int, spec: RowSpec, first_times: dict[str, float], received: float
     ) -> FirstNonFinite:
         when = int(min(first_times.values()))
-        held = " and ".join(word for word, own in first_times.items() if own == when)
+        held = " and ".join(word for word, time in first_times.items() if time == when)
         delay, place, last_stage = 0, self._steps.place, self._steps.last_stage
         if place is not None and place.chunks:
             spec, delay = relocated(spec, place.chunks[spec.stage])
@@ -215,11 +182,11 @@ class _Search:
         return FirstNonFinite(step, spec.kind, spec.name, held, when + delay, has_arrived)
 
 
-def _without_arrival(finding: FirstNonFinite) -> FirstNonFinite:
-    """On one rank, the time alone gives the order."""
-    return dataclasses.replace(finding, has_arrived=False)
+def _order_on_rank(finding: FirstNonFinite) -> tuple[int, ...]:
+    """The key that sorts one rank's findings, for which the time alone gives the order."""
+    return order_in_run(dataclasses.replace(finding, has_arrived=False))
 
 
 def _first_time(table: Table) -> float:
-    """Of a NaN or +inf. Infinite if there is none."""
+    """The time of the first NaN or +inf, or infinity if there is none."""
     return -float(np.maximum(table[f.FIRST_NAN], table[f.FIRST_POSINF]).max(initial=-np.inf))

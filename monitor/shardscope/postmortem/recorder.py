@@ -33,38 +33,37 @@ from shardscope.runtime.worker import Worker
 from shardscope.sinks.base import End
 
 # All in seconds. Only a rank that is dead makes the others wait for long.
-_POLL = 0.01
-_SETTLE = 0.1  # For a rank that is asked to come to the point where it blocks, or fails too.
+_SETTLE = 0.1  # A rank that is asked gets so long to reach where it blocks, or to fail too.
 _COLLECTOR_WAIT = 0.5
-_SILENCE = 1.0  # After the latest note.
-_COLLECTING = 2.0
+_SILENCE = 1.0  # Collecting ends so long after the latest note.
+_COLLECTING = 2.0  # And it never takes longer than this.
 
 _ORDINARY = (CLOSED, EXITED)
-"""Endings that need be no failure: a loop often leaves a microbatch over."""
+"""The endings that need be no failure: a loop often leaves a microbatch over."""
 
 
 class Sources(NamedTuple):
     """How the rest of the monitor is asked. Any thread may call these."""
 
     last_steps: Callable[[], LastSteps | None]
-    """None once the monitor has been collected."""
+    """Reads this rank's steps, or gives None once the monitor has been collected."""
     merge_finished_steps: Callable[[float], None]
-    """Waits for them, for at most so many seconds without progress."""
+    """Waits until the finished steps are merged, for at most so many seconds without progress."""
     write_merged_steps: Callable[[float, bool], None]
-    """The same. It is also told whether the job is failing."""
+    """Waits likewise until they are written. Its second argument is whether the job is failing."""
     expect_end: Callable[[End], None]
-    """It does not block."""
+    """Tells the sinks of the last step, without blocking."""
 
 
 class _Ending(NamedTuple):
     how: str
     wall_time: float
     steps: LastSteps | None
-    """None if they are still to be read."""
+    """The steps as they were at the ending, unless they are still to be read."""
 
 
 class Postmortem:
-    """Implements :class:`shardscope.capture.capture.LifeListener`.
+    """Leaves this rank's note when it stops or is asked, and may collect the others'.
 
     All of its work is done on its own thread, so that a rank can stop waiting for it.
     """
@@ -78,7 +77,7 @@ class Postmortem:
         *,
         raises_alerts: bool,
     ) -> None:
-        """There is no ``board`` if there is no other rank."""
+        """A job of one rank has no ``board``."""
         self._sources = Sources(
             lambda: None, lambda timeout: None, lambda *_: None, lambda end: None
         )
@@ -93,21 +92,18 @@ class Postmortem:
         self._ending: _Ending | None = None
         self._has_ended = threading.Event()
         self._note: RankNote | None = None
-        """The one that this rank has left."""
+        """The note that this rank has left."""
         self.worker: Worker[Callable[[], object]] = Worker("the last step", self._run, self._finish)
 
     def start(self, sources: Sources) -> None:
-        """Once the parts that it asks exist."""
+        """Begin to listen, now that the parts which the postmortem asks exist."""
         self._sources = sources
         sigterm.subscribe(self._on_sigterm)
         if self._board is not None:
             self._board.listen(lambda: self._later(self._leave_note))
 
-    def after_step(self) -> None:
-        sigterm.check()
-
     def on_close(self, how: str, steps: LastSteps) -> None:
-        """The hooks are being removed. It does not block."""
+        """Note that the hooks are being removed, without blocking."""
         self._end(_Ending(how, time.time(), steps))
         self._sources.expect_end(End(steps.number - 1, is_failing=how not in _ORDINARY))
         if steps.has_begun or steps.intervals or how not in _ORDINARY:
@@ -117,7 +113,7 @@ class Postmortem:
         self._stop_once_unused("the hooks")
 
     def after_gathering(self) -> None:
-        """Until then, a rank that has closed may still be asked about the steps that it holds."""
+        """Note that the gatherer has ended. Until then, a closed rank is asked about its steps."""
         self._stop_once_unused("the gatherer")
 
     def _stop_once_unused(self, user: str) -> None:
@@ -126,7 +122,7 @@ class Postmortem:
             self.worker.close()
 
     def release_signal(self) -> None:
-        """Only on the main thread does that leave no trace."""
+        """Give SIGTERM back. That leaves no trace only on the main thread."""
         sigterm.unsubscribe(self._on_sigterm)
 
     def _on_sigterm(self) -> threading.Event:
@@ -161,7 +157,7 @@ class Postmortem:
         self.release_signal()
 
     def _leave_in_order(self, board: NoteBoard) -> None:
-        """At an ordinary end, a note is left too, so that a rank that fails later need not wait."""
+        """Leave a note at an ordinary end too, so that a rank that fails later need not wait."""
         if self._note is not None or self._ending is None:
             return
         note = self._take_note()
@@ -187,11 +183,11 @@ class Postmortem:
         self._leave_in_folder(self._note or self._settled_note())
 
     def _add_to_note(self) -> None:
-        """A rank that was asked early may have run into a NaN of its own since."""
+        """Leave a second note if the rank was asked early, and has run into a NaN since."""
         assert self._note is not None
         if self._ending is not None and not (self._note.ending or _has_lost_nan(self._note)):
             note = self._take_note()
-            if any(not (own.has_arrived or own.is_gathered) for own in note.findings):
+            if any(not (found.has_arrived or found.is_gathered) for found in note.findings):
                 self._leave_in_folder(note)
 
     def _leave_on_board(self, board: NoteBoard) -> None:
@@ -213,7 +209,7 @@ class Postmortem:
                 self._announce(verdict, notes)
 
     def _leave_in_folder(self, note: RankNote) -> None:
-        """Of the ranks that do this, only the one that the verdict rests on announces it."""
+        """Store the note in a file. Only the rank that the verdict rests on announces that."""
         self._note = note
         is_alone = self._grid.size == 1
         if not (note.has_begun or _has_lost_nan(note)):
@@ -223,7 +219,7 @@ class Postmortem:
         notes = [note]
         is_stored = self._store(lambda: self._file.write_notes(notes, self._grid))
         if is_stored and _has_lost_nan(note) and not is_alone:
-            self._wait_for_notes(lambda: len({own.rank for own in self._file.read_notes()}))
+            self._wait_for_notes(lambda: len({other.rank for other in self._file.read_notes()}))
             notes = self._file.read_notes()
         verdict = conclude(notes, self._grid)
         if verdict is not None and (is_alone or self._is_speaker(verdict, notes)):
@@ -232,9 +228,10 @@ class Postmortem:
     def _is_speaker(self, verdict: UnfinishedStep, notes: Sequence[RankNote]) -> bool:
         if verdict.alert is None:
             return False
-        finders = [
-            note.rank for note in notes if any(f.step == verdict.step for f in note.findings)
-        ]
+        finders = []
+        for note in notes:
+            if any(finding.step == verdict.step for finding in note.findings):
+                finders.append(note.rank)
         return self._rank == min(verdict.alert.ranks or finders)
 
     def _settled_note(self) -> RankNote:
@@ -258,16 +255,17 @@ class Postmortem:
         return steps.note(self._rank, how, wall_time, finds_nonfinite=self._raises_alerts)
 
     def _wait_for_notes(self, count_notes: Callable[[], int]) -> None:
-        start = latest = time.monotonic()
-        count = 0
-        while count < self._grid.size:
+        """Wait until every rank has left a note, or no more are coming."""
+        count, counted_at = 0, time.monotonic()
+
+        def is_over() -> bool:
+            nonlocal count, counted_at
             before, count = count, count_notes()
-            now = time.monotonic()
             if count > before:
-                latest = now
-            if now - latest > _SILENCE or now - start > _COLLECTING:
-                return
-            time.sleep(_POLL)
+                counted_at = time.monotonic()
+            return count >= self._grid.size or time.monotonic() - counted_at > _SILENCE
+
+        wait_until(is_over, _COLLECTING)
 
     # The verdict.
 
@@ -280,7 +278,7 @@ class Postmortem:
             self._messages.inform(verdict.message)
 
     def _store(self, write: Callable[[], None]) -> bool:
-        """Returns whether it could. A rank on another host may have no such folder."""
+        """Write, and return whether that worked: a rank on another host may have no such folder."""
         try:
             write()
         except Exception as error:  # Remote file systems raise their own kinds.
@@ -290,5 +288,5 @@ class Postmortem:
 
 
 def _has_lost_nan(note: RankNote) -> bool:
-    """Whether it has one that no rule has seen."""
+    """Whether a note has a non-finite value that no rule has seen."""
     return any(not finding.is_gathered for finding in note.findings)

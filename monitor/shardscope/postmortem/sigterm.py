@@ -19,11 +19,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from shardscope.core.waiting import wait_until
+
 MAX_DELAY = 3.0
-"""Seconds after which the process dies, whatever has been written."""
+"""The process dies after so many seconds, whatever has been written."""
 
 Callback = Callable[[], threading.Event]
-"""Starts the work without blocking. The event is set when that is done."""
+"""A function that starts its work without blocking, and sets the event when that is done."""
 
 _SIGNAL = bytes([signal.SIGTERM])
 _LOOK_AGAIN = b"\0"
@@ -40,13 +42,13 @@ class _LikeDefault(int):
         raise TypeError  # Or signal.signal would take it for SIG_DFL too.
 
     def __call__(self, number: int, frame: object) -> None:
-        """Training must not go on meanwhile, so the main thread waits here."""
+        """Hold the main thread until the process dies, since training must not go on."""
         deadline = time.monotonic() + MAX_DELAY + 0.5
         _watcher.wake(_SIGNAL)
         while _watcher.is_running and time.monotonic() < deadline:
             # Other signals' handlers run meanwhile, and a DataLoader's raises as its workers die.
             with contextlib.suppress(BaseException):
-                time.sleep(0.1)
+                wait_until(lambda: not _watcher.is_running, deadline - time.monotonic())
         _die()
 
 
@@ -54,16 +56,16 @@ _HANDLER = _LikeDefault(signal.SIG_DFL)
 
 
 class _Watcher:
-    """There is one for the process, since there is one handler."""
+    """The thread that waits for the signal. A process has one, since it has one handler."""
 
     def __init__(self) -> None:
         self._callbacks: list[Callback] = []
         self._thread: threading.Thread | None = None
         self._pipe: tuple[int, int] | None = None
-        """Never closed: only the main thread could tell Python to stop writing to it."""
+        """The wake-up pipe. It is never closed: only the main thread could tell Python so."""
         self._has_descriptor = False
         self._c_handler: int | None = None
-        """Python's own, through which it calls ours."""
+        """The C handler through which Python calls ours."""
         self._lock = threading.Lock()
 
     @property
@@ -103,7 +105,7 @@ class _Watcher:
                 os.write(self._pipe[1], message)
 
     def forget_in_child(self) -> None:
-        """A forked child has no watcher, and its signals must not reach the parent's."""
+        """Start afresh in a forked child, whose signals must not reach the parent's watcher."""
         if self._pipe is not None:
             self._thread = None
             self._uninstall()
@@ -140,7 +142,7 @@ class _Watcher:
             thread.join(MAX_DELAY)
 
     def _take_descriptor(self) -> bool:
-        """Unless another has it. Python can tell who has it only by replacing it."""
+        """Take the wake-up descriptor if it is free. Python tells that only by replacing it."""
         assert self._pipe is not None
         previous = signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
         self._has_descriptor = previous in (-1, self._pipe[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from typing import NamedTuple
 
 from shardscope.alerts.rules import RuleRunner
 from shardscope.core.messages import Messages, count_of
@@ -17,17 +18,14 @@ from shardscope.sinks.chain import SinkChain
 from shardscope.storage.charts import describe_choice
 
 
-class StartUpLine:
+class StartUpLine(NamedTuple):
     """The one line that says, after the first step, what is being logged and where."""
 
-    def __init__(
-        self, logdir: str, charts: Globs | None, kernels: str, assumes_mean: bool, experts: str
-    ) -> None:
-        self._experts = experts
-        self._logdir = logdir
-        self._charts = charts
-        self._kernels = kernels
-        self._assumes_mean = assumes_mean
+    logdir: str
+    charts: Globs | None
+    kernels: str
+    assumes_mean: bool
+    expert_layout: str
 
     def text(self, step: MergedStep) -> str:
         logged = step.plan.logged
@@ -38,21 +36,21 @@ class StartUpLine:
         rows = count_of(len(logged.rows), "row")
         if assumed:
             rows += f" ({len(assumed):,} assumed sharded; see explain())"
-        charts = describe_choice(self._charts, step.plan.tags, step.contents.values.scalars)
-        notes = [f"{self._kernels} kernel"]
+        charts = describe_choice(self.charts, step.plan.tags, step.contents.values.scalars)
+        notes = [f"{self.kernels} kernel"]
         if step.layout.adds_gradients:
             notes.append("replicas' gradients found to be added")
-        elif self._assumes_mean and step.grid.data_size > 1:
+        elif self.assumes_mean and step.grid.data_size > 1:
             notes.append("replicas' gradients taken to be averaged (grad_reduction='mean')")
         layout = str(step.grid)
-        if self._experts:
-            layout += f", with experts as {self._experts}"
+        if self.expert_layout:
+            layout += f", with experts as {self.expert_layout}"
         parts = filter(None, [layout, rows, *notes, charts])
-        return f"{'; '.join(parts)}. To view: tensorboard --logdir {shlex.quote(self._logdir)}"
+        return f"{'; '.join(parts)}. To view: tensorboard --logdir {shlex.quote(self.logdir)}"
 
 
 class Publisher:
-    """Implements :class:`shardscope.exchange.gatherer.Receiver`."""
+    """The gatherer's ``Receiver`` on the logging rank."""
 
     def __init__(
         self,
@@ -80,7 +78,7 @@ class Publisher:
         self.worker.close()
 
     def explain(self, pattern: str) -> str:
-        """Any thread may call this."""
+        """Say how the latest step's rows were merged. Any thread may ask."""
         step = self._latest
         if step is None:
             return "No step has been measured yet."

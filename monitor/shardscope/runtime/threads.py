@@ -13,7 +13,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from shardscope.capture.capture import Capture
+from shardscope.capture.context import Closing
+from shardscope.capture.session import Session
+from shardscope.runtime.handover import Handover
 from shardscope.core.messages import Messages, count_of
 from shardscope.exchange.gatherer import Gatherer
 from shardscope.postmortem import sigterm, verdict
@@ -24,16 +26,16 @@ from shardscope.sinks.base import End
 from shardscope.sinks.chain import SinkChain
 
 _EXIT_WAIT = 9.0
-"""Seconds that a process which is exiting or failing waits for other ranks, or for a sink."""
+"""A process that is exiting or failing waits so many seconds for other ranks, or for a sink."""
 _LAST_WAIT = 0.5  # Seconds that a thread gets to finish once it has been told to give up.
 
 
 class Threads:
-    """It refers to the training side only weakly, so that it does not keep the model alive."""
+    """All threads of one monitor. They refer to its session only weakly, so that it can be collected."""
 
     def __init__(
         self,
-        capture: Capture,
+        session: Session,
         gatherer: Gatherer,
         publisher: Worker[Any] | None,
         sinks: SinkChain | None,
@@ -42,7 +44,7 @@ class Threads:
         timeout: float,
     ) -> None:
         """Only the logging rank has a ``publisher`` and ``sinks``."""
-        self._capture = weakref.ref(capture)
+        self._session = weakref.ref(session)
         self.gatherer = gatherer
         self._sinks = sinks
         self._merging: list[Worker[Any]] = [gatherer.worker]
@@ -51,7 +53,7 @@ class Threads:
         self._sink_workers = [] if sinks is None else sinks.workers
         self._writing = [] if sinks is None else sinks.own_workers
         self._workers = [*self._merging, *self._sink_workers]
-        """In the order in which a step passes through them. Each closes the next as it ends."""
+        """The workers in the order of a step's way through them. Each closes the next as it ends."""
         self._postmortem = postmortem
         self._messages = messages
         self._timeout = timeout
@@ -84,11 +86,11 @@ class Threads:
             return
         if is_failing:
             self._ask_sinks_to_flush(is_failing=True)
-        capture = self._capture()
-        if capture is not None:
-            capture.close(ending, warns_of_no_step=not is_failing)
+        session = self._session()
+        if session is not None:
+            session.close(Closing(ending, is_failing))
         self.gatherer.close()
-        if self._is_own_thread():  # It cannot wait for itself; exit will.
+        if self._is_own_thread():  # A thread cannot wait for itself. The exit handler will.
             return
         self._forget()
         timeout = min(self._timeout, _EXIT_WAIT) if is_failing or is_exiting else self._timeout
@@ -102,8 +104,8 @@ class Threads:
             self._postmortem.release_signal()
 
     def _last_steps(self) -> LastSteps | None:
-        capture = self._capture()
-        return None if capture is None else capture.last_steps.read()
+        session = self._session()
+        return None if session is None else session.context.extension(Handover).last_steps()
 
     def _flush_writer(self, timeout: float, is_failing: bool) -> None:
         """Wait for the log and the writer, but not for on_report."""
@@ -152,7 +154,7 @@ class Threads:
 
     def _forget_if_collected(self, finished: Worker[Any]) -> None:
         self._running.discard(finished)
-        if not self._running and self._capture() is None:
+        if not self._running and self._session() is None:
             self._messages.log_unraised()
             self._forget()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -35,14 +36,14 @@ class Worker(Generic[T]):
     ) -> None:
         """``idle`` is called about once a second while there is no item."""
         self.name = name
-        """What messages call it."""
+        """What messages call the worker."""
         self.dropped = 0
         """How many items that someone would have waited for found no room."""
         self._handle = handle
         self._idle = idle
         self._finishers = [finish]
         self._backlog: collections.deque[_Entry] = collections.deque()
-        """Its first item is the one being handled."""
+        """The items that are waiting. The first is the one being handled."""
         self._bytes = 0
         self._handled = 0
         self._is_open = True
@@ -66,27 +67,27 @@ class Worker(Generic[T]):
             self._append(_Entry(item, nbytes + _BYTES_PER_ITEM, is_awaited))
             return True
 
-    def insist(self, item: T) -> None:
-        """Add a small item even if the backlog is full, unless its last one is the same."""
+    def offer_always(self, item: T) -> None:
+        """Add a small item even if the backlog is full, unless the last item is the same."""
         with self._changed:
             is_repeat = len(self._backlog) > 1 and self._backlog[-1].item == item
             if self._is_open and not is_repeat:
                 self._append(_Entry(item, 0, True))
 
     def items(self) -> list[T]:
-        """Those that have not been handled to their end. It takes no lock."""
+        """List the items that have not been handled to their end, without taking a lock."""
         return [entry.item for entry in list(self._backlog)]  # type: ignore[misc]
 
     def when_finished(self, callback: Callable[[], None]) -> None:
-        """Have the thread call this last of all. Call it before the worker is closed."""
+        """Have the thread run a callback last of all. Add it before the worker is closed."""
         self._finishers.append(callback)
 
     def flush(self, timeout: float) -> None:
         """Wait for the backlog, for at most so many seconds without progress."""
         with self._changed:
             while any(entry.is_awaited for entry in self._backlog):
-                handled = self._handled
-                if not self._changed.wait_for(lambda n=handled: self._handled > n, timeout):  # type: ignore[misc]
+                has_progressed = functools.partial(self._has_handled_more, self._handled)
+                if not self._changed.wait_for(has_progressed, timeout):
                     return
 
     def close(self) -> None:
@@ -113,6 +114,9 @@ class Worker(Generic[T]):
             handled = self._handled
             self._thread.join(max(min(timeout, deadline - time.monotonic()), 0))
         return not self._thread.is_alive()
+
+    def _has_handled_more(self, handled: int) -> bool:
+        return self._handled > handled
 
     def _append(self, entry: _Entry) -> None:
         self._backlog.append(entry)

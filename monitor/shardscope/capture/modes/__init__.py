@@ -1,0 +1,9 @@
+"""The ways in which a model can run: eagerly, compiled, or in a CUDA graph.
+
+A hook does not ask which it is. It emits an event to ``context.mode``, and ``base`` lists those.
+
+    eager        applies each event at once
+    compiled     leaves operators in the graph being traced, which emit the events as they run
+    cuda_graphs  notices captures and replays, and makes a ``graph_tape`` the mode of each capture
+    graph_tape   records the events of a capture, and applies them after each replay
+"""

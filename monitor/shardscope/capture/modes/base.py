@@ -1,0 +1,109 @@
+"""The events that hooks emit, which every execution mode has to handle."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.capture.meter import Measurable
+from shardscope.capture.step.loop import CallState
+from shardscope_hooks.compiled import CompiledCall
+from shardscope_hooks.outputs import Found
+from shardscope_hooks.tensors import Unmeasurable
+
+if TYPE_CHECKING:  # These refer to the context, which holds a mode.
+    from shardscope.capture.activations.probes import Probe, RootProbe
+    from shardscope.capture.weights.gradients import WeightGradients
+
+Action = Callable[[], None]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Read = Callable[[], torch.Tensor]
+"""A function that gives a small plain tensor, or raises ``Unmeasurable``."""
+
+
+class NotReplayable(Unmeasurable):
+    """A value could be had in eager code, but not from a replay."""
+
+
+class Mode(abc.ABC):
+    """Applies each event at once, or records it to be applied at each replay."""
+
+    @abc.abstractmethod
+    def is_idle(self) -> bool:
+        """Whether events about tensors would be ignored, so that a hook need not emit them."""
+
+    @abc.abstractmethod
+    def may_measure_live(self, kinds: Collection[str]) -> bool:
+        """Whether :meth:`emit_live` may now measure one of these kinds. Asking opens no step."""
+
+    # Events of any kind, for extensions.
+
+    @abc.abstractmethod
+    def emit(self, action: Action) -> None:
+        """Run an action that reads none of the model's tensors."""
+
+    @abc.abstractmethod
+    def emit_live(self, action: Action, on_replay: Action | None = None) -> None:
+        """Run an action that a replay cannot repeat. Replays run ``on_replay`` in its place."""
+
+    @abc.abstractmethod
+    def emit_tensor(
+        self,
+        tensor: torch.Tensor,
+        find_row: Callable[[torch.Tensor], int],
+        record: Callable[[Measurable], None],
+    ) -> None:
+        """Have ``record`` pass a tensor to the meter. ``find_row`` serves a mode that measures
+        before it records.
+        """
+
+    @abc.abstractmethod
+    def emit_copy(self, read: Read, record: Callable[[Read], None]) -> None:
+        """Have ``record`` read a small tensor whole. Its read may raise :class:`NotReplayable`."""
+
+    @abc.abstractmethod
+    def emit_operator(
+        self,
+        call: CompiledCall,
+        find_row: Callable[[CompiledCall], int | None],
+        record: Callable[[CompiledCall], None],
+    ) -> None:
+        """Have ``record`` handle the value or the gradient that compiled code has passed on."""
+
+    # The events of passes.
+
+    @abc.abstractmethod
+    def root_entered(
+        self, root: RootProbe, state: CallState, is_redirected: bool, arguments: Arguments
+    ) -> None:
+        """A chunk's root is being called."""
+
+    @abc.abstractmethod
+    def root_returned(self, root: RootProbe, found: Found) -> None:
+        """The root has returned these tensors, or has raised."""
+
+    @abc.abstractmethod
+    def tensors_passed(
+        self, probe: Probe, found: Found, module: nn.Module | None, arguments: Arguments | None
+    ) -> None:
+        """Tensors have passed a site. Only a module's outputs come with its ``arguments``."""
+
+    # The events of updates.
+
+    @abc.abstractmethod
+    def gradients_requested(self, gradients: WeightGradients) -> None:
+        """The user wants the weight gradients taken now."""
+
+    @abc.abstractmethod
+    def update_begins(self, optimizer: OptimizerAdapter) -> None: ...
+
+    @abc.abstractmethod
+    def gradients_ready(self, optimizer: OptimizerAdapter) -> None: ...
+
+    @abc.abstractmethod
+    def update_ends(self, optimizer: OptimizerAdapter) -> None: ...

@@ -1,0 +1,140 @@
+"""Follow a model through ``torch.compile``.
+
+While Dynamo traces a hook, the hook leaves an operator in the graph. Each time that the graph runs,
+the operator calls ``run_compiled``, which emits the event. Nothing that is traced may depend on
+whether the step is measured, or the model would recompile.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from shardscope.capture.activations.probes import Probe, RootProbe, record_gradient
+from shardscope.capture.step.loop import CallState
+from shardscope.core import kinds
+from shardscope_hooks import compiled, private
+from shardscope_hooks.compiled import CompiledCall
+from shardscope_hooks.outputs import Found
+
+
+class CompiledProbe:
+    """A probe's counterpart in compiled code."""
+
+    __slots__ = ("__weakref__", "_probe")
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+
+    def trace(self, handle: compiled.Handle, found: Found, module: nn.Module | None) -> None:
+        """Leave operators for some tensors and their gradients. ``handle`` leads back here."""
+        site = self._probe.site
+        if found and site.is_watched:
+            is_training = self._probe.chunk.is_training(module)
+            if compiled.should_trace(is_training):
+                owns_base = type(module) is nn.Linear and site.kind == kinds.ACTIVATION
+                compiled.trace_tensors(handle, found, is_training, owns_base=owns_base)
+
+    def run_compiled(self, call: CompiledCall) -> None:
+        context = self._probe.context
+        try:
+            context.mode.emit_operator(call, self._find_row, self._record)
+        except Exception as error:
+            context.fault(error)
+
+    def _find_row(self, call: CompiledCall) -> int | None:
+        probe = self._probe
+        if call.event == compiled.GRADIENT:
+            return probe.known_rows(call.name).gradient
+        assert isinstance(call.tensor, torch.Tensor)
+        order = len(probe.context.rows.index)
+        return probe.rows_of(call.name, call.tensor, 0, None, call.requires_grad, order).value
+
+    def _record(self, call: CompiledCall) -> None:
+        context = self._probe.context
+        if context.steps.is_idle or context.loop.is_paused:
+            return
+        if call.event == compiled.GRADIENT:
+            self._record_gradient(call)
+        elif not private.in_backward():  # A checkpoint's recomputation has been measured already.
+            self._record_value(call)
+
+    def _record_value(self, call: CompiledCall) -> None:
+        probe = self._probe
+        site, loop = probe.site, probe.context.loop
+        forward = loop.calls.root_pass
+        if forward is None:
+            state = CallState(call.is_training, call.is_grad_enabled)
+            forward = loop.begin_call(site, site.chunk, state)
+            if forward is None:
+                return
+            forward.has_graph = call.requires_grad
+            if call.requires_grad:
+                loop.waiting.add_compiled(forward, (site, call.name), call.ticket)
+        interval = probe.context.steps.interval()
+        if not interval.is_recorded:
+            return
+        if isinstance(call.tensor, torch.Tensor):
+            order = interval.clocks[site.chunk].position + 1
+            rows = probe.rows_of(call.name, call.tensor, 0, None, call.requires_grad, order)
+        else:
+            rows = probe.known_rows(call.name)
+        probe.record(interval, forward, rows, call.tensor)
+        self._confirm_mesh(rows.value, call)
+
+    def _record_gradient(self, call: CompiledCall) -> None:
+        context, site = self._probe.context, self._probe.site
+        forward = context.loop.waiting.take_compiled((site, call.name), call.ticket)
+        row = self._probe.known_rows(call.name).gradient
+        if row is None:
+            context.loop.backward_pass(forward)
+        else:
+            record_gradient(self._probe, row, call.tensor, forward, None)
+        self._confirm_mesh(row, call)
+
+    def _confirm_mesh(self, row: int | None, call: CompiledCall) -> None:
+        if call.mesh_sizes and row is not None:
+            context = self._probe.context
+            context.rows.confirm(row, context.meter.dtensors.describe_compiled(call))
+
+
+class CompiledRoot:
+    """A root probe's counterpart in compiled code."""
+
+    def __init__(self, root: RootProbe) -> None:
+        self._root = root
+        self._handle = compiled.register(self, root.context.device)
+
+    def trace_entry(self, is_training: bool) -> None:
+        if compiled.should_trace(is_training):
+            compiled.trace_event(self._handle, compiled.ENTRY, is_training)
+
+    def trace_exit(self, found: Found, is_training: bool) -> None:
+        if compiled.should_trace(is_training):
+            compiled.trace_tensors(self._handle, found, is_training)
+            compiled.trace_event(self._handle, compiled.EXIT, is_training)
+
+    def run_compiled(self, call: CompiledCall) -> None:
+        context = self._root.context
+        try:
+            context.mode.emit_operator(call, lambda call: None, self._record)
+        except Exception as error:
+            context.fault(error)
+
+    def _record(self, call: CompiledCall) -> None:
+        root, loop = self._root, self._root.context.loop
+        is_recomputed = call.event != compiled.GRADIENT and private.in_backward()
+        if loop.is_paused or is_recomputed:
+            return
+        output = (root.chunk, call.name)
+        if call.event == compiled.GRADIENT:
+            if root.follows_backward():
+                loop.backward_pass(loop.waiting.take_compiled(output, call.ticket))
+        elif call.event == compiled.ENTRY:
+            root.enter(CallState(call.is_training, call.is_grad_enabled))
+        elif call.event == compiled.EXIT:
+            forward = loop.leave_root()
+            if forward is not None:
+                forward.has_graph = call.is_grad_enabled
+        elif call.requires_grad and loop.calls.root_pass is not None:
+            loop.waiting.add_compiled(loop.calls.root_pass, output, call.ticket)

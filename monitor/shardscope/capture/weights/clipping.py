@@ -1,0 +1,311 @@
+"""Follow torch's gradient clipping, to log the norm from before it and to check the norm it used.
+
+Clipping by norm multiplies the gradients by one factor, so it is undone by arithmetic on the host.
+For any other clipping, the gradients are measured once more, before it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardscope import patches
+from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.torch.dtensor_placements import is_partial, local_part
+from shardscope.capture.context import Closing, Context, Extension, RuleEvidence
+from shardscope.capture.step.deferred import (
+    Deferred,
+    Divisor,
+    StepResult,
+    add_flags,
+    in_flight,
+    read_number,
+    set_field,
+    weight_rows,
+)
+from shardscope.capture.step.state import Interval, Step, Update, WeightBatch, terms_of
+from shardscope.capture.weights.gradients import WeightGradients, owners_in
+from shardscope.capture.weights.watched import NO_OPTIMIZER
+from shardscope.core import kinds
+from shardscope.core.table import Floats
+from shardscope.core.weight_flags import WeightFlags
+from shardscope_hooks import fields as f
+from shardscope_hooks import private
+from shardscope_hooks.attachments import Removable
+from shardscope_hooks.buffers import HostCopy
+
+_IN_CUDA_GRAPH = (
+    "gradients are clipped inside a CUDA graph, so model/weight_grad.unclipped_norm is not logged;"
+    " to log them unclipped, call monitor.capture_grads() before that"
+)
+
+
+class Clipping(NamedTuple):
+    """One call that clipped some gradients. It has a ``factor``, or measurements from ``before``."""
+
+    factor: HostCopy | None = None
+    before: Sequence[WeightBatch] = ()
+    norm: HostCopy | None = None
+    """The norm that the factor follows from, if that should be the norm of these very gradients."""
+    rows: Collection[int] = ()
+
+
+@dataclass
+class _PendingClipping:
+    """A clipping whose gradients have not all reached their optimizers yet."""
+
+    clipping: Clipping
+    numbers: set[int]
+    """The weights that are still to be updated."""
+    sample: torch.Tensor
+    """One of the gradients."""
+    version: int | None
+
+    @property
+    def is_edited(self) -> bool:
+        return private.version(self.sample) != self.version
+
+
+class _ThreadState(threading.local):
+    is_accounted_for = False
+    """Whether the thread is inside a call whose inner calls need no further notice."""
+    norm_type = 2.0
+    """The type of the latest norm that the thread has taken."""
+
+
+class GradientClipping(Extension):
+    kinds = (kinds.WEIGHT_GRAD,)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._gradients = context.extension(WeightGradients)
+        self._thread = _ThreadState()
+        self._pending: list[_PendingClipping] = []
+        self._of_step: list[Clipping] = []
+        self.of_update: dict[OptimizerAdapter, list[Clipping]] = {}
+        """How each optimizer's gradients were clipped, in order, once it has them."""
+
+    def attach(self) -> list[Removable]:
+        return patches.gradient_clipping(self._take_norm, self._scale_by_norm, self._group_by_device)
+
+    # torch's functions.
+
+    def _take_norm(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._thread.norm_type = args[1] if len(args) > 1 else kwargs.get("norm_type", 2.0)
+        with self._accounted_for():
+            return function(*args, **kwargs)
+
+    def _scale_by_norm(
+        self,
+        function: Callable[..., Any],
+        parameters: Any,
+        max_norm: float,
+        total_norm: torch.Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        # A partial norm has no value on one rank, and reading it would start a collective.
+        if self._thread.is_accounted_for or is_partial(total_norm):
+            return function(parameters, max_norm, total_norm, *args, **kwargs)
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        with self._accounted_for():
+            result = function(parameters, max_norm, total_norm, *args, **kwargs)
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+        def keep_factor(interval: Interval, numbers: list[int]) -> Clipping:
+            is_limited = isinstance(max_norm, torch.Tensor) or math.isfinite(float(max_norm))
+            are_all_watched = len(numbers) == len(gradients)
+            can_be_checked = is_limited and are_all_watched and self._thread.norm_type == 2
+            self._gradients.note_clipped()
+            with private.outside_dispatch_modes():
+                norm = torch.as_tensor(local_part(total_norm)).detach()
+                factor = HostCopy((float(max_norm) / (norm + 1e-6)).clamp(max=1.0))
+                return Clipping(factor, norm=HostCopy(norm.reshape(())) if can_be_checked else None)
+
+        self._emit(gradients, keep_factor)
+        return result
+
+    def _group_by_device(
+        self, function: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Measure gradients before any other clipping, each of which sorts them by device first."""
+        if not self._thread.is_accounted_for:
+            self._emit(lists[0], self._measure_before)
+        return function(lists, *args, **kwargs)
+
+    def _measure_before(self, interval: Interval, numbers: list[int]) -> Clipping:
+        scale = self.context.scaling.weight_factors()
+        return Clipping(before=self._gradients.measure(interval, numbers, NO_OPTIMIZER, scale))
+
+    @contextlib.contextmanager
+    def _accounted_for(self) -> Iterator[None]:
+        before, self._thread.is_accounted_for = self._thread.is_accounted_for, True
+        try:
+            yield
+        finally:
+            self._thread.is_accounted_for = before
+
+    def _emit(
+        self, gradients: Sequence[torch.Tensor], describe: Callable[[Interval, list[int]], Clipping]
+    ) -> None:
+        context = self.context
+        if context.mode.is_idle():
+            return
+        clipped = set(map(id, gradients))
+        parameters = context.weights.parameters()
+        numbers = [number for number, parameter in parameters if id(parameter.grad) in clipped]
+        if not numbers:  # They are another model's.
+            return
+
+        def keep() -> None:
+            interval, step = context.steps.interval(), context.steps.step()
+            if interval.is_recorded and not step.early_gradients:  # Or else they are logged already.
+                with context.steps.guard(step):
+                    sample = gradients[-1]
+                    clipping, version = describe(interval, numbers), private.version(sample)
+                    self._pending.append(_PendingClipping(clipping, set(numbers), sample, version))
+
+        warn = functools.partial(context.messages.warn_for_run, _IN_CUDA_GRAPH)
+        context.mode.emit_live(keep, on_replay=warn)
+
+    # The step.
+
+    def pre_backward(self, step: Step, starts_anew: bool) -> None:
+        if starts_anew:
+            self._pending.clear()
+
+    def post_gradients(self, step: Step, update: Update) -> None:
+        if not update.is_repeated:
+            clippings = self.of_update[update.optimizer] = []
+            for owner in owners_in(step, update):
+                clippings += self._take(self.context.weights.owners(step)[owner])
+
+    def post_optim_step(self, step: Step, update: Update) -> None:
+        self._of_step += self.of_update.pop(update.optimizer, [])
+
+    def pre_seal(self, step: Step) -> None:
+        if self._of_step:
+            waits_for = in_flight(*(clipping.factor for clipping in self._of_step))
+            for clipping in self._of_step:
+                for batch in clipping.before:
+                    waits_for += batch.waits_for()
+            step.deferred.append(Deferred(waits_for, functools.partial(_undo, self._of_step)))
+
+    def post_step(self, step: Step) -> None:
+        self._of_step = []
+        self.of_update.clear()
+
+    def close(self, closing: Closing) -> None:
+        self._pending.clear()
+
+    def _take(self, numbers: Sequence[int]) -> list[Clipping]:
+        """Take the clippings of some weights' gradients, unless they cannot be undone."""
+        taken, can_be_undone = [], True
+        for pending in self._pending:
+            clipped = pending.numbers.intersection(numbers)
+            pending.numbers -= clipped
+            has_factor = pending.clipping.factor is not None
+            if clipped and (has_factor or pending.is_edited):  # Or else they were only read.
+                rows = self.context.weights.existing_rows(kinds.WEIGHT_GRAD, clipped)
+                taken.append(pending.clipping._replace(rows=rows))
+                # After the last call they may have been changed again, for example by averaging.
+                can_be_undone = not (has_factor and pending.is_edited)
+        self._pending = [pending for pending in self._pending if pending.numbers]
+        return taken if can_be_undone else []
+
+
+def _undo(clippings: Sequence[Clipping], result: StepResult) -> None:
+    """Fill in the table's unclipped squares, and put each term's unclipped self below it."""
+    table, terms = result.table, result.terms
+    squares, unclipped_terms = table[f.SQUARES].copy(), dict(terms)
+    was_clipped = np.zeros(len(table), bool)
+    with np.errstate(all="ignore"):
+        for clipping in reversed(clippings):
+            rows = list(clipping.rows)
+            was_clipped[rows] = True
+            if clipping.factor is None:
+                squares[rows] = _squares_by_row(clipping.before, result)[rows]
+                earlier = terms_of(clipping.before)
+            else:
+                factor = np.float64(clipping.factor.item())
+                squares[rows] /= factor**2
+                earlier = {row: term / factor for row, term in unclipped_terms.items()}
+            unclipped_terms.update({row: earlier[row] for row in rows if row in earlier})
+    table[f.UNCLIPPED] = np.where(was_clipped & table.has_elements(), squares, 0)
+    for row, term in terms.items():
+        terms[row] = np.concatenate([term, unclipped_terms[row]])
+
+
+def _squares_by_row(batches: Sequence[WeightBatch], result: StepResult) -> Floats:
+    entries, count = result.measurements, len(result.table)
+    squares = np.zeros(count)
+    for batch in batches:
+        in_batch = entries.origins == batch.origin
+        scaled = np.bincount(entries.rows[in_batch], entries.table[f.SQUARES][in_batch], count)
+        squares += scaled / np.float64(batch.divisor_value()) ** 2
+    return squares
+
+
+class ClippingNorms(RuleEvidence):
+    """Records the total norm by which torch or an optimizer has clipped each gradient."""
+
+    name = "clipping_norms"
+
+    def post_gradients(self, step: Step, update: Update) -> None:
+        if update.is_repeated or GradientClipping not in self.context.extensions:
+            return
+        optimizer, weights, scaling = update.optimizer, self.context.weights, self.context.scaling
+        clippings = self.context.extension(GradientClipping).of_update[optimizer]
+        # A scale that no scaler undoes may be in the limit too. A scaler's is there by mistake.
+        divisor = Divisor(scaling.weight_factors(optimizer) if scaling.scaler is None else ())
+
+        # Only a gradient's first clipping is by the norm of what the passes have produced.
+        clipped: set[int] = set()
+        for _, _, norm, rows in clippings:
+            if norm is not None and clipped.isdisjoint(rows):
+                update.deferred.append(set_field(f.CLIPPING_NORM, list(rows), norm, divisor))
+            clipped.update(rows)
+        first_norm = clippings[0].norm if clippings else None
+        if first_norm is None:
+            return
+
+        # Flag the optimizer's weights that the norm has left out.
+        left_out = []
+        numbers = weights.owners(step)[optimizer]
+        for number, row, parameter in weights.with_rows(kinds.WEIGHT_GRAD, numbers):
+            gradient = None if row in clipped else optimizer.gradient(parameter)
+            if gradient is not None and gradient.layout is torch.strided:
+                left_out.append(number)
+        gradient_rows = weights.existing_rows(kinds.WEIGHT_GRAD, left_out)
+        update.deferred.append(set_field(f.CLIPPING_NORM, gradient_rows, first_norm, divisor))
+        flagged = weights.existing_rows(kinds.WEIGHT, left_out)
+        update.deferred.append(add_flags(WeightFlags.LEFT_OUT_OF_NORM, flagged))
+
+    def post_optim_step(self, step: Step, update: Update) -> None:
+        """Record the norm of an optimizer that clips by itself, as Megatron's does."""
+        clipping = update.optimizer.clipping_norm()
+        norm = None if clipping is None else read_number(clipping.value)
+        if clipping is None or norm is None:
+            return
+        weights, covered = self.context.weights, set(map(id, clipping.parameters))
+        parameters = weights.parameters(weights.owners(step)[update.optimizer])
+        members = [number for number, parameter in parameters if id(parameter) in covered]
+        rows = weights.existing_rows(kinds.WEIGHT_GRAD, members)
+        update.deferred.append(set_field(f.CLIPPING_NORM, rows, norm))
+
+    def pre_seal(self, step: Step) -> None:
+        step.deferred.append(Deferred((), _flag_different_norms))
+
+
+def _flag_different_norms(result: StepResult) -> None:
+    norms = result.table[f.CLIPPING_NORM]
+    if (norms[norms > 0] != norms.max(initial=0)).any():
+        add_flags(WeightFlags.CLIPPED_IN_GROUPS, weight_rows(result)).finish(result)

@@ -1,0 +1,155 @@
+"""This rank's watched weights, each known by its number: their rows and their optimizers."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardscope.adapters.descriptions import GradientRoute, ValueReader, WeightDescription
+from shardscope.adapters.frameworks import Frameworks
+from shardscope.adapters.model import Weight
+from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.capture.rows import RowRegistry
+from shardscope.capture.step.state import Step
+from shardscope.core.grid import RankView
+from shardscope.core.rows import RowSpec, Treatment
+from shardscope.core.stages import ChunkNames
+from shardscope.options import Options
+
+NO_OPTIMIZER = OptimizerAdapter()
+"""The owner of the weights that are in none of the optimizers given to ``watch``."""
+
+Owners = dict[OptimizerAdapter, list[int]]
+"""The numbers of each owner's weights."""
+
+
+class _Watched(NamedTuple):
+    weight: Weight
+    name: str
+    stage: int
+
+
+class WatchedWeights:
+    def __init__(
+        self,
+        options: Options,
+        frameworks: Frameworks,
+        optimizers: Sequence[OptimizerAdapter],
+        names: Sequence[ChunkNames],
+        view: RankView,
+        rows: RowRegistry,
+    ) -> None:
+        self._frameworks = frameworks
+        self._optimizers = optimizers
+        self._view = view
+        self._registry = rows
+        self._watched: list[_Watched] = []
+        self.readers: dict[int, ValueReader] = {}
+        """How to read each weight whose parameter does not hold its values."""
+        for chunk, chunk_names in zip(frameworks.chunks, names, strict=True):
+            for weight in chunk.weights:
+                name = chunk_names.global_name(weight.name)
+                if not options.watches(name):
+                    continue
+                if weight in frameworks.model.values:
+                    self.readers[len(self._watched)] = frameworks.model.values[weight]
+                self._watched.append(_Watched(weight, name, chunk_names.stage))
+        self._rows: dict[str, array.array[int]] = {}
+        """Each weight's row of each kind, or -1."""
+        self._owners: Owners = {}
+        self._owners_as_of = -1
+        """The first origin of the step for which ``_owners`` was looked up."""
+        self._unowned: list[int] | None = None
+
+    def parameters(
+        self, numbers: Iterable[int] | None = None
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yield the number and the parameter of these weights, or by default of all."""
+        for number in range(len(self._watched)) if numbers is None else numbers:
+            parameter = self._frameworks.parameter_of(self._watched[number].weight)
+            if parameter is not None:
+                yield number, parameter
+
+    def describe(self, number: int) -> WeightDescription:
+        return self._frameworks.describe_weight(self._watched[number].weight, self._view)
+
+    def route(self, number: int) -> GradientRoute | None:
+        """Where autograd delivers a weight's gradient, if that can be told."""
+        weight = self._watched[number].weight
+        find_route = self._frameworks.model.gradient_routes.get(weight)
+        if find_route is not None:
+            return find_route()
+        return None if weight.parameter is None else GradientRoute(weight.parameter)
+
+    # Owners.
+
+    def owners(self, step: Step) -> Owners:
+        """The weights' owners, looked up once a step, since a loop may add a parameter group."""
+        if self._owners_as_of != step.intervals[0].first_origin:
+            self._owners = self.find_owners()
+            self._owners_as_of = step.intervals[0].first_origin
+            self._unowned = self._trainable(self._owners[NO_OPTIMIZER])
+        return self._owners
+
+    def find_owners(self) -> Owners:
+        """Look the owners up now. A weight that is in several optimizers is the first one's."""
+        owner_of = optimizer_by_parameter(self._optimizers)
+        owners: Owners = {owner: [] for owner in (*self._optimizers, NO_OPTIMIZER)}
+        for number, parameter in self.parameters():
+            owners[owner_of.get(id(parameter), NO_OPTIMIZER)].append(number)
+        return owners
+
+    def unowned(self) -> list[int]:
+        """The trainable weights of no optimizer, as of the latest update."""
+        if self._unowned is None:
+            self._unowned = self._trainable(self.find_owners()[NO_OPTIMIZER])
+        return self._unowned
+
+    def _trainable(self, numbers: Iterable[int]) -> list[int]:
+        return [number for number, parameter in self.parameters(numbers) if parameter.requires_grad]
+
+    # Rows.
+
+    def row(
+        self, kind: str, number: int, tensor: torch.Tensor, owner: OptimizerAdapter | None
+    ) -> int:
+        """A weight's row of one kind, which is added when its tensor is first seen."""
+        if kind not in self._rows:
+            self._rows[kind] = array.array("q", [-1] * len(self._watched))
+        rows = self._rows[kind]
+        if rows[number] < 0:
+            weight, name, stage = self._watched[number]
+            description = self.describe(number)
+            sharding = description.sharding
+            parameter = self._frameworks.parameter_of(weight)
+            if owner is not None and parameter is not None:
+                sharding = owner.sharding(parameter, kind, description, self._view)
+            treatment = Treatment.TIED if description.is_tied_copy else Treatment.PLAIN
+            spec = RowSpec(kind, name, stage, order=number, treatment=treatment)
+            rows[number] = self._registry.add(spec, tensor, sharding)
+        return rows[number]
+
+    def existing_rows(self, kind: str, numbers: Iterable[int]) -> list[int]:
+        rows = self._rows.get(kind)
+        return [] if rows is None else [rows[number] for number in numbers if rows[number] >= 0]
+
+    def with_rows(
+        self, kind: str, numbers: Iterable[int]
+    ) -> Iterator[tuple[int, int, torch.Tensor]]:
+        """Yield the number, row and parameter of each of these weights that has a row of a kind."""
+        rows = self._rows.get(kind)
+        if rows is not None:
+            for number, parameter in self.parameters(numbers):
+                if rows[number] >= 0:
+                    yield number, rows[number], parameter
+
+
+def optimizer_by_parameter(optimizers: Sequence[OptimizerAdapter]) -> dict[int, OptimizerAdapter]:
+    """Map the id of each parameter to the first optimizer that has it."""
+    owner_of: dict[int, OptimizerAdapter] = {}
+    for optimizer in reversed(optimizers):
+        owner_of.update(dict.fromkeys(map(id, optimizer.parameters()), optimizer))
+    return owner_of

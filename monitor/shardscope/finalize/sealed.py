@@ -1,0 +1,259 @@
+"""A step that has ended, and how its measurements become one value for each row."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardscope.capture.context import Context
+from shardscope.capture.step.accumulator import Entries
+from shardscope.capture.step.deferred import Deferred, InFlight, StepPasses, StepResult
+from shardscope.capture.step.passes import BackwardPass, ForwardPass, select_passes
+from shardscope.capture.step.state import Interval, Step, terms_of
+from shardscope.core import peaks, reduction
+from shardscope.core.messages import name_some
+from shardscope.core.steps import LocalStep
+from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
+from shardscope_hooks import clock
+from shardscope_hooks import fields as f
+from shardscope_hooks.buffers import HostBuffer
+from shardscope_hooks.fields import FieldSet
+
+
+class _Origins(NamedTuple):
+    """What is to become of the measurements of each origin."""
+
+    passes: StepPasses
+    divisors: dict[int, float]
+    """The origins that count, and what the tensors of each are divided by."""
+    references: set[int]
+    """The batches of weights that updates are compared with."""
+    wrongly_binned: set[int]
+    """The backward passes whose histograms were made with another divisor than the right one."""
+    dropped: set[int]
+    """The training passes that the update did not come from."""
+
+
+class SealedStep:
+    """The gatherer's ``PendingStep``. Only the constructor runs on the training thread, and takes
+    a snapshot of all that may change there.
+    """
+
+    def __init__(self, step: Step, context: Context) -> None:
+        assert step.stamp is not None
+        self.stamp = step.stamp
+        self.intervals = step.intervals
+        self.batches = step.batches
+        self.is_gathered = False
+        self.nbytes = sum(interval.nbytes for interval in step.intervals)
+        self._plan = step.plan
+        self._contributions = step.contributions
+        self._deferred = step.deferred
+        self._layout_evidence = step.layout_evidence
+        self._rows = context.rows.snapshot()
+        self._withheld = list(context.rows.withheld)
+        self._fields = context.meter.fields
+        self._skips_overflows = context.scaling.skips_overflows
+        self._replicas = context.scaling.replicas if context.scaling.divides_by_replicas else None
+        self._messages = context.messages
+        self._wall_time = time.time()
+
+    def is_ready(self) -> bool:
+        parts: list[InFlight] = [*self.stamp.unconfirmed, *self._contributions]
+        if self._layout_evidence is not None:
+            parts.append(self._layout_evidence)
+        for interval in self.intervals:
+            parts += [interval.accumulator, interval.divisor, *interval.binned_with]
+        for batch in self.batches:
+            parts += batch.waits_for()
+        for work in self._all_deferred():
+            parts += work.waits_for
+        return all(part.is_ready() for part in parts)
+
+    def result(self) -> LocalStep:
+        unread = Table.blank(self._fields, 0)
+        step = LocalStep(
+            progress=self.stamp.confirmed_progress(),
+            given_number=self.stamp.given_number,
+            plan=self._plan,
+            communicated=self.stamp.communicated,
+            skips_overflows=self._skips_overflows,
+            wall_time=self._wall_time,
+            rows=self._rows,
+            values=RowValues.without_vectors(unread),
+            replicas=self._replicas,
+            evidence=None if self._layout_evidence is None else self._layout_evidence.result(),
+        )
+        try:
+            return self._with_values(step)
+        except Exception as error:  # The other ranks still need this one to take part.
+            self._messages.fault("a step's measurements could not be read", error)
+            missed = Table.blank(self._fields, len(self._rows.specs))
+            missed[f.MISSED] = 1
+            return dataclasses.replace(step, values=RowValues.without_vectors(missed))
+
+    def _with_values(self, step: LocalStep) -> LocalStep:
+        origins = self._sort_origins()
+        scalars, vectors = joined_entries(self.intervals, self._fields)
+        table = self._merge(scalars, origins)
+        float64_rows = self._leave_out_unknown(table)
+        self._mark_misses(table, origins)
+        result = StepResult(table, self._rows.specs, scalars, origins.passes, terms_of(self.batches))
+        for work in self._all_deferred():
+            work.finish(result)
+        return dataclasses.replace(
+            step,
+            values=RowValues(table, *_merge_vectors(vectors, origins)),
+            terms=result.terms,
+            batch=result.batch,
+            expert_counts=result.expert_counts,
+            float64_rows=float64_rows,
+        )
+
+    def _all_deferred(self) -> Iterator[Deferred]:
+        for interval in self.intervals:
+            yield from interval.deferred
+        for batch in self.batches:
+            yield from batch.deferred
+        yield from self._deferred
+
+    def _sort_origins(self) -> _Origins:
+        used: set[int] = set()
+        cleared: set[int] = set()
+        for contributions in self._contributions:
+            used.update(contributions.kept())
+            cleared.update(contributions.cleared())
+
+        # The backward passes count whose gradients an optimizer got.
+        forwards: list[ForwardPass] = []
+        backwards: list[BackwardPass] = []
+        sites_in_roots = set()
+        divisors: dict[int, float] = {}
+        wrongly_binned: set[int] = set()
+        for interval in self.intervals:
+            forwards += interval.forwards
+            backwards += interval.backwards.values()
+            sites_in_roots |= interval.sites_in_roots
+            divisor = interval.divisor.value()
+            divisors.update(dict.fromkeys(used & interval.backwards.keys(), divisor))
+            if not all(math.isclose(guess.value(), divisor) for guess in interval.binned_with):
+                wrongly_binned.update(interval.backwards)
+
+        # The forward passes follow from those.
+        counted_forwards = select_passes(forwards, backwards, used, sites_in_roots)
+        divisors.update(dict.fromkeys(counted_forwards, 1.0))
+        if not counted_forwards and any(forward.was_reached for forward in forwards):
+            self._messages.warn_for_run(
+                "a step has no activations: the gradients of all its passes had been cleared when"
+                " the optimizer stepped"
+            )
+
+        references = set()
+        for batch in self.batches:
+            if batch.is_reference:
+                references.add(batch.origin)
+            else:
+                divisors[batch.origin] = batch.divisor_value()
+        passes = StepPasses(forwards, backwards, divisors.keys(), cleared - used)
+        dropped = training_origins(self.intervals) - divisors.keys()
+        return _Origins(passes, divisors, references, wrongly_binned, dropped)
+
+    def _merge(self, entries: Entries, origins: _Origins) -> Table:
+        # A dropped pass leaves nothing but the time of its NaNs, unless the update has its own.
+        is_counted = _is_among(entries, origins.divisors)
+        has_nans = (entries.table[f.NANS] + entries.table[f.POSINFS])[is_counted].any()
+        is_dropped = _is_among(entries, () if has_nans else origins.dropped)
+        is_kept = is_counted | is_dropped
+        kept = reduction.without_values(entries.table.at(is_kept), is_dropped[is_kept])
+
+        # Unscale the gradients. A loss scale of zero or infinity leaves nothing to know.
+        divisors = _looked_up(entries.origins[is_kept], origins.divisors, default=1.0)
+        is_usable = (divisors > 0) & (divisors < math.inf)
+        kept[f.MISSED] = ~is_usable
+        divisors = np.where(is_usable, divisors, 1.0)
+        reduction.divide_tensors(kept, divisors)
+        kept[f.PEAK] = np.where(is_dropped[is_kept], -np.inf, peaks.divided(kept[f.PEAK], divisors))
+
+        count = len(self._rows.specs)
+        table = reduction.merge_groups(kept, entries.rows[is_kept], count)
+        is_reference = _is_among(entries, origins.references)
+        squares = entries.table[f.SQUARES][is_reference]
+        table[f.REFERENCE] = np.bincount(entries.rows[is_reference], squares, count)
+        return table
+
+    def _mark_misses(self, table: Table, origins: _Origins) -> None:
+        table[f.MISSED][self._withheld] = 1
+        counted = origins.divisors.keys() | origins.references
+        for interval in self.intervals:
+            for row, causes in interval.misses:
+                if counted.issuperset(causes):
+                    table[f.MISSED][row] = 1
+
+    def _leave_out_unknown(self, table: Table) -> frozenset[int]:
+        """Leave out what torch's native reductions could not tell, and return the rows of that."""
+        lacks_norm = np.isnan(table[f.SQUARES] + table[f.REFERENCE])
+        rows = np.flatnonzero(lacks_norm | np.isinf(table.nonfinite_count())).tolist()
+        if not rows:
+            return frozenset()
+        table.values[lacks_norm] = Table.blank(self._fields).values
+        table[f.MISSED][lacks_norm] = 1
+        names = [f"{self._rows.specs[row].kind} {self._rows.specs[row].name}" for row in rows]
+        self._messages.warn(
+            "without Triton, a tensor that is full of huge or tiny values is left out, and one"
+            f" that is full of non-finite ones has no count of them: {name_some(names)}. From the"
+            " next steps on, such rows take a slower path that knows both",
+            key="float64 rows",
+        )
+        return frozenset(rows)
+
+
+def _merge_vectors(entries: Entries, origins: _Origins) -> tuple[Table, Ints]:
+    is_kept = _is_among(entries, origins.divisors.keys() - origins.wrongly_binned)
+    rows, groups = np.unique(entries.rows[is_kept], return_inverse=True)
+    return reduction.merge_groups(entries.table.at(is_kept), groups, len(rows)), rows
+
+
+def joined_entries(
+    intervals: Sequence[Interval], fields: FieldSet, loose: Sequence[HostBuffer] = ()
+) -> tuple[Entries, Entries]:
+    """Join the scalars and the vectors of all intervals, numbering the microbatches on.
+
+    ``loose`` are further measurements of the last interval.
+    """
+    all_scalars, all_vectors = [], []
+    microbatches = 0
+    for interval in intervals:
+        scalars, vectors = interval.accumulator.entries(loose if interval is intervals[-1] else ())
+        for field in fields.fields:
+            if field.first_time_of is not None:
+                scalars.table[field] -= clock.start_of(microbatches)
+        scalars.table[f.PEAK] = peaks.delayed(scalars.table[f.PEAK], microbatches)
+        microbatches += 1 + max(chunk_clock.microbatch for chunk_clock in interval.clocks)
+        all_scalars.append(scalars)
+        all_vectors.append(vectors)
+    return Entries.join(fields, all_scalars), Entries.join(f.vector_fields(), all_vectors)
+
+
+def training_origins(intervals: Sequence[Interval]) -> set[int]:
+    """The passes in which a NaN is worth an alert: all but unused ones in eval mode."""
+    origins: set[int] = set()
+    for interval in intervals:
+        origins.update(interval.backwards)
+        for forward in interval.forwards:
+            if forward.is_training or forward.was_reached:
+                origins.add(forward.origin)
+    return origins
+
+
+def _is_among(entries: Entries, origins: Collection[int]) -> Mask:
+    return np.isin(entries.origins, np.fromiter(origins, np.int64, len(origins)))
+
+
+def _looked_up(keys: Ints, values: dict[int, float], default: float) -> Floats:
+    distinct, inverse = np.unique(keys, return_inverse=True)
+    return np.array([values.get(key, default) for key in distinct.tolist()], np.float64)[inverse]

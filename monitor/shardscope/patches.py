@@ -1,0 +1,158 @@
+"""Every patch that the monitor makes for the whole process, and the condition for making it.
+
+A patch is the last resort, for code that has no hook and that no object of the user's leads to.
+All are made inside ``watch`` or an integration's start, never later, and are undone by ``close()``.
+
+    What                                        Only if
+    torch's five clipping helpers               weight_grad is among the kinds
+    GradScaler.scale                            grad_scale= is not given
+    CUDA graphs' methods and builders           the process has an accelerator
+    the kernel of scaled_dot_product_attention  an attention kind is asked for
+    transformers' attention functions           the same, and the model is one of theirs
+    Megatron's token dropping                   a router has a capacity limit
+    a pipeline stage's start                    bare modules may be run by torch's pipelining
+    Trainer's and Accelerate's methods          ShardscopeCallback is used with transformers
+    Megatron's train and train_step             watch_pretrain() is called
+
+The only other process-wide change is the SIGTERM handler, in ``postmortem/sigterm.py``.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from shardscope_hooks import devices, private
+from shardscope_hooks.attachments import Removable
+from shardscope_hooks.attention import operators
+
+Handler = Callable[..., Any]
+"""A bound method that is called as ``handler(original, *args, **kwargs)`` in place of a function."""
+
+_HANDLERS = "_shardscope_handlers"
+
+
+class _Patch:
+    """Routes the calls of a Python module's function, or of a class's method, through a handler.
+
+    The handler's object is not kept alive, and code that is being compiled gets the original.
+    """
+
+    def __init__(self, owner: object, name: str, handler: Handler) -> None:
+        self._owner = owner
+        self._name = name
+        original = getattr(owner, name)
+        handlers = self._handlers = [weakref.WeakMethod(handler)]
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            method = None if torch.compiler.is_compiling() or not handlers else handlers[0]()
+            if method is None:
+                return original(*args, **kwargs)
+            return method(original, *args, **kwargs)
+
+        vars(wrapper)[_HANDLERS] = (wrapper, handlers)
+        setattr(owner, name, wrapper)
+
+    def remove(self) -> None:
+        """Restore the original. If someone has wrapped the patch since, it stays and does nothing."""
+        self._handlers.clear()
+        function = getattr(self._owner, self._name)
+        while vars(function).get(_HANDLERS) == (function, []):  # Also patches that had to stay.
+            function = function.__wrapped__
+            setattr(self._owner, self._name, function)
+
+
+def _patch_existing(places: Iterable[tuple[object, str, Handler]]) -> list[Removable]:
+    """Patch the functions that the installed versions have."""
+    return [_Patch(owner, name, handler) for owner, name, handler in places if hasattr(owner, name)]
+
+
+# torch
+
+
+def gradient_clipping(take_norm: Handler, scale: Handler, group: Handler) -> list[Removable]:
+    """Patch the helpers that torch's clipping functions look up at each call.
+
+    The functions themselves may have been imported by name.
+    """
+    utils = torch.nn.utils
+    return _patch_existing(
+        [
+            (utils.clip_grad, "_get_total_norm", take_norm),
+            (utils, "get_total_norm", take_norm),
+            (utils.clip_grad, "_clip_grads_with_norm_", scale),
+            (utils, "clip_grads_with_norm_", scale),
+            (utils.clip_grad, "_group_tensors_by_device_and_dtype", group),
+        ]
+    )
+
+
+def grad_scaler_scale(handler: Handler) -> Iterator[Removable]:
+    """Patch ``scale`` on ``GradScaler`` and on each subclass that overrides it."""
+    classes: list[type] = [torch.amp.GradScaler]
+    for cls in classes:
+        classes += cls.__subclasses__()
+        if "scale" in vars(cls):
+            yield _Patch(cls, "scale", handler)
+
+
+def may_capture_graphs(parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether the process has an accelerator. The model may be moved to it after ``watch``."""
+    if devices.current_accelerator() is not None or torch.cuda.device_count():
+        return True
+    return any(not (parameter.is_cpu or parameter.is_meta) for parameter in parameters)
+
+
+def graph_methods(begin: Handler, end: Handler, replay: Handler) -> Iterator[Removable]:
+    """Patch the capture and the replay of torch's graphs, which all others are built on."""
+    handlers = {"capture_begin": begin, "capture_end": end, "replay": replay}
+    accelerator = getattr(torch, "accelerator", None)  # Older versions have neither name.
+    for cls in {torch.cuda.CUDAGraph, getattr(accelerator, "Graph", None)}:
+        # Code that runs a CUDA program on another device may have put a stub in the class's place.
+        if all(hasattr(cls, name) for name in handlers):
+            for name, handler in handlers.items():
+                yield _Patch(cls, name, handler)
+
+
+def graph_builders(make_graphed_callables: Handler, build: Handler) -> list[Removable]:
+    """Patch the functions that warm modules up and capture them."""
+    places: list[tuple[object, str, Handler]] = []
+    # torch's builder looks nothing up before it refuses a module with hooks. So it has to be
+    # replaced wherever it has been imported by name.
+    for module in list(sys.modules.values()):
+        function = getattr(module, "__dict__", {}).get("make_graphed_callables")
+        if getattr(function, "__module__", None) == "torch.cuda.graphs":
+            places.append((module, "make_graphed_callables", make_graphed_callables))
+    engine = sys.modules.get("transformer_engine.pytorch.graph")
+    places.append((engine, "_make_graphed_callables", make_graphed_callables))
+    megatron = sys.modules.get("megatron.core.transformer.cuda_graphs")
+    places.append((getattr(megatron, "_CudaGraphRunner", None), "create_fwd_graph", build))
+    return _patch_existing(places)
+
+
+_undo_attention: list[Callable[[], None]] = []
+
+
+def add_attention_listener(listener: operators.Listener) -> None:
+    """Put a kernel before ``scaled_dot_product_attention``'s, which all listeners share."""
+    operators.listeners.add(listener)
+    if not _undo_attention:
+        operator = torch.ops.aten.scaled_dot_product_attention.default
+        _undo_attention.append(private.intercept(operator, operators.kernel))
+        _undo_attention.append(private.tag_compiler_caches(operators.CACHE_TAG))
+
+
+def remove_attention_listener(listener: operators.Listener, *, may_be_in_kernel: bool) -> None:
+    """Remove the kernel with its last listener. If the garbage collector does that from within the
+    kernel, the kernel has to stay, and passes calls on.
+    """
+    operators.listeners.discard(listener)
+    while _undo_attention and not (operators.listeners or may_be_in_kernel):
+        _undo_attention.pop()()
