@@ -22,9 +22,9 @@ from shardscope.core.rows import RowSpec
 from shardscope.core.statistics import DEFAULT
 from shardscope.core.steps import GatheredStep
 from shardscope.core.table import RowValues, Table
-from shardscope.exchange import algorithms, interfaces, tree
+from shardscope.exchange import algorithms, channel, interfaces
 from shardscope.exchange.network import Network
-from shardscope.exchange.run_rows import RunRowsBuilder
+from shardscope.exchange.rows import RunRowsBuilder
 from shardscope.merge.merger import Merger
 from shardscope_hooks import fields
 
@@ -194,7 +194,7 @@ def print_cost_of_rules(rows=10_000):
 def most_sent(table, dp):
     """The most bytes that a rank sends along the data axis, and whether it gathers."""
     gathers = (dp - 1) * table <= algorithms.GATHER_LIMIT
-    family = tree.families_of(0, dp)[1]
+    family = channel.families_of(0, dp)[1]
     if gathers:
         return table * len(family.subtrees[0]), True
     size = len(family.members)

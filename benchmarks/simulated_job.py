@@ -22,13 +22,14 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
-from shardscope.core.grid import RankGrid
+from shardscope.core import records
 from shardscope.core.layout import Fingerprint
 from shardscope.core.messages import Messages
 from shardscope.exchange import channel, gatherer, private
 from shardscope.exchange.interfaces import Interface
 from shardscope.exchange.keys import Keys
 from shardscope.exchange.network import Network
+from shardscope.group import Place
 from shardscope.startup import handshake
 from shardscope.startup.rendezvous import Rendezvous
 
@@ -237,7 +238,7 @@ class Job:
             mock.patch.object(gatherer.Gatherer, "_gather", share_step),
             mock.patch.object(channel, "GlooGroup", SimulatedGroup),
             mock.patch.object(SimulatedGroup, "meetings", {}),
-            for_others(RankGrid, "unpack", functools.cache(RankGrid.unpack)),
+            for_others(records, "unpack_ranks", functools.cache(records.unpack_ranks)),
             for_others(gatherer, "Worker", lambda *args: None),
             for_others(Keys, "_block_on", block_on),
             many_threads(),
@@ -247,10 +248,11 @@ class Job:
     def _be_rank(self, rank, proposal):
         own.rank = rank
         rendezvous = Rendezvous(rank, range(self.size), TIMEOUT)
-        answer = rendezvous.negotiate(lambda: proposal | {"place": (0, 0, None, 0, rank)}, None)
-        grid = handshake.read_answer(answer).grid
+        proposal = proposal._replace(place=Place(0, 0, None, 0, rank))
+        types = handshake.Proposal, handshake.Assignment
+        grid = rendezvous.negotiate(lambda: proposal, None, *types).grid
         network = Network(rendezvous.store, grid.locate(rank), TIMEOUT, Interface("simulated"))
-        rendezvous.negotiate(dict, None)
+        rendezvous.confirm(lambda: None)
         rendezvous.finish()
         own_gatherer = gatherer.Gatherer(
             network,

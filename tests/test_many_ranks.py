@@ -17,12 +17,12 @@ from torch import nn
 import many_ranks
 import shardscope
 import simulated_job
+from shardscope.core import records
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence, WeightEvidence
-from shardscope.exchange import algorithms, group_rows, interfaces, private, tree
-from shardscope.exchange.channel import Channel
-from shardscope.exchange.gloo import Connection
-from shardscope.layout.finder import Found, LayoutFinder, Undecided
+from shardscope.exchange import algorithms, channel, interfaces, private, rows
+from shardscope.exchange.channel import Channel, Connection
+from shardscope.layout.finder import CandidateLayout, LayoutFinder, Undecided
 from shardscope.startup import build, rendezvous
 from shardscope.startup.rendezvous import Rendezvous
 from support.loops import means, take_step, unit
@@ -30,7 +30,7 @@ from support.loops import means, take_step, unit
 
 @pytest.mark.parametrize("size", [1, 2, 8, 9, 22, 1000])
 def test_the_families_form_one_tree(size):
-    families = [tree.families_of(member, size) for member in range(size)]
+    families = [channel.families_of(member, size) for member in range(size)]
     children = [child for _, below in families if below for child in below.members[1:]]
     assert sorted(children) == list(range(1, size))
     for member, (above, _) in enumerate(families[1:], start=1):
@@ -44,12 +44,13 @@ def test_a_packed_grid_is_short_and_whole():
     grids = [
         RankGrid(8, 2, 512, 16, tuple(map(tuple, own.tolist()))) for own in (regular, shuffled)
     ]
-    assert [RankGrid.unpack(*grid.pack()) for grid in grids] == grids
-    assert len(str(grids[0].pack())) < 400
+    messages = [records.encode(grid, RankGrid) for grid in grids]
+    assert records.decode_all(messages, RankGrid) == grids
+    assert len(messages[0]) < 400
 
 
 def use_a_deep_tree():
-    tree.MAX_FLAT, tree.CHILDREN = 1, 2
+    channel.MAX_FLAT, channel.CHILDREN = 1, 2
 
 
 def collectives(root):
@@ -110,8 +111,8 @@ def test_a_tree_gives_exact_rows_names_a_rank_and_survives_a_death(ranks, tmp_pa
 def train_on_batches_of_their_own(logdir):
     """Returns how many descriptions of rows this rank has parsed."""
     use_a_deep_tree()
-    counts, decode = [], group_rows._decode
-    group_rows._decode = lambda message: counts.append(len(decode(message))) or decode(message)
+    counts, decode = [], rows._decode
+    rows._decode = lambda message: counts.append(len(decode(message))) or decode(message)
     rank, model = dist.get_rank(), nn.ModuleList(nn.Identity() for _ in range(20))
     options = {"group": shardscope.ProcessGroup(), "kinds": "activation"}
     with shardscope.watch(model, logdir=logdir, **options) as monitor:
@@ -137,7 +138,9 @@ def test_thousands_of_ranks_with_weights_of_their_own_are_not_all_compared(monke
     comparisons, is_near = [], Fingerprint.is_near
     monkeypatch.setattr(Fingerprint, "is_near", lambda *two: comparisons.append(1) or is_near(*two))
     all_ranks = range(4096)
-    flat = Found(RankGrid(1, 1, 4096, 1, (tuple(all_ranks),)), dict.fromkeys(all_ranks, (0,)))
+    flat = CandidateLayout(
+        RankGrid(1, 1, 4096, 1, (tuple(all_ranks),)), dict.fromkeys(all_ranks, (0,))
+    )
     finder = LayoutFinder({rank: evidence(rank) for rank in all_ranks}, None, flat, (), False)
     with pytest.raises(Undecided, match="all hold different weights, such as w"):
         finder.find()
@@ -188,14 +191,14 @@ def propose_much():
         rank = dist.get_rank()
         texts = [random.Random(own).randbytes(10 << 20).hex() for own in (0, 1)]
         meeting = Rendezvous(rank, range(2), 200)
-        answer = meeting.negotiate(
-            lambda: {"bulk": texts[rank]}, lambda proposals: {0: proposals[1], 1: proposals[0]}
+        reply = meeting.negotiate(
+            lambda: texts[rank], lambda sent: {0: sent[1], 1: sent[0]}, records.Shared[str], str
         )
         meeting.finish()
-        assert answer["bulk"] == texts[1 - rank]
+        assert reply == texts[1 - rank]
 
 
-def test_proposals_and_answers_may_be_larger_than_a_store_takes(ranks):
+def test_proposals_and_replies_may_be_larger_than_a_store_takes(ranks):
     ranks(2, propose_much)
 
 

@@ -22,7 +22,7 @@ AXES = ("tp", "cp", "dp", "pp")
 
 
 class ProcessGroup:
-    """Describes how ranks are arranged. It holds no communicator, and making one is local.
+    """A description of how ranks are arranged. It holds no communicator, and making one is local.
 
     Args:
         rank: The caller's global rank. It is only checked.
@@ -65,7 +65,7 @@ class ProcessGroup:
         pp: dist.ProcessGroup | None = None,
         cp: dist.ProcessGroup | None = None,
     ) -> ProcessGroup:
-        """From the torch process groups that this rank is in.
+        """Describe the ranks by the torch process groups that this rank is in.
 
         Without ``dp``, what the other groups leave of the world is data-parallel.
         """
@@ -80,7 +80,7 @@ class ProcessGroup:
 
     @classmethod
     def from_mesh(cls, mesh: DeviceMesh) -> ProcessGroup:
-        """From a ``DeviceMesh`` whose dimensions have names such as tp, dp_shard, cp and pp."""
+        """Describe the ranks by a ``DeviceMesh``, with dimensions named like tp, dp_shard or pp."""
         names = getattr(mesh, "mesh_dim_names", None)
         if not names or None in map(axis_named, names):
             raise ValueError(
@@ -120,21 +120,20 @@ class ProcessGroup:
             if self._degrees[axis] > 1 and index is not None
         )
         arrangement = f"{name_ranks(self._ranks)} as {describe_degrees(**self._degrees) or 'dp=1'}"
-        return f"<ProcessGroup of {arrangement}" + (
-            f"; rank {self._rank} at {place}>" if place else ">"
-        )
+        if place:
+            arrangement += f"; rank {self._rank} at {place}"
+        return f"<ProcessGroup of {arrangement}>"
 
 
 class Place(NamedTuple):
-    """Where one rank is, as far as it can tell alone."""
+    """A rank's index on each axis. One is None if only all ranks together can tell it."""
 
     tp: int | None
     cp: int
     dp: int | None
     pp: int | None
-    """One of them is None if only all ranks together can tell."""
     anchor: int
-    """What to sort ranks by to number them on that axis, so that known groups stay together."""
+    """The sort key that numbers the ranks on the unknown axis, and keeps known groups together."""
 
 
 def degrees_of(group: ProcessGroup) -> dict[str, int]:
@@ -151,12 +150,13 @@ def place_of(group: ProcessGroup) -> Place:
 
 
 def build_grid(group: ProcessGroup, places: Mapping[int, Place]) -> RankGrid:
-    """From every rank's place in a group like this one."""
+    """Put every rank on the grid, at its place. ``group`` gives the degrees."""
     degrees = group._degrees
     rank_at: dict[tuple[int, ...], int] = {}
     numbered_so_far: collections.Counter[tuple[int | None, ...]] = collections.Counter()
     for rank in sorted(places, key=lambda rank: places[rank].anchor):
         known = places[rank][: len(AXES)]
+        # The ranks that agree on all known axes are numbered in turn on the unknown one.
         place = tuple(numbered_so_far[known] if index is None else index for index in known)
         numbered_so_far[known] += 1
         is_on_grid = all(index < degrees[axis] for axis, index in zip(AXES, place, strict=True))
@@ -174,7 +174,7 @@ def build_grid(group: ProcessGroup, places: Mapping[int, Place]) -> RankGrid:
 
 
 def from_axes(axes: Mapping[str, tuple[int, ...]], rest: str = "dp") -> ProcessGroup:
-    """Unless it is among the ``axes``, the ``rest`` axis takes what they leave of the world."""
+    """The group with these ranks along each axis. The ``rest`` axis takes what they leave over."""
     rank, size = world()
     for (one, these), (other, those) in itertools.combinations(axes.items(), 2):
         if len({*these} & {*those}) > 1:
@@ -240,6 +240,7 @@ def _degrees(given: Mapping[str, Any], count: int) -> dict[str, int]:
             f"{factors} is {product}, which does not fit the {count} ranks; pass degrees that"
             f" multiply to {count}"
         )
+    # dp takes the remaining ranks. If tp is missing too, it is 1.
     known.update(zip(missing, [count // product, 1], strict=False))
     return {axis: known[axis] for axis in AXES}
 

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import base64
-import itertools
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from shardscope.core.messages import count_of
 from shardscope.core.placement import Copies
+from shardscope.core.records import Packed
 
 
 @dataclass(frozen=True)
@@ -23,7 +18,7 @@ class RankGrid:
     cp: int
     dp: int
     pp: int
-    grid: tuple[tuple[int, ...], ...]
+    grid: Packed[tuple[tuple[int, ...], ...]]
     """Global ranks, as ``grid[model index][data index]``.
 
     The model index is ``pp_index * tp + tp_index``, and the data index is ``dp_index * cp +
@@ -46,17 +41,6 @@ class RankGrid:
     def logging_rank(self) -> int:
         return min(map(min, self.grid))
 
-    def pack(self) -> list[Any]:
-        """As JSON that is short at any size, for :meth:`unpack` on every rank."""
-        ranks = pack_ranks(itertools.chain.from_iterable(self.grid))
-        return [self.tp, self.cp, self.dp, self.pp, ranks]
-
-    @classmethod
-    def unpack(cls, tp: int, cp: int, dp: int, pp: int, packed: str) -> RankGrid:
-        ranks = unpack_ranks(packed)
-        starts = range(0, len(ranks), dp * cp)
-        return cls(tp, cp, dp, pp, tuple(ranks[start : start + dp * cp] for start in starts))
-
     def locate(self, rank: int) -> RankView:
         for model_index, data_ranks in enumerate(self.grid):
             if rank in data_ranks:
@@ -64,7 +48,7 @@ class RankGrid:
         raise ValueError(f"rank {rank} is not among the {self}")
 
     def locate_all(self, ranks: Iterable[int]) -> list[RankView]:
-        """The same for many ranks, in one pass over the grid."""
+        """Locate many ranks in one pass over the grid."""
         wanted = set(ranks)
         views = []
         for model_index, data_ranks in enumerate(self.grid):
@@ -108,12 +92,12 @@ class RankView:
         return tuple(group[self.data_index] for group in groups)
 
     def whole_copy(self) -> Copies:
-        """For a tensor of which every rank of the data-parallel group has the same piece."""
+        """This rank's copy of a piece that every rank of its data-parallel group holds."""
         return Copies(self.data_index, self.grid.data_size, min(self.data_ranks), is_whole=True)
 
     def copies_of_shard(self, sharded_over: Iterable[int]) -> Copies | None:
-        """For a tensor that is split among these ranks, and likewise in the rest of the
-        data-parallel group. None if they do not tile that group in a regular way.
+        """This rank's copy of a tensor that is split among the given ranks, and likewise in the
+        rest of the data-parallel group. None if those ranks do not tile the group regularly.
         """
         holders = set(sharded_over)
         if len(holders) == 1:
@@ -121,6 +105,7 @@ class RankView:
         indices = [index for index, rank in enumerate(self.data_ranks) if rank in holders]
         if len(indices) != len(holders):
             return None
+        # The group is cut into blocks, in each of which ``stride`` copies are interleaved.
         stride = indices[1] - indices[0]
         block_size = stride * len(indices)
         block, offset = divmod(indices[0], block_size)
@@ -129,19 +114,6 @@ class RankView:
             return None
         first_holder = self.data_ranks[self.data_index - indices[0]]
         return Copies(block * stride + offset, self.grid.data_size // len(indices), first_holder)
-
-
-def pack_ranks(ranks: Iterable[int]) -> str:
-    """Ranks come in regular strides, so their differences compress to almost nothing. One pass
-    of zlib stops at a thousandth, which would still grow with the ranks.
-    """
-    strides = np.diff(np.fromiter(ranks, "<i4"), prepend=0).astype("<i4")
-    return base64.b64encode(zlib.compress(zlib.compress(strides.tobytes()))).decode()
-
-
-def unpack_ranks(packed: str) -> tuple[int, ...]:
-    strides = np.frombuffer(zlib.decompress(zlib.decompress(base64.b64decode(packed))), "<i4")
-    return tuple(np.cumsum(strides).tolist())
 
 
 def describe_degrees(**degrees: int) -> str:

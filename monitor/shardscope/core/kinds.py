@@ -14,7 +14,7 @@ ATTENTION_ENTROPY: Final = "attention_entropy"
 EXPERT_LOAD: Final = "expert_load"
 ROUTER_BIAS: Final = "router_bias"
 SCALAR: Final = "scalar"
-"""What ``Monitor.scalar`` is given. It needs no asking for."""
+"""The kind of the values given to ``Monitor.scalar``. ``kinds=`` need not list it."""
 LOSS: Final = "loss"
 LEARNING_RATE: Final = "learning_rate"
 """The names of the two scalars that ``shardscope report`` shows."""
@@ -47,19 +47,19 @@ _PARENTS: Final = {
 
 
 def belongs_to_weight(kind: str) -> bool:
-    """Whether this is a weight, or its gradient, update or optimizer state."""
+    """Whether a kind is a weight, or its gradient, update or optimizer state."""
     return kind not in _OF_PASSES and kind != SCALAR
 
 
 def parent(kind: str) -> str | None:
-    """The kind whose placement this one inherits."""
+    """The kind whose placement the given kind inherits."""
     if kind in _PARENTS:
         return _PARENTS[kind]
     return WEIGHT if belongs_to_weight(kind) and kind != WEIGHT else None
 
 
 def phase(kind: str) -> int:
-    """When in a step this kind comes: weights, forward, backward, their gradients, the update."""
+    """A kind's place in a step: weights, forward, backward, weight gradients, state, update."""
     if kind in _OF_PASSES:
         return 2 if kind in BACKWARD else 1
     return {WEIGHT: 0, WEIGHT_GRAD: 3, UPDATE: 5, SCALAR: 6}.get(kind, 4)

@@ -21,7 +21,7 @@ class Fingerprint(NamedTuple):
     is_varied: bool
 
     def is_near(self, other: Fingerprint) -> bool:
-        """Equal, but for a flipped bit or a rounding error."""
+        """Whether two tensors are equal, but for a flipped bit or a rounding error."""
         difference = max(abs(self.norm - other.norm), abs(self.projection - other.projection))
         return self.size == other.size and difference <= 1e-5 * self.norm
 
@@ -32,7 +32,7 @@ class WeightEvidence(NamedTuple):
 
 
 class ChunkEvidence(NamedTuple):
-    """From a chunk's first training pass."""
+    """What went into and out of a chunk in its first training pass."""
 
     first_module: str | None = None
     inputs: tuple[Fingerprint, ...] | None = None
@@ -46,13 +46,15 @@ class ChunkEvidence(NamedTuple):
 
 
 class RankEvidence(NamedTuple):
+    """What one rank held and did in its first step."""
+
     weights: Mapping[str, WeightEvidence]
-    """Those that no framework has described, by their chunk's index and name: ``0/head.bias``."""
+    """The weights that no framework has described, by chunk index and name: ``0/head.bias``."""
     chunks: Sequence[ChunkEvidence]
     forward_groups: Sequence[tuple[int, ...]]
     """The ranks of each process group that was used during a forward pass."""
-    own_gradients: Mapping[str, float]
-    """For a few of the weights, the gradient's projection just after the last backward pass."""
+    local_gradients: Mapping[str, float]
+    """The projections of a few weights' gradients, just after the last backward pass."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,10 @@ class Doubt:
 
     reason: str
     names: Collection[str] | None = None
-    """The modules and weights that depend on the answer. None for all."""
+    """The modules and weights that depend on the layout. None stands for all."""
 
     def covers(self, spec: RowSpec) -> bool:
-        if spec.kind == kinds.SCALAR:  # It is a mean over all ranks, wherever they are.
+        if spec.kind == kinds.SCALAR:  # A scalar is a mean over all ranks, wherever they are.
             return False
         if self.names is None or module_of(spec.name) in self.names:
             return True
@@ -84,4 +86,4 @@ class RunLayout:
     adds_gradients: bool = False
     """Whether the replicas' gradients have been seen to be added, and not averaged."""
     is_found: bool = False
-    """Whether nobody has said that there are tensor-parallel ranks."""
+    """Whether the layout was inferred, so nobody has said that there are tensor-parallel ranks."""

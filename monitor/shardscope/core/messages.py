@@ -54,7 +54,7 @@ class Messages:
             self._keep(f"{what} ({type(error).__name__}); its traceback is in the job's log")
 
     def keep_from_rank(self, rank: int, text: str) -> None:
-        """A warning that another rank has logged."""
+        """Keep a warning that another rank has logged."""
         if text not in self.kept and self._is_new(("from another rank", text)):
             self._keep(f"on rank {rank}: {text}")
 
@@ -73,7 +73,7 @@ class Messages:
             raise error
 
     def log_unraised(self) -> None:
-        """At exit there is nobody left to raise it to."""
+        """Log the fault that strict mode has kept. At exit there is no caller to raise it in."""
         if self._unraised is not None:
             logger.error("shardscope: the monitor failed", exc_info=self._unraised)
 
@@ -88,12 +88,12 @@ class Messages:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """``rank 3``, or ``ranks 0-3, 8``."""
+    """Name ranks in a message: ``rank 3``, or ``ranks 0-3, 8``."""
     return name_numbers("rank", ranks)
 
 
 def name_numbers(noun: str, numbers: Iterable[int]) -> str:
-    """The same for other numbered things."""
+    """Name numbered things in a message, with runs as ranges: ``experts 0-3, 8``."""
     ordered = sorted(numbers)
     runs: list[list[int]] = []
     for number in ordered:
@@ -113,7 +113,7 @@ def name_numbers(noun: str, numbers: Iterable[int]) -> str:
 
 
 def name_some(names: Sequence[str]) -> str:
-    """``a, b and 3 more``"""
+    """Shorten a list of names: ``a, b and 3 more``."""
     text = ", ".join(names[:2])
     if len(names) > 2:
         text += f" and {len(names) - 2:,} more"

@@ -26,12 +26,12 @@ class Globs:
         return bool(self._match(name) or (":" in name and self._match(module_of(name))))
 
     def modules(self) -> Globs:
-        """The patterns of the modules that these select outputs of."""
+        """The patterns of the modules whose outputs these patterns select."""
         return Globs({*self.patterns, *map(module_of, self.patterns)})
 
 
 def module_of(name: str) -> str:
-    """``attention:1`` is an output of ``attention``."""
+    """The module of an output: ``attention`` for ``attention:1``."""
     return name.partition(":")[0]
 
 
@@ -41,21 +41,21 @@ def parent_of(name: str) -> str:
 
 
 def ancestors_of(name: str) -> Iterator[str]:
-    """From the parent outwards."""
+    """The modules around a name, from its parent outwards."""
     while name != ROOT:
         name = parent_of(name)
         yield name
 
 
 def path_to(name: str) -> list[str]:
-    """From the outermost module to the name itself: ``a``, ``a.b``, ``a.b:1``."""
+    """The names from the outermost module down to a name itself: ``a``, ``a.b``, ``a.b:1``."""
     module = module_of(name)
     path = [module[: dot.start()] for dot in re.finditer(r"(?<=[^.])\.(?=.)", module)]
     return [*path, module, name] if module not in ("", name) else [*path, name]
 
 
 def split_number(name: str) -> tuple[str, int, str] | None:
-    """``layers.3.mlp`` is ``("layers.", 3, ".mlp")``: the first number is the layer's."""
+    """Split a name at its layer's number, which is the first: ``("layers.", 3, ".mlp")``."""
     match = _NUMBERED.fullmatch(name)
     return match and (match[1], int(match[2]), match[3] or "")
 
@@ -66,7 +66,7 @@ def is_layer(name: str) -> bool:
 
 
 def layer_around(name: str) -> str | None:
-    """``layers.3.mlp`` is in ``layers.3``."""
+    """The numbered layer that a name is in: ``layers.3`` for ``layers.3.mlp``."""
     parts = split_number(name)
     return None if parts is None else f"{parts[0]}{parts[1]}"
 

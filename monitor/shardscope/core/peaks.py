@@ -19,7 +19,7 @@ _MICROBATCHES = 1 << 20
 
 
 def encode(table: Table, times: Ints) -> Floats:
-    """For single tensors. Those that belong to no pass, or are all zero, have no peak."""
+    """The peak of each single tensor. One that belongs to no pass, or is all zero, has none."""
     with np.errstate(all="ignore"):
         levels = _level(np.sqrt(table[f.SQUARES] / table[f.COUNT]))
     countdown = _MICROBATCHES - 1 - times // clock.start_of(1)

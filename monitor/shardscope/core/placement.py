@@ -56,13 +56,13 @@ class PlacementHint(NamedTuple):
     placement: Placement
     source: Source
     is_confirmed: bool = False
-    """Whether it is about a layer that carries the tensor-parallel group itself."""
+    """Whether the hint is about a layer that carries the tensor-parallel group itself."""
     classes: tuple[int, ...] = ()
-    """If some ranks hold the same shard: for each rank, the first that holds it."""
+    """The first rank that holds each rank's shard. It is empty if all shards differ."""
 
     @property
     def is_declared(self) -> bool:
-        """Whether it is more than a class's name or an attribute, which anything may have."""
+        """Whether the hint is more than a class name or an attribute, which anything may have."""
         return self.source in (Source.USER, Source.DTENSOR)
 
     def inherited_by(self, kind: str) -> PlacementHint:
@@ -96,11 +96,11 @@ class Copies(NamedTuple):
     number: int = 0
     total: int = 1
     piece: int = 0
-    """Names the piece, by the lowest global rank that holds it."""
+    """The lowest global rank that holds the piece, which identifies it."""
     is_spare: bool = False
-    """Never counted, because the first copy is known to be on another rank."""
+    """Whether this copy is never counted, because the first is known to be on another rank."""
     is_whole: bool = False
-    """Every rank of the data-parallel group holds the same piece."""
+    """Whether every rank of the data-parallel group holds the same piece."""
 
     @property
     def placement(self) -> DataPlacement:
@@ -118,11 +118,11 @@ class ShardingInfo:
     hint: PlacementHint | None = None
     copies: Copies | None = None
     withheld_because: str | None = None
-    """Why its statistics cannot be had. It completes "left out: ..."."""
+    """Why the tensor's statistics cannot be had. It completes "left out: ..."."""
     is_unsplit: bool = False
-    """Its shape shows that it is no shard. If ranks differ, it is a partial sum."""
+    """Whether the tensor's shape shows that it is no shard. If ranks differ, it is partial."""
     is_unreadable: bool = False
-    """Some of its memory holds no values, so it is not even searched for NaNs."""
+    """Whether some of the tensor's memory holds no values, so it is not even searched for NaNs."""
 
     @classmethod
     def unreadable(cls, reason: str) -> ShardingInfo:

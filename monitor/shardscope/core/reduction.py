@@ -35,7 +35,7 @@ def merge(stack: Table) -> Table:
 
 
 def merge_groups(table: Table, groups: Ints, count: int) -> Table:
-    """``count`` rows, of which number ``g`` merges every row ``i`` with ``groups[i] == g``."""
+    """Merge into ``count`` rows, of which ``g`` covers every row ``i`` with ``groups[i] == g``."""
     merged = Table.blank(table.fields, count)
     if np.bincount(groups, minlength=1).max() <= 1:
         merged.values[groups] = table.values
@@ -77,7 +77,7 @@ def joined(fields: f.FieldSet, sums: Floats, maxima: Floats) -> Table:
 
 
 def shifted_power_sums(count: Floats, power_sums: Sequence[Floats], d: Floats) -> list[Floats]:
-    """From the sums of x, x², x³ and x⁴, those of the same powers of x + d."""
+    """The sums of the first four powers of x + d, from those of x."""
     s1, s2, s3, s4 = power_sums
     return [
         s1 + d * count,
@@ -106,7 +106,7 @@ def only_rows(values: RowValues, is_kept: Mask) -> RowValues:
 
 
 def divide_tensors(table: Table, divisors: Floats) -> None:
-    """Make each row that of its tensor divided by its own positive number."""
+    """Rescale each row, as if its tensor had been divided by that row's positive divisor."""
     for field in table.fields.fields:
         if field.power:
             table[field] = table[field] / divisors**field.power

@@ -34,7 +34,7 @@ class Alert:
     ranks: tuple[int, ...]
     message: str
     microbatch: int | None = None
-    """Counted from 0 within the step, where the rule can tell."""
+    """The microbatch, counted from 0 within the step, where the rule can tell."""
     handled: bool = False
     """True for a gradient overflow that the loss scaler deals with."""
 
@@ -53,9 +53,9 @@ class RankValues(NamedTuple):
     kind: str
     name: str
     ranks: tuple[int, ...]
-    """All that held any of it, in order."""
+    """The ranks that held any of the tensor, in order."""
     values: tuple[float, ...]
-    """Of each one's own elements, the statistic that :meth:`stat_of` names."""
+    """The statistic that :meth:`stat_of` names, over each rank's elements."""
 
     @staticmethod
     def stat_of(kind: str) -> str:
@@ -69,7 +69,7 @@ def tag_of(row: Row, stat: str) -> str:
 
 
 class _RowsInOrder(Sequence[Row]):
-    """A view, since a copy of a long list would take longer than the rest of a step."""
+    """A reordered view of rows. Copying a long list would take longer than the rest of a step."""
 
     def __init__(self, by_id: Sequence[Row], ids: Ints) -> None:
         self._by_id = by_id
@@ -88,11 +88,11 @@ class Tags:
     def __init__(
         self, by_id: tuple[Row, ...], ids: Ints, stats: Sequence[str], earlier: Tags | None = None
     ) -> None:
-        """``earlier`` is the one that this replaces."""
+        """``earlier`` has the tags that these replace."""
         self.by_id = by_id
         """All rows that have ever been logged. A row keeps its id for good."""
         self.ids = ids
-        """Of those that are logged now, in order of execution."""
+        """The ids of the rows that are logged, in order of execution."""
         self.rows: Sequence[Row] = _RowsInOrder(by_id, ids)
         self.version: int = 0 if earlier is None else earlier.version + 1
         known = b"" if earlier is None else earlier._kind_codes
@@ -109,9 +109,9 @@ class Tags:
             elif name in stats:
                 self._rows_by_stat.append((name, np.flatnonzero(~is_scalar)))
         self._rows_by_stat.append(("mean", np.flatnonzero(is_scalar)))
-        numbers = [own for _, own in self._rows_by_stat]
+        numbers = [rows for _, rows in self._rows_by_stat]
         self.row_of = np.concatenate([*numbers, np.full(len(ALL_TOTALS), -1)]).astype(np.int32)
-        """For each tag, the number of its row; -1 for the model's totals."""
+        """The number of each tag's row, or -1 for the model's totals."""
 
     def names(self, wanted: Mask) -> list[str]:
         """The tags where ``wanted``. They are not kept, since they would outweigh the table."""
@@ -119,7 +119,7 @@ class Tags:
         start = 0
         for stat, numbers in self._rows_by_stat:
             chosen = numbers[wanted[start : start + len(numbers)]]
-            names += [tag_of(self.by_id[own], stat) for own in self.ids[chosen].tolist()]
+            names += [tag_of(self.by_id[row_id], stat) for row_id in self.ids[chosen].tolist()]
             start += len(numbers)
         for total, is_wanted in zip(ALL_TOTALS, wanted[start:], strict=True):
             if is_wanted:
@@ -158,7 +158,7 @@ class Report:
 
     step: int
     alerts: tuple[Alert, ...]
-    """The cause comes first."""
+    """The step's alerts, of which the cause comes first."""
     _contents: ReportContents = field(repr=False)
 
     def scalars(self) -> dict[str, float]:

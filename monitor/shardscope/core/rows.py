@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
 
 from shardscope.core import kinds
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import name_ranks
 from shardscope.core.placement import DataPlacement, PlacementHint, strongest
+from shardscope.core.records import Interned
 
 UNEVEN = -1
 """The width of a row whose ranks have different ones."""
@@ -30,42 +35,42 @@ class Treatment(enum.IntEnum):
 
     PLAIN = 0
     ADDITIVE = 1
-    """Merge it with the calls of other stages instead of replacing them, as an observed name."""
+    """The row merges with other stages' calls instead of replacing them, as observed names do."""
     PLACEHOLDER = 2
-    """It is an ``nn.Identity``, which may only stand in for a module of another stage."""
+    """The module is an ``nn.Identity``, which may only stand in for a module of another stage."""
     CONSTANT = 3
-    """It has no gradient, so it may be the same on all context-parallel ranks."""
+    """The tensor has no gradient, so it may be the same on all context-parallel ranks."""
     TIED = 4
-    """It is known to be a copy of an earlier stage's weight of the same name."""
+    """The weight is known to be a copy of an earlier stage's weight of the same name."""
 
 
 class RowSpec(NamedTuple):
     """One kind of one tensor on one stage. Ranks exchange it once, and again if it changes."""
 
-    kind: str
-    name: str
+    kind: Interned
+    name: Interned
     stage: int
     call: int = 0
-    """Tells apart the calls of a module that is used in several places."""
+    """The number of the call, for a module that is used in several places."""
     order: int = 0
-    """Where its tensor comes in the stage's forward pass, or among the stage's weights."""
-    dtype: str = ""
+    """Where the tensor comes in the stage's forward pass, or among the stage's weights."""
+    dtype: Interned = ""
     is_unsplit: bool = False
-    """Its shape shows that it is no shard."""
+    """Whether the tensor's shape shows that it is no shard."""
     has_histogram: bool = False
     hint: PlacementHint | None = None
     data_placement: DataPlacement = DataPlacement.SHARDED
-    reason: str = ""
-    """Why it last could not be measured."""
+    reason: Interned = ""
+    """Why the row last could not be measured."""
     treatment: Treatment = Treatment.PLAIN
     width: int = 0
     """The size of the last dimension of what flows through a module, or ``UNEVEN``."""
     precedes_collective: bool = False
     """Whether the model communicated between this tensor and the next that was watched."""
     carried_size: int = 0
-    """For a partial sum whose terms are sent whole and added up, its number of elements."""
+    """The number of elements of a partial sum whose terms are sent whole and added up."""
     experts: int = 0
-    """For the load of a layer's experts, how many there are."""
+    """The number of experts, in a row of the kind ``expert_load``."""
 
     @property
     def key(self) -> RowKey:
@@ -100,7 +105,7 @@ class RowIndex:
     def __init__(self) -> None:
         self.specs: list[RowSpec] = []
         self.version = 0
-        """Grows with every change, so that what is derived from the rows can be cached."""
+        """A count of the changes, so that what is derived from the rows can be cached."""
         # Two levels, so that no key has to be kept for each of tens of thousands of rows.
         self._numbers: dict[tuple[str, int, int], dict[str, int]] = {}
 
@@ -159,12 +164,12 @@ class Row(NamedTuple):
     dtype: str = ""
     pipeline_ranks: tuple[int, ...] = (0,)
     placement: str = ""
-    """On the tensor-parallel axis; empty if there is no such axis or no evidence yet."""
+    """The placement on the tensor-parallel axis. It is empty with no such axis, or no evidence."""
     source: str = ""
     data_placement: str = ""
     """The value of a :class:`~shardscope.core.placement.DataPlacement`."""
     reason: str = ""
-    """Why it was left out, the last time that it was. Empty if it never has been."""
+    """Why the row was left out, the last time that it was. Empty if it never has been."""
 
 
 def changed_places(old: Sequence[object], new: Sequence[object]) -> list[int]:
@@ -204,3 +209,83 @@ def _describe_data_axis(row: Row, axis: str) -> str:
     if row.kind in kinds.OF_TOKENS:
         return f"{row.data_placement} (each rank has its own tokens)"
     return row.data_placement
+
+
+# Traits: what each step needs to know of every row, as arrays that are cheap to keep up to date.
+
+_LOSS = re.compile(r"(loss|criterion)[^.]*$", re.IGNORECASE)
+_EXPERT = re.compile("expert|moe", re.IGNORECASE)
+_TRAITS: Final = np.dtype(
+    [
+        ("is_weight", bool),
+        ("is_weight_grad", bool),
+        ("is_scalar", bool),
+        ("is_forward", bool),
+        ("is_flowing", bool),
+        ("is_derived", bool),
+        ("is_attention_logit", bool),
+        ("is_router_bias", bool),
+        ("is_loss", bool),
+        ("is_of_expert", bool),
+        ("runs_backward", bool),
+        ("is_constant", bool),
+        ("is_split_among_replicas", bool),
+        ("has_histogram", bool),
+        ("phase", np.int8),
+        ("stage", np.int32),
+        ("order", np.int64),
+        ("carried_size", np.int32),
+        ("experts", np.int32),
+    ]
+)
+Traits = npt.NDArray[Any]
+"""A numpy record of flags and numbers for each row, read as in ``traits["is_weight"]``."""
+
+
+def no_traits() -> Traits:
+    return np.zeros(0, _TRAITS)
+
+
+def updated_traits(traits: Traits, specs: Sequence[RowSpec], changed: Sequence[int]) -> Traits:
+    """The traits of all ``specs``. Only the ``changed`` rows' are worked out anew."""
+    updated = np.zeros(len(specs), _TRAITS)
+    updated.view(np.uint8)[: traits.nbytes] = traits.view(np.uint8)
+    updated[list(changed)] = np.array([_traits_of(specs[number]) for number in changed], _TRAITS)
+    return updated
+
+
+def is_of_expert(name: str) -> bool:
+    return _EXPERT.search(name) is not None
+
+
+def _is_loss(spec: RowSpec) -> bool:
+    """Whether a row is a single number that a module returns, or is named like a loss."""
+    if spec.kind not in (kinds.ACTIVATION, kinds.SCALAR):
+        return False
+    is_number = spec.kind == kinds.ACTIVATION and spec.is_unsplit and spec.width == 0
+    return is_number or _LOSS.search(spec.name) is not None
+
+
+def _traits_of(spec: RowSpec) -> tuple[int, ...]:
+    is_replicated = spec.data_placement is DataPlacement.REPLICATED
+    return (
+        spec.kind == kinds.WEIGHT,
+        spec.kind == kinds.WEIGHT_GRAD,
+        spec.kind == kinds.SCALAR,
+        spec.kind in kinds.FORWARD,
+        spec.kind in kinds.FLOWING,
+        spec.kind in kinds.DERIVED,
+        spec.kind == kinds.ATTENTION_LOGIT,
+        spec.kind == kinds.ROUTER_BIAS,
+        _is_loss(spec),
+        is_of_expert(spec.name),
+        spec.kind in kinds.GRADIENTS,
+        spec.treatment is Treatment.CONSTANT,
+        kinds.belongs_to_weight(spec.kind) and not is_replicated,
+        spec.has_histogram,
+        kinds.phase(spec.kind),
+        spec.stage,
+        spec.order,
+        spec.carried_size,
+        spec.experts,
+    )

@@ -13,15 +13,15 @@ OTHERS = "*"
 @dataclass(frozen=True)
 class Schedule:
     periods: Mapping[str, frozenset[int]]
-    """A kind is due at the multiples of any of its periods."""
+    """Each kind's periods. It is due at the multiples of any of them."""
 
     @classmethod
     def of(
         cls, every: int | Mapping[str, int], logged: Collection[str], implied: Collection[str] = ()
     ) -> Schedule:
-        """From a checked ``every=``. ``implied`` are logged without having been asked for.
+        """The schedule of a checked ``every=``. The ``implied`` kinds are logged unasked.
 
-        Unless they are given an interval, those and the scalars go with any other kind. So they
+        Unless they are given an interval, implied kinds and scalars go with any other kind. So they
         cause no step to be measured. A router's bias goes with its experts' load.
         """
         given = every if isinstance(every, Mapping) else {OTHERS: every}
@@ -42,9 +42,9 @@ class Schedule:
     def with_evidence(self, needed_for: Mapping[str, Iterable[str]]) -> Schedule:
         """The schedule in which some kinds are also measured whenever others are."""
         periods = dict(self.periods)
-        for kind, own in self.periods.items():
+        for kind, kind_periods in self.periods.items():
             for needed in needed_for.get(kind, ()):
-                periods[needed] = periods.get(needed, frozenset()) | own
+                periods[needed] = periods.get(needed, frozenset()) | kind_periods
         return Schedule(periods)
 
     def kinds_at(self, number: int, or_up_to: int = 0) -> frozenset[str]:

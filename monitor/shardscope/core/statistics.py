@@ -50,10 +50,8 @@ class MergedColumns:
         if field not in self._merged:
             operation: np.ufunc = np.add
             if field.reduction is f.Reduction.MAX:
-                values, operation = (
-                    np.where(self._columns[f.COUNT] > 0, values, -np.inf),
-                    np.maximum,
-                )
+                values = np.where(self._columns[f.COUNT] > 0, values, -np.inf)
+                operation = np.maximum
             self._merged[field] = operation.reduceat(values, self._starts, axis=1)
             if field is f.COUNT:
                 self._merged[field][self[f.MISSED] > 0] = 0
@@ -64,11 +62,11 @@ class MergedColumns:
 class Statistic:
     formula: Callable[[Columns], Floats]
     defined: Callable[[Columns], Mask] | None = None
-    """Where it has a value, if that is not everywhere that has elements."""
+    """Where the statistic has a value, if that is not everywhere that has elements."""
     moments: bool = False
-    """Whether it needs the second pass that gives central moments."""
+    """Whether the statistic needs the second pass that gives central moments."""
     kind: str | None = None
-    """The one kind that it is for, and is always logged with."""
+    """The one kind that the statistic is for, and is always logged with."""
 
     def __call__(self, columns: Columns) -> tuple[Floats, Mask]:
         """The values, and which of them exist."""
@@ -80,7 +78,7 @@ class Statistic:
 
 
 def _unless(s: Columns, counter: f.Field, value: float, otherwise: Floats) -> Floats:
-    """``value`` for rows that hold any of what the counter counts."""
+    """Choose ``value`` for the rows whose ``counter`` is above zero."""
     counts = s[counter]
     return np.where(counts > 0, value, otherwise) if counts.any() else otherwise
 
@@ -126,7 +124,7 @@ def _has_kurtosis(s: Columns) -> Mask:
 
 
 def _are_counted(s: Columns) -> Mask:
-    """A counter is infinite where a kernel has seen that there are some, but not how many."""
+    """Where the non-finite elements were counted. A kernel that only saw some reports infinity."""
     return np.asarray(s[f.NANS] + s[f.POSINFS] + s[f.NEGINFS] < np.inf)
 
 
@@ -152,9 +150,9 @@ STATISTICS: Final = {
 
 
 def total_gradient_norm(gradients: Columns, unclipped: Floats) -> tuple[Floats, Mask]:
-    """From ``[step, row]``, and the totals from before clipping, or NaN where there are none.
+    """Each step's total norm, and whether it has one. A total that lacks a part has none.
 
-    A total that lacks a part has no value.
+    ``gradients`` are ``[step, row]``. ``unclipped`` has the totals from before clipping, or NaN.
     """
     norms, present = STATISTICS["norm"](gradients)
     with np.errstate(over="ignore"):

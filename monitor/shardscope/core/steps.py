@@ -12,11 +12,10 @@ from shardscope.core import reduction
 from shardscope.core.grid import RankView
 from shardscope.core.layout import RankEvidence, RunLayout
 from shardscope.core.placement import Copies
-from shardscope.core.rows import RowIndex, RowSpec
+from shardscope.core.rows import RowIndex, RowSpec, Traits
 from shardscope.core.schedule import Schedule
 from shardscope.core.stages import ChunkNames
 from shardscope.core.table import ExpertCounts, Floats, Ints, RowValues, Table
-from shardscope.core.traits import Traits
 from shardscope_hooks import fields as f
 
 
@@ -30,7 +29,7 @@ class Progress(NamedTuple):
     step: int = 0
     """The rank's own number for the step. With ``get_step`` it is shifted so as never to fall."""
     collectives: int = 0
-    """Those of the run's own that the rank's data-parallel group has started."""
+    """The training job's collectives that the rank's data-parallel group has started."""
     abandoned: int = 0
     """Iterations whose gradients were cleared with no optimizer step."""
     shadowed: int = 0
@@ -45,7 +44,7 @@ class Progress(NamedTuple):
 
     @property
     def most_steps_missed(self) -> int:
-        """For the difference of two: how far the rank may have fallen behind in between."""
+        """How many steps the rank may have fallen behind, in a span that :meth:`since` gave."""
         return max(self.abandoned, 0) + self.shadowed + min(self.longer, 1)
 
 
@@ -53,9 +52,9 @@ class Calibration(NamedTuple):
     """What the latest step that all ranks took together has shown of a rank's own count."""
 
     progress: Progress = Progress()
-    """The rank's own, at that step."""
+    """The rank's progress at that step."""
     offset: int = 0
-    """What has to be added to its count to get the run's step number."""
+    """What has to be added to the rank's count to get the run's step number."""
 
     def possible_numbers(self, progress: Progress) -> tuple[int, int]:
         """The lowest that the run's number for a step may be, and by how much it may be higher."""
@@ -69,7 +68,7 @@ class FinalPlace(NamedTuple):
     averaged_replicas: int
     """How many replicas' gradients are averaged. It is 1 if they are added."""
     chunks: Mapping[int, ChunkNames]
-    """Where its chunks lie, by the stage that each was assumed to be. Empty if none has moved."""
+    """Where the rank's chunks lie, by the stage each was assumed to be. Empty if none has moved."""
 
 
 class Feedback(NamedTuple):
@@ -89,13 +88,13 @@ class StepPlan(NamedTuple):
     """The settings of one step. They are fixed before anything of it is measured."""
 
     logged: Schedule
-    """As ``every=`` asks. For the first step, every period is 1."""
+    """The schedule that ``every=`` asks for. For the first step, every period is 1."""
     measured: Schedule
-    """The same, with the kinds that are needed as evidence about others."""
+    """The logged schedule, plus the kinds that are needed as evidence about others."""
     kinds: frozenset[str]
-    """Those that this rank measures. In doubt about the step's number, that may be too many."""
+    """The kinds that this rank measures. If the step's number is in doubt, they may be too many."""
     number_at_start: int | None = None
-    """What ``get_step`` said at that time, if it was asked."""
+    """What ``get_step`` said as the step opened, if it was asked."""
 
 
 class LocalRows(NamedTuple):
@@ -124,9 +123,9 @@ class LocalStep:
     replicas: int | None = None
     """What the activations' gradients were divided by, if that was read off the rank grid."""
     terms: Mapping[int, Floats] = field(default_factory=dict)
-    """For each small partial sum's row, this rank's term, and below that the term unclipped."""
+    """This rank's term of each small partial sum, by row, and below that the term unclipped."""
     evidence: RankEvidence | None = None
-    """Until the ranks have compared theirs."""
+    """The rank's evidence of the layout, until the ranks have compared theirs."""
     batch: float = 0.0
     """A fingerprint of the inputs of the first pass that counts. It is 0 if there is none."""
     expert_counts: ExpertCounts = field(default_factory=dict)
@@ -134,7 +133,7 @@ class LocalStep:
     """The rows that this step adds to :attr:`Feedback.float64_rows`."""
 
     def as_step(self, number: int) -> LocalStep:
-        """With the kinds of that step and no others, so that all ranks give the same ones."""
+        """A copy with only the kinds due at step ``number``, so that all ranks give the same."""
         if self.plan.measured.is_uniform:
             return self
         due = self.plan.measured.kinds_at(number)
@@ -149,7 +148,7 @@ class PendingStep(Protocol):
     """A step that has ended, whose measurements may still be on their way from the device."""
 
     is_gathered: bool
-    """Set by the gatherer, once this rank has done its part."""
+    """Whether this rank has done its part in gathering the step. The gatherer sets it."""
 
     def is_ready(self) -> bool: ...
 
@@ -164,9 +163,9 @@ class RunRows:
     order: Ints
     """The rows' numbers, in order of execution."""
     position: Ints
-    """For each row, its place in ``order``."""
+    """Each row's place in ``order``."""
     pipeline_rank: Mapping[int, int]
-    """For each stage that has rows."""
+    """The pipeline rank of each stage that has rows."""
     traits: Traits
 
 
@@ -181,7 +180,7 @@ class RankRows(NamedTuple):
 
 
 FetchRankRows = Callable[[Sequence[int]], RankRows | None]
-"""Gets the rows with these numbers from every rank. None if the ranks have moved on."""
+"""A function that gets some rows from every rank, or None if the ranks have moved on."""
 
 
 @dataclass(frozen=True)
@@ -190,18 +189,18 @@ class GatheredStep:
 
     number: int
     kinds: frozenset[str]
-    """Those that are logged at this step."""
+    """The kinds that are logged at this step."""
     wall_time: float
     skips_overflows: bool
     layout: RunLayout
     rows: RunRows
     shards: RowValues
-    """``[tensor-parallel rank, row]``"""
+    """The values of all replicas together, as ``[tensor-parallel rank, row]``."""
     replicas: Sequence[RowValues]
-    """The same for each data-parallel replica alone, if that was asked for."""
+    """The shards of each data-parallel replica alone, if ``per_replica=`` asks for them."""
     expert_counts: Sequence[ExpertCounts] = ()
-    """As ``[tensor-parallel rank, expert]``: those of all replicas, and then each one's. It is
-    empty if the model has no router."""
+    """The counts of all replicas and then each one's, as ``[tensor-parallel rank, expert]``. The
+    list is empty if the model has no router."""
 
     @property
     def nbytes(self) -> int:

@@ -17,7 +17,7 @@ Floats = npt.NDArray[np.float64]
 Ints = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
 ExpertCounts = Mapping[int, Floats]
-"""For rows of the kind ``expert_load``, each expert's tokens along the last axis."""
+"""Each expert's tokens along the last axis, by the number of the ``expert_load`` row."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Table:
 
     fields: FieldSet
     values: Floats
-    """``[..., row, column]``"""
+    """The array, as ``[..., row, column]``."""
 
     @classmethod
     def blank(cls, fields: FieldSet, *shape: int) -> Table:
@@ -64,21 +64,21 @@ class Table:
         return Table(self.fields, self.values.copy())
 
     def put_values(self, row: int, values: Floats) -> None:
-        """Make a row that of a few values which are on the host. It stays missed, if it is."""
-        own = Table.blank(self.fields)
+        """Set a row to the fields of a few values on the host. A missed row stays missed."""
+        new = Table.blank(self.fields)
         finite = values[np.isfinite(values)]
-        own[f.MISSED] = self[f.MISSED][row]
-        own[f.COUNT], own[f.ZEROS] = values.size, np.count_nonzero(values == 0)
-        own[f.NANS] = np.isnan(values).sum()
-        own[f.POSINFS], own[f.NEGINFS] = np.isposinf(values).sum(), np.isneginf(values).sum()
+        new[f.MISSED] = self[f.MISSED][row]
+        new[f.COUNT], new[f.ZEROS] = values.size, np.count_nonzero(values == 0)
+        new[f.NANS] = np.isnan(values).sum()
+        new[f.POSINFS], new[f.NEGINFS] = np.isposinf(values).sum(), np.isneginf(values).sum()
         if len(finite):
-            own[f.SUM], own[f.SQUARES] = finite.sum(), finite @ finite
-            own[f.MAX], own[f.NEGMIN] = finite.max(), -finite.min()
+            new[f.SUM], new[f.SQUARES] = finite.sum(), finite @ finite
+            new[f.MAX], new[f.NEGMIN] = finite.max(), -finite.min()
         if len(finite) and self.fields.has_moments:
-            own[f.PIVOT] = finite.mean()
+            new[f.PIVOT] = finite.mean()
             for field in f.POWER_SUMS:
-                own[field] = ((finite - own[f.PIVOT]) ** field.power).sum()
-        self.values[row] = own.values
+                new[field] = ((finite - new[f.PIVOT]) ** field.power).sum()
+        self.values[row] = new.values
 
     def has_elements(self) -> Mask:
         return self[f.COUNT] > 0
@@ -124,9 +124,9 @@ class RowValues:
     scalars: Table
     vectors: Table
     vector_rows: Ints
-    """For each row of ``vectors``, its number in ``scalars``."""
+    """The number in ``scalars`` of each row of ``vectors``."""
     loads: ExpertCounts = dataclasses.field(default_factory=dict)
-    """Only the logged rows have these."""
+    """The experts' counts. Only the logged rows have them."""
 
     @classmethod
     def without_vectors(cls, scalars: Table) -> RowValues:

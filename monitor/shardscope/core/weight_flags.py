@@ -11,7 +11,7 @@ from shardscope_hooks import fields as f
 
 
 class WeightFlags(enum.IntFlag):
-    """A weight has none at a step that its optimizer takes no part in.
+    """Facts about a weight's training. None is set at a step that its optimizer takes no part in.
 
     Where replicas differ, the highest value is kept. So the faults come last.
     """
@@ -24,15 +24,15 @@ class WeightFlags(enum.IntFlag):
     CLIPPED_IN_GROUPS = enum.auto()
     """The rank has clipped some of its gradients by one norm, and some by another."""
     LEFT_OUT_OF_NORM = enum.auto()
-    """Its optimizer's other gradients were clipped by a norm that does not cover it."""
+    """The optimizer's other gradients were clipped by a norm that does not cover this weight."""
     LOST_MICROBATCH = enum.auto()
     NOT_CLEARED = enum.auto()
-    """It had a gradient before the step's first backward pass."""
+    """The weight had a gradient before the step's first backward pass."""
     HAD_NO_STATE = enum.auto()
-    """The optimizer's state for it was empty or zero when this attempt began."""
+    """The optimizer's state for the weight was empty or zero when this attempt began."""
 
 
 def has_flag(weights: Table, flag: WeightFlags) -> Mask:
-    """For rows of weights."""
+    """Which rows of a table of weights have the flag."""
     flags = np.maximum(weights[f.FLAGS], 0).astype(np.int64)
     return np.asarray((flags & flag.value) != 0)

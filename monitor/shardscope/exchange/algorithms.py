@@ -12,11 +12,11 @@ from shardscope.exchange.network import Network
 from shardscope_hooks import fields as f
 
 GATHER_LIMIT = 4 << 20
-"""Bytes into one rank up to which to gather. It lies between the two measured crossovers: a gather
+"""The most bytes to gather into one rank. It lies between the two measured crossovers: a gather
 takes more of the receiver's processor from about 1 MB, but finishes sooner until about 25 MB."""
 
 Algorithm = Callable[[Network, RowValues, int], list[RowValues] | None]
-"""All ranks call it together, with the number of replicas to keep apart, or 0.
+"""A function that all ranks call together, with the number of replicas to keep apart, or 0.
 
 The logging rank gets the values of all replicas together, and then those of each replica that is
 kept apart, each as ``[model index, row of that data-parallel group]``.
@@ -24,7 +24,7 @@ kept apart, each as ``[model index, row of that data-parallel group]``.
 
 
 def choose(network: Network, values: RowValues, replicas: int) -> Algorithm:
-    """The same on all ranks, since their tables are of one size."""
+    """Pick an algorithm. All ranks pick the same, since their tables are of one size."""
     is_small = (network.data.size - 1) * values.nbytes <= GATHER_LIMIT
     return by_gather if replicas or is_small else by_all_reduce
 
@@ -46,21 +46,21 @@ def by_gather(network: Network, values: RowValues, replicas: int) -> list[RowVal
 
 
 def by_all_reduce(network: Network, values: RowValues, replicas: int) -> list[RowValues] | None:
-    """MAX, then SUM. No rank receives more as replicas are added."""
+    """Reduce the maxima, and then the sums. No rank receives more as replicas are added."""
     assert not replicas
     scalars, vectors = values.scalars, values.vectors
-    own_maxima = [table.values[:, table.fields.maxima] for table in (scalars, vectors)]
-    scalar_maxima, vector_maxima = _all_reduce(network.data.maximum, own_maxima)
+    local_maxima = [table.values[:, table.fields.maxima] for table in (scalars, vectors)]
+    scalar_maxima, vector_maxima = _all_reduce(network.data.maximum, local_maxima)
 
     best = reduction.maximum_of(f.PREFERENCE, scalars.fields, scalar_maxima)
     is_spare = _is_spare(scalars, best)
     scalars = reduction.without_sums(scalars, is_spare)
     vectors = reduction.without_sums(vectors, is_spare[values.vector_rows])
-    own_sums = [
+    local_sums = [
         reduction.summands(scalars, scalar_maxima),
         reduction.summands(vectors, vector_maxima),
     ]
-    scalar_sums, vector_sums = _all_reduce(network.data.total_at_root, own_sums)
+    scalar_sums, vector_sums = _all_reduce(network.data.total_at_root, local_sums)
 
     if not network.leads_data_group:
         return None
@@ -96,7 +96,7 @@ def _pack(values: RowValues) -> Floats:
 
 
 def _unpack(packed: Floats, like: RowValues) -> RowValues:
-    """From ``[rank, packed]``."""
+    """Undo :func:`_pack` for each rank of ``[rank, packed]``."""
     cut = like.scalars.values.size
     scalars = packed[:, :cut].reshape(len(packed), *like.scalars.values.shape)
     vectors = packed[:, cut:].reshape(len(packed), *like.vectors.values.shape)

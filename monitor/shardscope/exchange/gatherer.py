@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import json
-import time
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from shardscope.core import kinds
+from shardscope.core import kinds, records
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.rows import RowKey
@@ -26,27 +25,27 @@ from shardscope.core.steps import (
     RankRows,
 )
 from shardscope.core.table import ExpertCounts, Floats, RowValues, Table
-from shardscope.exchange import algorithms, expert_counts, partial_sums, survey
-from shardscope.exchange.gloo import ExchangeError
-from shardscope.exchange.group_rows import GroupRows
-from shardscope.exchange.network import Abandoned, Network, Notice
+from shardscope.core.waiting import Backoff, wait_until
+from shardscope.exchange import algorithms, sums, survey
+from shardscope.exchange.channel import ExchangeError
+from shardscope.exchange.network import Abandoned, Network, Notice, WarningRelay
 from shardscope.exchange.pairing import Pair, Pairing
 from shardscope.exchange.requests import RankRowRequests
-from shardscope.exchange.run_rows import RunRowsBuilder
-from shardscope.exchange.warnings import WarningRelay
+from shardscope.exchange.rows import GroupRows, RunRowsBuilder
 from shardscope.layout.relocation import Relocation
 from shardscope.layout.review import LayoutReview
 from shardscope.runtime.worker import Worker
 
 _MAX_RULE_WAIT = 30.0
 """The most seconds that all ranks are kept waiting in case a rule wants their rows."""
+_DEVICE_BACKOFF = Backoff(shortest=0.001, longest=0.001)
 
 
 class Receiver(Protocol):
-    """Takes over on the logging rank. Neither method may block."""
+    """The stage that takes gathered steps on the logging rank. Neither method may block."""
 
     def offer(self, step: GatheredStep, requests: RankRowRequests) -> bool:
-        """Returns whether there was room for the step."""
+        """Hand over a step. Returns whether there was room for it."""
 
     def close(self) -> None: ...
 
@@ -56,15 +55,17 @@ class AssumedLayout:
     """What a rank has learnt in ``watch``."""
 
     stages: Sequence[int]
-    """Of its chunks."""
+    """The stage of each of the rank's chunks."""
     is_final: bool
-    """If not, the ranks compare their evidence at their first step."""
+    """Whether the layout is certain. If not, the ranks compare evidence at their first step."""
     run: RunLayout | None
     review: LayoutReview | None
-    """Only the logging rank has these two."""
+    """The check of that evidence. Like ``run``, it is None except on the logging rank."""
 
 
 class Gatherer:
+    """One rank's part in every collective of the monitor. :meth:`_gather` is the path of a step."""
+
     def __init__(
         self,
         network: Network,
@@ -94,18 +95,18 @@ class Gatherer:
         self._overdue: RankRowRequests | None = None
         """The requests of a step that the rules did not finish in time."""
         self._number = -1
-        """Of the step that is being gathered."""
+        """The number of the step that is being gathered."""
         self._last_offered = -1
         self._unpaired = 0
-        """Steps that found no partner since the last that did."""
+        """How many steps have found no partner since the last that did."""
         self._dropped = 0
         self._has_stopped = False
         self._stranded: list[PendingStep] = []
-        """The steps that were waiting when it stopped."""
+        """The steps that were waiting when the gatherer stopped."""
         self.worker: Worker[PendingStep] = Worker("the gatherer", self._handle, self._finish)
 
     def offer(self, step: PendingStep, count: int, nbytes: int, is_due: bool) -> None:
-        """Called on the training thread. It never blocks."""
+        """Queue a finished step. The training thread calls this, and it never blocks."""
         if is_due:
             self._last_offered = count
         self.worker.offer(step, nbytes, is_awaited=is_due)
@@ -124,10 +125,14 @@ class Gatherer:
         self.network.abandon()
 
     def _handle(self, pending: PendingStep) -> None:
+        def is_on_host() -> bool:
+            if pending.is_ready():
+                return True
+            self.network.keep_waiting(0.0)
+            return False
+
         try:
-            while not pending.is_ready():
-                self.network.keep_waiting(0.0)
-                time.sleep(0.001)
+            wait_until(is_on_host, math.inf, _DEVICE_BACKOFF)
             self._gather(pending.result())
             pending.is_gathered = True
             self._warn_of_drops(is_final=False)
@@ -152,8 +157,9 @@ class Gatherer:
         elif step.plan.logged.is_due(*calibration.possible_numbers(step.progress)):
             self._number = step.progress.step + calibration.offset
         else:
-            return  # It was measured in a doubt that has been cleared up since.
+            return  # The step was measured only because its number was in doubt.
 
+        # Wait until all ranks are at this step.
         has_new_rows = self._group_rows.has_news(step.rows)
         pair = self._pairing.pair(step, has_new_rows, self._warnings.has_news())
         self.feedback = self.feedback._replace(calibration=self._pairing.calibration)
@@ -167,6 +173,7 @@ class Gatherer:
         if pair.is_mixed or not pair.is_due:
             return
 
+        # Bring the rows to their final place and names, and agree on the new ones.
         step = step.as_step(pair.number)
         if self.feedback.place is None and not self._assumed.is_final:
             self._settle_layout(step)
@@ -176,40 +183,45 @@ class Gatherer:
             news = self._group_rows.agree(step.rows)
             if news is not None:
                 self._run_rows.add(news)
-        own = self._group_rows.arrange(step.values)
+
+        # Merge the replicas on the way to the logging rank.
+        local = self._group_rows.arrange(step.values)
         replicas = self.network.view.grid.dp if self._per_replica else 0
-        algorithm = algorithms.choose(self.network, own, replicas)
-        gathered = algorithm(self.network, own, replicas)
+        algorithm = algorithms.choose(self.network, local, replicas)
+        gathered = algorithm(self.network, local, replicas)
         terms = self._gather_terms(step)
         counts = self._gather_expert_counts(step, replicas)
         if gathered is not None:
-            self._hand_over(step, own, self._align(gathered, terms), counts)
+            self._hand_over(step, local, self._align(gathered, terms), counts)
         elif self._serves_rules:
+            # The logging rank sends its rules' requests, and then an empty message.
             while request := self.network.broadcast_bytes(b""):
-                self._send_own_rows(own.scalars, step.batch, request)
+                self._send_local_rows(local.scalars, step.batch, request)
 
     def _settle_layout(self, step: LocalStep) -> None:
         """Compare the ranks' evidence, and regroup if they are not where they were assumed."""
-        network, verdict = self.network, None
+        network, result = self.network, None
         assert step.evidence is not None
         evidence = survey.gather_evidence(network, step.evidence)
         if evidence is not None:
             assert self._assumed.review is not None
-            verdict = self._assumed.review.decide(evidence)
-            self._layout = verdict.layout
-        answer = survey.share_verdict(network, verdict)
+            result = self._assumed.review.decide(evidence)
+            self._layout = result.layout
+        update = survey.share_result(network, result)
+        grid = update.grid
 
-        has_moved = answer.grid != network.view.grid
+        has_moved = grid != network.view.grid
         if has_moved:
-            network.connect(answer.grid.locate(network.view.rank))
+            network.connect(grid.locate(network.view.rank))
             self._pairing = Pairing(network, self._pairing.calibration)
-            self._run_rows = RunRowsBuilder(answer.grid)
-        replicas = 1 if answer.adds_gradients else answer.grid.data_size
+            self._run_rows = RunRowsBuilder(grid)
+        replicas = 1 if update.adds_gradients else grid.data_size
         place = FinalPlace(network.view, replicas, {})
-        is_renamed = answer.chunks and (len(answer.chunks) > 1 or answer.grid.pp > 1)
-        if has_moved or is_renamed or answer.adds_gradients:
+        chunks = update.chunks_at(network.view.model_index)
+        is_renamed = chunks and (len(chunks) > 1 or grid.pp > 1)
+        if has_moved or is_renamed or update.adds_gradients:
             stages = self._assumed.stages
-            chunks = answer.chunks or [ChunkNames(stage, {}, ()) for stage in stages]
+            chunks = chunks or [ChunkNames(stage) for stage in stages]
             place = place._replace(chunks=dict(zip(stages, chunks, strict=True)))
             self._relocation = Relocation(place)
         self.feedback = self.feedback._replace(place=place)
@@ -219,29 +231,33 @@ class Gatherer:
         if not (rows.carried_length and self.network.leads_data_group):
             return None
         terms = {rows.number_of(row): term for row, term in step.terms.items()}
-        return partial_sums.gather_terms(self.network, rows.index, terms, rows.carried_length)
+        return sums.gather_terms(self.network, rows.index, terms, rows.carried_length)
 
     def _gather_expert_counts(self, step: LocalStep, replicas: int) -> list[ExpertCounts]:
         rows, run_rows = self._group_rows, self._run_rows
         if not (rows.has_experts and kinds.EXPERT_LOAD in step.plan.logged.kinds_at(self._number)):
             return []
-        own = rows.arrange_counts(step.expert_counts)
-        groups = expert_counts.gather_counts(self.network, rows.expert_rows, own, replicas)
+        local = rows.arrange_counts(step.expert_counts)
+        groups = sums.gather_counts(self.network, rows.expert_rows, local, replicas)
         if groups is None:
             return []
         index, tp = run_rows.rows.index, self.network.view.grid.tp
         parts = range(1 + replicas)
-        return [expert_counts.align(groups, index, run_rows.numbers, tp, part) for part in parts]
+        return [sums.align_counts(groups, index, run_rows.numbers, tp, part) for part in parts]
 
     def _align(self, gathered: list[RowValues], terms: Floats | None) -> list[RowValues]:
         aligned = [self._run_rows.align(values) for values in gathered]
         if terms is None:
             return aligned
-        sums = partial_sums.add_up(terms, self._run_rows.rows.index, self._run_rows.numbers)
-        return [partial_sums.put_sums(values, sums) for values in aligned]
+        totals = sums.add_up_terms(terms, self._run_rows.rows.index, self._run_rows.numbers)
+        return [sums.put_sums(values, totals) for values in aligned]
 
     def _hand_over(
-        self, step: LocalStep, own: RowValues, aligned: list[RowValues], counts: list[ExpertCounts]
+        self,
+        step: LocalStep,
+        local: RowValues,
+        aligned: list[RowValues],
+        counts: list[ExpertCounts],
     ) -> None:
         """Pass the step on, and fetch what rules ask for while the other ranks still have it."""
         assert self._receiver is not None and self._layout is not None
@@ -264,33 +280,34 @@ class Gatherer:
 
         is_stalled = self._overdue is not None and not self._overdue.is_finished
         is_worth_waiting = self._serves_rules and is_taken and not is_stalled
-        gather_rows = functools.partial(self._gather_rows, own.scalars, step.batch)
+        gather_rows = functools.partial(self._gather_rows, local.scalars, step.batch)
         requests.serve(gather_rows, self._rule_wait if is_worth_waiting else 0.0)
         if is_worth_waiting:
             self._overdue = requests
         if self._serves_rules:
             self.network.broadcast_bytes(b"")
 
-    def _gather_rows(self, own: Table, batch: float, numbers: Sequence[int]) -> RankRows:
+    def _gather_rows(self, local: Table, batch: float, numbers: Sequence[int]) -> RankRows:
         keys = [self._run_rows.rows.index[number].key for number in numbers]
-        request = self.network.broadcast_bytes(json.dumps(keys).encode())
-        rows = self._send_own_rows(own, batch, request)
+        request = self.network.broadcast_bytes(records.encode(keys, list[RowKey]))
+        rows = self._send_local_rows(local, batch, request)
         assert rows is not None
         return rows
 
-    def _send_own_rows(self, own: Table, batch: float, request: bytes) -> RankRows | None:
-        keys = [RowKey(*key) for key in json.loads(request)]
-        rows = Table.blank(own.fields, len(keys))
+    def _send_local_rows(self, local: Table, batch: float, request: bytes) -> RankRows | None:
+        keys = records.decode(request, list[RowKey])
+        rows = Table.blank(local.fields, len(keys))
         pieces = np.zeros((len(keys), 1))
         for place, key in enumerate(keys):
             number = self._group_rows.index.find(key)
             if number is not None:
-                rows.values[place] = own.values[number]
+                rows.values[place] = local.values[number]
                 pieces[place] = self._group_rows.piece_of(number)
+        # The piece and the batch travel as two more columns.
         packed = self.network.gather(np.hstack([rows.values, pieces, np.full_like(pieces, batch)]))
         if packed is None:
             return None
-        table = Table(own.fields, packed[..., :-2])
+        table = Table(local.fields, packed[..., :-2])
         return RankRows(table, packed[..., -2].astype(np.int64), packed[:, :, 0, -1])
 
     def _account_for_gap(self, pair: Pair) -> None:
@@ -341,7 +358,7 @@ class Gatherer:
             self._receiver.close()
 
     def _warn_of_drops(self, is_final: bool) -> None:
-        """Once when dropping starts, and once with the total."""
+        """Warn of dropped steps: once when dropping starts, and once with the total."""
         dropped = self._dropped + self.worker.dropped
         if dropped:
             self._messages.warn_for_run(

@@ -19,7 +19,7 @@ _VIRTUAL = ("lo", "docker", "br-", "veth", "virbr", "cni", "flannel")
 
 
 class Interface(NamedTuple):
-    """With neither a name nor an address, gloo chooses."""
+    """A network interface, and why it was chosen. With no name and no address, gloo chooses."""
 
     reason: str
     name: str | None = None
@@ -43,18 +43,19 @@ def choose() -> Interface:
         return Interface(f"the route to {store_host}", address=address)
     # The store may be on this host, under a name that only the others resolve to a real address.
     if _has_other_hosts() and _is_loopback(_address_towards(socket.gethostname())):
-        name = _default_route() or _first_usable(lambda own: not own.startswith(_VIRTUAL))
+        name = _default_route() or _first_usable(lambda name: not name.startswith(_VIRTUAL))
         if name is not None:
             return Interface("this host's name has only a loopback address", name=name)
     return Interface("the address of this host's name")
 
 
 def _nccl_filter(setting: str) -> Callable[[str], bool]:
-    """It lists prefixes. A leading ``^`` excludes them, and ``=`` makes them whole names."""
+    """Read NCCL's list of prefixes. A leading ``^`` excludes them, and ``=`` makes them names."""
     excludes = setting.startswith("^")
     setting = setting.removeprefix("^")
     is_exact = setting.startswith("=")
-    entries = tuple(own.partition(":")[0] for own in setting.removeprefix("=").split(",") if own)
+    listed = setting.removeprefix("=").split(",")
+    entries = tuple(entry.partition(":")[0] for entry in listed if entry)
 
     def accepts(name: str) -> bool:
         is_listed = name in entries if is_exact else name.startswith(entries)
@@ -92,7 +93,7 @@ def _default_route() -> str | None:
 
 
 def _is_loopback(address: str | None) -> bool:
-    """Without an address, gloo falls back on loopback too."""
+    """Whether gloo would listen on loopback, which is also its fallback for no address."""
     return address is None or ipaddress.ip_address(address.partition("%")[0]).is_loopback
 
 

@@ -69,7 +69,7 @@ class Keys:
         return zlib.decompress(b"".join(parts))
 
     def _block_on(self, key: str, timeout: float, spare: dist.Store) -> bool:
-        """Returns whether the key has been set.
+        """Wait for a key without polling. Returns whether it has been set.
 
         Ctrl-C cannot interrupt the store's own wait, and its timeout fills the log. So another
         thread waits, and this one ends that wait by setting the key itself for a moment.

@@ -5,20 +5,23 @@ Each rank is in one channel along the model axes and one along the data axes.
 
 from __future__ import annotations
 
-import json
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from shardscope.core import records
 from shardscope.core.grid import RankView
+from shardscope.core.messages import MAX_KEPT, Messages
 from shardscope.exchange import interfaces, private
-from shardscope.exchange.channel import Channel
-from shardscope.exchange.gloo import Array, Connection, ExchangeError
+from shardscope.exchange.channel import Array, Channel, Connection, ExchangeError
 from shardscope.exchange.interfaces import Interface
 
 _QUIET_WAIT = 0.25  # Seconds of waiting before a rank looks whether another has left.
+_Warnings = dict[str, int]
+"""The lowest rank that has logged each text."""
 
 
 class Abandoned(Exception):
@@ -26,16 +29,18 @@ class Abandoned(Exception):
 
 
 class Notice(NamedTuple):
-    """A rank has left the exchange."""
+    """The word that a rank has left the exchange, which it posts in the store."""
 
     cause: str
     rounds: int = -1
-    """How many rounds it has taken part in to their end. -1 stops the others at once."""
+    """How many rounds the rank has taken part in to their end. -1 stops the others at once."""
     last_step: int = -1
-    """The last step that it finished, whether or not it had room for it."""
+    """The last step that the rank finished, whether or not it had room for it."""
 
 
 class Network:
+    """A rank's connections: the channels ``model`` and ``data``, and the monitor's store."""
+
     def __init__(
         self, store: dist.Store | None, view: RankView, timeout: float, interface: Interface
     ) -> None:
@@ -46,7 +51,7 @@ class Network:
         self._next_look = 0.0
         self._abandoned = threading.Event()
         self._channels: list[Channel] = []
-        """Also those of an earlier grid: closing one could cut off a rank that still reads it."""
+        """All channels, even an earlier grid's: closing one could cut off a rank that reads it."""
         self.connect(view)
 
     def connect(self, view: RankView) -> None:
@@ -57,9 +62,8 @@ class Network:
         def channel(name: str, index: int, size: int, root_index: int) -> Channel:
             prefix = f"{len(self._channels)}/{name}"
             store = None if self._store is None else dist.PrefixStore(prefix, self._store)
-            own = Channel(store, index, size, root_index, self._connection)
-            self._channels.append(own)
-            return own
+            self._channels.append(Channel(store, index, size, root_index, self._connection))
+            return self._channels[-1]
 
         try:
             self.model = channel(
@@ -82,7 +86,7 @@ class Network:
         return self.model.maximum(self.data.maximum(array))
 
     def gather(self, array: Array) -> Array | None:
-        """On the logging rank, every rank's array, as ``[model index, data index]``."""
+        """Stack every rank's array on the logging rank, as ``[model index, data index]``."""
         of_group = self.data.gather(array)
         return None if of_group is None else self.model.gather(of_group)
 
@@ -113,8 +117,9 @@ class Network:
     def post_notice(self, notice: Notice) -> None:
         if self._store is None:
             return
+        text = records.encode(notice, Notice).decode()
         try:
-            self._store.compare_set(f"notice/{notice.rounds}", "", json.dumps(notice))
+            self._store.compare_set(f"notice/{notice.rounds}", "", text)
         except RuntimeError:  # Its host is gone; the connections will tell the others.
             self._store = None
 
@@ -124,7 +129,7 @@ class Network:
         for key in ("notice/-1", f"notice/{self.rounds - 1}"):
             try:
                 if self._store is not None and self._store.check([key]):
-                    return Notice(*json.loads(self._store.get(key)))
+                    return records.decode(self._store.get(key), Notice)
             except RuntimeError:
                 self._store = None
         return None
@@ -150,3 +155,41 @@ def _connection_error(interface: Interface, error: Exception) -> ConnectionError
         f"the monitor's own gloo groups cannot connect over {interface}; set GLOO_SOCKET_IFNAME to"
         f" a network interface on which the ranks reach each other ({str(error).splitlines()[0]})"
     )
+
+
+class WarningRelay:
+    """Brings the other ranks' warnings to the logging rank, which stores them with the run."""
+
+    def __init__(self, network: Network, messages: Messages) -> None:
+        self._network = network
+        self._messages = messages
+        self._sent = 0
+
+    def has_news(self) -> bool:
+        view = self._network.view
+        return view.rank != view.grid.logging_rank and len(self._messages.kept) > self._sent
+
+    def send(self) -> None:
+        """Send the new warnings, each under the lowest rank with it. All ranks call this."""
+        network = self._network
+        news: _Warnings = {}
+        if self.has_news():
+            texts = self._messages.kept[self._sent :]
+            self._sent += len(texts)
+            news = dict.fromkeys(texts, network.view.rank)
+        of_group = network.data.merge_bytes(records.encode(news, _Warnings), _merge_warnings)
+        if not network.leads_data_group:
+            return
+        of_run = network.model.merge_bytes(of_group, _merge_warnings)
+        if network.view.rank == network.view.grid.logging_rank:
+            for text, rank in records.decode(of_run, _Warnings).items():
+                self._messages.keep_from_rank(rank, text)
+
+
+def _merge_warnings(messages: Sequence[bytes]) -> bytes:
+    first_rank: _Warnings = {}
+    for message in messages:
+        for text, rank in records.decode(message, _Warnings).items():
+            if text in first_rank or len(first_rank) < MAX_KEPT:
+                first_rank[text] = min(rank, first_rank.get(text, rank))
+    return records.encode(first_rank, _Warnings)

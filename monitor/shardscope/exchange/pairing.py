@@ -31,7 +31,7 @@ _MAX_OVERTAKES = 8
 
 
 class Pair(NamedTuple):
-    """All ranks are at the same step."""
+    """A step that all ranks have been found to be at."""
 
     number: int
     is_due: bool
@@ -42,27 +42,27 @@ class Pair(NamedTuple):
     lagging_rank: int | None
     """A rank that has left out a step since the previous pair."""
     is_mixed: bool
-    """That rank kept the gradients of the step that it left out, so this step covers both."""
+    """Whether the lagging rank kept the gradients of the step it left out, so this covers both."""
 
 
 class _Header(NamedTuple):
     """What a rank says of the step that it presents. Flags are 0 or 1."""
 
     step: int
-    """Its own count, with all corrections so far."""
+    """The rank's count of steps, with all corrections so far."""
     number: int
-    """The same, or what ``get_step`` said."""
+    """The step's number: that count, or what ``get_step`` said."""
     abandoned: int
-    """Iterations since the previous pair."""
+    """The iterations abandoned since the previous pair."""
     iteration: int
-    """``step + abandoned``"""
+    """The count of iterations: ``step + abandoned``."""
     collectives: int
     communicated: int
     gradients: int
     """A fingerprint, or 0 if the step needs none."""
     is_in_doubt: int
     is_unseen: int
-    """Whether it may have missed an abandoned iteration."""
+    """Whether the rank may have missed an abandoned iteration."""
     is_due: int
     has_new_rows: int
     has_warnings: int
@@ -88,13 +88,15 @@ class _Trust(enum.Enum):
 
 
 class Pairing:
+    """One rank's side of the pairing, with what it has learnt from earlier steps."""
+
     def __init__(self, network: Network, calibration: Calibration) -> None:
         self._network = network
         self.calibration = calibration
         self._collectives = _Trust.UNTESTED
-        """gloo counts sends and receives too, which need not be symmetric."""
+        """The trust in counts of collectives. gloo counts sends and receives, which may differ."""
         self._gradients = _Trust.UNTESTED
-        """Under local SGD, they differ."""
+        """The trust in fingerprints of gradients. Under local SGD, they differ."""
         self._collectives_at_start = 0
         self._highest_step = 0
         self._overtakes = 0
@@ -102,30 +104,32 @@ class Pairing:
     def pair(self, step: LocalStep, has_new_rows: bool, has_warnings: bool) -> Pair | None:
         """Wait until all ranks are at this step. None if some rank has gone past it."""
         since = step.progress.since(self.calibration.progress)
-        own = self._header(step, since, has_new_rows, has_warnings)
+        header = self._header(step, since, has_new_rows, has_warnings)
         while True:
             self._network.rounds += 1
-            group = _reduce(self._network.data, _Range(own, own))
-            is_apart, is_behind = self._compare_replicas(own, group)
+            group = _reduce(self._network.data, _Range(header, header))
+            is_apart, is_behind = self._compare_replicas(header, group)
             # Of replicas that are together, those that have left out no step have the right count.
             concluded = {
                 "is_apart": is_apart,
                 "agreed_step": group.high.step,
                 "agreed_iteration": group.high.step + group.low.abandoned,
             }
-            own_group = _Range(group.low._replace(**concluded), group.high._replace(**concluded))
-            run = _reduce(self._network.model, own_group)
+            concluded_group = _Range(
+                group.low._replace(**concluded), group.high._replace(**concluded)
+            )
+            run = _reduce(self._network.model, concluded_group)
             if is_behind:
                 return None
             if run.high.is_apart:
                 continue
 
             # Abandoned iterations are compared only if every rank would have noticed them.
-            headers = (run.low, own_group.high, run.high)
+            bounds = (run.low, concluded_group.high, run.high)
             if run.high.is_unseen:
-                earliest, position, latest = (header.agreed_step for header in headers)
+                earliest, position, latest = (bound.agreed_step for bound in bounds)
             else:
-                earliest, position, latest = (header.agreed_iteration for header in headers)
+                earliest, position, latest = (bound.agreed_iteration for bound in bounds)
             if position < latest:
                 return None
             if earliest == latest:
@@ -155,29 +159,29 @@ class Pairing:
             has_warnings=has_warnings,
         )
 
-    def _compare_replicas(self, own: _Header, group: _Range) -> tuple[bool, bool]:
+    def _compare_replicas(self, header: _Header, group: _Range) -> tuple[bool, bool]:
         """Whether the group's ranks are at different iterations, and this one at an earlier one."""
         low, high = group
-        by_counts = (low.step != high.step, own.step < high.step)
+        by_counts = (low.step != high.step, header.step < high.step)
         if self._overtakes > _MAX_OVERTAKES:
             return by_counts
         if self._believes_collectives(group):
-            verdict = (low.collectives != high.collectives, own.collectives < high.collectives)
+            result = (low.collectives != high.collectives, header.collectives < high.collectives)
         elif not self._believes_gradients(group):
             return by_counts
         elif low.gradients == high.gradients:
-            verdict = (False, False)
+            result = (False, False)
         elif low.iteration != high.iteration:
-            verdict = (True, own.iteration < high.iteration)
+            result = (True, header.iteration < high.iteration)
         else:
-            verdict = by_counts
+            result = by_counts
         if high.step > self._highest_step:
             self._highest_step = high.step
             self._overtakes += 1
-        return verdict
+        return result
 
     def _believes_collectives(self, group: _Range) -> bool:
-        """They overrule the counts only if a rank is in doubt, or could be behind unawares."""
+        """Whether collectives overrule the counts: only if a rank may be behind, aware or not."""
         if not group.low.communicated or self._collectives is _Trust.HAS_DIFFERED:
             return False
         may_be_unaware = group.high.is_unseen and self._collectives is _Trust.HAS_AGREED
@@ -188,7 +192,7 @@ class Pairing:
         return bool(are_known and group.high.abandoned)
 
     def _test_evidence(self, step: LocalStep, group: _Range) -> None:
-        """At a step that all ranks took together, good evidence is the same on all replicas."""
+        """Update the trust in each evidence, which should agree at a step that all ranks took."""
         low, high = group
         self._overtakes = 0
         if low.gradients:
@@ -206,10 +210,10 @@ class Pairing:
 
         lagging_rank, is_mixed = None, False
         if run.low.step != run.high.step:
-            own_rank = self._network.view.rank if missed else -1
+            rank_if_lagging = self._network.view.rank if missed else -1
             kept_gradients = missed > since.abandoned + since.shadowed and since.longer > 0
-            own = np.array([own_rank, kept_gradients])
-            lagging_rank, is_mixed = self._network.maximum(own).tolist()
+            lag = np.array([rank_if_lagging, kept_gradients])
+            lagging_rank, is_mixed = self._network.maximum(lag).tolist()
         return Pair(
             run.high.number,
             bool(run.high.is_due),
@@ -220,14 +224,14 @@ class Pairing:
         )
 
 
-def _reduce(channel: Channel, own: _Range) -> _Range:
+def _reduce(channel: Channel, local: _Range) -> _Range:
     """The range over all members, from one MAX of the highs and the negated lows."""
-    negated_low, high = channel.maximum(np.array(own, np.int64) * [[-1], [1]])
+    negated_low, high = channel.maximum(np.array(local, np.int64) * [[-1], [1]])
     return _Range(_Header(*(-negated_low).tolist()), _Header(*high.tolist()))
 
 
 def _fingerprint_gradients(step: LocalStep) -> int:
-    """From their extremes, which are exact in any kernel. It is 0 if there are none."""
+    """A hash of the weight gradients' extremes, which are exact in any kernel. 0 without any."""
     table = step.values.scalars
     is_gradient = np.array([spec.kind == kinds.WEIGHT_GRAD for spec in step.rows.specs], bool)
     gradients = table.at(is_gradient & table.has_elements())

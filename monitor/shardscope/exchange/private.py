@@ -14,19 +14,19 @@ import torch.distributed as dist
 
 
 def store_connections() -> tuple[dist.Store, dist.Store | None]:
-    """One to the default group's store, and that store itself if the first is worth blocking on.
+    """A new connection to the default store, and a spare one if the first is worth blocking on.
 
-    A shared connection would make training wait for the monitor.
+    The spare is the default store itself. Blocking on that would make training wait.
     """
     store = dist.distributed_c10d._get_default_store()
-    own = _cloned(store)
-    if own is None or isinstance(_innermost(store), dist.FileStore):
-        return own or store, None
-    return own, store
+    clone = _cloned(store)
+    if clone is None or isinstance(_innermost(store), dist.FileStore):
+        return clone or store, None
+    return clone, store
 
 
 def blocking_connection(store: Any) -> dist.Store | None:
-    """One to the same keys, on which waiting costs nothing and holds up nobody.
+    """A connection to the same keys, on which waiting costs nothing and holds up nobody.
 
     Only a TCPStore has that: a FileStore would poll its file a hundred times a second.
     """
@@ -34,7 +34,7 @@ def blocking_connection(store: Any) -> dist.Store | None:
 
 
 def is_hosted_by_rank_0(store: dist.Store) -> bool:
-    """Under torchrun, its agent is the host."""
+    """Whether rank 0 hosts the store. Under torchrun, the agent does."""
     return _is_tcp(store) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
@@ -64,7 +64,7 @@ def store_host() -> str | None:
 
 
 def init_without_backend(store: dist.Store, rank: int, size: int) -> None:
-    """A default group that has ranks and a store, and cannot communicate."""
+    """Make a default group that has ranks and a store, and cannot communicate."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
     dist.init_process_group("fake", store=store, rank=rank, world_size=size)
 
@@ -107,7 +107,7 @@ def broadcast_options(root: int) -> Any:
 
 
 def before_store_is_freed(callback: Callable[[], None]) -> weakref.finalize[..., Any]:
-    """``destroy_process_group`` frees the default group, and with it a store that it hosts."""
+    """Call back when ``destroy_process_group`` frees the default group, before its store goes."""
 
     def call(kept_alive: dist.Store) -> None:
         callback()

@@ -8,7 +8,7 @@ from shardscope.core.layout import RankEvidence
 
 
 def unequal_weights(one: RankEvidence, other: RankEvidence) -> list[str]:
-    """Among those that both have."""
+    """The keys of the weights that both ranks hold, with different values."""
     return list(_unequal_weights(one, other))
 
 
@@ -25,34 +25,32 @@ def _unequal_weights(one: RankEvidence, other: RankEvidence) -> Iterator[str]:
 
 
 def have_equal_gradients(one: RankEvidence, other: RankEvidence) -> bool:
-    """Whether they have been averaged, as far as they show anything."""
-    verdicts = []
+    """Whether the gradients are equal, as after averaging. Constant ones are no evidence."""
+    are_equal = []
     for key, weight in one.weights.items():
         theirs = other.weights[key].gradient if key in other.weights else None
         if weight.gradient is not None and theirs is not None and weight.gradient.is_varied:
-            verdicts.append(weight.gradient.is_near(theirs))
-    return bool(verdicts) and all(verdicts)
+            are_equal.append(weight.gradient.is_near(theirs))
+    return bool(are_equal) and all(are_equal)
 
 
 def train_apart(one: RankEvidence, other: RankEvidence) -> bool:
-    """Whether both have gradients, but never for the same weight."""
+    """Whether both ranks have gradients, but never for the same weight."""
     if one.weights is other.weights:
         return False
-    ours, theirs = (
-        {key for key, weight in own.weights.items() if weight.gradient is not None}
-        for own in (one, other)
-    )
+    ours = {key for key, weight in one.weights.items() if weight.gradient is not None}
+    theirs = {key for key, weight in other.weights.items() if weight.gradient is not None}
     return bool(ours and theirs) and ours.isdisjoint(theirs)
 
 
 def have_equal_inputs(one: RankEvidence, other: RankEvidence) -> bool | None:
-    """None if either's pass could not be seen."""
-    inputs = [own.chunks[0].inputs for own in (one, other)]
+    """Whether two ranks were given the same batch. None if either's pass could not be seen."""
+    inputs = [one.chunks[0].inputs, other.chunks[0].inputs]
     return None if None in inputs else inputs[0] == inputs[1]
 
 
 def communicates_with(evidence: RankEvidence, rank: int) -> bool:
-    """During a forward pass."""
+    """Whether a forward pass used a process group that has ``rank`` in it."""
     return any(rank in group for group in evidence.forward_groups)
 
 

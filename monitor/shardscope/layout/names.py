@@ -5,15 +5,27 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shardscope.core.patterns import layer_around, split_number
-from shardscope.core.stages import ChunkNames, Offsets, layer_offsets, renumber
-from shardscope.layout.pipeline import Stages
+from shardscope.core.stages import ChunkNames, Offsets, Stages, layer_offsets, renumber
 
 Names = dict[str, None]
 """A set that keeps its order."""
-ProposedNames = Mapping[int, Sequence[Mapping[str, list[str]]]]
-"""For each rank and chunk, a list for each field of :class:`StageNames`."""
+
+
+class LocalNames(NamedTuple):
+    """The names in one chunk of one rank, as its own modules spell them."""
+
+    modules: Sequence[str]
+    callable: Sequence[str]
+    never_called: Sequence[str]
+    placeholders: Sequence[str]
+    weights: Sequence[str]
+
+
+ProposedNames = Mapping[int, Sequence[LocalNames]]
+"""The names in each chunk of each rank."""
 
 
 @dataclass
@@ -26,12 +38,13 @@ class StageNames:
     placeholders: Names = field(default_factory=dict)
     weights: Names = field(default_factory=dict)
 
-    def add(self, names: Mapping[str, Sequence[str] | Names], offsets: Offsets) -> None:
-        for key, own in names.items():
-            getattr(self, key).update(dict.fromkeys(renumber(name, offsets) for name in own))
+    def add(self, other: LocalNames | StageNames, offsets: Offsets) -> None:
+        for group in LocalNames._fields:
+            renumbered = (renumber(name, offsets) for name in getattr(other, group))
+            getattr(self, group).update(dict.fromkeys(renumbered))
 
     def mark_unused_layers(self, used_layers: Collection[str]) -> None:
-        """In each list that has a used layer, take the others for placeholders."""
+        """Take a list's unused layers for placeholders, if the list has a used one."""
         lists = {layer.rpartition(".")[0] for layer in used_layers}
         for name in self.modules:
             layer = layer_around(name)
@@ -40,6 +53,8 @@ class StageNames:
 
 
 class ModelNames:
+    """The names of the whole model, and how each stage's names map to them."""
+
     def __init__(
         self,
         proposed: ProposedNames,
@@ -48,7 +63,7 @@ class ModelNames:
         renumbers: bool,
         used_layers: Mapping[int, Collection[str]] | None = None,
     ) -> None:
-        """Raises ``ValueError`` if it ``renumbers``, and the stages do not form a pipeline.
+        """Raises ``ValueError`` if ``renumbers`` is set, and the stages do not form a pipeline.
 
         A stage may have built layers that only other stages run, as ``used_layers`` shows.
         """
@@ -71,15 +86,15 @@ class ModelNames:
             )
         self.whole = StageNames()
         self.chunks: dict[int, ChunkNames] = {}
-        """By stage."""
+        """Where each stage lies in the whole model."""
         working: set[str] = set()
         for stage, names in self._local.items():
-            own = StageNames()
-            own.add(vars(names), offsets[stage])
-            self.whole.add(vars(own), {})
-            earlier = [name for name in own.modules if renumbers and name in working]
-            self.chunks[stage] = ChunkNames(stage, offsets[stage], earlier)
-            working.update(own.modules.keys() - own.placeholders.keys())
+            renamed = StageNames()
+            renamed.add(names, offsets[stage])
+            self.whole.add(renamed, {})
+            earlier = [name for name in renamed.modules if renumbers and name in working]
+            self.chunks[stage] = ChunkNames(stage, offsets[stage], frozenset(earlier))
+            working.update(renamed.modules.keys() - renamed.placeholders.keys())
 
     @property
     def are_renumbered(self) -> bool:

@@ -1,11 +1,12 @@
 """Move a rank's steps from the place that it assumed in ``watch`` to the one that was found.
 
-Hooks go on recording under their own names and stages, since training does not wait for the answer.
+Hooks go on recording under their own names and stages, since training does not wait for the layout.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -18,12 +19,14 @@ from shardscope_hooks import clock
 
 
 class Relocation:
+    """Renames, renumbers and rescales the rows of each step of one rank."""
+
     def __init__(self, place: FinalPlace) -> None:
         self._place = place
         self._given = self._rows = LocalRows(0, (), ())
         """The latest rows, before and after they are moved."""
         self._numbers: Ints = np.zeros(0, np.int64)
-        """For each given row, its new number. -1 if it is dropped."""
+        """The new number of each given row, or -1 if it is dropped."""
         self._kept = self._numbers
         self._delays: Floats = np.zeros(0)
         self._is_backward: Mask = np.zeros(0, bool)
@@ -38,6 +41,8 @@ class Relocation:
         vector_rows = self._numbers[step.values.vector_rows]
         is_binned_right = vector_rows >= 0
 
+        # Activations' gradients were divided by the assumed number of replicas. The statistics can
+        # be rescaled to the real number, but a histogram's bins cannot.
         replicas = self._place.averaged_replicas
         if step.replicas not in (None, replicas):
             assert step.replicas is not None
@@ -49,12 +54,15 @@ class Relocation:
             step,
             rows=self._rows,
             values=RowValues(scalars, vectors, vector_rows[is_binned_right]),
-            terms={int(self._numbers[row]): term for row, term in step.terms.items()},
-            expert_counts={int(self._numbers[row]): own for row, own in step.expert_counts.items()},
+            terms=self._by_new_number(step.terms),
+            expert_counts=self._by_new_number(step.expert_counts),
         )
 
+    def _by_new_number(self, by_row: Mapping[int, Floats]) -> dict[int, Floats]:
+        return {int(self._numbers[row]): values for row, values in by_row.items()}
+
     def _move_rows(self, rows: LocalRows) -> None:
-        """Only those that are new or have changed."""
+        """Relocate the rows that are new or have changed."""
         specs, copies = list(self._rows.specs), list(self._rows.copies)
         delays, is_backward = [], []
         whole_copy = self._place.view.whole_copy()
@@ -66,13 +74,13 @@ class Relocation:
             moved, delay = relocated(rows.specs[number], chunk)
             if moved.kind in kinds.INPUTS and moved.name in chunk.on_earlier_stages:
                 continue
-            own_copies = whole_copy if rows.copies[number].is_whole else rows.copies[number]
+            row_copies = whole_copy if rows.copies[number].is_whole else rows.copies[number]
             if self._numbers[number] >= 0:
-                specs[self._numbers[number]], copies[self._numbers[number]] = moved, own_copies
+                specs[self._numbers[number]], copies[self._numbers[number]] = moved, row_copies
                 continue
             self._numbers[number] = len(specs)
             specs.append(moved)
-            copies.append(own_copies)
+            copies.append(row_copies)
             delays.append(delay)
             is_backward.append(moved.kind in kinds.BACKWARD)
         self._given, self._rows = rows, LocalRows(rows.version, specs, copies)

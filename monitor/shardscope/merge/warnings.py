@@ -10,7 +10,7 @@ from shardscope.core import kinds
 from shardscope.core.messages import Messages, count_of, name_some
 from shardscope.core.patterns import module_of
 from shardscope.core.report import TOTALS
-from shardscope.core.traits import is_of_expert
+from shardscope.core.rows import is_of_expert
 from shardscope.merge.merger import MergedStep
 from shardscope_hooks import fields as f
 

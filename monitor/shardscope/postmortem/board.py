@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,26 +17,27 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardscope.core.waiting import wait_until
+from shardscope.core import records
+from shardscope.core.waiting import Backoff, wait_until
 from shardscope.exchange import private
 from shardscope.exchange.keys import FOREVER
 from shardscope.postmortem.verdict import RankNote
 from shardscope.runtime.worker import Worker
 
 _ASKED, _RELEASED = "asked", "released"
-_POLL = 0.1
-_NO_ANSWER = 1.0  # Seconds after which the store is taken for gone.
+_LISTENING = Backoff(shortest=0.1, longest=0.1)
+_STORE_TIMEOUT = 1.0  # Seconds after which the store is taken for gone.
 
 
 class NoteBoard:
-    """The first rank to stop asks all for their notes. One rank collects them."""
+    """The store's keys for notes. The first rank to stop asks all for theirs, and one collects."""
 
     def __init__(self, store: dist.Store, rank: int, members: Sequence[int]) -> None:
-        own_keys = dist.PrefixStore("notes", store)
-        self._store: Any = _PromptStore(own_keys)
-        self._polled = own_keys
-        self._waiting = private.blocking_connection(own_keys)
-        """If there is none, the listener polls."""
+        note_keys = dist.PrefixStore("notes", store)
+        self._store: Any = _StoreWithTimeout(note_keys)
+        self._polled = note_keys
+        self._blocking = private.blocking_connection(note_keys)
+        """A connection that the listener can block on. Without one, it polls."""
         self._is_stopped = threading.Event()
         self._rank = rank
         self._members = members
@@ -66,12 +68,12 @@ class NoteBoard:
         self._listener.start()
 
     def close(self, timeout: float) -> None:
-        """A thread that is still blocked in the store could abort the interpreter as that exits."""
+        """End the board's threads: one that is blocked in the store could abort Python at exit."""
         self._is_stopped.set()
         if self._finalizer is not None:
             self._finalizer.detach()
         with contextlib.suppress(RuntimeError):
-            if self.is_listening and self._waiting is not None:
+            if self.is_listening and self._blocking is not None:
                 self._store.set(f"wake/{self._rank}", _RELEASED)
         self._store.worker.close()
         if not self._store.is_silent:
@@ -83,27 +85,29 @@ class NoteBoard:
         self._wake_all(_ASKED)
 
     def release_all(self) -> None:
-        """For the rank that may host the store: the others would see it vanish, and say so."""
+        """Release all listeners before this rank's store goes, or they would log its loss."""
         with contextlib.suppress(RuntimeError):
             self._wake_all(_RELEASED)
             if self._finalizer is not None:
-                wait_until(lambda: self._store.add("awake", 0) == len(self._members), _NO_ANSWER)
+                wait_until(
+                    lambda: self._store.add("awake", 0) == len(self._members), _STORE_TIMEOUT
+                )
 
     def post(self, note: RankNote) -> None:
-        self._store.append("notes", note.to_json() + "\n")
+        self._store.append("notes", records.encode(note, RankNote).decode() + "\n")
         self._store.add("count", 1)
 
     def count(self) -> int:
         return int(self._store.add("count", 0))
 
     def read(self) -> list[RankNote]:
-        return [RankNote.from_json(line) for line in self._store.get("notes").splitlines()]
+        return records.decode_all(self._store.get("notes").splitlines(), RankNote)
 
     def has_collector(self) -> bool:
         return bool(self._store.check(["collectors"]))
 
     def become_collector(self) -> bool:
-        """Returns whether this rank is the first to."""
+        """Count this rank as a collector. Returns whether it is the first."""
         return bool(self._store.add("collectors", 1) == 1)
 
     def stop_collecting(self) -> None:
@@ -118,21 +122,26 @@ class NoteBoard:
             self._store.multi_set(keys, [reason] * len(keys))
 
     def _wait_for(self, key: str) -> str:
-        store = self._waiting or self._polled
-        while not store.check([key]):
-            if self._waiting is not None:
+        store = self._blocking or self._polled
+
+        def is_set() -> bool:
+            if store.check([key]):
+                return True
+            if self._blocking is not None:
                 with contextlib.suppress(RuntimeError):  # If it is no timeout, check raises too.
                     store.wait([key], FOREVER)
-                    break
-            if self._is_stopped.wait(_POLL):
-                return _RELEASED
+                    return True
+            return False
+
+        if not wait_until(is_set, math.inf, _LISTENING, stop=self._is_stopped):
+            return _RELEASED
         reason = str(store.get(key).decode())
         store.add("awake", 1)
         return reason
 
 
-class _PromptStore:
-    """Calls a store's methods on another thread: they wait for minutes for a frozen host."""
+class _StoreWithTimeout:
+    """A store whose calls run on another thread, since they wait minutes for a frozen host."""
 
     def __init__(self, store: dist.Store) -> None:
         self._store = store
@@ -143,20 +152,20 @@ class _PromptStore:
         return functools.partial(self._call, getattr(self._store, method))
 
     def _call(self, method: Callable[..., Any], *args: Any) -> Any:
-        answer: futures.Future[Any] = futures.Future()
+        reply: futures.Future[Any] = futures.Future()
 
         def call() -> None:
             try:
-                answer.set_result(method(*args))
+                reply.set_result(method(*args))
             except Exception as error:
-                answer.set_exception(error)
+                reply.set_exception(error)
 
         if not self.is_silent and self.worker.offer(call, 0):
-            futures.wait([answer], _NO_ANSWER)
-        if not answer.done():
+            futures.wait([reply], _STORE_TIMEOUT)
+        if not reply.done():
             self.is_silent = True
             raise RuntimeError("the store does not answer")
-        return answer.result()
+        return reply.result()
 
 
 def _run(job: Callable[[], None]) -> None:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Final
 
 from shardscope.core import kinds
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import name_ranks
-from shardscope.core.records import from_record
 from shardscope.core.report import Alert
 from shardscope_hooks import clock
 
@@ -29,9 +26,9 @@ class FirstNonFinite:
     kind: str
     name: str
     held: str
-    """Such as ``NaN``, or ``NaN and +inf``."""
+    """What the tensor held, in words: ``NaN``, or ``NaN and +inf``."""
     time: int
-    """See :mod:`shardscope_hooks.clock`. Among weights, it only gives their order."""
+    """The tensor's time by :mod:`shardscope_hooks.clock`. Among weights, it only gives an order."""
     has_arrived: bool = False
     """Whether what the pipeline stage received held one already."""
     spoils_weights: bool = False
@@ -45,7 +42,7 @@ class FirstNonFinite:
 
     @property
     def place(self) -> tuple[int, str, str, int | None]:
-        """What is the same on all ranks where it began."""
+        """The part of a finding that is equal on all ranks where the NaN began."""
         return self.step, self.kind, self.name, self.microbatch
 
 
@@ -55,28 +52,16 @@ class RankNote:
 
     rank: int
     ending: str
-    """How it stopped, such as ``got SIGTERM``. Empty if it was still running, or blocked."""
+    """How the rank stopped, such as ``got SIGTERM``. Empty if it was still running, or blocked."""
     wall_time: float
     step: int
-    """The first that it has not finished."""
+    """The first step that the rank has not finished."""
     has_begun: bool
-    """Whether it has run a training pass of that step."""
+    """Whether the rank has run a training pass of that step."""
     is_searched: bool
     """Whether that step was measured, with the rule ``nonfinite`` on."""
     findings: tuple[FirstNonFinite, ...]
-    """For that step, and for the latest ones that it has finished."""
-
-    def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> RankNote:
-        return cls.from_dict(json.loads(text))
-
-    @classmethod
-    def from_dict(cls, content: Mapping[str, Any]) -> RankNote:
-        findings = [from_record(FirstNonFinite, own) for own in content["findings"]]
-        return from_record(cls, {**content, "findings": findings})
+    """The first non-finite tensor of that step, and of the latest steps that the rank finished."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +72,7 @@ class UnfinishedStep:
     message: str
     unheard_ranks: tuple[int, ...]
     alert: Alert | None
-    """If a NaN or an infinity first appeared in this step."""
+    """The ``nonfinite`` alert, if a NaN or an infinity first appeared in this step."""
 
 
 def raised(error: BaseException) -> str:
@@ -107,7 +92,7 @@ def raised(error: BaseException) -> str:
 
 
 def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None:
-    """None if no step was under way, or if one was only left over when the monitors closed."""
+    """The verdict of the notes. None if no step was under way, or one was left over at close()."""
     stopped = sorted((note for note in notes if note.ending), key=lambda note: note.wall_time)
     if not stopped:
         return None
@@ -124,7 +109,8 @@ def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None
     if not begun:
         return None
     # Other ranks may be behind, or may have finished that step and gone on to the next.
-    step = min(note.step for note in [own for own in begun if own.ending] or begun)
+    stopped_within = [note for note in begun if note.ending]
+    step = min(note.step for note in stopped_within or begun)
     if all(note.ending == CLOSED for note in stopped):
         return None
     if spoilt_at:
@@ -138,7 +124,7 @@ def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None
 
 
 def order_in_run(finding: FirstNonFinite) -> tuple[int, ...]:
-    """Sorts findings in the order in which one process would have come to them."""
+    """A sort key for the order in which one process would have come to the findings."""
     if finding.kind not in kinds.FLOWING:
         return finding.step, kinds.phase(finding.kind), finding.time
     # Until the layout has been found, all ranks take themselves for the first stage. Then a NaN
@@ -152,7 +138,7 @@ def order_in_run(finding: FirstNonFinite) -> tuple[int, ...]:
 def _sort_findings(
     notes: Sequence[RankNote], *, has_unheard: bool
 ) -> tuple[list[tuple[int, FirstNonFinite]], list[int]]:
-    """Those that no rule will see, with their ranks, and the other steps that spoilt weights."""
+    """The findings that no rule will see, with their ranks, and the steps that spoilt weights."""
     # The steps that all ranks have finished are left to the rules, unless a rank cannot send them.
     is_cut_off = has_unheard or any(note.ending == TERMINATED for note in notes)
     first_lost = 0 if is_cut_off else min(note.step for note in notes)
@@ -197,7 +183,7 @@ def _alert(
 
 
 def _describe_ending(stopped: Sequence[RankNote], unheard: Sequence[int]) -> str:
-    """Only the first ending is told. Later ones are usually its consequences."""
+    """Say how the first ranks stopped. Later endings are usually consequences of that."""
     ending = next((note.ending for note in stopped if note.ending != CLOSED), CLOSED)
     text = f"{name_ranks({note.rank for note in stopped if note.ending == ending})} {ending}"
     if unheard:

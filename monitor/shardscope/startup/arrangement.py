@@ -17,9 +17,11 @@ from shardscope.group import ProcessGroup, coordinates_of, degrees_of, from_axes
 
 
 class Arrangement(NamedTuple):
+    """How the ranks are arranged, as far as one rank can tell in ``watch``."""
+
     group: ProcessGroup
     known_axes: Collection[str]
-    """Those that a framework has shown."""
+    """The axes that a framework has shown."""
     is_given: bool
     is_complete: bool
     """Whether the frameworks' own groups account for all ranks."""
@@ -60,7 +62,7 @@ def _combine(descriptions: Sequence[RankDescription]) -> Axes:
 
 
 def _open_axis(axes: Axes, size: int) -> str:
-    """The one that the ranks which no framework accounts for are assumed to lie along."""
+    """The axis along which the ranks that no framework accounts for are assumed to lie."""
     for axis in ("dp", "pp", "tp"):
         if axis not in axes and size % math.prod(map(len, axes.values())) == 0:
             return axis
@@ -73,12 +75,12 @@ def _open_axis(axes: Axes, size: int) -> str:
 
 
 def _check(given: ProcessGroup, description: RankDescription) -> None:
-    own = from_axes(description.axes)
+    shown = from_axes(description.axes)
     for axis in description.binding_axes:
-        has_same_degree = degrees_of(given)[axis] == degrees_of(own)[axis]
-        has_same_place = coordinates_of(given)[axis] in (coordinates_of(own)[axis], None)
+        has_same_degree = degrees_of(given)[axis] == degrees_of(shown)[axis]
+        has_same_place = coordinates_of(given)[axis] in (coordinates_of(shown)[axis], None)
         if not (has_same_degree and has_same_place):
             raise ValueError(
-                f"group={given!r} contradicts the model's own groups, which give {own!r}; leave"
+                f"group={given!r} contradicts the model's own groups, which give {shown!r}; leave"
                 " group out"
             )

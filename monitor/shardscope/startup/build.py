@@ -38,7 +38,7 @@ from shardscope.sinks.log import LogSink
 from shardscope.sinks.tensorboard import StorageOptions, TensorBoardSink
 from shardscope.startup import handshake
 from shardscope.startup.arrangement import Arrangement, arrange
-from shardscope.startup.rendezvous import Message, Rendezvous
+from shardscope.startup.rendezvous import Rendezvous
 from shardscope.storage.files import Folder
 from shardscope.storage.progress import Intervals
 from shardscope_hooks import devices
@@ -81,12 +81,12 @@ def build(given: Mapping[str, Any]) -> Parts:
     decision: handshake.Decision | None = None
     parts: Parts
 
-    def propose() -> Message:
+    def propose() -> handshake.Proposal:
         nonlocal local
         local = _read_arguments(given, rendezvous)
         return handshake.propose(local.options, local.frameworks, local.arrangement)
 
-    def decide(proposals: dict[int, Message]) -> dict[int, Message]:
+    def decide(proposals: dict[int, handshake.Proposal]) -> dict[int, handshake.Assignment]:
         nonlocal decision
         decision = handshake.decide(
             proposals,
@@ -94,17 +94,16 @@ def build(given: Mapping[str, Any]) -> Parts:
             local.arrangement,
             local.frameworks.model,
         )
-        return decision.answers
+        return decision.assignments
 
-    def connect() -> Message:
+    def connect() -> None:
         nonlocal parts
-        parts = _build_parts(local, answer, decision, rendezvous, messages, undo)
-        return {}
+        parts = _build_parts(local, assignment, decision, rendezvous, messages, undo)
 
     with contextlib.ExitStack() as undo:
-        answer = rendezvous.negotiate(propose, decide)
+        assignment = rendezvous.negotiate(propose, decide, handshake.Proposal, handshake.Assignment)
         # A second round, so that no rank trains on while another has failed to connect.
-        rendezvous.negotiate(connect, lambda ranks: {rank: {} for rank in ranks})
+        rendezvous.confirm(connect)
         rendezvous.finish()
         undo.pop_all()
     return parts
@@ -122,14 +121,14 @@ def _read_arguments(given: Mapping[str, Any], rendezvous: Rendezvous) -> _Local:
 
 def _build_parts(
     local: _Local,
-    answer: Message,
+    assignment: handshake.Assignment,
     decision: handshake.Decision | None,
     rendezvous: Rendezvous,
     messages: Messages,
     undo: contextlib.ExitStack,
 ) -> Parts:
     options, frameworks = local.options, local.frameworks
-    grid, names, needs_evidence, is_open, logdir, watch_id = handshake.read_answer(answer)
+    grid, names, needs_evidence, is_open, logdir, watch_id = assignment
     view = grid.locate(rendezvous.rank)
     network = Network(rendezvous.store, view, options.timeout, local.interface)
 

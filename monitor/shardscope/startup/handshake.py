@@ -1,6 +1,6 @@
 """What ranks settle inside ``watch``: that they agree, who is where, and the layers' numbers.
 
-Every rank makes a proposal, the logging rank decides, and every rank reads its answer.
+Every rank makes a proposal, the logging rank decides, and every rank reads its assignment.
 """
 
 from __future__ import annotations
@@ -8,9 +8,9 @@ from __future__ import annotations
 import functools
 import socket
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -19,23 +19,55 @@ from shardscope.adapters.frameworks import Frameworks
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import name_ranks
-from shardscope.core.stages import ChunkNames
+from shardscope.core.records import Shared
+from shardscope.core.stages import ChunkNames, Stages
 from shardscope.group import Place, build_grid, degrees_of, place_of
-from shardscope.layout.finder import Found
-from shardscope.layout.names import ModelNames
-from shardscope.layout.pipeline import Stages
+from shardscope.layout.finder import CandidateLayout
+from shardscope.layout.names import LocalNames, ModelNames
 from shardscope.layout.review import LayoutReview
 from shardscope.options import Options
 from shardscope.startup.arrangement import Arrangement
-from shardscope.startup.rendezvous import Message
 from shardscope.storage.files import Folder
+
+
+class SharedProposal(NamedTuple):
+    """The large part of a proposal, which is the same on many ranks."""
+
+    options: Mapping[str, Any]
+    """The options and degrees that all ranks must agree on."""
+    chunks: Sequence[LocalNames]
+
+
+class Proposal(NamedTuple):
+    """What one rank tells the logging rank."""
+
+    place: Place
+    host: str
+    stages: Sequence[int | None]
+    """The stage of each chunk, where a framework has numbered it."""
+    has_parallel_layers: bool
+    shared: Shared[SharedProposal]
+
+
+class Assignment(NamedTuple):
+    """What the logging rank tells one rank."""
+
+    grid: RankGrid
+    chunks: Sequence[ChunkNames]
+    needs_evidence: bool
+    """Whether the ranks will compare what they hold at their first step."""
+    is_open: bool
+    """Whether that comparison may move the ranks to another grid."""
+    logdir: str
+    """The logging rank's folder."""
+    watch_id: str
 
 
 @dataclass(frozen=True)
 class Decision:
     """What the logging rank has worked out."""
 
-    answers: dict[int, Message]
+    assignments: dict[int, Assignment]
     layout: RunLayout
     review: LayoutReview | None
     warnings: list[str]
@@ -43,55 +75,44 @@ class Decision:
     hosts: dict[int, str]
 
 
-class Answer(NamedTuple):
-    grid: RankGrid
-    chunks: list[ChunkNames]
-    needs_evidence: bool
-    """Whether the ranks will compare what they hold at their first step."""
-    is_open: bool
-    """Whether that may move them to another grid."""
-    logdir: str
-    """The logging rank's."""
-    watch_id: str
-
-
-def propose(options: Options, frameworks: Frameworks, arrangement: Arrangement) -> Message:
+def propose(options: Options, frameworks: Frameworks, arrangement: Arrangement) -> Proposal:
     model, chunks = frameworks.model, []
     for chunk in frameworks.chunks:
-        names = {
-            "modules": [node.name for node in chunk.nodes],
-            "callable": [node.name for node in chunk.nodes if node.is_callable],
-            "never_called": [node.name for node in chunk.nodes if node in model.never_called],
-            "placeholders": [n.name for n in chunk.nodes if isinstance(n.module, nn.Identity)],
-            "weights": [weight.name for weight in chunk.weights],
-        }
+        names = LocalNames(
+            modules=[node.name for node in chunk.nodes],
+            callable=[node.name for node in chunk.nodes if node.is_callable],
+            never_called=[node.name for node in chunk.nodes if node in model.never_called],
+            placeholders=[n.name for n in chunk.nodes if isinstance(n.module, nn.Identity)],
+            weights=[weight.name for weight in chunk.weights],
+        )
         chunks.append(names)
     degrees = {f"{axis}_degree": degree for axis, degree in degrees_of(arrangement.group).items()}
-    return {
-        "place": place_of(arrangement.group),
-        "host": socket.gethostname(),
-        "stages": [model.stages.get(chunk) for chunk in frameworks.chunks],
-        "has_parallel_layers": arrangement.has_parallel_layers,
-        "bulk": {"shared": options.shared() | degrees, "chunks": chunks},
-    }
+    return Proposal(
+        place=place_of(arrangement.group),
+        host=socket.gethostname(),
+        stages=[model.stages.get(chunk) for chunk in frameworks.chunks],
+        has_parallel_layers=arrangement.has_parallel_layers,
+        shared=SharedProposal(options.shared() | degrees, chunks),
+    )
 
 
 def decide(
-    proposals: Mapping[int, Message],
+    proposals: Mapping[int, Proposal],
     options: Options,
     arrangement: Arrangement,
     model: ModelDescription,
 ) -> Decision:
-    """Raises ``ValueError`` unless the ranks' proposals fit together."""
-    _require_agreement({rank: proposal["bulk"]["shared"] for rank, proposal in proposals.items()})
-    places = {rank: Place(*proposal["place"]) for rank, proposal in proposals.items()}
+    """Give every rank its place. Raises ``ValueError`` unless the proposals fit together."""
+    _require_agreement({rank: proposal.shared.options for rank, proposal in proposals.items()})
+    places = {rank: proposal.place for rank, proposal in proposals.items()}
     grid = build_grid(arrangement.group, places)
     stages = _stages(proposals, grid)
     needs_evidence = grid.size > 1 and not arrangement.is_complete
     is_open = needs_evidence and not arrangement.is_given and grid.cp == 1
 
-    proposed = {rank: proposal["bulk"]["chunks"] for rank, proposal in proposals.items()}
+    proposed = {rank: proposal.shared.chunks for rank, proposal in proposals.items()}
     warnings = []
+    # Equal proposals are one object, so several objects mean that the ranks' chunks differ.
     may_be_pipeline = is_open and len(set(map(id, proposed.values()))) > 1
     if grid.pp == 1 and not (model.is_pipeline or may_be_pipeline):
         clashes = ModelNames(proposed, stages, renumbers=False).clashes()
@@ -103,33 +124,30 @@ def decide(
     review = None
     if needs_evidence:
         review = LayoutReview(
-            assumed=Found(grid, stages),
+            assumed=CandidateLayout(grid, stages),
             known_axes=arrangement.known_axes,
             is_claimed=not is_open,
-            has_parallel_layers=any(own["has_parallel_layers"] for own in proposals.values()),
+            has_parallel_layers=any(
+                proposal.has_parallel_layers for proposal in proposals.values()
+            ),
             assumes_mean=options.grad_reduction is None and model.gradient_divisor is None,
             has_numbered_patterns=options.has_numbered_patterns,
             proposed=proposed,
             watched_modules=watched_modules,
         )
     folder = Folder.for_writing(options.logdir)
-    rest = [needs_evidence, is_open, folder.location, uuid.uuid4().hex[:12]]
-    shared = {"grid": grid.pack(), "rest": rest}
-    by_stages: dict[tuple[int, ...], Message] = {}
-    for own in set(stages.values()):
-        by_stages[own] = {
-            "bulk": shared | {"chunks": [names.chunks[stage].pack() for stage in own]}
-        }
-    answers = {rank: by_stages[own] for rank, own in stages.items()}
-    hosts = {rank: proposal["host"] for rank, proposal in proposals.items()}
+    watch_id = uuid.uuid4().hex[:12]
+    # Ranks with the same stages get the very same object, which is then encoded and stored once.
+    by_stages = {}
+    for held in set(stages.values()):
+        chunks = [names.chunks[stage] for stage in held]
+        by_stages[held] = Assignment(
+            grid, chunks, needs_evidence, is_open, folder.location, watch_id
+        )
+    assignments = {rank: by_stages[held] for rank, held in stages.items()}
+    hosts = {rank: proposal.host for rank, proposal in proposals.items()}
     layout = RunLayout(grid, watched_modules(names))
-    return Decision(answers, layout, review, warnings, folder, hosts)
-
-
-def read_answer(answer: Message) -> Answer:
-    content = answer["bulk"]
-    chunks = [ChunkNames.unpack(*own) for own in content["chunks"]]
-    return Answer(RankGrid.unpack(*content["grid"]), chunks, *content["rest"])
+    return Decision(assignments, layout, review, warnings, folder, hosts)
 
 
 def _watched_modules(options: Options, names: ModelNames) -> dict[str, bool]:
@@ -153,10 +171,10 @@ def _require_agreement(shared: Mapping[int, Mapping[str, object]]) -> None:
             raise ValueError(f"ranks disagree: {listing}; pass the same {what} on every rank")
 
 
-def _stages(proposals: Mapping[int, Message], grid: RankGrid) -> Stages:
-    """Every stage is on exactly one pipeline rank, and all ranks of that have the same stages.
+def _stages(proposals: Mapping[int, Proposal], grid: RankGrid) -> Stages:
+    """Number every rank's chunks, as an interleaved pipeline unless a framework has numbered them.
 
-    Where no framework has numbered them, the chunks are those of an interleaved pipeline.
+    Every stage must be on exactly one pipeline rank, all ranks of which have the same stages.
     """
     stages: Stages = {}
     holders: dict[tuple[int, ...], list[int]] = {}
@@ -165,14 +183,14 @@ def _stages(proposals: Mapping[int, Message], grid: RankGrid) -> Stages:
         for rank in grid.ranks_at(pipeline_rank):
             stages[rank] = tuple(
                 index * grid.pp + pipeline_rank if stage is None else stage
-                for index, stage in enumerate(proposals[rank]["stages"])
+                for index, stage in enumerate(proposals[rank].stages)
             )
             holders.setdefault(stages[rank], []).append(rank)
             pipeline_ranks.add((pipeline_rank, stages[rank]))
-    numbers = sorted(number for own in holders for number in own)
+    numbers = sorted(number for held in holders for number in held)
     if numbers != list(range(len(numbers))) or len(pipeline_ranks) != grid.pp:
         listing = "; ".join(
-            f"stages {list(own)} on {name_ranks(ranks)}" for own, ranks in holders.items()
+            f"stages {list(held)} on {name_ranks(ranks)}" for held, ranks in holders.items()
         )
         raise ValueError(
             f"the chunks do not form a pipeline over {grid}: they would be {listing}. Pass"
@@ -182,7 +200,7 @@ def _stages(proposals: Mapping[int, Message], grid: RankGrid) -> Stages:
 
 
 def _check_list_of_models(clashes: list[str], is_group_given: bool) -> list[str]:
-    """Without a pipeline, a list may be of separate models, whose layers must not be renumbered."""
+    """Refuse or warn of a list that may hold separate models, whose layers would be renumbered."""
     if not clashes:
         return []
     fact = f"a list is taken for the stages of one pipeline, but several have {clashes[0]!r}"

@@ -6,33 +6,61 @@ sends and reads the same few keys however many ranks there are, and the leader w
 
 from __future__ import annotations
 
-import builtins
 import contextlib
+import functools
 import hashlib
-import json
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from shardscope.core.grid import pack_ranks
+from shardscope.core import records
 from shardscope.core.messages import name_ranks
 from shardscope.exchange.keys import Keys
-from shardscope.startup.lobby import Lobby
+
+P = TypeVar("P")
+R = TypeVar("R")
 
 _GRACE = 10.0
 """Seconds that a rank whose ``watch`` must fail anyway waits, so that all fail alike."""
+_ERRORS = (TimeoutError, ConnectionError, ValueError, OSError)
+"""The errors that ``watch`` documents. Any other reaches the ranks as a ``RuntimeError``."""
 
-Message = dict[str, Any]
-"""Plain JSON. The value under ``"bulk"`` may be large. It is stored and parsed once, however many
-ranks send it, and encoded once if answers share the very object."""
-Decide = Callable[[dict[int, Message]], Mapping[int, Message]]
-"""From every rank's proposal to every rank's answer."""
+
+class _Failure(NamedTuple):
+    """An exception on its way to the other ranks."""
+
+    error_class: str
+    text: str
+
+    @classmethod
+    def of(cls, error: Exception) -> _Failure:
+        for error_class in _ERRORS:
+            if isinstance(error, error_class):
+                return cls(error_class.__name__, str(error))
+        return cls("RuntimeError", f"{type(error).__name__}: {error}")
+
+    def as_error(self) -> Exception:
+        classes = {error_class.__name__: error_class for error_class in _ERRORS}
+        return classes.get(self.error_class, RuntimeError)(self.text)
+
+
+class _Envelope(NamedTuple):
+    """What a rank posts in a round, or what the leader replies."""
+
+    body: str = ""
+    failure: _Failure | None = None
+    readers: int = 0
+    """How many ranks are there to read a failure that the leader replies."""
+
+
+_EMPTY = _Envelope()
 
 
 class Rendezvous:
-    """Rounds in which every member proposes something and the lowest one answers them all."""
+    """Rounds in which every member proposes something, and the lowest, the leader, replies."""
 
     def __init__(self, rank: int, members: Sequence[int], timeout: float) -> None:
         self.rank = rank
@@ -40,101 +68,167 @@ class Rendezvous:
         self.is_leader = rank == members[0]
         self._timeout = timeout
         self._round = 0
-        self._parsed: dict[str, Any] = {}
-        self._shared_keys: Keys | None = None
-        """Those of all monitors that these members have ever had."""
+        self._lobby: Keys | None = None
+        """The keys of all monitors that these members have ever had. None for a single member."""
         self._keys: Keys | None = None
-        """This monitor's own, once the first round has found them."""
+        """This monitor's keys, once the first round has found their prefix."""
         if len(members) > 1:
-            prefix = f"shardscope/{_digest(pack_ranks(members))}"
-            self._shared_keys = Keys.of_default_store().under(prefix)
+            prefix = f"shardscope/{_digest(records.pack_ranks(members).encode())}"
+            self._lobby = Keys.of_default_store().under(prefix)
 
     @property
     def store(self) -> dist.Store | None:
         """This monitor's own part of the store. None if there is only one member."""
         return None if self._keys is None else self._keys.store
 
-    def negotiate(self, propose: Callable[[], Message], decide: Decide) -> Message:
-        """Run a round and return this rank's answer. If any rank raises, all ranks raise."""
-        if self._shared_keys is None:
+    def negotiate(
+        self,
+        propose: Callable[[], P],
+        decide: Callable[[dict[int, P]], Mapping[int, R]],
+        proposal_type: type[P],
+        reply_type: type[R],
+    ) -> R:
+        """Run a round and return this rank's reply. If any rank raises, all ranks raise.
+
+        The leader calls ``decide`` with every rank's proposal. A proposal's ``Shared`` fields and
+        a whole reply may be large: each is stored once, however many ranks have it.
+        """
+        if self._lobby is None:
             return decide({self.rank: propose()})[self.rank]
-        self._round += 1
-        own_error = None
-        timeout = self._timeout
-        try:
-            proposal = propose()
-        except Exception as error:
-            own_error = error
-            proposal = _describe(error)
-            timeout = min(timeout, _GRACE)
+        shared: dict[str, bytes] = {}
 
-        lobby = Lobby(self._shared_keys)
-        prefix = uuid.uuid4().hex
-        if self._keys is None:
-            found = prefix if self.is_leader else lobby.ask_for_prefix(timeout + 1)
-            if found is None:
-                raise own_error or self._absence(self.members[:1])
-            self._keys = self._shared_keys.under(found)
-        keys = self._keys.under(str(self._round))
+        def put(data: bytes) -> str:
+            digest = _digest(data)
+            shared[digest] = data
+            return digest
 
-        self._post(keys, {f"proposal/{self.rank}": proposal})
-        if proposal:
-            keys.store.set("not all empty", "")
-        # A rank that has left the first round may call watch again while the others still wait.
-        is_repeat = self._round == 1 and keys.store.add(f"calls/{self.rank}", 1) > 1
-        if not is_repeat and _count_in(keys, "proposed", len(self.members)) and self._round == 1:
-            lobby.ring()
-        if self.is_leader:
-            if self._round == 1:
-                lobby.hand_out_prefix(prefix, lambda: keys.store.check(["all proposed"]), timeout)
-            else:
-                keys.wait_for("all proposed", timeout)
-            own_error = self._answer(keys, decide) or own_error
-        text = keys.wait_for(f"answer/{self.rank}", timeout + 1)
-        if text is None:
-            raise own_error or self._absence(self.members[:1])
+        def get(digest: str) -> bytes:
+            return self._round_keys().get_large(digest)
 
-        answer = self._with_bulk(keys, json.loads(text))
-        if "error" in answer:
-            self._leave_together(keys, answer["readers"])
-            raise getattr(builtins, answer["error"])(answer["text"]) from own_error
-        return answer
+        def encode_proposal() -> str:
+            return records.encode(propose(), proposal_type, put).decode()
+
+        def reply_to(bodies: dict[int, str]) -> dict[int, str]:
+            proposals = records.decode_all(map(str.encode, bodies.values()), proposal_type, get)
+            replies = decide(dict(zip(bodies, proposals, strict=True)))
+            digests: dict[int, str] = {}  # Most ranks' replies are the very same object.
+            for reply in replies.values():
+                if id(reply) not in digests:
+                    digests[id(reply)] = put(records.encode(reply, reply_type))
+            return {rank: digests[id(reply)] for rank, reply in replies.items()}
+
+        return records.decode(get(self._run_round(encode_proposal, reply_to, shared)), reply_type)
+
+    def confirm(self, action: Callable[[], None]) -> None:
+        """Run a round that has nothing to say but whether ``action`` raised. If so, all raise."""
+
+        def act() -> str:
+            action()
+            return ""
+
+        if self._lobby is None:
+            action()
+        else:
+            self._run_round(act, lambda bodies: bodies, {})
 
     def finish(self) -> None:
-        """After the last round. A short job could destroy the store before all have read theirs."""
+        """End the last round. A short job could destroy the store before all have read a reply."""
         if self._keys is not None:
             self._leave_together(self._keys, len(self.members))
 
-    def _answer(self, keys: Keys, decide: Decide) -> Exception | None:
-        """Post every rank's answer. Returns the error that ``decide`` raised, if it did."""
+    def _round_keys(self) -> Keys:
+        assert self._keys is not None
+        return self._keys.under(str(self._round))
+
+    def _run_round(
+        self,
+        propose: Callable[[], str],
+        reply_to: Callable[[dict[int, str]], dict[int, str]],
+        shared: dict[str, bytes],
+    ) -> str:
+        """Exchange one round's texts. Both functions add what those refer to to ``shared``."""
+        assert self._lobby is not None
+        self._round += 1
+        is_first_round = self._round == 1
+        local_error = None
+        timeout = self._timeout
+        try:
+            proposal = _Envelope(propose())
+        except Exception as error:
+            local_error = error
+            proposal = _Envelope(failure=_Failure.of(error))
+            timeout = min(timeout, _GRACE)
+
+        prefix = uuid.uuid4().hex
+        if self._keys is None:
+            found = prefix if self.is_leader else _ask_for_prefix(self._lobby, timeout + 1)
+            if found is None:
+                raise local_error or self._absence(self.members[:1])
+            self._keys = self._lobby.under(found)
+        keys = self._round_keys()
+
+        _post(keys, {f"proposal/{self.rank}": proposal}, shared)
+        if proposal != _EMPTY:
+            keys.store.set("not all empty", "")
+        # A rank that has left the first round may call watch again while the others still wait.
+        is_repeat = is_first_round and keys.store.add(f"calls/{self.rank}", 1) > 1
+        if not is_repeat and _count_in(keys, "proposed", len(self.members)) and is_first_round:
+            _notify_leader(self._lobby)
+
+        if self.is_leader:
+            if is_first_round:
+                is_complete = functools.partial(keys.store.check, ["all proposed"])
+                _hand_out_prefix(self._lobby, prefix, is_complete, timeout)
+            else:
+                keys.wait_for("all proposed", timeout)
+            local_error = self._reply_to_all(keys, reply_to, shared) or local_error
+
+        text = keys.wait_for(f"reply/{self.rank}", timeout + 1)
+        if text is None:
+            raise local_error or self._absence(self.members[:1])
+        reply = records.decode(text, _Envelope)
+        if reply.failure is not None:
+            self._leave_together(keys, reply.readers)
+            raise reply.failure.as_error() from local_error
+        return reply.body
+
+    def _reply_to_all(
+        self,
+        keys: Keys,
+        reply_to: Callable[[dict[int, str]], dict[int, str]],
+        shared: dict[str, bytes],
+    ) -> Exception | None:
+        """Post every rank's reply. Returns the error that ``reply_to`` raised, if it did."""
         present = self.members
         if keys.store.add("proposed", 0) < len(present):
             present = [rank for rank in present if keys.store.check([f"proposal/{rank}"])]
-        proposals: dict[int, Message] = {rank: {} for rank in present}
+        proposals = dict.fromkeys(present, _EMPTY)
         if keys.store.check(["not all empty"]):
             texts = keys.get_many([f"proposal/{rank}" for rank in present])
-            proposals = dict(zip(present, map(json.loads, texts), strict=True))
+            proposals = dict(zip(present, records.decode_all(texts, _Envelope), strict=True))
+
         absent = [rank for rank in self.members if rank not in proposals]
         cause = None
         failure = _first_failure(proposals)
         if failure is None and absent:
-            failure = _describe(self._absence(absent))
+            failure = _Failure.of(self._absence(absent))
         elif failure is not None and absent and self._round > 1:  # A death cuts others off.
             silence = f"but {name_ranks(absent)} did not answer at all, and may have died"
-            failure = {**failure, "text": f"{failure['text']}; {silence}"}
+            failure = failure._replace(text=f"{failure.text}; {silence}")
         if failure is None:
             try:
-                answers = decide({r: self._with_bulk(keys, own) for r, own in proposals.items()})
+                bodies = reply_to({rank: proposal.body for rank, proposal in proposals.items()})
+                replies = {rank: _Envelope(body) for rank, body in bodies.items()}
             except Exception as error:
                 cause = error
-                failure = _describe(error)
+                failure = _Failure.of(error)
         if failure is not None:
-            answers = {rank: failure | {"readers": len(present)} for rank in self.members}
-        self._post(keys, {f"answer/{rank}": answers[rank] for rank in self.members})
+            replies = dict.fromkeys(self.members, _Envelope("", failure, len(present)))
+        _post(keys, {f"reply/{rank}": replies[rank] for rank in self.members}, shared)
         return cause
 
     def _leave_together(self, keys: Keys, readers: int) -> None:
-        """The lowest rank often hosts the store, so it stays until all have read their answer."""
+        """Keep the leader, which often hosts the store, until all have read their reply."""
         with contextlib.suppress(RuntimeError):
             _count_in(keys, "read", readers)
             if self.is_leader:
@@ -146,62 +240,70 @@ class Rendezvous:
             " on every rank, or pass group=ProcessGroup(ranks=...) with the ranks that do"
         )
 
-    def _post(self, keys: Keys, messages: Mapping[str, Message]) -> None:
-        digests: dict[int, str] = {}
-        texts = {}
-        for key, message in messages.items():
-            if "bulk" in message:
-                bulk = message["bulk"]
-                if id(bulk) not in digests:
-                    digests[id(bulk)] = _post_once(keys, json.dumps(bulk))
-                message = {**message, "bulk": digests[id(bulk)]}
-            texts[key] = json.dumps(message)
-        keys.set_many(texts)
 
-    def _with_bulk(self, keys: Keys, message: Message) -> Message:
-        if "bulk" not in message:
-            return message
-        digest = message["bulk"]
-        if digest not in self._parsed:
-            self._parsed[digest] = json.loads(keys.get_large(digest))
-        return {**message, "bulk": self._parsed[digest]}
+def _post(keys: Keys, envelopes: Mapping[str, _Envelope], shared: dict[str, bytes]) -> None:
+    """Move the shared values to the store, unless another rank does, and then set the keys."""
+    while shared:
+        digest, data = shared.popitem()
+        if keys.store.add(f"senders/{digest}", 1) == 1:
+            keys.set_large(digest, data)
+    encode = functools.cache(lambda envelope: records.encode(envelope, _Envelope).decode())
+    keys.set_many({key: encode(envelope) for key, envelope in envelopes.items()})
 
 
 def _count_in(keys: Keys, counter: str, total: int) -> bool:
-    """The last of so many ranks sets the key ``all <counter>``. Returns whether this one did."""
+    """Count this rank, and return whether it is the last. That one sets ``all <counter>``."""
     is_last = bool(keys.store.add(counter, 1) == total)
     if is_last:
         keys.store.set(f"all {counter}", "")
     return is_last
 
 
-def _post_once(keys: Keys, text: str) -> str:
-    """Store a text under its digest, unless another rank does. Returns that."""
-    digest = _digest(text)
-    if keys.store.add(f"senders/{digest}", 1) == 1:
-        keys.set_large(digest, text.encode())
-    return digest
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=12).hexdigest()
 
 
-def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
-
-
-def _describe(error: Exception) -> Message:
-    """An error as the nearest built-in class that ``watch`` documents, and its text."""
-    for cls in (TimeoutError, ConnectionError, ValueError, OSError):
-        if isinstance(error, cls):
-            return {"error": cls.__name__, "text": str(error)}
-    return {"error": "RuntimeError", "text": f"{type(error).__name__}: {error}"}
-
-
-def _first_failure(proposals: dict[int, Message]) -> Message | None:
-    """The first error among the proposals. It names its ranks, unless all ranks have it."""
-    failures = [message for message in proposals.values() if "error" in message]
+def _first_failure(proposals: Mapping[int, _Envelope]) -> _Failure | None:
+    """The first failure among the proposals. It names its ranks, unless all ranks have it."""
+    failures = [proposal.failure for proposal in proposals.values() if proposal.failure]
     if not failures:
         return None
     first = failures[0]
-    ranks = [rank for rank, message in proposals.items() if message == first]
+    ranks = [rank for rank, proposal in proposals.items() if proposal.failure == first]
     if len(ranks) == len(proposals):
         return first
-    return {**first, "text": f"on {name_ranks(ranks)}: {first['text']}"}
+    return first._replace(text=f"on {name_ranks(ranks)}: {first.text}")
+
+
+# Finding a fresh prefix. The store can outlive a job: torchrun keeps it across restarts, with every
+# key in it. So no key is trusted merely because it exists. Each member takes a ticket from a
+# counter, and the leader replies to the tickets taken. A reply can then only come from a live one.
+
+
+def _notify_leader(lobby: Keys) -> int:
+    """Take the next ticket, and set the key that the leader waits for. Returns the ticket."""
+    ticket = int(lobby.store.add("tickets", 1))
+    lobby.store.set(f"wake/{ticket}", "")
+    return ticket
+
+
+def _ask_for_prefix(lobby: Keys, timeout: float) -> str | None:
+    """Get the monitor's prefix from the leader. None if that does not reply in time."""
+    prefix = lobby.wait_for(f"reply/{_notify_leader(lobby)}", timeout)
+    return None if prefix is None else prefix.decode()
+
+
+def _hand_out_prefix(lobby: Keys, prefix: str, is_done: Callable[[], bool], timeout: float) -> None:
+    """Reply to tickets until ``is_done``. The rank that makes it true must notify the leader."""
+    deadline = time.monotonic() + timeout
+    replied = int(lobby.store.add("replied", 0))
+    # The leader takes a ticket too: an earlier one may have deleted the latest key as it gave up.
+    taken = _notify_leader(lobby)
+    while True:
+        lobby.set_many({f"reply/{ticket}": prefix for ticket in range(replied + 1, taken + 1)})
+        replied = taken
+        remaining = max(deadline - time.monotonic(), 0)
+        if is_done() or lobby.wait_for(f"wake/{taken + 1}", remaining) is None:
+            break
+        taken = int(lobby.store.add("tickets", 0))
+    lobby.store.set("replied", str(replied))

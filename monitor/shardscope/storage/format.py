@@ -189,6 +189,9 @@ def parse_alerts(body: memoryview) -> list[Alert]:
     for record in limits.parsed_json(bytes(body)):
         for key in ("rule", "kind", "name", "message"):  # A user's rule may have given anything.
             record[key] = "" if record[key] is None else str(record[key])
+        record["handled"] = bool(record.get("handled"))
+        if type(record.get("microbatch")) is not int:
+            record["microbatch"] = None
         alerts.append(_checked_alert(from_record(Alert, record)))
     return alerts
 
@@ -261,7 +264,7 @@ def notes_payload(step: int, record: Notes) -> bytes:
 
 def parse_notes(body: memoryview) -> Notes:
     content = unpack_json(body)
-    notes = [RankNote.from_dict(note) for note in content["notes"]]
+    notes = [from_record(RankNote, note) for note in content["notes"]]
     layout = parse_layout(content["layout"])
     require_all([content["watch"]], str)
     for note in notes:

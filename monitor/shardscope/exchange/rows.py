@@ -1,29 +1,37 @@
-"""The rows that the ranks of one data-parallel group have agreed on."""
+"""Agree on one list of rows: in each data-parallel group, and then for the whole run.
+
+Ranks hold different rows, such as idle experts or late ones, but a collective needs one list. So a
+row has three numbers: the rank's, the data-parallel group's and the run's.
+"""
 
 from __future__ import annotations
 
 import functools
-import json
-import sys
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from shardscope.core import kinds
-from shardscope.core.placement import Copies, DataPlacement, Placement, PlacementHint, Source
-from shardscope.core.rows import RowIndex, RowSpec, Treatment, changed_places
-from shardscope.core.steps import LocalRows
+from shardscope.core import kinds, records
+from shardscope.core.grid import RankGrid
+from shardscope.core.placement import Copies
+from shardscope.core.rows import (
+    RowIndex,
+    RowSpec,
+    Traits,
+    changed_places,
+    no_traits,
+    updated_traits,
+)
+from shardscope.core.steps import LocalRows, RunRows
 from shardscope.core.table import ExpertCounts, Floats, Ints, RowValues, Table, grown
-from shardscope.core.traits import no_traits, updated_traits
 from shardscope.exchange.network import Network
 from shardscope_hooks import columns
 from shardscope_hooks import fields as f
 
 
 class GroupRows:
-    """Ranks hold different rows, such as idle experts or late ones. Collectives need one list."""
+    """The rows that the ranks of one data-parallel group have agreed on."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -32,41 +40,42 @@ class GroupRows:
         """This rank's rows as the others last heard of them."""
         self._row_count = 1
         self._vector_count = 0
-        """Tables are padded to the longest list of any group, and are never empty."""
+        """The lengths of the two tables. They are the longest group's, with at least one row."""
         self.carried_length = 0
-        """The same for the elements of small partial sums."""
+        """The most elements that any group's small partial sums have."""
         self.has_experts = False
         """Whether any group has a row of the kind ``expert_load``."""
         self.expert_rows: dict[int, int] = {}
-        """This group's, each with its number of experts."""
+        """The number of experts of each of this group's ``expert_load`` rows."""
         self._traits = no_traits()
         self._weight_of: Ints = np.zeros(0, np.int64)
-        """For the row of a weight's gradient, that of the weight. Otherwise -1."""
+        """The weight's row for each weight gradient's row, and -1 for other rows."""
         self._numbers: Ints = np.zeros(0, np.int64)
-        """For each of this rank's rows, the group's number."""
-        self._own_copies = np.zeros((0, len(Copies._fields)), np.int32)
-        self._describe_own_rows()
+        """The group's number for each of this rank's rows."""
+        self._local_copies = np.zeros((0, len(Copies._fields)), np.int32)
+        self._describe_local_rows()
 
     def has_news(self, rows: LocalRows) -> bool:
         return rows.version != self._agreed.version
 
     def agree(self, rows: LocalRows) -> list[list[RowSpec]] | None:
-        """All ranks call this together. The logging rank gets each group's new or changed specs.
+        """Exchange the new or changed specs, and return each group's on the logging rank.
 
-        Only array operations go over all rows, since a few may be new at every step.
+        All ranks call this together. Only array operations go over all rows, since a few may be
+        new at every step.
         """
         network = self._network
         changed = [rows.specs[number] for number in changed_places(self._agreed.specs, rows.specs)]
         decode = functools.cache(_decode)  # Tensor-parallel ranks mostly send the same.
         news = network.data.merge_bytes(_encode(changed), _merge)
         self._add_to_index(decode(news))
-        own_counts = [max(len(self.index), 1), self._traits["has_histogram"].sum()]
-        own_counts += [self._traits["carried_size"].sum(), self._traits["experts"].sum()]
-        counts = network.model.maximum(np.array(own_counts, np.int64)).tolist()
+        group_counts = [max(len(self.index), 1), self._traits["has_histogram"].sum()]
+        group_counts += [self._traits["carried_size"].sum(), self._traits["experts"].sum()]
+        counts = network.model.maximum(np.array(group_counts, np.int64)).tolist()
         self._row_count, self._vector_count, self.carried_length, experts = counts
         self.has_experts = experts > 0
-        self._take_own_rows(rows)
-        self._describe_own_rows()
+        self._take_local_rows(rows)
+        self._describe_local_rows()
         self._count_holders()
 
         if not network.leads_data_group:
@@ -86,17 +95,19 @@ class GroupRows:
         scalars[f.CHECKSUM] %= columns.CHECKSUM_MODULUS
         scalars[f.PREFERENCE] = self._preference(scalars)
         scalars[f.IMBALANCE] = np.where(scalars.has_elements(), self._imbalance(scalars), 0)
-        self._note_own_sizes(scalars)
+        self._note_local_rms(scalars)
         return RowValues(scalars, vectors, vector_rows)
 
-    def number_of(self, own_row: int) -> int:
+    def number_of(self, local_row: int) -> int:
         """The group's number for one of this rank's rows."""
-        return int(self._numbers[own_row])
+        return int(self._numbers[local_row])
 
     def arrange_counts(self, counts: ExpertCounts) -> ExpertCounts:
-        """This rank's by the group's rows, without those that another rank is counted for."""
-        arranged = {self.number_of(row): own for row, own in counts.items()}
-        return {row: own for row, own in arranged.items() if not self._copies["is_spare"][row]}
+        """This rank's counts by the group's rows, except those that another rank is counted for."""
+        arranged = {self.number_of(row): tokens for row, tokens in counts.items()}
+        return {
+            row: tokens for row, tokens in arranged.items() if not self._copies["is_spare"][row]
+        }
 
     def piece_of(self, number: int) -> int:
         """Which piece of a row's tensor this rank holds."""
@@ -114,22 +125,22 @@ class GroupRows:
                 if weight is not None and gradient is not None:
                     self._weight_of[gradient] = weight
 
-    def _take_own_rows(self, rows: LocalRows) -> None:
+    def _take_local_rows(self, rows: LocalRows) -> None:
         new = [self.index.number_of(spec.key) for spec in rows.specs[len(self._numbers) :]]
         self._numbers = np.concatenate([self._numbers, np.array(new, np.int64)])
-        self._own_copies = grown(self._own_copies, len(rows.copies), 0)
+        self._local_copies = grown(self._local_copies, len(rows.copies), 0)
         changed = changed_places(self._agreed.copies, rows.copies)
         if changed:
-            self._own_copies[changed] = [rows.copies[number] for number in changed]
+            self._local_copies[changed] = [rows.copies[number] for number in changed]
         self._agreed = rows
 
-    def _describe_own_rows(self) -> None:
+    def _describe_local_rows(self) -> None:
         """Work out, in the group's order, what is needed at every step."""
         self._vector_rows = np.flatnonzero(self._traits["has_histogram"])
         experts = self._traits["experts"]
         self.expert_rows = {row: int(experts[row]) for row in np.flatnonzero(experts).tolist()}
         copies = np.zeros((self._row_count, len(Copies._fields)), np.int32)
-        copies[self._numbers] = self._own_copies
+        copies[self._numbers] = self._local_copies
         self._copies = dict(zip(Copies._fields, copies.T, strict=True))
 
         self._is_weight, self._is_gradient, self._is_constant = np.zeros((3, self._row_count), bool)
@@ -141,7 +152,7 @@ class GroupRows:
         self._flowing = np.flatnonzero(self._traits["is_flowing"])
 
     def _count_holders(self) -> None:
-        """A weight that only some replicas have, such as an expert's, is compared among those."""
+        """Count the replicas that hold each weight, so that an expert's is compared among those."""
         copies, data = self._copies, self._network.data
         is_whole = copies["is_whole"] == 1
         holders = data.total(is_whole.astype(np.int64))
@@ -153,8 +164,10 @@ class GroupRows:
         copies["total"][is_rare] = holders[is_rare]
         copies["number"][is_rare & (first_holder == data.index)] = 0
 
-    def _note_own_sizes(self, table: Table) -> None:
-        """Their extremes over the group show an outlier, at the same cost for any group."""
+    def _note_local_rms(self, table: Table) -> None:
+        """Note this rank's rms of each activation. The group's extremes then show an outlier, at
+        the same cost for any group.
+        """
         if self._network.view.grid.dp == 1:
             return
         with np.errstate(all="ignore"):
@@ -164,14 +177,14 @@ class GroupRows:
         table[f.NEGATED_SMALLEST_RMS][self._flowing[is_known]] = -rms[is_known]
 
     def _preference(self, table: Table) -> Floats:
-        """The first copy is preferred, unless another has gone non-finite: that one is shown."""
+        """How much this rank's copy is preferred. The first wins, unless another is non-finite."""
         copies = self._copies
         is_urgent = table.is_nonfinite() & (copies["is_whole"] == 1)
         preference = is_urgent * copies["total"] - copies["number"]
         return np.where(table.has_elements() & (copies["is_spare"] == 0), preference, -np.inf)
 
     def _imbalance(self, table: Table) -> Floats:
-        """Weights the fingerprints so that they sum to zero when all copies agree.
+        """The rows' fingerprints, weighted so that they sum to zero when all copies agree.
 
         Weights and their gradients are compared across their copies. A tensor with no gradient is
         compared across the context-parallel ranks, to see whether it is whole on each.
@@ -201,7 +214,7 @@ def _high_bits(values: Floats) -> Ints:
 
 
 def _merge(messages: Sequence[bytes]) -> bytes:
-    """One spec for each row. Replicas' lists differ with their batches' lengths and experts."""
+    """Merge replicas' lists, which differ with their batches and experts, into one spec a row."""
     index = RowIndex()
     for message in messages:
         for spec in _decode(message):
@@ -209,26 +222,66 @@ def _merge(messages: Sequence[bytes]) -> bytes:
     return _encode(index.specs)
 
 
-def _encode(specs: Sequence[RowSpec]) -> bytes:
-    return zlib.compress(json.dumps(specs).encode(), 1) if specs else b""
+def _encode(specs: list[RowSpec]) -> bytes:
+    return zlib.compress(records.encode(specs, list[RowSpec]), 1) if specs else b""
 
 
 def _decode(message: bytes) -> list[RowSpec]:
-    if not message:
-        return []
-    columns: dict[str, Any] = dict(
-        zip(RowSpec._fields, zip(*json.loads(zlib.decompress(message)), strict=True), strict=True)
-    )
-    for name in ("kind", "name", "dtype", "reason"):
-        columns[name] = map(sys.intern, columns[name])
-    columns["hint"] = map(_decode_hint, columns["hint"])
-    columns["data_placement"] = map(functools.cache(DataPlacement), columns["data_placement"])
-    columns["treatment"] = map(functools.cache(Treatment), columns["treatment"])
-    return list(map(RowSpec._make, zip(*columns.values(), strict=True)))
+    return records.decode(zlib.decompress(message), list[RowSpec]) if message else []
 
 
-def _decode_hint(items: list[Any] | None) -> PlacementHint | None:
-    if items is None:
-        return None
-    placement, source, is_confirmed, classes = items
-    return PlacementHint(Placement(placement), Source(source), is_confirmed, tuple(classes))
+class RunRowsBuilder:
+    """The logging rank's list of all rows. It lines up the data-parallel groups' tables."""
+
+    def __init__(self, grid: RankGrid) -> None:
+        self._tp = grid.tp
+        no_rows = np.zeros(0, np.int64)
+        self.rows = RunRows(RowIndex(), no_rows, no_rows, {}, no_traits())
+        self.numbers: list[Ints] = [no_rows] * grid.model_size
+        """The run's number for each row of each group."""
+        self._has_vectors = np.zeros(0, bool)
+
+    def add(self, news: Sequence[Sequence[RowSpec]]) -> None:
+        """Take in, for each group, the specs that its ranks have just agreed on."""
+        index = self.rows.index.copy()  # Earlier steps may still be using the old one.
+        pipeline_rank = dict(self.rows.pipeline_rank)
+        changed: dict[int, None] = {}
+        for model_index, specs in enumerate(news):
+            group_rows = dict.fromkeys(index.add(spec) for spec in specs)
+            changed |= group_rows
+            pipeline_rank |= {spec.stage: model_index // self._tp for spec in specs}
+            known, numbers = self.numbers[model_index], np.array(list(group_rows), np.int64)
+            self.numbers[model_index] = np.concatenate([known, numbers[~np.isin(numbers, known)]])
+        traits = updated_traits(self.rows.traits, index.specs, list(changed))
+        order = _execution_order(traits, self.rows.order)
+        position = np.empty_like(order)
+        position[order] = np.arange(len(order))
+        self.rows = RunRows(index, order, position, pipeline_rank, traits)
+        self._has_vectors = traits["has_histogram"].copy()
+
+    def align(self, groups: RowValues) -> RowValues:
+        """Rearrange ``[model index, group's row]`` as ``[tensor-parallel rank, run's row]``."""
+        vector_rows = np.flatnonzero(self._has_vectors)
+        scalars = Table.blank(groups.scalars.fields, self._tp, len(self.rows.index))
+        vectors = Table.blank(groups.vectors.fields, self._tp, len(vector_rows))
+        for model_index, numbers in enumerate(self.numbers):
+            tp_index = model_index % self._tp
+            scalars.values[tp_index, numbers] = groups.scalars.values[model_index, : len(numbers)]
+            places = np.searchsorted(vector_rows, numbers[self._has_vectors[numbers]])
+            vectors.values[tp_index, places] = groups.vectors.values[model_index, : len(places)]
+        return RowValues(scalars, vectors, vector_rows)
+
+
+def _execution_order(traits: Traits, old_order: Ints) -> Ints:
+    """The rows' numbers in order of execution.
+
+    A new row goes before the old one whose place in the forward pass it has taken. Gradients
+    mirror that.
+    """
+    new = np.arange(len(old_order), len(traits))
+    is_late = traits["runs_backward"][new]
+    numbers = np.concatenate([new[~is_late], old_order, new[is_late][::-1]])
+    direction = np.where(traits["runs_backward"], -1, 1)
+    keys = [direction * traits["order"], direction * traits["stage"], traits["phase"]]
+    # The sort is stable, and goes by the last key first.
+    return numbers[np.lexsort([key[numbers] for key in keys])]
