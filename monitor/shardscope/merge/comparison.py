@@ -11,7 +11,7 @@ from shardscope.core.table import Floats, Mask, Table
 from shardscope_hooks import fields as f
 
 Classes = tuple[int, ...]
-"""For each tensor-parallel rank, the first rank that holds the same values.
+"""The *class* of each tensor-parallel rank: the first rank that holds the same values.
 
 On four ranks, a replica is ``(0, 0, 0, 0)``, a sharded tensor ``(0, 1, 2, 3)``, and key heads that
 two ranks share ``(0, 0, 2, 2)``.
@@ -33,7 +33,7 @@ class Evidence(NamedTuple):
     is_on_all_ranks: bool
     is_finite: bool
     is_varied: bool
-    """Whether its elements differ. Equal constants may be a coincidence."""
+    """Whether the tensor's elements differ. Equal constants may be a coincidence."""
     is_zero: bool
 
     @property
@@ -42,7 +42,7 @@ class Evidence(NamedTuple):
 
     @property
     def is_telling(self) -> bool:
-        """Whether its classes can be believed."""
+        """Whether the classes can be believed."""
         return self.is_finite and (self.is_varied or not self.is_equal)
 
 
@@ -52,14 +52,14 @@ def splits(one: Classes, other: Classes) -> bool:
 
 
 def compare_ranks(shards: Table, dtypes: Sequence[str]) -> list[Evidence]:
-    """For each row of ``[tensor-parallel rank, row]``."""
+    """Return the evidence of each row of ``shards``, a ``[tensor-parallel rank, row]`` table."""
     rounding = np.array([_ROUNDING.get(dtype, _ROUNDING_OTHERWISE) for dtype in dtypes])
     size, rows = len(shards), np.arange(len(dtypes))
-    own_classes = np.tile(np.arange(size)[:, None], len(dtypes))
-    classes = own_classes.copy()
-    for first in range(size - 1):
+    all_distinct = np.tile(np.arange(size)[:, None], len(dtypes))
+    classes = all_distinct.copy()
+    for first in range(size - 1):  # Each class takes in the later ranks that are still alone.
         later = classes[first + 1 :]
-        is_free = (later == own_classes[first + 1 :]) & (classes[first] == first)
+        is_free = (later == all_distinct[first + 1 :]) & (classes[first] == first)
         is_alike = _are_alike(shards.at(slice(first + 1, None)), shards.at(first), rounding)
         later[is_free & is_alike] = first
 
@@ -69,7 +69,7 @@ def compare_ranks(shards: Table, dtypes: Sequence[str]) -> list[Evidence]:
     class_sizes = (classes[:, None] == classes[None]).sum(axis=0)
     is_irregular = (class_sizes != class_sizes[0]).any(axis=0)
     is_by_chance = (is_irregular & ~is_varied) | (is_zero & ~is_zero.all(axis=0))
-    classes = np.where(is_by_chance, own_classes, classes)
+    classes = np.where(is_by_chance, all_distinct, classes)
 
     firsts = shards.at(classes, rows)
     is_identical = np.ones(len(dtypes), bool)
@@ -83,11 +83,13 @@ def compare_ranks(shards: Table, dtypes: Sequence[str]) -> list[Evidence]:
         is_zero.all(axis=0),
     ]
     by_row = zip(classes.T.tolist(), np.transpose(findings).tolist(), strict=True)
-    return [Evidence(tuple(own), *flags) for own, flags in by_row]
+    return [Evidence(tuple(row_classes), *flags) for row_classes, flags in by_row]
 
 
 def _are_alike(these: Table, that: Table, rounding: Floats) -> Mask:
-    """Rounding errors cancel in a sum, and so do the differences between two shards that were drawn
+    """Whether each of some ranks' rows agrees with one rank's, up to rounding.
+
+    Rounding errors cancel in a sum, and so do the differences between two shards that were drawn
     alike. So sums are held to the spread of the elements, and not to their total size.
     """
     alike = these.is_close(that, rounding) & that.has_elements()

@@ -23,7 +23,7 @@ _NO_TENSOR = (
 
 
 def explain(pattern: str, step: MergedStep, silent_modules: Collection[str]) -> str:
-    """``silent_modules`` names the watched modules that have given no tensor."""
+    """Explain the rows that match. ``silent_modules`` are watched, and have given no tensor."""
     rows, index = step.plan.logged.rows, step.plan.rows.index
     only_kind, glob = split_kind(pattern, {*kinds.BUILT_IN, *(row.kind for row in rows)})
     globs = Globs([glob])
@@ -75,6 +75,7 @@ def _describe_values(logged_row: int, step: MergedStep) -> list[str]:
         stats = [f"{stat} = {_texts(stat, whole)[0]}" for stat in DEFAULT]
         return [f"tokens of each expert, added up over the step: {counts}", *stats]
 
+    # The formulas show one shard of each class. A replicated row shows all its copies instead.
     counted, replicas = [], []
     for number in parts:
         shards = step.shards.at(slice(None), number)

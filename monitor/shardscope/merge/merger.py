@@ -13,14 +13,12 @@ from shardscope.core.layout import RunLayout
 from shardscope.core.report import ReportContents, Tags
 from shardscope.core.rows import Treatment, changed_places
 from shardscope.core.steps import GatheredStep, RunRows
-from shardscope.core.table import ExpertCounts, Ints, Mask, RowValues, Table
+from shardscope.core.table import ExpertCounts, Floats, Ints, Mask, RowValues, Table, grown
+from shardscope.merge.copies import ReplicaCheck, TieFinder
 from shardscope.merge.decisions import ResolvedPlacement
-from shardscope.merge.expert_loads import put_loads
 from shardscope.merge.naming import Findings, LoggedRows, RowNamer
 from shardscope.merge.placements import PlacementResolver
-from shardscope.merge.replicas import ReplicaCheck
 from shardscope.merge.surroundings import RunContext
-from shardscope.merge.ties import TieFinder
 from shardscope_hooks import columns
 from shardscope_hooks import fields as f
 
@@ -36,15 +34,21 @@ class MergePlan:
     resolved: Sequence[ResolvedPlacement | None]
     tied_to: Mapping[int, int]
     logged: LoggedRows
-    tags: Tags
     classes: Ints
-    """As ``[tensor-parallel rank, row]``, the first rank that holds the same values."""
+    """The first rank that holds the same values, as ``[tensor-parallel rank, row]``."""
     is_withheld: Mask
-    """Whether its placement, or the layout, keeps it from having a value."""
+    """Whether a row's placement, or the layout, keeps it from having a value."""
     is_weight: Mask
     is_scalar: Mask
     has_histogram: Mask
     is_split_among_replicas: Mask
+
+    @property
+    def tags(self) -> Tags:
+        return self.logged.tags
+
+    def kind_of(self, number: int) -> str:
+        return self.rows.index[number].kind
 
     def name_of(self, number: int) -> str:
         """The name under which a row of the index is logged."""
@@ -60,13 +64,13 @@ class MergedStep:
     layout: RunLayout
     plan: MergePlan
     shards: Table
-    """``[tensor-parallel rank, row]``, merged over the data axes."""
+    """The rows merged over the data axes, as ``[tensor-parallel rank, row]``."""
     parts: Table
-    """Merged over the tensor-parallel ranks too."""
+    """The rows merged over the tensor-parallel ranks too."""
     contents: ReportContents
     """The logged rows. One that is left out is empty and marked as missed."""
     measured_kinds: frozenset[str]
-    """Those that are logged at this step."""
+    """The kinds that are logged at this step."""
 
     @property
     def grid(self) -> RankGrid:
@@ -79,6 +83,8 @@ class MergedStep:
 
 
 class Merger:
+    """The merger turns each gathered step into a merged one, and keeps its plan between steps."""
+
     def __init__(
         self, logged_kinds: Sequence[str], stats: Sequence[str], *, watches_everything: bool
     ) -> None:
@@ -89,14 +95,14 @@ class Merger:
         self._replicas = ReplicaCheck()
         self._ties = TieFinder()
         self._is_whole_over_cp: dict[int, bool] = {}
-        """For each row without a gradient whose values have told."""
+        """Whether each cp rank holds all of a row without a gradient, once its values tell."""
         self._reasons: dict[int, str] = {}
-        """For each row that has been left out, why it was the last time."""
+        """The latest reason, for each row that has ever been left out."""
         self._reasons_version = 0
         self._classes: Ints = np.zeros((1, 0), np.int64)
         self._withheld: dict[int, str] = {}
         self._resolved: Sequence[ResolvedPlacement | None] = ()
-        """What those two follow from."""
+        """The placements that ``_classes`` and ``_withheld`` were built from."""
         self._placements_version = -1
         self._plan: MergePlan | None = None
         self._plan_versions: tuple[int, ...] = ()
@@ -128,12 +134,12 @@ class Merger:
         counts, *counts_by_replica = step.expert_counts or [{}] * (1 + len(step.replicas))
         values = self._logged_values(step, parts, counts, plan, is_unknown)
         replicas = []
-        # One replica's values decide nothing.
+        # Each replica alone is merged by the same plan: its values decide nothing.
         for shards, counts in zip(step.replicas, counts_by_replica, strict=True):
-            own = self._merge_shards(shards)
-            self._count_once_over_cp(own, grid)
+            replica = self._merge_shards(shards)
+            self._count_once_over_cp(replica, grid)
             is_unknown = plan.is_withheld | plan.is_split_among_replicas
-            replicas.append(self._logged_values(step, own, counts, plan, is_unknown))
+            replicas.append(self._logged_values(step, replica, counts, plan, is_unknown))
         contents = ReportContents(step.wall_time, grid, plan.tags, values, replicas)
         return MergedStep(
             step.number, step.layout, plan, step.shards.scalars, parts.scalars, contents, step.kinds
@@ -147,7 +153,7 @@ class Merger:
         plan: MergePlan,
         is_unknown: Mask,
     ) -> RowValues:
-        """A kind that is not due may have been measured all the same, as evidence."""
+        """Merge the kinds that are due. Others may have been measured too, as evidence."""
         if not step.kinds >= self._logged_kinds:
             is_due = np.array([spec.kind in step.kinds for spec in plan.rows.index], bool)
             parts, is_unknown = reduction.only_rows(parts, is_due), is_unknown & is_due
@@ -157,13 +163,13 @@ class Merger:
         self._placements_version = self._placements.version
         changed = changed_places(self._resolved, self._placements.resolved)
         self._resolved = self._placements.resolved
-        doubt, apart = step.layout.doubt, tuple(range(step.layout.grid.tp))
-        classes = np.zeros((len(apart), len(self._resolved)), np.int64)
+        doubt, all_distinct = step.layout.doubt, tuple(range(step.layout.grid.tp))
+        classes = np.zeros((len(all_distinct), len(self._resolved)), np.int64)
         classes[:, : self._classes.shape[1]] = self._classes
         for number in changed:
             resolved = self._resolved[number]
             # A row with no decision counts on every rank.
-            classes[:, number] = apart if resolved is None else resolved.classes
+            classes[:, number] = all_distinct if resolved is None else resolved.classes
             self._withheld.pop(number, None)
             if doubt is not None and doubt.covers(step.rows.index[number]):
                 self._withheld[number] = doubt.reason
@@ -172,10 +178,11 @@ class Merger:
         self._classes = classes
 
     def _merge_shards(self, shards: RowValues) -> RowValues:
-        """Of each class of ranks, the first is counted, unless another has gone non-finite."""
+        """Merge the shards. The first rank of each class counts, unless another is non-finite."""
         table, classes = shards.scalars, self._classes
         ranks = np.arange(len(table))
         is_spare = classes != ranks[:, None]
+        # A copy with elements beats one without, and a non-finite copy beats a finite one.
         merit = table.has_elements() * (1 + table.is_nonfinite())
         for rank, number in np.argwhere(is_spare & (merit > merit.min(axis=0))).tolist():
             members = ranks[classes[:, number] == classes[rank, number]]
@@ -184,7 +191,7 @@ class Merger:
         return reduction.reduce_axis(RowValues(table, shards.vectors, shards.vector_rows), is_spare)
 
     def _review_constants(self, rows: RunRows, table: Table) -> None:
-        """A table or a mask, unlike anything computed from tokens, may be whole on each cp rank."""
+        """Note the rows that are whole on each cp rank, as a rotary table or a mask may be."""
         for number in np.flatnonzero(table.is_varied() & ~table.is_nonfinite()).tolist():
             if rows.index[number].treatment is Treatment.CONSTANT:
                 self._is_whole_over_cp.setdefault(number, bool(table[f.IMBALANCE][number] == 0))
@@ -223,7 +230,6 @@ class Merger:
             resolved,
             tied_to,
             logged,
-            logged.tags,
             classes=self._classes,
             is_withheld=is_withheld,
             is_weight=rows.traits["is_weight"].copy(),
@@ -248,16 +254,16 @@ def _merge_stages(
     table[f.MISSED][left_out] = 1
     for row in np.unique(row_of[plan.is_scalar]).tolist():
         _replace_by_mean(table.at(row))
-    loads = put_loads(table, counts, plan.classes, row_of)
+    loads = _put_expert_loads(table, counts, plan)
     table.values.setflags(write=False)
 
     owners = row_of[parts.vector_rows]
     vector_rows, groups = np.unique(owners[owners >= 0], return_inverse=True)
     vectors = reduction.merge_groups(parts.vectors.at(owners >= 0), groups, len(vector_rows))
     # A histogram that could not be unscaled on some rank lacks that rank's elements.
-    own = table.at(vector_rows)
+    scalars = table.at(vector_rows)
     binned = vectors[f.HISTOGRAM][:, : columns.BIN_COUNT].sum(axis=1)
-    is_complete = own.has_elements() & (binned == own[f.COUNT] - own.nonfinite_count())
+    is_complete = scalars.has_elements() & (binned == scalars[f.COUNT] - scalars.nonfinite_count())
     return RowValues(table, vectors.at(is_complete), vector_rows[is_complete], loads)
 
 
@@ -278,3 +284,28 @@ def _replace_by_mean(row: Table) -> None:
         row[f.PIVOT] = mean
         for field in f.POWER_SUMS:
             row[field] = 0
+
+
+def _put_expert_loads(table: Table, by_rank: ExpertCounts, plan: MergePlan) -> ExpertCounts:
+    """Finish adding up each expert's tokens, put their statistics in ``table``, and return them.
+
+    Until here, a row of ``expert_load`` has held the statistics of its router's scores. Those show
+    whether tensor-parallel ranks have routed the same tokens, which equal counts would not.
+    ``by_rank`` has the counts of rows of the run's index, as ``[tensor-parallel rank, expert]``.
+    """
+    has_value = table.has_elements()
+    loads: dict[int, Floats] = {}
+    for number, counts in by_rank.items():
+        row = int(plan.logged.row_of[number])
+        if row < 0 or not has_value[row]:
+            continue
+        # Stages may give one name different numbers of experts.
+        experts, classes = counts.shape[1], plan.classes[:, number]
+        loads[row] = grown(loads.get(row, np.zeros(0)), experts, 0)
+        for first in set(classes.tolist()):
+            members = counts[classes == first]
+            # Each class counts once. Some of its ranks may not have run the router.
+            loads[row][:experts] += members[members.sum(axis=1).argmax()]
+    for row, counts in loads.items():
+        table.put_values(row, counts)
+    return loads

@@ -28,7 +28,7 @@ class LoggedRows:
 
     tags: Tags
     row_of: Ints
-    """For each row of the run's index, the logged row that it is a part of, or -1."""
+    """The logged row that each row of the run's index is a part of, or -1."""
 
     @property
     def rows(self) -> Sequence[Row]:
@@ -48,21 +48,21 @@ class Findings(NamedTuple):
 
 
 class RowNamer:
-    """It looks again only at the rows that are new, or of which something has changed."""
+    """The namer builds the logged rows, looking again only at rows that are new or changed."""
 
     def __init__(self, logged_kinds: Collection[str], stats: Sequence[str]) -> None:
         self._logged_kinds = logged_kinds
         self._stats = stats
         self._specs: Sequence[RowSpec] = ()
         self._findings = Findings()
-        """As they were at the last call."""
+        """The rows and the findings of the last call."""
         self._last_stages: dict[_Owner, tuple[bool, int]] = {}
-        """For each module and weight, whether it is more than a placeholder, and its last stage."""
+        """Whether each module and weight is more than a placeholder, and its last stage."""
         self._ids: dict[str, dict[str, int]] = collections.defaultdict(dict)
-        """By kind and name."""
+        """The ids of the logged rows, by kind and name."""
         self._by_id: list[Row] = []
         self._id_of: Ints = np.zeros(0, np.int64)
-        """For each row of the run's index, the id of the logged row that it is part of, or -1."""
+        """The id of the logged row that each row of the run's index is a part of, or -1."""
         self._tags = Tags((), self._id_of, stats)
 
     def name(self, rows: RunRows, findings: Findings) -> LoggedRows:
@@ -82,10 +82,10 @@ class RowNamer:
         for number in in_order[is_changed[ids]].tolist():
             parts[int(self._id_of[number])].append(number)
         shared_tuples: dict[tuple[int, ...], tuple[int, ...]] = {}  # Thousands have the same.
-        for own_id, numbers in parts.items():
+        for row_id, numbers in parts.items():
             stages = tuple(sorted({rows.pipeline_rank[specs[n].stage] for n in numbers}))
             stages = shared_tuples.setdefault(stages, stages)
-            self._by_id[own_id] = self._describe(self._by_id[own_id].name, numbers, stages)
+            self._by_id[row_id] = self._describe(self._by_id[row_id].name, numbers, stages)
 
         if np.bincount(ids).max(initial=0) > 1:  # A row stands where its first part does.
             ids = ids[np.sort(np.unique(ids, return_index=True)[1])]
@@ -97,7 +97,7 @@ class RowNamer:
         return LoggedRows(self._tags, place_of[self._id_of])
 
     def _assign_ids(self, rows: RunRows, tied_copies: frozenset[int]) -> Sequence[int]:
-        """To the new rows, or to all if an old one's name may have changed. Returns which."""
+        """Give ids to the new rows, or to all if an old name may have changed. Return which."""
         specs = rows.index.specs
         copies = {(specs[number].name, specs[number].stage) for number in tied_copies}
         numbers = range(len(self._specs), len(specs))
@@ -115,7 +115,7 @@ class RowNamer:
         return numbers
 
     def _note_stages(self, specs: Sequence[RowSpec], copies: Collection[tuple[str, int]]) -> bool:
-        """A placeholder yields to any other. Returns whether an owner's last stage has changed."""
+        """Note each owner's last stage, and return whether any has changed. Placeholders yield."""
         has_changed = False
         for spec in specs:
             if not (_keeps_its_name(spec) or _is_of_copy(spec, copies)):
@@ -126,10 +126,10 @@ class RowNamer:
         return has_changed
 
     def _id_for(self, kind: str, name: str) -> int:
-        own_id = self._ids[kind].setdefault(name, len(self._by_id))
-        if own_id == len(self._by_id):
+        row_id = self._ids[kind].setdefault(name, len(self._by_id))
+        if row_id == len(self._by_id):
             self._by_id.append(Row(kind, name))
-        return own_id
+        return row_id
 
     def _describe(self, name: str, numbers: list[int], pipeline_ranks: tuple[int, ...]) -> Row:
         first, findings = self._specs[numbers[0]], self._findings
@@ -148,7 +148,7 @@ def _is_of_copy(spec: RowSpec, copies: Collection[tuple[str, int]]) -> bool:
 
 
 def _keeps_its_name(spec: RowSpec) -> bool:
-    """Only the first stage that has a module watches its input, so inputs never compete."""
+    """Whether a row needs no stage in its name. Only a module's first stage watches its input."""
     return spec.treatment is Treatment.ADDITIVE or spec.kind in kinds.INPUTS
 
 
@@ -158,7 +158,7 @@ def _owner(spec: RowSpec) -> _Owner:
 
 
 def _logged_name(spec: RowSpec, last_stages: Mapping[_Owner, tuple[bool, int]]) -> str | None:
-    """None for a module whose output in the one-process model is a later stage's."""
+    """A row's logged name, or None if its module's output is really a later stage's."""
     if _keeps_its_name(spec) or last_stages[_owner(spec)][1] == spec.stage:
         return spec.name
     if spec.kind in kinds.FLOWING:
@@ -168,11 +168,11 @@ def _logged_name(spec: RowSpec, last_stages: Mapping[_Owner, tuple[bool, int]]) 
 
 def _describe_placements(resolved: list[ResolvedPlacement | None]) -> tuple[str, str]:
     """The placement of a logged row's parts, and its weakest source, in words."""
-    known = [own for own in resolved if own is not None]
+    known = [part for part in resolved if part is not None]
     if not known:
         return "", ""
-    words = dict.fromkeys(own.description for own in known)
+    words = dict.fromkeys(part.description for part in known)
     text = " in some calls, ".join(words)
     if len(words) > 1:
         text += " in others"
-    return text, max(own.source for own in known).label
+    return text, max(part.source for part in known).label

@@ -11,26 +11,25 @@ from shardscope.core.steps import RunRows
 from shardscope.core.table import Ints, Table
 from shardscope.merge import decisions
 from shardscope.merge.comparison import Evidence, compare_ranks
-from shardscope.merge.decisions import Case, ResolvedPlacement
-from shardscope.merge.stage_evidence import StageEvidence
-from shardscope.merge.surroundings import RunContext, Surroundings
+from shardscope.merge.decisions import ResolvedPlacement, RowFacts
+from shardscope.merge.surroundings import RunContext, StageEvidence, Surroundings
 
 
 class PlacementResolver:
-    """Keeps a decision once there is evidence, so that drifting replicas stay replicas."""
+    """The resolver keeps a decision once it is settled, so that drifting replicas stay replicas."""
 
     def __init__(self) -> None:
         self.resolved: tuple[ResolvedPlacement | None, ...] = ()
-        """For each row. None without tensor parallelism, or before there is any evidence."""
+        """Each row's placement. It is None without tensor parallelism, or before any evidence."""
         self.version = 0
-        """Grows whenever ``resolved`` changes."""
+        """A counter that grows whenever ``resolved`` changes."""
         self._index = RowIndex()
         self._evidence: dict[int, Evidence] = {}
-        """The latest for each row. That of a settled row is no longer updated."""
+        """Each row's latest evidence. A settled row's is not updated."""
         self._unsettled: Ints = np.zeros(0, np.int64)
-        """In order of execution, so that a tensor comes before the rows that inherit from it."""
+        """The undecided rows, in order of execution: a tensor comes before those that inherit."""
         self._compared = self._unsettled
-        """Those, and their gradients."""
+        """The undecided rows and their gradients."""
 
     def review(self, rows: RunRows, shards: Table, context: RunContext) -> None:
         """Weigh one step's values, given as ``[tensor-parallel rank, row]``."""
@@ -57,7 +56,7 @@ class PlacementResolver:
 
     def _list_unsettled(self, candidates: list[int]) -> None:
         unsettled = [number for number in candidates if not _is_settled(self.resolved[number])]
-        gradients = [own for own in map(self._index.gradient_of, unsettled) if own is not None]
+        gradients = [row for row in map(self._index.gradient_of, unsettled) if row is not None]
         self._unsettled = np.array(unsettled, np.int64)
         self._compared = np.array(sorted({*unsettled, *gradients}), np.int64)
 
@@ -80,27 +79,26 @@ class PlacementResolver:
     def _decide(self, rows: RunRows, shards: Table, context: RunContext) -> None:
         @functools.cache
         def surroundings(stage: int) -> Surroundings:
-            """It goes over all rows, and a declared placement does not need it."""
+            """Surroundings are built on demand: that visits all rows, and few claims need it."""
             numbers = rows.order[rows.traits["stage"][rows.order] == stage].tolist()
-            own = [number for number in numbers if number in self._evidence]
-            return Surroundings(StageEvidence(self._index, own, self._evidence, shards), context)
+            seen = [number for number in numbers if number in self._evidence]
+            return Surroundings(StageEvidence(self._index, seen, self._evidence, shards), context)
 
-        resolved = list(self.resolved)
+        resolved, ranks = list(self.resolved), len(shards)
         distinct: dict[ResolvedPlacement, ResolvedPlacement] = {}
         for number in self._unsettled.tolist():
             spec, evidence = self._index[number], self._evidence.get(number)
             if evidence is None:
                 if spec.hint is not None:
-                    claimed = decisions.as_claimed(spec.hint, len(shards))
-                    resolved[number] = claimed._replace(is_settled=False)
+                    resolved[number] = decisions.as_claimed(spec.hint, ranks, is_settled=False)
                 continue
             parent = self._parent_of(spec)
             inherited = None if parent is None else resolved[parent]
             if inherited is None:
                 gradient_row = self._index.gradient_of(number)
                 gradient = None if gradient_row is None else self._evidence.get(gradient_row)
-                case = Case(number, spec, evidence, gradient, surroundings)
-                decision = decisions.decide(case)
+                facts = RowFacts(number, spec, evidence, gradient, surroundings)
+                decision = decisions.decide(facts)
             else:
                 decision = decisions.derive(inherited, spec, evidence)
             resolved[number] = distinct.setdefault(decision, decision)
@@ -110,7 +108,7 @@ class PlacementResolver:
         self._list_unsettled(self._unsettled.tolist())
 
     def _parent_of(self, spec: RowSpec) -> int | None:
-        """The row that this one follows, unless something else is claimed of it than of that."""
+        """The row whose placement a row inherits, unless the claims on the two differ."""
         parent = None if spec.parent_key is None else self._index.find(spec.parent_key)
         if parent is None or spec.carried_size:
             return None

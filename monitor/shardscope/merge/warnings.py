@@ -19,8 +19,6 @@ _BYPASSED = (
     " uses its weights without calling it, when it was captured into a CUDA graph before watch(),"
     " or when it was compiled and run before watch(), which torch.compiler.reset() undoes"
 )
-
-
 _NO_ATTENTION = (
     "it needs to be among kinds=, and a watched module has to call scaled_dot_product_attention,"
     " or a softmax if it is named like attention"
@@ -37,6 +35,8 @@ NO_ROWS = {
 
 
 class RowWarnings:
+    """The warnings about a run's rows, each of which is given once."""
+
     def __init__(self, asked_for: Collection[str], messages: Messages) -> None:
         """``asked_for`` are the kinds that the user has named, or the default ones."""
         self._asked_for = asked_for

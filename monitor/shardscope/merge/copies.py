@@ -1,4 +1,8 @@
-"""Find weights that several pipeline stages hold a copy of, such as a tied embedding."""
+"""Find the copies of a weight on the axes other than the tensor-parallel one.
+
+Data-parallel replicas should hold copies, so a row in which they differ is left out. Pipeline
+stages may hold copies, such as a tied embedding, which count once.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +12,69 @@ from shardscope.core import kinds
 from shardscope.core.patterns import parent_of
 from shardscope.core.rows import RowIndex, RowKey, Treatment
 from shardscope.core.steps import RunRows
-from shardscope.core.table import Table
+from shardscope.core.table import Table, grown
 from shardscope_hooks import fields as f
 
 _EQUAL = 1e-6
+_UNREDUCED = (
+    "it differs between data-parallel replicas, so it is not the global loss's; reduce gradients"
+    " before the step, and check that group= describes the run"
+)
+_UNEQUAL_BIASES = (
+    "it differs between data-parallel replicas; update it from the counts of all of them together"
+)
+_NEVER_EQUAL = (
+    "the data-parallel replicas have held different values of its weight from the start; if those"
+    " are different experts, give them their global names"
+)
+
+
+class ReplicaCheck:
+    """The check for rows that should be equal on all data-parallel replicas, and are not.
+
+    A weight that drifts apart later keeps its row: the rule ``replica_drift`` reports it.
+    """
+
+    def __init__(self) -> None:
+        self._has_been_equal = np.zeros(0, bool)
+
+    def review(self, index: RowIndex, shards: Table) -> dict[int, str]:
+        """Return the rows that have no value at this step, each with its reason."""
+        is_unequal = (shards[f.IMBALANCE] != 0).any(axis=0)
+        self._has_been_equal = grown(self._has_been_equal, len(index), False)
+        self._has_been_equal |= shards.has_elements().any(axis=0) & ~is_unequal
+
+        reasons = {}
+        never_equal = set()
+        for number in np.flatnonzero(is_unequal).tolist():
+            spec = index[number]
+            if spec.kind == kinds.WEIGHT_GRAD:
+                reasons[number] = _UNREDUCED
+            elif spec.kind == kinds.ROUTER_BIAS:
+                reasons[number] = _UNEQUAL_BIASES
+            elif spec.kind == kinds.WEIGHT and not self._has_been_equal[number]:
+                never_equal.add((spec.name, spec.stage))
+        if never_equal:
+            for number, spec in enumerate(index):
+                if kinds.belongs_to_weight(spec.kind) and (spec.name, spec.stage) in never_equal:
+                    reasons[number] = _NEVER_EQUAL
+        return reasons
 
 
 class TieFinder:
-    """Equal values are not enough, since stages are often built from the same seed. Copies of one
+    """The search for weights that several pipeline stages hold a copy of.
+
+    Equal values are not enough, since stages are often built from the same seed. Copies of one
     weight also get equal gradients. Without gradients, it takes equal values and the same name.
     """
 
     def __init__(self) -> None:
         self.original_of: dict[int, int] = {}
-        """For the row of each copy, the row of the first weight of its kind."""
+        """The row of each copy's original, which is the first weight that it is tied to."""
         self.unused: set[int] = set()
         """The rows of weights that a stage has built, and that only another stage uses."""
         self.version = 0
-        """Grows whenever either changes."""
+        """A counter that grows whenever ``original_of`` or ``unused`` changes."""
         self._rows_version = -1
         self._is_pending = False
         self._with_name: dict[str, list[int]] = {}
@@ -51,7 +100,7 @@ class TieFinder:
             self._compare_weights(rows, table, unused)
 
     def _take_new_weights(self, rows: RunRows) -> bool:
-        """Returns whether there are any."""
+        """Note the weights that are new in the index, and return whether there are any."""
         is_new_weight = rows.traits["is_weight"][self._row_count :]
         new = (self._row_count + np.flatnonzero(is_new_weight)).tolist()
         self._row_count = len(rows.index)
@@ -66,7 +115,7 @@ class TieFinder:
     def _compare_weights(self, rows: RunRows, table: Table, unused: set[int]) -> None:
         index = rows.index
         self._is_pending = False
-        original_of = {n: own for n, own in self.original_of.items() if unused.isdisjoint((n, own))}
+        original_of = dict(pair for pair in self.original_of.items() if unused.isdisjoint(pair))
         first_with_name: dict[str, int] = {}
         lookalikes: dict[tuple[float, ...], list[int]] = {}
         for number in rows.order.tolist():
@@ -118,7 +167,10 @@ class TieFinder:
 
 
 def _unused_copies(index: RowIndex, weights: list[int]) -> set[int]:
-    """A row for a gradient, or for a module's output, exists only once there has been one."""
+    """Find the weights that are idle while a namesake is used.
+
+    A row for a gradient, or for a module's output, exists only once there has been one.
+    """
     used, idle = set(), {}
     for number in weights:
         spec = index[number]
@@ -132,7 +184,7 @@ def _unused_copies(index: RowIndex, weights: list[int]) -> set[int]:
 
 
 def _gradients_agree(one: int, other: int, index: RowIndex, table: Table) -> bool | None:
-    """None if the gradients of the two weights cannot tell."""
+    """Whether two weights have equal gradients, or None if the gradients cannot tell."""
     numbers = []
     for weight in (index[one], index[other]):
         numbers.append(index.find(RowKey(kinds.WEIGHT_GRAD, weight.name, weight.stage)))
