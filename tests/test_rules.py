@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shardscope
+from shardscope.alerts import rules
 from shardscope.cli import main
 from shardscope_hooks import projection
 from support.reference import read_scalars
@@ -258,14 +259,17 @@ def test_a_resume_without_the_weights_gives_one_alert(tmp_path):
     assert found(tmp_path) == [(41, "resume", "weight", "body.0.weight")]
 
 
-@pytest.mark.parametrize("store_every", [1, 8])
-def test_a_weight_that_grows_across_a_resume_is_named_once(tmp_path, store_every):
+ONLY_RESUME = dict.fromkeys(rules.BUILT_IN, False) | {"resume": True}
+
+
+@pytest.mark.parametrize(("store_every", "alerts"), [(1, True), (8, True), (8, ONLY_RESUME)])
+def test_a_weight_that_grows_across_a_resume_is_named_once(tmp_path, store_every, alerts):
     first = Training(torch.optim.Adam)
     with first.watch(tmp_path, store_every=store_every):
         first.train(30)
     second = first.resumed()
     second.body[2].weight.data.mul_(100)
-    with second.watch(tmp_path):
+    with second.watch(tmp_path, alerts=alerts):
         second.train(10)
     assert found(tmp_path) == [(31, "resume", "weight", "body.2.weight")]
 
@@ -400,11 +404,22 @@ def test_a_bad_threshold_is_refused_by_name(tmp_path, rule):
         Training().watch(tmp_path, alerts={rule: {threshold: 0}})
 
 
-def test_a_users_rule_keeps_a_name_that_a_built_in_one_has_taken_since(tmp_path):
+@pytest.mark.parametrize("rule", ["trend", "nonfinite", "replica_drift", "spike"])
+def test_a_users_rule_replaces_the_built_in_one_of_its_name(tmp_path, rule):
     run = Training()
-    with run.watch(tmp_path, alerts={"trend": lambda report: "mine"}):
-        run.train(2)
-    assert only_alert(tmp_path).message == "mine"
+    with run.watch(tmp_path, alerts={rule: lambda report: "mine"}):
+        run.train(12)
+        run.train(inputs=(100.0,))
+        run.train(inputs=(math.nan,))
+    first, *others = shardscope.load(tmp_path).alerts
+    assert (first.step, first.rule, first.message) == (1, rule, "mine")
+    assert [alert.rule for alert in others] == [r for r in ("spike", "nonfinite") if r != rule]
+
+
+def test_a_rule_that_is_replaced_needs_no_evidence():
+    settings = rules.parse(dict.fromkeys(rules.BUILT_IN, print) | {"resume": True})
+    assert rules.built_in(settings) == ["resume"]
+    assert rules.evidence_for(settings) == {"missing_state", "weight_settings"}
 
 
 def test_the_optimizers_rate_is_logged_unless_the_user_gives_one(tmp_path):
@@ -413,7 +428,7 @@ def test_the_optimizers_rate_is_logged_unless_the_user_gives_one(tmp_path):
         run.train()
         monitor.scalar("learning_rate", 7)
         run.train()
-    assert [own["model/learning_rate"] for own in read_scalars(tmp_path).values()] == [0.25, 7]
+    assert [step["model/learning_rate"] for step in read_scalars(tmp_path).values()] == [0.25, 7]
 
 
 def report_of(logdir, capsys):
@@ -464,7 +479,7 @@ def test_the_report_has_every_ranks_warnings(ranks, tmp_path, capsys):
     assert main(["index", str(tmp_path)]) == 0
     lines = report_of(tmp_path, capsys)
     assert lines[0] == "Verdict: no rule has raised an alert in 3 stored steps"
-    own, other = lines[lines.index("Warnings: 2") + 1 :][:2]
-    assert "monitor.step() is ignored" in own and other.endswith(
+    first, other = lines[lines.index("Warnings: 2") + 1 :][:2]
+    assert "monitor.step() is ignored" in first and other.endswith(
         r"on rank 1: the \x1b[2Jdisk is odd"
     )

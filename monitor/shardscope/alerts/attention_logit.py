@@ -19,10 +19,10 @@ from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
 _GROWN_SHARE = 0.3
-"""Of the threshold. Healthy logits grow a hundredfold from a small start, but stay below this."""
+"""A share of the threshold. Healthy logits grow a hundredfold from a small start, but less far."""
 _STEPS_IN_A_ROW = 3
 _FEWEST_POINTS = 8
-"""Measured steps that are kept, however far apart they are."""
+"""The measured steps that are kept, however far apart they are."""
 _MOST_POINTS = 64
 _LIKELY_CAUSE = "nothing bounds the queries and keys, and the learning rate is too high for that"
 _WHAT_TO_CHECK = "that the layer has QK norm, clipping or soft-capping, or lower the learning rate"
@@ -36,7 +36,7 @@ class _Point(NamedTuple):
 @dataclass
 class _Layer:
     earlier: collections.deque[_Point] = field(default_factory=collections.deque)
-    """Spread over the window."""
+    """Points that are spread over the window."""
     latest: collections.deque[_Point] = field(
         default_factory=lambda: collections.deque(maxlen=_STEPS_IN_A_ROW)
     )
@@ -52,7 +52,7 @@ class _Finding(NamedTuple):
 
 
 class AttentionLogit:
-    """Growth is ``factor``-fold within ``window`` steps, to 30% of ``threshold`` or more."""
+    """The rule. Growth is ``factor``-fold within ``window`` steps, to 30% of ``threshold``."""
 
     def __init__(self, threshold: float = 100.0, factor: float = 4.0, window: int = 100) -> None:
         if not (threshold > 0 and factor > 1 and operator.index(window) >= 1):
@@ -77,8 +77,7 @@ class AttentionLogit:
             seen = f"the largest attention logit of {name}{others} {finding.seen}"
             message = with_advice(seen, _LIKELY_CAUSE, _WHAT_TO_CHECK)
             ranks = _ranks_with_largest(context, finding.number)
-            rule = kind = kinds.ATTENTION_LOGIT
-            alerts.append(Alert(step.number, rule, kind, name, ranks, message))
+            alerts.append(context.alert("attention_logit", finding.number, ranks, message))
         return alerts
 
     def _judge(self, step: int, parts: Table, plan: MergePlan) -> list[_Finding]:
@@ -96,10 +95,10 @@ class AttentionLogit:
         return findings
 
     def _add(self, layer: _Layer, point: _Point) -> str | None:
-        """Returns what has newly gone wrong, in words."""
+        """Add a step's point, and return what has newly gone wrong, in words."""
         is_first = not layer.latest
         self._keep(layer, point)
-        highest = max(own.largest for own in layer.latest)
+        highest = max(recent.largest for recent in layer.latest)
         layer.has_passed_threshold &= highest > self._threshold / 2
         layer.has_grown &= highest > _GROWN_SHARE * self._threshold / 2
 
@@ -110,7 +109,7 @@ class AttentionLogit:
                 return f"{seen} from the first measured step on, as in some pretrained models"
             start = layer.earlier[0]
             return f"{seen}; it was {start.largest:.3g} at step {start.step}"
-        start = min(layer.earlier, key=lambda own: own.largest)
+        start = min(layer.earlier, key=lambda earlier: earlier.largest)
         if not layer.has_grown and self._keeps_growing(layer, start):
             layer.has_grown = True
             return (
@@ -130,9 +129,8 @@ class AttentionLogit:
     def _keeps_growing(self, layer: _Layer, start: _Point) -> bool:
         """One batch with a large logit is no growth, so the latest few all have to show it."""
         level = max(_GROWN_SHARE * self._threshold, self._factor * start.largest)
-        return start.step < layer.latest[0].step and all(
-            own.largest >= level for own in layer.latest
-        )
+        is_above = all(recent.largest >= level for recent in layer.latest)
+        return is_above and start.step < layer.latest[0].step
 
 
 def _ranks_with_largest(context: AlertContext, number: int) -> tuple[int, ...]:

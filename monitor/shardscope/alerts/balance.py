@@ -1,6 +1,6 @@
 """Compare each weight's gradient with what the step's backward passes have produced for it.
 
-Both are known by a projection: see :mod:`shardscope.capture.gradient_balance`.
+The hooks give each as a *projection*, its dot product with a fixed random vector.
 """
 
 from __future__ import annotations
@@ -9,34 +9,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.alerts.weight_rows import ROUNDING, WeightRows, rows_or_blank
+from shardscope.alerts.weight_rows import ROUNDING, WeightRows
 from shardscope.core.table import Floats, Mask, Table
 from shardscope.merge.merger import MergedStep
 from shardscope_hooks import fields as f
 
 _TOLERANCE = 0.02
-"""Of a gradient's norm. It covers one in float32 that was reduced in 16 bits."""
+"""A share of a gradient's norm. It covers a float32 gradient that was reduced in 16 bits."""
 _TOLERANCE_IN_16_BITS = 0.06
 _SAME_ON_ALL_RANKS = 1e-3
 _CANDIDATE_FACTORS = 16
 
 
 class Balance(NamedTuple):
-    """By weight."""
+    """The projections of what was produced and of what was received. Arrays are by weight."""
 
     is_judged: Mask
     produced: Floats
     received: Floats
-    """Before clipping."""
+    """The projection of the gradient that the optimizer has got, before clipping."""
     slack: Floats
     """How far apart rounding may leave the two."""
 
     def fits(self, factor: float) -> Mask:
-        """Whose gradient is what was produced, times this."""
+        """The weights whose gradient is ``factor`` times what was produced."""
         return self.is_judged & (abs(self.received - factor * self.produced) <= self.slack)
 
     def common_factor(self, among: Mask) -> float:
-        """The one that most of these fit, or 1 if a good share fits that and no other fits all."""
+        """The factor that most of some weights fit, or 1 if a third fits that and none fits all."""
         clearest = np.argsort(np.where(among, -abs(self.produced) / self.slack, 0), kind="stable")
         clearest = clearest[among[clearest]][:_CANDIDATE_FACTORS]
         ratios = self.received[clearest] / self.produced[clearest]
@@ -49,8 +49,11 @@ class Balance(NamedTuple):
 
 
 def weigh(step: MergedStep, rows: WeightRows, largest_norms: Floats) -> Balance:
-    """``largest_norms`` are each gradient's so far, as a measure of the terms that cancel in it."""
-    gradients = rows_or_blank(step.parts, rows.gradients)
+    """Draw up a step's balance.
+
+    ``largest_norms`` are each gradient's so far, as a measure of the terms that cancel in it.
+    """
+    gradients = rows.gradients_at(step)
     norms = np.sqrt(gradients.unclipped_squares())
     specs = step.plan.rows.index
     dtypes = [specs[number].dtype if number >= 0 else "" for number in rows.gradients.tolist()]
@@ -68,14 +71,14 @@ def weigh(step: MergedStep, rows: WeightRows, largest_norms: Floats) -> Balance:
     is_judged &= step.plan.rows.traits["carried_size"][rows.gradients] == 0
     is_judged &= ~np.isin(rows.values, list(step.plan.tied_to.values()))
     is_judged &= ~(rows.have_noise_for_gradient(gradients) | _were_clamped(gradients))
-    produced, received = (np.where(is_judged, own, 1.0) for own in (produced, received))
+    produced, received = np.where(is_judged, produced, 1.0), np.where(is_judged, received, 1.0)
     return Balance(is_judged, produced, received, slack)
 
 
 def _produced(
     step: MergedStep, rows: WeightRows, norms: Floats, slack: Floats
 ) -> tuple[Floats, Mask]:
-    """Over the tensor-parallel ranks, and whether it is clear how to add theirs up.
+    """Add up what the tensor-parallel ranks have produced, and say where it is clear how to.
 
     Ranks that hold the same weight have either produced the same gradient, which counts once, or
     each a term of it, as under sequence parallelism.

@@ -21,22 +21,24 @@ from shardscope.merge.merger import MergedStep, MergePlan
 T = TypeVar("T")
 
 _MAX_LAYERS = 4
-"""That one rule names at one step."""
+"""The most layers that one rule names at one step."""
 
 
 class Rule(Protocol):
-    """An alert rule. One that needs more than the statistics lists it in a class attribute,
-    ``evidence``, by the names that the extensions in ``capture/extensions`` provide.
+    """An alert rule. Two optional class attributes say what it needs beyond the statistics.
+
+    ``evidence`` lists what the hooks must take, by the names that ``capture/extensions`` provides.
+    ``reads_stored_runs = True`` asks for :attr:`AlertContext.stored`.
     """
 
     def check(self, context: AlertContext) -> list[Alert]:
-        """Called with every measured step, in order. Returns what has newly gone wrong."""
+        """Return what has newly gone wrong. Every measured step is checked, in order."""
 
 
 @runtime_checkable
 class RuleWithHistory(Rule, Protocol):
     def remember(self, number: int, parts: Table, plan: MergePlan) -> None:
-        """Called before the first check of a resumed run, with some of its stored steps in order.
+        """Take in one stored step. A resumed run passes some, in order, before its first check.
 
         ``parts`` is like a merged step's, but has only the fields that are stored.
         """
@@ -49,44 +51,63 @@ class RunFacts:
     logdir: str | None = None
     start_step: int = 0
     hosts: Mapping[int, str] = field(default_factory=dict)
-    """By global rank."""
+    """The host's name of each global rank."""
     watches_everything: bool = True
 
 
 @dataclass
+class Past:
+    """What the earlier measured steps of this attempt have shown."""
+
+    previous_number: int | None = None
+    was_nonfinite: bool = False
+    """Whether the previous measured step had a NaN or an infinity that nothing dealt with."""
+    latest_alerts: dict[str, int] = field(default_factory=dict)
+    """The step of each rule's latest alert."""
+
+
+@dataclass
 class AlertContext:
+    """One step as the rules see it, with what the earlier rules have found in it."""
+
     step: MergedStep
     run: RunFacts
     weights: WeightRows
-    previous_number: int | None
-    """Of the previous measured step of this attempt."""
+    past: Past
     stored: Sequence[StoredRun]
-    """At an attempt's first step, the stored runs that it may resume, the likeliest first."""
+    """The stored runs that an attempt's first step may resume, the likeliest first."""
     skips_overflows: bool
     """Whether a loss scaler is there to skip the update if gradients overflow."""
     fetch_rank_rows: FetchRankRows
-    """It costs collectives on all ranks, so call it only rarely, or when something is wrong."""
-    latest_alerts: Mapping[str, int]
-    """For each rule that has raised an alert in this attempt, the step of its latest."""
-    was_nonfinite: bool
-    """Whether the previous measured step had a NaN or an infinity that nothing dealt with."""
-    is_nonfinite: bool = False
-    """The same for this step, once the rule that looks for them has run."""
-    alerts: list[Alert] = field(default_factory=list)
+    """A fetch costs collectives on all ranks, so do it only rarely, or when something is wrong."""
+    is_nonfinite: bool = field(default=False, init=False)
+    """Whether the rule ``nonfinite`` has found something at this step that nothing deals with."""
+    alerts: list[Alert] = field(default_factory=list, init=False)
     """What earlier rules have raised at this step."""
-    fallback: Alert | None = None
-    """It is raised only if no built-in rule finds anything more specific at this step."""
-    rows_by_rank: dict[int, Table] = field(default_factory=dict)
-    """Rows that rules have fetched, as ``[model index, data index]``. If an alert names one, it is
-    stored with the alert."""
+    fallback: Alert | None = field(default=None, init=False)
+    """An alert to raise only if no built-in rule finds anything more specific at this step."""
+    rows_by_rank: dict[int, Table] = field(default_factory=dict, init=False)
+    """Fetched rows, as ``[model index, data index]``. One that an alert names is stored with it."""
 
     def report(self) -> Report:
         contents = dataclasses.replace(self.step.contents, rank_values=self._rank_values())
         return Report(self.step.number, tuple(self.alerts), contents)
 
+    def alert(self, rule: str, number: int, ranks: tuple[int, ...], message: str) -> Alert:
+        """An alert of this step that blames one row."""
+        plan = self.step.plan
+        kind, name = plan.kind_of(number), plan.name_of(number)
+        return Alert(self.step.number, rule, kind, name, ranks, message)
+
     def follows_alert_of(self, rule: str, steps: int) -> bool:
-        """Whether that rule has raised one at most so many steps ago."""
-        return rule in self.latest_alerts and self.step.number - self.latest_alerts[rule] <= steps
+        """Whether a rule has raised an alert at most so many steps ago."""
+        latest = self.past.latest_alerts.get(rule)
+        return latest is not None and self.step.number - latest <= steps
+
+    def first_weight(self, chosen: Mask) -> tuple[int, str]:
+        """The row of the first of some weights, and its name with a count of the others."""
+        number = int(self.weights.values[self.weights.first_of(chosen, self.step)])
+        return number, self.step.plan.name_of(number) + and_others(int(chosen.sum()))
 
     def fetch_row(self, number: int) -> Table | None:
         """One row as each rank has it, as ``[model index, data index]``."""
@@ -100,6 +121,9 @@ class AlertContext:
         """The global ranks at these places of a fetched row."""
         return tuple(sorted(np.array(self.step.grid.grid)[mask].tolist()))
 
+    def all_ranks(self) -> tuple[int, ...]:
+        return tuple(sorted(rank for group in self.step.grid.grid for rank in group))
+
     def holders_of(self, number: int, on_tp_ranks: Mask | None = None) -> tuple[int, ...]:
         """The ranks that hold any of a row's tensor, or only some tensor-parallel ones."""
         by_rank = self.fetch_row(number)
@@ -111,10 +135,12 @@ class AlertContext:
         return self.ranks_where(is_holder)
 
     def _rank_values(self) -> list[RankValues]:
-        named = {(own.kind, own.name) for own in self.alerts if own.ranks and not own.handled}
+        named = {
+            (alert.kind, alert.name) for alert in self.alerts if alert.ranks and not alert.handled
+        }
         plan, found = self.step.plan, {}
         for number, by_rank in self.rows_by_rank.items():
-            kind, name = plan.rows.index[number].kind, plan.name_of(number)
+            kind, name = plan.kind_of(number), plan.name_of(number)
             if (kind, name) not in named:
                 continue
             values, is_holder = STATISTICS[RankValues.stat_of(kind)](by_rank)
@@ -136,14 +162,14 @@ def with_advice(seen: str, cause: str, check: str) -> str:
 
 
 def and_others(count: int, noun: str = "weight") -> str:
-    """What follows the name of the first of so many."""
+    """The words that follow the name of the first of ``count`` things, to count the others."""
     if count < 2:
         return ""
     return f" (and {count - 1:,} more {noun}{'s' if count > 2 else ''})"
 
 
 def worst_layers(findings: Sequence[T]) -> Iterator[tuple[T, str]]:
-    """The first few, each with what follows its name. The last of them counts the others."""
+    """Yield the first few findings, each with words for its name. The last counts the rest."""
     for place, finding in enumerate(findings[:_MAX_LAYERS], start=1):
         count = len(findings) - place + 1 if place == _MAX_LAYERS else 1
         yield finding, and_others(count, "layer")

@@ -19,15 +19,15 @@ from shardscope_hooks import fields as f
 
 _FEWEST_MEASURED = 3
 _FAIR_TOKENS = 32
-"""What an expert would have got under even routing, before it means anything that it got none."""
+"""The tokens that even routing would have given an expert, before having none means anything."""
 _BUSY_SHARE, _BUSY_STEPS = 0.5, 3
 """An expert has faded unless it had so much of an even share at its last few steps with tokens."""
 _FADING = 3
-"""Times the patience, for experts that have faded."""
+"""An expert that has faded gets so many times the patience."""
 _COLLAPSED_SHARE = 0.02
-"""Of the tokens. A router has collapsed if half of its experts together get less."""
+"""A router has collapsed if half of its experts together get less than this share of tokens."""
 _RECOVERY = 10
-"""Times the patience. A layer that has been sound for so long is reported anew."""
+"""A layer that has been sound for so many times the patience is reported anew."""
 _LIKELY_CAUSE = "load balancing is off or too weak, or the router's learning rate is too high"
 _WHAT_TO_CHECK = "the balancing loss's coefficient, or the rate at which the router's bias moves"
 
@@ -39,7 +39,7 @@ class _Finding(NamedTuple):
 
 
 class _Streaks:
-    """For each of some conditions, how long it has held without a break."""
+    """How long each of some conditions has held without a break."""
 
     def __init__(self, count: int) -> None:
         self.since: Ints = np.zeros(count, np.int64)
@@ -58,12 +58,14 @@ class _Streaks:
 
 
 class _Layer:
+    """The history of one router's loads, and what has been reported of it."""
+
     def __init__(self, experts: int, patience: int) -> None:
         self.experts = experts
         self._patience = patience
         self._had_tokens = np.zeros(experts, bool)
         self._busy_steps: Ints = np.zeros(experts, np.int64)
-        """For each, how many in a row it had when it last had tokens."""
+        """How many busy steps in a row each expert had when it last had tokens."""
         self._previous_step = 0
         self._idle = _Streaks(experts)
         self._collapsed = _Streaks(1)
@@ -72,10 +74,10 @@ class _Layer:
         self._quiet_until = 0
         self._is_collapse_reported = False
         self._last_unsound = 0
-        """The latest step at which it had dead experts, or had collapsed."""
+        """The latest step at which the layer had dead experts, or had collapsed."""
 
     def add(self, step: int, loads: Floats) -> tuple[float, str] | None:
-        """Returns what has newly gone wrong: the share of experts that it concerns, and words."""
+        """Return what has newly gone wrong: the share of experts that it concerns, and words."""
         self._follow_experts(step, loads)
         self._follow_collapse(step, loads)
         has_faded = self._had_tokens & (self._busy_steps < _BUSY_STEPS)
@@ -115,7 +117,7 @@ class _Layer:
         self._idle.add(step, loads == 0, loads.mean())
 
     def _follow_collapse(self, step: int, loads: Floats) -> None:
-        """It has to be the same experts throughout. Few tokens go to few experts at any step."""
+        """A collapse keeps to the same experts: few tokens go to few experts at any one step."""
         added = self._loads_since_collapse + loads
         holds = _is_lopsided(loads) and _is_lopsided(added)
         self._loads_since_collapse = added if holds else np.zeros(self.experts)
@@ -174,7 +176,8 @@ class DeadExperts:
                 layer = self._layers[name] = _Layer(len(loads), self._patience)
             found = layer.add(step.number, loads) if loads.any() else None
             if found is not None:
-                findings.append(_Finding(found[0], name, found[1]))
+                idle_share, seen = found
+                findings.append(_Finding(idle_share, name, seen))
 
         findings.sort(key=lambda finding: -finding.idle_share)
         alerts = []

@@ -1,4 +1,4 @@
-"""A weight whose copies are no longer identical. Merging alone would hide it."""
+"""The rule ``replica_drift``: a weight whose copies differ. Merging alone would hide it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import enum
 import numpy as np
 
 from shardscope.alerts.context import AlertContext, on_ranks, with_advice
-from shardscope.core import kinds
 from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
 from shardscope.merge.merger import MergedStep
@@ -31,7 +30,7 @@ class ReplicaDrift:
         self._drifting: set[tuple[int, _Axis]] = set()
 
     def check(self, context: AlertContext) -> list[Alert]:
-        if context.was_nonfinite:  # NaNs differ in their bits.
+        if context.past.was_nonfinite:  # NaNs differ in their bits.
             return []
         new = self._newly_drifting(context.step)
         in_order = sorted(new, key=context.step.plan.rows.position.__getitem__)
@@ -62,8 +61,7 @@ class ReplicaDrift:
                 "the reduction of that gradient, and then those ranks' hardware",
             )
             unexamined = 0
-            step = context.step.number
-            alerts.append(Alert(step, "replica_drift", kinds.WEIGHT, name, ranks, message))
+            alerts.append(context.alert("replica_drift", first, ranks, message))
         return alerts
 
     def _newly_drifting(self, step: MergedStep) -> dict[int, list[_Axis]]:
@@ -96,12 +94,13 @@ def _differences(step: MergedStep) -> list[tuple[int, _Axis]]:
 
 
 def _odd_ranks(context: AlertContext, number: int) -> tuple[tuple[int, ...], str] | None:
-    """The ranks that differ from their majority, or all that hold a piece that has none, and
-    words for which of the two it is. None if all ranks turn out to agree.
+    """Find the ranks that differ from their majority, or all holders of a piece that has none.
+
+    The words that come with them say which of the two it is. None means that all ranks agree.
     """
     plan, grid = context.step.plan, context.step.grid
     original = plan.tied_to.get(number, number)
-    copies = [copy for copy, of in plan.tied_to.items() if of == original]
+    copies = [copy for copy, source in plan.tied_to.items() if source == original]
     fetched = context.fetch_rank_rows([original, *copies])
     if fetched is None:
         return (), "its checksums differ"
@@ -112,12 +111,12 @@ def _odd_ranks(context: AlertContext, number: int) -> tuple[tuple[int, ...], str
     first_of_stage = plan.rows.pipeline_rank[plan.rows.index[original].stage] * grid.tp
     holders: dict[int, list[tuple[float, int]]] = {}
     for model_index, data_index, copy in np.argwhere(is_held).tolist():
-        own = (model_index, data_index, copy)
+        place = (model_index, data_index, copy)
         tp_index = plan.classes[model_index % grid.tp, number]
         counterpart = (first_of_stage + tp_index, data_index, 0)
-        piece = fetched.pieces[counterpart if is_held[counterpart] else own]
+        piece = fetched.pieces[counterpart if is_held[counterpart] else place]
         rank = grid.grid[model_index][data_index]
-        holders.setdefault(piece, []).append((fetched.table[f.CHECKSUM][own], rank))
+        holders.setdefault(piece, []).append((fetched.table[f.CHECKSUM][place], rank))
 
     odd = set()
     verdict = "the rest agree with each other"

@@ -1,14 +1,16 @@
-"""Gradients that are not what the step's backward passes have produced, or are clipped wrongly."""
+"""The rule ``gradient_mismatch``: gradients that the step's backward passes did not produce, and a
+framework's clipping norm that is not the exact one.
+"""
 
 from __future__ import annotations
 
 import enum
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.alerts import balance as balancing
-from shardscope.alerts.balance import Balance
-from shardscope.alerts.clipping_norm import find_wrong_norm, unequal_norms_alert, wrong_norm_alert
+from shardscope.alerts.balance import Balance, weigh
 from shardscope.alerts.context import (
     AlertContext,
     and_others,
@@ -24,11 +26,16 @@ from shardscope.core.weight_flags import WeightFlags, has_flag
 from shardscope_hooks import fields as f
 
 _LOST_IN_A_ROW = 5
-"""Measured steps. A loop may drop a batch now and then."""
+"""The measured steps that have to lose a microbatch. A loop may drop a batch now and then."""
 _SAME_FAULT = 8
-"""Checks after an alert in which further weights belong to it."""
+"""Further weights belong to an alert for so many checks after it."""
 _MASKED = 0.01
-"""With this share of zeros, a gradient may have been masked to freeze a part of its weight."""
+"""A gradient with this share of zeros may have been masked to freeze a part of its weight."""
+_NORM_TOLERANCE = 1e-3
+_COARSE_NORM_TOLERANCE = 0.02
+"""A norm is coarse if it is taken in 16 bits, or adds up millions of elements in float32."""
+_LARGE_TENSOR = 1 << 21
+_CHECK_THE_NORM = "which gradients go into the norm, and over which ranks it is reduced"
 
 
 class _Fault(enum.Enum):
@@ -38,8 +45,10 @@ class _Fault(enum.Enum):
 
 
 class GradientMismatch:
-    """A factor that all gradients share is no fault: it may be clipping by hand, or an average over
-    microbatches or tokens. A fault has to show in ``patience`` checks in a row.
+    """The rule. A fault has to show in ``patience`` checks in a row.
+
+    A factor that all gradients share is no fault: it may be clipping by hand, or an average over
+    microbatches or tokens.
     """
 
     evidence = ("gradient_projections", "weight_settings", "clipping_norms", "batch_fingerprints")
@@ -50,7 +59,7 @@ class GradientMismatch:
         self._reported: set[_Fault] = set()
         self._largest_norms: Floats = np.zeros(0)
         self._mismatches = np.zeros(0, np.int32)
-        """For each weight, in how many checks in a row."""
+        """How many checks in a row each weight has failed."""
         self._is_reported = np.zeros(0, bool)
         self._previous: tuple[Balance, float] | None = None
         """The latest check, and the factor that its gradients shared."""
@@ -58,7 +67,7 @@ class GradientMismatch:
 
     def check(self, context: AlertContext) -> list[Alert]:
         step, rows = context.step, context.weights
-        weights, gradients = step.parts.at(rows.values), rows_or_blank(step.parts, rows.gradients)
+        weights, gradients = rows.values_at(step), rows.gradients_at(step)
         if not weights.has_elements().any() or kinds.WEIGHT_GRAD not in step.measured_kinds:
             return []
         if gradients.is_nonfinite().any() or context.is_nonfinite:
@@ -70,16 +79,16 @@ class GradientMismatch:
         has_lost = has_flag(weights, WeightFlags.LOST_MICROBATCH) & (norms > 0)
         if self._lasts(_Fault.LOST_MICROBATCH, has_lost.any(), _LOST_IN_A_ROW + self._patience - 2):
             alerts.append(_lost_microbatch_alert(context, has_lost))
-        unequal_norms = (
-            None if _Fault.WRONG_NORM in self._reported else unequal_norms_alert(context)
-        )
+        unequal_norms = None
+        if _Fault.WRONG_NORM not in self._reported:
+            unequal_norms = _unequal_norms_alert(context)
         if unequal_norms is not None:
             self._reported.add(_Fault.WRONG_NORM)
             alerts.append(unequal_norms)
-        wrong_norm = find_wrong_norm(context)
+        wrong_norm = _find_wrong_norm(context)
         if self._lasts(_Fault.WRONG_NORM, wrong_norm is not None, self._patience):
             assert wrong_norm is not None
-            alerts.append(wrong_norm_alert(context, wrong_norm))
+            alerts.append(_wrong_norm_alert(context, wrong_norm))
 
         was_produced = np.isfinite(weights[f.PRODUCED]) & (weights[f.PRODUCED] != 0)
         was_produced &= has_flag(weights, WeightFlags.IN_OPTIMIZER)
@@ -93,7 +102,7 @@ class GradientMismatch:
         return alerts
 
     def _lasts(self, fault: _Fault, is_seen: bool | np.bool_, times: int) -> bool:
-        """True once, when a fault has been seen so many times in a row."""
+        """Count a sighting of a fault. The result is True once, at ``times`` in a row."""
         self._in_a_row[fault] = self._in_a_row[fault] + 1 if is_seen else 0
         if self._in_a_row[fault] < times or fault in self._reported:
             return False
@@ -102,35 +111,36 @@ class GradientMismatch:
 
     def _check_balance(self, context: AlertContext) -> list[Alert]:
         step, rows = context.step, context.weights
-        balance = balancing.weigh(step, rows, self._largest_norms)
+        balance = weigh(step, rows, self._largest_norms)
         if not balance.is_judged.any():
             return []
         factor = balance.common_factor(balance.is_judged)
         is_off = balance.is_judged & ~balance.fits(factor)
-        had_gradient = has_flag(step.parts.at(rows.values), WeightFlags.NOT_CLEARED)
+        had_gradient = has_flag(rows.values_at(step), WeightFlags.NOT_CLEARED)
         had_gradient &= balance.is_judged
         not_cleared = had_gradient & ~balance.fits(1.0)  # A first pass may overwrite its buffer.
 
         mismatches = self._mismatches = grown(self._mismatches, len(rows), 0)
         is_reported = self._is_reported = grown(self._is_reported, len(rows), False)
-        mismatches[balance.is_judged & ~(is_off | not_cleared)] = 0
-        mismatches += is_off | not_cleared
+        has_failed = is_off | not_cleared
+        mismatches[balance.is_judged & ~has_failed] = 0
+        mismatches += has_failed
         previous, self._previous = self._previous, (balance, factor)
         self._checks_since_alert += 1
         if self._checks_since_alert <= _SAME_FAULT:
-            is_reported |= is_off | not_cleared
-        is_new = (is_off | not_cleared) & (mismatches >= self._patience) & ~is_reported
+            is_reported |= has_failed
+        is_new = has_failed & (mismatches >= self._patience) & ~is_reported
         if not is_new.any():
             return []
 
+        alert: Alert | None
         if (is_new & not_cleared).any():
             alert = _not_cleared_alert(context, had_gradient)
             is_reported[:] = True
         else:
-            found = _explain(context, balance, factor, is_new, previous)
-            if found is None:
+            alert = _explain(context, balance, factor, is_new, previous)
+            if alert is None:
                 return []
-            alert = found
             is_reported |= is_off | (2 * is_off.sum() > balance.is_judged.sum())
         self._checks_since_alert = 0
         return [alert]
@@ -143,15 +153,14 @@ def _explain(
     is_off: Mask,
     previous: tuple[Balance, float] | None,
 ) -> Alert | None:
-    """None if the loop seems to have changed these gradients on purpose."""
+    """Describe gradients that are off, unless the loop seems to have changed them on purpose."""
     factor = balance.common_factor(is_off)
     scaled = balance.fits(factor) & is_off
+    constant = scaled  # The weights whose factor has been the same at the previous check.
     if previous is not None and len(previous[0].is_judged) == len(scaled):
         before, common_before = previous
         constant = scaled & before.fits(factor / common * common_before)
-    else:
-        constant = scaled
-    gradients = rows_or_blank(context.step.parts, context.weights.gradients)
+    gradients = context.weights.gradients_at(context.step)
     may_be_masked = gradients[f.ZEROS] >= _MASKED * gradients[f.COUNT]
     if not _is_like_a_groups_size(factor / common):
         constant = constant & ~may_be_masked
@@ -168,12 +177,10 @@ def _explain(
         is_off = is_off & ~may_be_masked
     if not is_off.any():
         return None
-    number, subject = _first(context, is_off)
-    return _alert(
+    return _gradient_alert(
         context,
-        number,
-        context.holders_of(number),
-        f"the gradient of {subject} is not the sum of what this step's backward passes produced",
+        is_off,
+        "is not the sum of what this step's backward passes produced",
         "a microbatch or a replica is lost or counted twice, gradients are never cleared, or code"
         " edits them before the step",
         "everything that touches the gradients between backward() and the optimizer's step",
@@ -186,49 +193,43 @@ def _is_like_a_groups_size(factor: float) -> bool:
 
 
 def _scaled_alert(context: AlertContext, scaled: Mask, factor: float) -> Alert:
-    number, subject = _first(context, scaled)
-    return _alert(
+    return _gradient_alert(
         context,
-        number,
-        context.holders_of(number),
-        f"the gradient of {subject} is {factor:.3g} times what this step's backward passes"
-        " produced, unlike the other weights'",
+        scaled,
+        f"is {factor:.3g} times what this step's backward passes produced, unlike the other"
+        " weights'",
         "it is summed where it should be averaged, or the reverse, or a hook scales it",
         "each reduction and hook of that gradient, and the sizes of their groups",
     )
 
 
 def _not_cleared_alert(context: AlertContext, chosen: Mask) -> Alert:
-    number, subject = _first(context, chosen)
-    return _alert(
+    return _gradient_alert(
         context,
-        number,
-        _flagged_ranks(context, chosen, WeightFlags.NOT_CLEARED),
-        f"the gradient of {subject} is never cleared: it still holds those of earlier steps",
+        chosen,
+        "is never cleared: it still holds those of earlier steps",
         "zero_grad() is missing, or clears other parameters",
         "that the gradients are cleared between the optimizer's step and the next backward pass",
+        WeightFlags.NOT_CLEARED,
     )
 
 
 def _lost_microbatch_alert(context: AlertContext, chosen: Mask) -> Alert:
-    number, subject = _first(context, chosen)
-    return _alert(
+    return _gradient_alert(
         context,
-        number,
-        _flagged_ranks(context, chosen, WeightFlags.LOST_MICROBATCH),
-        f"the gradient of {subject} loses a microbatch at every step: it is cleared between two"
-        " backward passes",
+        chosen,
+        "loses a microbatch at every step: it is cleared between two backward passes",
         "zero_grad() is inside the loop over the microbatches",
         "that the gradients are cleared once for each optimizer step",
+        WeightFlags.LOST_MICROBATCH,
     )
 
 
 def _all_cleared_alert(context: AlertContext, chosen: Mask) -> Alert:
-    rows = context.weights
-    number = int(rows.values[rows.first_of(chosen, context.step)])
+    number, _ = context.first_weight(chosen)
     return _alert(
         context,
-        number,
+        context.step.plan.name_of(number),
         context.holders_of(number),
         "the backward passes produce gradients, but all are cleared before the optimizer's step",
         "zero_grad() comes between backward() and step()",
@@ -236,21 +237,109 @@ def _all_cleared_alert(context: AlertContext, chosen: Mask) -> Alert:
     )
 
 
-def _first(context: AlertContext, chosen: Mask) -> tuple[int, str]:
-    """The row of the first of some weights, and words for all of them."""
-    rows = context.weights
-    number = int(rows.values[rows.first_of(chosen, context.step)])
-    return number, context.step.plan.name_of(number) + and_others(int(chosen.sum()))
-
-
-def _flagged_ranks(context: AlertContext, chosen: Mask, flag: WeightFlags) -> tuple[int, ...]:
-    by_rank = context.fetch_row(_first(context, chosen)[0])
-    return () if by_rank is None else context.ranks_where(has_flag(by_rank, flag))
+def _gradient_alert(
+    context: AlertContext,
+    chosen: Mask,
+    fault: str,
+    cause: str,
+    check: str,
+    flag: WeightFlags | None = None,
+) -> Alert:
+    """Blame the first of some weights, on the ranks that hold it, or that have set ``flag``."""
+    number, subject = context.first_weight(chosen)
+    if flag is None:
+        ranks = context.holders_of(number)
+    else:
+        by_rank = context.fetch_row(number)
+        ranks = () if by_rank is None else context.ranks_where(has_flag(by_rank, flag))
+    name = context.step.plan.name_of(number)
+    return _alert(context, name, ranks, f"the gradient of {subject} {fault}", cause, check)
 
 
 def _alert(
-    context: AlertContext, number: int, ranks: tuple[int, ...], seen: str, cause: str, check: str
+    context: AlertContext, name: str, ranks: tuple[int, ...], seen: str, cause: str, check: str
 ) -> Alert:
-    name = context.step.plan.name_of(number)
     message = with_advice(f"{seen}, {on_ranks(ranks)}", cause, check)
     return Alert(context.step.number, "gradient_mismatch", kinds.WEIGHT_GRAD, name, ranks, message)
+
+
+# The clipping norm.
+
+
+class _WrongNorm(NamedTuple):
+    used: float
+    exact: float
+    covered: Mask
+    """The weights whose gradients the norm should cover."""
+    squares: Floats
+    """The sum of squares of each weight's gradient, before clipping."""
+
+
+def _unequal_norms_alert(context: AlertContext) -> Alert | None:
+    """Report tensor-parallel ranks that have clipped by different norms, whatever the exact one."""
+    step, rows = context.step, context.weights
+    if step.grid.tp == 1:
+        return None
+    norms = rows_or_blank(step.shards, rows.gradients)[f.CLIPPING_NORM].clip(0)
+    lowest, highest = norms.min(axis=0), norms.max(axis=0)
+    differs = (lowest > 0) & (highest > lowest * (1 + _NORM_TOLERANCE))
+    if not differs.any():
+        return None
+    first = rows.first_of(differs, step)
+    ranks = context.holders_of(int(rows.gradients[first]))
+    seen = (
+        "tensor-parallel ranks have clipped their gradients by different norms, from"
+        f" {lowest[first]:.5g} to {highest[first]:.5g}"
+    )
+    cause = "each covers only this rank's shards, which also makes replicated weights drift apart"
+    return _alert(context, "", ranks, seen, cause, _CHECK_THE_NORM)
+
+
+def _find_wrong_norm(context: AlertContext) -> _WrongNorm | None:
+    """Gradients that were clipped by one norm form a group, and it has to be that group's."""
+    step, rows = context.step, context.weights
+    gradients, row_of = rows.gradients_at(step), step.plan.logged.row_of
+    is_logged = row_of[rows.values] >= 0
+    norms = np.where(is_logged & gradients.has_elements(), gradients[f.CLIPPING_NORM], -np.inf)
+    if not (context.run.watches_everything and (norms > 0).any()):
+        return None
+    # The exact norm needs every gradient.
+    is_unknown = gradients.is_nonfinite() | (gradients[f.IMBALANCE] != 0)
+    logged = row_of[rows.gradients[rows.gradients >= 0]]
+    if is_unknown.any() or step.contents.values.scalars.is_missed()[logged[logged >= 0]].any():
+        return None
+
+    squares = gradients.unclipped_squares()
+    has_groups = has_flag(rows.values_at(step), WeightFlags.CLIPPED_IN_GROUPS).any()
+    is_coarse = (rows.rounding > 1e-6) | (gradients[f.COUNT] > _LARGE_TENSOR)
+    for used in np.unique(norms[norms > 0]).tolist():
+        # Without groups, each rank means its norm for all gradients.
+        covered = norms == used if has_groups else norms > 0
+        exact = math.sqrt(squares[covered].sum())
+        tolerance = _COARSE_NORM_TOLERANCE if is_coarse[covered].any() else _NORM_TOLERANCE
+        if abs(used - exact) > tolerance * exact:
+            return _WrongNorm(used, exact, covered, squares)
+    return None
+
+
+def _wrong_norm_alert(context: AlertContext, wrong: _WrongNorm) -> Alert:
+    step, rows = context.step, context.weights
+    seen = f"gradients were clipped by a norm of {wrong.used:.5g}, but the exact one is"
+    seen += f" {wrong.exact:.5g}"
+    left_out = has_flag(rows.values_at(step), WeightFlags.LEFT_OUT_OF_NORM) & wrong.covered
+    missing = wrong.exact**2 - wrong.used**2
+    if not left_out.any():  # One gradient may account for all that is missing.
+        errors = np.where(wrong.covered, abs(wrong.squares - missing), np.inf)
+        left_out[errors.argmin()] = errors.min() < 1e-4 * wrong.exact**2
+
+    name, ranks = "", context.all_ranks()
+    if left_out.any():
+        number = int(rows.gradients[rows.first_of(left_out, step)])
+        name, ranks = step.plan.name_of(number), context.holders_of(number)
+        seen += f"; it leaves out {name}{and_others(int(left_out.sum()))}"
+        cause = "the list of parameters that is clipped is not the optimizer's"
+    elif missing > 0:
+        cause = "it covers only this rank's shards or stage, or leaves some weights out"
+    else:
+        cause = "it counts copies of a weight twice, or was taken before the loss scale was undone"
+    return _alert(context, name, ranks, seen, cause, _CHECK_THE_NORM)

@@ -13,28 +13,30 @@ _MAX_CANDIDATES = 3
 _RECENT_STEPS = 32
 _EARLIER_STEPS = 24
 _REACH = 1000
-"""Steps over which those earlier ones are spread."""
+"""How many steps back the ``_EARLIER_STEPS`` are spread."""
 
 
 class StoredRun:
-    """One attempt, with those that it resumes. It may go on beyond the checkpoint."""
+    """One stored attempt, with those that it resumes. It may go on beyond the checkpoint."""
 
     def __init__(self, store: Store, step: MergedStep) -> None:
         self._store = store
         self._step = step
         self.steps: Ints = store.steps
         self.before = int(np.searchsorted(self.steps, step.number))
-        """How many of them come before the step at which the run has resumed."""
+        """How many stored steps come before the step at which the run has resumed."""
         stored_at = {row[:2]: position for position, row in enumerate(store.rows)}
         logged = step.plan.logged
+        # The last item is for the rows that are not logged, whose ``row_of`` is -1.
         of_logged = np.array([*(stored_at.get(row[:2], -1) for row in logged.rows), -1])
+        # A logged row that merges several parts cannot be taken apart again.
         is_whole = np.bincount(logged.row_of + 1)[logged.row_of + 1] == 1
         positions = np.where(is_whole, of_logged[logged.row_of], -1)
         self._numbers = np.flatnonzero(positions >= 0)
         self._positions = positions[self._numbers]
 
     def dtype_of(self, number: int) -> str:
-        """That a row had when it was stored. Empty if it was not."""
+        """The dtype that a row was stored with, or an empty string if it was not stored."""
         place = np.searchsorted(self._numbers, number)
         if place == len(self._numbers) or self._numbers[place] != number:
             return ""
@@ -49,7 +51,7 @@ class StoredRun:
         return sorted(position for position in chosen if position < self.before)
 
     def parts_at(self, position: int) -> Table:
-        """By the numbers of the run's index. A row that was not stored has no elements."""
+        """Read a stored step into the rows of the run's index. Rows that it lacks are blank."""
         now, traits = self._step.parts, self._step.plan.rows.traits
         stored = self._store.read(np.array([position]), self._positions)
         parts = Table.blank(now.fields, len(now))
@@ -68,7 +70,7 @@ class StoredRun:
 
 
 def stored_runs(logdir: str, step: MergedStep) -> list[StoredRun]:
-    """Those from whose checkpoints a run that begins with this step may have been resumed."""
+    """Find the runs from whose checkpoints a run that begins with ``step`` may have resumed."""
     store = Store(logdir)
     if not store.folder.exists():
         return []

@@ -1,4 +1,4 @@
-"""Ranks that should differ and do not: replicas with the same data, and shards that are copies."""
+"""The rule ``identical_ranks``: replicas with the same data, and shards that are copies."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from shardscope_hooks import fields as f
 
 _CONTENT = (f.COUNT, f.CHECKSUM, f.SUM, f.SQUARES, f.MAX, f.NEGMIN)
 _LOOK_EVERY = 100
-"""Measured steps between two looks at each replica's batch, while nothing is suspected."""
+"""The measured steps between two looks at each replica's batch, while nothing is suspected."""
 _FIRST_ROWS = 3
 _MAX_FETCHED = 16384
-"""Rows times ranks, for the shards of replicas. At least eight weights are looked at."""
+"""The most rows times ranks to fetch for FSDP's shards. At least eight weights are looked at."""
 _KEYS_OR_VALUES = re.compile(r"(^|[._])w?(k|v|kv|key|value)(_proj)?\.[^.]+$")
-"""Their heads are repeated on purpose where there are more ranks than heads."""
+"""Key and value heads are repeated on purpose where there are more ranks than heads."""
 _ONE_SEED = (
     "each rank has drawn its shard from the same seed, so the layer has fewer distinct units than"
     " it seems"
@@ -42,7 +42,7 @@ class IdenticalRanks:
         self._twins: frozenset[int] = frozenset()
         """The replicas that have had another one's batch at the latest steps."""
         self._batches: list[Hashable] = []
-        """What the first of them had at each of those."""
+        """The batch that the first of those replicas had at each of those steps."""
         self._is_reported = False
 
     def check(self, context: AlertContext) -> list[Alert]:
@@ -96,7 +96,7 @@ class IdenticalRanks:
             self._twins = frozenset()
             return []
         self._is_reported = True
-        return [_same_data_alert(context, twins, numbers[:1])]
+        return [_same_data_alert(context, twins, numbers)]
 
 
 def _telling_rows(step: MergedStep) -> list[int]:
@@ -115,14 +115,18 @@ def _contents(table: Table) -> bytes:
 
 
 def _results(fetched: RankRows, step: MergedStep) -> list[Hashable]:
-    """For each replica, its last activation and that one's gradient."""
+    """Each replica's last activation, and that one's gradient."""
     by_replica = np.split(np.arange(step.grid.data_size), step.grid.dp)
-    return [_contents(fetched.table.at(slice(None), own, slice(-2, None))) for own in by_replica]
+    return [
+        _contents(fetched.table.at(slice(None), ranks, slice(-2, None))) for ranks in by_replica
+    ]
 
 
 def _twin_replicas(fetched: RankRows, step: MergedStep, *, has_rows: bool) -> frozenset[int]:
-    """Those with the same inputs. Some activation has to agree too, since a model may be given the
-    whole batch and take its own part. Dropout makes the later ones differ.
+    """The replicas with the same inputs, and with an early activation in common.
+
+    Inputs are not enough, since a model may be given the whole batch and take its own part. Dropout
+    makes the later activations differ.
     """
     firsts = range(0, step.grid.data_size, step.grid.cp)
     twins: frozenset[int] = frozenset()
@@ -153,17 +157,16 @@ def _same_data_alert(context: AlertContext, twins: frozenset[int], numbers: list
         "the data is not split by the data-parallel rank, so the batch is smaller than it seems",
         "the sampler's rank and number of replicas, and the seed of the data loader",
     )
-    kind = name = ""
-    for number in numbers:
-        kind, name = step.plan.rows.index[number].kind, step.plan.name_of(number)
-    return Alert(step.number, "identical_ranks", kind, name, ranks, message)
+    if not numbers:
+        return Alert(step.number, "identical_ranks", "", "", ranks, message)
+    return context.alert("identical_ranks", numbers[0], ranks, message)
 
 
 def _are_copies_throughout(context: AlertContext) -> bool:
-    """If every shard is a copy, nothing shows which weights are shards, and none has a value."""
+    """Whether every shard is a copy, so that nothing shows which weights are shards."""
     step = context.step
     placements = [step.plan.resolved[number] for number in context.weights.values.tolist()]
-    if not any(own is not None and own.may_be_twin_shard for own in placements):
+    if not any(placement is not None and placement.may_be_twin_shard for placement in placements):
         return False
     is_telling = step.plan.rows.traits["is_forward"] & step.parts.is_varied()
     squares = step.shards[f.SQUARES][:, is_telling]
@@ -171,21 +174,20 @@ def _are_copies_throughout(context: AlertContext) -> bool:
 
 
 def _copies_throughout_alert(context: AlertContext) -> Alert:
-    step = context.step
-    ranks = context.ranks_where(np.ones((step.grid.model_size, step.grid.data_size), bool))
+    ranks = context.all_ranks()
     message = with_advice(
         f"the tensor-parallel ranks are copies of each other, on {name_ranks(ranks)}: they work on"
         " one batch together, but all their weights and activations are equal",
         _ONE_SEED,
         _OWN_SEEDS,
     )
-    return Alert(step.number, "identical_ranks", kinds.WEIGHT, "", ranks, message)
+    return Alert(context.step.number, "identical_ranks", kinds.WEIGHT, "", ranks, message)
 
 
 def _copied_shards(context: AlertContext) -> list[Alert]:
-    """Only weights that look random count. Upcycling makes experts copies on purpose."""
+    """Report shards that are copies, of weights that look random. Upcycling copies experts."""
     step, rows = context.step, context.weights
-    whole, traits = step.parts.at(rows.values), step.plan.rows.traits[rows.values]
+    whole, traits = rows.values_at(step), step.plan.rows.traits[rows.values]
     is_random = (whole[f.MAX] > 0) & (whole[f.NEGMIN] > 0) & ~whole.is_nonfinite()
     is_random &= ~(traits["is_of_expert"] | whole.is_missed())
 
@@ -204,12 +206,11 @@ def _copied_shards(context: AlertContext) -> list[Alert]:
         _ONE_SEED,
         _OWN_SEEDS,
     )
-    ranks = ranks_of[first]
-    return [Alert(step.number, "identical_ranks", kinds.WEIGHT, names[first], ranks, message)]
+    return [context.alert("identical_ranks", first, ranks_of[first], message)]
 
 
 def _copies_on_tp(context: AlertContext, is_candidate: Mask) -> dict[int, tuple[int, ...]]:
-    """For each weight's row that has any, the ranks whose shards are copies."""
+    """The ranks whose tensor-parallel shards are copies, for each weight's row that has any."""
     step, grid = context.step, context.step.grid
     if grid.tp == 1:
         return {}
@@ -226,8 +227,8 @@ def _copies_on_tp(context: AlertContext, is_candidate: Mask) -> dict[int, tuple[
             continue
         if resolved.reason and _only_clipping_differs(step, number):
             continue
-        holders = [own for own in set(resolved.classes) if shards.at(own).is_varied()]
-        twins = _twins_among([_contents(shards.at(own)) for own in holders])
+        holders = [tp_rank for tp_rank in set(resolved.classes) if shards.at(tp_rank).is_varied()]
+        twins = _twins_among([_contents(shards.at(tp_rank)) for tp_rank in holders])
         if twins:
             stage = step.plan.rows.pipeline_rank[step.plan.rows.index[number].stage]
             groups = [grid.grid[stage * grid.tp + holders[place]] for place in twins]
@@ -246,7 +247,7 @@ def _only_clipping_differs(step: MergedStep, weight: int) -> bool:
 
 
 def _copies_on_dp(context: AlertContext, is_candidate: Mask) -> dict[int, tuple[int, ...]]:
-    """The same for weights that the replicas split, as under FSDP."""
+    """The ranks whose shards are copies, for weights that the replicas split, as under FSDP."""
     step, grid = context.step, context.step.grid
     numbers = context.weights.values[is_candidate]
     by_size = numbers[np.argsort(-step.parts[f.COUNT][numbers], kind="stable")]
@@ -259,10 +260,13 @@ def _copies_on_dp(context: AlertContext, is_candidate: Mask) -> dict[int, tuple[
     for place, number in enumerate(chosen):
         holders: dict[Hashable, dict[int, int]] = collections.defaultdict(dict)
         for model_index, data_index in np.argwhere(is_holder[..., place]).tolist():
-            own = (model_index, data_index, place)
+            at = (model_index, data_index, place)
             rank = grid.grid[model_index][data_index]
-            holders[model_index, _contents(fetched.table.at(*own))][rank] = fetched.pieces[own]
-        ranks = [rank for own in holders.values() if len(set(own.values())) > 1 for rank in own]
+            holders[model_index, _contents(fetched.table.at(*at))][rank] = fetched.pieces[at]
+        ranks: list[int] = []
+        for piece_by_rank in holders.values():
+            if len(set(piece_by_rank.values())) > 1:  # Different pieces have the same contents.
+                ranks += piece_by_rank
         if ranks:
             found[number] = tuple(sorted(ranks))
     return found

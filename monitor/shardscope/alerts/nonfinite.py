@@ -1,4 +1,4 @@
-"""The first tensor of a step that holds a NaN or an infinity."""
+"""The rule ``nonfinite``: the first tensor of a step that holds a NaN or an infinity."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from shardscope_hooks import fields as f
 from shardscope_hooks.clock import microbatch_of
 
 _HOPELESS = 48
-"""Overflows in a row. A loss scale of 2**32 has been halved to nothing long before."""
+"""So many overflows in a row are an alarm. A loss scale of 2**32 is gone long before."""
 _MAX_DROPPED_IN_A_ROW = 5
 
 _ADVICE_FORWARD = (
@@ -37,29 +37,31 @@ class _Suspects(NamedTuple):
     """The rows of one step that hold something non-finite."""
 
     numbers: list[int]
-    """The earliest first."""
+    """The rows' numbers, the earliest first."""
     blames_neginf: Mask
     is_dropped: bool
-    """Whether it was only in passes that the update did not come from."""
+    """Whether the values were only in passes that the update did not come from."""
 
 
 class NonFinite:
-    """-inf in the forward pass is an attention mask until proved otherwise. It is blamed only if
-    something worse follows, and its row has never held -inf in a healthy step.
+    """The rule. It takes -inf in the forward pass for an attention mask until proved otherwise.
+
+    Such a row is blamed only if something worse follows, and it has never held -inf in a healthy
+    step.
     """
 
     def __init__(self) -> None:
         self._was_healthy = np.zeros(0, bool)
-        """For each row, whether it has had values in a healthy step."""
+        """Whether each row has had values in a healthy step."""
         self._is_mask = np.zeros(0, bool)
         self._was_finite = np.zeros(0, bool)
-        """When it was last measured."""
+        """Whether each row was finite when it was last measured."""
         self._cause: int | None = None
         """The row that is to blame for the latest step, unless that was healthy or dropped it."""
         self._was_spreading = False
-        """Whether that step had new such rows, which nothing dealt with."""
+        """Whether the latest step had new non-finite rows, which nothing dealt with."""
         self._had_bad_gradients = False
-        """Whether most of its weights' gradients were."""
+        """Whether most of the latest step's weight gradients were non-finite."""
         self._overflows = 0
         self._dropped_in_a_row = 0
 
@@ -81,7 +83,8 @@ class NonFinite:
             return []
 
         # A condition that lasts is reported when it starts, and hides nothing that starts later.
-        lasting, new = None if suspects.is_dropped else self._cause, suspects.numbers
+        lasting = None if suspects.is_dropped else self._cause
+        new = suspects.numbers
         if lasting is not None:
             new = [number for number in new if was_finite[number]]
         is_news = bool(new) and (lasting is None or not self._follows(step, suspects, new[0]))
@@ -89,7 +92,7 @@ class NonFinite:
         if is_news or cause is None:
             cause = new[0]
 
-        kind = step.plan.rows.index[cause].kind
+        kind = step.plan.kind_of(cause)
         is_overflow = context.skips_overflows and kind in kinds.GRADIENTS
         self._overflows = self._overflows + 1 if is_overflow else 0
         is_handled = is_overflow and self._overflows < _HOPELESS
@@ -159,7 +162,7 @@ class NonFinite:
         self, context: AlertContext, cause: int, suspects: _Suspects, is_handled: bool
     ) -> Alert:
         step, plan = context.step.number, context.step.plan
-        kind, name = plan.rows.index[cause].kind, plan.name_of(cause)
+        kind, name = plan.kind_of(cause), plan.name_of(cause)
         by_rank = context.fetch_row(cause)
         rows = context.step.parts.at([cause]) if by_rank is None else by_rank
         times = _first_times(rows, bool(suspects.blames_neginf[cause]))
@@ -175,7 +178,7 @@ class NonFinite:
             if (rows[field][is_holder] > -np.inf).any()
         )
 
-        previous = context.previous_number
+        previous = context.past.previous_number
         has_gap = previous is not None and step - previous > 1
         if has_gap and kind == kinds.WEIGHT:
             return _between_steps(context, suspects, held, ranks)
@@ -211,8 +214,8 @@ def _between_steps(
     name = plan.name_of(weights[0]) if len(weights) == 1 else ""
     already = f"weight {name} already holds" if name else f"{len(weights):,} weights already hold"
     message = with_advice(
-        f"{held} arose between the measured steps {context.previous_number} and {step}, so where it"
-        f" began is not known: {already} it, {on_ranks(ranks)}",
+        f"{held} arose between the measured steps {context.past.previous_number} and {step}, so"
+        f" where it began is not known: {already} it, {on_ranks(ranks)}",
         "a step in between had a non-finite gradient, and its update was not skipped",
         "those steps, by running them again from a checkpoint with every=1",
     )
@@ -226,12 +229,12 @@ def _advice(kind: str) -> tuple[str, str]:
 
 
 def _share_of_nonfinite(step: MergedStep, trait: str) -> float:
-    """Among the rows with a trait. A weight may be a mask, so -inf does not count."""
+    """The share of a trait's rows that hold NaN or +inf. A weight with -inf may be a mask."""
     rows = step.parts.at(step.plan.rows.traits[trait] & step.parts.has_elements())
     return float((rows[f.NANS] + rows[f.POSINFS] > 0).mean()) if len(rows) else 0.0
 
 
 def _first_times(table: Table, with_neginf: Mask | bool) -> Floats:
-    """When each row first held a NaN, +inf or, where asked, -inf. Infinite if it never did."""
+    """The time at which each row first held a NaN, +inf or, where asked, -inf. Never is inf."""
     neginf = np.where(with_neginf, table[f.FIRST_NEGINF], -np.inf)
     return -np.maximum(np.maximum(table[f.FIRST_NAN], table[f.FIRST_POSINF]), neginf)

@@ -1,4 +1,4 @@
-"""A trainable weight that is not being trained."""
+"""The rule ``not_learning``: a trainable weight that is not being trained."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shardscope.alerts.context import AlertContext, and_others, require_patience, with_advice
+from shardscope.alerts.context import AlertContext, require_patience, with_advice
 from shardscope.alerts.weight_rows import ROUNDING, rows_or_blank
 from shardscope.core import kinds
 from shardscope.core.report import Alert
@@ -22,12 +22,12 @@ _BELOW_EPSILON = 0.1
 _UNKNOWN_RATE = 1e-4
 """What an update by hand is at least taken to multiply a gradient by."""
 _SURE_TO_SHOW = 64
-"""Roundings. Momentum averages a noisy gradient, so an update may be far below its estimate."""
+"""An update of so many roundings must show. Momentum may keep one far below its estimate."""
 _SAME_FAULT = 10
 """Weights with the same cause belong to one alert for so many times ``patience``."""
 _AFTER_TREND = 200
 _PAUSE = 5
-"""For so many times ``patience``, a weight that has had gradients may go without."""
+"""A weight that has had gradients may go without for so many times ``patience``."""
 
 
 class _Cause(enum.Enum):
@@ -57,27 +57,29 @@ _STATE = np.dtype(
 )
 
 
-class _Step:
+class _Readings:
     """One step's evidence. Arrays are by weight, or ``[tensor-parallel rank, weight]``."""
 
     def __init__(self, context: AlertContext) -> None:
         step, rows = context.step, context.weights
-        self.weights = step.parts.at(rows.values)
-        self.gradients = rows_or_blank(step.parts, rows.gradients)
+        self.weights = rows.values_at(step)
+        self.gradients = rows.gradients_at(step)
         self.weight_shards = rows_or_blank(step.shards, rows.values)
         self.gradient_shards = rows_or_blank(step.shards, rows.gradients)
         self.is_known = rows.are_known(step)
         self.is_trainable = self.is_known & has_flag(self.weights, WeightFlags.TRAINABLE)
-        self.is_owned = has_flag(self.weight_shards, WeightFlags.IN_OPTIMIZER)
+        self.is_in_optimizer = has_flag(self.weight_shards, WeightFlags.IN_OPTIMIZER)
         self.has_master = has_flag(self.weights, WeightFlags.HAS_MASTER)
         self.rates = self.weight_shards[f.LEARNING_RATE]
-        """-inf where it is not known."""
+        """The learning rates, or -inf where they are not known."""
         self.is_16_bit = rows.rounding > ROUNDING["float32"]
 
 
 class NotLearning:
-    """A step counts against a weight only if that should have changed it. One with a zero rate does
-    not, nor one that a loss scaler skips, nor one in which an expert gets no tokens.
+    """The rule. A step counts against a weight only if it should have changed that weight.
+
+    A step with a zero rate does not, nor one that a loss scaler skips, nor one in which an expert
+    gets no tokens.
     """
 
     evidence = ("checksums", "gradient_projections", "weight_settings")
@@ -85,7 +87,7 @@ class NotLearning:
     def __init__(self, patience: int = 10) -> None:
         self._patience = require_patience(patience)
         self._state: npt.NDArray[Any] = np.zeros((0, 1), _STATE)
-        """As ``[weight, tensor-parallel rank]``. What is about a whole weight is at rank 0."""
+        """The history, as ``[weight, tensor-parallel rank]``. A whole weight's is at rank 0."""
         self._previous: int | None = None
         self._has_learned = False
         """Whether any weight has ever changed."""
@@ -93,10 +95,10 @@ class NotLearning:
 
     def check(self, context: AlertContext) -> list[Alert]:
         number, tp = context.step.number, context.step.grid.tp
-        own = _Step(context)
-        if not (own.is_known.any() and kinds.WEIGHT_GRAD in context.step.measured_kinds):
+        now = _Readings(context)
+        if not (now.is_known.any() and kinds.WEIGHT_GRAD in context.step.measured_kinds):
             return []
-        if own.gradients.is_nonfinite().any() or context.is_nonfinite:
+        if now.gradients.is_nonfinite().any() or context.is_nonfinite:
             return []
         if self._state.shape[1] != tp:
             self._state = np.zeros((0, tp), _STATE)
@@ -106,13 +108,13 @@ class NotLearning:
         gap = 1 if self._previous is None else number - self._previous
         steps = max(min(gap, math.ceil(self._patience / 3)), 1)
         self._previous = number
-        is_rate_steady = self._follow_rates(own)
+        is_rate_steady = self._follow_rates(now)
         largest = self._state["largest_gradient"][:, 0]
-        np.maximum(largest, _rms_of_nonzero(own.gradients), out=largest)
+        np.maximum(largest, _rms_of_nonzero(now.gradients), out=largest)
         found = {
-            **self._without_gradient(context, own, steps),
-            _Cause.BELOW_EPSILON: self._below_epsilon(context, own, steps, is_rate_steady),
-            **self._unchanged(context, own, steps, is_rate_steady),
+            **self._without_gradient(context, now, steps),
+            _Cause.BELOW_EPSILON: self._below_epsilon(context, now, steps, is_rate_steady),
+            **self._unchanged(context, now, steps, is_rate_steady),
         }
         alerts = []
         is_reported = self._state["is_reported"][:, 0]
@@ -121,12 +123,12 @@ class NotLearning:
             if places.any():
                 is_reported |= places.any(axis=0)
                 if self._is_news(context, cause):
-                    alerts.append(_alert(context, own, cause, places, self._state[:, 0]))
+                    alerts.append(_alert(context, now, cause, places, self._state[:, 0]))
                 self._last_found[cause] = number
         return alerts
 
     def _out_of_patience(self, is_suspect: Mask, steps: npt.NDArray[Any]) -> Mask:
-        """Once one weight is, so are those that are only a little behind it."""
+        """The suspects to report: once one has used up its patience, those at half of it too."""
         is_new = is_suspect & ~self._state["is_reported"][:, 0]
         is_any = (is_new & (steps >= self._patience)).any()
         return np.asarray(is_any & is_suspect & (2 * steps >= self._patience))
@@ -140,32 +142,32 @@ class NotLearning:
         age = context.step.number - self._last_found[cause]
         return not is_gradual and age > _SAME_FAULT * self._patience
 
-    def _follow_rates(self, own: _Step) -> Mask:
+    def _follow_rates(self, now: _Readings) -> Mask:
         """Whether each weight's rate is past its warm-up, and has not decayed far."""
-        state, rates = self._state[:, 0], own.weights[f.LEARNING_RATE]
+        state, rates = self._state[:, 0], now.weights[f.LEARNING_RATE]
         is_rising = rates > state["rate"]
         state["rate"] = np.where(rates >= 0, rates, state["rate"])
         state["highest_rate"] = np.maximum(state["highest_rate"], rates)
         return np.asarray((rates > 0) & ~is_rising & (2 * rates >= state["highest_rate"]))
 
     def _without_gradient(
-        self, context: AlertContext, own: _Step, steps: int
+        self, context: AlertContext, now: _Readings, steps: int
     ) -> dict[_Cause, Mask]:
-        """Those that get none, although their modules run."""
+        """Find the weights that get no gradient, although their modules run."""
         state, rows, step = self._state[:, 0], context.weights, context.step
-        has_gradient = (own.gradients[f.SQUARES] > 0) | own.gradients.is_missed()
+        has_gradient = (now.gradients[f.SQUARES] > 0) | now.gradients.is_missed()
         # A loop may freeze a weight by deleting the gradient that it has got.
-        has_gradient |= abs(own.weights[f.PRODUCED]) > 0
+        has_gradient |= abs(now.weights[f.PRODUCED]) > 0
         state["has_had_gradient"] |= has_gradient
         state["last_gradient_step"][has_gradient] = step.number
         state["steps_without_gradient"][has_gradient] = 0
         has_had_one = state["has_had_gradient"]
-        is_suspect = own.is_trainable & own.is_owned.any(axis=0) & ~has_gradient
+        is_suspect = now.is_trainable & now.is_in_optimizer.any(axis=0) & ~has_gradient
         if is_suspect.any():
             is_suspect &= rows_or_blank(step.parts, rows.outputs).has_elements()
-            is_suspect &= own.weights[f.LEARNING_RATE] != 0  # A zero start stays zero meanwhile.
+            is_suspect &= now.weights[f.LEARNING_RATE] != 0  # A zero start stays zero meanwhile.
             output_gradients = rows_or_blank(step.parts, rows.output_gradients)
-            is_cut_off = ~own.gradients.has_elements() & ~has_had_one
+            is_cut_off = ~now.gradients.has_elements() & ~has_had_one
             if kinds.ACTIVATION_GRAD in step.measured_kinds:
                 is_cut_off = ~(output_gradients.has_elements() | output_gradients.is_missed())
             # An idle expert may be run on all tokens, and then masked out.
@@ -177,65 +179,67 @@ class NotLearning:
         never = self._out_of_patience(is_suspect & ~has_had_one, count)
         no_more = self._out_of_patience(is_suspect & has_had_one, count // _PAUSE)
         return {
-            _Cause.NO_GRADIENT: np.broadcast_to(never, own.rates.shape),
-            _Cause.NO_MORE_GRADIENTS: np.broadcast_to(no_more, own.rates.shape),
+            _Cause.NO_GRADIENT: np.broadcast_to(never, now.rates.shape),
+            _Cause.NO_MORE_GRADIENTS: np.broadcast_to(no_more, now.rates.shape),
         }
 
     def _below_epsilon(
-        self, context: AlertContext, own: _Step, steps: int, is_rate_steady: Mask
+        self, context: AlertContext, now: _Readings, steps: int, is_rate_steady: Mask
     ) -> Mask:
-        state, gradients = self._state[:, 0], own.gradients
+        state, gradients = self._state[:, 0], now.gradients
         rms, epsilon = _rms_of_nonzero(gradients), gradients[f.EPSILON]
         is_below = (rms > 0) & (rms < _BELOW_EPSILON * epsilon) & (_absmax(gradients) < epsilon)
         if is_below.any():
             is_below &= ~context.step.plan.rows.traits["is_of_expert"][context.weights.values]
-            is_below &= own.is_trainable & ~context.weights.have_noise_for_gradient(gradients)
+            is_below &= now.is_trainable & ~context.weights.have_noise_for_gradient(gradients)
         # The gradient behind a zero start is tiny too, but it grows.
         count = state["steps_below_epsilon"]
         count[(rms > 0) & (~is_below | (rms > 2 * state["gradient_at_first"]))] = 0
         state["gradient_at_first"] = np.where(count == 0, rms, state["gradient_at_first"])
         count += steps * (is_below & is_rate_steady)
-        return np.broadcast_to(self._out_of_patience(is_below, count), own.rates.shape)
+        return np.broadcast_to(self._out_of_patience(is_below, count), now.rates.shape)
 
     def _unchanged(
-        self, context: AlertContext, own: _Step, steps: int, is_rate_steady: Mask
+        self, context: AlertContext, now: _Readings, steps: int, is_rate_steady: Mask
     ) -> dict[_Cause, Mask]:
-        """Each tensor-parallel rank's part is judged alone."""
-        state, shards = self._state.T, own.weight_shards
+        """Find the weights that do not change. Each tensor-parallel rank's part is judged alone."""
+        state, shards = self._state.T, now.weight_shards
         fingerprint = np.stack([shards[f.CHECKSUM], shards[f.SQUARES]], axis=-1)
         has_changed = (fingerprint != state["fingerprint"]).any(axis=-1) & shards.has_elements()
         self._has_learned |= bool((has_changed & state["is_seen"]).any())
         has_changed |= ~state["is_seen"]
         state["fingerprint"], state["is_seen"] = fingerprint, True
         state["steps_unchanged"][has_changed] = 0
-        has_gradient = own.gradient_shards[f.SQUARES] > 0
-        has_gradient |= own.gradient_shards.is_missed() & ~own.is_owned
-        is_stuck = own.is_trainable & shards.has_elements() & has_gradient & ~has_changed
+        has_gradient = now.gradient_shards[f.SQUARES] > 0
+        has_gradient |= now.gradient_shards.is_missed() & ~now.is_in_optimizer
+        is_stuck = now.is_trainable & shards.has_elements() & has_gradient & ~has_changed
         if not is_stuck.any():
             return {}
 
         # If some weights of no optimizer change, something that we cannot see updates them.
-        is_unowned = ~own.is_owned & ~(has_changed & ~own.is_owned & own.is_trainable).any()
-        has_rate = own.rates >= 0
-        is_updated = np.where(has_rate, own.rates > 0, has_changed.any())
-        is_updated &= ~context.weights.have_noise_for_gradient(own.gradients)
-        update = np.where(has_rate, own.rates, _UNKNOWN_RATE)
-        update *= _update_for_unit_rate(own.gradients, state["largest_gradient"][0])
+        has_no_optimizer = (
+            ~now.is_in_optimizer & ~(has_changed & ~now.is_in_optimizer & now.is_trainable).any()
+        )
+        has_rate = now.rates >= 0
+        is_updated = np.where(has_rate, now.rates > 0, has_changed.any())
+        is_updated &= ~context.weights.have_noise_for_gradient(now.gradients)
+        update = np.where(has_rate, now.rates, _UNKNOWN_RATE)
+        update *= _update_for_unit_rate(now.gradients, state["largest_gradient"][0])
         rounding = _SURE_TO_SHOW * context.weights.rounding
-        must_show = is_updated & (update > rounding * _smallest_trained(own.weights, own.gradients))
+        must_show = is_updated & (update > rounding * _smallest_trained(now.weights, now.gradients))
         # In float32, healthy runs have such weights too, and so does a model that has converged.
-        may_be_rounded = (own.is_16_bit | (not self._has_learned)) & ~own.has_master
+        may_be_rounded = (now.is_16_bit | (not self._has_learned)) & ~now.has_master
         is_lost = is_updated & is_rate_steady & may_be_rounded
 
-        counts = is_stuck & (is_unowned | must_show | is_lost)
+        counts = is_stuck & (has_no_optimizer | must_show | is_lost)
         state["steps_unchanged"] += steps * counts
         is_found = self._out_of_patience(counts, state["steps_unchanged"])
-        is_small = update < 4 * context.weights.rounding * _absmax(own.weights)
-        is_rounded = ~is_unowned & is_lost & is_small & ~must_show
+        is_small = update < 4 * context.weights.rounding * _absmax(now.weights)
+        is_rounded = ~has_no_optimizer & is_lost & is_small & ~must_show
         return {
-            _Cause.NO_OPTIMIZER: is_found & is_unowned,
+            _Cause.NO_OPTIMIZER: is_found & has_no_optimizer,
             _Cause.ROUNDED_AWAY: is_found & is_rounded,
-            _Cause.UNCHANGED: is_found & ~is_unowned & ~is_rounded,
+            _Cause.UNCHANGED: is_found & ~has_no_optimizer & ~is_rounded,
         }
 
 
@@ -244,12 +248,12 @@ def _absmax(table: Table) -> Floats:
 
 
 def _rms_of_nonzero(table: Table) -> Floats:
-    """Most of an embedding's gradient is zero."""
+    """The rms of the elements that are not zero. Most of an embedding's gradient is zero."""
     return np.sqrt(table[f.SQUARES] / np.maximum(table[f.COUNT] - table[f.ZEROS], 1))
 
 
 def _update_for_unit_rate(gradients: Table, largest_rms: Floats) -> Floats:
-    """About what Adam or SGD moves an element by. Other optimizers move it by more than SGD.
+    """Estimate what Adam or SGD moves an element by. Other optimizers move it by more than SGD.
 
     Adam remembers large gradients for a long time, and divides by those.
     """
@@ -259,21 +263,20 @@ def _update_for_unit_rate(gradients: Table, largest_rms: Floats) -> Floats:
 
 
 def _smallest_trained(weights: Table, gradients: Table) -> Floats:
-    """About the smallest size among the elements that have a gradient. It changes first."""
+    """Estimate the size of the smallest element that has a gradient. That one changes first."""
     has_both_signs = (weights[f.MAX] > 0) & (weights[f.NEGMIN] > 0)
     trained = np.maximum(gradients[f.COUNT] - gradients[f.ZEROS], 1)
     return _absmax(weights) * np.where(has_both_signs, np.minimum(16 / trained, 1), 1)
 
 
 def _alert(
-    context: AlertContext, own: _Step, cause: _Cause, places: Mask, state: npt.NDArray[Any]
+    context: AlertContext, now: _Readings, cause: _Cause, places: Mask, state: npt.NDArray[Any]
 ) -> Alert:
     chosen = np.asarray(places.any(axis=0))
     first = context.weights.first_of(chosen, context.step)
-    number = int(context.weights.values[first])
-    name = context.step.plan.name_of(number)
-    subject = f"weight {name}{and_others(int(chosen.sum()))}"
-    rate, gradient = own.weights[f.LEARNING_RATE][first], own.gradients.at(first)
+    number, names = context.first_weight(chosen)
+    subject = f"weight {names}"
+    rate, gradient = now.weights[f.LEARNING_RATE][first], now.gradients.at(first)
     dtype = context.step.plan.rows.index[number].dtype
     if cause in (_Cause.NO_GRADIENT, _Cause.NO_MORE_GRADIENTS):
         lack = "never gets a gradient"
@@ -305,7 +308,7 @@ def _alert(
         message = with_advice(
             f"{subject} does not change although it has gradients: {dtype}{short} rounds its"
             f" updates away, at a learning rate of {rate:.2g} and values of up to"
-            f" {_absmax(own.weights)[first]:.2g}",
+            f" {_absmax(now.weights)[first]:.2g}",
             "the optimizer updates the weights in their own precision",
             "that there are float32 master weights, or use Kahan summation or stochastic rounding",
         )
@@ -317,4 +320,4 @@ def _alert(
             "the optimizer's parameter groups, and any code that copies into the weights",
         )
     ranks = context.holders_of(number, places[:, first])
-    return Alert(context.step.number, "not_learning", kinds.WEIGHT, name, ranks, message)
+    return context.alert("not_learning", number, ranks, message)

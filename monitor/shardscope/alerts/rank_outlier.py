@@ -1,4 +1,4 @@
-"""One replica whose activations or gradients are far from its peers'."""
+"""The rule ``rank_outlier``: a replica whose activations or gradients are far from its peers'."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from shardscope_hooks import fields as f
 
 _FETCHED_ROWS = 4
 _MIN_ELEMENTS = 8
-"""On each replica. The size of fewer is mere chance."""
+"""The elements that a row needs on each replica. The size of fewer is mere chance."""
 _FLOOR = 1e-30
 _WARMUP = 8
 _STEADY = math.log(1.5)
 _TIMES_USUAL = 3
 _FADING = 0.99
 _LOOK_AGAIN = 16
-"""Measured steps between two looks at the ranks, while an outlier that has been reported lasts."""
+"""The measured steps between two looks at the ranks, while a reported outlier lasts."""
 
 
 class _Finding(NamedTuple):
     number: int
     places: Mask
-    """As ``[model index, replica]``."""
+    """Where the outliers are, as ``[model index, replica]``."""
     rms: float
     peers_rms: float
 
@@ -41,8 +41,8 @@ class _Finding(NamedTuple):
 
 
 class RankOutlier:
-    """Each step has only the largest and the smallest rms among the replicas. Their own are fetched
-    when those two are ``factor`` apart, and much further than is usual for the row.
+    """The rule. A step brings only the largest and the smallest rms among the replicas. Each
+    replica's is fetched when those two are ``factor`` apart, and much further than is usual.
 
     One step is enough where the replicas had agreed closely. Otherwise the same replica has to
     stand out ``patience`` times in a row.
@@ -54,7 +54,7 @@ class RankOutlier:
         self._threshold = math.log(factor)
         self._patience = require_patience(patience)
         self._usual_spread = np.zeros(0, np.float32)
-        """Logarithms, like the next."""
+        """Each row's usual spread among the replicas. It is a logarithm, as is the usual size."""
         self._usual_size = np.zeros(0, np.float32)
         self._steps = 0
         self._suspects: frozenset[int] = frozenset()
@@ -66,7 +66,7 @@ class RankOutlier:
 
     def check(self, context: AlertContext) -> list[Alert]:
         step = context.step
-        if step.grid.dp == 1 or context.is_nonfinite or context.was_nonfinite:
+        if step.grid.dp == 1 or context.is_nonfinite or context.past.was_nonfinite:
             return []
         is_judged, largest, spread = _spreads(step)
         if not is_judged.any():
@@ -113,7 +113,7 @@ class RankOutlier:
         return [alert]
 
     def _drop_suspicion(self) -> None:
-        """If it was unfounded, such a spread is usual for those rows."""
+        """End the suspicion. If it was unfounded, such a spread is usual for its rows."""
         if self._unproven is not None and not self._reported:
             numbers, spreads = self._unproven
             self._usual_spread[numbers] = np.maximum(self._usual_spread[numbers], spreads / 2)
@@ -126,26 +126,26 @@ class RankOutlier:
             return None
         for place, number in enumerate(numbers):
             by_rank = fetched.table.at(..., place, slice(None))
-            sizes, counts = _by_replica(by_rank, step)
-            places = np.zeros(sizes.shape, bool)
+            all_sizes, all_counts = _by_replica(by_rank, step)
+            places = np.zeros(all_sizes.shape, bool)
             rms = peers_rms = 0.0
-            for model_index in np.flatnonzero((counts > 0).sum(axis=1) > 1).tolist():
-                own, own_counts = sizes[model_index], counts[model_index]
-                peer = self._typical_replica(own, number)
-                threshold = np.full(len(own), self._threshold)
+            for model_index in np.flatnonzero((all_counts > 0).sum(axis=1) > 1).tolist():
+                sizes, counts = all_sizes[model_index], all_counts[model_index]
+                peer = self._typical_replica(sizes, number)
+                threshold = np.full(len(sizes), self._threshold)
                 if step.plan.rows.traits["runs_backward"][number]:  # A shorter batch's are larger.
-                    threshold += abs(np.log(np.maximum(own_counts, 1) / own_counts[peer]))
-                places[model_index] = abs(own - own[peer]) > threshold
+                    threshold += abs(np.log(np.maximum(counts, 1) / counts[peer]))
+                places[model_index] = abs(sizes - sizes[peer]) > threshold
                 places[model_index, list(self._reported)] = False
                 if places[model_index].any():
-                    rms, peers_rms = math.exp(own[places[model_index]][0]), math.exp(own[peer])
+                    rms, peers_rms = math.exp(sizes[places[model_index]][0]), math.exp(sizes[peer])
             if places.any():
                 context.rows_by_rank[number] = by_rank
                 return _Finding(number, places, rms, peers_rms)
         return None
 
     def _typical_replica(self, sizes: Floats, number: int) -> int:
-        """The median. Of two middle ones, the one that has moved less, or else the smaller."""
+        """The median replica. Of two middle ones, that which has moved less, or the smaller."""
         ordered = np.argsort(sizes)[: np.count_nonzero(~np.isnan(sizes))]
         lower, upper = ordered[(len(ordered) - 1) // 2], ordered[len(ordered) // 2]
         before = self._usual_size[number]
@@ -166,14 +166,15 @@ def _spreads(step: MergedStep) -> tuple[Mask, Floats, Floats]:
 def _by_replica(by_rank: Table, step: MergedStep) -> tuple[Floats, Floats]:
     """Sizes and counts as ``[model index, replica]``. The parts of a sequence differ by nature."""
     shape = (step.grid.model_size, step.grid.dp, step.grid.cp)
-    squares, counts = (by_rank[own].reshape(shape).sum(axis=-1) for own in (f.SQUARES, f.COUNT))
+    squares = by_rank[f.SQUARES].reshape(shape).sum(axis=-1)
+    counts = by_rank[f.COUNT].reshape(shape).sum(axis=-1)
     with np.errstate(invalid="ignore"):
         return np.log(np.maximum(np.sqrt(squares / counts), _FLOOR)), counts
 
 
 def _alert(context: AlertContext, finding: _Finding, steps: int) -> Alert:
     step = context.step
-    kind, name = step.plan.rows.index[finding.number].kind, step.plan.name_of(finding.number)
+    kind, name = step.plan.kind_of(finding.number), step.plan.name_of(finding.number)
     ranks = context.ranks_where(np.repeat(finding.places, step.grid.cp, axis=1))
     hosts = list(dict.fromkeys(context.run.hosts.get(rank, "unknown") for rank in ranks))
     where = f"{name_ranks(ranks)} ({'host' if len(hosts) == 1 else 'hosts'} {name_some(hosts)})"

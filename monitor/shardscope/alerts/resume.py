@@ -1,4 +1,4 @@
-"""A resumed run that does not go on from where it was: its weights, or its optimizer's state."""
+"""The rule ``resume``: a resumed run whose weights or optimizer state are not what it had."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.alerts.context import AlertContext, and_others, on_ranks, with_advice
+from shardscope.alerts.context import AlertContext, on_ranks, with_advice
 from shardscope.alerts.history import StoredRun
 from shardscope.alerts.weight_rows import COARSEST_ROUNDING, ROUNDING, rows_or_blank
-from shardscope.core import kinds
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, Table
 from shardscope.core.weight_flags import WeightFlags, has_flag
@@ -29,18 +28,21 @@ class _Break(NamedTuple):
     stored_step: int
     stored: Floats
     now: Floats
-    """Both are ``[statistic, weight]``, like the next."""
+    """The stored and the present statistics, as ``[statistic, weight]``."""
     excess: Floats
+    """Each change, as a multiple of what is allowed."""
     equals_step: dict[int, int]
-    """For the weights that are back at the values of an earlier step, that step."""
+    """The earlier step whose values a weight is back at, for each one that is."""
 
 
 class Resume:
-    """Weights are compared by their statistics, which do not depend on the layout. They may have
-    changed ``factor`` times as much as in any of the latest stored steps.
+    """The rule. It compares weights by their statistics, which do not depend on the layout.
+
+    They may have changed ``factor`` times as much as in any of the latest stored steps.
     """
 
     evidence = ("missing_state", "weight_settings")
+    reads_stored_runs = True
 
     def __init__(self, factor: float = 10.0) -> None:
         if not factor > 1:
@@ -53,11 +55,11 @@ class Resume:
 
     def check(self, context: AlertContext) -> list[Alert]:
         alerts = []
-        if context.previous_number is None:
+        if context.past.previous_number is None:
             self._is_resumed = context.run.start_step > 0 or bool(context.stored)
         if context.stored and len(context.weights):
             breaks = [self._compare(context, run) for run in context.stored]
-            if all(own.chosen.any() for own in breaks):
+            if all(found.chosen.any() for found in breaks):
                 alerts.append(_weights_alert(context, breaks[0]))
             self._was_trained = _had_gradients(context, context.stored[0])
         if self._is_resumed and not self._has_reported_state:
@@ -66,8 +68,8 @@ class Resume:
 
     def _check_state(self, context: AlertContext, has_lost_weights: bool) -> list[Alert]:
         step, rows = context.step, context.weights
-        has_gradient = rows_or_blank(step.parts, rows.gradients)[f.SQUARES] > 0
-        had_none = has_flag(step.parts.at(rows.values), WeightFlags.HAD_NO_STATE) & has_gradient
+        has_gradient = rows.gradients_at(step)[f.SQUARES] > 0
+        had_none = has_flag(rows.values_at(step), WeightFlags.HAD_NO_STATE) & has_gradient
         if not had_none.any():
             return []
         # An idle expert, or a part that is unfrozen now, rightly has none.
@@ -85,11 +87,12 @@ class Resume:
 
     def _compare(self, context: AlertContext, run: StoredRun) -> _Break:
         step, rows = context.step, context.weights
-        weights = step.parts.at(rows.values)
+        weights = rows.values_at(step)
         has_same_step = run.before < len(run.steps) and run.steps[run.before] == step.number
         last = run.before if has_same_step else run.before - 1
         positions = sorted({0, *range(max(last - _PAST_STEPS, 0), last + 1)})
-        past = np.stack([_outline(run.parts_at(own).at(rows.values), weights) for own in positions])
+        stored_weights = (run.parts_at(position).at(rows.values) for position in positions)
+        past = np.stack([_outline(earlier, weights) for earlier in stored_weights])
         now, stored = _outline(weights, weights), past[-1]
         noise = _rounding_noise(context, run, weights)
 
@@ -105,7 +108,7 @@ class Resume:
         is_unknown = (usual == 0) | (len(changes) < 3)
         usual = np.maximum(usual, np.where(is_unknown & is_trainable, first_update, 0))
         if len(changes) < 3 and not has_same_step:  # SGD's steps have no such bound.
-            gradients = rows_or_blank(step.parts, rows.gradients)
+            gradients = rows.gradients_at(step)
             largest = np.maximum(np.maximum(gradients[f.MAX], gradients[f.NEGMIN]), 1)
             usual = usual * largest
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -125,7 +128,7 @@ class Resume:
 
 
 def _outline(weights: Table, like: Table) -> Floats:
-    """``[statistic, weight]``. A vocabulary may be padded to another size, which gives NaN."""
+    """The ``_STATISTICS`` as ``[statistic, weight]``. A vocabulary padded otherwise gives NaN."""
     is_usable = weights.has_elements() & (weights[f.COUNT] == like[f.COUNT])
     count = np.where(is_usable & ~weights.is_nonfinite(), weights[f.COUNT], np.nan)
     rms, mean = np.sqrt(weights[f.SQUARES] / count), weights[f.SUM] / count
@@ -147,7 +150,10 @@ def _rounding_noise(context: AlertContext, run: StoredRun, weights: Table) -> Fl
 
 
 def _had_gradients(context: AlertContext, run: StoredRun) -> Mask:
-    """At each of the latest stored steps, since a checkpoint may be from before a part's first."""
+    """The weights that had gradients at each of the latest stored steps.
+
+    One step is not enough, since a checkpoint may be from before a part's first gradient.
+    """
     had = np.ones(len(context.weights), bool)
     for position in range(max(run.before - 2, 0), run.before):
         parts = run.parts_at(position)
@@ -156,7 +162,7 @@ def _had_gradients(context: AlertContext, run: StoredRun) -> Mask:
 
 
 def _where_needed(context: AlertContext, had_none: Mask) -> Mask:
-    """Of those weights, the ones that had no state on a rank whose own part has a gradient.
+    """Keep the weights that had no state on a rank whose part of them has a gradient.
 
     One shard of an embedding may hold only rows that are never used.
     """
@@ -175,9 +181,8 @@ def _where_needed(context: AlertContext, had_none: Mask) -> Mask:
 def _weights_alert(context: AlertContext, found: _Break) -> Alert:
     step, rows = context.step, context.weights
     first = rows.first_of(found.chosen, step)
-    number = int(rows.values[first])
-    name = step.plan.name_of(number)
-    seen = f"weight {name}{and_others(int(found.chosen.sum()))} does not continue the stored run: "
+    number, names = context.first_weight(found.chosen)
+    seen = f"weight {names} does not continue the stored run: "
     if first in found.equals_step:
         seen += f"it is back at its values of step {found.equals_step[first]}"
     else:
@@ -186,32 +191,30 @@ def _weights_alert(context: AlertContext, found: _Break) -> Alert:
             f"its {_STATISTICS[which]} is {found.now[which, first]:.4g}, and was"
             f" {found.stored[which, first]:.4g} at step {found.stored_step}"
         )
-    if has_flag(step.parts.at(rows.values), WeightFlags.HAD_NO_STATE)[found.chosen].all():
+    if has_flag(rows.values_at(step), WeightFlags.HAD_NO_STATE)[found.chosen].all():
         seen += "; the optimizer's state is empty too"
     message = with_advice(
         seen,
         "the checkpoint was not loaded in full, was converted wrongly, or is of another step",
         f"the keys that loading has skipped, and that the checkpoint is of step {step.number - 1}",
     )
-    return Alert(step.number, "resume", kinds.WEIGHT, name, context.holders_of(number), message)
+    return context.alert("resume", number, context.holders_of(number), message)
 
 
 def _state_alert(context: AlertContext, chosen: Mask) -> Alert:
-    step, rows = context.step, context.weights
-    number = int(rows.values[rows.first_of(chosen, step)])
-    name = step.plan.name_of(number)
+    number, names = context.first_weight(chosen)
     # A rank may hold the state of only some weights.
-    numbers = rows.values[chosen]
+    numbers = context.weights.values[chosen]
     fetched = context.fetch_rank_rows(numbers[:: len(numbers) // _FETCHED_ROWS + 1].tolist())
     ranks: tuple[int, ...] = ()
     if fetched is not None:
         had_none = has_flag(fetched.table, WeightFlags.HAD_NO_STATE)
         ranks = context.ranks_where(np.asarray(had_none.any(axis=-1)))
     message = with_advice(
-        f"the run has resumed, but the optimizer's state was empty for weight {name}"
-        f"{and_others(int(chosen.sum()))}, {on_ranks(ranks)}",
+        f"the run has resumed, but the optimizer's state was empty for weight {names},"
+        f" {on_ranks(ranks)}",
         "it was not saved or not loaded, or the optimizer was built anew after loading, so its"
         " moments start from zero",
         "that every rank calls optimizer.load_state_dict() before its first step",
     )
-    return Alert(step.number, "resume", kinds.WEIGHT, name, ranks, message)
+    return context.alert("resume", number, ranks, message)

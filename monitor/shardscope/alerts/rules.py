@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from shardscope.alerts.attention_logit import AttentionLogit
-from shardscope.alerts.context import AlertContext, Rule, RuleWithHistory, RunFacts
+from shardscope.alerts.context import AlertContext, Past, Rule, RuleWithHistory, RunFacts
 from shardscope.alerts.dead_experts import DeadExperts
 from shardscope.alerts.drift import ReplicaDrift
 from shardscope.alerts.gradient_mismatch import GradientMismatch
@@ -39,15 +39,14 @@ BUILT_IN: dict[str, Callable[..., Rule]] = {
     "gradient_mismatch": GradientMismatch,
     "not_learning": NotLearning,
 }
-"""A cause comes before what it can cause."""
-_LATER_RULES = BUILT_IN.keys() - {"replica_drift", "nonfinite", "spike"}
-"""Those that the first release did not have. A user's function may take their place."""
+"""The rules in the order in which they run: a cause comes before what it can cause."""
 
 Settings = Mapping[str, Any]
-"""For each rule that is on: a built-in one's thresholds, or the user's function."""
+"""The rules that are on, each with a built-in one's thresholds or the user's function."""
 
 
 def parse(option: object) -> Settings:
+    """Check the ``alerts`` option. A function under a built-in rule's name replaces that rule."""
     if option is False or option is None:
         return {}
     if option is True:
@@ -58,15 +57,13 @@ def parse(option: object) -> Settings:
         )
     settings: dict[str, Any] = {name: {} for name in BUILT_IN}
     for name, value in option.items():
-        if callable(value) and name in _LATER_RULES:
-            settings[name] = value
-        elif name not in BUILT_IN:
-            if not callable(value):
-                raise ValueError(
-                    f"alerts has no rule {name!r}; choose from {', '.join(BUILT_IN)}, or give a"
-                    " function of the report to add one"
-                )
+        if callable(value):
             settings[str(name)] = value
+        elif name not in BUILT_IN:
+            raise ValueError(
+                f"alerts has no rule {name!r}; choose from {', '.join(BUILT_IN)}, or give a"
+                " function of the report to add one"
+            )
         elif value is False:
             del settings[name]
         elif value is not True:
@@ -76,7 +73,7 @@ def parse(option: object) -> Settings:
 
 
 def built_in(settings: Settings) -> list[str]:
-    """The names of those that are on, in the order in which they run."""
+    """The names of the built-in rules that are on, in the order in which they run."""
     return [name for name in BUILT_IN if name in settings and not callable(settings[name])]
 
 
@@ -123,18 +120,23 @@ class FunctionRule:
 
 
 class RuleRunner:
-    """Runs the rules that are on. One that raises costs only its own alerts, at that step."""
+    """The runner of the rules that are on. A rule that raises loses only its alerts of a step."""
 
     def __init__(self, settings: Settings, run: RunFacts, messages: Messages) -> None:
         self._settings = settings
         self._run = run
         self._messages = messages
         self._weights = WeightRows()
-        self._users: dict[str, Rule] = {}
+        self._user_rules: dict[str, Rule] = {}
         for name, setting in settings.items():
             if callable(setting):
-                self._users[name] = FunctionRule(name, setting)
-        self._attempt = _Attempt(settings)
+                self._user_rules[name] = FunctionRule(name, setting)
+        self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        settings = self._settings
+        self._rules = {name: BUILT_IN[name](**settings[name]) for name in built_in(settings)}
+        self._past = Past()
 
     def check(
         self,
@@ -143,41 +145,34 @@ class RuleRunner:
         fetch_rank_rows: FetchRankRows,
         release_ranks: Callable[[], None],
     ) -> Report:
-        """``release_ranks`` is called as soon as no rule will fetch their rows any more."""
-        previous = self._attempt.previous_number
+        """Run all rules. ``release_ranks`` is called once no rule will fetch the ranks' rows."""
+        previous = self._past.previous_number
         if previous is not None and step.number < previous:  # get_step= has shown a rollback.
-            self._attempt = _Attempt(self._settings)
-        attempt = self._attempt
+            self._begin_attempt()
+        past = self._past
         stored: list[StoredRun] = []
-        if attempt.rules:
+        if self._rules:
             self._weights.update(step.plan.rows)
-            if attempt.previous_number is None:
+            if past.previous_number is None:
                 stored = self._recall(step)
         context = AlertContext(
-            step,
-            self._run,
-            self._weights,
-            attempt.previous_number,
-            stored,
-            skips_overflows,
-            fetch_rank_rows,
-            attempt.latest_alerts,
-            attempt.was_nonfinite,
+            step, self._run, self._weights, past, stored, skips_overflows, fetch_rank_rows
         )
-        self._run_all(attempt.rules, context)
+        self._run_all(self._rules, context)
         release_ranks()
         if context.fallback is not None and not context.alerts:
             context.alerts.append(context.fallback)
-        attempt.latest_alerts.update((alert.rule, step.number) for alert in context.alerts)
-        attempt.previous_number, attempt.was_nonfinite = step.number, context.is_nonfinite
-        self._run_all(self._users, context)
+        past.latest_alerts.update((alert.rule, step.number) for alert in context.alerts)
+        past.previous_number, past.was_nonfinite = step.number, context.is_nonfinite
+        self._run_all(self._user_rules, context)
         return context.report()
 
     def _recall(self, step: MergedStep) -> list[StoredRun]:
         """Open what a resumed run has stored, and give the rules their history back."""
-        rules = self._attempt.rules
-        with_history = [rule for rule in rules.values() if isinstance(rule, RuleWithHistory)]
-        if self._run.logdir is None or step.number <= 1 or not (with_history or "resume" in rules):
+        rules = self._rules.values()
+        with_history = [rule for rule in rules if isinstance(rule, RuleWithHistory)]
+        is_needed = with_history or any(getattr(rule, "reads_stored_runs", False) for rule in rules)
+        if self._run.logdir is None or step.number <= 1 or not is_needed:
             return []
         stored = []
         with self._messages.guard("the stored steps could not be recalled"):
@@ -199,13 +194,3 @@ class RuleRunner:
         for name, rule in rules.items():
             with self._messages.guard(f"the alert rule {name!r} raised"):
                 context.alerts += rule.check(context)
-
-
-class _Attempt:
-    """The built-in rules and what they have found, which a rollback begins anew."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.rules = {name: BUILT_IN[name](**settings[name]) for name in built_in(settings)}
-        self.previous_number: int | None = None
-        self.latest_alerts: dict[str, int] = {}
-        self.was_nonfinite = False

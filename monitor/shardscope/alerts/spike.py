@@ -1,4 +1,4 @@
-"""A row whose size jumps far outside its own recent history."""
+"""The rule ``spike``: a row whose size jumps far outside its recent history."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ import numpy as np
 
 from shardscope.alerts.context import AlertContext, on_ranks, with_advice
 from shardscope.alerts.sizes import (
+    DEVIATIONS,
     MASSIVE_MARGIN,
     BatchSizes,
+    Jump,
+    TotalNorm,
     have_a_size,
     have_massive_values,
     log_sizes,
 )
-from shardscope.alerts.total_norm import Jump, TotalNorm
 from shardscope.core import kinds, peaks
 from shardscope.core.messages import count_of
 from shardscope.core.patterns import ROOT, module_of
@@ -25,21 +27,21 @@ from shardscope.core.table import Floats, Mask, Table, grown
 from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
-_DEVIATIONS = 6.0
 _DEVIATIONS_WITHOUT_EFFECT = 9.0
-"""For a gradient, if the weights' total does not show it. A small one has heavy tails."""
+"""A gradient needs more if the weights' total does not show it. A small one has heavy tails."""
 _MARGIN = math.log(2)
 _LOSS_MARGIN = math.log(1.25)
 _WITHOUT_EFFECT = math.log(3)
 """How much larger an activation's gradient has to be, if the weights' total does not show it."""
 _HEAVY_TAILS = math.log(30)
-"""The same for any gradient of a model with massive values, whose total norm is erratic. When
-dropout removes such a value, T5's gradient is a hundred times the usual, and training is sound.
+"""How much larger any gradient has to be in a model with massive values and an erratic total norm.
+When dropout removes such a value, T5's gradient is a hundred times the usual, and training is
+sound.
 """
 _STANDS_OUT = 1.05
-"""By this factor, one microbatch's rms has to exceed that of all together."""
+"""The factor by which one microbatch's rms has to exceed that of all together."""
 _AFTERMATH = {"trend": 200, "resume": 32}
-"""For so many steps after an alert of these rules, spikes are taken for its consequences."""
+"""Spikes are taken for the consequences of these rules' alerts for so many steps after one."""
 
 _ADVICE = {
     "forward": (
@@ -65,11 +67,11 @@ class _Move(NamedTuple):
     number: int
     usual: float
     size: float
-    """Both are logarithms."""
+    """The usual size and the present one are logarithms."""
 
 
 class Spike:
-    """Size is the root mean square, which does not depend on the batch, on a logarithmic scale.
+    """The rule. A row's size is the logarithm of its rms, which does not depend on the batch.
 
     A spike is ``factor`` times the median of the last ``window`` measured steps, six robust
     standard deviations from it, and twice as far out as all of them but one. So a row that is
@@ -97,23 +99,20 @@ class Spike:
         self._gradient_threshold = math.log(gradient_factor)
         self._warmup = warmup
         self._history = np.zeros((0, window), np.float16)
-        """For each row, a ring of its recent sizes."""
+        """A ring of each row's recent sizes."""
         self._steps_seen = np.zeros(0, np.int64)
         self._was_massive = np.zeros(0, bool)
         """Whether each row has had massive values in a step without a spike."""
         self._previous_first: int | None = None
         """The first row that spiked at the previous step."""
         self._batches = BatchSizes(window)
-        self._totals = [
-            TotalNorm(kind, total_factor, window, warmup)
-            for kind in (kinds.WEIGHT_GRAD, kinds.UPDATE)
-        ]
+        self._gradient_norm = TotalNorm(kinds.WEIGHT_GRAD, total_factor, window, warmup)
+        self._update_norm = TotalNorm(kinds.UPDATE, total_factor, window, warmup)
 
     def remember(self, number: int, parts: Table, plan: MergePlan) -> None:
         self._make_room(len(parts))
         allowance = self._batches.add(parts, plan)
-        for total in self._totals:
-            total.add(parts, plan, allowance)
+        self._add_to_totals(parts, plan, allowance)
         self._add_to_history(_sizes(parts, plan))
         self._was_massive |= have_massive_values(parts, plan)
 
@@ -122,8 +121,7 @@ class Spike:
         self._make_room(len(parts))
         sizes = _sizes(parts, plan)
         allowance = self._batches.add(parts, plan)
-        jumps = [total.add(parts, plan, allowance) for total in self._totals]
-        jump = next(filter(None, jumps), None)
+        jump = self._add_to_totals(parts, plan, allowance)
         if jump and jump.kind == kinds.WEIGHT_GRAD and self._has_massive_activations(plan):
             jump = None
         is_massive = have_massive_values(parts, plan)
@@ -152,6 +150,11 @@ class Spike:
         self._steps_seen = grown(self._steps_seen, rows, 0)
         self._was_massive = grown(self._was_massive, rows, False)
 
+    def _add_to_totals(self, parts: Table, plan: MergePlan, allowance: float) -> Jump | None:
+        gradient_jump = self._gradient_norm.add(parts, plan, allowance)
+        update_jump = self._update_norm.add(parts, plan, allowance)
+        return gradient_jump or update_jump
+
     def _add_to_history(self, sizes: Floats) -> None:
         is_usable = np.isfinite(sizes)
         places = self._steps_seen[is_usable] % self._history.shape[1]
@@ -172,10 +175,10 @@ class Spike:
         self, plan: MergePlan, sizes: Floats, allowance: float, is_massive: Mask
     ) -> dict[int, float]:
         """The usual size of each row that has jumped."""
-        has_heavy_tails = self._totals[0].is_erratic and self._has_massive_activations(plan)
+        has_heavy_tails = self._gradient_norm.is_erratic and self._has_massive_activations(plan)
         spikes = {}
         for number in np.flatnonzero(self._have_moved(sizes, _MARGIN) & ~plan.is_scalar).tolist():
-            kind = plan.rows.index[number].kind
+            kind = plan.kind_of(number)
             threshold, may_fall = self._threshold, False
             if kind not in (*kinds.FORWARD, kinds.WEIGHT):
                 is_full = self._steps_seen[number] >= self._history.shape[1]
@@ -183,13 +186,13 @@ class Spike:
                 threshold *= 2 if "sq" in kind else 1  # Such as exp_avg_sq, a square of gradients.
                 if has_heavy_tails:
                     threshold += _HEAVY_TAILS
-                elif kind in kinds.BACKWARD and not self._totals[0].has_risen:
+                elif kind in kinds.BACKWARD and not self._gradient_norm.has_risen:
                     threshold += _WITHOUT_EFFECT
                 may_fall = True
             elif _may_be_loss(plan, number):
                 threshold, may_fall = threshold + allowance, True
-            deviations = _DEVIATIONS
-            if kind in kinds.GRADIENTS and not self._totals[0].has_risen:
+            deviations = DEVIATIONS
+            if kind in kinds.GRADIENTS and not self._gradient_norm.has_risen:
                 deviations = _DEVIATIONS_WITHOUT_EFFECT
             usual = self._usual_size(
                 number, sizes[number], threshold, _MARGIN, may_fall, deviations
@@ -197,8 +200,10 @@ class Spike:
             if usual is None:
                 continue
             # Massive values that have come or gone explain a moderate jump.
-            is_theirs = self._was_massive[number] and (is_massive[number] or sizes[number] < usual)
-            if not (is_theirs and abs(sizes[number] - usual) < threshold + MASSIVE_MARGIN):
+            is_explained = self._was_massive[number] and (
+                is_massive[number] or sizes[number] < usual
+            )
+            if not (is_explained and abs(sizes[number] - usual) < threshold + MASSIVE_MARGIN):
                 spikes[number] = usual
         return spikes
 
@@ -209,7 +214,7 @@ class Spike:
         threshold: float,
         margin: float,
         may_fall: bool,
-        deviations: float = _DEVIATIONS,
+        deviations: float = DEVIATIONS,
     ) -> float | None:
         """A row's usual size, if this one is far from it."""
         ordered = np.sort(self._history[number, : self._steps_seen[number]].astype(np.float64))
@@ -224,7 +229,7 @@ class Spike:
     def _earlier_cause(
         self, plan: MergePlan, kind: str, sizes: Floats, allowance: float
     ) -> _Move | None:
-        """For a gradient that has jumped, a smaller jump of an activation or the loss."""
+        """Find a smaller jump of an activation or the loss, to blame for a gradient's."""
         if kind not in kinds.GRADIENTS:
             return None
         traits = plan.rows.traits
@@ -241,7 +246,7 @@ class Spike:
         self, context: AlertContext, move: _Move, others: int, sizes: Floats, allowance: float
     ) -> Alert:
         plan = context.step.plan
-        cause = self._earlier_cause(plan, plan.rows.index[move.number].kind, sizes, allowance)
+        cause = self._earlier_cause(plan, plan.kind_of(move.number), sizes, allowance)
         others += cause is not None
         sequel = f"; {count_of(others, 'later tensor')} jumped too" if others else ""
         return _describe(context, cause or move, sequel)
@@ -267,12 +272,12 @@ class Spike:
 
 
 def _sizes(parts: Table, plan: MergePlan) -> Floats:
-    """NaN for the rows that are not judged. Of the scalars, only a loss is followed."""
+    """Each row's size, or NaN if it is not judged. Of the scalars, only a loss is followed."""
     sizes = log_sizes(parts)
     sizes[~(have_a_size(parts, plan) & np.isfinite(sizes))] = np.nan
     losses = np.flatnonzero(plan.is_scalar & plan.rows.traits["is_loss"])
-    own_sizes = _loss_sizes(parts.at(losses))
-    sizes[losses] = np.where(np.isfinite(own_sizes), own_sizes, np.nan)
+    loss_sizes = _loss_sizes(parts.at(losses))
+    sizes[losses] = np.where(np.isfinite(loss_sizes), loss_sizes, np.nan)
     return sizes
 
 
@@ -289,11 +294,11 @@ def _may_be_loss(plan: MergePlan, number: int) -> bool:
 
 
 def _is_explained(context: AlertContext, number: int, previous: int | None) -> bool:
-    """``previous`` is the first row that spiked at the previous step."""
+    """Whether a spike follows from something known. ``previous`` spiked first at the last step."""
     rows = context.step.plan.rows
     kind = rows.index[number].kind
     is_aftermath = any(context.follows_alert_of(rule, steps) for rule, steps in _AFTERMATH.items())
-    if context.was_nonfinite or is_aftermath:
+    if context.past.was_nonfinite or is_aftermath:
         return True
     # The previous step's spike explains this one, unless this begins earlier in the pass.
     if previous is not None:
@@ -309,16 +314,16 @@ def _is_explained(context: AlertContext, number: int, previous: int | None) -> b
 
 def _describe(context: AlertContext, move: _Move, sequel: str) -> Alert:
     plan = context.step.plan
-    kind, name = plan.rows.index[move.number].kind, plan.name_of(move.number)
+    kind, name = plan.kind_of(move.number), plan.name_of(move.number)
     ranks: tuple[int, ...] = ()
     microbatch = None
     by_rank = context.fetch_row(move.number)
     if by_rank is not None:
-        own = _loss_sizes(by_rank) if kind == kinds.SCALAR else log_sizes(by_rank)
+        sizes = _loss_sizes(by_rank) if kind == kinds.SCALAR else log_sizes(by_rank)
         jump = move.size - move.usual
-        has_moved = (own - move.usual) * np.sign(jump) > min(abs(jump), math.log(10)) / 2
+        has_moved = (sizes - move.usual) * np.sign(jump) > min(abs(jump), math.log(10)) / 2
         if not has_moved.any():
-            has_moved = ~np.isnan(own)
+            has_moved = ~np.isnan(sizes)
         ranks = context.ranks_where(has_moved)
         if kind in kinds.FLOWING:
             microbatch = _first_microbatch(by_rank.at(has_moved)) if jump > 0 else 0
@@ -334,7 +339,7 @@ def _describe(context: AlertContext, move: _Move, sequel: str) -> Alert:
 
 
 def _first_microbatch(holders: Table) -> int | None:
-    """The largest one, on the rank where it is largest. If none stands out, all have jumped."""
+    """The largest microbatch on the rank where it is largest, or 0 if all have jumped alike."""
     if not np.isfinite(holders[f.PEAK]).any():
         return None
     largest = holders.at(holders[f.PEAK].argmax())
@@ -343,7 +348,7 @@ def _first_microbatch(holders: Table) -> int | None:
 
 
 def _topic(plan: MergePlan, number: int) -> str:
-    kind = plan.rows.index[number].kind
+    kind = plan.kind_of(number)
     if plan.rows.traits["is_loss"][number]:
         return "loss"
     if kind in kinds.FORWARD:

@@ -1,4 +1,6 @@
-"""A row that keeps growing or shrinking, too gradually for any one step to be a spike."""
+"""The rule ``trend``: a row that keeps growing or shrinking, too gradually for any one step to be a
+spike, and an output that has turned to all zeros.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from shardscope.alerts import dead_outputs
 from shardscope.alerts.context import AlertContext, with_advice
 from shardscope.alerts.sizes import have_a_size, log_sizes
 from shardscope.core import kinds
@@ -17,7 +18,7 @@ from shardscope.core.messages import count_of
 from shardscope.core.patterns import ROOT, module_of
 from shardscope.core.report import Alert
 from shardscope.core.rows import RowSpec
-from shardscope.core.table import Floats, Ints, Table, grown
+from shardscope.core.table import Floats, Ints, Mask, Table, grown
 from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
@@ -25,12 +26,26 @@ _SNAPSHOTS = 32
 _RECENT = 3
 """A change counts once it has held for so many measured steps."""
 _SLOWER = 5
-"""Over this many times ``window``, a trend has to be as many times larger."""
+"""A trend over this many times ``window`` has to be as many times larger."""
 _EARLY_STEPS = 8
 _PHASES = kinds.phase(kinds.WEIGHT_GRAD) + 1
 """Optimizer state and updates follow the gradients and the learning rate, and are not judged."""
 _SAMPLE = 4096
 _GRADIENT_NOISE = math.log(1.15)
+_ZERO_STEPS = 5
+"""An output is dead after so many measured steps of zeros in a row. A dropped path's zeros come and
+go, so each earlier such step adds as many.
+"""
+_NONZERO_STEPS_BEFORE = 10
+_ZERO_HISTORY = np.dtype(
+    [
+        ("nonzero_steps", np.int32),
+        ("earlier_zero_steps", np.int32),
+        ("zero_steps_in_a_row", np.int32),
+        ("zero_since", np.int64),
+        ("is_reported", bool),
+    ]
+)
 
 _GROWTH = (
     "the run is diverging, from a learning rate that is too high, or a norm or weight decay that is"
@@ -46,9 +61,9 @@ _COLLAPSE = (
 class _Snapshot(NamedTuple):
     step: int
     sizes: npt.NDArray[np.float16]
-    """Each row's latest known one. Logarithms, like all sizes here."""
+    """Each row's latest known size. All sizes here are logarithms."""
     typical: Floats
-    """For each phase, the size that is ordinary for it: the upper quartile of its rows."""
+    """The ordinary size of each phase of a step: the upper quartile of its rows."""
 
 
 class _Trend(NamedTuple):
@@ -62,9 +77,44 @@ class _Trend(NamedTuple):
         return abs(self.size - self.start)
 
 
+class _DeadOutputs:
+    """The outputs that have turned to all zeros, and stay so."""
+
+    def __init__(self) -> None:
+        self._history = np.zeros(0, _ZERO_HISTORY)
+
+    def add(self, step: int, is_judged: Mask, is_zero: Mask) -> None:
+        history = self._history = grown(self._history, len(is_zero), 0)
+        in_a_row = history["zero_steps_in_a_row"]
+        is_nonzero = is_judged & ~is_zero
+        history["nonzero_steps"] += is_nonzero
+        history["earlier_zero_steps"] += in_a_row * is_nonzero
+        history["zero_since"][is_zero & (in_a_row == 0)] = step
+        in_a_row[is_nonzero] = 0
+        in_a_row += is_zero
+
+    def newly_dead(self, plan: MergePlan) -> Ints:
+        """Return each dead output once. An expert may be idle for any time."""
+        history, traits = self._history, plan.rows.traits
+        is_dead = history["zero_steps_in_a_row"] >= _ZERO_STEPS * (
+            1 + history["earlier_zero_steps"]
+        )
+        is_dead &= (history["nonzero_steps"] >= _NONZERO_STEPS_BEFORE) & ~history["is_reported"]
+        is_dead &= traits["is_forward"] & ~traits["is_of_expert"]
+        history["is_reported"] |= is_dead
+        return np.flatnonzero(is_dead)
+
+    def have_been_zero(self, numbers: Ints | int) -> Mask:
+        history = self._history[numbers]
+        return np.asarray(history["earlier_zero_steps"] + history["zero_steps_in_a_row"] > 0)
+
+    def zero_since(self, number: int) -> int:
+        return int(self._history["zero_since"][number])
+
+
 class Trend:
-    """Healthy tensors grow by orders of magnitude from a small start, until they are about as large
-    as the model's others. So growth counts only if it also leaves those behind.
+    """The rule. Healthy tensors grow by orders of magnitude from a small start, until they are
+    about as large as the model's others. So growth counts only if it also leaves those behind.
     """
 
     def __init__(self, factor: float = 100.0, window: int = 200) -> None:
@@ -74,7 +124,7 @@ class Trend:
         self._window = window
         self._snapshots: list[_Snapshot] = []
         self._lowest = self._highest = np.zeros(0, np.float32)
-        self._dead_outputs = dead_outputs.DeadOutputs()
+        self._dead_outputs = _DeadOutputs()
         self._early_steps: list[int] = []
         """The first measured steps of a run that has no stored history."""
         self._quiet_until = -1
@@ -84,7 +134,7 @@ class Trend:
 
     def check(self, context: AlertContext) -> list[Alert]:
         step, plan = context.step, context.step.plan
-        if context.is_nonfinite or context.was_nonfinite:
+        if context.is_nonfinite or context.past.was_nonfinite:
             return []
         if len(self._early_steps) == len(self._snapshots) < _EARLY_STEPS:
             self._early_steps.append(step.number)
@@ -92,7 +142,7 @@ class Trend:
         is_quiet = step.number <= self._quiet_until
         dead = self._dead_outputs.newly_dead(plan)
         if len(dead) and not is_quiet:
-            self._quiet_until = step.number + 2 * dead_outputs.PATIENCE  # Others may follow it.
+            self._quiet_until = step.number + 2 * _ZERO_STEPS  # Others may follow it.
             return [self._zero_alert(context, dead)]
         if len(self._snapshots) < 2 * _RECENT:
             return []
@@ -123,7 +173,7 @@ class Trend:
         while len(snapshots) > 2 * _RECENT and now - snapshots[1].step >= _SLOWER * self._window:
             del snapshots[0]
         if len(snapshots) > _SNAPSHOTS:
-            ages = np.array([now - own.step for own in snapshots[: 1 - _RECENT]], np.float64)
+            ages = np.array([now - kept.step for kept in snapshots[: 1 - _RECENT]], np.float64)
             del snapshots[1 + int((ages[:-2] / ages[2:]).argmin())]
 
     def _find(self, plan: MergePlan, direction: int) -> Ints:
@@ -143,8 +193,9 @@ class Trend:
         is_trend = is_large
         if direction > 0:
             earlier = snapshots[:-2]
-            lead = now - np.array([own.typical for own in earlier])[:, traits["phase"][numbers]]
-            ages = snapshots[-1].step - np.array([own.step for own in earlier])
+            typical = np.array([kept.typical for kept in earlier])[:, traits["phase"][numbers]]
+            lead = now - typical
+            ages = snapshots[-1].step - np.array([kept.step for kept in earlier])
             is_quick = (ages <= self._window)[:, None] & ~traits["runs_backward"][numbers]
             is_trend = is_large & (lead >= threshold)
             is_trend |= is_quick & (change >= threshold) & (lead >= 0.75 * threshold)
@@ -153,7 +204,7 @@ class Trend:
 
         # One jump to a new level is a spike, except in the first steps, which have no usual level.
         jumps = np.nan_to_num(np.diff(sizes, axis=0))
-        jumps[[own.step in self._early_steps for own in snapshots[1:]]] = 0
+        jumps[[kept.step in self._early_steps for kept in snapshots[1:]]] = 0
         largest_since = np.maximum.accumulate(jumps[::-1], axis=0)[::-1][:-1]
         is_gradual = change - largest_since >= threshold / 2
         found: Ints = numbers[(is_trend & is_gradual).any(axis=0)]
@@ -192,16 +243,16 @@ class Trend:
         return bool(is_error_settling and not is_error_constant and is_leading)
 
     def _sizes_of(self, numbers: Ints) -> Floats:
-        """As ``[snapshot, row]``."""
+        """Some rows' sizes, as ``[snapshot, row]``."""
         sizes = np.full((len(self._snapshots), len(numbers)), np.nan)
-        for own, snapshot in zip(sizes, self._snapshots, strict=True):
+        for line, snapshot in zip(sizes, self._snapshots, strict=True):
             existed = numbers < len(snapshot.sizes)
-            own[existed] = snapshot.sizes[numbers[existed]]
+            line[existed] = snapshot.sizes[numbers[existed]]
         return sizes
 
     def _trend_of(self, number: int, direction: int, not_before: int = 0) -> _Trend:
-        """It began at the foot of the slope on which the row last left its old level."""
-        steps = np.array([own.step for own in self._snapshots])
+        """A row's trend begins at the foot of the slope on which it last left its old level."""
+        steps = np.array([kept.step for kept in self._snapshots])
         sizes = direction * self._sizes_of(np.array([number]))[:, 0]
         is_usable = np.isfinite(sizes) & (steps >= not_before)
         steps, sizes = steps[is_usable], sizes[is_usable]
@@ -213,7 +264,7 @@ class Trend:
         return _Trend(number, int(steps[start]), direction * sizes[start], direction * sizes[-1])
 
     def _alert(self, context: AlertContext, found: Ints, direction: int) -> Alert:
-        """It names the first row of the pass that has taken a good part in the trend."""
+        """Blame the first row of the pass that has taken a good part in the trend."""
         plan, traits = context.step.plan, context.step.plan.rows.traits
         position = plan.rows.position
         first = trend = self._trend_of(int(found[position[found].argmin()]), direction)
@@ -221,15 +272,15 @@ class Trend:
         for number in sorted(involved.tolist(), key=position.__getitem__):
             if position[number] >= position[first.number]:
                 break
-            own = self._trend_of(number, direction, first.since)
+            earlier = self._trend_of(number, direction, first.since)
             typical = self._snapshots[0].typical[traits["phase"][number]]
             has_been_zero = self._dead_outputs.have_been_zero(number)
-            is_catching_up = direction > 0 and has_been_zero and own.size < typical
-            if own.change >= first.change / 2 and not is_catching_up:
-                trend = own
+            is_catching_up = direction > 0 and has_been_zero and earlier.size < typical
+            if earlier.change >= first.change / 2 and not is_catching_up:
+                trend = earlier
                 break
 
-        kind, name = plan.rows.index[trend.number].kind, plan.name_of(trend.number)
+        kind, name = plan.kind_of(trend.number), plan.name_of(trend.number)
         seen = (
             f"{kind} {name} has been {'growing' if direction > 0 else 'shrinking'} since step"
             f" {trend.since}: its rms has gone from {math.exp(trend.start):.3g} to"
@@ -237,24 +288,22 @@ class Trend:
         )
         if trend is not first:
             seen += (
-                f", and that of {plan.rows.index[first.number].kind} {plan.name_of(first.number)}"
+                f", and that of {plan.kind_of(first.number)} {plan.name_of(first.number)}"
                 f" from {math.exp(first.start):.3g} to {math.exp(first.size):.3g}"
             )
         message = _message(seen, *(_GROWTH if direction > 0 else _COLLAPSE), since=trend.since)
-        ranks = context.holders_of(trend.number)
-        return Alert(context.step.number, "trend", kind, name, ranks, message)
+        return context.alert("trend", trend.number, context.holders_of(trend.number), message)
 
     def _zero_alert(self, context: AlertContext, dead: Ints) -> Alert:
         plan = context.step.plan
         number = int(dead[plan.rows.position[dead].argmin()])
-        kind, name = plan.rows.index[number].kind, plan.name_of(number)
+        kind, name = plan.kind_of(number), plan.name_of(number)
         since = self._dead_outputs.zero_since(number)
         seen = f"{kind} {name} has been all zeros since step {since}"
         if len(dead) > 1:
             seen += f"; {count_of(len(dead) - 1, 'later tensor')} followed"
         message = _message(seen, *_COLLAPSE, since=since)
-        ranks = context.holders_of(number)
-        return Alert(context.step.number, "trend", kind, name, ranks, message)
+        return context.alert("trend", number, context.holders_of(number), message)
 
 
 def _message(seen: str, cause: str, check: str, since: int) -> str:
@@ -271,7 +320,7 @@ def _may_shrink(spec: RowSpec) -> bool:
 
 
 def _typical(sizes: Floats, plan: MergePlan) -> Floats:
-    """From a sample of the rows, if they are many."""
+    """Each phase's ordinary size, from a sample of the rows if they are many."""
     stride = len(sizes) // _SAMPLE + 1
     sizes, phases = sizes[::stride], plan.rows.traits["phase"][::stride]
     is_known = np.isfinite(sizes)

@@ -1,4 +1,4 @@
-"""For each weight, the other rows that belong to it."""
+"""The rows that belong to each weight: its values, its gradient, and its module's output."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class WeightRows:
         self._modules: Ints = np.zeros(0, np.int64)
         self._module_numbers: dict[tuple[str, int], int] = {}
         self._module_rows: Ints = np.zeros((0, 2), np.int64)
-        """For each module that has weights, the rows of its output and of that one's gradient."""
+        """The rows of the output and of the output's gradient, for each module with weights."""
         self._row_count = 0
 
     def __len__(self) -> int:
@@ -38,7 +38,7 @@ class WeightRows:
 
     @property
     def outputs(self) -> Ints:
-        """Of the weight's module."""
+        """The row of the output of each weight's module."""
         return self._module_rows[:, 0].take(self._modules)
 
     @property
@@ -46,7 +46,7 @@ class WeightRows:
         return self._module_rows[:, 1].take(self._modules)
 
     def update(self, rows: RunRows) -> None:
-        """It looks only at the rows that are new."""
+        """Take in the rows that are new."""
         first, self._row_count = self._row_count, len(rows.index)
         if first == self._row_count:
             return
@@ -61,16 +61,22 @@ class WeightRows:
                 if module is not None:
                     self._module_rows[module, kinds.OUTPUTS.index(spec.kind)] = number
 
+    def values_at(self, step: MergedStep) -> Table:
+        return step.parts.at(self.values)
+
+    def gradients_at(self, step: MergedStep) -> Table:
+        return rows_or_blank(step.parts, self.gradients)
+
     def are_known(self, step: MergedStep) -> Mask:
         """The logged weights that have finite values at this step."""
-        own, plan = step.parts.at(self.values), step.plan
+        weights, plan = self.values_at(step), step.plan
         is_logged = (plan.logged.row_of[self.values] >= 0) & ~plan.is_withheld[self.values]
-        return is_logged & own.has_elements() & ~(own.is_missed() | own.is_nonfinite())
+        return is_logged & weights.has_elements() & ~(weights.is_missed() | weights.is_nonfinite())
 
     def have_noise_for_gradient(self, gradients: Table) -> Mask:
-        """Those whose gradient is zero on paper, as a key's bias or a bias before a norm has.
+        """The weights whose gradient is zero on paper, as for a key's bias or one before a norm.
 
-        It is then far smaller than that of another weight of the same module.
+        Such a gradient is far smaller than that of another weight of the same module.
         """
         mean_squares = gradients[f.SQUARES] / np.maximum(gradients[f.COUNT], 1)
         largest = np.zeros(len(self._module_rows))
