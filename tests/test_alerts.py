@@ -1,4 +1,4 @@
-"""Planted bugs are named exactly, and healthy runs raise nothing."""
+"""Planted NaNs, flipped bits and spikes are named exactly. ``tests/diagnosis`` has long runs."""
 
 import json
 import math
@@ -10,7 +10,6 @@ from torch import nn
 
 import find_the_bug
 import shardscope
-import tensor_parallel
 from shardscope.cli import main
 from support import models
 from support.loops import take_step, unit
@@ -168,26 +167,6 @@ def test_a_bias_added_on_every_rank_is_found_by_comparing(ranks, tmp_path, capsy
     assert main(["compare", str(tmp_path / "one"), str(tmp_path / "bias"), "--json"]) == 1
     first = json.loads(capsys.readouterr().out)["first"]
     assert (first["step"], first["kind"], first["name"]) == (1, "activation", "layers.1.mlp.fc2")
-
-
-def train_the_example(logdir):
-    training = tensor_parallel.Training(layers=2)
-    kinds = [
-        "activation",
-        "activation_grad",
-        "weight",
-        "weight_grad",
-        "update",
-        "exp_avg",
-        "exp_avg_sq",
-    ]
-    with shardscope.watch(training.model, training.optimizer, logdir=logdir, kinds=kinds):
-        return [loss for _, loss in training.steps(200)]
-
-
-def test_the_example_learns_and_raises_no_alert(ranks, tmp_path):
-    outcome = ranks(2, train_the_example, tmp_path)[0]
-    assert outcome.value[-1] < outcome.value[0] / 2 and not outcome.warnings
 
 
 def masked_steps(logdir, inputs):

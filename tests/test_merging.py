@@ -127,10 +127,10 @@ def with_histograms(logdir, fused):
     with shardscope.watch(
         model, logdir=logdir, group=group, placements=placements, **options
     ) as monitor:
-        own = torch.tensor(VALUES).chunk(2)[dist.get_rank()].requires_grad_()
-        model["shard"](own).backward(3 * own.detach())
+        shard = torch.tensor(VALUES).chunk(2)[dist.get_rank()].requires_grad_()
+        model["shard"](shard).backward(3 * shard.detach())
         model["replica"](torch.tensor(VALUES))
-        model["other"](own.detach())
+        model["other"](shard.detach())
         monitor.step()
 
 

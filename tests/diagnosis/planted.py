@@ -1,6 +1,6 @@
 """Silent faults, each planted in an otherwise healthy job, with the one alert that should name it.
 
-They are modelled on public bug reports. Those in ``MISSED`` raise no alert, and the docs say so.
+They are modelled on public bug reports. No rule has to find those in ``MISSED``.
 """
 
 import copy
@@ -23,19 +23,34 @@ class Expected(NamedTuple):
     ranks: tuple
     words: str
     by_step: int | None
+    begins: int
+    """The first step that has the fault."""
 
 
-def fault(rule, name, ranks, words, by_step=None):
+class Allowed(NamedTuple):
+    """What an alert may say of a fault that no rule has to find."""
+
+    rule: str | None
+    """The rule whose subject it is. A new rule may find it too."""
+    names: str
+    """A glob of the tensors that may be blamed."""
+    begins: int
+
+
+def fault(rule, name, ranks, words, by_step=None, begins=1):
     def register(job):
-        FAULTS[job.__name__] = job, Expected(rule, name, ranks, words, by_step)
+        FAULTS[job.__name__] = job, Expected(rule, name, ranks, words, by_step, begins)
         return job
 
     return register
 
 
-def missed(job):
-    MISSED[job.__name__] = job
-    return job
+def missed(rule, names, begins=1):
+    def register(job):
+        MISSED[job.__name__] = job, Allowed(rule, names, begins)
+        return job
+
+    return register
 
 
 # Weights that do not learn.
@@ -46,7 +61,7 @@ class LeftOutOfTheOptimizer(Job):
     max_norm = 1.0
 
     def make_optimizer(self):
-        kept = [own for name, own in self.gpt.named_parameters() if "1.up" not in name]
+        kept = [weight for name, weight in self.gpt.named_parameters() if "1.up" not in name]
         return torch.optim.AdamW(kept, self.rate)
 
 
@@ -78,7 +93,7 @@ class DetachedBranch(Job):
         self.gpt.layers[1].down.register_forward_pre_hook(lambda _, args: args[0].detach())
 
 
-@fault("not_learning", "layers.1.norm2.weight", BOTH, "no gradient since step 20")
+@fault("not_learning", "layers.1.norm2.weight", BOTH, "no gradient since step 20", begins=21)
 class BranchDetachedMidway(Job):
     steps = 80
 
@@ -321,7 +336,7 @@ class MegatronNormLeavesOutAWeight(MegatronJob):
 # Bad resumes.
 
 
-@fault("resume", "positions.weight", BOTH, "optimizer's state was empty", by_step=21)
+@fault("resume", "positions.weight", BOTH, "optimizer's state was empty", by_step=21, begins=21)
 class MomentsLost(Resumed):
     stack = "fsdp"
 
@@ -329,7 +344,7 @@ class MomentsLost(Resumed):
         pass
 
 
-@fault("resume", "layers.0.up.weight", (1,), "optimizer's state was empty")
+@fault("resume", "layers.0.up.weight", (1,), "optimizer's state was empty", begins=21)
 class MomentsOfOneShardLost(Resumed):
     stack = "tp"
 
@@ -339,14 +354,16 @@ class MomentsOfOneShardLost(Resumed):
         super().load_state(state)
 
 
-@fault("resume", "layers.1.down.weight", BOTH, "back at its values of step 1", by_step=21)
+@fault(
+    "resume", "layers.1.down.weight", BOTH, "back at its values of step 1", by_step=21, begins=21
+)
 class OneWeightNotLoaded(Resumed):
     def load_weights(self, weights):
         del weights["layers.1.down.weight"]
         super().load_weights(weights)
 
 
-@fault("resume", "layers.0.proj.weight", BOTH, "does not continue the stored run")
+@fault("resume", "layers.0.proj.weight", BOTH, "does not continue the stored run", begins=21)
 class WeightConvertedWrongly(Resumed):
     stack, stopped_at = "tp", 25
 
@@ -355,7 +372,7 @@ class WeightConvertedWrongly(Resumed):
         super().load_weights(weights)
 
 
-@fault("resume", "embedding.word_embeddings.weight", BOTH, "optimizer's state was empty")
+@fault("resume", "embedding.word_embeddings.weight", BOTH, "optimizer's state was empty", begins=11)
 class MegatronResumedWithoutItsOptimizer(MegatronJob):
     layout = {"distributed_optimizer": True}
 
@@ -363,10 +380,10 @@ class MegatronResumedWithoutItsOptimizer(MegatronJob):
     def main(cls, logdir):
         first = cls()
         first.train(logdir, 10)
-        weights = copy.deepcopy([own.data for own in first.chunk.parameters()])
+        weights = copy.deepcopy([weight.data for weight in first.chunk.parameters()])
         second = cls()
-        for own, values in zip(second.chunk.parameters(), weights, strict=True):
-            own.data.copy_(values)
+        for weight, values in zip(second.chunk.parameters(), weights, strict=True):
+            weight.data.copy_(values)
         second.run.step = 10
         return second.train(logdir, cls.steps)
 
@@ -374,7 +391,7 @@ class MegatronResumedWithoutItsOptimizer(MegatronJob):
 # Slow divergence.
 
 
-@fault("trend", "layers.1.act", BOTH, "has been growing since step", by_step=130)
+@fault("trend", "layers.1.act", BOTH, "has been growing since step", by_step=130, begins=31)
 class ThousandfoldInAHundredSteps(Job):
     steps, rate = 140, 1e-4
 
@@ -382,7 +399,7 @@ class ThousandfoldInAHundredSteps(Job):
         self.scale_output("layers.1.act", lambda: 1000 ** (max(self.step - 30, 0) / 100))
 
 
-@fault("trend", "layers.0.up.weight", BOTH, "has been shrinking since step")
+@fault("trend", "layers.0.up.weight", BOTH, "has been shrinking since step", begins=21)
 class LayerDecaysToNothing(Job):
     stack, steps, rate = "fsdp", 120, 1e-6
 
@@ -392,7 +409,7 @@ class LayerDecaysToNothing(Job):
                 weight.detach().mul_(0.92)
 
 
-@fault("trend", "layers.0.act", BOTH, "all zeros since step 20")
+@fault("trend", "layers.0.act", BOTH, "all zeros since step 20", begins=20)
 class UnitsDie(Job):
     stack = "tp"
 
@@ -403,7 +420,7 @@ class UnitsDie(Job):
         )
 
 
-@fault("trend", "decoder.layers.3.mlp.linear_fc2.weight", (1,), "has been growing")
+@fault("trend", "decoder.layers.3.mlp.linear_fc2.weight", (1,), "has been growing", begins=12)
 class MegatronWeightRunsAway(MegatronJob):
     layout, steps = {"pp": 2}, 70
 
@@ -423,7 +440,7 @@ class OneReplicasInputsAreUnnormalised(Job):
         self.scale_output("tokens", lambda: 10 if self.rank == 2 else 1)
 
 
-@fault("rank_outlier", "(root)", (1,), "times as large as on its peers", by_step=15)
+@fault("rank_outlier", "(root)", (1,), "times as large as on its peers", by_step=15, begins=15)
 class OneMachinesGradientsGoWrongForOneStep(Job):
     stack, size = "fsdp", 3
 
@@ -431,7 +448,7 @@ class OneMachinesGradientsGoWrongForOneStep(Job):
         super().backward(loss * (10 if (self.rank, self.step) == (1, 15) else 1))
 
 
-@fault("rank_outlier", "layers.1.act", (3,), "With two replicas")
+@fault("rank_outlier", "layers.1.act", (3,), "With two replicas", begins=13)
 class OneMachineComputesTooLittle(Job):
     stack, size = "tp", 4
 
@@ -449,10 +466,10 @@ class MegatronRankComputesWrongly(MegatronJob):
             norm.forward = lambda x, forward=norm.forward: 10 * forward(x)
 
 
-# What no rule finds.
+# What no rule has to find.
 
 
-@missed
+@missed("gradient_mismatch", "*")
 class AllGradientsScaledAlike(Job):
     """Clipping by hand looks the same."""
 
@@ -461,7 +478,7 @@ class AllGradientsScaledAlike(Job):
             weight.grad.mul_(2)
 
 
-@missed
+@missed("not_learning", "layers.1*")
 class LayerNeverCalled(Job):
     """So is an idle expert, or the head of another task."""
 
@@ -469,14 +486,14 @@ class LayerNeverCalled(Job):
         self.gpt.layers[1].forward = lambda x: x
 
 
-@missed
+@missed("not_learning", "*")
 class RateStuckAtZero(Job):
     """A warm-up may stay there for any time, and a zero rate may be how a part is frozen."""
 
     rate = 0.0
 
 
-@missed
+@missed("resume", "layers.0.up.weight", begins=21)
 class ShardsSwappedOnResume(Resumed):
     """Statistics do not depend on the elements' order."""
 
@@ -485,7 +502,7 @@ class ShardsSwappedOnResume(Resumed):
         super().load_weights(weights)
 
 
-@missed
+@missed(None, "")
 class TextReadBackwards(Job):
     """The model is given another task, and learns that soundly."""
 

@@ -6,6 +6,7 @@ import pytest
 from healthy import HEALTHY
 
 import shardscope
+import tensor_parallel
 
 RANDOM_TOKENS = "TheMegatronExample"
 
@@ -19,3 +20,23 @@ def test_a_healthy_run_raises_no_alert(run_job, tmp_path, name):
     assert shardscope.load(tmp_path, steps=[300], stats=[]).steps.tolist() == [300]
     losses = outcome.value
     assert statistics.mean(losses[-20:]) < statistics.mean(losses[:20]) or name == RANDOM_TOKENS
+
+
+def train_the_example(logdir):
+    training = tensor_parallel.Training(layers=2)
+    kinds = [
+        "activation",
+        "activation_grad",
+        "weight",
+        "weight_grad",
+        "update",
+        "exp_avg",
+        "exp_avg_sq",
+    ]
+    with shardscope.watch(training.model, training.optimizer, logdir=logdir, kinds=kinds):
+        return [loss for _, loss in training.steps(200)]
+
+
+def test_the_example_learns_and_raises_no_alert_with_updates_and_state(ranks, tmp_path):
+    outcome = ranks(2, train_the_example, tmp_path)[0]
+    assert outcome.value[-1] < outcome.value[0] / 2 and not outcome.warnings
