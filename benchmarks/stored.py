@@ -40,11 +40,11 @@ print(bytes_read() - before)
 # All that the server does for the first picture. The browser's part does not depend on the run.
 FIRST_PICTURE = """
 import sys
-from shardscope.plugin.answers import Answers
+from shardscope.plugin.routes import Routes
 from shardscope.plugin.runs import Runs
-answers = Answers(Runs(sys.argv[1], ""))
+routes = Routes(Runs(sys.argv[1], ""))
 query = {"run": ".", "kind": "activation", "stat": "rms", "columns": "1000", "relative": "yes"}
-assert answers.run(query)["count"] and answers.heatmap(query)["lines"]
+assert routes.run(query)["count"] and routes.heatmap(query)["lines"]
 """
 
 

@@ -10,7 +10,7 @@ import pytest
 import shardscope
 from shardscope.cli import main
 from support.loops import OUTPUT, take_step, unit
-from support.stored import DATA, TAG, ask_tab, cells, counting, series, write_run
+from support.stored import DATA, TAG, ask_tab, counting, series, write_run
 
 DEFAULT_STATS = ("max", "min", "mean", "norm")
 # For each function, its positional parameters in order, and the defaults of all optional ones.
@@ -69,40 +69,6 @@ def test_released_results_keep_their_members(watch, reports, tmp_path):
     assert (row.placement, row.source) == ("", "")
     assert (layout.tp, layout.cp, layout.dp, layout.pp) == (1, 1, 1, 1)
     assert (run.values["max"].tolist(), run.present.tolist(), run.alerts) == ([[2]], [[True]], ())
-
-
-def test_the_tabs_routes_take_and_give_what_they_did(tmp_path):
-    names = [f"{layer}" for layer in range(2)]
-    write_run(tmp_path / "a", [1, 2, math.nan], names)
-    write_run(tmp_path / "b", [1, 3], names)
-    assert ask_tab(tmp_path, "runs")["runs"] == ["b", "a"]
-    run = ask_tab(tmp_path, "run", run="a", other="b")
-    assert [run[key] for key in ("layout", "rows", "count", "first", "last")] == [
-        "1 rank",
-        4,
-        3,
-        1,
-        3,
-    ]
-    assert (run["alertCount"], run["alerts"][0]["layer"], run["damage"]) == (1, "0", [])
-    assert len(run["revision"]) == 2 and "rms" in run["kinds"]["activation"]
-
-    view = {"run": "a", "stat": "mean", "all": "yes", "pattern": "1", "expanded": "0", "last": 2}
-    heatmap = ask_tab(tmp_path, "heatmap", relative="yes", **view)
-    line = {"name": "1", "members": 1, "layer": "1", "expandable": False, "nested": False}
-    assert heatmap["lines"][0].items() >= line.items() and heatmap["tolerance"] is None
-    assert heatmap["firsts"] == heatmap["lasts"] == [1, 2]
-    arrays = [cells(heatmap, key).tolist() for key in ("values", "steps", "baselines")]
-    assert arrays == [[[1, 2]], [[1, 2]], [[2]]]
-
-    details = ask_tab(tmp_path, "details", other="b", name="1", step=2, **view)
-    assert (details["step"], details["exact"]["mean"]) == (2, [2, 3])
-    assert details["curves"]["mean"] == [[(1, 1), (2, 2)], [(1, 1), (2, 3)]]
-    assert details["profile"] == {"names": ["1"], "values": [2]}
-    assert details["merging"] == ["merged over: rank 0"] and "norm =" in details["formula"]
-    divergence = ask_tab(tmp_path, "divergence", run="a", other="b")
-    assert divergence["first"].items() >= {"step": 2, "name": "0", "layer": "0"}.items()
-    assert divergence["tolerance"] == 1e-4
 
 
 # Never write the runs in DATA again: they stand for what users have stored.

@@ -1,26 +1,30 @@
 """Damaged, copied and oversized files: every step that can be saved, and word of the damage."""
 
 import contextlib
+import csv
+import functools
 import io
 import json
+import math
 import os
 import shutil
 import struct
 import tracemalloc
 import warnings
 import zlib
+from typing import NamedTuple
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import shardscope
 from shardscope.cli import main
-from shardscope.plugin.answers import Answers
+from shardscope.plugin.routes import Routes
 from shardscope.plugin.runs import Runs
-from shardscope.storage import entries, events, limits, names, reader
+from shardscope.storage import events, limits, names, reader
 from shardscope.storage import format as stored
-from support.stored import DATA, Job, counting, event_file, series, write_run
+from support.stored import DATA, Job, cells, counting, event_file, series, write_run
 
 
 @pytest.fixture(scope="module")
@@ -41,21 +45,33 @@ def logdir(request, healthy, tmp_path, monkeypatch):
     return logdir
 
 
+class Record(NamedTuple):
+    span: range
+    header: stored.Header | None
+    body: bytes
+
+
 def records_in(data):
-    """The offset and the data of each."""
+    """All records of an intact file. Those that are only for TensorBoard have no header."""
     offset = 0
     while offset < len(data):
         [length] = struct.unpack_from("<Q", data, offset)
-        yield offset, data[offset + 12 : offset + 12 + length]
-        offset += length + 16
+        span = range(offset, offset + length + 16)
+        event = data[span.start + 12 : span.stop - 4]
+        if events.peek(event) is None:
+            yield Record(span, None, b"")
+        else:
+            header, body = stored.split_payload(events.payload_of(event))
+            yield Record(span, header, bytes(body))
+        offset = span.stop
+
+
+def record_of(data, kind, step):
+    return next(r for r in records_in(data) if r.header and r.header[1:3] == (kind, step))
 
 
 def span_of(data, kind, step):
-    for offset, record in records_in(data):
-        header = entries.header_of(record)
-        if header is not None and (header.type, header.step) == (kind, step):
-            return range(offset, offset + len(record) + 16)
-    raise LookupError
+    return record_of(data, kind, step).span
 
 
 def test_a_file_cut_anywhere_gives_its_whole_steps(tmp_path):
@@ -105,48 +121,49 @@ def test_a_job_that_never_closed_can_be_read_without_its_first_half(tmp_path):
         assert series(file.parent) == counting(151, 300)
 
 
-def test_any_flipped_bit_in_a_table_costs_only_that_step(logdir):
-    file = event_file(logdir)
-    data = file.read_bytes()
-    for offset in span_of(data, stored.TABLE, 50)[12::5]:  # Its head is not needed.
-        file.write_bytes(flipped(data, offset))
-        with pytest.warns(UserWarning, match="checksum is wrong"):
-            assert series(logdir) == counting(1, 49) | counting(51, 100)
-
-
 def flipped(data, offset):
     data = bytearray(data)
     data[offset] ^= 1 << offset % 8
     return data
 
 
-def test_a_flipped_bit_in_the_list_of_rows_costs_nothing(logdir, healthy):
+def test_any_flipped_bit_in_a_table_costs_only_that_step(logdir):
     file = event_file(logdir)
     data = file.read_bytes()
-    for offset in span_of(data, stored.ROWS, 1)[12::7]:
+    for offset in span_of(data, stored.TABLE, 50)[12::5]:  # With an index, its head is not needed.
         file.write_bytes(flipped(data, offset))
-        with pytest.warns(UserWarning, match="has been corrected"):
+        with pytest.warns(UserWarning, match="checksum is wrong"):
+            assert series(logdir) == counting(1, 49) | counting(51, 100)
+
+
+def test_a_copy_stands_in_for_a_damaged_list_of_rows(logdir, healthy):
+    file = event_file(logdir)
+    data = file.read_bytes()
+    for offset in span_of(data, stored.ROWS, 1)[12::21]:
+        file.write_bytes(flipped(data, offset))
+        with pytest.warns(UserWarning, match="checksum is wrong"):
             assert series(logdir) == counting(1, 100)
-    assert main(["compare", str(healthy), str(logdir)]) == 0
+    assert main(["compare", str(healthy), str(logdir)]) == 2
 
 
-@pytest.mark.parametrize("kind", [stored.ROWS, stored.TABLE])
-def test_a_damaged_length_costs_nothing(tmp_path, kind):
+def test_a_damaged_length_costs_only_its_record(tmp_path):
     file = event_file(shutil.copytree(DATA / "format-1", tmp_path / "run"))
     data = file.read_bytes()
-    for offset in span_of(data, kind, 1)[:12]:
+    span = span_of(data, stored.TABLE, 1)
+    for offset in span[:12]:
         file.write_bytes(flipped(data, offset))
-        with pytest.warns(UserWarning, match="has been corrected"):
-            assert list(series(file.parent)) == [1, 2, 3]
+        with pytest.warns(UserWarning, match=f"bytes {span.start:,} to {span.stop:,} .* skipped"):
+            assert series(file.parent) == pytest.approx({2: 2.5, 3: math.nan}, abs=0, nan_ok=True)
 
 
-def test_format_1_has_its_rows_only_once_and_a_flipped_bit_there_is_corrected(tmp_path):
+@pytest.mark.parametrize("place", [0, 100], ids=["head", "data"])
+def test_a_run_of_format_1_that_loses_its_only_list_of_rows_is_refused(tmp_path, place):
     file = event_file(shutil.copytree(DATA / "format-1", tmp_path / "run"))
     data = file.read_bytes()
-    for offset in span_of(data, stored.ROWS, 1)[12::3]:
-        file.write_bytes(flipped(data, offset))
-        with pytest.warns(UserWarning, match="has been corrected"):
-            assert list(series(file.parent)) == [1, 2, 3]
+    file.write_bytes(flipped(data, span_of(data, stored.ROWS, 1)[place]))
+    with pytest.raises(ValueError, match=r"is damaged: .* skipped"):
+        shardscope.load(file.parent)
+    assert command("report", file.parent).status == 2
 
 
 @pytest.mark.parametrize("pattern", ["{}.bak", "{}_.gstmp", ".{}.x8Yz1a", "Copy of {}"])
@@ -159,23 +176,36 @@ def test_a_stale_copy_hides_nothing_and_stands_in_for_a_lost_file(logdir, patter
     assert series(logdir) == counting(1, 100)
 
 
-def three_attempts(logdir):
-    """Returns each one's file."""
+@pytest.fixture(scope="module")
+def resumed_twice(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("resumed")
+    write_attempts(logdir)
+    return logdir
+
+
+def write_attempts(logdir):
     for start_step in (0, 40, 80):
         write_run(logdir, range(start_step + 1, start_step + 41), start_step=start_step)
-    return sorted(logdir.glob("*.shardscope"))
+
+
+@pytest.fixture
+def three_attempts(resumed_twice, tmp_path):
+    """Each attempt's file, in a copy of the run in ``tmp_path``."""
+    shutil.copytree(resumed_twice, tmp_path, dirs_exist_ok=True)
+    return sorted(tmp_path.glob("*.shardscope"))
 
 
 @pytest.mark.parametrize("which", [0, 1, 2])
-def test_a_renamed_file_keeps_its_place(tmp_path, which):
-    three_attempts(tmp_path)[which].rename(tmp_path / "my.tfevents")
+def test_a_renamed_file_keeps_its_place(tmp_path, three_attempts, which):
+    three_attempts[which].rename(tmp_path / "my.tfevents")
     assert series(tmp_path) == counting(1, 120)
 
 
 @pytest.mark.parametrize("has_index", [True, False])
 def test_a_deleted_attempt_is_missed_only_if_it_leaves_a_gap(tmp_path, has_index):
     write_run(tmp_path, [-1])
-    stray, _, middle, _ = three_attempts(tmp_path)
+    write_attempts(tmp_path)
+    stray, _, middle, _ = sorted(tmp_path.glob("*.shardscope"))
     if not has_index:
         shutil.rmtree(tmp_path / names.INDEX_FOLDER)
     stray.unlink()
@@ -187,8 +217,10 @@ def test_a_deleted_attempt_is_missed_only_if_it_leaves_a_gap(tmp_path, has_index
 
 
 @pytest.mark.parametrize("last_step", [0, 10])
-def test_a_file_that_has_shrunk_is_told_of_until_it_is_restored(tmp_path, last_step):
-    file = three_attempts(tmp_path)[2]
+def test_a_file_that_has_shrunk_is_told_of_until_it_is_restored(
+    tmp_path, three_attempts, last_step
+):
+    file = three_attempts[2]
     data = file.read_bytes()
     os.truncate(file, span_of(data, stored.TABLE, 80 + last_step).stop if last_step else 0)
     for _ in range(2):  # A new index knows what the old one did.
@@ -225,10 +257,9 @@ def test_steps_that_a_replay_has_lost_are_not_filled_from_the_incident(tmp_path,
         assert series(logdir) == dict.fromkeys(range(1, 41), -1) | counting(49, 80)
 
 
-def event(kind, step, body):
-    return events.summary(
-        1.0, step, events.blob(stored.TAGS[kind], stored.payload(kind, step, body))
-    )
+def event(kind, step, body, version=stored.VERSION):
+    payload = stored.HEADER.pack(stored.MAGIC, version, kind, step, len(body)) + body
+    return events.summary(1.0, step, events.blob(stored.TAGS[kind], payload))
 
 
 def compressed(piece, times):
@@ -280,37 +311,138 @@ def test_links_in_circles_and_deep_folders_hang_nothing(tmp_path, capsys):
     assert sorted(Runs(str(tmp_path), "").names()) == ["a/run", "latest"]
 
 
-def read_in_every_way(logdir):
-    """Returns the mean at each step that is left. Only the documented errors may come out."""
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        for command in (["report"], ["compare", str(logdir)], ["export"]):
-            assert main([*command, str(logdir)]) in (0, 1, 2)
-    with contextlib.suppress(ValueError):
-        answers = Answers(Runs(str(logdir), ""))
-        query = {"run": ".", "kind": "activation", "stat": "rms", "columns": "9"}
-        if answers.run(query)["count"]:
-            json.dumps(answers.heatmap(query))
-    with warnings.catch_warnings(), contextlib.suppress(ValueError, KeyError):
-        warnings.simplefilter("ignore")
-        return series(logdir, steps=range(1000))
-    return {}
+class Outcome(NamedTuple):
+    status: int
+    output: str
+    tells_of_damage: bool
 
 
-EDITS = st.tuples(st.integers(0, 10**6), st.integers(0, 10**6), st.integers(0, 600), st.binary())
+def command(*words):
+    output, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        status = main([str(word) for word in words])
+    return Outcome(status, output.getvalue(), "is damaged" in errors.getvalue())
+
+
+def with_damage_warning(read, *args, **options):
+    """The result of a reader, and whether it has warned of damage."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = read(*args, **options)
+    return result, any("is damaged" in str(warning.message) for warning in caught)
+
+
+def tab_of(logdir):
+    """The tab's description of a run, and its picture of the activations' means, if it has one."""
+    routes = Routes(Runs(str(logdir), ""))
+    query = {"run": ".", "kind": "activation", "stat": "mean", "columns": "100"}
+    run = routes.run(query)
+    heatmap = routes.heatmap(query) if run["count"] else None
+    json.dumps([run, heatmap])
+    return run, heatmap
+
+
+def spared_records(original, damaged, lost_bytes):
+    """The records that a reader has to find in a damaged file.
+
+    Where bytes were lost from within a record, its length leads up to so far into the next ones.
+    """
+    records = list(records_in(original))
+    for record in records:
+        start = record.span.start
+        if lost_bytes:
+            start = next(r.span.start for r in records if r.span.stop > start - lost_bytes)
+        if original[start : record.span.stop] in damaged:
+            yield record
+
+
+# The event file gets half of the edits. Each edit overwrites some bytes, or replaces them.
+FILES = st.sampled_from(["*.shardscope", "*.shardscope", "*/*.index", "*/*.summaries"])
+EDITS = st.tuples(FILES, st.integers(0, 10**6), st.integers(0, 600), st.binary(), st.booleans())
 
 
 @settings(max_examples=100)
 @given(st.lists(EDITS, min_size=1, max_size=4))
-def test_no_damage_to_any_file_gives_a_wrong_number(healthy, tmp_path_factory, edits):
+def test_any_damage_is_reported_and_spares_the_other_records(healthy, tmp_path_factory, edits):
     logdir = shutil.copytree(healthy, tmp_path_factory.mktemp("fuzz") / "run")
-    files = sorted(file for file in logdir.rglob("*") if file.is_file())
-    for which, where, removed, inserted in edits:
-        file = files[which % len(files)]
+    lost_bytes, has_shifted = 0, False
+    for pattern, where, removed, inserted, overwrites in edits:
+        [file] = logdir.glob(pattern)
         data = file.read_bytes()
-        start = where % (len(data) + 1)
-        inserted = inserted if which % 2 else inserted.ljust(removed, b"\0")[:removed]
+        start = where % max(len(data), 1)
+        if overwrites:
+            inserted = inserted.ljust(removed, b"\0")[: min(removed, len(data) - start)]
+        elif file.suffix == ".shardscope":
+            lost_bytes += max(removed - len(inserted), 0)
+            has_shifted = True
         file.write_bytes(data[:start] + inserted + data[start + removed :])
-    assert read_in_every_way(logdir).items() <= counting(1, 100).items()
+
+    original, damaged = (event_file(run).read_bytes() for run in (healthy, logdir))
+    old_index, index = (next(run.glob("*/*.index")).read_bytes() for run in (healthy, logdir))
+    has_loss = damaged != original
+    # The index needs no head, and the summaries of so short a run are not read.
+    has_damage = has_loss or index[12:] != old_index[12:]
+    # Only the index can tell a damaged end from one that is still being written.
+    assume(index == old_index or damaged[-2400:] == original[-2400:])
+    spared = [r.header for r in spared_records(original, damaged, lost_bytes) if r.header]
+    assume(any(header.type == stored.ROWS for header in spared))
+    spared_steps = {header.step: header.step for header in spared if header.type == stored.TABLE}
+
+    found, has_warned = with_damage_warning(series, logdir)
+    assert spared_steps.items() <= found.items() <= counting(1, 100).items()
+    assert has_warned == has_damage
+
+    report = command("report", logdir)
+    export = command("export", logdir, "--kind", "activation", "--stat", "mean")
+    compare = command("compare", healthy, logdir)
+    assert (report.status, export.status, compare.status) == (0, 0, 2 if has_loss else 0)
+    assert report.tells_of_damage == export.tells_of_damage == compare.tells_of_damage == has_damage
+    assert ("UNKNOWN" if has_loss else "SAME") in compare.output
+    lines = csv.DictReader(io.StringIO(export.output))
+    assert {int(line["step"]): float(line["value"]) for line in lines} == found
+
+    run, heatmap = tab_of(logdir)
+    assert bool(run["damage"]) == has_damage
+    assert cells(heatmap, "values").tolist() == [list(found.values())]
+
+    # A reader of some steps trusts the index, whose offsets are wrong after a shift.
+    if not has_shifted:
+        by_index, has_warned = with_damage_warning(series, logdir, steps=range(1000))
+        assert found.items() <= by_index.items() <= counting(1, 100).items()
+        assert has_warned or len(by_index) == 100
+
+
+def test_a_file_whose_records_have_shifted_gives_no_wrong_number(logdir):
+    file = event_file(logdir)
+    data = file.read_bytes()
+    table = span_of(data, stored.TABLE, 50)
+    for start, extra in ((table.start, data[table.start : table.stop]), (table.stop, bytes(7))):
+        file.write_bytes(data[:start] + extra + data[start:])
+        found, has_warned = with_damage_warning(series, logdir, steps=range(1000))
+        assert counting(1, 50).items() <= found.items() <= counting(1, 100).items()
+        assert has_warned or len(found) == 100
+
+
+def replace_body(file, record, body):
+    """Give a record another body, with the right checksums."""
+    data, (version, kind, step, _) = file.read_bytes(), record.header
+    changed = event(kind, step, body, version)
+    file.write_bytes(data[: record.span.start] + changed + data[record.span.stop :])
+
+
+@pytest.mark.parametrize(
+    ("kind", "step"), [(stored.ROWS, 1), (stored.TABLE, 50), (stored.ATTEMPT, 1)]
+)
+def test_a_record_that_cannot_be_parsed_is_reported_and_skipped(healthy, tmp_path, kind, step):
+    logdir = shutil.copytree(healthy, tmp_path / "run", ignore=shutil.ignore_patterns("*-index"))
+    file = event_file(logdir)
+    replace_body(file, record_of(file.read_bytes(), kind, step), b"[7]")
+    expected = counting(1, 100)
+    if kind == stored.TABLE:
+        del expected[step]
+    with pytest.warns(UserWarning, match="is skipped"):
+        assert series(logdir) == expected
+    assert command("compare", healthy, logdir).status == 2
 
 
 JSON = st.recursive(
@@ -330,6 +462,31 @@ def with_one_item_replaced(content, path, value):
     return content
 
 
+def tables_of(logdir, attempt=None):
+    """Each step of one attempt or of all, with its rows' means in a form that compares NaNs."""
+    run = shardscope.load(logdir, stats="mean", attempt=attempt)
+    tables = {
+        (step, frozenset(map(repr, means[present].tolist())))
+        for step, means, present in zip(run.steps, run.values["mean"], run.present, strict=True)
+    }
+    others = run.attempts.keys() - {run.attempt} if attempt is None else ()
+    return tables.union(*(tables_of(logdir, number) for number in others))
+
+
+@functools.cache
+def tables_by_file(name):
+    """The tables that each event file of a stored run holds. Each file is one attempt."""
+    files = [
+        file for file in sorted((DATA / name).glob("*.shardscope")) if "unfin" not in file.name
+    ]
+    by_file = {}
+    for number, file in enumerate(files, start=1):
+        headers = [record.header for record in records_in(file.read_bytes()) if record.header]
+        steps = {header.step for header in headers if header.type == stored.TABLE}
+        by_file[file.name] = {t for t in tables_of(DATA / name, number) if t[0] in steps}
+    return by_file
+
+
 @settings(max_examples=200)
 @given(
     st.sampled_from(["format-1", "format-1-unfinished", "format-2-resumed"]),
@@ -338,28 +495,48 @@ def with_one_item_replaced(content, path, value):
     st.integers(0, 6),
     JSON,
 )
-def test_a_record_with_right_checksums_and_wrong_content_breaks_no_reader(
+def test_a_record_with_right_checksums_and_wrong_content_spares_the_others(
     tmp_path_factory, name, which, path, depth, value
 ):
-    logdir = shutil.copytree(DATA / name, tmp_path_factory.mktemp("fuzz") / "run")
-    shutil.rmtree(logdir / names.INDEX_FOLDER, ignore_errors=True)
-    candidates = []
-    for file in sorted(logdir.glob("*.shardscope")):
-        for offset, record in records_in(file.read_bytes()):
-            header = entries.header_of(record)
-            if header is not None and (header.type != stored.TABLE or header.step == 1):
-                candidates.append((file, offset, record, header))
-    file, offset, record, header = candidates[which % len(candidates)]
-    body = record[header.body]
-    if header.type == stored.TABLE:
+    """The content may still be valid, so the readers need only agree on whether it is damaged."""
+    logdir = tmp_path_factory.mktemp("fuzz") / "run"
+    shutil.copytree(DATA / name, logdir, ignore=shutil.ignore_patterns("*-index"))
+    candidates = [
+        (file, record)
+        for file in sorted(logdir.glob("*.shardscope"))
+        for record in records_in(file.read_bytes())
+        if record.header and (record.header.type != stored.TABLE or record.header.step == 1)
+    ]
+    file, record = candidates[which % len(candidates)]
+    kind, body = record.header.type, record.body
+    if kind == stored.TABLE:
         body = body[: path[0]] + bytes([path[1]]) + body[path[0] + 1 :]
     else:
-        is_compressed = header.type in (stored.ROWS, stored.NOTES)
+        is_compressed = kind in (stored.ROWS, stored.NOTES)
         content = json.loads(zlib.decompress(body) if is_compressed else body)
         body = json.dumps(with_one_item_replaced(content, path[:depth], value)).encode()
         body = zlib.compress(body) if is_compressed else body
-    payload = stored.HEADER.pack(stored.MAGIC, *header[:3], len(body)) + body
-    changed = events.summary(1.0, header.step, events.blob(stored.TAGS[header.type], payload))
-    data = file.read_bytes()
-    file.write_bytes(data[:offset] + changed + data[offset + len(record) + 16 :])
-    assert all(isinstance(step, int) for step in read_in_every_way(logdir))
+    replace_body(file, record, body)
+
+    report, export = command("report", logdir), command("export", logdir)
+    compare = command("compare", logdir, logdir)
+    if (name, kind) == ("format-1", stored.ROWS) and report.status:  # Its only list is lost.
+        assert report.status == export.status == compare.status == 2 and report.tells_of_damage
+        with pytest.raises(ValueError, match="is damaged"):
+            shardscope.load(logdir)
+        return
+
+    spared = set()
+    for file_name, tables in tables_by_file(name).items():
+        if file_name != file.name or kind not in (stored.ROWS, stored.TABLE):
+            spared |= tables
+        elif kind == stored.TABLE:
+            spared |= {table for table in tables if table[0] != 1}
+    found, _ = with_damage_warning(tables_of, logdir)
+    assert spared <= found
+
+    run, has_warned = with_damage_warning(shardscope.load, logdir)
+    assert (report.status, export.status) == (0, 0)
+    assert export.tells_of_damage == has_warned
+    assert compare.status == (2 if compare.tells_of_damage or not run.present.any() else 0)
+    assert tab_of(logdir)[0]["count"] >= len(run.steps)

@@ -178,6 +178,13 @@ def test_export_is_tidy_and_its_names_stay_text(tmp_path, capsys):
     ]
 
 
+def test_export_quotes_a_name_that_any_spreadsheet_would_split(tmp_path):
+    write_run(tmp_path, [1], ["a;=b", "a\t=b", "a\r=b", "a\n=b"], kinds="activation")
+    assert main(["export", str(tmp_path), "--stat", "mean", "-o", str(tmp_path / "out.csv")]) == 0
+    lines = "".join(f'1,activation,"a{mark}=b",mean,1\n' for mark in ";\t\r\n")
+    assert (tmp_path / "out.csv").read_bytes().decode() == "step,kind,name,stat,value\n" + lines
+
+
 def test_bad_input_gets_one_line_that_names_the_cause(tmp_path, capsys, monkeypatch):
     write_run(tmp_path / "parent" / "a", [1])
     write_run(tmp_path / "parent" / "b", [1], ["other"])

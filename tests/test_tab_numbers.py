@@ -13,7 +13,7 @@ from torch import nn
 
 import shardscope
 from shardscope.cli import main
-from shardscope.plugin.answers import Answers
+from shardscope.plugin.routes import Routes
 from shardscope.plugin.runs import Runs
 from shardscope.storage import names, ranges
 from shardscope.storage.files import Folder
@@ -75,7 +75,7 @@ def test_the_context_of_a_long_run_is_read_from_its_summaries(clipped_run, monke
     monkeypatch.setattr(ranges, "level_for", lambda *_: 0)
     monkeypatch.setattr("shardscope.storage.reader._QUICK_TO_VERIFY", 0)
     spans, read = [], Folder.read
-    monkeypatch.setattr(Folder, "read", lambda self, own: spans.extend(own) or read(self, own))
+    monkeypatch.setattr(Folder, "read", lambda self, new: spans.extend(new) or read(self, new))
     ask_tab(clipped_run[0], "context")
     assert 0 < sum("tfevents" in span.name for span in spans) < STEPS / 4
 
@@ -154,21 +154,44 @@ def test_a_layer_that_lacks_a_weight_is_not_shown_as_whole(tmp_path):
 def test_names_stay_text_in_the_csv(tmp_path):
     write_run(tmp_path, [3], ["=1+1", 'a,"b', "7"])
     records = csv.DictReader(io.StringIO(ask_tab(tmp_path, "csv", stat="mean")["text"]))
-    assert [(own["name"], own["line"], own["value"]) for own in records] == [
+    assert [(record["name"], record["line"], record["value"]) for record in records] == [
         (name, name, "3") for name in ("'=1+1", 'a,"b', "'7")
     ]
 
 
+def test_the_numbers_of_a_zoomed_view_and_of_a_compared_cell(tmp_path):
+    write_run(tmp_path / "a", [1, 2, math.nan], ["0", "1"])
+    write_run(tmp_path / "b", [1, 3], ["0", "1"])
+    assert ask_tab(tmp_path, "runs")["runs"] == ["b", "a"]
+    run = ask_tab(tmp_path, "run", run="a")
+    assert [run[key] for key in ("layout", "rows", "first", "last")] == ["1 rank", 4, 1, 3]
+    assert (run["count"], run["alertCount"], run["damage"]) == (3, 1, [])
+
+    view = {"run": "a", "stat": "mean", "pattern": "1", "last": 2}
+    heatmap = ask_tab(tmp_path, "heatmap", relative="yes", **view)
+    assert heatmap["firsts"] == heatmap["lasts"] == [1, 2]
+    arrays = [cells(heatmap, key).tolist() for key in ("values", "steps", "baselines")]
+    assert arrays == [[[1, 2]], [[1, 2]], [[2]]]
+
+    details = ask_tab(tmp_path, "details", other="b", name="1", step=2, **view)
+    assert (details["step"], details["exact"]["mean"]) == (2, [2, 3])
+    assert details["curves"]["mean"] == [[(1, 1), (2, 2)], [(1, 1), (2, 3)]]
+    assert details["profile"] == {"names": ["1"], "values": [2]}
+    assert details["merging"] == ["merged over: rank 0"]
+    first = ask_tab(tmp_path, "divergence", run="a", other="b")["first"]
+    assert (first["step"], first["name"]) == (2, "0")
+
+
 def test_a_comparison_that_follows_live_runs_finds_a_later_difference(tmp_path):
-    answers, query = Answers(Runs(str(tmp_path), "")), {"run": "a", "other": "b"}
+    routes, query = Routes(Runs(str(tmp_path), "")), {"run": "a", "other": "b"}
     a, b = Job(tmp_path / "a"), Job(tmp_path / "b")
     verdicts = []
     with a.monitor, b.monitor:
         for ours, theirs in [([1, 2], [1]), ([], []), ([3], [2, 4])]:
             a.train(ours)
             b.train(theirs)
-            answers.run(query)
-            verdicts.append(answers.divergence(query)["verdict"])
+            routes.run(query)
+            verdicts.append(routes.divergence(query)["verdict"])
     assert verdicts[:2] == ["SAME: 2 rows over 1 step."] * 2
     assert verdicts[2] == "DIFFERENT, first at step 3, in activation 0"
 
@@ -196,7 +219,7 @@ def train_with_one_bad_rank(logdir, fault):
 )
 def test_an_alert_is_stored_with_each_ranks_value(ranks, tmp_path, fault, expected):
     ranks(3, train_with_one_bad_rank, str(tmp_path), fault)
-    [alert] = [own for own in shardscope.load(tmp_path).alerts if own.rule == fault]
+    [alert] = [alert for alert in shardscope.load(tmp_path).alerts if alert.rule == fault]
     query = {"kind": alert.kind, "name": alert.name, "all": "yes"}
     peers = ask_tab(tmp_path, "details", step=alert.step, **query)["peers"]
     assert (peers["named"], peers["ranks"]) == ((1,), (0, 1, 2))

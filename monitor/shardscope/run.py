@@ -29,9 +29,9 @@ class Run:
 
     steps: Ints
     rows: tuple[Row, ...]
-    """In order of execution."""
+    """The rows, in order of execution."""
     values: Mapping[str, Floats]
-    """For each statistic, ``[step, row]``. NaN also where there is no value."""
+    """Each statistic's values as ``[step, row]``, with NaN also where there is no value."""
     present: Mask
     """``[step, row]``: whether the row had any elements, which tells a gap from a real NaN."""
     alerts: tuple[Alert, ...]
@@ -39,12 +39,13 @@ class Run:
     unfinished: UnfinishedStep | None = None
     """The step that the job stopped in, if it did."""
     attempt: int = 1
-    """The number of the attempt that this is. Its steps follow those of the ones it resumes."""
+    """This attempt's number. Its steps follow those of the attempts that it resumes."""
     attempts: Mapping[int, Attempt] = field(default_factory=dict)
-    """All of the folder's, by number."""
+    """All attempts of the folder, by number."""
     expert_loads: Mapping[str, Floats] = field(default_factory=dict)
-    """By the name of each row of the kind ``expert_load``, its tokens as ``[step, expert]``. NaN
-    where the row has no value."""
+    """The tokens of each ``expert_load`` row as ``[step, expert]``, by the row's name, with NaN
+    where the row has no value.
+    """
 
     def series(self, tag: str) -> tuple[Ints, Floats]:
         """The steps and values of one chart, such as ``activation.norm/layers.3``."""
@@ -110,7 +111,7 @@ def load(
     loaded = store.steps[positions]
     if not is_readable.all():
         loaded, present = loaded[is_readable], present[is_readable]
-        values = {name: own[is_readable] for name, own in values.items()}
+        values = {name: array[is_readable] for name, array in values.items()}
     routers = {store.rows[row].name: row for row in rows if store.rows[row].kind == EXPERT_LOAD}
     loads = store.read_loads(positions[is_readable], list(routers.values()))
     alerts = tuple(alert for alert in store.alerts if wanted is None or alert.step in wanted)

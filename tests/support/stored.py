@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import shardscope
-from shardscope.plugin.answers import Answers
+from shardscope.plugin.routes import Routes
 from shardscope.plugin.runs import Runs
 
 DATA = pathlib.Path(__file__).parent.parent / "data"
@@ -58,8 +58,8 @@ def event_file(logdir):
 def ask_tab(logdir, route, **query):
     """What the tab's server answers, by default of the activations' rms."""
     query = {"run": ".", "kind": "activation", "stat": "rms", "columns": 50, **query}
-    answers = Answers(Runs(str(logdir), ""))
-    return getattr(answers, route)({key: str(value) for key, value in query.items()})
+    routes = Routes(Runs(str(logdir), ""))
+    return getattr(routes, route)({key: str(value) for key, value in query.items()})
 
 
 def cells(answer, key):

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.analysis.roles import find_roles
 from shardscope.analysis.routing import Experts, Rerouting, rerouted_share
-from shardscope.analysis.tolerances import Limits, Tolerances
+from shardscope.analysis.tolerances import Limits, Tolerances, find_roles
 from shardscope.core import kinds
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS, Columns
@@ -25,7 +24,7 @@ from shardscope_hooks import fields as f
 _FLOOR = 1e-2
 
 _SETTING = (kinds.SCALAR, kinds.LEARNING_RATE)
-"""It is no result of a run. What it does to the weights is compared."""
+"""The learning rate is no result of a run, so only what it does to the weights is compared."""
 _STATS = ("rms", "max", "min", "mean", "count")
 
 
@@ -37,45 +36,44 @@ class Difference(NamedTuple):
     a: float
     b: float
     error: float
-    """Relative to the tensor's scale. For an expert's count, the share of tokens rerouted."""
+    """The error relative to the tensor's scale, or for an expert the share of rerouted tokens."""
     tolerance: float
 
 
 class Errors(NamedTuple):
-    """Each array is ``[step, row]``."""
+    """Two runs' relative errors and their tolerances. Each array is ``[step, row]``."""
 
     by_stat: dict[str, Floats]
     limits: Limits
     in_both: Mask
     in_one: Mask
-    """Where both runs have the row, and where only one has."""
+    """The points that only one run has. ``in_both`` has those that both have."""
     is_nan_in_one: Mask
     is_recounted: Mask
-    """Where the runs have different numbers of elements."""
+    """The points at which the runs have different numbers of elements."""
 
     def is_different(self) -> Mask:
         beyond = [errors > self.limits.of(stat) for stat, errors in self.by_stat.items()]
         return np.logical_or.reduce(beyond)  # type: ignore[no-any-return]
 
     def reported(self) -> tuple[Ints, Floats, Floats]:
-        """The place of a statistic in ``by_stat``, its error, and its tolerance.
+        """The statistic to report at each point: its place in ``by_stat``, error and tolerance.
 
-        It is the first that is beyond its tolerance, or else the one that comes closest.
+        That is the first statistic beyond its tolerance, or else the one that comes closest.
         """
         errors = np.stack(list(self.by_stat.values()))
         limits = np.stack([self.limits.of(stat) for stat in self.by_stat])
         with np.errstate(all="ignore"):
-            chosen = np.where(errors > limits, np.inf, np.nan_to_num(errors / limits)).argmax(
-                axis=0
-            )
-        error, limit = (np.take_along_axis(own, chosen[None], 0)[0] for own in (errors, limits))
-        return chosen, error, limit
+            scores = np.where(errors > limits, np.inf, np.nan_to_num(errors / limits))
+        chosen = scores.argmax(axis=0)[None]
+        error, limit = np.take_along_axis(errors, chosen, 0), np.take_along_axis(limits, chosen, 0)
+        return chosen[0], error[0], limit[0]
 
 
 @dataclass
 class Comparison:
     first_few: list[Difference] = field(default_factory=list)
-    """In order of step, then of execution."""
+    """The first differences, in order of step and then of execution."""
     compared: int = 0
     different: int = 0
     steps_different: int = 0
@@ -87,12 +85,12 @@ class Comparison:
 class _Unmasked:
     """A run's columns without the -inf that both have as many of, which would hide the rest."""
 
-    def __init__(self, own: Columns, other: Columns) -> None:
-        self._own = own
+    def __init__(self, columns: Columns, other: Columns) -> None:
+        self._columns = columns
         self._other = other
 
     def __getitem__(self, field: f.Field) -> Floats:
-        values: Floats = self._own[field]
+        values: Floats = self._columns[field]
         if field is f.NEGINFS and values.any():
             return np.where((values == self._other[field]) & (values < np.inf), 0, values)
         return values
@@ -122,7 +120,8 @@ class Pair:
             spans = " and ".join(run.describe_steps() for run in (a, b))
             raise RunError(f"{names} have no step in common: they cover {spans}")
         self.shared_steps = a.shared_steps(b)
-        """How many of the first are the very same records, which two attempts both resume."""
+        """The number of leading steps that are the very same records, which both attempts resume.
+        """
         if self.shared_steps == len(self.steps):
             raise RunError(
                 f"{names} have no step that each took itself: one goes on where the other ends"
@@ -143,7 +142,7 @@ class Pair:
 
     @property
     def has_losses(self) -> bool:
-        """Whether damage has taken steps of either run."""
+        """True if damage has taken steps of either run."""
         return self.a.damage.has_losses or self.b.damage.has_losses
 
     def require_values(self, result: Comparison) -> None:
@@ -157,11 +156,11 @@ class Pair:
         return [row for row in run.rows if row[:2] not in common], steps
 
     def rows_in(self, run: Store) -> Ints:
-        """Where each of ``rows`` is among one run's."""
+        """The positions of the pair's rows among one run's."""
         return self._rows[0 if run is self.a else 1]
 
     def read(self, steps: Ints, rows: Ints) -> tuple[Columns, Columns]:
-        """By position in ``steps`` and ``rows``."""
+        """Read both runs' fields at these positions of the pair's steps and rows."""
         a, b = (
             run.read(self._steps[side][steps], self._rows[side][rows])
             for side, run in enumerate((self.a, self.b))
@@ -169,7 +168,9 @@ class Pair:
         return a, b
 
     def errors(self, steps: Ints, rows: Ints) -> Errors:
-        """``rows`` must hold all or none of each kind, whose median is a floor for the scale."""
+        """Compare some steps and rows. ``rows`` must hold all or none of each kind, since a kind's
+        median is a floor for the scale.
+        """
         a, b = self.read(steps, rows)
         has_a, has_b = a[f.COUNT] > 0, b[f.COUNT] > 0
         both = has_a & has_b & ~self._roles.depends_on_split[rows]
@@ -195,16 +196,15 @@ class Pair:
         recounted = both & (a[f.COUNT] != b[f.COUNT])
         is_moved = recounted | (both & self._is_load[rows])
         errors["count"] = np.where(is_moved, rerouting.of_layer[:, rows], 0)
-        errors["count"][self._is_miscounted(recounted & ~is_routed, both & ~is_routed, rows)] = (
-            np.inf
-        )
+        is_miscounted = self._is_miscounted(recounted & ~is_routed, both & ~is_routed, rows)
+        errors["count"][is_miscounted] = np.inf
         logits = self._rms_of_logits(steps)
         limits = self._tolerances.limits(self.steps[steps], rows, elements, rerouting, logits)
         is_nan_in_one = both & ((a[f.NANS] > 0) != (b[f.NANS] > 0))
         return Errors(errors, limits, both, has_a != has_b, is_nan_in_one, recounted)
 
     def _read_loads(self, steps: Ints, rows: Ints) -> Iterator[tuple[Floats, Floats]]:
-        """For each row, the two runs' ``[step, expert]``."""
+        """Yield both runs' ``[step, expert]`` loads for each row."""
         a, b = (
             run.read_loads(self._steps[side][steps], self._rows[side][rows].tolist())
             for side, run in enumerate((self.a, self.b))
@@ -219,7 +219,7 @@ class Pair:
         return rerouting
 
     def _rms_of_logits(self, steps: Ints) -> Floats:
-        """For each step, in the run where it is smaller. 0 if it is not known."""
+        """The logits' rms at each step, in the run where it is smaller, or 0 if unknown."""
         a, b = (STATISTICS["rms"](run)[0] for run in self.read(steps, self._roles.logits))
         rms: Floats = np.nan_to_num(np.minimum(a, b), posinf=0).max(axis=1, initial=0)
         return rms
@@ -234,8 +234,10 @@ class Pair:
         return size
 
     def _is_miscounted(self, recounted: Mask, compared: Mask, rows: Ints) -> Mask:
-        """A table that is computed once per microbatch has a count that depends on the layout.
-        Gradients, or most other rows, would show a count that is really wrong.
+        """Tell the counts that are wrong from those that only depend on the layout.
+
+        A table that is computed once per microbatch has such a count. Gradients, or most other
+        rows, would show a count that is really wrong.
         """
         forward = np.isin(self._kinds[rows], kinds.FORWARD)
         batch_differs = 2 * recounted[:, forward].sum(axis=1) > compared[:, forward].sum(axis=1)
@@ -250,7 +252,7 @@ class Pair:
         earlier: Comparison | None = None,
         progress: Progress | None = None,
     ) -> Comparison:
-        """From position ``start`` on. With ``stop_early``, only until something differs.
+        """Compare the steps from position ``start``, or with ``stop_early`` until one differs.
 
         ``earlier`` is the result for the steps before, and is added to.
         """
@@ -264,7 +266,7 @@ class Pair:
             result.unpaired += int(errors.in_one.sum())
             result.different += int(differing.sum())
             result.steps_different += int(differing.any(axis=1).sum())
-            largest = max(float(own.max()) for own in errors.by_stat.values())
+            largest = max(float(array.max()) for array in errors.by_stat.values())
             result.largest_error = max(result.largest_error, largest)
             if len(result.first_few) < few:
                 for step, row in np.argwhere(differing)[: few - len(result.first_few)]:
@@ -276,8 +278,8 @@ class Pair:
         return result
 
     def _difference(self, errors: Errors, steps: Ints, place: int, row: int) -> Difference:
-        """Of the first statistic that is beyond its tolerance."""
-        chosen, error, tolerance = (own.item(place, row) for own in errors.reported())
+        """Describe one point by its first statistic that is beyond its tolerance."""
+        chosen, error, tolerance = (array.item(place, row) for array in errors.reported())
         stat = _STATS[int(chosen)]
         a, b = self.read(steps[[place]], np.array([row]))
         # The norm is the familiar one, but grows with how often a table is computed per step.

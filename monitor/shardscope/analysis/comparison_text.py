@@ -9,7 +9,7 @@ _LISTED = 8
 
 
 def scope(pair: Pair) -> str:
-    """``16 rows over 5 steps``"""
+    """Say what is compared, as in ``16 rows over 5 steps``."""
     steps = count_of(len(pair.steps) - pair.shared_steps, "step")
     text = f"{count_of(len(pair.rows), 'row')} over {steps}"
     if pair.shared_steps:

@@ -20,23 +20,23 @@ from shardscope_hooks import fields as f
 
 _NAMED_EXPERT = re.compile(r"(.*expert[^.]*\.)(\d+)([.:].*)?", re.IGNORECASE | re.DOTALL)
 _NUMBERED = re.compile(r"((?:.*?\.)??(?:\d+\.(?:.*?\.)??)?)(\d+)([.:].*)?", re.DOTALL)
-"""Any other name's second number, or else its only one."""
+"""Finds the second number in any other name, or else its only one."""
 _OF_A_MIXTURE = re.compile(r"expert|router|moe", re.IGNORECASE)
 
 
 class Rerouting(NamedTuple):
-    """Each is ``[step, row]``, for all rows."""
+    """The tokens that two runs have routed differently, as ``[step, row]`` for all rows."""
 
     is_routed: Mask
-    """Whether the row's count depends on a router."""
+    """True where the row's count depends on a router."""
     of_layer: Floats
-    """For such a row, the share of its layer's tokens that went to another expert."""
+    """The share of a routed row's layer's tokens that went to another expert."""
     of_expert: Floats
-    """For any row of an expert, its weights' too, the share of its tokens that it lost or won."""
+    """The share of its tokens that an expert lost or won, for all its rows, weights included."""
 
 
 def rerouted_share(a: Floats, b: Floats) -> Floats:
-    """For each step, from two runs' ``[step, expert]`` loads. 0 where they cannot be compared."""
+    """The rerouted share at each step, from ``[step, expert]`` loads. 0 if the shapes differ."""
     if a.shape != b.shape:
         return np.zeros(len(a))
     moved = np.nansum(abs(a - b), axis=1)
@@ -75,7 +75,7 @@ class Experts:
         self.is_of_mixture = np.array([bool(_OF_A_MIXTURE.search(row.name)) for row in rows], bool)
 
     def rerouting(self, a: Columns, b: Columns) -> Rerouting:
-        """``a`` and ``b`` are of the rows ``flowing``."""
+        """Estimate the rerouting from the two runs' counts of the rows ``flowing``."""
         is_known = (a[f.MISSED] == 0) & (b[f.MISSED] == 0)
         in_a, in_b = a[f.COUNT] * is_known, b[f.COUNT] * is_known
         shape = (len(in_a), self._count)
@@ -84,20 +84,22 @@ class Experts:
         if not moved.any():
             return result
 
-        all_moved, total_a, total_b = (self._sum_of_family(own) for own in (moved, in_a, in_b))
+        all_moved, total_a, total_b = (
+            self._sum_of_family(counts) for counts in (moved, in_a, in_b)
+        )
         is_routed = (self._is_named | (total_a == total_b)) & (all_moved > 0)
         result.is_routed[:, self.flowing] = is_routed
         result.of_layer[:, self.flowing] = is_routed * all_moved / np.maximum(total_a + total_b, 1)
 
         by_expert = np.zeros((self._experts + 1, len(in_a)))
-        own_share = is_routed * moved / np.maximum(np.maximum(in_a, in_b), 1)
-        np.maximum.at(by_expert, self._expert_of[self.flowing], own_share.T)
+        expert_share = is_routed * moved / np.maximum(np.maximum(in_a, in_b), 1)
+        np.maximum.at(by_expert, self._expert_of[self.flowing], expert_share.T)
         by_expert[-1] = 0  # For the rows of no expert.
         result.of_expert[:] = by_expert[self._expert_of].T
         return result
 
     def _sum_of_family(self, values: Floats) -> Floats:
-        """For each row, the sum over it and its siblings."""
+        """Sum each row's values with its siblings'."""
         sums = np.zeros((self._families, len(values)))
         np.add.at(sums, self._family_of, values.T)
         return sums[self._family_of].T

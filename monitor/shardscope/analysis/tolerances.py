@@ -8,6 +8,8 @@ but in few elements, each of which it changes entirely.
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,11 +17,14 @@ import numpy as np
 
 from shardscope.analysis.routing import Rerouting
 from shardscope.core import kinds
+from shardscope.core.patterns import ROOT
 from shardscope.core.rows import Row
+from shardscope.core.statistics import STATISTICS, Columns
 from shardscope.core.table import Floats, Ints, Mask
+from shardscope_hooks import fields as f
 
 _OF_ELEMENT = {"float64": 1e-9, "float32": 1e-4, "float16": 2**-7, "bfloat16": 2**-4}
-"""For the 16-bit types, that is 16 units of rounding."""
+"""The relative tolerance of one element, which for the 16-bit types is 16 units of rounding."""
 _FLOAT8 = 2**-2
 _UNITS = 16
 _WIDE_GROWTH, _NARROW_GROWTH = 10, 4
@@ -28,10 +33,13 @@ _ANY_EXTREME = 0.5
 _PLAIN_LOGITS, _MAX_SOFTMAX_GAIN = 8, 16
 """A softmax makes a logit's absolute error a relative one, so logits with a larger rms than the
 first make all gradients noisier in proportion."""
+_LOGITS = re.compile(r"(head|logits|output|output_layer|embed_out)$", re.IGNORECASE)
+_ORDER_OF_SUMS = 1e-5  # The relative error from adding the same elements in another order.
+_FEW = 1 / 64  # The most elements of a loss, as a share of the largest activation's.
 
 
 class _Noise(NamedTuple):
-    """In units of rounding, at the first step. docs/diagnosis.md says how they were checked."""
+    """A kind's errors at the first step, in units of rounding, as docs/diagnosis.md has them."""
 
     lasting: float
     """The part of a sum's error that all elements share, as when a common factor is rounded."""
@@ -48,7 +56,7 @@ _UPDATED = _Noise(8, 256, 48, 1)  # Adam turns a gradient near zero into a whole
 
 
 class Limits(NamedTuple):
-    """Each is ``[step, row]``."""
+    """The tolerances of each class of statistic, as ``[step, row]``."""
 
     of_sums: Floats
     of_extremes: Floats
@@ -70,10 +78,10 @@ class Tolerances:
         given: float | None,
     ) -> None:
         """``pairs`` are the two runs' rows, in order of execution."""
-        own = [max(_OF_ELEMENT.get(row.dtype, _FLOAT8) for row in pair) for pair in pairs]
-        self._own = np.array(own)
+        of_dtype = [max(_OF_ELEMENT.get(row.dtype, _FLOAT8) for row in pair) for pair in pairs]
+        self._of_dtype = np.array(of_dtype)
         # Errors of the coarsest working type reach every tensor, including float32 gradients.
-        self._of_element = min(max(own), _OF_ELEMENT["bfloat16"])
+        self._of_element = min(max(of_dtype), _OF_ELEMENT["bfloat16"])
         self._is_narrow = given is None and self._of_element > _OF_ELEMENT["float32"]
         self._unit = self._of_element / _UNITS
         self._first_step = first_step
@@ -93,7 +101,7 @@ class Tolerances:
 
     @property
     def smallest(self) -> float:
-        """That of the rms of the first activation to differ, if it is large."""
+        """The tolerance of the rms of the first activation to differ, if that is a large one."""
         if self._given is not None:
             return self._given
         return self._unit if self._is_narrow else self._of_element
@@ -101,8 +109,8 @@ class Tolerances:
     def limits(
         self, steps: Ints, rows: Ints, elements: Floats, rerouting: Rerouting, logits: Floats
     ) -> Limits:
-        """``steps`` are numbers, ``elements`` how many of each tensor's carry its norm, and
-        ``logits`` their rms at each step.
+        """The tolerances at these step numbers. ``elements`` counts those of each tensor that carry
+        its norm, and ``logits`` is the logits' rms at each step.
         """
         # Rounding differences feed back through the weights, so they grow for a while.
         age = (steps - self._first_step + 1)[:, None]
@@ -113,7 +121,7 @@ class Tolerances:
             limits = self._of_16_bits(age, rows, elements, is_untrained, logits)
         else:
             grown = self._of_element * np.minimum(age, _WIDE_GROWTH)
-            limit = np.where(is_untrained, self._own[rows], grown)
+            limit = np.where(is_untrained, self._of_dtype[rows], grown)
             limits = Limits(limit, limit, limit)
 
         share = rerouting.of_layer.max(axis=1, keepdims=True)
@@ -131,7 +139,7 @@ class Tolerances:
         return Limits(of_sums, of_extremes, limits.of_rerouted_share)
 
     def _noise_of(self, rows: Ints) -> _Noise:
-        """With an array in each field."""
+        """The noise of these rows, with an array in each field."""
         return _Noise(*self._noise[rows].T)
 
     def _of_16_bits(
@@ -148,12 +156,14 @@ class Tolerances:
         of_share = unit * np.full(len(rows), _UNITS)
 
         # Weights that no step has changed are only as far apart as their own type rounds them.
-        own = self._own[rows]
-        of_untrained = np.minimum(own, _FORWARD.lasting * self._unit)
-        is_float8 = own > self._of_element
+        of_dtype = self._of_dtype[rows]
+        of_untrained = np.minimum(of_dtype, _FORWARD.lasting * self._unit)
+        is_float8 = of_dtype > self._of_element
         choices = [is_float8, is_untrained]
-        of_sums = np.select(choices, [np.maximum(own, of_sums), of_untrained], of_sums)
-        of_extremes = np.select(choices, [np.maximum(own, of_extremes), of_untrained], of_extremes)
+        of_sums = np.select(choices, [np.maximum(of_dtype, of_sums), of_untrained], of_sums)
+        of_extremes = np.select(
+            choices, [np.maximum(of_dtype, of_extremes), of_untrained], of_extremes
+        )
         return Limits(of_sums, of_extremes, of_share)
 
 
@@ -161,3 +171,62 @@ def _noise_of_kind(kind: str) -> _Noise:
     if kind in (*kinds.FORWARD, kinds.SCALAR):
         return _FORWARD
     return _GRADIENT if kind in kinds.GRADIENTS else _UPDATED
+
+
+class Roles(NamedTuple):
+    """The rows that ``compare`` treats specially, as found at the first step of two runs."""
+
+    is_first_to_differ: Mask
+    """The first row of the forward pass that differs. Its inputs were the same in both runs."""
+    depends_on_split: Mask
+    """The rows that cannot be compared, since the runs have different microbatch sizes."""
+    logits: Ints
+    """The row of the logits, if there is one."""
+
+
+def find_roles(rows: Sequence[Row], a: Columns, b: Columns) -> Roles:
+    """``a`` and ``b`` hold one step of all ``rows``, which are in order of execution."""
+    in_a, in_b = a[f.COUNT][0], b[f.COUNT][0]
+    in_both = (in_a > 0) & (in_b > 0)
+    agrees = np.ones(len(rows), bool)
+    for stat in ("rms", "max", "min"):
+        one, other = (STATISTICS[stat](run)[0][0] for run in (a, b))
+        agrees &= np.isclose(one, other, rtol=_ORDER_OF_SUMS, atol=0, equal_nan=True)
+
+    is_recounted = in_both & (in_a != in_b)
+    depends_on_split = is_recounted & _may_be_loss(rows, np.maximum(in_a, in_b))
+    depends_on_split |= _gradients_of(rows, is_recounted & agrees)  # Such as position tables.
+    return Roles(_first_of_forward_pass(rows, in_both & ~agrees), depends_on_split, _logits(rows))
+
+
+def _first_of_forward_pass(rows: Sequence[Row], among: Mask) -> Mask:
+    is_first = np.zeros(len(rows), bool)
+    for kind in kinds.FORWARD:
+        of_kind = np.array([row.kind == kind for row in rows], bool)
+        is_first[np.flatnonzero(among & of_kind)[:1]] = True
+    return is_first
+
+
+def _may_be_loss(rows: Sequence[Row], counts: Floats) -> Mask:
+    """Mark the whole model's outputs that have very few elements, and their gradients."""
+    is_flowing = np.array([row.kind in kinds.FLOWING for row in rows], bool)
+    is_of_root = np.array([row.name.startswith(ROOT) for row in rows], bool)
+    largest = counts[is_flowing].max(initial=0)
+    may_be_loss: Mask = is_flowing & is_of_root & (counts <= _FEW * largest)
+    return may_be_loss
+
+
+def _gradients_of(rows: Sequence[Row], chosen: Mask) -> Mask:
+    gradients = {
+        (kinds.GRADIENT_OF.get(row.kind), row.name) for row in itertools.compress(rows, chosen)
+    }
+    return np.array([(row.kind, row.name) in gradients for row in rows], bool)
+
+
+def _logits(rows: Sequence[Row]) -> Ints:
+    candidates = [
+        index
+        for index, row in enumerate(rows)
+        if row.kind == kinds.ACTIVATION and _LOGITS.search(row.name)
+    ]
+    return np.array(candidates[-1:], np.int64)

@@ -24,18 +24,18 @@ _HEADLINES = {
     "rank_outlier": "one replica is far from its peers",
     "spike": "a value has jumped",
 }
-"""The gravest comes first."""
+"""The headline of each rule, the gravest first."""
 _SAMPLED_STEPS = 24
 _LOSS_RISE = 2.0
 
 
 def by_gravity(alerts: Sequence[Alert], store: Store) -> list[Alert]:
-    """The one that the job stopped at comes first. Then the first of each rule, so that many spikes
-    hide nothing, and last what a loss scaler has handled.
+    """Sort alerts: first the one that the job stopped at, then the first of each rule (so that many
+    spikes hide nothing), and last those that a GradScaler has handled.
     """
     fatal = None if store.unfinished is None else store.unfinished.alert
     gravity = {rule: place for place, rule in enumerate(_HEADLINES)}
-    firsts = {(own.rule, own.handled): own for own in reversed(alerts)}
+    firsts = {(alert.rule, alert.handled): alert for alert in reversed(alerts)}
 
     def key(alert: Alert) -> tuple[int, ...]:
         is_repeat = alert is not firsts[alert.rule, alert.handled]
@@ -45,7 +45,7 @@ def by_gravity(alerts: Sequence[Alert], store: Store) -> list[Alert]:
 
 
 def verdict(store: Store) -> list[str]:
-    """The first line says what matters most."""
+    """Sum up a run in a few lines, the most important first."""
     alerts = [alert for alert in by_gravity(store.alerts, store) if not alert.handled]
     lines = []
     if alerts:
@@ -79,7 +79,7 @@ def _headline(alert: Alert) -> str:
 
 
 def _rise_of_loss(store: Store) -> str | None:
-    """Only if it ends above where it began, so that noise around a small loss says nothing."""
+    """Describe a loss that ends well above its start. Noise around a small loss is no rise."""
     sampled = vitals.read_vitals(store, vitals.throughout(store, _SAMPLED_STEPS))
     is_usable = sampled.loss.present & np.isfinite(sampled.loss.values)
     losses = sampled.loss.values[is_usable]

@@ -22,11 +22,11 @@ class Vitals(NamedTuple):
     loss: Series
     learning_rate: Series
     gradient_norm: Series
-    """From before clipping, where that is known."""
+    """The total gradient norm, from before clipping where that is known."""
 
 
 class VitalRows(NamedTuple):
-    """By position in the run's rows."""
+    """The positions of the rows that the vitals come from."""
 
     loss: int | None
     learning_rate: int | None
@@ -43,7 +43,7 @@ def find_rows(store: Store) -> VitalRows:
 
 
 def read_vitals(store: Store, positions: Ints) -> Vitals:
-    """By position in the run's steps. Each table is read once."""
+    """Read the vitals at these positions of steps, with one read of each table."""
     rows, count = find_rows(store), len(positions)
     loss, rate, norm = (Series(np.zeros(count), np.zeros(count, bool)) for _ in range(3))
     scalars = {rows.loss: loss, rows.learning_rate: rate}
@@ -65,7 +65,7 @@ def around(store: Store, step: int) -> Ints:
 
 
 def throughout(store: Store, count: int) -> Ints:
-    """The positions of so many steps, from the first to the last."""
+    """The positions of ``count`` steps, spread from the first to the last."""
     return _within(store, np.linspace(0, len(store.steps) - 1, count).round().astype(np.int64))
 
 

@@ -1,4 +1,8 @@
-"""The ``shardscope`` command. Only ``doctor`` imports torch."""
+"""The ``shardscope`` command. Only ``doctor`` imports torch.
+
+Each subcommand is a module with ``add_arguments`` and ``run``, whose docstring is its help text.
+``terminal.py`` has what they share.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from shardscope.cli import compare, doctor, export, index, report, terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 for runs that differ or a failed check, 2 for bad input."""
+    """Run a command. Returns 0, 1 for runs that differ or a failed check, or 2 for bad input."""
     parser = argparse.ArgumentParser(
         prog="shardscope", description="Look into stored runs, or check a machine."
     )
@@ -19,11 +23,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     for command in (compare, report, export, index, doctor):
         summary = (command.__doc__ or "").strip()
-        own = commands.add_parser(
+        subparser = commands.add_parser(
             command.__name__.rpartition(".")[2], help=summary, description=summary
         )
-        command.add_arguments(own)
-        own.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
     status = 0
     try:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardscope.cli import terminal
 from shardscope.core import statistics
-from shardscope.core.spreadsheet import text_cell
+from shardscope.core.spreadsheet import as_text, csv_lines
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Ints
 from shardscope.run import select_rows, select_stats, select_steps
@@ -55,25 +55,20 @@ def _write(
     stats: Sequence[str],
     progress: Callable[[float], None],
 ) -> None:
-    labels = np.array(
-        [
-            f",{text_cell(store.rows[index].kind)},{text_cell(store.rows[index].name)},{stat},"
-            for index in rows
-            for stat in stats
-        ],
-        object,
-    )
-    file.write("step,kind,name,stat,value\n")
+    [header] = csv_lines([("step", "kind", "name", "stat", "value")])
+    file.write(header + "\n")
+    # Only the text cells can need quoting, and they are the same at every step. Encoding them once
+    # is over twice as fast as passing each line through csv.writer.
+    texts = [(as_text(store.rows[row].kind), as_text(store.rows[row].name)) for row in rows]
+    labels = np.array(csv_lines((*text, stat) for text in texts for stat in stats), object)
     for part, columns in store.blocks(steps, rows):
-        results = [STATISTICS[stat](columns) for stat in stats]
-        values, present = (
-            np.stack(a, -1).reshape(-1, len(labels)) for a in zip(*results, strict=True)
-        )
-        for step, own, exists in zip(
-            store.steps[steps[part]].tolist(), values, present, strict=True
-        ):
-            pairs = zip(labels[exists].tolist(), own[exists].tolist(), strict=True)
-            file.write("".join([f"{step}{label}{value:.9g}\n" for label, value in pairs]))
+        values_by_stat, present_by_stat = zip(*(STATISTICS[s](columns) for s in stats), strict=True)
+        values = np.stack(values_by_stat, -1).reshape(-1, len(labels))
+        present = np.stack(present_by_stat, -1).reshape(-1, len(labels))
+        for place, step in enumerate(store.steps[steps[part]].tolist()):
+            exists, start = present[place], f"{step},"
+            pairs = zip(labels[exists].tolist(), values[place, exists].tolist(), strict=True)
+            file.write("".join([f"{start}{label},{value:.9g}\n" for label, value in pairs]))
         progress(min(part.stop / len(steps), 1))
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope.analysis import vitals, worst_layers
-from shardscope.analysis.overview import trends
+from shardscope.analysis import vitals
+from shardscope.analysis.layers import attention_by_layer, loads_by_layer, trends
 from shardscope.analysis.verdict import by_gravity, verdict
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
@@ -67,17 +67,17 @@ def _say_attempts(store: Store) -> None:
     say()
     say("Attempts (* is shown; --attempt N shows another):")
     lines = []
-    for own in store.attempts.values():
+    for attempt in store.attempts.values():
         steps = "no finished step"
-        if own.step_count:
-            steps = f"steps {own.first_step} to {own.last_step}"
-        written = time.strftime("%Y-%m-%d %H:%M", time.localtime(own.last_written))
+        if attempt.step_count:
+            steps = f"steps {attempt.first_step} to {attempt.last_step}"
+        written = time.strftime("%Y-%m-%d %H:%M", time.localtime(attempt.last_written))
         lines.append(
             (
-                f"{'*' if own.number in shown else ' '} attempt {own.number}",
-                steps if own.step_count != 1 else f"step {own.first_step}",
-                "" if own.resumes is None else f"resumes {own.resumes}",
-                count_of(own.alert_count, "alert") if own.alert_count else "",
+                f"{'*' if attempt.number in shown else ' '} attempt {attempt.number}",
+                steps if attempt.step_count != 1 else f"step {attempt.first_step}",
+                "" if attempt.resumes is None else f"resumes {attempt.resumes}",
+                count_of(attempt.alert_count, "alert") if attempt.alert_count else "",
                 f"until {written}",
             )
         )
@@ -96,7 +96,7 @@ def _say_alerts(store: Store, shown: Sequence[Alert]) -> None:
 
 
 def _say_vitals(store: Store, alerts: Sequence[Alert]) -> None:
-    """Around the gravest alerts, and at both ends of the run."""
+    """Print the vitals around the gravest alerts, and at both ends of the run."""
     grave = [alert for alert in alerts if not alert.handled][:_ALERTS_WITH_VITALS]
     positions = [vitals.throughout(store, 2 if grave else _STEPS)]
     positions += [vitals.around(store, alert.step) for alert in grave]
@@ -106,13 +106,14 @@ def _say_vitals(store: Store, alerts: Sequence[Alert]) -> None:
         "learning rate": found.learning_rate,
         "gradient norm": found.gradient_norm,
     }
-    columns = {title: own for title, own in columns.items() if own.present.any()}
+    columns = {title: series for title, series in columns.items() if series.present.any()}
     if not columns:
         return
     lines = [["step", *columns, ""]]
     for place, step in enumerate(found.steps.tolist()):
         cells = [
-            f"{own.values[place]:.4g}" if own.present[place] else "-" for own in columns.values()
+            f"{series.values[place]:.4g}" if series.present[place] else "-"
+            for series in columns.values()
         ]
         rules = dict.fromkeys(alert.rule for alert in alerts if alert.step == step)
         lines.append([str(step), *cells, f"<- {', '.join(rules)}" if rules else ""])
@@ -124,7 +125,7 @@ def _say_vitals(store: Store, alerts: Sequence[Alert]) -> None:
 
 
 def _say_attention(store: Store) -> None:
-    steps, layers = worst_layers.attention_by_layer(store)
+    steps, layers = attention_by_layer(store)
     if not layers:
         return
     lines = [["layer", "largest logit", "mean entropy"]]
@@ -137,7 +138,7 @@ def _say_attention(store: Store) -> None:
 
 
 def _say_experts(store: Store) -> None:
-    steps, layers = worst_layers.loads_by_layer(store)
+    steps, layers = loads_by_layer(store)
     if not layers:
         return
     lines = [["router", "busiest", "without tokens"]]
@@ -185,21 +186,16 @@ def _say_trends(store: Store) -> None:
     shown: list[str] = [kind for kind in kinds.DEFAULT if kind in present] or list(present)
     if not shown:
         return
-    by_kind = [trends(store, kind) for kind in shown]
-    largest = [
-        (trend.row.kind, trend.row.name, f"{trend.late:.3g}")
-        for own in by_kind
-        for trend in sorted(own, key=lambda trend: -trend.late)[:_LAYERS]
-    ]
-    # By kind, or biases that start at zero would fill the list.
-    growing = (
-        sorted((t for t in own if t.growth > 1.005), key=lambda t: -t.growth) for own in by_kind
-    )
-    fastest = [
-        (t.row.kind, t.row.name, f"x{t.growth:.3g}", f"from {t.early:.3g} to {t.late:.3g}")
-        for own in growing
-        for t in own[:_LAYERS]
-    ]
+    largest: list[Sequence[str]] = []
+    fastest: list[Sequence[str]] = []
+    for kind in shown:  # Each kind is ranked alone, or biases that start at 0 would fill the list.
+        of_kind = trends(store, kind)
+        for trend in sorted(of_kind, key=lambda trend: -trend.late)[:_LAYERS]:
+            largest.append((kind, trend.row.name, f"{trend.late:.3g}"))
+        growing = [trend for trend in of_kind if trend.growth > 1.005]
+        for trend in sorted(growing, key=lambda trend: -trend.growth)[:_LAYERS]:
+            change = f"from {trend.early:.3g} to {trend.late:.3g}"
+            fastest.append((kind, trend.row.name, f"x{trend.growth:.3g}", change))
     for title, lines in (("Largest, by recent rms", largest), ("Fastest-growing, by rms", fastest)):
         say()
         say(f"{title}:{'' if lines else ' none'}")

@@ -37,7 +37,9 @@ def say_aside(text: str, end: str = "\n") -> None:
 
 @contextlib.contextmanager
 def progress(label: str) -> Iterator[Progress]:
-    """Shown on stderr once the work has taken a while: in place on a terminal, else by lines."""
+    """Show progress on stderr once the work has taken a while: in place on a terminal, and
+    otherwise by lines.
+    """
     live = sys.stderr.isatty()
     due, shown = time.monotonic() + _QUIET_SECONDS, False
 
@@ -62,7 +64,7 @@ def add_attempt_option(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def open_run(location: str, attempt: int | None, *, verify: bool = True) -> Iterator[Store]:
-    """Damage is told at the end, since more may be found as the run is read."""
+    """Open a run, and report its damage at the end, since reading may find more."""
     with progress(f"reading {location}") as update:
         store = Store.open(location, attempt, verify=verify, progress=update)
     if store.catalog.scanned_bytes > _WORTH_INDEXING:
@@ -86,7 +88,7 @@ def describe(store: Store) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from files, so their control characters are spelled out."""
+    """Spell out control characters, since names come from files."""
     return "".join(ch if ch.isprintable() else ch.encode("unicode_escape").decode() for ch in text)
 
 

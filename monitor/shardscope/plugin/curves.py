@@ -12,18 +12,18 @@ from shardscope.core.table import Floats, Ints, Mask
 from shardscope.plugin import pictures
 from shardscope.plugin.lines import Part
 from shardscope.storage import ranges
-from shardscope.storage.extremes import Extremes
 from shardscope.storage.reader import Store
+from shardscope.storage.summaries import Extremes
 
 _STRETCHES = 300
 LOSS, LEARNING_RATE, GRADIENT_NORM = "loss", "learning rate", "gradient norm"
 
 Curve = list[tuple[int, float]]
-"""Steps and values, in order."""
+"""A curve's steps and values, in order."""
 
 
 def of_part(store: Store, part: Part, stats: Sequence[str], window: range) -> dict[str, Curve]:
-    """By statistic, for the steps at the positions in ``window``."""
+    """A part's curve of each statistic, over the steps at the positions in ``window``."""
     found = {}
     if part.expert is None and ranges.level_for(store, window.start, window.stop) is None:
         positions = np.arange(window.start, window.stop)
@@ -38,7 +38,7 @@ def of_part(store: Store, part: Part, stats: Sequence[str], window: range) -> di
 
 
 def context_titles(store: Store) -> list[str]:
-    """Which of the loss, the learning rate and the gradient norm a run has."""
+    """The titles of the context's curves that a run has: loss, learning rate, gradient norm."""
     rows = vitals.find_rows(store)
     is_stored = {
         LOSS: rows.loss is not None,
@@ -49,7 +49,7 @@ def context_titles(store: Store) -> list[str]:
 
 
 def context_of(store: Store, window: range) -> dict[str, Curve]:
-    """The curves of those, by title."""
+    """The context's curves by title, over the steps at the positions in ``window``."""
     if not window:
         return {}
     level = ranges.level_for(store, window.start, window.stop)

@@ -1,18 +1,26 @@
-"""All about one cell: its curves, its values, and the other lines' values at that step."""
+"""The side panel's details of one cell: its curves, its values, the other lines' values at that
+step, and the ranks that an alert names there.
+"""
 
 from __future__ import annotations
+
+import posixpath
 
 import numpy as np
 
 from shardscope.core import kinds, statistics
+from shardscope.core.messages import name_ranks
 from shardscope.core.patterns import module_of, path_to
+from shardscope.core.report import Alert, RankValues
 from shardscope.core.rows import describe_merge
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Ints
 from shardscope.plugin import curves, encoding, pictures
-from shardscope.plugin.encoding import Answer
+from shardscope.plugin.encoding import JsonObject
 from shardscope.plugin.lines import Line, Part
+from shardscope.plugin.runs import Runs
 from shardscope.plugin.view import Query, View, stats_of, window_of
+from shardscope.storage import names
 from shardscope.storage.reader import Store
 from shardscope_hooks import fields as f
 
@@ -21,10 +29,12 @@ max = max(maxᵢ), min = min(minᵢ)
 mean = Σ countᵢ·meanᵢ / Σ countᵢ
 norm = sqrt(Σ normᵢ²)"""
 _TOKENS = "tokens"
+_REPLICAS = 4
+"""The most replicas whose curves are drawn, since each has a run of its own to open."""
 
 
-def describe_cell(view: View, query: Query) -> Answer:
-    """Where a line shows the worst of several rows, ``query["row"]`` says which one is meant."""
+def describe_cell(view: View, query: Query) -> JsonObject:
+    """Describe a cell. If its line shows the worst of several rows, ``row`` says which."""
     line = _line_named(view, query["name"])
     position = min(int(np.searchsorted(view.steps, int(query["step"]))), len(view.steps) - 1)
     step = int(view.steps[position])
@@ -42,8 +52,8 @@ def describe_cell(view: View, query: Query) -> Answer:
         "step": step,
         "row": view.name_of(line, part),
         "isExpert": line.expert is not None,
-        "exact": {name: [own.get(name) for own in exact] for name in exact[0]},
-        "curves": {name: [own.get(name, []) for own in charts] for name in charts[0]},
+        "exact": {name: [run.get(name) for run in exact] for name in exact[0]},
+        "curves": {name: [run.get(name, []) for run in charts] for name in charts[0]},
         "profile": {
             "names": [other.name for other in beside],
             "values": [
@@ -70,7 +80,7 @@ def _position(store: Store, step: int) -> Ints:
 
 
 def _lines_beside(view: View, line: Line) -> list[Line]:
-    """An expert is seen among its router's, and any other line among the model's."""
+    """The lines to plot beside one: an expert's siblings, or else all that are no experts."""
     if line.expert is None:
         return [other for other in view.lines if other.expert is None]
     return [other for other in view.lines if other.expert is not None and other.rows == line.rows]
@@ -90,12 +100,12 @@ def _known_stats(view: View, store: Store, part: Part) -> list[str]:
 
 
 def _values_at(view: View, store: Store, part: Part, step: int) -> dict[str, object]:
-    own, at = part._replace(rows=view.rows_in(store, part.rows)), _position(store, step)
+    stored_part, at = part._replace(rows=view.rows_in(store, part.rows)), _position(store, step)
     if part.expert is not None:
-        found = {_TOKENS: pictures.values_of(store, [own], view.stat)(at)}
-        found["an even share"] = pictures.values_of(store, [Part(own.rows)], "mean")(at)
+        found = {_TOKENS: pictures.values_of(store, [stored_part], view.stat)(at)}
+        found["an even share"] = pictures.values_of(store, [Part(stored_part.rows)], "mean")(at)
     else:
-        columns = pictures.columns_of(store, [own], at)
+        columns = pictures.columns_of(store, [stored_part], at)
         found = {stat: STATISTICS[stat](columns) for stat in _known_stats(view, store, part)}
     return {
         name: encoding.number(value.item()) if present.item() else None
@@ -104,24 +114,26 @@ def _values_at(view: View, store: Store, part: Part, step: int) -> dict[str, obj
 
 
 def _curves(view: View, store: Store, part: Part, query: Query) -> dict[str, object]:
-    own = part._replace(rows=view.rows_in(store, part.rows))
+    stored_part = part._replace(rows=view.rows_in(store, part.rows))
     window = window_of(store.steps, query)
     if not window:
         return {}
     if part.expert is not None:
-        return {_TOKENS: encoding.points(curves.of_part(store, own, ["max"], window)["max"])}
+        return {
+            _TOKENS: encoding.points(curves.of_part(store, stored_part, ["max"], window)["max"])
+        }
     stats = [view.stat]
     for stat in statistics.DEFAULT:
         if stat != view.stat and {stat, view.stat} != {"norm", "rms"}:  # Those two look alike.
             stats.append(stat)
     known = _known_stats(view, store, part)
     stats = [stat for stat in stats if stat in known]
-    found = curves.of_part(store, own, stats, window)
+    found = curves.of_part(store, stored_part, stats, window)
     return {stat: encoding.points(curve) for stat, curve in found.items()}
 
 
 def _why_left_out(view: View, part: Part, step: int) -> str | None:
-    """None unless it is left out at this very step."""
+    """The reason why a part is left out at this very step, or None if it is not."""
     for store in view.stores:
         rows = np.array(view.rows_in(store, part.rows))
         for row in rows[store.read(_position(store, step), rows)[f.MISSED][0] > 0]:
@@ -143,7 +155,7 @@ def _merging(view: View, part: Part) -> list[str]:
 
 
 def _router_within(view: View, line: Line) -> str | None:
-    """The only one in the line's module or, failing that, in the closest around it."""
+    """The only router in the line's module or, failing that, in the closest one around it."""
     if view.kind == kinds.EXPERT_LOAD:
         return None
     routers = [row.name for row in view.rows if row.kind == kinds.EXPERT_LOAD]
@@ -153,3 +165,56 @@ def _router_within(view: View, line: Line) -> str | None:
         if within:
             return within[0] if len(within) == 1 else None
     return None
+
+
+def describe_peers(
+    runs: Runs, store: Store, query: Query, name: str, step: int
+) -> JsonObject | None:
+    """Compare the ranks that an alert names with the others. Returns None unless an alert names
+    this tensor and some ranks at this step.
+    """
+    key = (step, query["kind"], name)
+    alerts = [alert for alert in store.alerts if (alert.step, alert.kind, alert.name) == key]
+    alerts = [alert for alert in alerts if alert.ranks]
+    if not alerts or store.layout is None or store.layout.size == 1:
+        return None
+    alert = alerts[0]
+    stat = RankValues.stat_of(alert.kind)
+    peers: JsonObject = {
+        "named": alert.ranks,
+        "title": name_ranks(alert.ranks),
+        "stat": stat,
+        "ranks": [],
+        "values": [],
+        "replicas": _replica_curves(runs, store, query, alert, stat),
+        "hasReplicas": store.layout.dp > 1,
+    }
+    for row in store.read_rank_values(int(np.searchsorted(store.steps, step))):
+        if (row.kind, row.name) == (alert.kind, alert.name):
+            peers.update(ranks=row.ranks, values=[encoding.number(value) for value in row.values])
+    return peers
+
+
+def _replica_curves(
+    runs: Runs, store: Store, query: Query, alert: Alert, stat: str
+) -> list[JsonObject]:
+    """The replicas' curves, with ``per_replica=True``. The first is one that the alert names."""
+    grid = store.layout
+    assert grid is not None and store.attempt is not None
+    named = {view.data_index // grid.cp for view in grid.locate_all(alert.ranks)}
+    others = [number for number in range(grid.dp) if number not in named]
+    attempt_id = store.attempt_ids[store.attempt - 1]
+    found = []
+    for number in [*sorted(named)[:1], *others][:_REPLICAS]:
+        run = posixpath.join(query["run"], names.replica_folder(number))
+        replica = runs.find_attempt(run, attempt_id)
+        if replica is None:
+            continue
+        rows = [n for n, row in enumerate(replica.rows) if row[:2] == (alert.kind, alert.name)]
+        window = window_of(replica.steps, query)
+        if rows and window:
+            curve = curves.of_part(replica, Part(tuple(rows)), [stat], window)[stat]
+            found.append(
+                {"number": number, "isNamed": number in named, "curve": encoding.points(curve)}
+            )
+    return found

@@ -15,15 +15,15 @@ from shardscope.plugin.pictures import Choice, Picture
 
 
 def of_pair(pair: Pair, lines: Sequence[Line], window: range, columns: int) -> Picture:
-    """Of a cell's steps and rows, it shows the one that is furthest beyond its tolerance."""
+    """Draw a comparison. A cell shows its step and row that is furthest beyond tolerance."""
     rows = np.array([part.rows[0] for part in pictures.parts_of(lines)])
     edges = pictures.even_edges(window, columns)
     positions = np.arange(window.start, window.stop)
     cells = []
-    for block, own_columns in pictures.in_blocks(positions, edges, len(pair.rows)):
+    for block, block_columns in pictures.in_blocks(positions, edges, len(pair.rows)):
         errors = _errors(pair, block, rows)
-        for own in own_columns:
-            worst = own.start + errors[0, own].argmax(axis=0)
+        for column in block_columns:
+            worst = column.start + errors[0, column].argmax(axis=0)
             cells.append(errors[:, worst, np.arange(len(rows))])
     scores, values, tolerances, steps = np.stack(cells, axis=1)
     choice = Choice(lines, scores)

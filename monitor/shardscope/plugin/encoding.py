@@ -11,7 +11,7 @@ import numpy as np
 
 from shardscope.core.table import Floats, Ints
 
-Answer = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 def packed(array: Floats | Ints) -> str:

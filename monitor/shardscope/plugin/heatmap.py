@@ -5,19 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from shardscope.analysis.verdict import by_gravity
-from shardscope.core.patterns import layer_around, suggestion
+from shardscope.core.patterns import suggestion
 from shardscope.core.report import Alert
 from shardscope.core.table import Ints
 from shardscope.plugin import encoding
-from shardscope.plugin.encoding import Answer
+from shardscope.plugin.encoding import JsonObject
 from shardscope.plugin.lines import Line, Shows
-from shardscope.plugin.order import from_input_to_output
+from shardscope.plugin.tree import from_input_to_output
 from shardscope.plugin.view import View
 
 _MAX_MARKS = 2000
 
 
-def describe_heatmap(view: View, columns: int) -> Answer:
+def describe_heatmap(view: View, columns: int) -> JsonObject:
     if not view.window:
         return {"lines": [], "hasSteps": False}
     if not view.lines:
@@ -27,10 +27,10 @@ def describe_heatmap(view: View, columns: int) -> Answer:
     lines = [_describe_line(view, line) for line in view.lines]
     baselines = None
     if picture.baselines is not None:
-        baselines = np.array([own[0] if len(own) else np.nan for own in picture.baselines])
-        for line, own in zip(lines, picture.baselines, strict=True):
-            if len(own) > 1:
-                line["baselines"] = [encoding.number(value) for value in own.tolist()]
+        baselines = np.array([usual[0] if len(usual) else np.nan for usual in picture.baselines])
+        for line, usual in zip(lines, picture.baselines, strict=True):
+            if len(usual) > 1:  # The line shows the worst of several parts, each with a baseline.
+                line["baselines"] = [encoding.number(value) for value in usual.tolist()]
     return {
         "lines": lines,
         "hasSteps": True,
@@ -40,25 +40,23 @@ def describe_heatmap(view: View, columns: int) -> Answer:
         "steps": encoding.packed(picture.steps),
         "choices": encoding.packed(picture.choices) if picture.choices.any() else None,
         "baselines": None if baselines is None else encoding.packed(baselines),
-        "tolerance": None if view.pair is None else view.pair.tolerance,
         "tolerances": None if picture.tolerances is None else encoding.packed(picture.tolerances),
         "isSummarised": view.is_summarised,
         "marks": _marks(view, firsts, lasts),
     }
 
 
-def describe_alert(alert: Alert) -> Answer:
-    return {**alert.as_dict(), "layer": layer_around(alert.name) or ""}
+def describe_alert(alert: Alert) -> JsonObject:
+    keys = ("step", "rule", "kind", "name", "message", "handled")
+    return {key: getattr(alert, key) for key in keys}
 
 
-def _describe_line(view: View, line: Line) -> Answer:
-    described: Answer = {
+def _describe_line(view: View, line: Line) -> JsonObject:
+    described: JsonObject = {
         "name": line.name,
         "shows": line.shows.value,
         "members": len(line.rows),
-        "layer": layer_around(line.name) or "",
         "parents": line.parents,
-        "nested": bool(line.parents),
         "expandable": line.can_open,
         "open": line.is_open,
     }
@@ -81,8 +79,8 @@ def _why_no_lines(view: View) -> str:
     return f"The run has no {view.kind} row."
 
 
-def _marks(view: View, firsts: Ints, lasts: Ints) -> list[Answer]:
-    """Of the alerts that name one tensor in one column, the gravest."""
+def _marks(view: View, firsts: Ints, lasts: Ints) -> list[JsonObject]:
+    """The alerts to mark in the picture: the gravest for each tensor and column."""
     marks: dict[tuple[int, str, str], Alert] = {}
     for alert in by_gravity(view.store.alerts, view.store):
         if firsts[0] <= alert.step <= lasts[-1] and len(marks) < _MAX_MARKS:

@@ -18,7 +18,7 @@ class Shows(str, enum.Enum):
     MERGED = "merged"
     """Several weights as one tensor."""
     WORST = "worst"
-    """In each cell, the one of several rows that stands out most."""
+    """The one of several rows that stands out most, chosen for each cell."""
     EXPERT = "expert"
     """The tokens of one of a router's experts."""
     NOTHING = "nothing"
@@ -26,7 +26,7 @@ class Shows(str, enum.Enum):
 
 
 class Part(NamedTuple):
-    """What has one value at each step: a row, some merged rows, or an expert."""
+    """A thing with one value at each step: a row, some merged rows, or an expert."""
 
     rows: tuple[int, ...]
     expert: int | None = None
@@ -36,11 +36,11 @@ class Line(NamedTuple):
     name: str
     shows: Shows
     rows: tuple[int, ...]
-    """The positions of those that its values come from."""
+    """The positions of the rows that the line's values come from."""
     covers: tuple[int, ...]
-    """Those that have no other line, whether or not it shows their values."""
+    """The rows that have no other line, whether or not this one shows their values."""
     parents: tuple[str, ...] = ()
-    """The open lines that it is part of, from the outermost."""
+    """The open lines around this one, from the outermost."""
     can_open: bool = False
     is_open: bool = False
     expert: int | None = None
@@ -54,23 +54,23 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Lines:
-    """What decides the lines of one kind."""
+    """The choices that decide the lines of one kind."""
 
     rows: tuple[Row, ...]
     kind: str
     opened: Collection[str]
     shows_worst: bool
     can_merge: Callable[[str], bool]
-    """Whether the weights within a module of this name can be read as one tensor."""
+    """Says whether the weights within a module of this name can be read as one tensor."""
     count_experts: Callable[[int], int] | None
-    """For the position of a router's row. None if routers do not open."""
+    """Counts the experts of the router at a row's position. None if routers do not open."""
 
     def as_tree(self) -> list[Line]:
-        """From the model's input down to its output, for gradients too."""
+        """The lines from the model's input down to its output, for gradients too."""
         return list(self._of_nodes(tree_of(self.rows, self.kind), ()))
 
     def as_list(self, pattern: str) -> list[Line]:
-        """One for each row, or for each that matches."""
+        """One line for each row, or for each row that matches a pattern."""
         positions = [row for node in tree_of(self.rows, self.kind) for row in node.rows]
         names = [self.rows[row].name for row in positions]
         wanted = matching(pattern, names) if pattern else set(names)
@@ -112,7 +112,9 @@ class Lines:
             # A module's output comes after its parts', or it would seem to be where a fault began.
             outputs = further_outputs(node.name, node.children)
             yield heading
-            yield from self._of_nodes([own for own in node.children if own not in outputs], inside)
+            yield from self._of_nodes(
+                [child for child in node.children if child not in outputs], inside
+            )
             yield Line(node.name, Shows.ROW, (node.row,), (node.row,), inside)
             yield from self._of_nodes(outputs, inside)
         else:
@@ -123,15 +125,17 @@ class Lines:
             yield from self._of_nodes(node.children, inside)
 
     def _merges(self, node: Node) -> bool:
-        """Not if a weight has been left out, since a total that lacks a part has no value."""
+        """Say whether a node's weights show as one tensor. A total that lacks one has no value."""
         if not (kinds.belongs_to_weight(self.kind) and self.can_merge(node.name)):
             return False
         return not any(self.rows[row].reason for row in node.rows)
 
 
 def matching(pattern: str, names: Sequence[str]) -> set[str]:
-    """A glob may begin at any dot. If it matches a module that has no row itself, as for weights,
-    it selects the rows within. Plain text may be anywhere in a name, in either case.
+    """The names that a filter selects.
+
+    A glob may begin at any dot. If it matches a module that has no row itself, as for weights, it
+    selects the rows within. Plain text may be anywhere in a name, in either case.
     """
     lowered = pattern.lower()
     if not set(pattern) & set("*?["):

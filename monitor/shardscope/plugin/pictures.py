@@ -9,16 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.analysis import vitals
-from shardscope.analysis.overview import finite_median
+from shardscope.analysis.layers import finite_median
 from shardscope.core import kinds
 from shardscope.core.statistics import STATISTICS, MergedColumns
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.plugin.lines import Line, Part
 from shardscope.storage import ranges
-from shardscope.storage.extremes import Extremes
 from shardscope.storage.ranges import Range, Source
 from shardscope.storage.reader import Store
-from shardscope.storage.summaries import SPANS
+from shardscope.storage.summaries import SPANS, Extremes
 
 _BLOCK_VALUES = 1 << 18
 _BASELINE_STEPS = 128
@@ -31,28 +30,28 @@ _ZERO_SCORE, _INFINITE_SCORE, NAN_SCORE = 1e4, 1e5, 1e6
 
 
 class Picture(NamedTuple):
-    """Arrays are ``[line, column]``."""
+    """The cells of a heatmap. Its arrays are ``[line, column]``."""
 
     edges: Ints
     """The position of each column's first step, and one past the last column's last."""
     values: Floats
     """The value that stands out the most in each cell, exactly."""
     steps: Ints
-    """That value's step, or -1 where the cell has none."""
+    """The step of each cell's value, or -1 where the cell has none."""
     choices: Ints
-    """Which of the line's parts it is of."""
+    """The place of each cell's part among its line's parts."""
     baselines: list[Floats] | None = None
-    """For each line, the usual magnitudes of its parts."""
+    """The usual magnitudes of each line's parts."""
     tolerances: Floats | None = None
-    """In a comparison, that of each cell's error."""
+    """The tolerance of each cell's error, in a comparison."""
 
     def column_bounds(self, steps: Ints) -> tuple[Ints, Ints]:
         """Each column's first step and its last. ``steps`` are all of the run's."""
         return steps[self.edges[:-1]], steps[self.edges[1:] - 1]
 
     def without_regular_gaps(self) -> Picture:
-        """For a kind that is measured only at some steps: each column takes in the empty ones after
-        it. A gap that is longer than the others stays, since it says something.
+        """Widen each column over the empty ones after it, for a kind that is measured only at some
+        steps. A gap that is longer than the others stays, since it says something.
         """
         kept = np.flatnonzero((self.steps >= 0).any(axis=0))
         widths = np.diff([0, *kept, self.steps.shape[1]])
@@ -65,7 +64,7 @@ class Picture(NamedTuple):
 
 
 class Choice:
-    """For each line and column, the part with the highest score."""
+    """Chooses the part with the highest score, for each line and column."""
 
     def __init__(self, lines: Sequence[Line], scores: Floats) -> None:
         """``scores`` is ``[column, part]``, for all lines' parts."""
@@ -79,7 +78,7 @@ class Choice:
         self._parts = np.minimum(starts[:, None] + self.within_line, scores.shape[1] - 1)
 
     def take(self, array: np.ndarray) -> np.ndarray:
-        """From ``[column, part]`` to ``[line, column]``. A heading gets -1."""
+        """Take the chosen parts, from ``[column, part]`` to ``[line, column]``. Headings get -1."""
         taken = np.take_along_axis(array.T, self._parts, axis=0)
         taken[self._is_heading] = -1
         return taken
@@ -100,7 +99,7 @@ def columns_of(store: Store, parts: Sequence[Part], positions: Ints) -> MergedCo
 
 
 def values_of(store: Store, parts: Sequence[Part], stat: str) -> Source:
-    """An expert's value is its number of tokens, whatever the statistic."""
+    """A reader of the parts' values. An expert's is its tokens, whatever the statistic."""
     experts = {place: part for place, part in enumerate(parts) if part.expert is not None}
     routers = sorted({part.rows[0] for part in experts.values()})
 
@@ -129,7 +128,7 @@ def of_store(
     *,
     is_relative: bool,
 ) -> Picture:
-    """For the steps at the positions in ``window``."""
+    """Draw one run, over the steps at the positions in ``window``."""
     parts = parts_of(lines)
     edges, cells = extremes_of(store, parts, stat, window, columns)
     is_low = _has_collapsed(cells, stat)
@@ -161,8 +160,8 @@ def extremes_of(
         edges = even_edges(window, columns)
         return edges, _from_tables(store, parts, stat, np.arange(window.start, window.stop), edges)
 
-    def summarised(own: Sequence[Part], name: str) -> tuple[Ints, Extremes]:
-        members, source = [part.rows for part in own], values_of(store, own, name)
+    def summarised(subset: Sequence[Part], name: str) -> tuple[Ints, Extremes]:
+        members, source = [part.rows for part in subset], values_of(store, subset, name)
         found = ranges.read_ranges(store, window, members, name, level, source)
         return into_columns(found, window, columns, level)
 
@@ -186,14 +185,16 @@ def even_edges(window: range, columns: int) -> Ints:
 
 
 def in_blocks(positions: Ints, edges: Ints, rows: int) -> Iterator[tuple[Ints, list[slice]]]:
-    """As many whole columns as can be read at once: their positions, and each one's among those."""
+    """Yield as many whole columns as can be read at once: their steps' positions, and each column's
+    slice of those.
+    """
     bounds = np.searchsorted(positions, edges)
     longest = max(int(np.diff(bounds).max()), 1)
     count = max(_BLOCK_VALUES // (longest * rows), 1)
     for first in range(0, len(edges) - 1, count):
-        own = bounds[first : first + count + 1]
-        columns = [slice(start, stop) for start, stop in itertools.pairwise(own - own[0])]
-        yield positions[own[0] : own[-1]], columns
+        block = bounds[first : first + count + 1]
+        columns = [slice(start, stop) for start, stop in itertools.pairwise(block - block[0])]
+        yield positions[block[0] : block[-1]], columns
 
 
 def into_columns(
@@ -219,11 +220,13 @@ def _from_tables(
     source, cells = values_of(store, parts, stat), []
     for block, columns in in_blocks(positions, edges, sum(len(part.rows) for part in parts)):
         values, present = source(block)
-        for own in columns:
-            if own.start == own.stop:
+        for column in columns:
+            if column.start == column.stop:
                 cells.append(Extremes.empty(len(parts)))
             else:
-                cells.append(Extremes.of(values[own], present[own], store.steps[block[own]]))
+                cells.append(
+                    Extremes.of(values[column], present[column], store.steps[block[column]])
+                )
     return Extremes.stacked(cells)
 
 
@@ -247,7 +250,7 @@ def _baselines(store: Store, parts: Sequence[Part], stat: str) -> Floats:
 
 
 def _scores(values: Floats, usual: Floats, kind: str, stat: str, is_relative: bool) -> Floats:
-    """How bad each cell is: a NaN is worst, then an infinity, then a fall to zero."""
+    """Score how bad each cell is: a NaN is worst, then an infinity, then a fall to zero."""
     tiny = np.finfo(float).tiny
     with np.errstate(invalid="ignore"):
         scores = np.log(np.maximum(abs(values), tiny))
@@ -264,7 +267,7 @@ def _scores(values: Floats, usual: Floats, kind: str, stat: str, is_relative: bo
 
 
 def _has_collapsed(cells: Extremes, stat: str) -> Mask:
-    """A cell with two levels may hold a spike or a collapse. The cells around it tell which."""
+    """Tell a collapse from a spike in each cell that has two levels, by the cells around it."""
     if stat in _BEST_AT_ZERO:
         return np.zeros(cells.high.shape, bool)
     high, low = abs(cells.high), abs(cells.low)

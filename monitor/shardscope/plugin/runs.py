@@ -23,32 +23,32 @@ class Runs:
     def __init__(self, logdir: str, logdir_spec: str) -> None:
         self._roots = [("", logdir)] if logdir and not logdir_spec else _parse_spec(logdir_spec)
         self._folders: dict[str, Folder] = {}
-        self._own: list[str] = []
+        self._ours: list[str] = []
         self._stores: collections.OrderedDict[str, Store] = collections.OrderedDict()
 
     def names(self) -> list[str]:
-        """By TensorBoard's names. The run that shardscope started last comes first."""
+        """Find the runs, by TensorBoard's names. The one that shardscope started last is first."""
         folders, ranking = {}, {}
         for prefix, location in self._roots:
             with contextlib.suppress(OSError):
                 root = Folder(location)
                 for path, files in search.event_folders(root):
                     name = posixpath.join(prefix, path)
-                    own = [file.original for file in map(names.own_file, files) if file]
+                    originals = [file.original for file in map(names.event_file, files) if file]
                     is_replica = names.is_replica_folder(posixpath.basename(path))
                     folders[name] = root if path == "." else root.child(path)
-                    ranking[name] = (bool(own), not is_replica, max(own, default=""))
+                    ranking[name] = (bool(originals), not is_replica, max(originals, default=""))
         in_order = sorted(folders, key=ranking.__getitem__, reverse=True)
         self._folders = folders
-        self._own = [name for name in in_order if ranking[name][0]]
+        self._ours = [name for name in in_order if ranking[name][0]]
         return in_order
 
-    def own_names(self) -> list[str]:
-        """Of those that :meth:`names` last found, the ones with files of shardscope."""
-        return self._own
+    def our_names(self) -> list[str]:
+        """The runs with files of shardscope, among those that :meth:`names` last found."""
+        return self._ours
 
     def get(self, name: str, attempt: int | None = None, *, refresh: bool = False) -> Store:
-        """Only a listed name is opened, so a request cannot reach outside the logdir."""
+        """Open a run. Only a listed name is opened, so no request reaches outside the logdir."""
         if name not in self._folders and name not in self.names():
             raise RunError(f"there is no run {name!r} any more")
         store = self._stores.pop(name, None)
@@ -67,7 +67,7 @@ class Runs:
         return store.showing(attempt)
 
     def find_attempt(self, name: str, attempt_id: str) -> Store | None:
-        """None if there is no such run, or it has no such attempt."""
+        """Open an attempt by its id. Returns None if there is no such run or attempt."""
         name = posixpath.normpath(name)
         if name in self._folders:
             with contextlib.suppress(OSError, RunError):

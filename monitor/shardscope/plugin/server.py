@@ -1,4 +1,4 @@
-"""The tab's routes."""
+"""The TensorBoard plugin, which serves the page's files and its routes."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any
 from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request, Response
 
-from shardscope.plugin.answers import Answers
-from shardscope.plugin.encoding import Answer
+from shardscope.plugin.encoding import JsonObject
+from shardscope.plugin.routes import Routes
 from shardscope.plugin.runs import Runs
 from shardscope.plugin.view import Query
 
@@ -28,7 +28,7 @@ class ShardscopePlugin(base_plugin.TBPlugin):  # type: ignore[misc]
     def __init__(self, context: Any) -> None:
         flags = context.flags
         logdir = getattr(flags, "logdir", "") or context.logdir or ""
-        self._answers = Answers(Runs(logdir, getattr(flags, "logdir_spec", "")))
+        self._routes = Routes(Runs(logdir, getattr(flags, "logdir_spec", "")))
         self._lock = threading.Lock()  # Stores change as they are refreshed.
 
     def is_active(self) -> bool:
@@ -38,17 +38,18 @@ class ShardscopePlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="shardscope")
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        routes = {f"/{name}": self._json(getattr(self._answers, name)) for name in _ROUTES}
+        routes = {f"/{name}": self._json(getattr(self._routes, name)) for name in _ROUTES}
         for file in importlib.resources.files("shardscope.plugin").joinpath("static").iterdir():
-            if mimetype := _TYPES.get(file.name.rpartition(".")[2]):
+            mimetype = _TYPES.get(file.name.rpartition(".")[2])
+            if mimetype:
                 routes[f"/{file.name}"] = _static(file.read_bytes(), mimetype)
         return routes
 
-    def _json(self, answer: Callable[[Query], Answer]) -> Any:
+    def _json(self, route: Callable[[Query], JsonObject]) -> Any:
         def respond(request: Request) -> Response:
             try:
                 with self._lock:
-                    content = answer(request.args)
+                    content = route(request.args)
             except (OSError, ValueError) as error:
                 content = {"error": str(error)}
             except Exception as error:

@@ -2,45 +2,47 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
-import numpy as np
-
-from shardscope.core.spreadsheet import text_cell
+from shardscope.core.spreadsheet import as_text, csv_lines
 from shardscope.plugin import curves
 from shardscope.plugin.view import Query, View, window_of
 
-_HEADER = "step,kind,name,stat,value,line,first_step,last_step,tolerance\n"
+_HEADER = ("step", "kind", "name", "stat", "value", "line", "first_step", "last_step", "tolerance")
+_CsvRow = tuple[object, ...]
 
 
 def as_csv(view: View, query: Query) -> str:
-    """Its first columns are those of ``shardscope export``."""
+    """The text of a view's CSV file, whose first columns are those of ``shardscope export``."""
     if not (view.lines and view.window):
         raise ValueError("the view is empty")
-    return "".join([_HEADER, *_cells(view, int(query["columns"])), *_context(view, query)])
+    rows = itertools.chain([_HEADER], _picture(view, int(query["columns"])), _context(view, query))
+    return "\n".join([*csv_lines(rows), ""])
 
 
-def _cells(view: View, columns: int) -> Iterator[str]:
-    picture, kind = view.picture(columns), text_cell(view.kind)
-    firsts, lasts = picture.column_bounds(view.steps)
+def _picture(view: View, columns: int) -> Iterator[_CsvRow]:
+    picture, kind = view.picture(columns), as_text(view.kind)
+    firsts, lasts = (list(map(str, steps.tolist())) for steps in picture.column_bounds(view.steps))
     for place, line in enumerate(view.lines):
-        label, names = text_cell(line.name), [view.name_of(line, part) for part in line.parts]
+        label = as_text(line.name)
+        names = [as_text(view.name_of(line, part)) for part in line.parts]
         stat = view.stat if line.expert is None else "tokens"
-        for column in np.flatnonzero(picture.steps[place] >= 0).tolist():
-            cell = (place, column)
-            tolerance = ""
-            if picture.tolerances is not None:
-                stat, tolerance = "error", f"{picture.tolerances[cell]:.9g}"
-            name = text_cell(names[picture.choices[cell]])
-            yield (
-                f"{picture.steps[cell]},{kind},{name},{stat},{picture.values[cell]:.9g},{label},"
-                f"{firsts[column]},{lasts[column]},{tolerance}\n"
-            )
+        tolerances = [""] * len(firsts)
+        if picture.tolerances is not None:
+            stat = "error"
+            tolerances = [f"{limit:.9g}" for limit in picture.tolerances[place].tolist()]
+        values, choices = picture.values[place].tolist(), picture.choices[place].tolist()
+        for column, step in enumerate(picture.steps[place].tolist()):
+            if step >= 0:
+                name, value = names[choices[column]], f"{values[column]:.9g}"
+                first, last = firsts[column], lasts[column]
+                yield step, kind, name, stat, value, label, first, last, tolerances[column]
 
 
-def _context(view: View, query: Query) -> Iterator[str]:
+def _context(view: View, query: Query) -> Iterator[_CsvRow]:
     for label, store in zip("AB", view.stores, strict=False):
         for title, curve in curves.context_of(store, window_of(store.steps, query)).items():
             line = title if view.pair is None else f"{title} of {label}"
             for step, value in curve:
-                yield f"{step},context,{title},value,{value:.9g},{line},{step},{step},\n"
+                yield step, "context", title, "value", f"{value:.9g}", line, step, step, ""

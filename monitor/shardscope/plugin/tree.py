@@ -1,9 +1,11 @@
-"""The rows of one kind as a tree of the model's parts."""
+"""The rows of one kind as a tree of the model's parts, in order of execution."""
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,12 +13,10 @@ from typing import NamedTuple
 from shardscope.core import kinds
 from shardscope.core.patterns import is_layer, path_to
 from shardscope.core.rows import Row
-from shardscope.plugin.order import (
-    ExecutionOrder,
-    from_input_to_output,
-    is_named_expert,
-    split_last_number,
-)
+
+_NUMBERED = re.compile(r"([^:]*?)([0-9]+)")
+_ROUTERS = ("router", "gate")
+_SHOWING_ORDER = (kinds.ACTIVATION, kinds.ACTIVATION_GRAD, kinds.INPUT, kinds.INPUT_GRAD)
 
 
 class Node(NamedTuple):
@@ -24,10 +24,10 @@ class Node(NamedTuple):
 
     name: str
     row: int | None
-    """The position of its own row, if it has one."""
+    """The position of the node's row, if it has one."""
     children: tuple[Node, ...]
     rows: tuple[int, ...]
-    """Its own and all within it, in order of execution."""
+    """The node's row and all rows within it, in order of execution."""
 
 
 @dataclass
@@ -57,8 +57,7 @@ def tree_of(rows: tuple[Row, ...], kind: str) -> tuple[Node, ...]:
 
     order = ExecutionOrder(rows, kind)
     top = {branch.name: branch for branch in _TopLevel(kind, order, root.size).within(root)}
-    builder = _NodeBuilder(rows, kind, order)
-    return tuple(builder.build(top[name]) for name in order.sort(list(top)))
+    return tuple(_node_of(top[name], rows, kind, order) for name in order.sort(list(top)))
 
 
 class _TopLevel:
@@ -74,7 +73,7 @@ class _TopLevel:
         for name in self._order.sort(list(parent.children)):
             branch = parent.children[name]
             has_most_rows = 2 * branch.size > self._row_count
-            if name in numbered:  # Of those, only an item of a model that is an nn.Sequential.
+            if name in numbered:  # A numbered module wraps only as an item of a root nn.Sequential.
                 is_wrapper = name.isdigit() and has_most_rows and self._holds_layers(branch)
             else:
                 is_wrapper = has_most_rows or self._holds_layers(branch)
@@ -86,7 +85,7 @@ class _TopLevel:
                 yield branch
 
     def _numbered_children(self, parent: _Branch) -> set[str]:
-        """Those like ``layers.0``, and those like ``layer1`` that have parts and a ``layer2``."""
+        """The numbered children: ``layers.0``, or ``layer1`` if it has parts and a ``layer2``."""
         by_prefix = collections.defaultdict(list)
         for name, child in parent.children.items():
             numbered = split_last_number(name)
@@ -113,40 +112,113 @@ def _is_list_item(name: str) -> bool:
     return name.rpartition(".")[2].isdigit()
 
 
-class _NodeBuilder:
-    def __init__(self, rows: Sequence[Row], kind: str, order: ExecutionOrder) -> None:
-        self._rows = rows
-        self._kind = kind
-        self._order = order
+def _node_of(branch: _Branch, rows: Sequence[Row], kind: str, order: ExecutionOrder) -> Node:
+    """Build a branch's node, leaving out the levels that would open into a single line."""
+    names = order.sort(list(branch.children))
+    children = tuple(_node_of(branch.children[name], rows, kind, order) for name in names)
+    if len(children) == 1 and children[0].row is None:
+        children = children[0].children
+    if branch.row is None and branch.size == 1:
+        [row] = children[0].rows
+        name = branch.name if is_layer(branch.name) else rows[row].name
+        return Node(name, row, (), (row,))
 
-    def build(self, branch: _Branch) -> Node:
-        """It leaves out the levels that would open into a single line."""
-        names = self._order.sort(list(branch.children))
-        children = tuple(self.build(branch.children[name]) for name in names)
-        if len(children) == 1 and children[0].row is None:
-            children = children[0].children
-        if branch.row is None and branch.size == 1:
-            [row] = children[0].rows
-            name = branch.name if is_layer(branch.name) else self._rows[row].name
-            return Node(name, row, (), (row,))
-
-        rows = [row for child in children for row in child.rows]
-        if branch.row is not None:
-            place = 0
-            if self._kind in kinds.OUTPUTS:
-                place = len(rows) - len(further_outputs(branch.name, children))
-            rows.insert(place, branch.row)
-        return Node(branch.name, branch.row, children, tuple(rows))
+    within = [row for child in children for row in child.rows]
+    if branch.row is not None:
+        place = 0
+        if kind in kinds.OUTPUTS:  # A module's output follows its parts'.
+            place = len(within) - len(further_outputs(branch.name, children))
+        within.insert(place, branch.row)
+    return Node(branch.name, branch.row, children, tuple(within))
 
 
 def further_outputs(name: str, children: Sequence[Node]) -> list[Node]:
-    """Those of a module's children that are no modules, such as ``attention:1``."""
+    """The children of a module that are not modules but outputs, such as ``attention:1``."""
     return [child for child in children if child.name.startswith(f"{name}:")]
 
 
 def nodes_around(tree: Sequence[Node], row: int) -> list[Node]:
-    """From the top level down to the node of a row."""
+    """The nodes from the top level down to that of a row."""
     for node in tree:
         if row in node.rows:
             return [node, *nodes_around(node.children, row)]
     return []
+
+
+def split_last_number(name: str) -> tuple[str, int] | None:
+    """``layers.3`` is ``("layers.", 3)``, and ``layer3`` is ``("layer", 3)``."""
+    match = _NUMBERED.fullmatch(name)
+    return None if match is None else (match[1], int(match[2]))
+
+
+def is_named_expert(name: str) -> bool:
+    """Recognise names such as ``mlp.experts``, ``mlp.local_experts.`` and ``mlp.expert_``."""
+    return "expert" in name.rstrip(".").rpartition(".")[2].lower()
+
+
+def from_input_to_output(rows: Sequence[Row], kind: str) -> list[int]:
+    """The positions of a kind's rows, as they are stored. Gradients are turned round."""
+    positions = [position for position, row in enumerate(rows) if row.kind == kind]
+    return positions[::-1] if kind in kinds.GRADIENTS else positions
+
+
+class ExecutionOrder:
+    """Sorts a model's parts in order of execution.
+
+    Weights are stored in order of definition, so they take their order from their modules' calls.
+    """
+
+    def __init__(self, rows: Sequence[Row], kind: str) -> None:
+        if kinds.belongs_to_weight(kind):
+            present = {row.kind for row in rows}
+            kind = next((other for other in _SHOWING_ORDER if other in present), "")
+        names = [rows[position].name for position in from_input_to_output(rows, kind)]
+        self._time_of_row = {name: time for time, name in enumerate(names)}
+        self._times_within: dict[str, list[int]] = {}
+        for time, name in enumerate(names):
+            for part in path_to(name):
+                self._times_within.setdefault(part, []).append(time)
+
+    def sort(self, names: Sequence[str]) -> list[str]:
+        """Sort names. A part that has never been seen to run stays behind the one before it."""
+        times, time = {}, -1
+        for name in names:
+            if name in self._time_of_row:
+                time = self._time_of_row[name]
+            elif name in self._times_within:
+                within = self._times_within[name]
+                time = within[len(within) // 2]
+            times[name] = time
+        return self._sort_numbered(sorted(names, key=times.__getitem__))
+
+    def _sort_numbered(self, names: list[str]) -> list[str]:
+        """Sort a list's items by number, where their order of execution is an accident."""
+        lists = collections.defaultdict(list)
+        for place, name in enumerate(names):
+            numbered = split_last_number(name)
+            if numbered is not None:
+                lists[numbered[0]].append((numbered[1], name, place))
+        result = list(names)
+        for prefix, items in lists.items():
+            if self._holds_experts(prefix) or not self._ran_in_turn([item[1] for item in items]):
+                places = [place for _, _, place in items]
+                for place, (_, name, _) in zip(places, sorted(items), strict=True):
+                    result[place] = name
+        return result
+
+    def _holds_experts(self, prefix: str) -> bool:
+        if is_named_expert(prefix):
+            return True
+        if not prefix.endswith("."):
+            return False
+        parent, dot, _ = prefix[:-1].rpartition(".")
+        return any(f"{parent}{dot}{router}" in self._times_within for router in _ROUTERS)
+
+    def _ran_in_turn(self, names: Sequence[str]) -> bool:
+        """Say whether each module ended before the next began. One that first runs in a later pass
+        is stored among the parts of another.
+        """
+        if not all(name in self._times_within for name in names):
+            return False
+        times = [self._times_within[name] for name in names]
+        return all(earlier[-1] < later[0] for earlier, later in itertools.pairwise(times))

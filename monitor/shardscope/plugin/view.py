@@ -37,7 +37,7 @@ class View:
         self.is_relative = bool(query.get("relative")) and self.pair is None
         self.steps: Ints = (self.pair or self.store).steps
         self.rows = tuple((self.pair or self.store).rows)
-        """In a comparison, these two are what both runs have."""
+        """The view's rows. In a comparison, its rows and steps are those that both runs have."""
 
         window = window_of(self.steps, query)
         if self.pair is not None:
@@ -61,7 +61,7 @@ class View:
         self.lines: list[Line] = lines.as_list(self.pattern) if is_list else lines.as_tree()
 
     def picture(self, columns: int) -> Picture:
-        """With fewer columns than that, if there are very many lines."""
+        """Draw the view, with fewer columns than asked for if there are very many lines."""
         parts = len(pictures.parts_of(self.lines))
         columns = min(columns, _MAX_CELLS // len(self.lines), _MAX_CELLS_OF_PARTS // parts)
         columns = max(columns, 1)
@@ -82,19 +82,19 @@ class View:
         return picture.without_regular_gaps()
 
     def name_of(self, line: Line, part: Part) -> str:
-        """That of its row, if it is one."""
+        """A part's name: that of its row if it is a single row, and else that of its line."""
         if len(part.rows) == 1 and part.expert is None:
             return self.rows[part.rows[0]].name
         return line.name
 
     def rows_in(self, store: Store, rows: tuple[int, ...]) -> tuple[int, ...]:
-        """From positions in the view's rows to those in a run's."""
+        """Translate positions among the view's rows to positions among a run's."""
         if self.pair is None:
             return rows
         return tuple(self.pair.rows_in(store)[list(rows)].tolist())
 
     def reasons_within(self, line: Line) -> dict[str, str]:
-        """By name, why rows have been left out. Those that the line shows come first."""
+        """The reasons why a line's rows are left out, by name. The rows that it shows are first."""
         reasons = {}
         for store in self.stores:
             for position in self.rows_in(store, (*line.rows, *line.covers)):
@@ -104,7 +104,7 @@ class View:
         return reasons
 
     def _can_merge(self, name: str) -> bool:
-        """Summaries have the merged weights of numbered layers only."""
+        """Say whether a module's weights can be merged. Summaries merge only numbered layers."""
         if self.pair is not None or STATISTICS[self.stat].moments:
             return False
         return is_layer(name) or not self.is_summarised
@@ -127,7 +127,7 @@ def stats_of(store: Store, kind: str) -> list[str]:
 
 
 def _count_experts(store: Store, router: int) -> int:
-    """A router may have no value at most steps, so more and more of them are tried."""
+    """Count a router's experts. It may have no value at most steps, so ever more are tried."""
     count = _PROBED_STEPS
     while True:
         [loads] = store.read_loads(vitals.throughout(store, count), [router])

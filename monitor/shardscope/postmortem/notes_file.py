@@ -16,10 +16,13 @@ from shardscope.storage.output import Record
 
 
 class NotesFile:
+    """One rank's event file of notes, which is created with its first record."""
+
     def __init__(self, logdir: str, watch_id: str, rank: int, *, may_create: bool) -> None:
         """``watch_id`` is the same on all ranks of one call of ``watch``.
 
-        On another host the folder may not exist, and then nobody would look there.
+        Without ``may_create``, a missing folder is not created: on another host, nobody would look
+        there.
         """
         self.logdir = logdir
         self._may_create = may_create
@@ -33,12 +36,12 @@ class NotesFile:
         self._append(Record.of_payload(time.time(), payload).data)
 
     def write_alert(self, alert: Alert) -> None:
-        """For TensorBoard's Text tab and ``alerts.jsonl``. Readers work it out from the notes."""
+        """Write the alert for the Text tab and ``alerts.jsonl``. Readers derive it from notes."""
         self._append(events.summary(time.time(), alert.step, events.text("alerts", [str(alert)])))
         Folder(self.logdir).append(names.ALERTS_FILE, stored.alert_lines([alert]))
 
     def read_notes(self) -> list[RankNote]:
-        """Those that any rank has written."""
+        """Read the notes that any rank of this ``watch`` has written."""
         catalog = Catalog(Folder(self.logdir), only_files=f".unfinished-{self._watch_id}-")
         catalog.refresh()
         notes = []

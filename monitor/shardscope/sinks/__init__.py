@@ -1,1 +1,5 @@
-"""Where reports go. Each sink has a thread of its own, so a slow one holds up no earlier one."""
+"""Sinks: where each step's report goes, such as the run's folder, the log and ``on_report``.
+
+``base.py`` has the interface. ``chain.py`` passes a report through the sinks in order, each on a
+thread of its own, so that a slow sink holds up no earlier one.
+"""

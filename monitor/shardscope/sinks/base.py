@@ -11,30 +11,30 @@ class End(NamedTuple):
     """How a monitor has closed."""
 
     last_step: int
-    """That the job has finished, measured or not."""
+    """The last step that the job has finished, measured or not."""
     is_failing: bool
 
 
 class Sink:
     name = "a sink"
-    """What messages call it."""
+    """The sink's name in messages."""
     holds_reports = False
-    """Whether it passes reports on later than it gets them, and so needs :meth:`wait`."""
+    """True if the sink passes reports on later than it gets them, and so needs :meth:`wait`."""
     runs_user_code = False
     """A job that is stopping does not wait for such a sink to write its last step."""
 
     def write(self, report: Report) -> None:
-        """Called with every report, in order. What it raises is logged, and costs nothing else."""
+        """Take the next report. An exception from here is logged, and costs nothing else."""
         raise NotImplementedError
 
     def wait(self) -> None:
-        """Called about once a second while no report comes."""
+        """Do any work that is due. This is called about once a second while no report comes."""
 
     def flush(self, is_failing: bool) -> None:
         """Pass on whatever is being held back. ``is_failing`` says that the job is stopping."""
 
     def expect_end(self, end: End) -> None:
-        """Called on whichever thread closes the monitor. It must not block. Reports may follow."""
+        """Learn how the job ends, on the closing thread. Do not block. Reports may follow."""
 
     def close(self) -> None:
-        """Called once, after the last report."""
+        """Finish, after the last report."""

@@ -12,7 +12,7 @@ from shardscope.sinks.base import End, Sink
 
 
 class Flush(NamedTuple):
-    """It follows the reports through the chain."""
+    """A request to flush, which follows the reports through the chain."""
 
     is_failing: bool
 
@@ -38,7 +38,7 @@ class SinkChain:
 
     @property
     def own_workers(self) -> list[Worker[Report | Flush]]:
-        """Those before the first that runs the user's code, which may never return."""
+        """The workers before the first that runs the user's code, which may never return."""
         if self._sink.runs_user_code:
             return []
         return [self._worker] if self._rest is None else [self._worker, *self._rest.own_workers]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,52 @@ from shardscope.core.messages import Messages
 from shardscope.core.patterns import Globs
 from shardscope.core.report import Report, ReportContents, contents_of
 from shardscope.sinks.base import End, Sink
-from shardscope.sinks.thinning import Thinning
 from shardscope.storage import names
-from shardscope.storage.alert_texts import AlertTexts
 from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder
 from shardscope.storage.other_jobs import OtherJobs
 from shardscope.storage.progress import Intervals
-from shardscope.storage.writer import RunWriter
+from shardscope.storage.writer import AlertTexts, RunWriter
 
 _MAX_ATTEMPTS = 100
-"""Within one watch. Each takes files of its own, so a number that never rises must not go on."""
+"""The most attempts of one ``watch``. Each takes new files, and a step number that never rises
+would make one at every step.
+"""
+_AROUND_ALERT = 4
+"""Measured steps that are kept on each side of an alert."""
+_HELD_BYTES = 128 << 20
+
+
+class Thinning:
+    """Chooses the measured steps to store, by ``store_every=`` and around alerts."""
+
+    def __init__(self, store_every: int) -> None:
+        self._store_every = store_every
+        self._skipped: collections.deque[Report] = collections.deque(maxlen=_AROUND_ALERT)
+        """The latest reports since the last one that was stored."""
+        self._to_keep = 1
+        """The number of coming steps that are stored whatever their numbers."""
+
+    def select(self, report: Report) -> list[Report]:
+        """The reports to store, now that this one has come."""
+        if report.alerts:
+            return [*self.keep_surroundings(), report]
+        if self._to_keep or report.step % self._store_every == 0:
+            self._to_keep = max(self._to_keep - 1, 0)
+            self._skipped.clear()
+            return [report]
+        self._skipped.append(report)
+        most = max(_HELD_BYTES // max(contents_of(report).nbytes, 1), 1)
+        while len(self._skipped) > most:
+            self._skipped.popleft()
+        return []
+
+    def keep_surroundings(self) -> list[Report]:
+        """Return the skipped steps before an incident, and keep the next few steps too."""
+        before = list(self._skipped)
+        self._skipped.clear()
+        self._to_keep = _AROUND_ALERT
+        return before
 
 
 class StorageOptions(NamedTuple):
@@ -42,7 +78,7 @@ class TensorBoardSink(Sink):
         self._options = options
         self._messages = messages
         self._writers: list[RunWriter] = []
-        """The run's, and then each replica's. The first report says how many there are."""
+        """The run's writer, and then each replica's. The first report says how many there are."""
         self._attempts = 0
         self._other_jobs: OtherJobs | None = None
         self._thinning = Thinning(options.store_every)
@@ -60,15 +96,15 @@ class TensorBoardSink(Sink):
             self._messages.warn(
                 f"get_step keeps repeating its numbers, which has made {_MAX_ATTEMPTS} attempts."
                 " From now on, a step that repeats the last number is not stored; have it give"
-                " every optimizer step a number of its own"
+                " every optimizer step a number of its kept"
             )
             return
         if self._last_step is None or report.step <= self._last_step:
             self._begin_attempt(contents_of(report))  # get_step= can show a rollback.
         self._last_step = report.step
         selected = self._thinning.select(report)
-        for own in selected:
-            self._store(own)
+        for kept in selected:
+            self._store(kept)
         if not selected:
             for writer in self._writers:
                 writer.skip(report.step)
@@ -111,8 +147,8 @@ class TensorBoardSink(Sink):
             self._writers[0].add_warnings(texts)
 
     def _store_skipped(self) -> None:
-        for own in self._thinning.keep_surroundings():
-            self._store(own)
+        for report in self._thinning.keep_surroundings():
+            self._store(report)
 
     def _begin_attempt(self, contents: ReportContents) -> None:
         if self._writers:

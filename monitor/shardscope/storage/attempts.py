@@ -6,23 +6,22 @@ Each call of ``watch`` that stores something is an attempt. So is each rollback 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.report import Alert, RankValues
 from shardscope.postmortem.verdict import RankNote, UnfinishedStep, conclude
-from shardscope.storage import entries, names
 from shardscope.storage import format as stored
-from shardscope.storage.catalog import Catalog
-from shardscope.storage.entries import Entries
+from shardscope.storage import format1, names
+from shardscope.storage.catalog import Catalog, RecordGroup
 from shardscope.storage.format import RunWarning
+from shardscope.storage.index import Entries, join_entries
 
 _IN_FLIGHT = 2
-"""Steps that a job which is killed may have taken, before its threads could write of them."""
+"""The steps that a killed job may have taken before its threads could record them."""
 
 
 @dataclass(frozen=True)
@@ -30,42 +29,26 @@ class Attempt:
     """What one call of ``watch`` has stored."""
 
     number: int
-    """From 1, in the order in which they began to write."""
+    """Attempts are numbered from 1, in the order in which they began to write."""
     first_step: int | None
     last_step: int | None
-    """None if it stopped in its first step."""
+    """Both steps are None if the attempt stopped in its first step."""
     step_count: int
     resumes: int | None
-    """The attempt that has the steps before its first."""
+    """The number of the attempt that has the steps before this one's first."""
     alert_count: int
     last_written: float
-    """In seconds since the epoch, by its host's clock."""
-
-
-@dataclass(eq=False)
-class _Group:
-    """One attempt's records, as they are found."""
-
-    key: str
-    source: str
-    """What :func:`names.bytes_by_attempt` calls its latest file."""
-    records: list[Entries] = field(default_factory=list)
-    notes: list[stored.Notes] = field(default_factory=list)
-
-    def last_step(self) -> int | None:
-        for records in reversed(self.records):
-            steps = records["step"][records["type"] == stored.TABLE]
-            if len(steps):
-                return int(steps[-1])
-        return None
+    """The time of the last write, in seconds since the epoch by its host's clock."""
 
 
 class StoredAttempt:
-    def __init__(self, group: _Group, catalog: Catalog) -> None:
+    """One attempt's entries, with the small records that relate it to the others."""
+
+    def __init__(self, group: RecordGroup, catalog: Catalog) -> None:
         self.key = group.key
         self.source = group.source
         self._catalog = catalog
-        records = entries.joined(group.records)
+        records = join_entries(group.records)
         is_table = records["type"] == stored.TABLE
         self.tables: Entries = records[is_table]
         if (np.diff(self.tables["step"]) <= 0).any():  # A write that seemed to fail was repeated.
@@ -77,25 +60,27 @@ class StoredAttempt:
         if self.notes_layout is not None:
             self.unfinished = conclude(self.notes, self.notes_layout)
 
-        own = self.records_of_type(stored.ATTEMPT)
-        parsed = catalog.fetch_once(own[[0, -1]] if len(own) else own, stored.parse_attempt)
+        ends = self.records_of_type(stored.ATTEMPT)
+        if len(ends):
+            ends = ends[[0, -1]]
+        parsed = catalog.fetch_once(ends, stored.parse_attempt)
         self._attempt_records = [record for record in parsed if record is not None]
-        """Its first and its last. Format 1 has none."""
+        """The first attempt record and the last, unless damage has taken them or there are none."""
         times = catalog.wall_times(self.tables[-1:]) + [note.wall_time for note in self.notes]
         self.last_written = max(times, default=0.0)
 
-    def records_of_type(self, kind: int) -> Entries:
-        records: Entries = self.other_records[self.other_records["type"] == kind]
+    def records_of_type(self, record_type: int) -> Entries:
+        records: Entries = self.other_records[self.other_records["type"] == record_type]
         return records
 
     @property
     def found(self) -> Mapping[str, int]:
-        """The bytes that the other attempts had stored when it began."""
+        """The bytes that the other attempts had stored when this one began."""
         return self._attempt_records[0].found if self._attempt_records else {}
 
     @functools.cached_property
     def first_step(self) -> int:
-        """Even if damage has taken that step, in whose place no earlier attempt's may be shown."""
+        """The attempt's first step, even if damage took it: no earlier attempt's may stand in."""
         steps = self.tables["step"][:1].tolist()
         steps += [record.first_step for record in self._attempt_records]
         lists = self.records_of_type(stored.ROWS)
@@ -107,7 +92,7 @@ class StoredAttempt:
 
     @functools.cached_property
     def reach(self) -> int:
-        """The highest step of which it may have left a checkpoint. Not all steps are stored."""
+        """The highest step that the attempt may have checkpointed. Not all steps are stored."""
         last_tables = self.tables["step"][-2:].tolist() or [self.first_step - 1]
         latest = int(self.records_of_type(stored.ATTEMPT)["step"].max(initial=last_tables[-1]))
         record = self._attempt_records[-1] if self._attempt_records else None
@@ -117,66 +102,73 @@ class StoredAttempt:
             return self.unfinished.step
         if record is not None:
             return latest + record.ahead + _IN_FLIGHT
+        # Without an attempt record, the job may have got to just before its next stored step.
         interval = max(last_tables[-1] - last_tables[0], 1)
         return int((latest // interval + 1) * interval - 1)
 
     def alerts_before(self, end: float) -> list[Alert]:
-        """With that of the step that it stopped in, unless the ranks merged that after all."""
+        """The alerts before step ``end``. They include that of an unfinished step, unless the ranks
+        merged that step after all.
+        """
         records = self.records_of_type(stored.ALERTS)
         records = records[np.unique(records["step"], return_index=True)[1]]
         lists = self._catalog.fetch_once(records[records["step"] < end], stored.parse_alerts)
-        alerts = [alert for own in lists for alert in own or ()]
+        alerts = [alert for of_step in lists for alert in of_step or ()]
         last = None if self.unfinished is None else self.unfinished.alert
         if last is not None and last.step < end:
-            fatal = [own.step for own in alerts if own.rule == "nonfinite" and not own.handled]
-            if last.step not in fatal:
+            of_last_step = [alert for alert in alerts if alert.step == last.step]
+            if not any(alert.rule == "nonfinite" and not alert.handled for alert in of_last_step):
                 alerts.append(last)
         return alerts
 
     def rank_values(self, step: int) -> list[RankValues]:
         records = self.records_of_type(stored.RANKS)
         lists = self._catalog.fetch(records[records["step"] == step], stored.parse_ranks)
-        return [row for own in lists for row in own or ()]
+        return [row for rows in lists for row in rows or ()]
 
     def warnings(self) -> list[RunWarning]:
         records = self.records_of_type(stored.WARNINGS)
         lists = self._catalog.fetch_once(records, stored.parse_warnings)
-        return list(dict.fromkeys(warning for own in lists for warning in own or ()))
+        return list(dict.fromkeys(warning for batch in lists for warning in batch or ()))
 
 
 class Attempts:
+    """All attempts of a folder, and which of them resumes which."""
+
     def __init__(self, catalog: Catalog) -> None:
         found = [StoredAttempt(group, catalog) for group in _group_records(catalog)]
-        self.all = [own for own in found if len(own.tables) or own.unfinished is not None]
+        self.all = [
+            attempt for attempt in found if len(attempt.tables) or attempt.unfinished is not None
+        ]
         self._damage = catalog.damage
         self._sizes = names.bytes_by_attempt(catalog.sizes)
         self._recency = _recency(self.all, self._sizes)
         self._parents: dict[StoredAttempt, StoredAttempt | None] = {}
         self._origins: dict[StoredAttempt, int] = {}
-        """The first step of each one's history."""
+        """The first step of each attempt's history."""
         for attempt in self.all:
             parent = self._parents[attempt] = self._find_parent(attempt)
             self._origins[attempt] = attempt.first_step if parent is None else self._origins[parent]
 
     def latest(self) -> StoredAttempt | None:
-        """The one that wrote last."""
+        """The attempt that wrote last."""
         return max(reversed(self.all), key=self._recency.__getitem__, default=None)
 
     def history_of(self, attempt: StoredAttempt) -> list[StoredAttempt]:
-        """Those that it resumes, the earliest first, and then itself."""
+        """The attempts that this one resumes, the earliest first, and then the attempt itself."""
         history = [attempt]
         while (parent := self._parents[history[-1]]) is not None:
             history.append(parent)
         return history[::-1]
 
     def with_checkpoint(self, step: int) -> list[StoredAttempt]:
-        """Those whose checkpoint of a step a new attempt may have loaded, the likeliest first."""
+        """The attempts whose checkpoint of a step a new job may have loaded, likeliest first."""
         earlier = self._by_likelihood(step)
-        return [own for own in earlier if own.reach >= step] or earlier[:1]
+        return [attempt for attempt in earlier if attempt.reach >= step] or earlier[:1]
 
     def check_for_gaps(self, attempts: Sequence[StoredAttempt]) -> None:
-        """Note as damage the steps between each and the one that it resumes, if files that it
-        found have gone since. Without such a gap, they were deleted on purpose.
+        """Note as damage the steps between an attempt and the one that it resumes, if files that it
+        found have gone since. Files that leave no such gap were deleted on purpose.
         """
         for attempt in attempts:
             parent = self._parents[attempt]
@@ -204,8 +196,8 @@ class Attempts:
         return described
 
     def _find_parent(self, attempt: StoredAttempt) -> StoredAttempt | None:
-        """Of the earlier attempts that got as far as its checkpoint, the one that wrote last.
-        If none did, the one that got furthest.
+        """Find the attempt that this one resumes: the last to write among those that got as far as
+        its checkpoint, or else the one that got furthest.
         """
         checkpoint = attempt.first_step - 1
         parent = next(iter(self._by_likelihood(checkpoint)), None)
@@ -214,13 +206,13 @@ class Attempts:
         return parent
 
     def _by_likelihood(self, checkpoint: int) -> list[StoredAttempt]:
-        earlier = [own for own, origin in self._origins.items() if origin <= checkpoint]
-        earlier.sort(key=lambda own: (min(own.reach, checkpoint), self._recency[own]))
+        earlier = [attempt for attempt, origin in self._origins.items() if origin <= checkpoint]
+        earlier.sort(key=lambda attempt: (min(attempt.reach, checkpoint), self._recency[attempt]))
         return earlier[::-1]
 
 
 def _recency(attempts: list[StoredAttempt], sizes: dict[str, int]) -> dict[StoredAttempt, float]:
-    """When each last wrote, corrected where a host's clock was behind an earlier one's."""
+    """The time of each attempt's last write, corrected where a host's clock was behind."""
     recency: dict[StoredAttempt, float] = {}
     for attempt in attempts:
         times = [attempt.last_written]
@@ -231,73 +223,44 @@ def _recency(attempts: list[StoredAttempt], sizes: dict[str, int]) -> dict[Store
     return recency
 
 
-def _group_records(catalog: Catalog) -> list[_Group]:
-    groups: dict[str, _Group] = {}
-    resumed = {name.partition(names.RESUME_MARK)[0] for name in catalog.sizes if _is_mark(name)}
+def _group_records(catalog: Catalog) -> list[RecordGroup]:
+    groups: dict[str, RecordGroup] = {}
+    without_ids = format1.FileGrouper(catalog.sizes, groups)
     previous: names.EventFile | None = None
-    latest: _Group | None = None
+    latest: RecordGroup | None = None
     for file in catalog.event_files:
         records = catalog.records_of(file)
-        key = None if file.has_notes else file.attempt or _id_within(records, catalog)
-        if key is not None:
-            latest = groups.setdefault(key, _Group(key, key))
-            latest.records.append(records)
-        elif file.has_notes:
+        if file.has_notes:
             _add_notes(records, catalog, groups, latest)
+        elif (key := file.attempt or _id_within(records, catalog)) is not None:
+            latest = groups.setdefault(key, RecordGroup(key, key))
+            latest.records.append(records)
         else:
-            # Format 1 has no ids. It began a new file after a failed write too, but left no mark.
-            may_continue = previous is not None and previous.pid == file.pid
-            may_continue = may_continue and previous is not None and previous.name not in resumed
-            for number, part in enumerate(_split_at_rollbacks(records)):
-                if not (may_continue and latest is not None and _follows(part, latest)):
-                    key = f"{file.original}/{number}"
-                    latest = groups[key] = _Group(key, file.original)
-                latest.records.append(part)
-                latest.source = file.original
+            latest = without_ids.add(file, records, previous, latest)
         previous = file
     return list(groups.values())
 
 
-def _is_mark(name: str) -> bool:
-    return names.RESUME_MARK in name
-
-
 def _id_within(records: Entries, catalog: Catalog) -> str | None:
-    """For a file that has been renamed."""
+    """The id in a file's first attempt record, for a file that has been renamed."""
     openings = records[records["type"] == stored.ATTEMPT][:1]
     record = next(iter(catalog.fetch_once(openings, stored.parse_attempt)), None)
     return None if record is None else record.id
 
 
-def _split_at_rollbacks(records: Entries) -> list[Entries]:
-    """Each part keeps the lists of rows that came before it."""
-    tables = np.flatnonzero(records["type"] == stored.TABLE)
-    rollbacks = tables[1:][np.diff(records["step"][tables]) <= 0].tolist()
-    parts = []
-    for start, end in itertools.pairwise([0, *rollbacks, len(records)]):
-        earlier = records[:start]
-        parts.append(entries.joined([earlier[earlier["type"] == stored.ROWS], records[start:end]]))
-    return parts
-
-
-def _follows(records: Entries, group: _Group) -> bool:
-    steps, last = records["step"][records["type"] == stored.TABLE], group.last_step()
-    return not len(steps) or last is None or bool(steps[0] > last)
-
-
 def _add_notes(
-    records: Entries, catalog: Catalog, groups: dict[str, _Group], latest: _Group | None
+    records: Entries, catalog: Catalog, groups: dict[str, RecordGroup], latest: RecordGroup | None
 ) -> None:
     records = records[records["type"] == stored.NOTES]
     for entry, record in zip(records, catalog.fetch_once(records, stored.parse_notes), strict=True):
         if record is None:
             continue
         watch = record.watch_id
-        own = [group for key, group in groups.items() if key.partition("-")[0] == watch]
-        if not own and entry["version"] == 1 and latest is not None:
-            # In format 1, steps do not say which watch they are of.
-            is_free = all(notes.watch_id == watch for notes in latest.notes)
-            if is_free and max(note.step for note in record.notes) > (latest.last_step() or 0):
-                own = [latest]
-        group = own[-1] if own else groups.setdefault(watch, _Group(watch, watch))
+        of_watch = [group for key, group in groups.items() if key.partition("-")[0] == watch]
+        if of_watch:
+            group = of_watch[-1]
+        elif latest is not None and format1.notes_belong_to(latest, record, entry["version"]):
+            group = latest
+        else:  # The job stopped in its first step.
+            group = groups.setdefault(watch, RecordGroup(watch, watch))
         group.notes.append(record)

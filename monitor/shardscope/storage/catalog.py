@@ -10,17 +10,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardscope.storage import entries, index, limits, names
+from shardscope.storage import events, index, limits, names
 from shardscope.storage import format as stored
-from shardscope.storage.damage import Damage
-from shardscope.storage.entries import Entries
 from shardscope.storage.files import Folder, Span
+from shardscope.storage.index import Entries, entries_of, join_entries
 from shardscope.storage.names import EventFile
-from shardscope.storage.scan import Scanner
+from shardscope.storage.scan import Damage, Scanner
 
 T = TypeVar("T")
 Progress = Callable[[float], None]
-"""Is told the share of the work that is done."""
+"""A callback that gets the share of the work that is done."""
+Place = tuple[int, int]
+"""A record's file number and offset."""
 
 _BATCH_BYTES = 16 << 20
 _PEEK = 512
@@ -36,13 +37,33 @@ class _Indexed(NamedTuple):
 
 @dataclass
 class _FileState:
-    records: Entries = field(default_factory=lambda: entries.entries_of([]))
+    records: Entries = field(default_factory=lambda: entries_of([]))
     offset: int = 0
-    """Up to here, all records are known."""
+    """The offset up to which all records are known."""
     size: int = 0
 
 
+@dataclass(eq=False)
+class RecordGroup:
+    """One attempt's records, as they are collected from a catalog's files."""
+
+    key: str
+    source: str
+    """The key of its latest file in :func:`names.bytes_by_attempt`."""
+    records: list[Entries] = field(default_factory=list)
+    notes: list[stored.Notes] = field(default_factory=list)
+
+    def last_step(self) -> int | None:
+        for records in reversed(self.records):
+            steps = records["step"][records["type"] == stored.TABLE]
+            if len(steps):
+                return int(steps[-1])
+        return None
+
+
 class Catalog:
+    """The entries of all records in a run's folder, and the means to fetch those records."""
+
     def __init__(
         self, folder: Folder, *, verify_up_to: float = 0, only_files: str | None = None
     ) -> None:
@@ -53,13 +74,13 @@ class Catalog:
         self.folder = folder
         self.damage = Damage()
         self.event_files: list[EventFile] = []
-        """Ours, in order of writing."""
+        """The event files that shardscope wrote, in order of writing."""
         self.sizes: dict[str, int] = {}
-        """Of all files in the folder."""
+        """The size of every file in the folder."""
         self.is_outdated = False
-        """Whether files have been replaced, so that it takes a new catalog to read them."""
+        """True once files have been replaced, so that it takes a new catalog to read them."""
         self.scanned_bytes = 0
-        """Those that no index has described."""
+        """The bytes that were scanned because no index described them."""
         self._indexed_sizes: dict[str, int] = {}
         self._indexed_damage: dict[str, bool] = {}
         self._verify_up_to = verify_up_to
@@ -70,9 +91,9 @@ class Catalog:
         self._index_files: dict[str, int] = {}
         self._part_sizes: dict[str, int] = {}
         self._summaries: dict[str, dict[str, Entries]] = collections.defaultdict(dict)
-        """By attempt, and by the part of the index that lists them."""
+        """The summaries' entries, by attempt and by the part of the index that lists them."""
         self._renamed: dict[str, EventFile | None] = {}
-        self._parsed: dict[tuple[int, int], Any] = {}
+        self._parsed: dict[Place, Any] = {}
 
     def refresh(self, progress: Progress | None = None) -> bool:
         """Take in what has been written since the last call. Returns whether there is any."""
@@ -84,7 +105,7 @@ class Catalog:
         if any(sizes.get(name, -1) < state.size for name, state in self._states.items()):
             self.is_outdated = True
             return True
-        files = [*names.own_files(sizes), *self._renamed_files()]
+        files = [*names.event_files(sizes), *self._renamed_files()]
         self.event_files = sorted(files, key=lambda file: file.original)
 
         total = sum(sizes[file.name] for file in files)
@@ -100,13 +121,13 @@ class Catalog:
                 self._extend(file, indexed.get(file.original, []), total, report)
             done += sizes[file.name]
         self.check_sizes(self._indexed_sizes)
-        if total > self._verify_up_to:  # Otherwise it has just seen for itself.
+        if total > self._verify_up_to:  # A smaller run has just been checked whole.
             for text, is_loss in self._indexed_damage.items():
                 self.damage.add(f"{text}, as `shardscope index` last found", is_loss=is_loss)
         return has_news
 
     def read_indexed_sizes(self) -> Mapping[str, int]:
-        """The bytes that the index knows each event file to have had. It reads nothing else."""
+        """Read the index alone, and return the size that it knows for each event file."""
         self._read_index()
         return self._indexed_sizes
 
@@ -124,7 +145,7 @@ class Catalog:
                 if offset < size:
                     lacking[name] = size
                     self.damage.add(f"{present[name]} cannot be read beyond byte {offset:,}")
-            elif (file := names.own_file(name)) is not None and file.attempt in attempts:
+            elif (file := names.event_file(name)) is not None and file.attempt in attempts:
                 lacking[name] = size
                 self.damage.add(f"{name} is missing")
         return lacking
@@ -133,7 +154,7 @@ class Catalog:
         return self._states[file.name].records
 
     def summaries_of(self, attempt: str) -> Entries:
-        return entries.joined(self._summaries.get(attempt, {}).values())
+        return join_entries(self._summaries.get(attempt, {}).values())
 
     def name_of(self, file: int) -> str:
         return self._names[file]
@@ -142,23 +163,23 @@ class Catalog:
         return self._states[name].offset
 
     def fetch(self, wanted: Entries, parse: Callable[[memoryview], T]) -> Iterator[T | None]:
-        """Each record's body, parsed. None for one that is damaged, which is noted."""
+        """Parse each record's body. A damaged record is noted, and gives None."""
         batch_of = np.cumsum(wanted["length"], dtype=np.int64) // _BATCH_BYTES
         for batch in np.split(wanted, np.flatnonzero(np.diff(batch_of)) + 1):
             listed = batch[["file", "offset", "length", "type", "step"]].tolist()
             spans = [Span(self._names[file], offset, length) for file, offset, length, *_ in listed]
             records = self.folder.read(spans)
-            for span, record, (*_, kind, step) in zip(spans, records, listed, strict=True):
+            for span, record, (*_, record_type, step) in zip(spans, records, listed, strict=True):
                 result = None
                 try:
-                    result = parse(self._body_of(record, span, kind, step))
+                    result = parse(_body_of(record, span.length, record_type, step))
                 except stored.PARSE_ERRORS as error:
-                    is_loss = kind != stored.SUMMARY
+                    is_loss = record_type != stored.SUMMARY
                     self.damage.skip_record(span.name, span.offset, error, is_loss=is_loss)
                 yield result
 
     def fetch_once(self, wanted: Entries, parse: Callable[[memoryview], T]) -> list[T | None]:
-        """The same for small records, whose results are kept."""
+        """Fetch small records, and cache the results."""
         keys = wanted[["file", "offset"]].tolist()
         new = [place for place, key in enumerate(keys) if key not in self._parsed]
         for place, result in zip(new, self.fetch(wanted[new], parse), strict=True):
@@ -167,24 +188,8 @@ class Catalog:
 
     def wall_times(self, wanted: Entries) -> list[float]:
         listed = wanted[["file", "offset"]].tolist()
-        spans = [Span(self._names[file], offset, entries.FRAME + 9) for file, offset in listed]
-        return [entries.wall_time_of(record) for record in self.folder.read(spans)]
-
-    def _body_of(self, record: bytes, span: Span, kind: int, step: int) -> memoryview:
-        if len(record) < span.length:
-            raise ValueError("it is missing")
-        data = entries.data_of(record)
-        if data is None and kind == stored.ROWS:
-            data = entries.repaired_rows(record)
-            if data is not None:
-                where = f"the list of rows at byte {span.offset:,} of {span.name}"
-                self.damage.add(f"a flipped bit in {where} has been corrected", is_loss=False)
-        if data is None:
-            raise ValueError("its checksum is wrong")
-        header = entries.header_of(data)
-        if header is None or (header.type, header.step) != (kind, step):
-            raise ValueError("it is not the one that the index lists")
-        return memoryview(data)[header.body]
+        spans = [Span(self._names[file], offset, events.FRAME + 9) for file, offset in listed]
+        return [events.peek_wall_time(record) for record in self.folder.read(spans)]
 
     def _extend(
         self, file: EventFile, indexed: list[_Indexed], total: int, report: Callable[[int], None]
@@ -203,7 +208,7 @@ class Catalog:
 
         if verifies:
             scan(state.size)
-        for start, end, records in sorted(indexed, key=lambda own: own.start):
+        for start, end, records in sorted(indexed, key=lambda known: known.start):
             if verifies or end > state.size:
                 continue
             scan(start)
@@ -213,15 +218,15 @@ class Catalog:
                 parts.append(records)
                 state.offset = end
         scan(state.size)
-        state.records = entries.joined(parts)
+        state.records = join_entries(parts)
 
     def _read_index(self) -> dict[str, list[_Indexed]]:
-        """What its new and changed parts say, by event file."""
+        """Read the index's new and changed parts. Returns their entries by event file."""
         folder = self.folder.child(names.INDEX_FOLDER)
         self._index_files = listing = folder.sizes()
         sizes = {name: size for name, size in listing.items() if name.endswith(index.SUFFIX)}
         changed = [name for name in sorted(sizes) if sizes[name] != self._part_sizes.get(name)]
-        if self._part_sizes.keys() - sizes.keys():  # It has been rebuilt.
+        if self._part_sizes.keys() - sizes.keys():  # The index has been rebuilt.
             self._summaries.clear()
             changed = sorted(sizes)
         self._part_sizes = sizes
@@ -252,7 +257,7 @@ class Catalog:
                 # A rebuild deletes summaries that a live run's index goes on listing.
                 records["file"] = self._number_of(name)
                 summaries.append(records)
-        self._summaries[part.attempt][part_name] = entries.joined(summaries)
+        self._summaries[part.attempt][part_name] = join_entries(summaries)
         self._indexed_damage.update(part.damage)
         for name, size in part.former_sizes.items():
             self._note_size(name, size)
@@ -262,14 +267,14 @@ class Catalog:
 
     def _renamed_files(self) -> list[EventFile]:
         """The event files that begin with our records, although their names are not ours."""
-        others = [name for name in self.sizes if "tfevents" in name and not names.own_file(name)]
+        others = [name for name in self.sizes if "tfevents" in name and not names.event_file(name)]
         new = [name for name in others if name not in self._renamed and self.sizes[name]]
         with contextlib.suppress(PermissionError):
             starts = self.folder.read([Span(name, 0, _PEEK) for name in new])
             for name, start in zip(new, starts, strict=True):
                 self._renamed[name] = None
                 if stored.TAG_PREFIX.encode() in start and stored.MAGIC in start:
-                    self._renamed[name] = names.renamed_file(name, entries.wall_time_of(start))
+                    self._renamed[name] = names.renamed_file(name, events.peek_wall_time(start))
         return [file for file in map(self._renamed.get, others) if file is not None]
 
     def _number_of(self, name: str) -> int:
@@ -277,3 +282,23 @@ class Catalog:
             self._numbers[name] = len(self._names)
             self._names.append(name)
         return self._numbers[name]
+
+
+def _body_of(record: bytes, length: int, record_type: int, step: int) -> memoryview:
+    """Check a record against its checksum and its entry, and return its payload's body."""
+    if len(record) < length:
+        raise ValueError("it is missing")
+    data = events.data_of(record)
+    payload: bytes | memoryview
+    if record_type == stored.SUMMARY:  # The index's files hold bare payloads.
+        payload = data
+    elif record_type == stored.TABLE and (peek := events.peek(data)):
+        # Tables are nearly all of a run's bytes, so they are read in place. Protobuf would copy
+        # each twice, which doubles the time to open a table of a few megabytes.
+        payload = memoryview(data)[peek.payload_start :]
+    else:
+        payload = events.payload_of(data)
+    header, body = stored.split_payload(payload)
+    if (header.type, header.step) != (record_type, step):
+        raise ValueError("it is not the one that the index lists")
+    return body

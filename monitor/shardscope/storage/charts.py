@@ -17,15 +17,17 @@ LIMIT = 1000
 
 
 class Charts:
+    """Chooses the rows that get charts: those that match ``charts=``, or else up to ``LIMIT``."""
+
     def __init__(self, chosen: Globs | None) -> None:
         self._chosen = chosen
         self._has_chart: Mask = np.zeros(0, bool)
-        """By the rows' ids."""
+        """The choice for each row, by id."""
         self._room = LIMIT
         self._has_seen_telling = False
 
     def select(self, tags: Tags, values: Table) -> Mask:
-        """For each of ``tags.rows``. A row's lot is decided once, when it first appears."""
+        """Say which of ``tags.rows`` have charts. A row is decided once, when it first appears."""
         new = np.flatnonzero(tags.ids >= len(self._has_chart))
         rows = [tags.rows[place] for place in new.tolist()]
         is_charted = np.array([_is_scalar(row) for row in rows], bool)
@@ -42,8 +44,9 @@ class Charts:
         return self._has_chart[tags.ids]
 
     def _most_telling(self, rows: Sequence[Row], counts: Floats) -> list[int]:
-        """Attention and routers, each layer's output and its gradient, and then the gradients of
-        the largest weights. In a model that has neither of the last two, the largest tensors.
+        """Rank the rows for charts: attention and routers, each layer's output and its gradient,
+        and then the gradients of the largest weights. A model that has neither of the last two gets
+        its largest tensors.
         """
         derived = [index for index, row in enumerate(rows) if row.kind in kinds.DERIVED]
         layers = [
@@ -57,7 +60,7 @@ class Charts:
 
 
 def describe_choice(chosen: Globs | None, tags: Tags, values: Table) -> str:
-    """For the start-up line, if rows go without a chart and the user has not chosen which."""
+    """The start-up line's remark on charts, if some rows get none by default."""
     if chosen is not None or len(tags.rows) <= LIMIT:
         return ""
     count = Charts(None).select(tags, values).sum()
@@ -68,5 +71,5 @@ def describe_choice(chosen: Globs | None, tags: Tags, values: Table) -> str:
 
 
 def _is_scalar(row: Row) -> bool:
-    """What the user logs by hand always has a chart."""
+    """A scalar that the user logs by hand always has a chart."""
     return row.kind == kinds.SCALAR

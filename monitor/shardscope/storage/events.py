@@ -1,7 +1,8 @@
-"""TensorBoard's event files, encoded directly.
+"""The records of TensorBoard's event files: their framing, and the events within them.
 
-The stock writer builds a message for each scalar and checksums it in pure Python, holding the GIL
-throughout. Here a step's scalars are poked into a template that is built once.
+Events are encoded here because the stock writer builds a message for each scalar and checksums it
+in pure Python, holding the GIL throughout. Here a step's scalars are poked into a template that is
+built once.
 """
 
 from __future__ import annotations
@@ -9,19 +10,34 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterable, Sequence
+from typing import Final, NamedTuple
 
 import google_crc32c
 import numpy as np
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 
 from shardscope.core import statistics
 from shardscope.core.table import Floats, Mask, Table
+from shardscope.storage import format as stored
 from shardscope_hooks import columns as c
 from shardscope_hooks import fields as f
 
 HEAD = struct.Struct("<QI")
 """A record starts with the length of its data and that length's checksum."""
 TAIL = struct.Struct("<I")
+"""A record ends with the checksum of its data."""
+FRAME: Final = HEAD.size + TAIL.size
+LEAD: Final = 128
+"""The first bytes of an event, which hold its tag and, if it is ours, its payload's header."""
+
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+_EVENT_START = re.compile(
+    rb"(?P<time_and_step>(?:\x09.{8})?(?:\x10%b)?)"  # Event.wall_time and Event.step
+    rb"\x2a%b\x0a%b"  # The lengths of Event.summary and of its one value
+    rb"\x0a.(?P<tag>shardscope/[a-z]+)\x42" % (_VARINT, _VARINT, _VARINT),  # Value.tag and .tensor
+    re.DOTALL,
+)
 
 
 def masked_crc(data: bytes) -> int:
@@ -29,9 +45,76 @@ def masked_crc(data: bytes) -> int:
     return int((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def unmasked(masked: int) -> int:
-    rotated = (masked - 0xA282EAD8) & 0xFFFFFFFF
-    return ((rotated << 15) | (rotated >> 17)) & 0xFFFFFFFF
+# Reading.
+
+
+def length_in(head: bytes) -> int | None:
+    """The length of a record's data, or None if its head is damaged."""
+    if len(head) < HEAD.size:
+        return None
+    length, checksum = HEAD.unpack_from(head)
+    return int(length) if checksum == masked_crc(head[:8]) else None
+
+
+def data_of(record: bytes) -> bytes:
+    """The data within a record's frame. Raises ``ValueError`` if its checksum is wrong."""
+    data = record[HEAD.size : -TAIL.size]
+    if len(record) < FRAME or record[-TAIL.size :] != TAIL.pack(masked_crc(data)):
+        raise ValueError("its checksum is wrong")
+    return data
+
+
+def payload_of(data: bytes) -> bytes:
+    """The payload of one of our events. Raises one of ``PARSE_ERRORS`` for any other data."""
+    try:
+        [value] = event_pb2.Event.FromString(data).summary.value
+    except DecodeError as error:
+        raise ValueError("it is not an event") from error
+    payload: bytes = value.tensor.tensor_content
+    return payload
+
+
+class Peek(NamedTuple):
+    """What the first ``LEAD`` bytes of one of our events say."""
+
+    header: stored.Header
+    payload_start: int
+    is_consistent: bool
+    """True if the event's tag and step agree with the payload's header."""
+
+
+def peek(data: bytes) -> Peek | None:
+    """Find the payload from the first bytes of an event. Returns None if the event is not ours.
+
+    Those bytes are matched by hand, since protobuf cannot parse a message that is cut short, and
+    finding the records of a large run must not take reading all of it.
+    """
+    lead = data[:LEAD]
+    match = _EVENT_START.match(lead)
+    if match is None:
+        return None
+    start = lead.find(stored.MAGIC, match.end())
+    if start < 0 or start + stored.HEADER.size > len(lead):
+        return None
+    header = stored.header_of(lead, start)
+    try:
+        step = event_pb2.Event.FromString(match["time_and_step"]).step
+    except DecodeError:
+        return None
+    has_same_tag = match["tag"].decode() == stored.TAGS.get(header.type)
+    return Peek(header, start, has_same_tag and step == header.step)
+
+
+def peek_wall_time(record: bytes) -> float:
+    """An event's time, from the first bytes of its record. 0 if they hold none."""
+    event = record[HEAD.size :]
+    if len(event) < 9 or event[0] != 0x09:  # The key of Event.wall_time, a double.
+        return 0.0
+    [seconds] = struct.unpack_from("<d", event, 1)
+    return seconds if 0 < seconds < 2**35 else 0.0
+
+
+# Writing.
 
 
 def record(data: bytes) -> bytes:
@@ -45,14 +128,14 @@ def file_start(wall_time: float) -> bytes:
 
 
 def restart(wall_time: float, step: int) -> bytes:
-    """Makes TensorBoard's Python loader forget this step and all later ones."""
+    """The records that make TensorBoard's Python loader forget this step and all later ones."""
     log = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
     event = event_pb2.Event(wall_time=wall_time, step=step, session_log=log)
     return 2 * record(event.SerializeToString())  # It takes the first for the run's own start.
 
 
 def summary(wall_time: float, step: int, values: bytes) -> bytes:
-    """A record with these encoded values."""
+    """The record of an event whose summary has these encoded values."""
     start = event_pb2.Event(wall_time=wall_time, step=step).SerializeToString()
     return record(start + _field(5, values))
 
@@ -98,7 +181,7 @@ def histogram(tag: str, bins: Floats, row: Table) -> bytes:
 
 
 def text(tag: str, lines: Iterable[str]) -> bytes:
-    """For the Text tab, which renders Markdown; nothing in the lines is taken for markup."""
+    """A value for the Text tab. That tab renders Markdown, so all markup is escaped."""
     escaped = (re.sub(r"[^\w ,;:=']|_", lambda m: f"&#{ord(m[0])};", line) for line in lines)
     tensor = tensor_pb2.TensorProto(
         dtype=types_pb2.DT_STRING, string_val=[_utf8("\n\n".join(escaped))]
@@ -107,7 +190,7 @@ def text(tag: str, lines: Iterable[str]) -> bytes:
 
 
 def blob(tag: str, payload: bytes) -> bytes:
-    """Bytes with no data class, which TensorBoard's loaders pass over instead of keeping."""
+    """A value with no data class, which TensorBoard's loaders pass over instead of keeping."""
     tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_UINT8, tensor_content=payload)
     tensor.tensor_shape.dim.add(size=len(payload))
     return _tensor_value(tag, "shardscope", tensor)

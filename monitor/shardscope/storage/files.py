@@ -26,16 +26,16 @@ class Span(NamedTuple):
 
 class Listing(NamedTuple):
     sizes: dict[str, int]
-    """Of the files."""
+    """The size of each file, by name."""
     folders: list[str]
 
 
 class Folder:
-    """Whatever goes wrong is an ``OSError``. A file's name may lead into a subfolder."""
+    """A folder whose every failure is an ``OSError``. A file's name may lead into a subfolder."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.label = os.fspath(location)
-        """As the user would type it."""
+        """The location as the user would type it."""
         self._fs: Any = None
         if "://" not in self.label:
             self.label = os.path.expanduser(self.label)
@@ -74,7 +74,7 @@ class Folder:
 
     @property
     def location(self) -> str:
-        """Unlike the label, it does not depend on the working directory."""
+        """The absolute path or the URL. Unlike the label, it survives a change of directory."""
         return self.label if self.is_remote else self._path
 
     @property
@@ -102,7 +102,7 @@ class Folder:
             return bool(self._fs.isdir(self._path))
 
     def listing(self) -> Listing:
-        """It is empty if there is no such folder, which in a bucket is the same thing."""
+        """List the folder. A missing folder is empty, since a bucket cannot tell the two apart."""
         listing = Listing({}, [])
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._access():
             if self._fs is None:
@@ -119,20 +119,20 @@ class Folder:
             return bool((self._fs or os.path).isfile(self._join(name)))
 
     def read(self, spans: Sequence[Span]) -> list[bytes]:
-        """A result is short where its file is, and empty where that is missing."""
+        """Read spans of files. A result is short where its file is, or empty if that is missing."""
         if self._fs is not None:
             with self._access():
                 return self._read_remote(spans)
         results = []
         for name, of_file in itertools.groupby(spans, lambda span: span.name):
-            own = list(of_file)
+            file_spans = list(of_file)
             try:
                 with open(self._join(name), "rb", buffering=0) as file:
-                    for span in own:
+                    for span in file_spans:
                         file.seek(span.offset)
                         results.append(file.read(span.length))
             except FileNotFoundError:
-                results += [b""] * len(own)
+                results += [b""] * len(file_spans)
         return results
 
     def write(self, name: str, data: bytes) -> None:
@@ -149,7 +149,7 @@ class Folder:
             self.remove(temporary)
 
     def append(self, name: str, data: bytes) -> None:
-        """In a remote folder it writes the whole file again, so there it is only for small ones."""
+        """Append to a file. A remote file is written whole again, so it has to be small."""
         if self._fs is None:
             with open(self._join(name), "ab") as file:
                 file.write(data)
@@ -206,7 +206,7 @@ class Folder:
             request_of.append(len(requests) - 1)
         if not requests:
             return []
-        answers = self._fs.cat_ranges(
+        responses = self._fs.cat_ranges(
             [self._join(request.name) for request in requests],
             [request.offset for request in requests],
             [request.offset + request.length for request in requests],
@@ -214,13 +214,13 @@ class Folder:
         )
         results = []
         for span, number in zip(spans, request_of, strict=True):
-            answer = answers[number]
-            if isinstance(answer, FileNotFoundError):
-                answer = b""
-            elif isinstance(answer, BaseException):
-                raise answer
+            response = responses[number]
+            if isinstance(response, FileNotFoundError):
+                response = b""
+            elif isinstance(response, BaseException):
+                raise response
             start = span.offset - requests[number].offset
-            results.append(answer[start : start + span.length])
+            results.append(response[start : start + span.length])
         return results
 
     def _write_remote(self, path: str, data: bytes) -> None:

@@ -37,19 +37,23 @@ TAGS: Final = {
     WARNINGS: TAG_PREFIX + "warnings",
     RANKS: TAG_PREFIX + "ranks",
 }
-"""Of the types that are in event files."""
+"""The tag of each type of record that goes into event files."""
 
 HEADER: Final = struct.Struct("<4sHHqI")
 """Magic, version, type of record, step, and the length of the body."""
 
+FIRST_ROW, UNLISTED_ROW = -1, -2
+"""The ``after`` of the first row in a row list, and that of a row that is no longer logged."""
+
 COLUMN_COUNT: Final = 16
 """Each field declares which of these columns it is stored in."""
+_UINT32, _FLOAT32, _FLOAT64, _UINT8, _UINT16 = range(1, 6)
 ENCODINGS: Final[dict[int, np.dtype[Any]]] = {
-    1: np.dtype("<u4"),
-    2: np.dtype("<f4"),
-    3: np.dtype("<f8"),
-    4: np.dtype("<u1"),
-    5: np.dtype("<u2"),
+    _UINT32: np.dtype("<u4"),
+    _FLOAT32: np.dtype("<f4"),
+    _FLOAT64: np.dtype("<f8"),
+    _UINT8: np.dtype("<u1"),
+    _UINT16: np.dtype("<u2"),
 }
 """Encoding 0 stores nothing: the column is all zeros."""
 _COUNT = struct.Struct("<I")
@@ -66,15 +70,36 @@ PARSE_ERRORS: Final = (
     zlib.error,
 )
 Column = npt.NDArray[Any] | None
-"""None stands for zeros."""
+"""A stored column, or None for one that is all zeros."""
 
 
 class RunError(ValueError):
     """A folder holds no run that can be read. The message is one line."""
 
 
-def payload(kind: int, step: int, body: bytes) -> bytes:
-    return HEADER.pack(MAGIC, VERSION, kind, step, len(body)) + body
+def payload(record_type: int, step: int, body: bytes) -> bytes:
+    return HEADER.pack(MAGIC, VERSION, record_type, step, len(body)) + body
+
+
+class Header(NamedTuple):
+    version: int
+    type: int
+    step: int
+    length: int
+
+
+def header_of(data: bytes | memoryview, start: int = 0) -> Header:
+    """The header of the payload that begins at ``start``."""
+    magic, version, record_type, step, length = HEADER.unpack_from(data, start)
+    if magic != MAGIC:
+        raise ValueError("it has no payload of shardscope")
+    return Header(version, record_type, step, length)
+
+
+def split_payload(payload: bytes | memoryview) -> tuple[Header, memoryview]:
+    """A payload's header, and a view of its body."""
+    header = header_of(payload)
+    return header, memoryview(payload)[HEADER.size : HEADER.size + header.length]
 
 
 def pack_json(content: object) -> bytes:
@@ -94,7 +119,7 @@ def require_all(values: Iterable[object], *types: type) -> None:
 
 
 def pack_columns(count: int, columns: Sequence[Column]) -> bytes:
-    """The number of rows, each column's encoding, and the columns one after the other."""
+    """Pack the number of rows, each column's encoding, and then the columns one by one."""
     codes, data = bytearray(), []
     for column in columns:
         code, packed = _narrowest(column)
@@ -104,7 +129,7 @@ def pack_columns(count: int, columns: Sequence[Column]) -> bytes:
 
 
 def unpack_columns(body: memoryview, width: int) -> tuple[int, list[Column], memoryview]:
-    """The number of rows, views of so many columns, and what follows them."""
+    """Unpack the number of rows, views of ``width`` columns, and the bytes that follow them."""
     [count] = _COUNT.unpack_from(body)
     limits.require_at_most(count, limits.MAX_ROWS, "rows")
     offset = _COUNT.size + width
@@ -123,7 +148,9 @@ def table_payload(
     unclipped_norm: float,
     loads: ExpertCounts,
 ) -> bytes:
-    """The norm is NaN if the gradients were not clipped. ``loads`` are by their rows' ids."""
+    """Encode a step's table. ``loads`` is keyed by row id, and ``unclipped_norm`` is NaN if the
+    gradients were not clipped.
+    """
     by_number = {field.stored: column for field, column in by_field.items()}
     columns = [by_number.get(number) for number in range(COLUMN_COUNT)]
     ending = b""
@@ -135,18 +162,18 @@ def table_payload(
 
 
 def unclipped_norm_in(ending: memoryview) -> float:
-    """From what follows a table's columns. NaN if the gradients were not clipped."""
+    """The gradient norm that follows a table's columns, or NaN if there was no clipping."""
     return float(_NORM.unpack_from(ending)[0]) if len(ending) >= _NORM.size else float("nan")
 
 
 def _pack_loads(loads: ExpertCounts) -> bytes:
-    ids, sizes = np.array(list(loads)), np.array([len(own) for own in loads.values()])
+    ids, sizes = np.array(list(loads)), np.array([len(layer) for layer in loads.values()])
     counts = np.concatenate(list(loads.values()))
     return pack_columns(len(ids), [ids, sizes]) + pack_columns(len(counts), [counts])
 
 
 def loads_in(ending: memoryview) -> ExpertCounts:
-    """From what follows a table's columns, by the ids of their rows."""
+    """The experts' counts that follow a table's columns, by row id."""
     if len(ending) <= _NORM.size:
         return {}
     layers, (ids, sizes), rest = unpack_columns(ending[_NORM.size :], width=2)
@@ -164,13 +191,18 @@ def _narrowest(column: Column) -> tuple[int, bytes]:
     if column is None or not column.any():
         return 0, b""
     highest = column.max()
-    whole = 4 if highest < 1 << 8 else 5 if highest < 1 << 16 else 1
+    if highest < 1 << 8:
+        integer_code = _UINT8
+    elif highest < 1 << 16:
+        integer_code = _UINT16
+    else:
+        integer_code = _UINT32
     with np.errstate(invalid="ignore", over="ignore"):
-        for code in (whole, 2):
+        for code in (integer_code, _FLOAT32):
             narrow = column.astype(ENCODINGS[code])
             if (narrow == column).all():
                 return code, narrow.tobytes()
-    return 3, column.astype(ENCODINGS[3]).tobytes()
+    return _FLOAT64, column.astype(ENCODINGS[_FLOAT64]).tobytes()
 
 
 # Alerts and notes.
@@ -216,7 +248,7 @@ def parse_ranks(body: memoryview) -> list[RankValues]:
 
 class RunWarning(NamedTuple):
     step: int
-    """The latest that had been written when the warning was."""
+    """The latest step that had been stored when the warning was logged."""
     text: str
 
 
@@ -243,7 +275,7 @@ def parse_layout(content: Mapping[str, Any]) -> RankGrid:
 
 
 class Notes(NamedTuple):
-    """What some ranks have said of an unfinished step."""
+    """Some ranks' notes on an unfinished step."""
 
     watch_id: str
     layout: RankGrid
@@ -268,11 +300,11 @@ def parse_notes(body: memoryview) -> Notes:
         require_all([note.rank, note.step], int)
         require_all([note.wall_time], float, int)
         require_all([note.ending], str)
-        for own in note.findings:
-            require_all([own.step, own.time], int)
-            require_all([own.kind, own.name, own.held], str)
-            require_all([own.has_arrived], bool)
-    conclude(notes, layout)  # So that it fails now, if it does.
+        for finding in note.findings:
+            require_all([finding.step, finding.time], int)
+            require_all([finding.kind, finding.name, finding.held], str)
+            require_all([finding.has_arrived], bool)
+    conclude(notes, layout)  # Notes that give no verdict must fail here, as damage.
     return Notes(content["watch"], layout, notes)
 
 
@@ -280,7 +312,7 @@ def parse_notes(body: memoryview) -> Notes:
 
 
 class AttemptRecord(NamedTuple):
-    """It tells readers how an attempt relates to the others. One begins each of its files."""
+    """The record that relates an attempt to the others. One begins each of its files."""
 
     id: str
     first_step: int
@@ -288,8 +320,9 @@ class AttemptRecord(NamedTuple):
     """How many steps the job may take beyond its latest record of any type."""
     has_ended: bool
     found: Mapping[str, int]
-    """The bytes that the latest other attempts had stored when this one began. Those that have no
-    more now wrote before it, whatever the hosts' clocks say."""
+    """The bytes that the latest other attempts had stored when this one began. An attempt that has
+    not grown since wrote before this one, whatever the hosts' clocks say.
+    """
 
 
 def attempt_payload(step: int, record: AttemptRecord) -> bytes:

@@ -1,20 +1,20 @@
-"""The index: where an attempt's records are, so that a reader need not look for them.
+"""The index: a list of entries, each of which says where one of an attempt's records is.
 
-It comes in parts of bounded size. A part is written whole, again and again until it is full.
+The index comes in parts of bounded size. A part is rewritten whole until it is full.
 """
 
 from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Final, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
-from shardscope.storage import entries, events, limits, names
+from shardscope.storage import events, limits, names
 from shardscope.storage import format as stored
-from shardscope.storage.entries import ENTRY, Entries
 from shardscope.storage.files import Folder
 from shardscope.storage.summaries import EncodedSummary
 
@@ -23,16 +23,43 @@ _PART_ENTRIES = 4096
 _HELD_SUMMARY_BYTES = 256 << 20
 
 
+ENTRY: Final = np.dtype(
+    [
+        ("type", "u1"),
+        ("version", "u1"),
+        ("file", "<u4"),
+        ("offset", "<i8"),
+        ("length", "<u4"),  # With the record's head and tail.
+        ("step", "<i8"),
+        # Only a summary has these.
+        ("first_step", "<i8"),
+        ("level", "u1"),
+        ("stat", "u1"),
+    ]
+)
+Entries = npt.NDArray[Any]
+
+
+def entries_of(rows: Iterable[tuple[int, ...]]) -> Entries:
+    return np.array(list(rows), ENTRY)
+
+
+def join_entries(parts: Iterable[Entries]) -> Entries:
+    return np.concatenate([entries_of([]), *parts])
+
+
 class IndexPart(NamedTuple):
     attempt: str
     files: Sequence[str]
-    """Its entries know a file by its place here, and are sorted by that."""
+    """The names of the files. Entries refer to a file by its place here, and are sorted by it."""
     covered: Mapping[str, Sequence[int]]
-    """For each event file, from which offset to which it lists every record."""
+    """The offsets, by event file, between which this part lists every record."""
     damage: Mapping[str, bool]
-    """What was found when the index was rebuilt."""
+    """The damage that was found when the index was rebuilt."""
     former_sizes: Mapping[str, int]
-    """Of the event files that were missing then, or shorter than the old index knew them."""
+    """The sizes that the old index knew, of the event files that the rebuild found missing or
+    shorter.
+    """
     entries: Entries
 
     def pack(self) -> bytes:
@@ -44,13 +71,10 @@ class IndexPart(NamedTuple):
 
     @classmethod
     def unpack(cls, record: bytes) -> IndexPart:
-        data = entries.data_of(record)
-        header = None if data is None else entries.header_of(data)
-        if data is None or header is None:
-            raise ValueError("its checksum is wrong")
+        header, body = stored.split_payload(events.data_of(record))
         if (header.version, header.type) != (stored.VERSION, stored.INDEX):
             raise ValueError("it is of another format")
-        text, _, numbers = limits.decompressed(data[header.body]).partition(b"\n")
+        text, _, numbers = limits.decompressed(bytes(body)).partition(b"\n")
         keys = ENTRY.names or ()
         columns = np.frombuffer(numbers, "<i8").reshape(len(keys), -1).cumsum(axis=1)
         listed = np.zeros(columns.shape[1], ENTRY)
@@ -68,9 +92,7 @@ class IndexPart(NamedTuple):
         if (listed["file"] >= len(part.files)).any() or (listed["offset"] < 0).any():
             raise ValueError("it has an entry outside its files")
         longest = int(listed["length"].max(initial=0))
-        limits.require_at_most(
-            longest, limits.MAX_RECORD_BYTES + entries.FRAME, "bytes in a record"
-        )
+        limits.require_at_most(longest, limits.MAX_RECORD_BYTES + events.FRAME, "bytes in a record")
         return part
 
 
@@ -78,7 +100,7 @@ class IndexWriter:
     """Writes one attempt's index and summaries. It raises ``OSError``, and can go on after that."""
 
     def __init__(self, run_folder: Folder, attempt: str, stem: str) -> None:
-        """The names of its files begin with ``stem``."""
+        """The names of the index files begin with ``stem``."""
         self._folder = run_folder.child(names.INDEX_FOLDER)
         self._attempt = attempt
         self._stem = stem
@@ -86,7 +108,7 @@ class IndexWriter:
         self.former_sizes: Mapping[str, int] = {}
         self.has_saved = False
         self.unsaved_bytes = 0
-        """Of event files, which a reader would have to scan."""
+        """The bytes of event files that a reader would have to scan for want of a saved index."""
         self._summaries: list[EncodedSummary] = []
         self._summary_files = 0
         self._summary_file: str | None = None
@@ -109,7 +131,7 @@ class IndexWriter:
         return sum(len(summary.record) for summary in self._summaries)
 
     def add_records(self, file: str, start: int, end: int, records: Entries) -> None:
-        """All records of a part of an event file, which follows what was added before."""
+        """Add all records between two offsets of an event file. The ranges must come in order."""
         self._covered.setdefault(file, [start, end])[1] = end
         self._add(file, records)
         self.unsaved_bytes += end - start
@@ -120,14 +142,16 @@ class IndexWriter:
         self._summaries += summaries
 
     def save(self) -> None:
-        """Little is kept after a failure, since readers find it all in the event files."""
+        """Write the summaries and the current part. Little is kept after a failure, since readers
+        find it all in the event files.
+        """
         summaries, self._summaries = self._summaries, []
         self.unsaved_bytes = 0
         try:
             self._folder.create(with_parents=False)
             if summaries:
                 self._save_summaries(summaries)
-            listed = entries.joined(self._entries)
+            listed = join_entries(self._entries)
             self._entries = [listed]
             files = list(self._files)
             part = IndexPart(
@@ -163,4 +187,4 @@ class IndexWriter:
             content = (summary.last_step, summary.first_step, summary.level, summary.stat)
             listed.append((stored.SUMMARY, stored.VERSION, *place, *content))
             self._summary_offset += len(summary.record)
-        self._add(f"{names.INDEX_FOLDER}/{name}", entries.entries_of(listed))
+        self._add(f"{names.INDEX_FOLDER}/{name}", entries_of(listed))

@@ -10,7 +10,7 @@ MAX_ROWS: Final = 4_000_000
 MAX_RECORD_BYTES: Final = 512 << 20
 """A table of ``MAX_ROWS`` rows with every column in float64 just fits."""
 MAX_TEXT_BYTES: Final = 128 << 20
-"""Of one record's JSON, once it is decompressed."""
+"""The most that one record's JSON may take once it is decompressed."""
 MAX_JSON_CONTAINERS: Final = 2_000_000
 MAX_JSON_ITEMS: Final = 10_000_000
 MAX_FOLDER_DEPTH: Final = 32
@@ -36,7 +36,7 @@ def decompressed(body: bytes) -> bytes:
 
 
 def parsed_json(text: bytes) -> Any:
-    """Python takes up to 30 times the text's size for small items, so they are counted first."""
+    """Parse JSON, after counting its items: small ones take 30 times their text in memory."""
     require_at_most(len(text), MAX_TEXT_BYTES, "bytes of JSON")
     require_at_most(text.count(b"[") + text.count(b"{"), MAX_JSON_CONTAINERS, "lists and objects")
     require_at_most(text.count(b","), MAX_JSON_ITEMS, "items")

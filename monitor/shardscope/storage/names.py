@@ -17,24 +17,24 @@ _STEM = (
     r"events\.out\.tfevents\.(?P<seconds>\d+)\.(?P<microseconds>\d{6})\.(?P<pid>\d+)"
     r"(?:\.attempt-(?P<attempt>[0-9a-f]+(?:-\d+)?)|\.unfinished-(?P<notes>[0-9a-f]+)-\d+)?"
 )
-_OWN = re.compile(_STEM + r"\.shardscope")
+_ORIGINAL = re.compile(_STEM + r"\.shardscope")
 _COPY = re.compile(f".*?(?P<stem>{_STEM}).*shardscope.*")
 
 
 class EventFile(NamedTuple):
-    """One that shardscope has written."""
+    """An event file that shardscope has written."""
 
     name: str
     original: str
-    """The name that it was written under, if this is a copy. Otherwise the same."""
+    """The name that the file was written under, which differs from ``name`` for a copy."""
     pid: str
     attempt: str | None
-    """None in format 1, and for notes."""
+    """The attempt's id, or None if the name has none, as for notes."""
     has_notes: bool
 
 
 def replica_folder(number: int) -> str:
-    """Within the run's, with ``per_replica=True``."""
+    """The subfolder of a run that ``per_replica=True`` gives to a replica."""
     return f"{_REPLICA_PREFIX}{number}"
 
 
@@ -42,8 +42,11 @@ def is_replica_folder(name: str) -> bool:
     return name.startswith(_REPLICA_PREFIX)
 
 
-def own_file(name: str) -> EventFile | None:
-    """Copy tools add to a name, as in ``….bak``, ``…_.gstmp`` or ``… (1).shardscope``."""
+def event_file(name: str) -> EventFile | None:
+    """Parse a file's name, or return None if it is not ours.
+
+    Copy tools add to a name, as in ``….bak``, ``…_.gstmp`` or ``… (1).shardscope``.
+    """
     match = _COPY.fullmatch(name)
     if match is None or RESUME_MARK in name:
         return None
@@ -52,14 +55,14 @@ def own_file(name: str) -> EventFile | None:
 
 
 def renamed_file(name: str, started: float) -> EventFile:
-    """One whose name says nothing any more. It sorts by the time at which it was begun."""
+    """Describe a file whose name says nothing. It sorts by the time at which it was begun."""
     return EventFile(name, f"events.out.tfevents.{started:.6f}.{name}", "", None, False)
 
 
-def own_files(sizes: Mapping[str, int]) -> list[EventFile]:
-    """In order of writing. A copy is taken only in place of a missing original: the longest."""
+def event_files(sizes: Mapping[str, int]) -> list[EventFile]:
+    """Our event files, in order of writing. The longest copy stands in for a lost original."""
     by_original: dict[str, list[EventFile]] = {}
-    for file in filter(None, map(own_file, sizes)):
+    for file in filter(None, map(event_file, sizes)):
         by_original.setdefault(file.original, []).append(file)
     chosen = []
     for original, twins in sorted(by_original.items()):
@@ -69,9 +72,9 @@ def own_files(sizes: Mapping[str, int]) -> list[EventFile]:
 
 
 def bytes_by_attempt(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Of the files with steps. In format 1, each file stands for itself."""
+    """The total size of each attempt's files, without notes. A file with no id counts alone."""
     totals: dict[str, int] = {}
-    for file in own_files(sizes):
+    for file in event_files(sizes):
         if not file.has_notes:
             key = file.attempt or file.original
             totals[key] = totals.get(key, 0) + sizes[file.name]
@@ -79,13 +82,13 @@ def bytes_by_attempt(sizes: Mapping[str, int]) -> dict[str, int]:
 
 
 def latest_name(names: Iterable[str]) -> str | None:
-    return max(filter(_OWN.fullmatch, names), default=None)
+    return max(filter(_ORIGINAL.fullmatch, names), default=None)
 
 
 def next_name(latest: str | None, label: str) -> str:
     """A name that sorts after the latest so far, even if a clock is wrong."""
     stamp = time.time_ns() // 1000
-    match = _OWN.fullmatch(latest or "")
+    match = _ORIGINAL.fullmatch(latest or "")
     if match is not None:
         stamp = max(stamp, int(match["seconds"] + match["microseconds"]) + 1)
     seconds, microseconds = divmod(stamp, 10**6)

@@ -19,7 +19,7 @@ _locks: set[int] = set()
 
 
 class OtherJobs:
-    """Another job shows by its files growing. One on the same host also shows by its lock."""
+    """Warns of another job, which shows by its files growing or, on this host, by its lock."""
 
     def __init__(self, folder: Folder, watch_id: str, first_step: int, messages: Messages) -> None:
         self._folder = folder
@@ -74,8 +74,8 @@ class OtherJobs:
 
 
 def _lock(path: str) -> tuple[int | None, bool]:
-    """Take a shared lock on a folder, which keeps nobody from anything. Returns its descriptor,
-    and whether someone else has one.
+    """Take a shared lock on a folder, which blocks no other job. Returns its descriptor, and
+    whether another process has a lock too.
     """
     if sys.platform == "win32":
         return None, False
@@ -96,7 +96,7 @@ def _lock(path: str) -> tuple[int | None, bool]:
 
 
 def _drop_inherited_locks() -> None:
-    """A DataLoader's worker would otherwise hold the lock for a job that has ended."""
+    """Close the locks after a fork, or a DataLoader worker would hold them after the job ends."""
     while _locks:
         os.close(_locks.pop())
 

@@ -7,30 +7,32 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from shardscope.storage import entries, events, names
+from shardscope.storage import events, names
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
-from shardscope.storage.index import IndexWriter
+from shardscope.storage.index import IndexWriter, entries_of
 from shardscope.storage.progress import AttemptProgress
 
 _ABSENCE = 30.0  # Seconds that a vanished folder, or its mount, gets to come back by itself.
 _UPLOAD_BYTES = 32 << 20
 _UPLOAD_PAUSES = (2.0, 120.0)
-"""The shortest and the longest, in seconds. In between, it is a twentieth of the attempt's age."""
+"""The shortest and the longest pause between uploads, in seconds. Between those bounds, a pause is
+a twentieth of the attempt's age.
+"""
 _MAX_FOUND = 64
 
 
 class Record(NamedTuple):
     type: int
-    """0 for one that only TensorBoard reads."""
+    """The payload's type, or 0 for a record that only TensorBoard reads."""
     step: int
     data: bytes
 
     @classmethod
     def of_payload(cls, wall_time: float, payload: bytes) -> Record:
-        _, _, kind, step, _ = stored.HEADER.unpack_from(payload)
-        values = events.blob(stored.TAGS[kind], payload)
-        return cls(kind, step, events.summary(wall_time, step, values))
+        header = stored.header_of(payload)
+        values = events.blob(stored.TAGS[header.type], payload)
+        return cls(header.type, header.step, events.summary(wall_time, header.step, values))
 
 
 class _Held(NamedTuple):
@@ -43,7 +45,7 @@ class EventFiles:
     """Holds steps until they have been written. A subclass says when and how they are."""
 
     max_held_bytes: int
-    """While writes fail, older steps are dropped to stay below this."""
+    """The most that is held while writes fail. Older steps are dropped to stay below it."""
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class EventFiles:
         self._held_bytes = 0
         self._latest_name: str | None = None
         self._found: dict[str, int] | None = None
-        """What the folder held at first."""
+        """The bytes of the earlier attempts, when this one first wrote."""
         self._started = time.monotonic()
         self._pause_ends = 0.0
         self._written_step: int | None = None
@@ -116,7 +118,7 @@ class EventFiles:
         raise NotImplementedError
 
     def _steps_at_risk(self) -> int:
-        """How many more the job may take while it holds records back."""
+        """The number of further steps that the job may take while records are held back."""
         return 0
 
     def _attempt_record(self, step: int, found: Mapping[str, int]) -> Record:
@@ -152,13 +154,13 @@ class EventFiles:
         return dict(list(earlier.items())[-_MAX_FOUND:])
 
     def _add_to_index(self, name: str, start: int, records: list[Record]) -> int:
-        """These records have been written from an offset on. Returns where they end."""
+        """Index the records that were written from offset ``start``. Returns where they end."""
         listed, offset = [], start
-        for kind, step, data in records:
-            if kind:
-                listed.append((kind, stored.VERSION, 0, offset, len(data), step, 0, 0, 0))
+        for record_type, step, data in records:
+            if record_type:
+                listed.append((record_type, stored.VERSION, 0, offset, len(data), step, 0, 0, 0))
             offset += len(data)
-        self._index.add_records(name, start, offset, entries.entries_of(listed))
+        self._index.add_records(name, start, offset, entries_of(listed))
         return offset
 
 
@@ -199,7 +201,7 @@ class DiskFiles(EventFiles):
 
 
 class BucketFiles(EventFiles):
-    """An object cannot be appended to, so steps are held, and then uploaded as a new file."""
+    """Holds steps, and uploads them as a new file, since an object cannot be appended to."""
 
     max_held_bytes = 2 * _UPLOAD_BYTES
     _most_steps_per_upload = 0

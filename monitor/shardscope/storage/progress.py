@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Intervals(NamedTuple):
-    """In steps, as ``watch`` was given them."""
+    """The intervals of measuring and of storing, in steps, as ``watch`` was given them."""
 
     measured: int = 1
     stored: int = 1
@@ -23,7 +23,7 @@ class AttemptProgress:
         self._intervals = intervals
         self.first_step = 0
         self.step: int | None = None
-        """The latest that the job is known to have taken."""
+        """The latest step that the job is known to have taken."""
         self.ahead = intervals.measured - 1
         self.has_ended = False
         self._recorded_step = 0

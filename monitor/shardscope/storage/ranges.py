@@ -8,22 +8,23 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.core.table import Floats, Ints, Mask
-from shardscope.storage import entries, summaries
-from shardscope.storage.entries import Entries
-from shardscope.storage.extremes import Extremes
+from shardscope.storage import summaries
+from shardscope.storage.index import Entries, join_entries
 from shardscope.storage.reader import Store, Stretch
-from shardscope.storage.summaries import SPANS, PackedSummary
+from shardscope.storage.summaries import SPANS, Extremes, PackedSummary
 
 _LOCAL_BUDGET, _REMOTE_BUDGET = 256 << 20, 32 << 20
 """Bytes of tables that are quick enough to read for one picture."""
 _MOST_TABLES = 10_000
 _FEWEST_RANGES = (8, 100, 100, 100)
-"""At each level. A coarser picture than that is not worth the time that it saves."""
+"""The fewest summaries that a picture may have, by level. A coarser one is not worth the time that
+it saves.
+"""
 
 Source = Callable[[Ints], tuple[Floats, Mask]]
-"""For positions of steps, the values as ``[step, line]``, and which exist."""
+"""A function from positions of steps to their ``[step, line]`` values, and which exist."""
 _Select = Callable[[memoryview], Extremes]
-"""Takes the lines from a summary's body."""
+"""A function that takes the wanted lines from a summary's body."""
 
 
 class Range(NamedTuple):
@@ -33,11 +34,11 @@ class Range(NamedTuple):
 
 
 def level_for(store: Store, first: int, stop: int) -> int | None:
-    """The summaries to use for the steps at these positions. None to read their tables."""
+    """The level of summaries to use for the steps at these positions, or None to read tables."""
     size = 0
     for stretch in store.stretches:
-        own = slice(max(first - stretch.start, 0), max(stop - stretch.start, 0))
-        size += int(stretch.tables["length"][own].sum(dtype=np.int64))
+        within = slice(max(first - stretch.start, 0), max(stop - stretch.start, 0))
+        size += int(stretch.tables["length"][within].sum(dtype=np.int64))
     budget = _REMOTE_BUDGET if store.folder.is_remote else _LOCAL_BUDGET
     is_quick = size <= budget and stop - first <= _MOST_TABLES
     enough = zip(SPANS, _FEWEST_RANGES, strict=True)
@@ -53,9 +54,10 @@ def read_ranges(
     level: int,
     source: Source,
 ) -> Iterator[Range]:
-    """In order, for the steps at the positions in ``window``.
+    """Yield the ranges that cover the steps at the positions in ``window``, in order.
 
-    A line has the positions of its rows: one, or all of a layer's. ``source`` reads the same lines.
+    A line has the positions of its rows: one, or all of a layer's. ``source`` reads the same lines
+    from tables.
     """
     is_layer = np.array([len(members) > 1 for members in lines])
 
@@ -67,7 +69,7 @@ def read_ranges(
 
 
 def read_gradient_norms(store: Store, window: range, level: int, source: Source) -> Iterator[Range]:
-    """The same for the one line of the total gradient norm."""
+    """Yield such ranges for the total gradient norm, which is a single line."""
 
     def select(body: memoryview) -> Extremes:
         return PackedSummary(body).select(np.array([0]), np.array([False]))
@@ -99,7 +101,7 @@ def _read(
 
 
 def _lowest_id(stretch: Stretch, members: Sequence[int]) -> int:
-    return min((int(own) for own in stretch.ids[list(members)] if own >= 0), default=-1)
+    return min((int(row_id) for row_id in stretch.ids[list(members)] if row_id >= 0), default=-1)
 
 
 def _cover(
@@ -107,24 +109,23 @@ def _cover(
 ) -> tuple[Entries, list[int], list[int]]:
     """The longest summaries that lie within these positions, with the positions of each."""
     known = store.catalog.summaries_of(stretch.attempt.key)
-    is_inside = (known["first_step"] >= store.steps[first]) & (
-        known["step"] <= store.steps[stop - 1]
-    )
+    first_step, last_step = store.steps[first], store.steps[stop - 1]
+    is_inside = (known["first_step"] >= first_step) & (known["step"] <= last_step)
     code = summaries.STATS.index(stat) if stat in summaries.STATS else len(summaries.STATS)
     known = known[is_inside & (known["stat"] == code)]
     is_covered = np.zeros(len(store.steps), bool)
     chosen = []
     for level in range(top_level, -1, -1):
-        own = known[known["level"] == level]
-        starts = np.searchsorted(store.steps, own["first_step"]).tolist()
-        stops = np.searchsorted(store.steps, own["step"], side="right").tolist()
+        of_level = known[known["level"] == level]
+        starts = np.searchsorted(store.steps, of_level["first_step"]).tolist()
+        stops = np.searchsorted(store.steps, of_level["step"], side="right").tolist()
         for place, (start, end) in enumerate(zip(starts, stops, strict=True)):
             if start < end and not is_covered[start:end].any():
                 is_covered[start:end] = True
-                chosen.append((start, end, own[place : place + 1]))
+                chosen.append((start, end, of_level[place : place + 1]))
     chosen.sort(key=lambda item: item[0])
     return (
-        entries.joined(entry for _, _, entry in chosen),
+        join_entries(entry for _, _, entry in chosen),
         [start for start, _, _ in chosen],
         [end for _, end, _ in chosen],
     )

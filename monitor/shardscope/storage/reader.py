@@ -21,10 +21,10 @@ from shardscope.postmortem.verdict import UnfinishedStep
 from shardscope.storage import limits, names, search
 from shardscope.storage.attempts import Attempt, Attempts, StoredAttempt
 from shardscope.storage.catalog import Catalog, Progress
-from shardscope.storage.damage import Damage
-from shardscope.storage.entries import Entries
 from shardscope.storage.files import Folder
 from shardscope.storage.format import RunError, RunWarning
+from shardscope.storage.index import Entries
+from shardscope.storage.scan import Damage
 from shardscope.storage.tables import Selection, TableReader
 
 _BLOCK_VALUES = 1 << 18
@@ -38,17 +38,19 @@ class Stretch(NamedTuple):
     reader: TableReader
     tables: Entries
     start: int
-    """The position of the first among the run's steps."""
+    """The position of the first table among the run's steps."""
     ids: Ints
-    """For each of the run's rows, the attempt's id, or -1."""
+    """The attempt's id for each of the run's rows, or -1."""
 
 
 class Store:
+    """A stored run, open for reading. Steps and rows are addressed by their positions."""
+
     def __init__(
         self, location: str | os.PathLike[str], attempt: int | None = None, *, verify: bool = False
     ) -> None:
-        """By default it follows the attempt that wrote last. To ``verify`` is to check all of a
-        small run at once. In a large one, damage is only ever found in what is read.
+        """By default a store follows the attempt that wrote last. To ``verify`` is to check all of
+        a small run at once. In a large one, damage is only ever found in what is read.
         """
         is_number = isinstance(attempt, numbers.Integral) and not isinstance(attempt, bool)
         if not (attempt is None or is_number):
@@ -57,9 +59,9 @@ class Store:
         self._chosen = attempt
         self._verify_up_to = _QUICK_TO_VERIFY if verify else 0
         self.revision = 0
-        """Changes whenever a step is added."""
+        """A counter that rises whenever a step is added."""
         self.rewrites = 0
-        """Changes whenever steps are replaced."""
+        """A counter that rises whenever steps are replaced."""
         self.stretches: list[Stretch] = []
         self._begin_catalog()
         self._show(Attempts(self.catalog))
@@ -88,7 +90,7 @@ class Store:
 
     @property
     def damage(self) -> Damage:
-        """It grows as tables are read."""
+        """The damage found so far. It grows as tables are read."""
         return self.catalog.damage
 
     @property
@@ -97,20 +99,20 @@ class Store:
 
     @property
     def attempt_ids(self) -> list[str]:
-        """In order of number. They stay the same when others are deleted, and in replicas' runs."""
+        """The attempts' ids, by number. An id survives deleting others, and replicas share it."""
         return [attempt.key for attempt in self._attempts.all]
 
     @property
     def label(self) -> str:
-        """What messages call it."""
+        """The run's name in messages."""
         if len(self._attempts.all) < 2:
             return self.folder.label
         return f"{self.folder.label} (attempt {self.attempt})"
 
     @property
     def hidden_steps_warning(self) -> str | None:
-        """If it shows no step only because the latest launch failed in its first."""
-        others = [own.number for own in self.attempts.values() if own.step_count]
+        """A warning, if no step is shown only because the latest launch failed in its first."""
+        others = [other.number for other in self.attempts.values() if other.step_count]
         if len(self.steps) or self._chosen is not None or not others:
             return None
         return (
@@ -132,18 +134,21 @@ class Store:
             self.rewrites += before != [stretch.attempt.key for stretch in self.stretches]
 
     def attempts_with_checkpoint(self, step: int) -> list[int]:
-        """Those from which a job may have been resumed after a step, the likeliest first."""
-        return [self._attempts.all.index(own) + 1 for own in self._attempts.with_checkpoint(step)]
+        """The attempts from which a job may have been resumed after a step, likeliest first."""
+        return [
+            self._attempts.all.index(attempt) + 1
+            for attempt in self._attempts.with_checkpoint(step)
+        ]
 
     def showing(self, attempt: int) -> Store:
-        """Another attempt of the same folder, as far as that has been read."""
+        """A store that shows another attempt of the same folder, as far as that has been read."""
         other = copy.copy(self)
         other._chosen = attempt
         other._show(self._attempts)
         return other
 
     def warnings(self) -> list[RunWarning]:
-        """Those of the attempt that is shown, and of the ones that it resumes. Each comes once."""
+        """The distinct warnings of the shown attempt and of those that it resumes."""
         if self.attempt is None:
             return []
         by_text: dict[str, RunWarning] = {}
@@ -156,14 +161,14 @@ class Store:
         return f"{self.steps[0]} to {self.steps[-1]}" if len(self.steps) else "no finished step"
 
     def read(self, steps: Ints, rows: Ints) -> Selection:
-        """By position in ``steps`` and ``rows``."""
+        """Read the stored fields at these positions of steps and rows."""
         selection = Selection(len(steps), len(rows))
         for stretch, tables, places in self._tables_of(steps) if len(rows) else ():
             stretch.reader.read(tables, stretch.ids[rows], selection, places)
         return selection
 
     def read_loads(self, steps: Ints, rows: Sequence[int]) -> list[Floats]:
-        """For rows of the kind ``expert_load``, each as ``[step, expert]``. NaN is for no value."""
+        """Read ``expert_load`` rows, each as ``[step, expert]``, with NaN for no value."""
         loads = [np.full((len(steps), 0), np.nan) for _ in rows]
         for stretch, tables, places in self._tables_of(steps) if rows else ():
             for place, by_id in zip(places, stretch.reader.read_loads(tables), strict=True):
@@ -177,18 +182,18 @@ class Store:
         return loads
 
     def read_rank_values(self, position: int) -> list[RankValues]:
-        """Those that are stored with the alerts of a step."""
+        """Read the single ranks' values that are stored with the alerts of a step."""
         [(stretch, _, _)] = self._tables_of(np.array([position]))
         return stretch.attempt.rank_values(int(self.steps[position]))
 
     def blocks(self, steps: Ints, rows: Ints) -> Iterator[tuple[slice, Selection]]:
-        """The same in bounded memory: each part of ``steps``, and its selection."""
+        """Read in bounded memory: yield each slice of ``steps``, and its selection."""
         size = max(_BLOCK_VALUES // max(len(rows), 1), 1)
         for start in range(0, len(steps), size):
             yield slice(start, start + size), self.read(steps[start : start + size], rows)
 
     def shared_steps(self, other: Store) -> int:
-        """How many of its first steps two attempts of one run have from those that they resume."""
+        """The number of leading steps that two attempts of one run both have from earlier ones."""
         shared = 0
         if self.folder.location == other.folder.location and self.attempt != other.attempt:
             for ours, theirs in zip(self.stretches, other.stretches, strict=False):
@@ -201,9 +206,9 @@ class Store:
         """Each stretch with some of these steps, their tables, and their places in ``steps``."""
         for stretch in self.stretches:
             places = steps - stretch.start
-            own = np.flatnonzero((places >= 0) & (places < len(stretch.tables)))
-            if len(own):
-                yield stretch, stretch.tables[places[own]], own
+            inside = np.flatnonzero((places >= 0) & (places < len(stretch.tables)))
+            if len(inside):
+                yield stretch, stretch.tables[places[inside]], inside
 
     def _begin_catalog(self) -> None:
         self.catalog = Catalog(self.folder, verify_up_to=self._verify_up_to)
@@ -216,9 +221,9 @@ class Store:
         if self._chosen is not None:
             shown = dict(enumerate(attempts.all, start=1)).get(self._chosen)
         self.attempt: int | None = None if shown is None else attempts.all.index(shown) + 1
-        """The number of the one that is shown."""
+        """The number of the attempt that is shown."""
         self.unfinished: UnfinishedStep | None = None if shown is None else shown.unfinished
-        """The step that it stopped in, if it left a record."""
+        """The step that this attempt stopped in, if it left a record."""
         self.layout: RankGrid | None = None
         self.alerts: list[Alert] = []
 
@@ -278,7 +283,7 @@ def explain_emptiness(catalog: Catalog) -> RunError:
         return RunError(f"{folder.label} is damaged: {catalog.damage.describe()}")
     runs = []
     for path, files in itertools.islice(search.event_folders(folder), 1000):
-        if path != "." and any(map(names.own_file, files)):
+        if path != "." and any(map(names.event_file, files)):
             runs.append(os.path.join(folder.label, path))
     if runs:
         return RunError(

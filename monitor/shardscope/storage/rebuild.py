@@ -24,7 +24,9 @@ _UNSAVED_BYTES = 16 << 20
 
 
 def rebuild_index(folder: Folder, progress: Progress) -> tuple[Catalog, Attempts]:
-    """The event files are only read. The old index is removed once the new one is complete."""
+    """Rebuild a run's index. The old one is removed only once the new one is complete, and event
+    files are only read.
+    """
     require_folder(folder)
     index_folder = folder.child(names.INDEX_FOLDER)
     old_files = index_folder.sizes()

@@ -16,10 +16,8 @@ from shardscope.core.report import Tags
 from shardscope.core.rows import Row, changed_places
 from shardscope.core.table import Ints, grown
 from shardscope.storage import format as stored
-from shardscope.storage import limits
+from shardscope.storage import format1, limits
 
-_FIRST, _UNLISTED = -1, -2
-"""In place of a predecessor: for the first row, and for one that is no longer logged."""
 _NEVER = np.iinfo(np.int64).max
 _ROWS_PER_RECORD = 50_000
 _FIELDS = (*Row._fields, "id", "after", "since")
@@ -37,8 +35,8 @@ class RowListEncoder:
         is_first = not self._rows
         rows = tags.by_id[: limits.MAX_ROWS]
         order = tags.ids[tags.ids < len(rows)]
-        after = np.full(len(rows), _UNLISTED)
-        after[order] = np.concatenate([[_FIRST], order])[:-1]
+        after = np.full(len(rows), stored.UNLISTED_ROW)
+        after[order] = np.concatenate([[stored.FIRST_ROW], order])[:-1]
         is_changed = np.ones(len(rows), bool)
         is_changed[: len(self._after)] = after[: len(self._after)] != self._after
         is_changed[changed_places(self._rows, rows)] = True
@@ -49,15 +47,15 @@ class RowListEncoder:
         return self._payloads(step, np.flatnonzero(is_changed), {})
 
     def complete(self, step: int) -> list[bytes]:
-        """Payloads that need no earlier ones."""
+        """The payloads of the whole list, which need no earlier ones."""
         payloads = self._payloads(step, np.arange(len(self._rows)), self._context)
         return payloads or [_payload(step, [], self._context)]
 
     def _payloads(self, step: int, ids: Ints, context: dict[str, Any]) -> list[bytes]:
         payloads = []
         for start in range(0, len(ids), _ROWS_PER_RECORD):
-            own = ids[start : start + _ROWS_PER_RECORD]
-            places = np.stack([own, self._after[own], self._since[own]], axis=1).tolist()
+            batch = ids[start : start + _ROWS_PER_RECORD]
+            places = np.stack([batch, self._after[batch], self._since[batch]], axis=1).tolist()
             rows = [(*self._rows[place[0]], *place) for place in places]
             payloads.append(_payload(step, rows, context))
         return payloads
@@ -69,21 +67,21 @@ def _payload(step: int, rows: list[tuple[Any, ...]], context: dict[str, Any]) ->
 
 
 class RowList:
-    """Reads those records, in order of step. It also gives ids to the rows of format 1."""
+    """An attempt's rows, built up from its row lists in order of step."""
 
     def __init__(self, known_rows: dict[Row, Row]) -> None:
         """Dozens of attempts have the same rows, and share them through ``known_rows``."""
         self.by_id: list[Row | None] = []
-        """It has gaps if records were lost."""
+        """The rows by id, with gaps if records were lost."""
         self.layout: RankGrid | None = None
         self.has_moments = False
         self._known_rows = known_rows
         self._after: Ints = np.zeros(0, np.int64)
         self._since: Ints = np.zeros(0, np.int64)
-        self._format_1_ids: dict[tuple[str, str], int] = {}
+        self._numbering = format1.RowNumbering()
 
     def take(self, step: int, body: memoryview) -> Ints:
-        """Returns the ids of the record's rows. In format 1, its tables are in that order."""
+        """Apply one record of the list, and return the ids of its rows."""
         content = stored.unpack_json(body)
         limits.require_at_most(len(content["rows"]), limits.MAX_ROWS, "rows")
         columns: dict[str, tuple[Any, ...]] = dict.fromkeys(content["fields"], ())
@@ -97,11 +95,8 @@ class RowList:
             stored.require_all([*columns["id"], *columns["after"], *columns["since"]], int)
             ids, after, since = np.array([columns[key] for key in _FIELDS[-3:]], np.int64)
         else:
-            known = self._format_1_ids
-            ids = np.array([known.setdefault(row[:2], len(known)) for row in rows], np.int64)
-            after = np.concatenate([[_FIRST], ids])[:-1]
-            since = grown(self._since, len(known), step)[ids]
-            self._after[:] = _UNLISTED
+            ids, after, since = self._numbering.number(rows, step)
+            self._after[:] = stored.UNLISTED_ROW  # Such a list replaces all earlier ones.
         if (ids < 0).any():
             raise ValueError("it has a negative id")
         count = int(ids.max(initial=-1)) + 1
@@ -112,17 +107,17 @@ class RowList:
         self.by_id += [None] * (count - len(self.by_id))
         for number, row in zip(ids.tolist(), rows, strict=True):
             self.by_id[number] = self._known_rows.setdefault(row, row)
-        self._after = grown(self._after, count, _UNLISTED)
+        self._after = grown(self._after, count, stored.UNLISTED_ROW)
         self._since = grown(self._since, count, _NEVER)
         self._after[ids], self._since[ids] = after, since
         return ids
 
     def in_order(self, last_step: int) -> dict[int, Row]:
-        """By id, the rows that there were by a step: in order of execution, and then any others."""
+        """The rows that existed by a step, keyed by id: in order of execution, then any others."""
         ids = np.flatnonzero(self._since != _NEVER)
         successor = dict(zip(self._after[ids].tolist(), ids.tolist(), strict=True))
         order = []
-        number = successor.pop(_FIRST, None)
+        number = successor.pop(stored.FIRST_ROW, None)
         while number is not None:
             order.append(number)
             number = successor.pop(number, None)

@@ -1,27 +1,55 @@
-"""Find our records in an event file, where no index says where they are."""
+"""Find our records in an event file where no index lists them, and keep a list of any damage."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
 
-from shardscope.storage import entries, events, limits
+from shardscope.core.messages import count_of
+from shardscope.storage import events, limits
 from shardscope.storage import format as stored
-from shardscope.storage.damage import Damage
-from shardscope.storage.entries import FRAME, LEAD, Entries, Header
+from shardscope.storage.events import FRAME, LEAD
 from shardscope.storage.files import Folder, Span
+from shardscope.storage.index import Entries, entries_of
 
 _LOCAL_BLOCK = 1 << 10
 _LARGE_BLOCK = 4 << 20
-_MAX_HEADLESS = 32 << 20  # Bytes without an intact head that are read at once.
+_MAX_ZEROED_TAIL = 32 << 20
 _POSSIBLE_EVENT = re.compile(rb"\x09(?<=\0{4}.{4}\x09)", re.DOTALL)
-"""An event begins with its time, after the head of its record."""
+"""Where a record may begin amid damage: an event's time follows a head with a short length."""
 _SIGNS_OF_DAMAGE = (stored.TAG_PREFIX.encode(), stored.MAGIC, bytes(16))
-"""In the start of a record that does not seem to be ours."""
+"""Bytes that suggest damage, at the start of a record that does not seem to be ours."""
+
+
+class Damage:
+    """What a reader has found wrong. A torn last record is not damage: it may still be growing."""
+
+    def __init__(self) -> None:
+        self.findings: dict[str, bool] = {}
+        """Each finding's text, and whether something may have been lost by it."""
+
+    def add(self, text: str, *, is_loss: bool = True) -> None:
+        self.findings[text] = is_loss
+
+    def skip_record(self, name: str, offset: int, reason: object, *, is_loss: bool = True) -> None:
+        self.add(f"the record at byte {offset:,} of {name} is skipped: {reason}", is_loss=is_loss)
+
+    @property
+    def has_losses(self) -> bool:
+        return any(self.findings.values())
+
+    def describe(self) -> str:
+        """Sum up the findings in one line, which begins with a loss if there is one."""
+        first = max(self.findings, key=self.findings.__getitem__)
+        others = len(self.findings) - 1
+        return first + (f" (and {count_of(others, 'more finding')})" if others else "")
+
+    def __bool__(self) -> bool:
+        return bool(self.findings)
 
 
 class Scanner:
-    """Unless it ``verifies``, it reads only the start of each record."""
+    """Walks one event file. It reads only the start of each record, unless it ``verifies``."""
 
     def __init__(
         self, folder: Folder, name: str, number: int, damage: Damage, *, verifies: bool
@@ -42,11 +70,9 @@ class Scanner:
         longest = 0
         while offset + FRAME <= end:
             lead = self._read(offset, events.HEAD.size + LEAD, end)
-            length = entries.length_in(lead)
+            length = events.length_in(lead)
             if length is None:
                 following = self._find_next_head(offset, end)
-                length = self._length_of_intact_data(offset, following or end)
-            if length is None:
                 self._note_damage(offset, following, end, longest)
                 if following is None:
                     break
@@ -61,27 +87,27 @@ class Scanner:
             offset += FRAME + length
             longest = max(longest, length)
             progress(offset)
-        return entries.entries_of(found), offset
+        return entries_of(found), offset
 
-    def _header(self, offset: int, length: int, lead: bytes, end: int) -> Header | None:
+    def _header(self, offset: int, length: int, lead: bytes, end: int) -> stored.Header | None:
+        """The header of a record's payload, or None if the record is damaged or not ours."""
         if length > limits.MAX_RECORD_BYTES:
             reason = f"it has more than the limit of {limits.MAX_RECORD_BYTES:,} bytes"
             self._damage.skip_record(self._name, offset, reason)
             return None
-        header = entries.header_of(lead)
-        if header is None:
+        peek = events.peek(lead)
+        if peek is None:
+            header = None
             is_doubtful = any(sign in lead for sign in _SIGNS_OF_DAMAGE)
         else:
-            is_doubtful = not header.is_consistent or not 1 <= header.version <= stored.VERSION
-        if not (self._verifies or is_doubtful):
-            return header
-
-        record = self._read(offset, length + FRAME, end)
-        data = entries.data_of(record) or entries.repaired_rows(record)
-        if data is None:
-            self._damage.skip_record(self._name, offset, "its checksum is wrong")
-            return None
-        header = entries.header_of(data)
+            header = peek.header
+            is_doubtful = not peek.is_consistent or not 1 <= header.version <= stored.VERSION
+        if self._verifies or is_doubtful:
+            try:
+                events.data_of(self._read(offset, length + FRAME, end))
+            except ValueError as error:
+                self._damage.skip_record(self._name, offset, error)
+                return None
         if header is not None and header.version > stored.VERSION:
             raise stored.RunError(
                 f"{self._folder.label} is in format {header.version}, which is newer than the"
@@ -90,25 +116,14 @@ class Scanner:
         return header
 
     def _find_next_head(self, offset: int, end: int) -> int | None:
-        """The offset of the next one that is intact."""
+        """The offset of the next record whose head is intact."""
         for start in range(offset, end, _LARGE_BLOCK):
             block = self._read(start, _LARGE_BLOCK + events.HEAD.size, end)
             for match in _POSSIBLE_EVENT.finditer(block):
                 head = match.start() - events.HEAD.size
-                if head >= 0 and entries.length_in(block[head : match.start()]) is not None:
+                if head >= 0 and events.length_in(block[head : match.start()]) is not None:
                     return start + head
         return None
-
-    def _length_of_intact_data(self, offset: int, end: int) -> int | None:
-        """If these bytes are one record, of which only the head is damaged."""
-        if end - offset > _MAX_HEADLESS:
-            return None
-        data = entries.data_of(self._read(offset, end - offset, end))
-        if not data:
-            return None
-        where = f"the record at byte {offset:,} of {self._name}"
-        self._damage.add(f"the length of {where} has been corrected", is_loss=False)
-        return len(data)
 
     def _note_damage(self, offset: int, following: int | None, end: int, longest: int) -> None:
         if following is not None:
@@ -116,7 +131,7 @@ class Scanner:
             self._damage.add(f"{span} cannot be read, and are skipped")
             return
         # A crash can leave zeros where its last write should be.
-        is_short = end - offset <= min(4 * longest, _MAX_HEADLESS)
+        is_short = end - offset <= min(4 * longest, _MAX_ZEROED_TAIL)
         if not is_short or self._read(offset, end - offset, end).strip(b"\0"):
             self._damage.add(f"{self._name} cannot be read beyond byte {offset:,}")
 

@@ -13,9 +13,10 @@ from shardscope.storage.files import Folder
 
 
 def event_folders(root: Folder) -> Iterator[tuple[str, list[str]]]:
-    """The relative path of each folder that has event files, and their names. The root is ``.``.
+    """Yield the relative path of each folder with event files (``.`` for the root), and their
+    names.
 
-    Links are followed, after all else, but the inside of a folder is searched only once.
+    Links are followed last, and the inside of a folder is searched only once.
     """
     waiting = collections.deque([(".", root)])
     links: collections.deque[tuple[str, Folder]] = collections.deque()

@@ -8,31 +8,118 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from shardscope.core import kinds
 from shardscope.core.patterns import layer_around
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS, Columns, MergedColumns, total_gradient_norm
-from shardscope.core.table import Floats, Ints, grown
+from shardscope.core.table import Floats, Ints, Mask, grown
 from shardscope.storage import events
 from shardscope.storage import format as stored
-from shardscope.storage.extremes import Extremes
 from shardscope_hooks.fields import Field
 
 SPANS: Final = (32, 320, 3200, 32000)
 """The steps in a summary of each level."""
 GRADIENT_NORM: Final = "gradient_norm"
-"""Its summaries have a single row."""
+"""The name of the total gradient norm, whose summaries have a single row."""
 STATS: Final = (
     *("max", "min", "mean", "norm", "rms", "absmax", "zero_fraction"),
     *("nan_count", "inf_count", "count", "ratio", "std", "kurtosis"),
     GRADIENT_NORM,
 )
-"""The index knows a statistic by its place here, so new ones go last."""
+"""The summarised statistics. The index knows each by its place here, so new ones go last."""
 _FIRST_STEP = struct.Struct("<q")
+
+
+class Extremes(NamedTuple):
+    """The values of largest and smallest magnitude in a range of steps, exact and signed.
+
+    All arrays have one shape, whose last axis is that of rows.
+    """
+
+    high: Floats
+    """The value of the largest magnitude, or the first NaN if there is one."""
+    high_step: Ints
+    low: Floats
+    low_step: Ints
+    total: npt.NDArray[np.float32]
+    """The sum of the magnitudes, which tells whether an extreme stands out."""
+    steps: npt.NDArray[np.int32]
+    """The number of steps that had a value. Where none had, the other arrays hold zeros."""
+
+    @classmethod
+    def empty(cls, *shape: int) -> Extremes:
+        types = (np.float64, np.int64, np.float64, np.int64, np.float32, np.int32)
+        return cls._make(np.zeros(shape, dtype) for dtype in types)
+
+    @classmethod
+    def of(cls, values: Floats, present: Mask, steps: Ints) -> Extremes:
+        """Reduce ``[step, row]`` values over their steps."""
+        rows = np.arange(values.shape[1])
+        sizes = abs(values)
+        highest = np.where(present, sizes, -1.0).argmax(axis=0)  # It takes the first NaN.
+        lowest = np.where(present, np.fmin(sizes, np.finfo(float).max), np.inf).argmin(axis=0)
+        has_values = present.any(axis=0)
+        with np.errstate(over="ignore"):
+            total = np.where(present, sizes, 0).sum(axis=0).astype(np.float32)
+        return cls(
+            np.where(has_values, values[highest, rows], 0),
+            np.where(has_values, steps[highest], 0),
+            np.where(has_values, values[lowest, rows], 0),
+            np.where(has_values, steps[lowest], 0),
+            total,
+            present.sum(axis=0, dtype=np.int32),
+        )
+
+    @classmethod
+    def stacked(cls, ranges: Sequence[Extremes]) -> Extremes:
+        """Stack ranges along a new first axis."""
+        return cls._make(map(np.stack, zip(*ranges, strict=True)))
+
+    def add_step(self, values: Floats, present: Mask, step: int) -> None:
+        """Take in a later step."""
+        with np.errstate(over="ignore"):
+            sizes = np.where(present, abs(values), 0).astype(np.float32)
+        step_number: Any = np.int64(step)
+        counts: Any = present
+        self.add(Extremes(values, step_number, values, step_number, sizes, counts))
+
+    def add(self, later: Extremes) -> None:
+        """Take in a later range of steps."""
+        has_values, is_first = later.steps > 0, self.steps == 0
+        # Written with negations, so that a NaN comes out highest, and never lowest.
+        is_higher = ~(abs(later.high) <= abs(self.high)) & ~np.isnan(self.high)
+        is_lower = ~(abs(later.low) >= abs(self.low)) & ~np.isnan(later.low)
+        is_higher = has_values & (is_higher | is_first)
+        is_lower = has_values & (is_lower | is_first)
+        np.copyto(self.high, later.high, where=is_higher)
+        np.copyto(self.high_step, later.high_step, where=is_higher)
+        np.copyto(self.low, later.low, where=is_lower)
+        np.copyto(self.low_step, later.low_step, where=is_lower)
+        with np.errstate(over="ignore"):
+            np.add(self.total, later.total, out=self.total)
+        np.add(self.steps, later.steps, out=self.steps)
+
+    @property
+    def arrays(self) -> tuple[npt.NDArray[Any], ...]:
+        return self
+
+    def at(self, *index: Any) -> Extremes:
+        return Extremes._make(array[index] for array in self)
+
+    def widened(self, rows: int) -> Extremes:
+        """These extremes, with room for at least ``rows`` rows."""
+        *leading, width = self.steps.shape
+        if width >= rows:
+            return self
+        wider = Extremes.empty(*leading, rows)
+        for target, array in zip(wider.arrays, self.arrays, strict=True):
+            target[..., :width] = array
+        return wider
 
 
 class EncodedSummary(NamedTuple):
@@ -49,24 +136,24 @@ class Summary(NamedTuple):
     rows: Extremes
     layers: Extremes
     first_members: Ints
-    """Each layer is known by the lowest id among its rows."""
+    """The lowest id among each layer's rows, by which the layer is known."""
 
 
 def pack_summary(summary: Summary, first_step: int) -> bytes:
     parts = [_FIRST_STEP.pack(first_step)]
-    for own in (summary.rows, summary.layers):
+    for extremes in (summary.rows, summary.layers):
         high_step, low_step = (
-            np.where(own.steps > 0, steps - first_step, 0)
-            for steps in (own.high_step, own.low_step)
+            np.where(extremes.steps > 0, steps - first_step, 0)
+            for steps in (extremes.high_step, extremes.low_step)
         )
-        columns = own._replace(high_step=high_step, low_step=low_step)
-        parts.append(stored.pack_columns(len(own.steps), columns))
+        columns = extremes._replace(high_step=high_step, low_step=low_step)
+        parts.append(stored.pack_columns(len(extremes.steps), columns))
     parts.append(stored.pack_columns(len(summary.first_members), [summary.first_members]))
     return b"".join(parts)
 
 
 class PackedSummary:
-    """Only the rows that are asked for are unpacked."""
+    """A stored summary, of which only the rows that are asked for are unpacked."""
 
     def __init__(self, body: memoryview) -> None:
         [self._first_step] = _FIRST_STEP.unpack_from(body)
@@ -81,7 +168,7 @@ class PackedSummary:
             self.first_members[:] = members
 
     def select(self, ids: Ints, is_layer: np.ndarray) -> Extremes:
-        """For rows, and for the layers whose first members have these ids. -1 stands for none."""
+        """Unpack rows by id, and layers by their first member's id. An id of -1 gives no value."""
         result = Extremes.empty(len(ids))
         self._fill(result, self._rows, ~is_layer & (ids >= 0) & (ids < self.row_count), ids)
         if self.layer_count and is_layer.any():
@@ -108,7 +195,7 @@ class PackedSummary:
 
 
 class Summariser:
-    """Is given an attempt's stored steps in order, with its rows in order of id."""
+    """Builds the summaries from an attempt's stored steps, in order, with rows in order of id."""
 
     def __init__(self, has_moments: bool) -> None:
         of_rows = [name for name in STATS if name != GRADIENT_NORM]
@@ -118,15 +205,16 @@ class Summariser:
         self._gradient_norm = Extremes.empty(1)
         self._layer_numbers: dict[tuple[str, str], int] = {}
         self._layer_of: Ints = np.zeros(0, np.int64)
-        """For each row, the number of its layer, or -1."""
+        """The number of each row's layer, or -1."""
         self._members = self._starts = self._layer_of
         """The ids of all layers' rows, one layer after the other, and where each layer's begin."""
         self._steps = 0
         self._first_steps = [0] * len(SPANS)
         self._rows = self._layers = Extremes.empty(len(self._stats), 0)
-        """``[statistic, row or layer]``, since the last summary."""
+        """The extremes since the last summary, as ``[statistic, row or layer]``."""
         self._longer: dict[tuple[int, str], bytes] = {}
-        """For each higher level and statistic, the summary so far. Packed, it takes a third."""
+        """The unfinished summaries by level and statistic. Packed, they take a third of the room.
+        """
 
     def take_rows(self, by_id: Sequence[Row | None]) -> None:
         known = len(self._layer_of)
@@ -152,7 +240,7 @@ class Summariser:
     def add(
         self, step: int, columns: Mapping[Field, Floats], unclipped_norm: float
     ) -> list[EncodedSummary]:
-        """Returns the summaries that this step completes. The norm is NaN if there is none."""
+        """Add a step, and return the summaries that it completes. An unknown norm is NaN."""
         for level, span in enumerate(SPANS):
             if self._steps % span == 0:
                 self._first_steps[level] = step
@@ -186,7 +274,7 @@ class Summariser:
         return finished
 
     def _encode(self, name: str, summary: Summary, step: int) -> list[EncodedSummary]:
-        """This one, and the longer ones that it completes."""
+        """Encode a finished summary of level 0, and the longer ones that it completes."""
         finished = []
         for level, span in enumerate(SPANS):
             if (level, name) in self._longer:

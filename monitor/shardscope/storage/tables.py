@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import copy
 import functools
 import hashlib
@@ -13,14 +12,12 @@ import numpy as np
 from shardscope.core.rows import Row
 from shardscope.core.table import ExpertCounts, Floats, Ints, Mask
 from shardscope.storage import format as stored
+from shardscope.storage import format1
 from shardscope.storage.attempts import StoredAttempt
-from shardscope.storage.catalog import Catalog
-from shardscope.storage.entries import Entries
+from shardscope.storage.catalog import Catalog, Place
+from shardscope.storage.index import Entries
 from shardscope.storage.row_lists import RowList
 from shardscope_hooks.fields import Field
-
-_Place = tuple[int, int]
-"""A record's file and offset."""
 
 
 class Selection:
@@ -30,9 +27,9 @@ class Selection:
         self._shape = (steps, rows)
         self._columns: dict[int, Floats] = {}
         self.is_readable: Mask = np.ones(steps, bool)
-        """False for a step whose table has turned out to be damaged. It has no values."""
+        """The flag is False for a step whose table has turned out damaged. It has no values."""
         self.unclipped_norms: Floats = np.full(steps, np.nan)
-        """Of all gradients, at the steps where they were clipped before they were measured."""
+        """The total gradient norm before clipping, at the steps that have one, and else NaN."""
 
     def __getitem__(self, field: Field) -> Floats:
         if field.stored is None:
@@ -49,7 +46,7 @@ class Selection:
         return view
 
     def fill(self, step: int, count: int, columns: Sequence[stored.Column], places: Ints) -> None:
-        """From a table of so many rows. ``places`` has each row's place in it, or -1."""
+        """Fill one step from a table of ``count`` rows. ``places`` has each row's place, or -1."""
         is_held = (places >= 0) & (places < count)
         held = slice(None) if is_held.all() else is_held
         places = places[held]
@@ -61,17 +58,17 @@ class Selection:
 
 
 class TableReader:
-    """It outlives a refresh, and then reads only the lists of rows that are new."""
+    """Reads one attempt's tables. It outlives a refresh, and then reads only the new row lists."""
 
     def __init__(self, catalog: Catalog, known_rows: dict[Row, Row]) -> None:
         self._catalog = catalog
         self.rows = RowList(known_rows)
         self._digests: dict[bytes, Ints] = {}
-        """The ids of each distinct list. Lists are stored twice."""
+        """The ids of each distinct row list, by its digest. Lists are stored twice."""
         self._latest: tuple[bytes, Ints] | None = None
-        """The whole list is stored again at the end, and is often still the same."""
-        self._lists: dict[_Place, Ints | None] = {}
-        """By where each is. None if it is damaged."""
+        """The last list's body and ids. The whole list that ends an attempt is often the same."""
+        self._lists: dict[Place, Ints | None] = {}
+        """The ids of each stored row list, or None for a damaged one."""
 
     def update(self, attempt: StoredAttempt) -> None:
         records = attempt.records_of_type(stored.ROWS)
@@ -86,31 +83,29 @@ class TableReader:
     def read(self, tables: Entries, ids: Ints, into: Selection, steps: Ints) -> None:
         """Fill these steps of a selection. ``ids`` has -1 for a row that the attempt lacks."""
         unpack = functools.partial(stored.unpack_columns, width=stored.COLUMN_COUNT)
-        lists = self._format_1_lists(tables)
-        places_in: dict[int, Ints] = {}
+        order = None
+        if (tables["version"] == format1.VERSION).any():
+            order = format1.TableOrder(self._catalog, self._lists, ids, len(self.rows.by_id))
+        listed = tables[["version", "file", "offset"]].tolist()
         parsed = self._catalog.fetch(tables, unpack)
-        for step, entry, own_ids, table in zip(steps.tolist(), tables, lists, parsed, strict=True):
+        for step, (version, file, offset), table in zip(
+            steps.tolist(), listed, parsed, strict=True
+        ):
             if table is None:
                 into.is_readable[step] = False
                 continue
             count, columns, ending = table
             into.unclipped_norms[step] = stored.unclipped_norm_in(ending)
-            places = ids
-            if entry["version"] == 1:
-                if own_ids is None or len(own_ids) != count:
-                    own_ids = self._only_list_of_length(count)
-                if own_ids is None:
-                    name, reason = self._catalog.name_of(entry["file"]), "its rows are not known"
-                    self._catalog.damage.skip_record(name, entry["offset"], reason)
-                    into.is_readable[step] = False
-                    continue
-                if id(own_ids) not in places_in:
-                    places_in = {id(own_ids): self._places_of(ids, own_ids)}
-                places = places_in[id(own_ids)]
-            into.fill(step, count, columns, places)
+            places: Ints | None = ids
+            if order is not None and version == format1.VERSION:
+                places = order.places_in((file, offset), count)
+            if places is None:
+                into.is_readable[step] = False
+            else:
+                into.fill(step, count, columns, places)
 
     def read_loads(self, tables: Entries) -> Iterator[ExpertCounts]:
-        """For each table, its experts' counts by the ids of their rows. A damaged one has none."""
+        """Yield each table's experts' counts, by row id. A damaged table has none."""
 
         def unpack(body: memoryview) -> ExpertCounts:
             return stored.loads_in(stored.unpack_columns(body, stored.COLUMN_COUNT)[2])
@@ -118,7 +113,7 @@ class TableReader:
         for loads in self._catalog.fetch(tables, unpack):
             yield loads or {}
 
-    def _take_list(self, step: int, place: _Place, body: bytes | None) -> Ints | None:
+    def _take_list(self, step: int, place: Place, body: bytes | None) -> Ints | None:
         if body is None:
             return None
         if self._latest is not None and body == self._latest[0]:
@@ -132,23 +127,3 @@ class TableReader:
                 return None
             self._latest = body, self._digests[digest]
         return self._digests[digest]
-
-    def _format_1_lists(self, tables: Entries) -> Iterator[Ints | None]:
-        """In format 1, a table is in the order of the list that precedes it in its file."""
-        known = sorted(self._lists) if (tables["version"] == 1).any() else []
-        for place in tables[["file", "offset"]].tolist():
-            before = bisect.bisect(known, place) - 1
-            yield (
-                self._lists[known[before]] if before >= 0 and known[before][0] == place[0] else None
-            )
-
-    def _only_list_of_length(self, count: int) -> Ints | None:
-        """In place of a list that is lost, another copy of it."""
-        fitting = [ids for ids in self._digests.values() if len(ids) == count]
-        is_certain = bool(fitting) and all(np.array_equal(ids, fitting[0]) for ids in fitting)
-        return fitting[0] if is_certain else None
-
-    def _places_of(self, ids: Ints, listed: Ints) -> Ints:
-        places = np.full(len(self.rows.by_id) + 1, -1)  # The last is for an id of -1.
-        places[listed] = np.arange(len(listed))
-        return places[ids]

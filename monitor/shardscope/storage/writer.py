@@ -6,6 +6,7 @@ import collections
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,17 +16,18 @@ from shardscope.core.report import Alert, RankValues, Tags, range_scalars, tag_o
 from shardscope.core.table import Floats, Mask, RowValues, Table
 from shardscope.storage import events, limits, names
 from shardscope.storage import format as stored
-from shardscope.storage.alert_texts import AlertTexts
 from shardscope.storage.files import Folder
+from shardscope.storage.format import RunError
 from shardscope.storage.index import IndexWriter
 from shardscope.storage.output import BucketFiles, DiskFiles, Record
 from shardscope.storage.progress import AttemptProgress, Intervals
+from shardscope.storage.reader import Store
 from shardscope.storage.row_lists import RowListEncoder
 from shardscope.storage.summaries import Summariser
 from shardscope_hooks import fields as f
 
 _REPEAT_AFTER = 32
-"""No table can be read without its rows, so they are written again so many steps later."""
+"""The steps after which a row list is written again, since no table can be read without it."""
 _FIRST_WHOLE_LIST = 128
 """The whole list is written after so many steps, and whenever their number has doubled. So the
 latest steps of a job that was killed can be read without its first files."""
@@ -33,10 +35,46 @@ _UNINDEXED_BYTES = 64 << 20
 _WORTH_AN_INDEX = 256 << 10
 _HELD_ALERT_STEPS = 1000
 _EVERY_STEP = Intervals()
+
+
+class AlertTexts(NamedTuple):
+    """Words the alerts for TensorBoard's Text tab, which knows nothing of attempts."""
+
+    attempt: int | None = None
+    """The number of the attempt that is being written, if it is known."""
+    follows_alerts: bool = False
+    """True if an earlier attempt has alerts."""
+
+    @classmethod
+    def of_next_attempt(cls, folder: Folder) -> AlertTexts:
+        try:
+            store = Store(folder.location)
+            store.refresh()
+            earlier = store.attempts.values()
+        except (OSError, RunError):
+            return cls(None, follows_alerts=True)
+        return cls(len(earlier) + 1, any(attempt.alert_count for attempt in earlier))
+
+    def lines(self, step: int, alerts: Sequence[Alert], is_first_step: bool) -> list[str]:
+        """The texts of a step. One at an attempt's first step makes TensorBoard drop the earlier
+        attempts' texts from that step on.
+        """
+        name = "a new attempt" if self.attempt is None else f"attempt {self.attempt}"
+        lines = []
+        if is_first_step and self.follows_alerts:
+            lines.append(
+                f"{name} begins at step {step}. The alerts of the steps that it replaces are in the"
+                " shardscope tab, under their own attempt."
+            )
+        return lines + [f"{name}, {alert}" for alert in alerts]
+
+
 _FIRST_ATTEMPT = AlertTexts(attempt=1)
 
 
 class RunWriter:
+    """Encodes one attempt's steps as records, and hands them to its event files and its index."""
+
     def __init__(
         self,
         folder: Folder,
@@ -64,9 +102,9 @@ class RunWriter:
         self._next_whole_list = _FIRST_WHOLE_LIST
         self._last_step = 0
         self._repeats: collections.deque[tuple[int, Record]] = collections.deque()
-        """Lists of rows, each with the count of steps at which it is due again."""
+        """The row lists to repeat, each with the count of steps at which it is due."""
         self._alert_lines: collections.deque[bytes] = collections.deque(maxlen=_HELD_ALERT_STEPS)
-        """Those of each step, until they are in the file."""
+        """Each step's lines for ``alerts.jsonl``, until they are in that file."""
 
     def write(
         self,
@@ -78,7 +116,7 @@ class RunWriter:
         alerts: Sequence[Alert],
         rank_values: Sequence[RankValues] = (),
     ) -> None:
-        """Steps must rise."""
+        """Store a step, whose number must be above the last one's."""
         self._step_count, self._last_step = self._step_count + 1, step
         records = []
         while self._repeats and self._repeats[0][0] <= self._step_count:
@@ -92,7 +130,7 @@ class RunWriter:
 
         columns = _columns_by_id(rows.scalars, tags)
         values, present = tags.values(rows.scalars)
-        unclipped_norm = float(values[-1]) if present[-1] else math.nan  # It is the last tag.
+        unclipped_norm = float(values[-1]) if present[-1] else math.nan  # The last tag.
         loads = {int(tags.ids[row]): counts for row, counts in rows.loads.items()}
         table = stored.table_payload(step, len(columns[f.COUNT]), columns, unclipped_norm, loads)
         records.append(Record.of_payload(wall_time, table))
@@ -119,22 +157,22 @@ class RunWriter:
 
     @property
     def is_failing(self) -> bool:
-        """Whether its latest write has failed."""
+        """True if the latest write has failed."""
         return self._files.is_failing
 
     def add_warnings(self, texts: Sequence[str]) -> None:
-        """They go with the latest stored step, and are written at once on a disk."""
+        """Store warnings with the latest stored step. On a disk, they are written at once."""
         payload = stored.warnings_payload(self._last_step, texts)
         self._files.hold(self._last_step, [Record.of_payload(time.time(), payload)])
         self.write_if_due()
 
     def skip(self, step: int) -> None:
-        """A step has been measured, and is not stored."""
+        """Note a step that has been measured, and is not stored."""
         if self._progress.advance(step, is_stored=False):
             self._files.hold_progress()
 
     def write_if_due(self) -> None:
-        """For when no step comes: a job that hangs has to get its last ones out too."""
+        """Write the held steps if they are due. A job that hangs has to get its last ones out."""
         if self._files.is_due:
             self._write(is_last=False)
 
@@ -144,7 +182,7 @@ class RunWriter:
             self._write(is_last=False)
 
     def close(self, last_step: int | None = None) -> None:
-        """``last_step`` is None if the job goes on, or may."""
+        """Write all that is left. ``last_step`` is None if the job goes on, or may."""
         if self._step_count:
             self._files.hold(self._last_step, self._list_all_rows(self._last_step))
             if last_step is not None:
@@ -156,7 +194,7 @@ class RunWriter:
         try:
             self._files.write(is_last=is_last)
         except OSError as error:
-            self._complain("steps", error, "logging will resume in a new file")
+            self._report_failure("steps", error, "logging will resume in a new file")
             return
         # A failure of either of these must hold up neither the steps nor the other.
         self._append_alert_lines()
@@ -169,7 +207,7 @@ class RunWriter:
             self._folder.append(names.ALERTS_FILE, b"".join(self._alert_lines))
             self._alert_lines.clear()
         except OSError as error:
-            self._complain(names.ALERTS_FILE, error, "the event files have every alert")
+            self._report_failure(names.ALERTS_FILE, error, "the event files have every alert")
 
     def _save_index_if_due(self, is_last: bool) -> None:
         index = self._index
@@ -182,9 +220,9 @@ class RunWriter:
             index.save()
         except OSError as error:
             outcome = "no step is lost. The run opens slowly until `shardscope index` rebuilds it"
-            self._complain(names.INDEX_FOLDER, error, outcome)
+            self._report_failure(names.INDEX_FOLDER, error, outcome)
 
-    def _complain(self, what: str, error: OSError, outcome: str) -> None:
+    def _report_failure(self, what: str, error: OSError, outcome: str) -> None:
         text = f"cannot write {what} to {self._folder.label} ({error})"
         if self._messages.strict:
             self._messages.fault(text, error)
@@ -201,16 +239,18 @@ class RunWriter:
                 " them with include=, exclude= or kinds="
             )
         self._summariser.take_rows(tags.by_id[: limits.MAX_ROWS])
-        records = [Record.of_payload(wall_time, own) for own in self._rows.changes(step, tags)]
+        records = [
+            Record.of_payload(wall_time, payload) for payload in self._rows.changes(step, tags)
+        ]
         self._repeats.extend((self._step_count + _REPEAT_AFTER, record) for record in records)
         return records
 
     def _list_all_rows(self, step: int) -> list[Record]:
-        return [Record.of_payload(time.time(), own) for own in self._rows.complete(step)]
+        return [Record.of_payload(time.time(), payload) for payload in self._rows.complete(step)]
 
 
 def _columns_by_id(table: Table, tags: Tags) -> dict[f.Field, Floats]:
-    """The stored fields. A row that is no longer logged has no elements."""
+    """The stored fields in order of row id. A row that is no longer logged has no elements."""
     columns = {}
     for field in table.fields.fields:
         if field.stored is not None:

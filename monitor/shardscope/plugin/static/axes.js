@@ -36,7 +36,7 @@ export function labelOf(line, { isCurrent, onToggle }) {
   const parent = line.parents.at(-1) ?? "";
   const shared = line.name.startsWith(parent) && !isOutput(line) ? parent : "";
   const text = element("bdi", {}, element("span", { class: "shared" }, shared), line.name.slice(shared.length));
-  const states = { nested: line.nested, current: isCurrent, output: isOutput(line), withheld: line.withheld };
+  const states = { nested: line.parents.length > 0, current: isCurrent, output: isOutput(line), withheld: line.withheld };
   const classes = ["label", ...Object.keys(states).filter((state) => states[state])];
   const attributes = { class: classes.join(" "), title: [line.name, whyWithheld(line)].join("\n").trim() };
   const toggle = { "aria-expanded": String(line.open), tabindex: -1, onclick: onToggle };

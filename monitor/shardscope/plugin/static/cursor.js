@@ -150,7 +150,7 @@ export class Cursor {
   /** Space on a line that cannot open closes the one that it is in. */
   toggleAround(line) {
     if (line.expandable) this.toggle(line);
-    else if (line.nested) this.toggle({ name: line.parents.at(-1) });
+    else if (line.parents.length) this.toggle({ name: line.parents.at(-1) });
   }
 
   press(event) {

@@ -136,8 +136,8 @@ export class Updater {
 
   /** A run that is gone is waited for, and never swapped for another. Returns whether it is there. */
   findRun() {
-    const { runs, own } = this.runs;
-    if (!this.view.run && own.length) this.correct({ run: own[0] });
+    const { runs, ours } = this.runs;
+    if (!this.view.run && ours.length) this.correct({ run: ours[0] });
     if (this.runName !== this.view.run) this.run = null;
     const missing = [this.view.run, this.view.other].find((name) => name && !runs.includes(name));
     if (!this.view.run) {

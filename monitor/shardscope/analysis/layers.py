@@ -1,4 +1,4 @@
-"""The layers with the largest attention logits, and those with the most uneven experts."""
+"""The layers that stand out in a run: by size and growth, by attention, and by experts' load."""
 
 from __future__ import annotations
 
@@ -6,16 +6,71 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.analysis.overview import positions_before_nans
 from shardscope.core import kinds
+from shardscope.core.patterns import is_layer
+from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
-from shardscope.core.table import Floats, Ints
+from shardscope.core.table import Floats, Ints, Mask
 from shardscope.storage.reader import Store
 
+_SPAN = 20
+"""The steps at each end of the run whose medians are compared. A single step is too noisy."""
 _RECENT = 10
-"""The steps that are taken together, measured or not, since a single one is noisy."""
+"""The recent steps, measured or not, that are taken together, since a single one is noisy."""
 _FURTHEST = 2000
-"""Stored steps to go back for those. A kind with a long interval is absent from most."""
+"""The most stored steps to search for them. A kind with a long interval is absent from most."""
+
+
+class Trend(NamedTuple):
+    row: Row
+    early: float
+    late: float
+    """The rms, at the run's last steps that were finite."""
+
+    @property
+    def growth(self) -> float:
+        return self.late / self.early if self.early > 0 else float("nan")
+
+
+def layer_rows(rows: list[Row], kind: str) -> list[int]:
+    """The positions of a kind's numbered layers if there are several, or else of all its rows."""
+    of_kind = [index for index, row in enumerate(rows) if row.kind == kind]
+    layers = [index for index in of_kind if is_layer(rows[index].name)]
+    return layers if len(layers) > 1 and kind in kinds.FLOWING else of_kind
+
+
+def trends(store: Store, kind: str) -> list[Trend]:
+    rows = np.array(layer_rows(store.rows, kind), np.int64)
+    if not len(rows):
+        return []
+    positions = positions_before_nans(store, rows)
+    span = int(np.clip(len(positions) // 10, 1, _SPAN))
+    early, late = _typical(store, positions[:span], rows), _typical(store, positions[-span:], rows)
+    return [
+        Trend(store.rows[index], float(first), float(last))
+        for index, first, last in zip(rows, early, late, strict=True)
+        if np.isfinite(last)
+    ]
+
+
+def positions_before_nans(store: Store, rows: Ints) -> Ints:
+    """The positions of all steps or, if these rows end in NaNs, of the steps before those."""
+    fatal = [a.step for a in store.alerts if a.rule == "nonfinite" and not a.handled]
+    positions = np.arange(len(store.steps))
+    if fatal and np.isnan(_typical(store, positions[-1:], rows)).any():
+        return positions[: max(int(np.searchsorted(store.steps, fatal[-1])), 1)]
+    return positions
+
+
+def _typical(store: Store, steps: Ints, rows: Ints) -> Floats:
+    return finite_median(*STATISTICS["rms"](store.read(steps, rows)))
+
+
+def finite_median(values: Floats, present: Mask) -> Floats:
+    """The median of the finite values along the first axis, or NaN where there are none."""
+    usable = present & np.isfinite(values)
+    ordered = np.sort(np.where(usable, values, np.nan), axis=0)  # NaN sorts last.
+    return np.take_along_axis(ordered, usable.sum(axis=0)[None] // 2, axis=0)[0]  # type: ignore[no-any-return]
 
 
 class LayerAttention(NamedTuple):
@@ -30,11 +85,11 @@ class LayerAttention(NamedTuple):
 class LayerLoads(NamedTuple):
     name: str
     shares: Floats
-    """Each expert's, of the recent steps' tokens."""
+    """Each expert's share of the recent steps' tokens."""
 
     @property
     def imbalance(self) -> float:
-        """How many times its even share the busiest expert has got."""
+        """The busiest expert's load, as a multiple of an even share."""
         return float(self.shares.max() * len(self.shares))
 
     @property
@@ -51,7 +106,7 @@ def attention_by_layer(store: Store) -> tuple[Ints, list[LayerAttention]]:
         LayerAttention(name, *logits.get(name, unknown), *entropies.get(name, unknown))
         for name in logits | entropies
     ]
-    layers.sort(key=lambda own: -own.recent_logit if logits else own.recent_entropy)
+    layers.sort(key=lambda layer: -layer.recent_logit if logits else layer.recent_entropy)
     return store.steps[recent if logits else recent_of_entropies], layers
 
 
@@ -66,7 +121,7 @@ def loads_by_layer(store: Store) -> tuple[Ints, list[LayerLoads]]:
         totals = np.nansum(loads, axis=0)
         if totals.any():
             layers.append(LayerLoads(store.rows[row].name, totals / totals.sum()))
-    layers.sort(key=lambda own: (-len(own.idle) / len(own.shares), -own.imbalance))
+    layers.sort(key=lambda layer: (-len(layer.idle) / len(layer.shares), -layer.imbalance))
     return store.steps[recent], layers
 
 
@@ -79,7 +134,7 @@ def _first_and_recent(
     values = np.where(present, values, np.nan)
     by_name = {}
     for row, (first, *later) in zip(rows, values.T, strict=True):
-        known = np.array([own for own in later if not np.isnan(own)])
+        known = np.array([value for value in later if not np.isnan(value)])
         if len(known):
             typical = known.max() if stat == "max" else known.mean()
             by_name[store.rows[row].name] = (float(first), float(typical))
@@ -91,7 +146,7 @@ def _rows_of(store: Store, kind: str) -> Ints:
 
 
 def _recent_positions(store: Store, rows: Ints, showing_nans: Ints) -> Ints:
-    """Of the latest step at which ``rows`` have values and no NaN, and of those just before."""
+    """The positions of the latest steps at which ``rows`` have values and no NaN."""
     found = np.zeros(0, np.int64)
     if not len(rows):
         return found

@@ -1,20 +1,20 @@
-"""What the page asks for, as plain data. ``query`` holds a request's parameters."""
+"""The page's requests, answered as plain data. ``query`` holds a request's parameters.
+
+The routes are private to the page, and give only the keys that it reads.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 from typing import NamedTuple
 
 from shardscope.analysis import comparison_text
 from shardscope.analysis.compare import Comparison, Pair
 from shardscope.analysis.verdict import by_gravity
 from shardscope.core import kinds
-from shardscope.core.patterns import layer_around
 from shardscope.plugin import curves, encoding
-from shardscope.plugin.details import describe_cell
-from shardscope.plugin.encoding import Answer
+from shardscope.plugin.details import describe_cell, describe_peers
+from shardscope.plugin.encoding import JsonObject
 from shardscope.plugin.heatmap import describe_alert, describe_heatmap
-from shardscope.plugin.peers import describe_peers
 from shardscope.plugin.runs import Runs
 from shardscope.plugin.spreadsheet import as_csv
 from shardscope.plugin.tree import nodes_around, tree_of
@@ -33,17 +33,19 @@ class _Compared(NamedTuple):
     result: Comparison
 
 
-class Answers:
+class Routes:
+    """One method for each route."""
+
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
         self._compared = _Compared(None, 0, Comparison())
 
-    def runs(self, query: Query) -> Answer:
-        """``own`` leaves out the folders that only another tool has written in."""
-        return {"runs": self._runs.names(), "own": self._runs.own_names()}
+    def runs(self, query: Query) -> JsonObject:
+        """List the runs. ``ours`` leaves out the folders that only another tool has written in."""
+        return {"runs": self._runs.names(), "ours": self._runs.our_names()}
 
-    def run(self, query: Query) -> Answer:
-        """The only route that takes in new steps, so that the others agree with it."""
+    def run(self, query: Query) -> JsonObject:
+        """Describe a run. Only this route takes in new steps, so that the others agree with it."""
         store, *others = self._stores(query, refresh=True)
         present = dict.fromkeys(row.kind for row in store.rows)
         ordered = [kind for kind in kinds.BUILT_IN if kind in present]
@@ -56,6 +58,7 @@ class Answers:
             "first": int(store.steps[0]) if has_steps else None,
             "last": int(store.steps[-1]) if has_steps else None,
             "unfinished": unfinished and {"step": unfinished.step, "message": unfinished.message},
+            # The page redraws whenever this whole response changes.
             "revision": [run.revision for run in (store, *others)],
             "kinds": {kind: stats_of(store, kind) for kind in [*ordered, *present]},
             "context": curves.context_titles(store),
@@ -74,21 +77,26 @@ class Answers:
             "otherAttempts": _attempts_of(others[0]) if others else [],
         }
 
-    def heatmap(self, query: Query) -> Answer:
+    def heatmap(self, query: Query) -> JsonObject:
         return describe_heatmap(self._view(query), int(query["columns"]))
 
-    def context(self, query: Query) -> Answer:
+    def context(self, query: Query) -> JsonObject:
         """The loss, the learning rate and the gradient norm: for each, every run's curve."""
-        found = [curves.context_of(own, window_of(own.steps, query)) for own in self._stores(query)]
-        return {title: [encoding.points(own.get(title, [])) for own in found] for title in found[0]}
+        by_run = [
+            curves.context_of(run, window_of(run.steps, query)) for run in self._stores(query)
+        ]
+        return {
+            title: [encoding.points(found.get(title, [])) for found in by_run]
+            for title in by_run[0]
+        }
 
-    def details(self, query: Query) -> Answer:
+    def details(self, query: Query) -> JsonObject:
         view = self._view(query)
-        answer = describe_cell(view, query)
-        peers = describe_peers(self._runs, view.store, query, answer["row"], answer["step"])
-        return {**answer, "peers": peers}
+        cell = describe_cell(view, query)
+        peers = describe_peers(self._runs, view.store, query, cell["row"], cell["step"])
+        return {**cell, "peers": peers}
 
-    def locate(self, query: Query) -> Answer:
+    def locate(self, query: Query) -> JsonObject:
         """The line of a row, and those that have to be open for it to be in view."""
         stores = self._stores(query)
         rows = tuple(Pair(stores[0], stores[1]).rows if len(stores) > 1 else stores[0].rows)
@@ -98,11 +106,11 @@ class Answers:
                 return {"line": nodes[-1].name, "parents": [node.name for node in nodes[:-1]]}
         return {"line": None, "parents": []}
 
-    def divergence(self, query: Query) -> Answer:
-        """For live runs, only the steps that are new since the last call are compared."""
+    def divergence(self, query: Query) -> JsonObject:
+        """Find two runs' first difference. Steps that the last call compared are passed over."""
         a, b = self._stores(query)
         pair = Pair(a, b)
-        runs = [(own.folder.location, own.attempt_ids, own.attempt, own.rewrites) for own in (a, b)]
+        runs = [(run.folder.location, run.attempt_ids, run.attempt, run.rewrites) for run in (a, b)]
         compared = self._compared
         if compared.runs != runs:
             compared = _Compared(runs, pair.shared_steps, Comparison())
@@ -116,14 +124,14 @@ class Answers:
         if result.first_few:
             notes.insert(0, f"Compared: {comparison_text.scope(pair)}.")
             [difference] = result.first_few
-            first = {key: encoding.number(value) for key, value in difference._asdict().items()}
-            first["layer"] = layer_around(difference.name) or ""
+            keys = ("step", "kind", "name", "stat", "a", "b")
+            first = {key: encoding.number(getattr(difference, key)) for key in keys}
         else:
             notes += comparison_text.unpaired(result)
         verdict = comparison_text.verdict(pair, result)
-        return {"first": first, "tolerance": pair.tolerance, "verdict": verdict, "notes": notes}
+        return {"first": first, "verdict": verdict, "notes": notes}
 
-    def csv(self, query: Query) -> Answer:
+    def csv(self, query: Query) -> JsonObject:
         return {"text": as_csv(self._view(query), query)}
 
     def _view(self, query: Query) -> View:
@@ -141,5 +149,6 @@ def _number(text: str | None) -> int | None:
     return int(text) if text else None
 
 
-def _attempts_of(store: Store) -> list[Answer]:
-    return [dataclasses.asdict(attempt) for attempt in store.attempts.values()]
+def _attempts_of(store: Store) -> list[JsonObject]:
+    keys = ("number", "first_step", "last_step", "resumes", "alert_count")
+    return [{key: getattr(attempt, key) for key in keys} for attempt in store.attempts.values()]
