@@ -35,6 +35,12 @@ class LoopListener(Protocol):
     def iteration_shadowed(self) -> None:
         """The other ranks have run an iteration that this one had no input for."""
 
+    def backward_is_split(self) -> None:
+        """A pipeline schedule runs the model, so ``ModelDescription.splits_backward`` is true."""
+
+    def withhold_step(self, message: str) -> None:
+        """Log nothing of the open step, whose numbers would be wrong, and warn of that once."""
+
     def paused(self) -> AbstractContextManager[None]:
         """Within this, the model is run for some purpose other than training."""
 

@@ -211,7 +211,6 @@ class Capture:
             messages,
             lineage,
             places,
-            model.splits_backward,
             may_have_stages=view.grid.pp > 1 or needs.is_open,
             device=next((own.device for own in frameworks.parameters()), torch.device("cpu")),
         )

@@ -77,7 +77,7 @@ class GradientProbe(PassMarker):
     def on_gradient(self, gradient: torch.Tensor | Captured) -> None:
         context = self._context
         # A leaf's hook also sees the gradients of later passes, which have hooks of their own.
-        is_stale = self._origins and (self.is_on_leaf or context.splits_backward)
+        is_stale = self._origins and (self.is_on_leaf or context.loop.splits_backward)
         if is_stale or context.steps.is_idle:
             return
         origin = record_gradient(

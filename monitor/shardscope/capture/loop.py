@@ -78,6 +78,7 @@ class LoopTracker:
         self._messages = messages
         self._new_origin = new_origin
         self.is_paused = False
+        self.splits_backward = model.splits_backward
         self.replayed: ForwardPass | None = None
         """The pass that a framework is running again, outside autograd's backward pass."""
         self.waiting = WaitingPasses()
@@ -216,7 +217,7 @@ class LoopTracker:
         interval = self._steps.begin_pass()
         interval.backward_count += 1
         interval.has_training_pass = True
-        is_full = is_full or self._model.splits_backward
+        is_full = is_full or self.splits_backward
         origin = self._new_origin()
         self._backward_origin = origin  # Even if what follows raises.
         if private.in_backward():
@@ -251,6 +252,13 @@ class LoopTracker:
 
     def iteration_shadowed(self) -> None:
         self._counter.note_shadowed()
+
+    def backward_is_split(self) -> None:
+        self.splits_backward = True
+
+    def withhold_step(self, message: str) -> None:
+        self._messages.warn(message)
+        self._steps.drop_measurements()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -28,7 +28,6 @@ class ProbeContext:
     lineage: Lineage | None
     places: CallPlaces | None
     """These two are None once it is known that there is no tensor parallelism."""
-    splits_backward: bool
     may_have_stages: bool
     device: torch.device
     """Where the weights were when they were first watched."""
