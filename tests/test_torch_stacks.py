@@ -351,7 +351,7 @@ def stage_module(number, count):
     return net
 
 
-def pipeline(logdir, schedule_name, numbers, fsdp=False):
+def pipeline(logdir, schedule_name, numbers, given, fsdp=False):
     mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("pp", "dp"))
     own, count = numbers[mesh["pp"].get_local_rank()], sum(map(len, numbers))
     parts = [stage_module(number, count) for number in own]
@@ -365,7 +365,15 @@ def pipeline(logdir, schedule_name, numbers, fsdp=False):
     ]
     schedule = getattr(pipelining, schedule_name)(stages if count > 2 else stages[0], 4, loss_of)
     optimizers = [adam(part.parameters()) for part in parts]
-    with shardscope.watch(parts, optimizers, logdir=logdir, strict=True):
+    model = {
+        "schedule": schedule,
+        "stages": stages,
+        "modules": parts,
+        "container": nn.ModuleList(parts),
+        "reversed modules": parts[::-1],
+    }[given]
+    before = dict(vars(pipelining.stage._PipelineStageBase))
+    with shardscope.watch(model, optimizers, logdir=logdir, strict=True):
         for step in range(1, STEPS + 1):
             first = 4 * mesh["dp"].get_local_rank()
             tokens, targets = torch.cat([batch(step, first + index) for index in range(4)], dim=1)
@@ -373,24 +381,52 @@ def pipeline(logdir, schedule_name, numbers, fsdp=False):
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
+    assert vars(pipelining.stage._PipelineStageBase) == before
+    assert not any("scale_grads" in vars(stage) for stage in stages)
+
+
+PLAIN, INTERLEAVED, V_SHAPED = [[0], [1]], [[0, 2], [1, 3]], [[0, 3], [1, 2]]
 
 
 @pytest.mark.parametrize(
-    ("size", "schedule", "numbers"),
+    ("size", "schedule", "numbers", "given"),
     [
-        (2, "ScheduleGPipe", [[0], [1]]),
-        (2, "Schedule1F1B", [[0], [1]]),
-        (4, "Schedule1F1B", [[0], [1]]),
-        (2, "ScheduleInterleaved1F1B", [[0, 2], [1, 3]]),
-        (2, "ScheduleInterleavedZeroBubble", [[0, 2], [1, 3]]),
-        (2, "ScheduleZBVZeroBubble", [[0, 3], [1, 2]]),
+        (2, "ScheduleGPipe", PLAIN, "modules"),
+        (2, "Schedule1F1B", PLAIN, "modules"),
+        (2, "Schedule1F1B", PLAIN, "schedule"),
+        (4, "Schedule1F1B", PLAIN, "modules"),
+        (2, "ScheduleInterleaved1F1B", INTERLEAVED, "modules"),
+        (2, "ScheduleInterleaved1F1B", INTERLEAVED, "stages"),
+        (2, "ScheduleInterleavedZeroBubble", INTERLEAVED, "modules"),
+        (2, "ScheduleZBVZeroBubble", V_SHAPED, "modules"),
+        (2, "ScheduleZBVZeroBubble", V_SHAPED, "schedule"),
+        (4, "ScheduleInterleaved1F1B", INTERLEAVED, "modules"),
     ],
     ids=str,
 )
-def test_pipelining(ranks, tmp_path, size, schedule, numbers):
-    outcomes = ranks(size, pipeline, tmp_path, schedule, numbers, fsdp=size > 2)
+def test_pipelining(ranks, tmp_path, size, schedule, numbers, given):
+    outcomes = ranks(size, pipeline, tmp_path, schedule, numbers, given, fsdp=size > 2)
     assert_matches(read_scalars(tmp_path), reference(2 * size, layers=4))
     assert not any(outcome.warnings for outcome in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("size", "schedule", "numbers", "given"),
+    [
+        (4, "ScheduleZBVZeroBubble", V_SHAPED, "modules"),
+        (2, "Schedule1F1B", PLAIN, "container"),
+        (4, "ScheduleInterleaved1F1B", INTERLEAVED, "reversed modules"),
+    ],
+    ids=str,
+)
+def test_modules_that_cannot_be_placed_in_their_pipeline_get_no_numbers_and_one_message(
+    ranks, tmp_path, size, schedule, numbers, given
+):
+    outcomes = ranks(size, pipeline, tmp_path, schedule, numbers, given, fsdp=size > 2)
+    assert not read_scalars(tmp_path)
+    for outcome in outcomes:
+        [warning] = outcome.warnings
+        assert "pass watch() the schedule or its PipelineStages" in warning
 
 
 def compiled(logdir, backend, by_block=False, checkpointing=False, parallel=False, **options):

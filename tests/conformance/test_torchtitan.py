@@ -22,6 +22,7 @@ class Case:
     fsdp: int = 1
     tp: int = 1
     pp: int = 1
+    passes_schedule: bool = False
     ep: int = 1
     """Experts are spread over the ranks of ``fsdp`` and ``tp``, so this adds no ranks."""
     schedule: str = "1F1B"
@@ -53,7 +54,7 @@ CASES = {
     "TP without checkpointing": Case(tp=2, checkpointing=False, chunked_loss=False),
     "TP with selective checkpointing": Case(tp=2),
     "FSDP and TP": Case(fsdp=2, tp=2),
-    "PP with the plain loss": Case(pp=2, chunked_loss=False),
+    "PP with the plain loss": Case(pp=2, chunked_loss=False, passes_schedule=True),
     "PP with the chunked loss": Case(pp=2),
     "Interleaved PP and FSDP": Case(pp=2, fsdp=2, schedule="Interleaved1F1B"),
     "EP": Case(MOE, fsdp=2, ep=2),

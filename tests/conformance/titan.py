@@ -283,9 +283,8 @@ def train_watched(case, folder, logdir):
     if case.state:
         kinds += ["update", *case.state]
     batches = trainer.batch_generator(trainer.dataloader)
-    with shardscope.watch(
-        trainer.model_parts, trainer.optimizers, logdir=logdir, strict=True, kinds=kinds
-    ):
+    model = trainer.pp_schedule if case.passes_schedule else trainer.model_parts
+    with shardscope.watch(model, trainer.optimizers, logdir=logdir, strict=True, kinds=kinds):
         for _ in range(STEPS):
             trainer.step += 1
             trainer.train_step(batches)

@@ -30,7 +30,7 @@ from shardscope.adapters.packed import PackedStorageAdapter
 from shardscope.adapters.torch.adapter import PyTorchAdapter
 from shardscope.adapters.torch.dtensor import DTensorAdapter
 from shardscope.adapters.torch.fsdp import Fsdp1Adapter, Fsdp2Adapter
-from shardscope.adapters.torch.pipelining import PipeliningAdapter
+from shardscope.adapters.torch.pipelining import PipeliningAdapter, stages_of_schedule
 from shardscope.adapters.torchtitan import TorchTitanAdapter
 from shardscope.core.grid import RankView
 from shardscope_hooks.attachments import Removable
@@ -54,7 +54,7 @@ class Frameworks:
     """What all frameworks together say of one rank's model and optimizers."""
 
     def __init__(self, model: object, optimizer: object) -> None:
-        given = _listed(model)
+        given = stages_of_schedule(model) or _listed(model)
         self.chunks = ModelReader(_unwrap, _rename).read(given)
         self._adapters = [cls(self.chunks, given) for cls in ADAPTERS]
         self.model = _combined([adapter.describe_model() for adapter in self._adapters])
