@@ -9,7 +9,7 @@ import torch
 
 import shardscope
 from shardscope.cli import main
-from shardscope.doctor import training
+from shardscope.doctor import checks
 from shardscope.exchange import interfaces, private
 from shardscope_hooks.kernels import choice
 from shardscope_hooks.kernels.cpu import NumbaKernel
@@ -54,7 +54,7 @@ def test_a_missing_kernel_is_a_note_and_a_wrong_one_a_failure(capsys, monkeypatc
 @pytest.mark.parametrize(("is_capturable", "status"), [(True, "ok"), (False, "FAILED")])
 def test_the_graph_check_on_the_simulated_gpu(simulated, monkeypatch, is_capturable, status):
     monkeypatch.setattr(LateKernel, "is_capturable", is_capturable)
-    assert training.graph_replay(simulated.where).status == status
+    assert checks.graph_replay(simulated.where).status == status
 
 
 @pytest.mark.parametrize("interface", [None, "no-such-interface"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardscope.adapters.torch.scaled_state import true_state
+from shardscope.adapters.optimizers import true_state
 
 MOMENT = torch.tensor([[3e-9, -4e-9]])
 

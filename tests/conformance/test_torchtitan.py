@@ -57,6 +57,13 @@ CASES = {
     "PP with the plain loss": Case(pp=2, chunked_loss=False, passes_schedule=True),
     "PP with the chunked loss": Case(pp=2),
     "Interleaved PP and FSDP": Case(pp=2, fsdp=2, schedule="Interleaved1F1B"),
+    "V-shaped PP": Case(
+        pp=2,
+        schedule="ZBVZeroBubble",
+        passes_schedule=True,
+        chunked_loss=False,
+        checkpointing=False,
+    ),
     "EP": Case(MOE, fsdp=2, ep=2),
     "MoE under TP": Case(MOE, tp=2, checkpointing=False),
     "MoE under FSDP and TP": Case(MOE, fsdp=2, tp=2),

@@ -24,13 +24,13 @@ from shardscope_hooks.attention.operators import Describe
 
 
 class LoopListener(Protocol):
-    """Is told of what a framework's loop does, where no hook would show it."""
+    """Receives the events of a framework's training loop that no hook would show."""
 
     def gradients_cleared(self) -> None:
         """All gradients accumulated so far have been thrown away."""
 
     def gradients_multiplied(self, factor: float | torch.Tensor) -> None:
-        """Weight gradients, but not those of activations, have been multiplied by this."""
+        """Weight gradients, but not those of activations, have been multiplied by the factor."""
 
     def iteration_shadowed(self) -> None:
         """The other ranks have run an iteration that this one had no input for."""
@@ -42,21 +42,21 @@ class LoopListener(Protocol):
         """Log nothing of the open step, whose numbers would be wrong, and warn of that once."""
 
     def paused(self) -> AbstractContextManager[None]:
-        """Within this, the model is run for some purpose other than training."""
+        """Ignore the passes in the block, which serve some purpose other than training."""
 
     def current_pass(self) -> object:
-        """The call of a root that is under way, if there is one."""
+        """Return the call of a root that is under way, or None."""
 
     def replaying(self, forward_pass: object) -> AbstractContextManager[None]:
-        """Within this, part of that pass is run again, for the tensors that get its gradients."""
+        """Mark a block that recomputes part of a pass, for the tensors that get its gradients."""
 
     def guard(self, what: str) -> AbstractContextManager[None]:
-        """What the block raises is the monitor's fault, and does not reach training."""
+        """Report what the block raises as the monitor's fault, and keep it from training."""
 
 
 class AttentionListener(Protocol):
     def described(self, describe: Describe) -> AbstractContextManager[None]:
-        """Within this, the module that is running computes that attention."""
+        """Mark a block in which the running module computes the described attention."""
 
 
 class Adapter:
@@ -67,21 +67,22 @@ class Adapter:
 
     @staticmethod
     def unwrap(module: nn.Module) -> nn.Module | None:
-        """What the module wraps, if it is a wrapper that the one-process model would not have."""
+        """Return the module inside a wrapper that the one-process model would not have."""
         return None
 
     @staticmethod
     def rename(owner: Node, key: str, member: object) -> str | None:
-        """The one-process model's key for a child or a parameter, if it is another."""
+        """Return the one-process model's key for a child or a parameter, if it differs."""
         return None
 
     def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
-        """``given`` is the model as the user passed it. Raises ``ValueError`` for one that cannot
-        be watched.
+        """``given`` has what the user passed for each chunk: a module or a pipeline stage.
+
+        Raises ``ValueError`` for a model that cannot be watched.
         """
 
     def adapt_optimizer(self, optimizer: object) -> OptimizerAdapter | None:
-        """If the optimizer is one of this framework's. It is None if the user has given none."""
+        """Adapt an optimizer of this framework's. ``optimizer`` is None if none was given."""
         return None
 
     def describe_model(self) -> ModelDescription:
@@ -95,7 +96,7 @@ class Adapter:
         return []
 
     def attach_to_attention(self, listener: AttentionListener) -> list[Removable]:
-        """Follow the functions that compute attention. It is called only if that is asked for."""
+        """Follow the functions that compute attention, if an attention kind is wanted."""
         return []
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:

@@ -17,11 +17,13 @@ from shardscope_hooks.lineage import Role
 from shardscope_hooks.routing import count_choices
 
 ValueReader = Callable[[Any], torch.Tensor]
-"""From a parameter, the values that this rank holds of it."""
+"""A function from a parameter to the values that this rank holds of it."""
 UseNamer = Callable[[tuple[Any, ...], dict[str, Any]], str]
-"""From the arguments of a module's call, what it is being used for. Empty for its main use."""
+"""A function from a call's arguments to what the module is used for, or "" for its main use."""
 CallFilter = Callable[[Any, bool, object], bool]
-"""From a module, whether its input is meant, and its output: whether that is the module's own."""
+"""A function of a module, whether its input is meant, and its output. It says whether that tensor
+belongs to the whole module, and not to a part of its work.
+"""
 
 
 class GradientRoute(NamedTuple):
@@ -35,18 +37,20 @@ class GradientRoute(NamedTuple):
 
 
 RouteFinder = Callable[[], GradientRoute | None]
-"""It gives None while the gradient cannot be followed."""
+"""A function that finds a weight's route, or None while the gradient cannot be followed."""
 
 
 AttentionReader = Callable[[Any, tuple[Any, ...], dict[str, Any]], Describe | None]
-"""From a module and its arguments, its attention. None if torch's own operators will show it."""
+"""A function from a module and its arguments to its attention, or to None if torch's own operators
+will show that.
+"""
 
 
 @dataclass(frozen=True)
 class AttentionModule:
     read: AttentionReader | None = None
     is_part_of_parent: bool = False
-    """Whether it only does a part of its parent's attention, which the row is then named after."""
+    """Whether the module does only a part of its parent's attention, whose name the row takes."""
     sharding: ShardingInfo = field(default_factory=ShardingInfo)
 
 
@@ -56,11 +60,12 @@ class Router:
 
     experts: int
     pick: Callable[[Any], torch.Tensor | None]
-    """From its output, the tensor that has its choices. It has to work under ``torch.compile``."""
+    """Picks the tensor of choices from the router's output. It has to work under ``torch.compile``.
+    """
     count: Callable[[torch.Tensor, int], torch.Tensor] = count_choices
-    """From this rank's part of that tensor, and the number of experts, each one's tokens."""
+    """Counts each expert's tokens, from this rank's choices and the number of experts."""
     bias: tuple[Node, str] | None = None
-    """The module and the attribute that hold its balancing bias."""
+    """The module and the attribute that hold the router's balancing bias."""
     sharding: ShardingInfo = field(default_factory=ShardingInfo)
 
 
@@ -68,7 +73,9 @@ _BIASES = ("expert_bias", "expert_bias_E", "e_score_correction_bias", "balancing
 
 
 def find_bias(router: Node) -> tuple[Node, str] | None:
-    """The buffer is the router's own or its layer's. A parameter has a row as a weight."""
+    """Find a balancing bias among the buffers of a router or its layer. One that is a parameter has
+    a row as a weight.
+    """
     for owner in filter(None, (router, router.parent)):
         for name, _ in owner.module.named_buffers(recurse=False):
             if name in _BIASES:
@@ -82,7 +89,7 @@ class RankDescription:
 
     axes: Axes = field(default_factory=dict)
     binding_axes: Collection[str] = ()
-    """Those on which the user's ``group=`` has to agree with the framework."""
+    """The axes on which the user's ``group=`` has to agree with the framework."""
     has_parallel_layers: bool = False
     """Whether some layers' classes are named like tensor-parallel ones."""
     problem: str | None = None
@@ -102,15 +109,15 @@ class ModelDescription:
     parameters: Mapping[Weight, Callable[[], torch.Tensor]] = field(default_factory=dict)
     """How to get the parameter that the optimizer updates, where a module may show another."""
     gradient_routes: Mapping[Weight, RouteFinder] = field(default_factory=dict)
-    """For weights whose gradients autograd does not deliver to their own parameters."""
+    """The routes of the gradients that autograd does not deliver to the weights' own parameters."""
     values: Mapping[Weight, ValueReader] = field(default_factory=dict)
-    """For weights whose parameter is packed, padded or empty."""
+    """Readers for the weights whose parameter is packed, padded or empty."""
     never_called: Collection[Node] = ()
     """Modules whose parents are known to use their weights without calling them."""
     uses: Mapping[Node, UseNamer] = field(default_factory=dict)
-    """For modules that do several jobs, each of which gets rows of its own."""
+    """Modules that do several jobs, each of which gets rows of its own."""
     partial_calls: Mapping[Node, CallFilter] = field(default_factory=dict)
-    """For modules whose work may be split over several calls."""
+    """Modules whose work may be split over several calls."""
     without_pre_hooks: Collection[Node] = ()
     """Modules on which the framework allows no forward pre-hook."""
     attention: Mapping[Node, AttentionModule] = field(default_factory=dict)
@@ -122,7 +129,7 @@ class ModelDescription:
     data_groups: Sequence[dist.ProcessGroup] = ()
     """The groups over which gradients are reduced."""
     gradient_divisor: Callable[[int], float] | None = None
-    """From the number of replicas, what the sum of their gradients is divided by."""
+    """Maps the number of replicas to what the sum of their gradients is divided by."""
     expected_multiplier: Callable[[], float | None] | None = None
     """What weight gradients will probably be multiplied by after the first step's passes."""
     hides_gradients: bool = False
@@ -140,16 +147,16 @@ class ModuleCall:
     node: Node
     is_input: bool
     suffix: str = ""
-    """Empty for the first floating-point tensor; see :mod:`shardscope_hooks.outputs`."""
+    """The end of the row's name; see :func:`shardscope_hooks.outputs.output_tensors`."""
     tensor: torch.Tensor | None = None
-    """None when the question is asked before the model has run."""
+    """The tensor itself, or None if the model has not run yet."""
     first_input: torch.Tensor | None = None
-    """Of the same call, if it is known."""
+    """The first input of the same call, if it is known."""
 
 
 @dataclass(frozen=True)
 class TensorDescription:
-    """Of the tensor of a :class:`ModuleCall`."""
+    """What a framework knows about the tensor of a :class:`ModuleCall`."""
 
     role: Role = Role.UNKNOWN
     sharding: ShardingInfo = field(default_factory=ShardingInfo)
@@ -159,7 +166,7 @@ class TensorDescription:
 
     @classmethod
     def of(cls, sharding: ShardingInfo, role: Role = Role.UNKNOWN) -> TensorDescription:
-        """For a tensor whose gradient inherits its sharding."""
+        """Describe a tensor whose gradient inherits its sharding."""
         return cls(role, sharding, sharding)
 
     def __or__(self, other: TensorDescription) -> TensorDescription:
@@ -175,9 +182,9 @@ class TensorDescription:
 class WeightDescription:
     sharding: ShardingInfo = field(default_factory=ShardingInfo)
     is_tied_copy: bool = False
-    """Whether it is known to be a copy of an earlier stage's weight of the same name."""
+    """Whether the weight is known to be a copy of an earlier stage's weight of the same name."""
     gradient_problem: str | None = None
-    """Why its gradient cannot be read from the parameter, without help from its optimizer."""
+    """Why the gradient cannot be read from the parameter, without help from its optimizer."""
 
     def __or__(self, other: WeightDescription) -> WeightDescription:
         return WeightDescription(

@@ -25,7 +25,7 @@ from shardscope.adapters.huggingface.adapter import HuggingFaceAdapter
 from shardscope.adapters.layers import LayersAdapter
 from shardscope.adapters.megatron.adapter import MegatronAdapter
 from shardscope.adapters.model import ModelReader, Node, Weight
-from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.optimizers import OptimizerAdapter, unwrap_optimizer
 from shardscope.adapters.packed import PackedStorageAdapter
 from shardscope.adapters.torch.adapter import PyTorchAdapter
 from shardscope.adapters.torch.dtensor import DTensorAdapter
@@ -60,12 +60,14 @@ class Frameworks:
         self.model = _combined([adapter.describe_model() for adapter in self._adapters])
         names = self.model.weight_names
         for chunk in self.chunks:
-            chunk.weights = [own for own in chunk.weights if names.get(own, own.name) is not None]
+            absent = {weight for weight in chunk.weights if names.get(weight, "") is None}
+            chunk.weights = [weight for weight in chunk.weights if weight not in absent]
             for weight in chunk.weights:
                 weight.name = names.get(weight) or weight.name
 
-        adapted = filter(None, map(self._adapt, _listed(optimizer)))
-        self.optimizers = list({id(own.optimizer): own for own in adapted}.values())
+        # An optimizer may be listed twice, or both with and without a trainer's wrapper.
+        adapters = filter(None, map(self._adapt, _listed(optimizer)))
+        self.optimizers = list({id(adapter.optimizer): adapter for adapter in adapters}.values())
 
     def describe_ranks(self) -> list[RankDescription]:
         return [adapter.describe_ranks() for adapter in self._adapters]
@@ -95,9 +97,9 @@ class Frameworks:
         """What names would begin with if the root's wrappers were part of the model."""
         prefixes = []
         for chunk in self.chunks:
-            own_keys = private.children(chunk.root)
+            root_keys = private.children(chunk.root)
             for wrapper in chunk.wrappers[: chunk.root_wrappers]:
-                prefixes += [f"{key}." for key in private.children(wrapper) if key not in own_keys]
+                prefixes += [f"{key}." for key in private.children(wrapper) if key not in root_keys]
         return prefixes
 
     def parameters(self) -> Iterator[torch.Tensor]:
@@ -108,7 +110,7 @@ class Frameworks:
 
     def _adapt(self, optimizer: object) -> OptimizerAdapter | None:
         for adapter in self._adapters:
-            adapted = adapter.adapt_optimizer(optimizer)
+            adapted = adapter.adapt_optimizer(unwrap_optimizer(optimizer))
             if adapted is not None:
                 return adapted
         if optimizer is None:
@@ -132,10 +134,10 @@ def _unwrap(module: nn.Module, is_root: bool) -> nn.Module | None:
 
 
 def _inside_unknown_wrapper(wrapper: nn.Module) -> nn.Module | None:
-    """Hand-written data parallelism holds nothing but the model, and calls it what DDP does."""
+    """Unwrap hand-written data parallelism, which holds only the model and calls it ``module``."""
     children = private.children(wrapper)
     is_container = isinstance(wrapper, (nn.DataParallel, nn.ModuleDict, nn.Sequential))
-    if list(children) != ["module"] or private.own_parameters(wrapper) or is_container:
+    if list(children) != ["module"] or private.direct_parameters(wrapper) or is_container:
         return None
     return children["module"]
 
@@ -149,7 +151,7 @@ def _rename(owner: Node, key: str, member: object) -> str | None:
 
 
 def _combined(descriptions: Sequence[ModelDescription]) -> ModelDescription:
-    """Each item from the first description that has something to say about it."""
+    """Take each field, or each key of a mapping, from the first description that sets it."""
     items: dict[str, Any] = {}
     for description in reversed(descriptions):
         for name, value in vars(description).items():

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 Axes = dict[str, tuple[int, ...]]
-"""For each known axis, the global ranks along it through this rank, in order."""
+"""The global ranks along each known axis through this rank, in order."""
 
 _MESH_NAMES = {
     "tp": ("tp", "mp", "sp", "tensor", "model", "tensor_parallel", "model_parallel"),
@@ -52,7 +52,7 @@ def ranks_along(mesh: DeviceMesh, dims: Collection[int]) -> tuple[int, ...]:
     here = mesh.get_coordinate()
     if here is None:
         raise ValueError(f"rank {world()[0]} is not in {mesh}; only its members call watch")
-    index = tuple(slice(None) if dim in dims else own for dim, own in enumerate(here))
+    index = tuple(slice(None) if dim in dims else position for dim, position in enumerate(here))
     return tuple(mesh.mesh[index].flatten().tolist())
 
 
@@ -69,17 +69,17 @@ class CollectiveCounter:
     """Counts the collectives that the run itself starts among data-parallel replicas."""
 
     def __init__(self, data_ranks: Sequence[int], known: Sequence[dist.ProcessGroup]) -> None:
-        """It reads the ``known`` groups, and any other that has exactly the ``data_ranks``."""
+        """The ``known`` groups are counted, and any other that has exactly the ``data_ranks``."""
         self._groups: list[weakref.ref[dist.ProcessGroup]] = []
         self._start = 0
-        for group in private.own_groups() if len(data_ranks) > 1 else ():
+        for group in private.joined_groups() if len(data_ranks) > 1 else ():
             with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
                 if group in known or set(ranks_of(group)) == set(data_ranks):
                     self._start += private.collectives_started(group)
                     self._groups.append(weakref.ref(group))
 
     def count(self) -> int:
-        """Since the counter was made."""
+        """The number of collectives since the counter was made."""
         total = 0
         for reference in self._groups:
             group = reference()
@@ -89,13 +89,11 @@ class CollectiveCounter:
 
 
 class ModelCollectives:
-    """Counts the collectives that may be part of the model's own arithmetic, and not DDP's or
-    FSDP's.
-    """
+    """Counts the collectives that may be the model's arithmetic, and not DDP's or FSDP's."""
 
     def __init__(self, data_groups: Sequence[dist.ProcessGroup]) -> None:
         self._groups: list[tuple[tuple[int, ...], weakref.ref[dist.ProcessGroup]]] = []
-        for group in private.own_groups() if world()[1] > 1 else ():
+        for group in private.joined_groups() if world()[1] > 1 else ():
             with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
                 ranks = ranks_of(group)
                 if len(ranks) > 1 and group not in data_groups:
@@ -103,7 +101,7 @@ class ModelCollectives:
                     self._groups.append((ranks, weakref.ref(group)))
 
     def by_group(self) -> dict[tuple[int, ...], int]:
-        """By the groups' ranks."""
+        """The number of collectives so far, keyed by each group's ranks."""
         counts: dict[tuple[int, ...], int] = {}
         for ranks, reference in self._groups:
             group = reference()

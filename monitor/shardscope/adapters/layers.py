@@ -32,7 +32,7 @@ class Layer(enum.Enum):
     ROW = enum.auto()
     EMBEDDING = enum.auto()
     DUPLICATED = enum.auto()
-    """One that is the same on all ranks."""
+    """A layer that is the same on all ranks."""
 
 
 _CLASS_NAMES = {
@@ -41,7 +41,7 @@ _CLASS_NAMES = {
     Layer.EMBEDDING: re.compile(r"^(Vocab)?ParallelEmbedding"),
 }
 _MODES = {"column": Layer.COLUMN, "row": Layer.ROW, None: Layer.DUPLICATED}
-_OWN_TENSOR = re.compile(r"(weight|bias)\d*")  # Grouped layers number theirs by expert.
+_LAYER_TENSOR = re.compile(r"(weight|bias)\d*")  # Grouped layers number theirs by expert.
 _GROUP_ATTRIBUTES = ("tp_group", "_tp_group", "tensor_parallel_group", "model_parallel_group")
 _GLOBAL_GROUPS = {
     "megatron.core.parallel_state": "get_tensor_model_parallel_group",
@@ -52,9 +52,9 @@ _GLOBAL_GROUPS = {
 
 
 def layer_of(module: nn.Module) -> Layer | None:
-    """Whatever its class is called, a layer whose group has one rank splits nothing.
+    """Classify a parallel layer. Whatever its class, one whose group has one rank splits nothing.
 
-    An expert's does not either, but each rank has other experts.
+    Such an expert's layer is not duplicated, though, since each rank has other experts.
     """
     layer = _layer_by_class(module)
     group = None if layer is None else carried_group(module)
@@ -64,7 +64,7 @@ def layer_of(module: nn.Module) -> Layer | None:
 
 
 def carried_group(module: nn.Module) -> dist.ProcessGroup | None:
-    """A parallel layer may keep it under any name."""
+    """Find the process group that a module holds. A parallel layer may keep it under any name."""
     attributes = vars(module)
     is_parallel = _layer_by_class(module) or is_a(module, "TensorParallel_Layer")  # DeepSpeed's.
     names = [*_GROUP_ATTRIBUTES, *(attributes if is_parallel else ())]
@@ -85,11 +85,11 @@ def _layer_by_class(module: nn.Module) -> Layer | None:
 
 
 def tensor_placement(module: nn.Module, attribute: str) -> Placement | None:
-    """Of a parallel layer's own parameter. A norm that is fused into the layer is replicated."""
+    """The placement of a parallel layer's parameter. A norm fused into the layer is replicated."""
     layer = layer_of(module)
     if layer is Layer.DUPLICATED or (layer and attribute.startswith("layer_norm_")):
         return Placement.REPLICATED
-    if layer is None or not _OWN_TENSOR.fullmatch(attribute):
+    if layer is None or not _LAYER_TENSOR.fullmatch(attribute):
         return None
     replicated = layer is Layer.ROW and attribute.startswith("bias")
     return Placement.REPLICATED if replicated else Placement.SHARDED
@@ -159,7 +159,7 @@ class LayersAdapter(Adapter):
         return Role.COLUMN_OUTPUT if is_shard else Role.WHOLE
 
     def _output_sharding(self, call: ModuleCall) -> ShardingInfo:
-        """Of an output that is not a column-parallel layer's shard."""
+        """The sharding of an output other than a column-parallel layer's shard."""
         around = self._layer_around(call.node)
         if around is not None:
             return _structural(Placement.SHARDED if around is Layer.COLUMN else Placement.PARTIAL)
@@ -168,7 +168,7 @@ class LayersAdapter(Adapter):
         if not _reduces(call.node.module):
             return _structural(Placement.PARTIAL)
         # With all its tokens and features, it has not been scattered, and may not be reduced yet.
-        weight = private.own_weight(call.node.module)
+        weight = private.direct_weight(call.node.module)
         if weight is None or call.first_input is None:
             return ShardingInfo()
         whole_shape = (*call.first_input.shape[:-1], *weight.shape[:1])
@@ -180,11 +180,13 @@ class LayersAdapter(Adapter):
         if outer is None or outer not in self._layers or node in self._layers:
             return None
         working = [child for child in outer.module.children() if _has_weight(child)]
-        has_own = _has_weight(outer.module)
-        return self._layers[outer] if working == [node.module] and not has_own else None
+        if working != [node.module] or _has_weight(outer.module):
+            return None
+        return self._layers[outer]
 
 
 def _global_groups() -> set[tuple[int, ...]]:
+    """Ask the libraries that keep their tensor-parallel group in a global variable."""
     for module, function in _GLOBAL_GROUPS.items():
         try:
             return {ranks_of(getattr(sys.modules[module], function)())}
@@ -194,7 +196,7 @@ def _global_groups() -> set[tuple[int, ...]]:
 
 
 def _has_weight(module: nn.Module) -> bool:
-    return private.own_weight(module) is not None
+    return private.direct_weight(module) is not None
 
 
 def _structural(placement: Placement) -> ShardingInfo:
@@ -216,7 +218,7 @@ def _gathers(column: nn.Module, output: torch.Tensor | None) -> bool:
         return False
     # Megatron can be told to gather call by call.
     width = getattr(column, "output_size_per_partition", None)
-    weight = private.own_weight(column)
+    weight = private.direct_weight(column)
     if width is None and weight is not None and weight.dim() == 2:
         may_be_transposed = output.shape[-1:] == weight.shape[1:]
         width = None if may_be_transposed else len(weight)

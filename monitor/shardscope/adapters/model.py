@@ -17,7 +17,7 @@ from shardscope.core.patterns import ROOT
 from shardscope_hooks.attachments import Hook
 
 _FREED = nn.Module()
-"""Stands in for a module that no longer exists, such as a container made only for ``watch``."""
+"""The placeholder for a module that has been freed, such as a container made for ``watch``."""
 
 
 @dataclass(eq=False, slots=True)
@@ -36,16 +36,16 @@ class Node:
 
     @property
     def is_callable(self) -> bool:
-        """False for a ``ModuleList`` and the like."""
-        has_own = "forward" in vars(self.module)
-        return has_own or type(self.module).forward is not nn.Module.forward
+        """Whether the module has a ``forward``, which containers such as ``ModuleList`` lack."""
+        is_on_instance = "forward" in vars(self.module)
+        return is_on_instance or type(self.module).forward is not nn.Module.forward
 
     @property
     def can_be_hooked(self) -> bool:
         return self.is_callable and not isinstance(self.module, torch.jit.ScriptModule)
 
     def ancestors(self) -> Iterator[Node]:
-        """From the parent outwards."""
+        """Yield the enclosing modules, from the parent outwards."""
         if self.parent is not None:
             yield self.parent
             yield from self.parent.ancestors()
@@ -56,7 +56,7 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class Weight:
-    """A parameter, under its first name. It is looked up afresh, since it may get replaced."""
+    """A parameter, under its first name. The tensor is looked up afresh, as it may be replaced."""
 
     owner: Node
     attribute: str
@@ -64,7 +64,7 @@ class Weight:
 
     @property
     def parameter(self) -> torch.Tensor | None:
-        return private.own_parameters(self.owner.module).get(self.attribute)
+        return private.direct_parameters(self.owner.module).get(self.attribute)
 
 
 @dataclass(eq=False)
@@ -83,7 +83,9 @@ class Chunk:
         return self.nodes[0].module
 
     def is_training(self, module: nn.Module | None) -> bool:
-        """A frozen part in eval mode counts, and so does a part trained inside a frozen whole."""
+        """Whether a call of the module counts as training. A frozen part in eval mode does, and so
+        does a part that is trained inside a frozen whole.
+        """
         root = self.nodes[0].reference()
         if root is not None and root.training:
             return True
@@ -103,14 +105,14 @@ class Chunk:
 
 
 class ModelReader:
+    """Walks the user's modules, and lists each module and parameter once."""
+
     def __init__(
         self,
         unwrap: Callable[[nn.Module, bool], nn.Module | None],
         rename: Callable[[Node, str, object], str | None],
     ) -> None:
-        """See :class:`shardscope.adapters.base.Adapter` for the two functions. The first is also
-        told whether the module is a root.
-        """
+        """The functions are those of ``Adapter``. ``unwrap`` is also told if it has a root."""
         self._unwrap = unwrap
         self._rename = rename
         self._seen: set[int] = set()
@@ -146,7 +148,7 @@ class ModelReader:
             raise ValueError(f"the module {name} is already watched; close() its monitor first")
         node = Node(weakref.ref(module), name, parent, chunk)
         chunk.nodes.append(node)
-        for key, parameter in private.own_parameters(module).items():
+        for key, parameter in private.direct_parameters(module).items():
             if parameter is not None and id(parameter) not in self._seen:
                 self._seen.add(id(parameter))
                 chunk.weights.append(Weight(node, key, self._path(node, key, parameter)))

@@ -1,4 +1,7 @@
-"""The interface of an optimizer's adapter: when it steps, and where it keeps its tensors."""
+"""The interface of an optimizer's adapter: when it steps, and where it keeps its tensors.
+
+The functions below it are what the adapters of several frameworks share.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,18 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from shardscope.adapters import private
 from shardscope.adapters.descriptions import WeightDescription
 from shardscope.core import kinds
 from shardscope.core.grid import RankView
 from shardscope.core.placement import ShardingInfo
 from shardscope_hooks.attachments import Removable
+from shardscope_hooks.tensors import Unmeasurable, dtype_name
 
+MASTER = "master_param"
+"""The state key under which TransformerEngine's ``FusedAdam`` keeps a weight's master copy."""
+
+_TRAINERS_WRAPPERS = {"DeepSpeedOptimizerWrapper", "LightningOptimizer", "_FabricOptimizer"}
 _ADAM = ("exp_avg", "exp_avg_sq")
 _STATE_KEYS = {
     "Adadelta": ("square_avg", "acc_delta"),
@@ -35,23 +44,23 @@ _KEY_OF_SETTING = {
 
 class Group(NamedTuple):
     settings: Mapping[str, Any]
-    """Such as ``lr``."""
+    """The parameter group's hyperparameters, such as ``lr``."""
     parameters: Iterable[torch.Tensor]
 
 
 class ClippingNorm(NamedTuple):
     value: torch.Tensor | float
     parameters: Iterable[torch.Tensor]
-    """Those whose gradients it should cover."""
+    """The parameters whose gradients the norm should cover."""
 
 
 class OptimizerListener(Protocol):
-    """Is told of the three moments of an optimizer's step, or of fewer if the step raises."""
+    """Receives the three moments of an optimizer's step, or fewer if the step raises."""
 
     def update_begins(self, optimizer: OptimizerAdapter) -> None: ...
 
     def gradients_ready(self, optimizer: OptimizerAdapter) -> None:
-        """With a closure, this comes after each of its runs."""
+        """The gradients are final. With a closure, this comes after each of its runs."""
 
     def update_ends(self, optimizer: OptimizerAdapter) -> None: ...
 
@@ -60,11 +69,11 @@ class OptimizerAdapter:
     """One optimizer. This base class also stands for that of weights which have none."""
 
     skips_overflows = False
-    """Whether it leaves the weights alone when their gradients overflow."""
+    """Whether the optimizer leaves the weights alone when their gradients overflow."""
     widens_state = False
-    """Whether reading its state may make a copy in float32."""
+    """Whether reading the optimizer's state may make a copy in float32."""
     keeps_masters = False
-    """Whether it updates float32 copies of 16-bit weights."""
+    """Whether the optimizer updates float32 master copies of 16-bit weights."""
 
     @property
     def optimizer(self) -> Any:
@@ -75,10 +84,10 @@ class OptimizerAdapter:
         return []
 
     def stay_attached(self) -> None:
-        """Called before each step's passes, by which time a trainer may have replaced a method."""
+        """Restore the wrappers before each step's passes, in case a trainer has replaced them."""
 
     def around_step(self, listener: OptimizerListener) -> Callable[..., Any]:
-        """What a method that takes the step is wrapped in, where there is no hook."""
+        """Make the wrapper for a step method, for an optimizer that offers no hook."""
 
         def step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             listener.update_begins(self)
@@ -91,31 +100,31 @@ class OptimizerAdapter:
         return step
 
     def note_result(self, result: object) -> None:
-        """What that method has returned."""
+        """Receive what the wrapped step method has returned."""
 
     def attach_to_zero_grad(self, cleared: Callable[[], None]) -> list[Removable]:
-        """For a model whose ``.grad`` does not show when its gradients are cleared."""
+        """Report ``zero_grad``, for a model whose ``.grad`` does not show when it is cleared."""
         return []
 
     def interrupt(self) -> None:
         """The loop has moved on, although an update of this optimizer has begun and not ended."""
 
     def abandon(self) -> None:
-        """The step of such an update has ended without it."""
+        """The monitor's step has ended without the update that was interrupted."""
 
     def parameters(self) -> Iterable[torch.Tensor]:
         return ()
 
     def groups(self) -> Iterable[Group]:
-        """Its parameter groups, each with the model's own parameters that it is for."""
+        """The parameter groups, each with the model's own parameters and not master copies."""
         return ()
 
     def gradient_start(self, parameter: torch.Tensor) -> int:
-        """Where what :meth:`gradient` gives begins in the flattened parameter."""
+        """The offset of this rank's piece of the gradient in the flattened parameter."""
         return 0
 
     def clipping_norm(self) -> ClippingNorm | None:
-        """Just after a step that has clipped by a norm of its own."""
+        """The norm by which the step that has just ended clipped, if it computes its own."""
         return None
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
@@ -146,11 +155,11 @@ class OptimizerAdapter:
         return None
 
     def expected_keys(self) -> set[str] | None:
-        """The per-element state that it will have after a step. None if that cannot be known."""
+        """The keys of the per-element state after a step, or None if they cannot be known."""
         return set()
 
     def existing_keys(self) -> set[str]:
-        """The per-element state that it has now."""
+        """The keys of the per-element state that exists so far."""
         return set()
 
 
@@ -164,7 +173,19 @@ class ManualUpdate(OptimizerAdapter):
         return self._parameters()
 
 
+def unwrap_optimizer(optimizer: object) -> object:
+    """Take off the wrappers of Accelerate and Lightning, which only pass for optimizers."""
+    is_wrapper = any(cls.__name__ in _TRAINERS_WRAPPERS for cls in type(optimizer).__mro__)
+    if isinstance(optimizer, torch.optim.Optimizer) and not private.has_step_hooks(optimizer):
+        is_wrapper = True
+    if not is_wrapper:
+        return optimizer
+    inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
+    return optimizer if inner is None else unwrap_optimizer(inner)
+
+
 def per_element(state: Mapping[str, Any], like: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The entries of a parameter's state that have one value for each element of ``like``."""
     return {
         key: value
         for key, value in state.items()
@@ -173,7 +194,9 @@ def per_element(state: Mapping[str, Any], like: torch.Tensor) -> dict[str, torch
 
 
 def keys_of_classes(optimizers: Iterable[Any]) -> set[str] | None:
-    """State is created by the first step, so the class has to tell. A subclass may add any."""
+    """Predict the state keys from the classes, since only the first step creates the state. The
+    result is None for an unknown class, even a subclass, which may add any key.
+    """
     keys: set[str] = set()
     for optimizer in optimizers:
         name = type(optimizer).__name__
@@ -211,3 +234,37 @@ def check_kinds(wanted: Sequence[str], optimizers: Sequence[OptimizerAdapter]) -
                 f"kinds has no {kind!r}; choose from {', '.join(kinds.BUILT_IN)}, or the"
                 f" optimizer's per-element state ({state})"
             )
+
+
+def may_scale_state(optimizer: Any) -> bool:
+    """Whether the optimizer may keep its state in fewer bits, as TransformerEngine's does."""
+    return hasattr(optimizer, "get_unscaled_state") or hasattr(optimizer, "_scales")
+
+
+def true_state(
+    optimizer: Any, parameter: torch.Tensor, key: str, stored: torch.Tensor | None
+) -> torch.Tensor | None:
+    """Decode state that is kept in fewer bits. float8 state is a tensor that dequantises itself.
+
+    Raises:
+        Unmeasurable: The state has a scale that cannot be read.
+    """
+    if stored is None or not may_scale_state(optimizer):
+        return stored
+    if stored.dtype is torch.int16 and key == MASTER and parameter.dtype is torch.bfloat16:
+        return _with_remainder(parameter, stored)
+    if stored.element_size() >= 4:
+        return stored
+    if type(stored) is torch.Tensor and hasattr(optimizer, "get_unscaled_state"):
+        unscaled: torch.Tensor = optimizer.get_unscaled_state(parameter, key)
+        return unscaled
+    if stored.dtype is torch.bfloat16:  # It has the range of float32, so it needs no scale.
+        return stored
+    dtype = dtype_name(stored)
+    raise Unmeasurable(f"the optimizer keeps it in {dtype}, with a scale that cannot be read")
+
+
+def _with_remainder(weight: torch.Tensor, remainder: torch.Tensor) -> torch.Tensor:
+    """Rebuild a master weight from its rounded upper 16 bits, the weight, and the remainder."""
+    upper = weight.detach().view(torch.int16).to(torch.int32)
+    return upper.bitwise_left_shift_(16).add_(remainder).view(torch.float32)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from shardscope.adapters.descriptions import (
     ModelDescription,
     ModuleCall,
     TensorDescription,
-    ValueReader,
     WeightDescription,
 )
 from shardscope.adapters.model import Chunk, Weight
@@ -35,8 +33,8 @@ class PackedStorageAdapter(Adapter):
         self._weights = all_weights(chunks)
 
     def describe_model(self) -> ModelDescription:
-        readers = {weight: _reader_of(weight.parameter) for weight in self._weights}
-        return ModelDescription(values={weight: own for weight, own in readers.items() if own})
+        unpackable = [weight for weight in self._weights if _can_unpack(weight.parameter)]
+        return ModelDescription(values=dict.fromkeys(unpackable, _unpack_4_bits))
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
         for ancestor in call.node.ancestors():
@@ -45,7 +43,7 @@ class PackedStorageAdapter(Adapter):
         return TensorDescription()
 
     def describe_weight(self, weight: Weight, view: RankView) -> WeightDescription:
-        if _is_packed(weight) and _reader_of(weight.parameter) is None:
+        if _is_packed(weight) and not _can_unpack(weight.parameter):
             return WeightDescription(ShardingInfo.unreadable(_PACKED))
         return WeightDescription()
 
@@ -58,28 +56,29 @@ def _is_packed(weight: Weight) -> bool:
         return True  # FSDP has replaced bitsandbytes' parameter by a slice of it.
     if type(parameter) is not torch.nn.Parameter or parameter.element_size() > 1:
         return False
-    tensors = {*private.own_parameters(module), *dict(module.named_buffers(recurse=False))}
+    tensors = {*private.direct_parameters(module), *dict(module.named_buffers(recurse=False))}
     return any(scale.format(weight.attribute) in tensors for scale in _SCALES)
 
 
-def _reader_of(parameter: Any) -> ValueReader | None:
-    if is_a(parameter, "Params4bit", package="bitsandbytes"):
-        state = parameter.quant_state
-        bytes_stored = parameter.numel() * parameter.element_size()
-        is_whole = state is None or bytes_stored == (math.prod(state.shape) + 1) // 2
-        return _unpack_4_bits if is_whole else None
-    return None
+def _can_unpack(parameter: Any) -> bool:
+    """Whether the parameter is a whole 4-bit weight of bitsandbytes', and not a slice of one."""
+    if not is_a(parameter, "Params4bit", package="bitsandbytes"):
+        return False
+    state = parameter.quant_state
+    bytes_stored = parameter.numel() * parameter.element_size()
+    return state is None or bool(bytes_stored == (math.prod(state.shape) + 1) // 2)
 
 
 def _unpack_4_bits(parameter: Any) -> torch.Tensor:
     if parameter.quant_state is None:  # It is quantised when it is moved to its device.
         return parameter.data  # type: ignore[no-any-return]
-    dequantize = sys.modules["bitsandbytes.functional"].dequantize_4bit
-    return dequantize(parameter.data, parameter.quant_state)  # type: ignore[no-any-return]
+    from bitsandbytes.functional import dequantize_4bit  # type: ignore[import-not-found,unused-ignore]
+
+    return dequantize_4bit(parameter.data, parameter.quant_state)  # type: ignore[no-any-return]
 
 
 def _pads_its_tokens(module: Any) -> bool:
-    """transformers' experts do where every rank is given all tokens."""
+    """Whether these are transformers' experts in the mode that gives every rank all tokens."""
     if not vars(module).get("_is_expert_parallel"):
         return False
     distributed = getattr(getattr(module, "config", None), "distributed_config", None)

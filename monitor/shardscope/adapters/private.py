@@ -12,12 +12,14 @@ import torch
 import torch.distributed as dist
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+def direct_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
     return module._parameters
 
 
-def own_weight(module: torch.nn.Module) -> torch.Tensor | None:
-    """Not ``module.weight``, which runs a parametrization, with its state and random numbers."""
+def direct_weight(module: torch.nn.Module) -> torch.Tensor | None:
+    """The ``weight`` parameter. ``module.weight`` would run a parametrization, which may have state
+    and draw random numbers.
+    """
     return module._parameters.get("weight")
 
 
@@ -30,7 +32,7 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
 
 
 def has_step_hooks(optimizer: object) -> bool:
-    """False for wrappers that derive from ``Optimizer`` without being set up as one."""
+    """Whether ``Optimizer.__init__`` has run, which wrappers that derive from it leave out."""
     return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
 
 
@@ -47,7 +49,7 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
 
 
 def clipping_functions() -> list[tuple[str, object, str]]:
-    """Those that this torch has: what each does, where it is looked up, and its name."""
+    """List this torch's clipping helpers: what each does, where it is looked up, and its name."""
     utils = torch.nn.utils
     functions: list[tuple[str, object, str]] = [
         ("norm", utils.clip_grad, "_get_total_norm"),
@@ -71,12 +73,12 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]
 
 
-def own_groups() -> list[dist.ProcessGroup]:
+def joined_groups() -> list[dist.ProcessGroup]:
     """The process groups that this rank is in."""
     groups = dist.distributed_c10d._world.pg_map
     return [group for group in groups if isinstance(group, dist.ProcessGroup)]
 
 
 def collectives_started(group: dist.ProcessGroup) -> int:
-    """A counter on the host. Reading it changes nothing. On gloo it counts send and recv too."""
+    """Read a group's counter on the host, which changes nothing. gloo counts send and recv too."""
     return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined,unused-ignore]

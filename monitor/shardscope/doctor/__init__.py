@@ -1,21 +1,29 @@
-"""``shardscope doctor``: each check is one line, and one that fails says what to fix."""
+"""``shardscope doctor``, which checks that a machine or a cluster is ready for the monitor.
+
+A *check* gives a *finding*: ok, a note that something could be quicker, or a failure with its fix.
+:func:`examine` runs the checks of ``checks`` and prints one line for each.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import datetime
 import functools
 import importlib.metadata
 import os
 import platform
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 import shardscope
-from shardscope.doctor import training
-from shardscope.doctor.cluster import Cluster
-from shardscope.doctor.findings import FAILED, OK, REPORT, Check, Finding, lines_of
-from shardscope.doctor.kernel import KernelChecks
+from shardscope.core.waiting import wait_until
+from shardscope.doctor import checks
+from shardscope.doctor.checks import FAILED, OK, REPORT, Check, Finding, KernelChecks
+from shardscope.exchange import private
 
 _PACKAGES = ("torch", "numpy", "tensorboard", "triton", "numba")
 _FRAMEWORKS = ("megatron-core", "transformer-engine", "deepspeed", "transformers")
@@ -24,9 +32,9 @@ _FREE_MEMORY = "it needs 1 GiB on the device; stop what else is using it"
 
 
 def examine(say: Callable[[str], None]) -> int:
-    """Returns the exit status: 0, or 1 if a check has failed on any rank."""
+    """Run all checks, and return the exit status: 0, or 1 if one has failed on any rank."""
     cluster = Cluster()
-    where = _own_device()
+    where = _local_device()
     kernel = KernelChecks(where)
     failures = 0
     for check in _checks(where, kernel, cluster):
@@ -37,8 +45,9 @@ def examine(say: Callable[[str], None]) -> int:
             if finding.status != FAILED:
                 continue
             finding = finding._replace(text=f"rank {cluster.rank}: {finding.text}")
-        for line in lines_of(check.name, finding):
-            say(line)
+        say(f"{finding.status:8}{check.name:13}{finding.text}")
+        if finding.fix:
+            say(f"{'':21}fix: {finding.fix}")
     kernel.close()
     failures = cluster.total(failures)
     if not cluster.rank:
@@ -47,23 +56,23 @@ def examine(say: Callable[[str], None]) -> int:
 
 
 def _checks(where: torch.device, kernel: KernelChecks, cluster: Cluster) -> list[Check]:
-    checks = [
+    chosen = [
         Check("versions", _versions, REPORT),
         Check("device", functools.partial(_describe, where), "see whether nvidia-smi works"),
         Check("kernel", kernel.self_check, REPORT),
         Check("bandwidth", kernel.bandwidth, _FREE_MEMORY),
         Check("launch", kernel.launch, REPORT),
-        Check("step", functools.partial(training.eager_steps, where), _WRITABLE_FOLDER),
+        Check("step", functools.partial(checks.eager_steps, where), _WRITABLE_FOLDER),
     ]
     if where.type == "cuda":
         fix = "only the Triton kernel measures inside graphs, so mend that first"
-        checks.append(Check("CUDA graph", functools.partial(training.graph_replay, where), fix))
+        chosen.append(Check("CUDA graph", functools.partial(checks.graph_replay, where), fix))
     if cluster.size > 1:
-        checks.append(Check("connections", cluster.check, cluster.FIX))
-    return checks
+        chosen.append(Check("connections", cluster.check, cluster.FIX))
+    return chosen
 
 
-def _own_device() -> torch.device:
+def _local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
@@ -87,3 +96,47 @@ def _describe(where: torch.device) -> Finding:
     torch.cuda.set_device(where)
     major, minor = torch.cuda.get_device_capability(where)
     return Finding(OK, f"{torch.cuda.get_device_name(where)} (sm_{major}{minor}) of {host}")
+
+
+class Cluster:
+    """The ranks that torchrun has started the doctor on, or this process alone."""
+
+    FIX = (
+        "start the same command on every node, and set GLOO_SOCKET_IFNAME to an interface on which"
+        " the nodes reach each other, with no firewall between their ports"
+    )
+
+    def __init__(self) -> None:
+        is_launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
+        self.rank = int(os.environ["RANK"]) if is_launched else 0
+        self.size = int(os.environ.get("WORLD_SIZE", 1)) if is_launched else 1
+        self._store: Any = None
+
+    def check(self) -> Finding:
+        timeout = datetime.timedelta(seconds=checks.TIMEOUT)
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined,unused-ignore]
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._store = dist.PrefixStore(f"shardscope doctor/{attempt}", store)
+        # A real backend would connect on its own terms, and it is the monitor's that are in doubt.
+        private.init_without_backend(self._store, self.rank, self.size)
+        try:
+            return checks.connections()
+        finally:
+            dist.destroy_process_group()
+
+    def total(self, failures: int) -> int:
+        """Add up the failures of the ranks that answer in time. Each rank waits for the others,
+        since torchrun would stop them at its exit.
+        """
+        store = self._store
+        if store is None:
+            return failures
+        with contextlib.suppress(RuntimeError):  # The store's host is gone.
+            store.add("failures", failures)
+            store.add("answered", 1)
+            wait_until(lambda: store.add("answered", 0) == self.size, checks.TIMEOUT / 2)
+            failures = store.add("failures", 0)
+            store.add("leaving", 1)
+            if not self.rank:  # It may be the host.
+                wait_until(lambda: store.add("leaving", 0) == self.size, 2.0)
+        return failures

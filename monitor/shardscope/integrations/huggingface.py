@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from accelerate import Accelerator
 from transformers import Trainer, TrainerCallback
 
-from shardscope.integrations.arguments import checked
+from shardscope.integrations import checked
 from shardscope.monitor import Monitor, log_trainers_loss, watch
 from shardscope_hooks.attachments import FunctionWrapper
 
@@ -28,7 +27,7 @@ class ShardscopeCallback(TrainerCallback):
         self._clipping: _BeforeClipping | None = None
         self._losses: _Losses | None = None
         self.monitor: Monitor | None = None
-        """Set once training has begun."""
+        """The monitor, once training has begun."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()  # An earlier train() may have ended in an exception.
@@ -114,8 +113,9 @@ class _BeforeClipping:
         self._optimizer = weakref.ref(optimizer)
         self._monitor = weakref.ref(monitor)
         if _is_deepspeeds(optimizer):  # The engine clips instead.
-            engine_class = sys.modules["deepspeed"].DeepSpeedEngine
-            self._wrapper = FunctionWrapper(engine_class, "clip_fp32_gradients", self._in_engine)
+            from deepspeed import DeepSpeedEngine  # type: ignore[import-not-found,unused-ignore]
+
+            self._wrapper = FunctionWrapper(DeepSpeedEngine, "clip_fp32_gradients", self._in_engine)
         else:
             self._wrapper = FunctionWrapper(Accelerator, "clip_grad_norm_", self._in_accelerator)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 
-from shardscope.integrations.arguments import checked
+from shardscope.integrations import checked
 from shardscope.monitor import Monitor, log_trainers_loss, watch
 
 
@@ -20,7 +20,7 @@ class ShardscopeCallback(Callback):
     def __init__(self, **options: Any) -> None:
         self._options = checked(options)
         self.monitor: Monitor | None = None
-        """Set once training has begun."""
+        """The monitor, once training has begun."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         defaults = {
@@ -34,7 +34,7 @@ class ShardscopeCallback(Callback):
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         def get_loss() -> torch.Tensor:
-            """Lightning has divided it among the microbatches, and may have scaled it."""
+            """Undo Lightning's division among the microbatches, and any loss scale."""
             whole: torch.Tensor = loss.detach().float() * trainer.accumulate_grad_batches
             scaler = getattr(trainer.precision_plugin, "scaler", None)
             if scaler is not None:

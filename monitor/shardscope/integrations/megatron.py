@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardscope.integrations.arguments import checked
+from shardscope.adapters.base import named_arguments
+from shardscope.integrations import checked
 from shardscope.monitor import Monitor, scalars_after_update, watch
 from shardscope_hooks.attachments import FunctionWrapper
 
+# The functions' signatures cannot be asked for these, since others may have wrapped them.
+_TRAIN_ARGUMENTS = ("forward_step_func", "model", "optimizer")
+_TRAIN_STEP_ARGUMENTS = ("forward_step_func", "data_iterator", "model", "optimizer")
 _MAIN_LOSS = "lm loss"
 _installed: list[PretrainWatcher] = []
-"""The latest one. It is kept alive here, since the user need not keep it."""
+"""The latest watcher, which is kept alive here since the user need not keep it."""
 
 
 def watch_pretrain(**options: Any) -> PretrainWatcher:
-    """Call this on every rank, before ``pretrain()``. It takes the options of ``watch``.
+    """Watch the coming ``pretrain()``, with the options of ``watch``. Call this on every rank.
 
     ``logdir`` and the steps' numbers default to Megatron's own. Its loss and learning rate are
     logged as ``model/loss`` and ``model/learning_rate``. A second call replaces the first.
@@ -49,7 +53,7 @@ class PretrainWatcher:
         """Megatron's number for the latest iteration that has begun."""
         self._is_training = False
         self.monitor: Monitor | None = None
-        """Set once training has begun. An in-process restart closes it, and makes a new one."""
+        """The monitor, once training has begun. An in-process restart replaces it."""
         self._wrappers = [
             FunctionWrapper(training, "train", self._train),
             FunctionWrapper(training, "train_step", self._train_step),
@@ -60,7 +64,7 @@ class PretrainWatcher:
             wrapper.remove()
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = _by_name(["forward_step_func", "model", "optimizer"], args, kwargs)
+        given = named_arguments(_TRAIN_ARGUMENTS, args, kwargs)
         logdir, self._step = _folder_and_steps_done(self._training)
         defaults = {"logdir": logdir, "start_step": self._step, "get_step": lambda: self._step}
         if self.monitor is not None:  # A restart may have interrupted its closing.
@@ -76,7 +80,7 @@ class PretrainWatcher:
     def _train_step(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.monitor is None or not self._is_training:
             return train_step(*args, **kwargs)
-        given = _by_name(["forward_step_func", "data_iterator", "model", "optimizer"], args, kwargs)
+        given = named_arguments(_TRAIN_STEP_ARGUMENTS, args, kwargs)
         iteration = given.get("iteration")
         if iteration is None:  # Before it became an argument.
             iteration = self._training.get_args().curr_iteration
@@ -89,13 +93,6 @@ class PretrainWatcher:
         return results
 
 
-def _by_name(
-    names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """A call's first arguments. Its signature cannot be asked, since others may have wrapped it."""
-    return {**dict(zip(names, args, strict=False)), **kwargs}
-
-
 def _folder_and_steps_done(training: Any) -> tuple[str | None, int]:
     if hasattr(training, "get_train_state"):  # From megatron-core 0.21 on.
         folder = training.get_run_config().logger.tensorboard_dir
@@ -105,14 +102,14 @@ def _folder_and_steps_done(training: Any) -> tuple[str | None, int]:
 
 
 def _main_loss(losses: Mapping[str, Any]) -> Any:
-    """None on the ranks that are not in the last pipeline stage."""
+    """The language-model loss, or else the first. Only the last pipeline stage has any."""
     if _MAIN_LOSS in losses:
         return losses[_MAIN_LOSS]
     return next(iter(losses.values()), None)
 
 
 def _learning_rate(training: Any, optimizer: Any) -> Any:
-    """The one that Megatron logs: that of the weights with no setting of their own."""
+    """The learning rate that Megatron logs: that of the weights with no setting of their own."""
     groups = optimizer.param_groups
     if hasattr(training, "get_canonical_lr_for_logging"):
         return training.get_canonical_lr_for_logging(groups)

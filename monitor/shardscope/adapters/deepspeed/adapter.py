@@ -22,7 +22,7 @@ from shardscope.adapters.descriptions import (
 )
 from shardscope.adapters.groups import Axes, ranks_of
 from shardscope.adapters.model import Chunk, Node, Weight
-from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.optimizers import OptimizerAdapter, unwrap_optimizer
 from shardscope.core.grid import RankView
 from shardscope.core.placement import Copies, ShardingInfo
 
@@ -30,7 +30,7 @@ _NEEDS_OPTIMIZER = "only DeepSpeed's optimizer has its gradient; pass watch() th
 
 
 class DeepSpeedAdapter(Adapter):
-    """A trainer's callback is given the model without its engine, so there may be none."""
+    """Works without an engine too, since a trainer's callback is given only the model."""
 
     @staticmethod
     def unwrap(module: nn.Module) -> nn.Module | None:
@@ -51,21 +51,19 @@ class DeepSpeedAdapter(Adapter):
         self._engine: Any = next(filter(_is_engine, all_wrappers(chunks)), None)
         self._weights = all_weights(chunks) if "deepspeed" in sys.modules else []
         nodes = all_nodes(chunks) if self._weights else []
-        self._gates = {own for own in nodes if own.parent and is_a(own.parent.module, "TopKGate")}
-        self._routers = {own: _router(own.module) for own in nodes if is_a(own.module, "TopKGate")}
+        gates = [node for node in nodes if is_a(node.module, "TopKGate")]
+        self._routers = {gate: _router(gate.module) for gate in gates}
+        self._inside_gates = {node for node in nodes if node.parent in self._routers}
         root: Any = chunks[0].root
         self._pipeline = root if is_a(root, "PipelineModule", package="deepspeed") else None
 
     def adapt_optimizer(self, optimizer: object) -> OptimizerAdapter | None:
-        """With an engine, any optimizer that it was given or has returned stands for its own."""
+        """Any optimizer that an engine was given, or has returned, stands for the engine's."""
         engine = self._engine
         if engine is not None and not is_a(engine.optimizer, "DummyOptim", "NoneType"):
             known = (engine, engine.optimizer, engine.client_optimizer, engine.basic_optimizer)
-            if optimizer is None or any(optimizer is own for own in known):
+            if optimizer is None or any(optimizer is unwrap_optimizer(alias) for alias in known):
                 return DeepSpeedOptimizer(engine.optimizer, engine)
-        if is_a(optimizer, "DeepSpeedOptimizerWrapper", "LightningOptimizer", "_FabricOptimizer"):
-            inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
-            return None if inner is None else self.adapt_optimizer(inner)
         if is_a(optimizer, "DeepSpeedOptimizer", package="deepspeed"):
             return DeepSpeedOptimizer(optimizer, None)
         return None
@@ -74,16 +72,16 @@ class DeepSpeedAdapter(Adapter):
         data_group = self._data_group()
         if data_group is None:
             return ModelDescription(routers=self._routers)
-        partitioned = [own for own in self._weights if zero.is_partitioned(own.parameter)]
+        partitioned = [weight for weight in self._weights if zero.is_partitioned(weight.parameter)]
         return ModelDescription(
             is_pipeline=self._pipeline is not None,
-            values=dict.fromkeys(partitioned, zero.own_values),
-            never_called=self._gates,
+            values=dict.fromkeys(partitioned, zero.local_values),
+            never_called=self._inside_gates,
             routers=self._routers,
-            is_passive_hook=_is_own_hook if partitioned else None,
+            is_passive_hook=_is_zero_hook if partitioned else None,
             data_groups=[data_group],
             gradient_divisor=float,
-            hides_gradients=any(zero.group_of(own.parameter) for own in self._weights),
+            hides_gradients=any(zero.group_of(weight.parameter) for weight in self._weights),
         )
 
     def describe_ranks(self) -> RankDescription:
@@ -118,7 +116,7 @@ class DeepSpeedAdapter(Adapter):
         return self._pipeline is not None and node.name.startswith("tied_modules.")
 
     def _is_synchronised(self, weight: Weight) -> bool:
-        """Of a tied module, DeepSpeed keeps only the weights that it was told to alike."""
+        """Whether DeepSpeed keeps this weight of a tied module equal across the stages."""
         _, key, path = weight.name.split(".", 2)
         return path in self._pipeline.tied_weight_attrs[key]  # type: ignore[union-attr]
 
@@ -130,7 +128,7 @@ class DeepSpeedAdapter(Adapter):
 
 
 def _router(gate: Any) -> Router:
-    """It returns the experts' counts last, from before it has dropped any token."""
+    """Describe a ``TopKGate``, whose last output is the experts' counts before any token drop."""
     return Router(gate.wg.out_features, lambda output: output[-1], lambda counts, experts: counts)
 
 
@@ -138,15 +136,18 @@ def _is_engine(module: object) -> bool:
     return is_a(module, "DeepSpeedEngine", package="deepspeed")
 
 
-def _is_own_hook(hook: object) -> bool:
-    """ZeRO-3 replaces each output by an alias, which gets no gradient from uses of the original."""
+def _is_zero_hook(hook: object) -> bool:
+    """Whether the hook is ZeRO-3's. That replaces each output by an alias, which gets no gradient
+    from uses of the original.
+    """
     return str(getattr(hook, "__module__", "")).startswith("deepspeed.runtime.zero")
 
 
 def _copies_of_expert(parameter: Any, view: RankView) -> Copies | None:
     if not zero.is_expert(parameter):
         return None
-    groups = sys.modules["deepspeed.utils.groups"]
+    from deepspeed.utils import groups  # type: ignore[import-not-found,unused-ignore]
+
     holders = ranks_of(groups._get_expert_data_parallel_group(parameter.group_name))
     number = holders.index(view.rank)
     return Copies(number, len(holders), min(holders), is_spare=number > 0)

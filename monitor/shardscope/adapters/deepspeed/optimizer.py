@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -36,7 +35,7 @@ class DeepSpeedOptimizer(OptimizerAdapter):
     def __init__(self, optimizer: Any, engine: Any) -> None:
         self._optimizer = weakref.ref(optimizer)
         self._engine = None if engine is None else weakref.ref(engine)
-        self.skips_overflows = any(own.dtype is torch.float16 for own in self.parameters())
+        self.skips_overflows = any(weight.dtype is torch.float16 for weight in self.parameters())
         self.keeps_masters = self._inner is not optimizer
         self._unsplit_pieces = dict(_pieces_without_zero(optimizer))
 
@@ -51,7 +50,7 @@ class DeepSpeedOptimizer(OptimizerAdapter):
         return [MethodWrapper(self._engine(), "_take_model_step", step)]  # It may clip first.
 
     def parameters(self) -> Iterable[torch.Tensor]:
-        return [own for group in self.groups() for own in group.parameters]
+        return [parameter for group in self.groups() for parameter in group.parameters]
 
     def groups(self) -> Iterable[Group]:
         settings = getattr(self._inner, "param_groups", [])
@@ -61,13 +60,13 @@ class DeepSpeedOptimizer(OptimizerAdapter):
                 # ZeRO-3 cuts each group into several.
                 numbers = getattr(self.optimizer, "sub_group_to_group_id", range(len(weights)))
                 return [
-                    Group(settings[numbers[place]] if settings else {}, own)
-                    for place, own in enumerate(weights)
+                    Group(settings[numbers[place]] if settings else {}, parameters)
+                    for place, parameters in enumerate(weights)
                 ]
         return [Group(group, group["params"]) for group in settings]
 
     def gradient_start(self, parameter: torch.Tensor) -> int:
-        return 0 if zero.group_of(parameter) is None else zero.own_start(parameter)
+        return 0 if zero.group_of(parameter) is None else zero.local_start(parameter)
 
     def clipping_norm(self) -> ClippingNorm | None:
         norm = zero.clipping_norm(self.optimizer)
@@ -78,7 +77,7 @@ class DeepSpeedOptimizer(OptimizerAdapter):
             return parameter.grad
         if zero.problem_with(self.optimizer, parameter, is_gradient=True):
             return parameter  # Its row is never read, and says why.
-        return zero.own_gradient(self.optimizer, parameter)
+        return zero.local_gradient(self.optimizer, parameter)
 
     def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
         piece = self._piece(parameter)
@@ -110,8 +109,10 @@ class DeepSpeedOptimizer(OptimizerAdapter):
             return float(optimizer.loss_scaler.cur_scale)
         if not self.skips_overflows:
             return None
+        from deepspeed import DeepSpeedEngine  # type: ignore[import-not-found,unused-ignore]
+
         # An engine that scales losses itself does so only for optimizers that offer it a method.
-        engine_scales = hasattr(sys.modules["deepspeed"].DeepSpeedEngine, "scale")
+        engine_scales = hasattr(DeepSpeedEngine, "scale")
         if engine_scales and not hasattr(optimizer, "scale_if_loss"):
             return 1.0
         return float(getattr(getattr(optimizer, "loss_scale_config", optimizer), "cur_scale", 1.0))
@@ -128,7 +129,7 @@ class DeepSpeedOptimizer(OptimizerAdapter):
 
     def _piece(self, parameter: torch.Tensor) -> Piece | None:
         if zero.group_of(parameter) is not None:
-            return zero.own_piece(self.optimizer, parameter)
+            return zero.local_piece(self.optimizer, parameter)
         return self._unsplit_pieces.get(id(parameter)) or Piece(parameter, 0, parameter.numel())
 
     def _state(self, whole: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -27,12 +27,12 @@ class Piece(NamedTuple):
     size: int
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The same part of a tensor that is shaped like the whole."""
+        """Cut this piece from a tensor that is shaped like ``whole``."""
         return tensor.detach().reshape(-1)[self.start : self.start + self.size]
 
 
 def is_partitioned(parameter: object) -> bool:
-    """Under ZeRO-3, a parameter is empty between its uses."""
+    """Whether ZeRO-3 manages the parameter, which is then empty between its uses."""
     return hasattr(parameter, "ds_id")
 
 
@@ -59,7 +59,7 @@ def sharding_of_pieces(parameter: Any, view: RankView) -> ShardingInfo:
     return ShardingInfo(copies=copies)
 
 
-def own_values(parameter: Any) -> torch.Tensor:
+def local_values(parameter: Any) -> torch.Tensor:
     """This rank's partition of a ZeRO-3 weight, without its padding."""
     partition: torch.Tensor = parameter.ds_tensor
     if partition.numel() != parameter.ds_tensor.ds_numel:
@@ -67,8 +67,8 @@ def own_values(parameter: Any) -> torch.Tensor:
     return partition.detach()[: _unpadded_size(parameter)]
 
 
-def own_gradient(optimizer: Any, parameter: Any) -> torch.Tensor | None:
-    """Between the last backward pass of a step and its update."""
+def local_gradient(optimizer: Any, parameter: Any) -> torch.Tensor | None:
+    """This rank's piece of a gradient, valid from a step's last backward pass to its update."""
     if is_partitioned(parameter):
         if optimizer.offload_optimizer:
             partition = optimizer.get_local_fp32_grad_for_param(parameter)
@@ -88,7 +88,7 @@ def own_gradient(optimizer: Any, parameter: Any) -> torch.Tensor | None:
     return Piece(gradient, address.start, address.numel).of(gradient)  # BF16_Optimizer's is whole.
 
 
-def own_piece(optimizer: Any, parameter: Any) -> Piece | None:
+def local_piece(optimizer: Any, parameter: Any) -> Piece | None:
     if is_partitioned(parameter):
         group, start, _ = optimizer.grad_position[optimizer.get_param_id(parameter)]
         whole = optimizer.fp32_partitioned_groups_flat[group]
@@ -101,7 +101,7 @@ def own_piece(optimizer: Any, parameter: Any) -> Piece | None:
     return Piece(whole, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
 
 
-def own_start(parameter: Any) -> int:
+def local_start(parameter: Any) -> int:
     """Where this rank's piece begins in the flattened weight."""
     if is_partitioned(parameter):
         return int(dist.get_rank(group_of(parameter)) * parameter.ds_tensor.ds_numel)
@@ -110,7 +110,9 @@ def own_start(parameter: Any) -> int:
 
 
 def clipping_norm(optimizer: Any) -> torch.Tensor | float | None:
-    """That of the latest step, if it clips. With experts it is only an average."""
+    """The gradient norm by which the latest step clipped. With experts it is only an average, so
+    there is none.
+    """
     if not getattr(optimizer, "clip_grad", 0) or getattr(optimizer, "has_moe_layers", False):
         return None
     return getattr(optimizer, "_global_grad_norm", None)

@@ -37,11 +37,11 @@ _TOP_K_IN_LAYER = (
     "Qwen3MoeSparseMoeBlock",
     "Qwen3NextSparseMoeBlock",
 )
-"""Layers that do so themselves, in the releases where their router returns only the logits."""
+"""Layers that take the top k themselves, in the releases whose routers return only logits."""
 
 
 def describe_router(node: Node) -> Router | None:
-    """For a child of one of transformers' modules. None if it is no router."""
+    """Describe a child of one of transformers' modules, or return None if it is no router."""
     assert node.parent is not None
     module, layer = node.module, node.parent.module
     is_gate = isinstance(module, nn.Linear) and node.name.rpartition(".")[2] in ("gate", "router")
@@ -80,7 +80,7 @@ def _first_number(owners: tuple[object, ...], names: tuple[str, ...]) -> int | N
 
 
 def _choices(top_k: int | None, output: Any) -> torch.Tensor | None:
-    """The one tensor of integers, if its last dim is each token's choices and not a mask."""
+    """Pick the output's one integer tensor, if its last dim is a token's choices and no mask."""
     found = []
     for item in output if isinstance(output, (tuple, list)) else ():
         if isinstance(item, torch.Tensor) and not item.is_floating_point():

@@ -82,10 +82,11 @@ class MegatronAdapter(Adapter):
     def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
         self._chunks = chunks
         modules = [node.module for node in all_nodes(chunks)]
-        self._is_in_use = any(type(own).__module__.startswith("megatron.") for own in modules)
-        configs = (getattr(module, "config", None) for module in modules)
-        self._config: Any = next((own for own in configs if is_a(own, "ModelParallelConfig")), None)
-        self._ddp: list[Any] = [w for w in all_wrappers(chunks) if hasattr(w, "scale_gradients")]
+        self._is_in_use = any(type(module).__module__.startswith("megatron.") for module in modules)
+        self._config = _first_config(modules)
+        self._ddp: list[Any] = [
+            wrapper for wrapper in all_wrappers(chunks) if hasattr(wrapper, "scale_gradients")
+        ]
         self._is_language_model = all(is_a(chunk.root, "LanguageModule") for chunk in chunks)
         if self._is_language_model:
             self._check_chunks()
@@ -110,7 +111,7 @@ class MegatronAdapter(Adapter):
             expert_layout=describe_expert_layout(self._config),
             gradient_divisor=self._gradient_divisor if self._ddp else None,
             hides_gradients=bool(self._ddp),  # It moves each one to main_grad at once.
-            alters_gradients=any(getattr(self._config, own, False) for own in _LATE_GRADIENTS),
+            alters_gradients=any(getattr(self._config, flag, False) for flag in _LATE_GRADIENTS),
         )
 
     def describe_ranks(self) -> RankDescription:
@@ -203,6 +204,7 @@ class MegatronAdapter(Adapter):
         return None
 
     def _tied_output_names(self) -> dict[Weight, str | None]:
+        """Give a tied output layer's weight the embedding's name, as in the one-process model."""
         names: dict[Weight, str | None] = {}
         for chunk in self._chunks:
             root = chunk.root
@@ -253,6 +255,13 @@ class MegatronAdapter(Adapter):
                 f"the chunks do not form a pipeline: they have vp_stage {stages}, but Megatron's"
                 f" configuration describes {expected}; pass the list that Megatron trains"
             )
+
+
+def _first_config(modules: Sequence[nn.Module]) -> Any:
+    for module in modules:
+        if is_a(getattr(module, "config", None), "ModelParallelConfig"):
+            return module.config
+    return None
 
 
 def _member_of_attention(node: Node) -> str | None:

@@ -20,23 +20,22 @@ _WHOLE_EXPERTS = ("MLP", "SequentialMLP", "GroupedMLP", "TEGroupedMLP")
 
 def is_expert(node: Node) -> bool:
     """Whether the module is, or is part of, the routed experts of a MoE layer."""
-    for own in (node, *node.ancestors()):
-        parent = None if own.parent is None else own.parent.module
-        if hasattr(parent, "local_expert_indices") and own.module is getattr(
-            parent, "experts", None
-        ):
+    for child in (node, *node.ancestors()):
+        layer = None if child.parent is None else child.parent.module
+        is_moe_layer = hasattr(layer, "local_expert_indices")
+        if is_moe_layer and child.module is getattr(layer, "experts", None):
             return True
     return False
 
 
 def why_padded(node: Node, config: Any) -> str | None:
-    """For an expert's module, the reason why its tensors hold rows that are no token's."""
+    """Say why the tensors of an expert's module hold rows that are no token's, if they do."""
     if getattr(config, "moe_expert_rank_capacity_factor", None):
         return "it is in a buffer of fixed size, whose unused part may hold anything"
     if getattr(config, "moe_router_padding_for_quantization", False):
         return "each rank pads its experts' tokens for quantisation"
     is_quantised = getattr(config, "fp8", None) or getattr(config, "fp4", None)
-    if is_quantised and any(is_a(own.module, *_PADDING_EXPERTS) for own in node.ancestors()):
+    if is_quantised and any(is_a(outer.module, *_PADDING_EXPERTS) for outer in node.ancestors()):
         return "each expert's tokens are padded for quantisation"
     return None
 
@@ -67,6 +66,8 @@ def describe_expert_layout(config: Any) -> str:
 
 @dataclass(frozen=True)
 class ExpertGroups:
+    """The process groups of this rank's experts, and the sharding that follows from them."""
+
     view: RankView
     tensor_ranks: tuple[int, ...]
     """The ranks that split one expert."""
@@ -89,7 +90,7 @@ class ExpertGroups:
         return TensorDescription(sharding=partial, gradient_sharding=self._same_on_all())
 
     def weight_sharding(self, is_replicated: bool) -> ShardingInfo | None:
-        """Each rank says whether its copy is counted. None if the groups are the usual ones."""
+        """Say whether this rank's copy of a weight counts. None if the groups are the grid's."""
         view = self.view
         has_usual_tp = self.tensor_ranks == view.tp_ranks
         if has_usual_tp and set(self.data_ranks) == set(view.data_ranks):
@@ -108,7 +109,7 @@ class ExpertGroups:
         return ShardingInfo.of(placement, Source.MEGATRON, copies)
 
     def _same_on_all(self) -> ShardingInfo:
-        """For a tensor that is the same on the expert's tensor-parallel ranks."""
+        """The sharding of a tensor that is the same on the expert's tensor-parallel ranks."""
         ranks = self.tensor_ranks
         if ranks == self.view.tp_ranks:
             return ShardingInfo.of(Placement.REPLICATED, Source.MEGATRON)

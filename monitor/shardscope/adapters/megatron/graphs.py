@@ -15,7 +15,9 @@ _REPLAY = "_te_cuda_graph_replay"
 
 
 def without_pre_hooks(chunks: Sequence[Chunk]) -> set[Node]:
-    """``--cuda-graph-impl local`` asserts that a layer has none, and fused operations warn."""
+    """Find the modules that may have no pre-hook: ``--cuda-graph-impl local`` asserts that a layer
+    has none, and fused operations warn.
+    """
     below_roots = [node for node in all_nodes(chunks) if node.parent is not None]
     return {node for node in below_roots if not _has_replay(node)}
 
@@ -26,7 +28,7 @@ def attach_to_replays(chunks: Sequence[Chunk]) -> Iterator[Removable]:
 
 
 def _has_replay(node: Node) -> bool:
-    """With ``--cuda-graph-impl transformer_engine``, a method takes the place of a layer's call."""
+    """Whether a replay method replaces the layer's call, as under TransformerEngine's graphs."""
     implementation = getattr(getattr(node.module, "config", None), "cuda_graph_impl", None)
     return implementation == "transformer_engine" and hasattr(type(node.module), _REPLAY)
 
@@ -39,7 +41,7 @@ def _replay(node: Node, replay: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 
 def partial_calls(chunks: Sequence[Chunk]) -> dict[Node, CallFilter]:
-    """A MoE layer of which only parts are graphed is called once for each part."""
+    """Find the MoE layers that are graphed in parts, and so called once for each part."""
     nodes = [node for node in all_nodes(chunks) if hasattr(node.module, "fwd_execution_map")]
     return dict.fromkeys(nodes, _has_the_whole_layers_tensor)
 

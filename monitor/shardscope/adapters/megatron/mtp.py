@@ -21,7 +21,7 @@ def embeds_again(node: Node) -> bool:
 
 
 def head_namers(chunks: Sequence[Chunk]) -> dict[Node, UseNamer]:
-    """For the output layers that compute the logits of further tokens too."""
+    """Find the output layers that also compute the logits of further tokens."""
     namers: dict[Node, UseNamer] = {}
     for chunk in chunks:
         for node in chunk.nodes:
@@ -35,7 +35,9 @@ def head_namers(chunks: Sequence[Chunk]) -> dict[Node, UseNamer]:
 
 
 def _name_head(has_teacher: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """The hidden states of all heads are equal slices of one tensor, with the main head's first."""
+    """Name the head that a call is for. All heads' hidden states are equal slices of one tensor,
+    with the main head's first.
+    """
     for _, hidden in first_input(args, kwargs):
         position = hidden.storage_offset() // max(hidden.numel(), 1)
         if position:

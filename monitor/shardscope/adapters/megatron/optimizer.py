@@ -12,14 +12,16 @@ import torch
 from shardscope.adapters.descriptions import WeightDescription
 from shardscope.adapters.groups import ranks_of
 from shardscope.adapters.optimizers import (
+    MASTER,
     ClippingNorm,
     Group,
     OptimizerAdapter,
     OptimizerListener,
     keys_of_classes,
+    may_scale_state,
     per_element,
+    true_state,
 )
-from shardscope.adapters.torch.scaled_state import MASTER, may_scale_state, true_state
 from shardscope.core.grid import RankView
 from shardscope.core.placement import Copies, ShardingInfo
 from shardscope_hooks.attachments import OutermostWrapper, Removable
@@ -40,7 +42,7 @@ class MegatronOptimizer(OptimizerAdapter):
         for part in self._parts:
             self._part_of.update(dict.fromkeys(_trained(part), part))
         self._shared_among = _layer_wise_weights(optimizer)
-        """For each weight that one replica updates for all, how many replicas that is."""
+        """The number of replicas, for each weight that one of them updates for all."""
         self.widens_state = any(may_scale_state(part.optimizer) for part in self._parts)
 
     @property
@@ -52,7 +54,7 @@ class MegatronOptimizer(OptimizerAdapter):
         return [self._wrapper]
 
     def stay_attached(self) -> None:
-        """``--optimizer-cuda-graph`` wraps ``step`` later, and then calls it only to capture it."""
+        """Get in front of ``--optimizer-cuda-graph``, which calls ``step`` only to capture it."""
         if self._wrapper is not None:
             self._wrapper.move_outermost()
 
@@ -65,7 +67,8 @@ class MegatronOptimizer(OptimizerAdapter):
             outer.setdefault(id(self._inner_parameter(parameter)), parameter)
         for part in self._parts:
             for group in part.optimizer.param_groups:
-                yield Group(group, [outer[id(own)] for own in group["params"] if id(own) in outer])
+                inner_ids = map(id, group["params"])
+                yield Group(group, [outer[key] for key in inner_ids if key in outer])
 
     def gradient_start(self, parameter: torch.Tensor) -> int:
         part = self._part_of.get(parameter)
@@ -74,16 +77,18 @@ class MegatronOptimizer(OptimizerAdapter):
         return int(part._get_model_param_range_map(parameter)["param"].start)
 
     def note_result(self, result: object) -> None:
-        """A step returns whether it was taken, the gradients' norm, and their count of zeros."""
+        """Keep the norm from a step's result: success, gradient norm and count of zeros."""
         self._norm = result[1] if isinstance(result, tuple) and len(result) > 1 else None
 
     def clipping_norm(self) -> ClippingNorm | None:
         norm, self._norm = self._norm, None
-        configs = [getattr(own, "config", None) for own in (self._optimizer, *self._parts)]
+        configs = [getattr(part, "config", None) for part in (self._optimizer, *self._parts)]
         if norm is None or not any(getattr(config, "clip_grad", 0) for config in configs):
             return None
         # Multi-token prediction may have a norm of its own.
-        covered = [own for own in self.parameters() if not getattr(own, "grad_norm_group", None)]
+        covered = [
+            weight for weight in self.parameters() if not getattr(weight, "grad_norm_group", None)
+        ]
         return ClippingNorm(norm, covered)
 
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
@@ -135,7 +140,7 @@ class MegatronOptimizer(OptimizerAdapter):
         return {key for parameter in self.parameters() for key in self._state(parameter)}
 
     def _inner_parameter(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        """What the inner optimizer has in place of a parameter. None if this rank has no slice."""
+        """The tensor that the inner optimizer updates, or None if this rank has no slice."""
         part = self._part_of.get(parameter)
         if part is None:
             return None
@@ -148,8 +153,8 @@ class MegatronOptimizer(OptimizerAdapter):
         return inner
 
     def _state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Megatron's own accessor would add entries to the state, which is a defaultdict. A
-        checkpoint's moments are loaded only into one that is still empty.
+        """Read a parameter's state directly. Megatron's accessor would add entries to that
+        defaultdict, and a checkpoint's moments are loaded only into one that is still empty.
         """
         inner = self._inner_parameter(parameter)
         if inner is None:
@@ -166,7 +171,7 @@ def _leaves(optimizer: Any) -> list[Any]:
 
 
 def _layer_wise_weights(optimizer: Any) -> dict[torch.Tensor, int]:
-    """The layer-wise optimizer, as for Muon, lists the weights that each replica owns."""
+    """Count the replicas for each weight that the layer-wise optimizer (Muon) gives to one."""
     counts: dict[torch.Tensor, int] = {}
     for name in ("dp_cp_params_list", "expt_dp_params_list"):
         by_replica = getattr(optimizer, name, None) or []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +17,10 @@ from shardscope_hooks.tensors import Unmeasurable
 
 
 class MegatronRouters:
-    """Experts with a capacity drop tokens, or are padded to it, by each rank's own share. So the
-    map that such a router returns depends on the layout, and the one from before that is counted.
+    """Describes a model's routers, and counts their choices from before any token is dropped.
+
+    Experts with a capacity drop tokens, or are padded to it, by each rank's own share. So the map
+    that such a router returns depends on the layout.
     """
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
@@ -33,7 +34,8 @@ class MegatronRouters:
     def attach(self) -> list[Removable]:
         if not self._drops_tokens:
             return []
-        module = sys.modules["megatron.core.transformer.moe.router"]
+        from megatron.core.transformer.moe import router as module
+
         return [FunctionWrapper(module, "apply_router_token_dropping", self._note_map)]
 
     def _describe(self, node: Node) -> Router:
@@ -63,6 +65,6 @@ class MegatronRouters:
 
 
 def _routing_map(output: Any) -> torch.Tensor | None:
-    """For some dispatchers it holds the experts' numbers instead."""
+    """Pick a router's map of tokens to experts. Some dispatchers get the experts' numbers."""
     routing_map: torch.Tensor = output[1]
     return routing_map

@@ -36,27 +36,27 @@ _NEVER_FORMED = "overlap_moe_expert_parallel_comm never shows it as a tensor of 
 class _Microbatch:
     root_arguments: tuple[tuple[Any, ...], dict[str, Any]]
     forward_pass: object = None
-    """What the listener knows it by."""
+    """The listener's object for this microbatch's call of the root."""
 
 
 @dataclass
 class _PlanNode:
-    """What stands in for the calls that begin or end with one node of a plan."""
+    """The modules whose calls would begin or end with one node of a plan."""
 
     begins: list[nn.Module] = field(default_factory=list)
     ends: list[nn.Module] = field(default_factory=list)
-    """From the innermost outwards."""
+    """The modules that end, from the innermost outwards."""
     has_run: bool = False
 
 
 class OverlapSchedule:
-    """For one chunk."""
+    """Calls the monitor's hooks for one chunk's modules while Megatron runs its plans."""
 
     def __init__(self, chunk: Chunk) -> None:
         self._chunk = chunk
         self._running: _PlanNode | None = None
         self._still_to_end: list[nn.Module] = []
-        """Of the node that is running."""
+        """The running node's modules whose ends have not been reported yet."""
         self._is_in_root = False
         self._lacks_shared_experts: set[Node] = set()
 
@@ -94,9 +94,9 @@ class OverlapSchedule:
         plan = build(*args, **kwargs)
         with listener.guard("Megatron's schedule plan could not be read, so layers are missing"):
             microbatch = _Microbatch((args, kwargs))
-            for theirs, ours in _read_plan(plan, self._chunk.root).items():
-                run = partial(self._run, listener, microbatch, ours)
-                theirs.forward_func = partial(run, theirs.forward_func)
+            for megatron_node, calls in _read_plan(plan, self._chunk.root).items():
+                run = partial(self._run, listener, microbatch, calls)
+                megatron_node.forward_func = partial(run, megatron_node.forward_func)
         return plan
 
     def _run(
@@ -140,7 +140,7 @@ class OverlapSchedule:
     # Evaluation calls these methods too, from modules whose hooks then run as usual.
 
     def _around_final_norm(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The last layer's last node goes straight on to it."""
+        """End the last layer before the final norm, which the layer's last node runs too."""
         decoder: Any = self._chunk.root.decoder
         if self._running is not None and len(decoder.layers) and self._still_to_end:
             call_after(self._still_to_end.pop(0), args)
@@ -161,7 +161,7 @@ class OverlapSchedule:
         return output
 
     def _end_moe(self, node: Node, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """From 0.21 on, the shared experts' output may be added only with the residual."""
+        """End a MoE layer. From 0.21 on, the shared experts may be added only with the residual."""
         moe, given = node.module, [*args, *kwargs.values()]
         adds_shared = moe.use_shared_expert and not moe.shared_expert_overlap
         if self._running is not None and adds_shared and given[-1] is None:
@@ -170,7 +170,7 @@ class OverlapSchedule:
 
 
 def _read_plan(plan: Any, root: Any) -> dict[Any, _PlanNode]:
-    """Megatron's nodes, in order."""
+    """Map Megatron's nodes, in order, to the calls that begin and end with each."""
     nodes = {plan.pre_process: _PlanNode()}
     for index in range(plan.num_layers()):
         layer_plan = plan.get_layer(index)
@@ -178,10 +178,10 @@ def _read_plan(plan: Any, root: Any) -> dict[Any, _PlanNode]:
         block = root.decoder if inner is None else root.mtp
         parts = [getattr(layer_plan, name, None) for name in _NODES_OF_A_LAYER]
         # Where a layer has nothing to do, it has a placeholder with no function.
-        own = {part: _PlanNode() for part in parts if hasattr(part, "forward_func")}
-        nodes |= own
+        layer_nodes = {part: _PlanNode() for part in parts if hasattr(part, "forward_func")}
+        nodes |= layer_nodes
 
-        in_order = list(own.values())
+        in_order = list(layer_nodes.values())
         if layer is block.layers[0]:
             in_order[0].begins.append(block)
         in_order[0].begins.append(layer)

@@ -46,13 +46,9 @@ class PyTorchAdapter(Adapter):
             )
 
     def adapt_optimizer(self, optimizer: object) -> OptimizerAdapter | None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            return None
-        if private.has_step_hooks(optimizer):
+        if isinstance(optimizer, torch.optim.Optimizer) and private.has_step_hooks(optimizer):
             return TorchOptimizer(optimizer)
-        # Accelerate's and Lightning's wrappers pass for optimizers.
-        inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
-        return self.adapt_optimizer(inner)
+        return None
 
     def describe_model(self) -> ModelDescription:
         never_called = set()
@@ -84,12 +80,13 @@ class PyTorchAdapter(Adapter):
 
     def _ddp_wrappers(self) -> list[Any]:
         wrappers = all_wrappers(self._chunks)
-        return [own for own in wrappers if isinstance(own, nn.parallel.DistributedDataParallel)]
+        ddp_class = nn.parallel.DistributedDataParallel
+        return [wrapper for wrapper in wrappers if isinstance(wrapper, ddp_class)]
 
 
 def is_redirected(module: nn.Module) -> bool:
-    """Whether the call that begins now is not one of ``forward``. Lightning runs methods such as
-    ``training_step`` that way, so that they pass through DDP's or DeepSpeed's wrapper.
+    """Whether the module's current call runs a method other than ``forward``. Lightning runs
+    ``training_step`` that way, so that it passes through DDP's or DeepSpeed's wrapper.
     """
     forward: Any = vars(module).get("forward")
     if getattr(forward, "__name__", "") != "wrapped_forward":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,7 +46,7 @@ class DTensorAdapter(Adapter):
         return RankDescription(axes)
 
     def attach(self, listener: LoopListener, view: RankView) -> list[Removable]:
-        """A parallel style's own hook may turn the output into a plain tensor; look before it."""
+        """Note output shapes before a parallel style's hook turns a DTensor into a plain tensor."""
         if view.grid.tp == 1:
             return []
         return [
@@ -97,7 +96,7 @@ def _axes_by_name(mesh: Any, fsdp_ranks: set[int]) -> Axes:
 
 
 def _axes_by_role(mesh: Any, fsdp_ranks: set[int]) -> Axes:
-    """What FSDP does not shard over, and no name claims for another axis, is tp."""
+    """Take for tp the dims that FSDP does not shard over, and no name claims for another axis."""
     dims = []
     for dim, name in enumerate(mesh.mesh_dim_names or [""] * mesh.ndim):
         if axis_named(name) in (None, "tp") and not fsdp_ranks.issuperset(ranks_along(mesh, [dim])):
@@ -108,16 +107,19 @@ def _axes_by_role(mesh: Any, fsdp_ranks: set[int]) -> Axes:
 def _root_of(mesh: Any) -> Any:
     if hasattr(mesh, "_get_root_mesh"):
         return mesh._get_root_mesh()
-    return sys.modules["torch.distributed.device_mesh"]._mesh_resources.get_root_mesh(mesh)
+    from torch.distributed import device_mesh
+
+    return device_mesh._mesh_resources.get_root_mesh(mesh)  # Older torch.
 
 
 def _has_style(module: nn.Module) -> bool:
+    """Whether ``parallelize_module`` has given the module a parallel style's hooks."""
     origins = [getattr(hook, "__module__", None) or "" for hook in private.forward_hooks(module)]
     return any(origin.startswith("torch.distributed.tensor") for origin in origins)
 
 
 def _role_of(call: ModuleCall, view: RankView) -> Role:
-    weight: Any = private.own_weight(call.node.module)
+    weight: Any = private.direct_weight(call.node.module)
     if view.grid.tp == 1 or not (isinstance(call.node.module, nn.Linear) and is_dtensor(weight)):
         return Role.UNKNOWN
     split_dim = _tp_dim(weight, view)

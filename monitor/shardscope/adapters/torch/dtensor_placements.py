@@ -44,7 +44,7 @@ def is_partial(tensor: Any) -> bool:
 
 
 def term_of_sum(tensor: Any) -> torch.Tensor | None:
-    """What this rank adds to a partial tensor. None if that is no sum, but a maximum or so."""
+    """This rank's term of a partial sum, or None for another reduction such as a maximum."""
     term: torch.Tensor = local_part(tensor).detach()
     for dim, placement in enumerate(tensor.placements if is_dtensor(tensor) else ()):
         if not placement.is_partial():
@@ -57,8 +57,10 @@ def term_of_sum(tensor: Any) -> torch.Tensor | None:
 
 
 class DTensorPlacements:
+    """Translates each DTensor's mesh and placements into sharding on the rank grid."""
+
     def __init__(self, view: RankView, on_global_batch: Callable[[], None]) -> None:
-        """That is called if an activation turns out to be one DTensor of all replicas' tokens."""
+        """``on_global_batch`` is called if an activation is one DTensor of all replicas' tokens."""
         self._on_global_batch = on_global_batch
         self._view = view
         self._cache: dict[tuple[Any, ...], ShardingInfo] = {}
@@ -71,19 +73,20 @@ class DTensorPlacements:
         return self._cache[key]
 
     def describe_compiled(self, call: compiled.CompiledCall) -> ShardingInfo:
-        """Compiled code passes on the sizes of the mesh's dimensions, but not its ranks."""
+        """Describe a DTensor of compiled code, which passes on its mesh's sizes but no ranks."""
         dims = zip(call.mesh_sizes, call.mesh_placements, strict=True)
         split = [(size, code) for size, code in dims if size > 1]
+        is_sharded = [code == compiled.SHARD for _, code in split]
         if not split:
             return ShardingInfo()
         grid = self._view.grid
         *others, (size, code) = split
         is_whole_stage = math.prod(call.mesh_sizes) == grid.tp * grid.data_size
-        if is_whole_stage and all(own == compiled.SHARD for _, own in split):
+        if is_whole_stage and all(is_sharded):
             return ShardingInfo.of(Placement.SHARDED, Source.DTENSOR)
         # The tensor-parallel dimension comes last, and each rank along the others has its own data.
-        has_own_data = is_whole_stage and all(own == compiled.SHARD for _, own in others)
-        if size == grid.tp and (has_own_data or not others):
+        has_distinct_data = is_whole_stage and all(is_sharded[:-1])
+        if size == grid.tp and (has_distinct_data or not others):
             return ShardingInfo.of(_COMPILED[code], Source.DTENSOR)
         reason = f"in compiled code, its mesh of shape {call.mesh_sizes} cannot be placed"
         return ShardingInfo(withheld_because=reason)
@@ -91,7 +94,9 @@ class DTensorPlacements:
     def _describe(self, mesh: Any, placements: Sequence[Any], is_flowing: bool) -> ShardingInfo:
         view = self._view
         by_dim = {
-            dim: _placement_of(own) for dim, own in enumerate(placements) if mesh.size(dim) > 1
+            dim: _placement_of(placement)
+            for dim, placement in enumerate(placements)
+            if mesh.size(dim) > 1
         }
         stage = set(view.grid.ranks_at(view.pipeline_rank))
         if None in by_dim.values() or not stage.issuperset(mesh.mesh.flatten().tolist()):
@@ -99,7 +104,8 @@ class DTensorPlacements:
             return ShardingInfo(withheld_because=reason)
 
         def dims_within(ranks: Sequence[int]) -> dict[int, Any]:
-            return {d: own for d, own in by_dim.items() if {*ranks_along(mesh, [d])} <= {*ranks}}
+            dims = [dim for dim in by_dim if set(ranks_along(mesh, [dim])) <= set(ranks)]
+            return {dim: by_dim[dim] for dim in dims}
 
         on_tp, on_data = dims_within(view.tp_ranks), dims_within(view.data_ranks)
         is_plain_sum = set(on_tp.values()) == {Placement.PARTIAL} and self._spans_tp(mesh, on_tp)
@@ -113,7 +119,7 @@ class DTensorPlacements:
         if is_flowing and on_data:
             self._on_global_batch()
         if not is_flowing:
-            sharded = [dim for dim, own in on_data.items() if own is Placement.SHARDED]
+            sharded = [dim for dim in on_data if on_data[dim] is Placement.SHARDED]
             copies = view.copies_of_shard(ranks_along(mesh, sharded))
         if len(on_tp) + len(on_data) < len(by_dim) or (copies is None and not is_flowing):
             return self._across_axes(mesh, by_dim, stage, is_flowing)
@@ -128,7 +134,7 @@ class DTensorPlacements:
         if len(set(on_tp.values())) == 1:
             return PlacementHint(next(iter(on_tp.values())), Source.DTENSOR)
         # Several ranks hold each shard, as when there are more ranks than key heads.
-        sharded = [dim for dim, own in on_tp.items() if own is Placement.SHARDED]
+        sharded = [dim for dim in on_tp if on_tp[dim] is Placement.SHARDED]
         shards = []
         for rank in self._view.tp_ranks:
             [coordinate] = (mesh.mesh == rank).nonzero().tolist()
@@ -139,10 +145,10 @@ class DTensorPlacements:
     def _across_axes(
         self, mesh: Any, by_dim: Mapping[int, Any], stage: set[int], is_flowing: bool
     ) -> ShardingInfo:
-        """For a mesh that cuts across the grid, as experts' do. Each rank says if it is counted."""
+        """Describe a mesh across the grid's axes, such as experts'. Each rank says if it counts."""
         if Placement.PARTIAL in by_dim.values():
             return ShardingInfo(withheld_because=_PARTIAL_ELSEWHERE)
-        replicated = [dim for dim, own in by_dim.items() if own is Placement.REPLICATED]
+        replicated = [dim for dim in by_dim if by_dim[dim] is Placement.REPLICATED]
         first_holder = min(ranks_along(mesh, replicated))
         is_spare = first_holder != self._view.rank
         if not is_flowing:  # Other meshes of the stage hold copies of this one's weights.

@@ -10,13 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardscope.adapters.base import (
-    Adapter,
-    all_nodes,
-    all_weights,
-    all_wrappers,
-    is_a,
-)
+from shardscope.adapters.base import Adapter, all_nodes, all_weights, all_wrappers, is_a
 from shardscope.adapters.descriptions import (
     GradientRoute,
     ModelDescription,
@@ -43,17 +37,18 @@ class Fsdp2Adapter(Adapter):
                 self._groups += _parameter_groups(module._get_fsdp_state())
         managed = {}
         for group in self._groups:
-            for own in group.fsdp_params:
-                managed[id(own._module_info.module), own._module_info.param_name] = own
+            for fsdp_param in group.fsdp_params:
+                info = fsdp_param._module_info
+                managed[id(info.module), info.param_name] = fsdp_param
 
         # A module shows the gathered copy during a pass, and the root does even after one.
         self._parameters: dict[Weight, Callable[[], torch.Tensor]] = {}
         self._routes: dict[Weight, RouteFinder] = {}
         for weight in all_weights(chunks) if managed else ():
-            own = managed.get((id(weight.owner.module), weight.attribute))
-            if own is not None:
-                self._parameters[weight] = functools.partial(getattr, own, "sharded_param")
-                self._routes[weight] = functools.partial(_route_in_fsdp2, own)
+            fsdp_param = managed.get((id(weight.owner.module), weight.attribute))
+            if fsdp_param is not None:
+                self._parameters[weight] = functools.partial(getattr, fsdp_param, "sharded_param")
+                self._routes[weight] = functools.partial(_route_in_fsdp2, fsdp_param)
 
     def describe_model(self) -> ModelDescription:
         if not self._groups:
@@ -94,7 +89,7 @@ class Fsdp1Adapter(Adapter):
         return "(flat parameter)" if key == _FLAT_PARAMETER else None
 
     def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
-        self._wrappers: list[Any] = [own for own in all_wrappers(chunks) if _is_fsdp1(own)]
+        self._wrappers: list[Any] = list(filter(_is_fsdp1, all_wrappers(chunks)))
         self._wrapper_of = {}
         routes: dict[tuple[int, str], RouteFinder] = {}
         for wrapper in self._wrappers:
@@ -147,19 +142,20 @@ class Fsdp1Adapter(Adapter):
         return WeightDescription(ShardingInfo(copies=copies))
 
 
-def _route_in_fsdp2(own: Any) -> GradientRoute | None:
-    """The gathered parameter is made by the first forward pass, and then stays the same object."""
-    gathered = getattr(own, "_unsharded_param", None)
-    placement = getattr(own, "fsdp_placement", None)
+def _route_in_fsdp2(fsdp_param: Any) -> GradientRoute | None:
+    """Route to the gathered parameter, which the first forward pass makes once and for all."""
+    gathered = getattr(fsdp_param, "_unsharded_param", None)
+    placement = getattr(fsdp_param, "fsdp_placement", None)
     if gathered is None or getattr(placement, "dim", 0) != 0:
         return None
-    shard = getattr(own.mesh_info, "shard_mesh_rank", 0)
-    return GradientRoute(gathered, kept_from=shard * own.padded_sharded_param_size.numel())
+    shard = getattr(fsdp_param.mesh_info, "shard_mesh_rank", 0)
+    return GradientRoute(gathered, kept_from=shard * fsdp_param.padded_sharded_param_size.numel())
 
 
 def _route_in_fsdp1(flat: Any, number: int) -> GradientRoute:
+    """Route to one weight's slice of the flat parameter, which has padding between the weights."""
     ends = itertools.accumulate(flat._numels_with_padding)
-    of_weights = itertools.compress(ends, [not own for own in flat._is_padding_mask])
+    of_weights = itertools.compress(ends, [not is_padding for is_padding in flat._is_padding_mask])
     end = next(itertools.islice(of_weights, number, None))
     kept_from = flat._shard_param_infos[number].intra_param_start_idx or 0
     return GradientRoute(flat, slice(end - flat._numels[number], end), kept_from)

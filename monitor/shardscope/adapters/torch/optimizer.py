@@ -15,9 +15,10 @@ from shardscope.adapters.optimizers import (
     OptimizerAdapter,
     OptimizerListener,
     keys_of_classes,
+    may_scale_state,
     per_element,
+    true_state,
 )
-from shardscope.adapters.torch.scaled_state import may_scale_state, true_state
 from shardscope_hooks.attachments import MethodWrapper, Removable
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -27,7 +28,7 @@ class TorchOptimizer(OptimizerAdapter):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._reference = weakref.ref(optimizer)
         self._hooks: _StepHooks | None = None
-        self.widens_state = any(may_scale_state(own) for own in self._stateful)
+        self.widens_state = any(map(may_scale_state, self._stateful))
 
     @property
     def optimizer(self) -> Any:
@@ -66,7 +67,7 @@ class TorchOptimizer(OptimizerAdapter):
 
     @property
     def keeps_masters(self) -> bool:  # type: ignore[override]
-        """Some keep a master copy in their state, or what rounding has lost."""
+        """Whether the state has a master copy of each weight, or what rounding has lost."""
         for optimizer in self._stateful:
             sample = next(iter(optimizer.state.values()), None)
             keys = sample if isinstance(sample, dict) else ()
@@ -95,7 +96,7 @@ class TorchOptimizer(OptimizerAdapter):
 
     @property
     def _stateful(self) -> list[Any]:
-        """``ZeroRedundancyOptimizer`` keeps this rank's share of the state in an inner one."""
+        """The optimizers that hold the state. ``ZeroRedundancyOptimizer`` has an inner one."""
         if is_a(self.optimizer, "ZeroRedundancyOptimizer"):
             return [getattr(self.optimizer, "optim", self.optimizer)]
         return _members(self.optimizer) or [self.optimizer]
@@ -113,13 +114,13 @@ def _is_master(key: object) -> bool:
 
 
 def _members(container: Any) -> list[torch.optim.Optimizer]:
-    """The optimizers that this one steps, if it is a container such as torchtitan's."""
+    """The optimizers that a container such as torchtitan's steps, or none for a plain optimizer."""
     members = getattr(container, "__dict__", {}).get("optimizers")
     if isinstance(members, dict):
         members = list(members.values())
     if not isinstance(members, (list, tuple)):
         return []
-    return [own for own in members if isinstance(own, torch.optim.Optimizer)]
+    return [member for member in members if isinstance(member, torch.optim.Optimizer)]
 
 
 class _Keywords(dict[str, Any]):
@@ -140,7 +141,7 @@ class _StepHooks:
         self._listener = listener
         self._depth = 0
         self._outer_keywords: weakref.ref[_Keywords] | None = None
-        """None if calls cannot nest."""
+        """The outer call's arguments, which are freed when it ends. None if calls cannot nest."""
         self._has_gradients = False
         self._in_closure = False
         self._has_returned = False
