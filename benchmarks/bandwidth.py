@@ -12,7 +12,7 @@ from shardscope_hooks import devices
 from shardscope_hooks.buffers import DeviceBuffer
 from shardscope_hooks.kernels.base import Features, Histogram
 from shardscope_hooks.kernels.choice import Kernels
-from shardscope_hooks.kernels.native import NativeKernel
+from shardscope_hooks.kernels.portable import NativeKernel
 
 CUDA = torch.cuda.is_available()
 DEVICE = devices.of(torch.device("cuda:0" if CUDA else "cpu"))

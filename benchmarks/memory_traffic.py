@@ -8,8 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardscope_hooks import columns, devices
 from shardscope_hooks.kernels.base import Features, Workspace
-from shardscope_hooks.kernels.native import NativeKernel
-from shardscope_hooks.kernels.portable import TorchKernel
+from shardscope_hooks.kernels.portable import NativeKernel, TorchKernel
 
 SHAPE = (4096, 14336)
 

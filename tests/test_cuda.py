@@ -7,7 +7,7 @@ import torch.distributed as dist
 from shardscope.cli import main
 from shardscope_hooks import devices
 from shardscope_hooks.kernels import choice, self_check
-from shardscope_hooks.kernels.native import NativeKernel
+from shardscope_hooks.kernels.portable import NativeKernel
 from support.graphs import batches, build, eager_steps, loss_of
 from support.kernels import (
     DTYPES,

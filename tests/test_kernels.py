@@ -11,8 +11,7 @@ from shardscope_hooks import devices
 from shardscope_hooks.kernels import choice, portable
 from shardscope_hooks.kernels.base import Histogram
 from shardscope_hooks.kernels.cpu import NumbaKernel
-from shardscope_hooks.kernels.native import NativeKernel
-from shardscope_hooks.kernels.portable import TorchKernel
+from shardscope_hooks.kernels.portable import NativeKernel, TorchKernel
 from support.kernels import (
     CPU,
     DTYPES,

@@ -59,9 +59,9 @@ def attach_after(
     before: Callable[[object], bool] | None = None,
     always_call: bool = False,
 ) -> Attachment:
-    """The hook is called with the module, its arguments, its keyword arguments and its output.
+    """Add a forward hook, which gets the module, its arguments, its keywords and its output.
 
-    It comes last, or just ahead of the first hook that ``before`` picks.
+    The hook comes last, or just ahead of the first hook that ``before`` picks.
     """
     hooks, *flags = private.forward_hook_tables(module)
     later: list[int] = []
@@ -75,13 +75,13 @@ def attach_after(
 
 
 def attach_before(module: torch.nn.Module, hook: Hook) -> Attachment:
-    """First, and with keyword arguments, to see a call as its caller made it."""
+    """Add a pre-hook ahead of all others, so that it sees a call as its caller made it."""
     handle = module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
     return Attachment(handle, *private.forward_pre_hook_tables(module))
 
 
 def attach_to_forward(module: torch.nn.Module, hook: Hook) -> MethodWrapper:
-    """In place of :func:`attach_before`, for a framework that refuses pre-hooks."""
+    """Wrap ``forward`` to act as :func:`attach_before`, for a framework that refuses pre-hooks."""
     return MethodWrapper(module, "forward", _BeforeForward(module, hook))
 
 
@@ -97,22 +97,22 @@ class _BeforeForward:
 
 @contextlib.contextmanager
 def set_aside(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Within this, these modules have none of the monitor's hooks. Their children keep theirs."""
+    """Take the monitor's hooks off these modules for the block. Their children keep theirs."""
     taken = []
     for module in modules:
         for table, *_ in (
             private.forward_hook_tables(module),
             private.forward_pre_hook_tables(module),
         ):
-            ours = {key: hook for key, hook in table.items() if isinstance(hook, Hook)}
-            taken.append((table, ours))
-            for key in ours:
+            hooks = {key: hook for key, hook in table.items() if isinstance(hook, Hook)}
+            taken.append((table, hooks))
+            for key in hooks:
                 del table[key]
     try:
         yield
     finally:
-        for table, ours in taken:
-            table.update(ours)
+        for table, hooks in taken:
+            table.update(hooks)
 
 
 def call_before(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -128,7 +128,7 @@ def call_before(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str
 
 
 def call_after(module: torch.nn.Module, output: object) -> None:
-    """The same, with what it would have returned."""
+    """Run the monitor's forward hooks with the output that a module's call would have returned."""
     for hook in list(private.forward_hook_tables(module)[0].values()):
         if isinstance(hook, Hook):
             hook(module, (), {}, output)

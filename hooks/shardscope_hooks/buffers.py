@@ -15,8 +15,8 @@ import numpy.typing as npt
 import torch
 
 from shardscope_hooks import columns, devices
+from shardscope_hooks.devices import Block
 from shardscope_hooks.kernels.base import Kernel, Workspace
-from shardscope_hooks.pinned import Block
 from shardscope_hooks.tensors import IN_UNKNOWN_GRAPH, Unmeasurable
 
 Label = tuple[int, int, int]
@@ -60,7 +60,7 @@ class HostCopy:
         return self._block is None or self._block.is_done()
 
     def numpy(self) -> npt.NDArray[np.float64]:
-        """The values, once it is ready."""
+        """Return the values. Call this only once the copy is ready."""
         values = self._values.to(torch.float64, copy=self._block is not None).numpy()
         return values if self._lines is None else values[self._lines]
 
@@ -83,7 +83,7 @@ class HostBuffer:
 
     @property
     def nbytes(self) -> int:
-        """About how much memory it takes."""
+        """An estimate of the host memory that the buffer takes."""
         return 200 * len(self.labels) + 8 * columns.HISTOGRAM_WIDTH * len(self.histogram_labels)
 
     def is_ready(self) -> bool:
@@ -107,12 +107,13 @@ class DeviceBuffer(Workspace):
         self.is_on_host = device.pinned is None and self.table.is_cpu
         self.used = 0
         self._labels: list[int] = []
-        """Flat, since thousands of live tuples would keep Python's garbage collector busy."""
+        """The used slots' labels, flat: thousands of tuples would keep the garbage collector busy.
+        """
         self.histogram_labels: list[Label] = []
         self.stream = device.current_stream()
 
     def move_to_current_stream(self) -> None:
-        """For one that has not been used, and whose zeros the device has finished writing."""
+        """Reassign a buffer that is unused, and whose zeros the device has finished writing."""
         self.stream_id = self.kernel.device.stream_id()
         self.stream = self.kernel.device.current_stream()
 
@@ -124,7 +125,7 @@ class DeviceBuffer(Workspace):
         return self.used == SLOTS or len(self.histogram_labels) == HISTOGRAMS
 
     def peek(self) -> HostBuffer | None:
-        """For a buffer on the host, a copy of its used slots. Any thread may call this."""
+        """Copy the used slots of a buffer that is on the host. Any thread may call this."""
         labels = self._labels
         used = as_array(list(labels))
         slots = HostCopy(self.table[: len(used)])

@@ -32,7 +32,7 @@ def forward_stage_of(time: int) -> int:
 
 
 def position_of(time: int) -> int:
-    """Counted from 1 in each stage's pass."""
+    """A tensor's position within its stage's pass, counted from 1."""
     return time % (1 << _POSITION_BITS)
 
 
@@ -68,7 +68,7 @@ class Clock:
         self._has_entered_root = True
 
     def enter_module(self) -> None:
-        """Some models are never called as a whole. There, a backward pass ends the microbatch."""
+        """A module is called outside any root. There, a backward pass ends the microbatch."""
         if self._in_backward == self.microbatch:
             self._advance()
 

@@ -3,10 +3,10 @@
 from typing import Final
 
 COUNT: Final = 0
-"""All elements, finite or not."""
+"""The number of elements, finite or not."""
 SUM: Final = 1
 SQUARES: Final = 2
-"""Like ``SUM`` and the extremes, over finite elements only: gloo's MAX mishandles NaN."""
+"""The sums and the extremes cover finite elements only, since gloo's MAX mishandles NaN."""
 NANS: Final = 3
 POSINFS: Final = 4
 NEGINFS: Final = 5
@@ -44,7 +44,7 @@ FORMATS: Final = {
     "fp8_e4m3": (2.0**-10, 448.0),
     "fp8_e5m2": (2.0**-17, 57344.0),
 }
-"""For each narrow format, the size below which a value rounds to zero, and its largest value."""
+"""Each narrow format's size below which a value rounds to zero, and its largest value."""
 
 # The largest values are not powers of two, so a count of what exceeds each follows the bins.
 HISTOGRAM_WIDTH: Final = BIN_COUNT + len(FORMATS)

@@ -34,13 +34,14 @@ SHARD: Final = 2
 
 
 class CompiledCall(NamedTuple):
-    """What an operator passes on. All but the first two is as it was when the graph was traced."""
+    """What an operator passes on. Only ``tensor`` and ``ticket`` change after tracing."""
 
     tensor: torch.Tensor | Captured
-    """For a DTensor, its local part. When a CUDA graph is replayed, a stand-in."""
+    """The tensor, or a DTensor's local part, or a stand-in when a CUDA graph is replayed."""
     ticket: int
-    """The same for a value and its gradient, and for no other that is under way. It is -1 for
-    a gradient inside a checkpoint, whose replay cannot recover it."""
+    """A number that a value shares with its gradient, and with no other that is under way. It is -1
+    for a gradient inside a checkpoint, whose recomputation cannot recover it.
+    """
     event: int
     name: str
     tag: int
@@ -60,7 +61,7 @@ class Handle(NamedTuple):
     """The tensors by which compiled code reaches a target."""
 
     on_host: torch.Tensor
-    """It holds the target's number."""
+    """A tensor that holds the target's number."""
     on_device: torch.Tensor | None
 
     def for_tensors(self, found: Found) -> torch.Tensor:
@@ -82,7 +83,7 @@ _redrawn_tickets: set[int] = set()
 
 
 def register(target: Target, where: torch.device) -> Handle:
-    """``where`` is the model's device."""
+    """Make the handle by which compiled code on the model's device reaches a target."""
     number = next(_numbers)
     _by_number[number] = target
     device, on_device = devices.of(where), None
@@ -151,7 +152,7 @@ def _operator_options(may_be_captured: bool) -> dict[str, Any]:
 
 
 def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -> bool:
-    """Returns whether this torch can keep the operator in a graph."""
+    """Define the observe and ticket operators. Returns whether this torch keeps them in a graph."""
     # Spelled out, since torch 2.4 cannot infer it from postponed annotations. The handle comes
     # first: Inductor overlooks the tag of an operator with an effect, and goes by that device.
     schema = (
@@ -170,7 +171,7 @@ def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -
 
 
 _SUPPORTED = _define("", _run_on_host, _ticket_on_host, may_be_captured=False)
-"""If not, compiled modules have no rows."""
+"""Whether this torch keeps the operator in a graph. Otherwise compiled modules have no rows."""
 _define("_on_device", _run_on_device, _ticket_on_device, may_be_captured=True)
 
 
@@ -179,7 +180,7 @@ def _is_on_device(handle: torch.Tensor) -> bool:
 
 
 def should_trace(is_training: bool) -> bool:
-    """An evaluation leaves no operators, and neither does an export."""
+    """Whether to leave operators in the graph being traced: not in an evaluation or an export."""
     is_wanted = is_training or torch.is_grad_enabled()
     return is_wanted and _SUPPORTED and not torch.compiler.is_exporting()
 

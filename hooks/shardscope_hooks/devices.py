@@ -6,21 +6,28 @@ could invalidate a CUDA graph that is being captured. The tests put a simulated 
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from shardscope_hooks import private
-from shardscope_hooks.pinned import PinnedPool
+
+_MARK_BYTES = 16
+_SMALLEST_BLOCK = 64
+_SLAB_BYTES = 1 << 18
+"""Small blocks are cut from slabs, since each allocation of pinned memory is slow."""
 
 
 class Device:
     """A device whose work is done when a call returns, as a CPU's is."""
 
     pinned: PinnedPool | None = None
-    """For a device that works asynchronously, the host memory that it copies to and from."""
+    """The host memory that an asynchronous device copies to and from."""
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
@@ -59,7 +66,7 @@ class Device:
         target.fill_(value)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """On the current stream. One of the two may be pinned memory."""
+        """Copy on the current stream. One of the two tensors may be pinned memory."""
         target.copy_(source)
 
     def synchronize(self) -> None:
@@ -97,16 +104,86 @@ class CudaDevice(Device):
         torch.cuda.synchronize(self._index)
 
 
+class Block:
+    """Bytes for one copy, and a mark that the device sets when it is done with them."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self.nbytes = len(memory)
+        self.mark = memory[:1]
+        self._mark = self.mark.numpy()
+        self._payload = memory[_MARK_BYTES:]
+
+    def is_done(self) -> bool:
+        """Whether the device has finished the copy. Any thread may ask."""
+        return bool(self._mark[0])
+
+    def begin_use(self, like: torch.Tensor) -> torch.Tensor:
+        """Clear the mark, and return the payload with the shape and the dtype of a tensor."""
+        self._mark[0] = 0
+        return self._payload[: like.nbytes].view(like.dtype).view(like.shape)
+
+
+class PinnedPool:
+    """Pinned host memory that is reused and never freed.
+
+    Freeing a pinned tensor records a CUDA event, and querying an event is a CUDA call too. Neither
+    may happen on a background thread. So the device marks the end of each copy in the memory.
+    """
+
+    def __init__(self, device: Device, allocate: Callable[[int], torch.Tensor]) -> None:
+        self._device = device
+        self._allocate = allocate
+        self._lock = threading.Lock()
+        self._slabs: list[torch.Tensor] = []
+        self._unused = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._released: dict[int, collections.deque[Block]] = {}
+        self._done = device.zeros(1).add_(1).to(torch.uint8)
+        device.synchronize()  # Any stream may read it.
+
+    def download(self, tensor: torch.Tensor) -> tuple[Block, torch.Tensor]:
+        """Start copying a tensor to the host. Release the block when its values are used up."""
+        block = self._take(tensor.nbytes)
+        values = block.begin_use(tensor)
+        self._device.copy(values, tensor)
+        self._device.copy(block.mark, self._done)
+        return block, values
+
+    def upload(self, target: torch.Tensor, values: torch.Tensor) -> None:
+        """Start copying to the device. A copy from ordinary host memory would synchronise."""
+        block = self._take(values.nbytes)
+        self._device.copy(target, block.begin_use(values).copy_(values))
+        self._device.copy(block.mark, self._done)
+        self.release(block)
+
+    def release(self, block: Block) -> None:
+        """Give a block back. Any thread may, even before the device is done with it."""
+        self._released[block.nbytes].append(block)
+
+    def _take(self, payload_bytes: int) -> Block:
+        nbytes = max(_SMALLEST_BLOCK, 1 << (payload_bytes + _MARK_BYTES - 1).bit_length())
+        with self._lock:
+            released = self._released.setdefault(nbytes, collections.deque())
+            if released and released[0].is_done():
+                return released.popleft()
+            released.rotate(-1)  # A stream that is stuck must not hold up the others' blocks.
+            with torch.inference_mode(False):
+                if len(self._unused) < nbytes:
+                    self._unused = self._allocate(max(nbytes, _SLAB_BYTES))
+                    self._slabs.append(self._unused)
+                memory, self._unused = self._unused[:nbytes], self._unused[nbytes:]
+                return Block(memory)
+
+
 def _allocate_pinned(nbytes: int) -> torch.Tensor:
     return torch.zeros(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 KNOWN: dict[torch.device, Device] = {}
-"""They last as long as the process, so that their pinned memory is never freed."""
+"""The devices met so far. They last as long as the process, so pinned memory is never freed."""
 
 
 def of(where: torch.device) -> Device:
-    """``where`` is a tensor's device, so a CUDA one has an index."""
+    """Get the ``Device`` for a tensor's ``device``, which on CUDA has to have an index."""
     device = KNOWN.get(where)
     if device is None:
         device = KNOWN[where] = CudaDevice(where) if where.type == "cuda" else Device(where)

@@ -29,19 +29,19 @@ class Field:
     power: int = 0
     """Multiplying the tensor by ``s`` multiplies the field by ``s ** power``."""
     slot: int | None = None
-    """The column that the kernels write it to."""
+    """The slot's column that the kernels write the field to."""
     measure: Callable[[Any], Any] | None = None
-    """Or a function of a tensor that gives it as a 0-dim tensor, at the cost of another pass."""
+    """A function from a tensor to the field as a 0-dim tensor, at the cost of another pass."""
     first_time_of: Field | None = None
-    """Or a counter. The field is then minus the time of the first tensor that added to it."""
+    """A counting field. This one is then minus the time of the first tensor that added to it."""
     stored: int | None = None
-    """Its column in the stored format, if it is stored."""
+    """The field's column in the stored format, if it is stored."""
     width: int = 1
-    """Above 1 for a vector. Only rows that ask for vectors have them."""
+    """The number of values: above 1 for a vector, which only the rows that ask for it have."""
     is_moment: bool = False
-    """Whether it is measured only when a statistic needs central moments."""
+    """Whether the field is measured only when a statistic needs central moments."""
     is_bookkeeping: bool = False
-    """Whether it is about the measuring, so that it is kept where the values do not count."""
+    """Whether the field is about the measuring, and so is kept where the values do not count."""
 
 
 DECLARED: list[Field] = []
@@ -73,20 +73,20 @@ MAX = declare("max", _MAX, power=1, slot=columns.MAX, stored=7)
 NEGMIN = declare("negmin", _MAX, power=1, slot=columns.NEGMIN, stored=8)
 """The negated minimum, so that one MAX reduction serves both extremes."""
 REFERENCE = declare("reference", stored=10)
-"""For an update, the sum of squares of the weight that it was applied to."""
+"""The sum of squares of the weight that an update was applied to."""
 UNCLIPPED = declare("unclipped", power=2)
-"""For a weight's gradient that torch has clipped, its sum of squares before that. Otherwise 0."""
+"""A weight gradient's sum of squares before torch clipped it, or 0 if torch has not."""
 PROJECTION = declare("projection", power=1)
-"""See :mod:`shardscope_hooks.projection`. It is 0 once the ranks have been compared."""
+"""The fingerprint of :mod:`shardscope_hooks.projection`, or 0 once the ranks are compared."""
 
 FIRST_NAN = declare("first_nan", _MAX, first_time_of=NANS, is_bookkeeping=True)
 FIRST_POSINF = declare("first_posinf", _MAX, first_time_of=POSINFS, is_bookkeeping=True)
 FIRST_NEGINF = declare("first_neginf", _MAX, first_time_of=NEGINFS, is_bookkeeping=True)
 NONFINITE_NAMES = {FIRST_NAN: "NaN", FIRST_POSINF: "+inf", FIRST_NEGINF: "-inf"}
 MISSED = declare("missed", stored=9, is_bookkeeping=True)
-"""Above zero if some rank could not measure its part, so that the row has no value."""
+"""A count of the ranks' failures to measure their parts. A row with any has no value."""
 PREFERENCE = declare("preference", _MAX, is_bookkeeping=True)
-"""Among the replicas that hold a copy, the one where this is highest is counted."""
+"""A replica's priority: of those that hold a copy, the one with the highest is counted."""
 IMBALANCE = declare("imbalance", is_bookkeeping=True)
 """The replicas' fingerprints, weighted so that they sum to zero when all replicas agree."""
 
@@ -99,23 +99,23 @@ def _for_rules(name: str) -> Field:
 # For what flows through a module:
 LARGEST_RMS = _for_rules("largest_rms")
 NEGATED_SMALLEST_RMS = _for_rules("negated_smallest_rms")
-"""These two are among the data-parallel ranks' own parts."""
+"""The extremes of the rms among the data-parallel ranks' own parts."""
 PEAK = _for_rules("peak")
 """The microbatch with the largest rms, and that rms: see :mod:`shardscope.core.peaks`."""
 # For a weight:
 FLAGS = _for_rules("flags")
-"""See :class:`shardscope.core.weight_flags.WeightFlags`."""
+"""A weight's :class:`shardscope.core.weight_flags.WeightFlags`."""
 LEARNING_RATE = _for_rules("learning_rate")
 PRODUCED = declare("produced", is_bookkeeping=True)
 """The projection of the gradients that the backward passes have produced for it, on all replicas.
 It is NaN where that cannot be known, and at steps where it is not checked."""
 # For a weight's gradient:
 RECEIVED = declare("received")
-"""The same projection, of the gradient that the optimizer has got."""
+"""The projection of the gradient that the optimizer has received."""
 EPSILON = _for_rules("epsilon")
-"""Of an optimizer that divides by the gradient's size, as Adam does."""
+"""The ``eps`` of an optimizer that divides by the gradient's size, as Adam does."""
 CLIPPING_NORM = _for_rules("clipping_norm")
-"""The total norm by which the framework has clipped it."""
+"""The total norm by which the framework has clipped the gradient."""
 
 PIVOT = declare("pivot", _MAX, power=1, slot=columns.PIVOT, stored=11, is_moment=True)
 """A value near the mean. Raw power sums would cancel when the mean dwarfs the spread."""
@@ -126,7 +126,7 @@ POWER_SUMS = tuple(
 """The sums of the first four powers of the elements minus the pivot."""
 
 HISTOGRAM = declare("histogram", width=columns.HISTOGRAM_WIDTH)
-"""Bins cannot be rescaled afterwards, so a gradient is unscaled as it is binned."""
+"""Counts by sign and exponent. Bins cannot be rescaled, so a gradient is unscaled first."""
 
 
 class FieldSet:

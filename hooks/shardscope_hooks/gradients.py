@@ -23,8 +23,8 @@ class GradientHook:
     __torch_unserializable__ = True  # Saving a hooked tensor drops the hook without a warning.
 
     needs_values = True
-    """If not, no tensor work is done, and the hook may be called more than once and with the
-    gradient of more than its tensor.
+    """Whether the gradient's values matter. If not, no tensor work is done, and the hook may be
+    called more than once, and with the gradient of more than its tensor.
     """
     is_on_leaf = False
     _view: _View | None = None
@@ -33,11 +33,11 @@ class GradientHook:
         raise NotImplementedError
 
     def on_error(self, error: Exception) -> None:
-        """Called in place of raising into the backward pass."""
+        """Receive an error that would otherwise be raised into the backward pass."""
         raise NotImplementedError
 
     def attach(self, tensor: torch.Tensor, leaf_hooks: list[Removable]) -> None:
-        """The hook of a leaf outlives the graph, so its handle is added to ``leaf_hooks``."""
+        """Hook a tensor. A leaf's hook outlives the graph, so its handle joins ``leaf_hooks``."""
         # Reading grad_fn rebuilds the node of a view that was edited in place. Hooking the stale
         # node can crash the process.
         node = tensor.grad_fn
@@ -84,12 +84,12 @@ class _View(NamedTuple):
     counter: torch.Tensor
     version: int | None
     geometry: tuple[torch.Size, tuple[int, ...], int] | None
-    """Its shape, strides and offset in its base; None if it is all of it."""
+    """The view's shape, strides and offset in its base, or None if it covers all of the base."""
     base_strides: tuple[int, ...]
 
     @staticmethod
     def can_follow(view: torch.Tensor, base: torch.Tensor) -> bool:
-        """A DTensor's gradient cannot be sliced without a collective."""
+        """Whether the view can be cut from its base's gradient. A DTensor needs a collective."""
         is_whole_dtensor = hasattr(view, "placements") and view.numel() == base.numel()
         return type(view) in PLAIN_TYPES or is_whole_dtensor
 

@@ -22,7 +22,7 @@ from shardscope_hooks.tensors import Unmeasurable
 
 SLOTS = 1 << 17
 HISTOGRAMS = 1 << 12
-"""One graph has room for at least so many."""
+"""The least room that one graph has for slots and for histograms."""
 _STREAMS = 8
 _NO_ROOM = "its CUDA graph has too many tensors, histograms or streams; narrow include="
 
@@ -41,7 +41,7 @@ class GraphMemory:
         self._scratch = weakref.WeakValueDictionary()
 
     def begin_capture(self, pool: Hashable) -> GraphBuffer:
-        """Call it just before. ``pool`` is None unless the graph shares its memory with others."""
+        """Reserve memory just before a capture. ``pool`` is None unless graphs share theirs."""
         device, needs_wait = self.kernel.device, False
         histograms = HISTOGRAMS if self.kernel.features.histograms else 0
         if len(self.free_slots) < SLOTS or len(self.free_bins) < histograms:
@@ -56,7 +56,7 @@ class GraphMemory:
         return GraphBuffer(self, object() if pool is None else pool)
 
     def scratch(self, pool: Hashable, stream_id: int) -> torch.Tensor:
-        """Graphs that share a pool never run at the same time, so they can share this too."""
+        """Get a stream's scratch memory. Graphs of one pool never run at once, so they share it."""
         scratch = self._scratch.get((pool, stream_id))
         if scratch is None:
             if not self._free_scratch:
@@ -73,7 +73,7 @@ class Captured(NamedTuple):
     histograms: range = range(0)
     buffer: GraphBuffer | None = None
     problem: str | None = None
-    """Why it is not measured, if it is not."""
+    """Why the tensor is not measured, if it is not."""
 
     def label(self, label: Label) -> None:
         """Say what the latest replay's measurement is of. Without that, it is thrown away."""
@@ -86,7 +86,7 @@ class Captured(NamedTuple):
 
 
 class GraphBuffer:
-    """One graph's part. It has to live as long as the graph, which writes to it."""
+    """One graph's slots, which have to live as long as the graph that writes to them."""
 
     def __init__(self, memory: GraphMemory, pool: Hashable) -> None:
         self._memory = memory
@@ -101,7 +101,7 @@ class GraphBuffer:
         self._slot_count = self._histogram_count = 0
         self.labels: dict[int, Label] = {}
         self.histogram_labels: dict[int, Label] = {}
-        """Of the latest replay, by place."""
+        """The labels of the latest replay, by slot and by histogram."""
 
     # During the capture.
 
@@ -147,7 +147,7 @@ class GraphBuffer:
             raise Unmeasurable(f"{tensors.dtype_name(tensor)} is not measured in a CUDA graph")
 
     def _take_slots(self, count: int) -> int:
-        """Returns the first."""
+        """Reserve consecutive slots, and return the first."""
         if self._slot_count + count > len(self._table):
             raise Unmeasurable(_NO_ROOM)
         self._slot_count += count
@@ -174,7 +174,7 @@ class GraphBuffer:
     # Around a replay, on its stream.
 
     def switch_on(self, kinds: Collection[str]) -> None:
-        """The launches of all other kinds will return at once."""
+        """Have the next replay measure these kinds. Other kinds' launches return at once."""
         wanted = self._used_kinds.intersection(kinds)
         if wanted != self._switched_on and not self._kernel.device.is_capturing():
             with private.outside_dispatch_modes():

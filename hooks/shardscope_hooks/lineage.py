@@ -46,32 +46,20 @@ class Lineage:
 
     def follow(self, site: Hashable, role: Role, tensor: torch.Tensor, rows: list[int]) -> None:
         """Take in a tensor that has a graph, with its rows, as it passes a site."""
-        if role is Role.COLUMN_OUTPUT:
-            self._column_output(site, tensor)
-        elif role is Role.WHOLE:
-            self._boundary(tensor)
-        elif self._open and role is Role.ROW_INPUT:
+        if role is Role.COLUMN_OUTPUT and tensor.grad_fn is not None and site not in self._traced:
+            self._started.add(site)
+            self._open.add(site)
+            self._mark(tensor, frozenset([site]))
+        elif not self._open:
+            return
+        elif role in (Role.WHOLE, Role.COLUMN_OUTPUT):
+            self._mark(tensor, _NONE)  # Whatever it came from, no open column's shard goes on.
+        elif role is Role.ROW_INPUT:
             self._row_input(tensor)
-        elif self._open:
-            for row in rows:
-                self._candidate(row, tensor)
-
-    def _column_output(self, column: Hashable, tensor: torch.Tensor) -> None:
-        if tensor.grad_fn is not None and column not in self._traced:
-            self._started.add(column)
-            self._open.add(column)
-            self._mark(tensor, frozenset([column]))
-        else:
-            self._boundary(tensor)
-
-    def _boundary(self, tensor: torch.Tensor) -> None:
-        """The tensor is whole again, whatever it came from."""
-        if self._open:
-            self._mark(tensor, _NONE)
-
-    def _candidate(self, row: int, tensor: torch.Tensor) -> None:
-        if columns := self._columns_behind(tensor.grad_fn):
-            self._candidates.append((row, columns))
+        elif rows:
+            columns = self._columns_behind(tensor.grad_fn)
+            if columns:
+                self._candidates += [(row, columns) for row in rows]
 
     def _row_input(self, tensor: torch.Tensor) -> None:
         """A row-parallel layer takes this shard, which settles everything on the way to it."""
@@ -79,7 +67,9 @@ class Lineage:
         for row, columns in self._candidates:
             if columns & consumed:
                 self._found(row)
-        self._candidates = [entry for entry in self._candidates if not entry[1] & consumed]
+        self._candidates = [
+            (row, columns) for row, columns in self._candidates if not columns & consumed
+        ]
         self._open -= consumed
         if not self._open:
             self.forget_graph()
@@ -103,14 +93,17 @@ class Lineage:
             self._sources[base.grad_fn] = columns
 
     def _columns_behind(self, start: Node | None) -> Columns:
+        """The column-parallel layers whose shards an autograd node was computed from."""
         if start is None:
             return _NONE
         sources, stack = self._sources, [start]
         while stack:
             node = stack[-1]
             if node not in sources:
-                parents = [] if _is_collective(node) else [n for n, _ in node.next_functions if n]
-                if unvisited := [parent for parent in parents if parent not in sources]:
+                edges = () if _is_collective(node) else node.next_functions
+                parents = [parent for parent, _ in edges if parent]
+                unvisited = [parent for parent in parents if parent not in sources]
+                if unvisited:
                     stack.extend(unvisited)
                     continue
                 sources[node] = _NONE.union(*(sources[parent] for parent in parents))

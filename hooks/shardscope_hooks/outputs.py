@@ -39,7 +39,7 @@ def first_input(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Found:
 
 
 def all_tensors(value: object, depth: int = 0) -> Iterator[torch.Tensor]:
-    """Those of any dtype, such as a batch's tokens."""
+    """Yield the tensors of any dtype in a nested value, such as a batch's tokens."""
     if isinstance(value, torch.Tensor):
         yield value
     elif depth < _MAX_DEPTH:
@@ -64,5 +64,6 @@ def _items(value: Any) -> Iterable[tuple[object, object]]:
     if isinstance(value, Mapping):
         return value.items()
     if hasattr(type(value), "__dataclass_fields__"):
-        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+        names = [field.name for field in dataclasses.fields(value)]
+        return [(name, getattr(value, name, None)) for name in names]
     return ()

@@ -48,13 +48,13 @@ def nodes_created() -> int:
 
 
 def running_node_number() -> int | None:
-    """That of the node whose backward is running."""
+    """The sequence number of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()  # type: ignore[attr-defined,unused-ignore]
     return None if node is None else int(node._sequence_nr())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call this when the running backward pass ends, after DDP and FSDP have finished it."""
+    """Run a callback when the running backward pass ends, after DDP and FSDP have finished it."""
     engine = torch.autograd.Variable._execution_engine
     engine.queue_callback(lambda: engine.queue_callback(callback))
 
@@ -90,21 +90,21 @@ def version_counter(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def hook_node_of(tensor: torch.Tensor, node: Any, hook: Callable[..., None]) -> None:
-    """Like ``register_hook`` on a plain tensor that is no leaf, but in a table of its own.
+    """Hook the gradient of a plain tensor that is no leaf, in a hook table of its own.
 
     The tensor's table stays with the first node that it had. A CUDA graph's output is the same
     tensor at each replay, with a new node, so a hook in that table would never fire again.
     """
-    own_table = tensor._backward_hooks
+    tensors_table = tensor._backward_hooks
     tensor._backward_hooks = {0: hook}  # type: ignore[assignment,unused-ignore]
     try:
         node._register_hook_dict(tensor)
     finally:
-        tensor._backward_hooks = own_table
+        tensor._backward_hooks = tensors_table
 
 
 def hook_leaf_first(leaf: torch.Tensor, hook: Callable[..., None]) -> RemovableHandle:
-    """Like ``register_hook``, but ahead of the leaf's other hooks, which may edit gradients."""
+    """Hook a leaf's gradient ahead of its other hooks, which may edit gradients."""
     handle: RemovableHandle = leaf.register_hook(hook)  # type: ignore[no-untyped-call]
     hooks: Any = leaf._backward_hooks
     for key in list(hooks)[:-1]:  # Autograd goes by the order of insertion.
@@ -118,9 +118,9 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def likeness_test(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
-    """Whether another tensor has this one's type, device, dtype, shape, strides and dispatch keys.
+    """Make a test for this tensor's type, device, dtype, shape, strides and dispatch keys.
 
-    It keeps no tensor alive, and takes as long as asking a tensor for one of these.
+    The test keeps no tensor alive, and takes as long as asking a tensor for one of these.
     """
     guard_class: Any = torch._C._dynamo.guards.TensorGuards
     guards = guard_class(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -241,24 +241,24 @@ def _compiler_config() -> Any:
 
 
 def is_being_traced(tensor: torch.Tensor) -> bool:
-    """Whether it only stands for a tensor, as in the compiler's passes."""
+    """Whether the tensor is a fake one, as in the compiler's passes."""
     return type(tensor) is not torch.Tensor and is_fake(tensor)
 
 
 def is_plain_in_trace(tensor: torch.Tensor | None) -> bool:
-    """Whether it stands for an ordinary tensor or for none, and not for a subclass."""
+    """Whether a traced argument is None or stands for an ordinary tensor, and not a subclass."""
     return tensor is None or type(tensor).__name__ in ("FunctionalTensor", "FakeTensor")
 
 
 def indexing_under_vmap() -> AbstractContextManager[Any]:
-    """Within this, a tensor can be indexed by a number that ``vmap`` has batched."""
+    """Let the block index a tensor by a number that ``vmap`` has batched."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     return TransformGetItemToIndex()
 
 
 def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
-    """The hooks, and then the flags that go with them."""
+    """A module's table of forward hooks, followed by the tables of their flags."""
     flags = (module._forward_hooks_with_kwargs, module._forward_hooks_always_called)
     return module._forward_hooks, *flags
 

@@ -17,7 +17,7 @@ _DEVICE_CHUNK = 1024 * _PERIOD
 
 
 def project(tensor: torch.Tensor) -> torch.Tensor:
-    """A 0-dim float64 tensor on the same device. Non-finite elements count as zero."""
+    """Project a tensor to a float64 scalar on its device. Non-finite elements count as zero."""
     parts = [_project_chunk(values) for values in _finite_chunks(tensor)]
     return parts[0] if len(parts) == 1 else torch.stack(parts).sum()
 
@@ -74,7 +74,7 @@ def _project_chunk(values: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _noise(device: torch.device) -> torch.Tensor:
-    """It takes no random numbers, which would advance the user's generator."""
+    """The fixed noise vector. Random numbers would advance the user's generator."""
     return torch.arange(1, _PERIOD + 1, dtype=torch.float64, device=device).square().sin()
 
 

@@ -14,12 +14,11 @@ from shardscope_hooks.buffers import DeviceBuffer, HostBuffer, Label
 from shardscope_hooks.fields import PROJECTION, FieldSet
 from shardscope_hooks.kernels.base import Histogram, Kernel, Launch
 from shardscope_hooks.kernels.choice import Kernels
-from shardscope_hooks.kernels.native import NativeKernel
-from shardscope_hooks.kernels.portable import TorchKernel
+from shardscope_hooks.kernels.portable import NativeKernel, TorchKernel
 
 _SHARED_SHORTCUTS = 256
 _SPARE_BUFFERS = 4
-"""For the streams of a GPU. A hook that Inductor warms up must allocate nothing that lasts."""
+"""Buffers made ahead for a GPU's streams: Inductor's warm-up must allocate nothing that lasts."""
 
 
 class Measurement(NamedTuple):
@@ -27,7 +26,7 @@ class Measurement(NamedTuple):
     tensor: torch.Tensor
     """A plain tensor, not a subclass."""
     histogram_divisor: float | torch.Tensor | None = None
-    """If it gets a histogram, what its values are divided by before they are binned."""
+    """What the values are divided by before they are binned, or None for no histogram."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,28 +39,30 @@ class _Shortcut:
 
 
 class Recorder:
+    """Launches a kernel for each tensor, and owns the buffers that the kernels write to."""
+
     def __init__(self, kernels: Kernels, fields: FieldSet, *, takes_projections: bool) -> None:
         self._kernels = kernels
         self._fields = fields
         self._takes_projections = takes_projections
         self._needs_only_a_launch = not (takes_projections or fields.measured)
         self._buffers: dict[tuple[Kernel, int], DeviceBuffer] = {}
-        """By kernel and stream."""
+        """One buffer for each kernel and stream."""
         self._shortcuts: dict[int, _Shortcut] = {}
-        """By row."""
+        """The shortcut for each row's latest tensor."""
         self._shared_shortcuts: dict[Hashable, _Shortcut] = {}
         self._spares: dict[Kernel, list[DeviceBuffer]] = {}
         self.filled: list[HostBuffer] = []
         """What buffers held when they ran out of slots, until it is taken."""
         self.difficult_rows: set[int] = set()
-        """Those of which the native reductions have left something unknown. Any thread may add."""
+        """The rows of which ``NativeKernel`` has left something unknown. Any thread may add."""
         self._lock = threading.RLock()  # Each device's backward pass has a thread of its own.
         for kernel in kernels.chosen.values():
             if kernel.device.pinned is not None:
                 self._allocate_ahead(kernel)
 
     def try_launch(self, label: Label, tensor: torch.Tensor) -> bool:
-        """The short way, for a plain tensor that is like the last of its row. Each call counts.
+        """Measure a plain tensor that is like the last of its row. This is the hot path.
 
         Returns False, having done nothing, if the tensor needs :meth:`record`.
         """
@@ -92,7 +93,7 @@ class Recorder:
             self._record_one(measurement, checksum=False)
 
     def prepare_shortcut(self, row: int, tensor: torch.Tensor) -> None:
-        """After a plain tensor has been recorded, for the next ones of its row."""
+        """Let :meth:`try_launch` take a row's next tensors, if they are like this recorded one."""
         if not (self._needs_only_a_launch and tensors.is_dense(tensor)):
             return
         with self._lock, private.outside_dispatch_modes():
@@ -136,7 +137,7 @@ class Recorder:
         return failures
 
     def stop_taking_projections(self) -> None:
-        """From now on they are zero."""
+        """Leave the projection field at zero from here on."""
         if not self._takes_projections:
             return
         with self._lock, private.outside_dispatch_modes():
@@ -171,7 +172,7 @@ class Recorder:
                     self.filled.append(buffer.to_host())
 
     def peek(self) -> list[HostBuffer]:
-        """What has not been taken, and is on the host or on its way. It takes no lock."""
+        """List the buffers that are on the host or on their way, without taking them or a lock."""
         in_use = [buffer.peek() for buffer in list(self._buffers.values()) if buffer.is_on_host]
         return [*self.filled, *filter(None, in_use)]
 
@@ -216,7 +217,7 @@ class Recorder:
                 buffer.histogram_labels.append(label)
 
     def _record_zeros(self, measurement: Measurement, count: int) -> None:
-        """Those that a sparse tensor does not store."""
+        """Record the zeros that a sparse tensor does not store."""
         buffer = self._buffer_for(measurement.tensor)
         device, slot = buffer.kernel.device, buffer.table[buffer.used]
         device.fill(slot, 0.0)
@@ -230,7 +231,7 @@ class Recorder:
             buffer.histogram_labels.append(measurement.label)
 
     def _record_batch(self, waiting: list[Measurement], checksum: bool) -> int:
-        """As many dense tensors of one device and dtype as there is room for. Returns how many."""
+        """Record as many alike dense tensors as there is room for, and return how many."""
         tensors.require_readable_now(waiting[0].tensor)
         tensors.require_real(waiting[0].tensor)
         buffer = self._buffer_for(waiting[0].tensor)

@@ -8,7 +8,8 @@ from shardscope_hooks.tensors import Unmeasurable
 
 
 def count_choices(choices: torch.Tensor, experts: int) -> torch.Tensor:
-    """From experts' numbers in any shape, or a boolean map whose last dim is the experts.
+    """Count each expert's tokens, from experts' numbers in any shape, or from a boolean map whose
+    last dim is the experts.
 
     A number that is no expert's, such as -1 for padding, is not counted.
     """

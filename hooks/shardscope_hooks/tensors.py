@@ -23,7 +23,7 @@ class Unmeasurable(Exception):
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values as an ordinary tensor: a subclass may keep them anywhere, or nowhere."""
+    """Get a tensor's values as an ordinary tensor. A subclass may keep them anywhere."""
     tensor = private.finished(tensor)
     cls = type(tensor)
     if cls in PLAIN_TYPES:
@@ -32,10 +32,9 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         raise Unmeasurable("it is not initialised yet")
     if tensor.is_nested:
         raise Unmeasurable("it is a nested tensor")
+    # TransformerEngine's GroupedTensor holds the weights of all experts.
     members = getattr(tensor, "quantized_tensors", ())
-    if members and all(
-        isinstance(member, torch.Tensor) for member in members
-    ):  # TransformerEngine's GroupedTensor, which holds the weights of all experts.
+    if members and all(isinstance(member, torch.Tensor) for member in members):
         with torch.no_grad():
             return torch.cat([plain(member).reshape(-1) for member in members])
     if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
@@ -88,6 +87,7 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         return tensor.detach().clone(), 0
     if tensor.is_mps:  # No float64 there.
         return tensor.detach().cpu(), 0
+    # A tensor without memory has the address 0, or 0 plus its offset.
     offset = tensor.storage_offset()
     if tensor.data_ptr() in (0, offset and offset * tensor.element_size()) and tensor.numel():
         if private.is_lazy_zero(tensor):

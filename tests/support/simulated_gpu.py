@@ -23,9 +23,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from shardscope_hooks import devices, private
+from shardscope_hooks.devices import PinnedPool
 from shardscope_hooks.kernels import choice
 from shardscope_hooks.kernels.cpu import NumbaKernel
-from shardscope_hooks.pinned import PinnedPool
 
 _DELAY = 0.02
 _SYNCHRONISING = ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__")

@@ -36,7 +36,7 @@ class Workspace:
         self.bins = bins
         """``[histogram, bin]``"""
         self.scratch = scratch
-        """The kernel's own. It is zero at first."""
+        """Working memory for the kernel, which is zero at first."""
         self.stream_id = stream_id
         # Asking a tensor for these at each launch would cost more than the launch.
         self.table_address = table.data_ptr()
@@ -45,7 +45,7 @@ class Workspace:
 
 
 Launch = Callable[[int, Workspace, int], None]
-"""It takes a tensor's address, the workspace and the slot. Its device has to be current."""
+"""A function of a tensor's address, the workspace and the slot. Its device has to be current."""
 
 
 class Histogram(NamedTuple):
@@ -54,7 +54,7 @@ class Histogram(NamedTuple):
     number: int
     """Which of the workspace's histograms is overwritten."""
     divisor: float | torch.Tensor
-    """A tensor is 0-dim and float64."""
+    """A number, or a 0-dim float64 tensor."""
 
 
 class Kernel:
@@ -62,16 +62,16 @@ class Kernel:
 
     name: str
     fused_dtypes: Collection[torch.dtype] = ()
-    """Those that it reads through their address, with no torch operation."""
+    """The dtypes that the kernel reads through their address, with no torch operation."""
     is_capturable = False
-    """Whether it has :meth:`measure_if`, for those dtypes."""
+    """Whether the kernel has :meth:`measure_if`, for its fused dtypes."""
 
     def __init__(self, device: Device, features: Features) -> None:
         self.device = device
         self.features = features
 
     def scratch_size(self, *, for_batches: bool) -> int:
-        """In float64 words."""
+        """The size of a workspace's scratch memory, in float64 words."""
         return 0
 
     def measure(
@@ -86,8 +86,8 @@ class Kernel:
         raise NotImplementedError
 
     def prepared(self, dtype: torch.dtype, count: int) -> Launch | None:
-        """The same with the least host work, for tensors of one size that need no checksum and no
-        histogram. None if they take :meth:`measure`.
+        """Make the launch with the least host work, for tensors of one size that need no checksum
+        and no histogram. None if they have to take :meth:`measure`.
         """
         return None
 
@@ -106,7 +106,7 @@ class Kernel:
         slot: int,
         histogram: Histogram | None,
     ) -> None:
-        """For a graph: a launch that returns at once while a word on the device is zero."""
+        """Capture a launch that returns at once while ``switch`` is zero on the device."""
         raise NotImplementedError
 
     def close(self) -> None:

@@ -10,8 +10,7 @@ import torch
 from shardscope_hooks import devices
 from shardscope_hooks.devices import Device
 from shardscope_hooks.kernels.base import Features, Kernel
-from shardscope_hooks.kernels.native import NativeKernel
-from shardscope_hooks.kernels.portable import TorchKernel
+from shardscope_hooks.kernels.portable import NativeKernel, TorchKernel
 from shardscope_hooks.kernels.self_check import check
 
 
@@ -34,7 +33,8 @@ class Kernels:
 
     @property
     def names(self) -> str:
-        return " and ".join(sorted({own.name for own in self.chosen.values()})) or TorchKernel.name
+        names = {kernel.name for kernel in self.chosen.values()}
+        return " and ".join(sorted(names)) or TorchKernel.name
 
     def prepare(self, places: Iterable[torch.device] = ()) -> None:
         """Choose for these devices, and any met since. This synchronises: no hook may call it."""
@@ -72,7 +72,7 @@ class Kernels:
 
 
 def fused_kernels(device: Device, features: Features) -> Iterator[Kernel]:
-    """Those that may work on this device, the quickest first."""
+    """Yield the fused kernels that may work on this device, the quickest first."""
     if device.where.type == "cpu" and importlib.util.find_spec("numba"):
         from shardscope_hooks.kernels.cpu import NumbaKernel
 

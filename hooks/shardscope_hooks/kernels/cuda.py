@@ -34,7 +34,9 @@ class _Compiled(NamedTuple):
     """What it takes to launch a variant without going through Triton's JIT."""
 
     run: Callable[..., None]
-    """It takes the grid, the stream, the next two, three for a profiler, and the arguments."""
+    """Triton's launcher. It takes the grid, the stream, ``function``, ``metadata``, three values
+    for a profiler, and the arguments.
+    """
     function: Any
     metadata: Any
     constants: tuple[Any, ...]
@@ -185,12 +187,12 @@ def _batches(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     batch: list[torch.Tensor] = []
     programs = 0
     for tensor in tensors:
-        own = _programs(tensor.nbytes)
-        if programs + own > _PROGRAMS_PER_BATCH or len(batch) == _MAX_TENSORS:
+        needed = _programs(tensor.nbytes)
+        if programs + needed > _PROGRAMS_PER_BATCH or len(batch) == _MAX_TENSORS:
             yield batch
             batch, programs = [], 0
         batch.append(tensor)
-        programs += own
+        programs += needed
     yield batch
 
 

@@ -26,7 +26,7 @@ BLOCK_BYTES = tl.constexpr(4 * 16 * THREADS.value)
 MAX_PROGRAMS = tl.constexpr(512)
 """The most programs that share one tensor."""
 MAX_TENSORS = tl.constexpr(THREADS.value)
-"""In one launch."""
+"""The most tensors in one launch."""
 
 # The scratch memory, in 8-byte words: tickets, histogram counts, a plan, and partial slots.
 _COUNTS = tl.constexpr(MAX_TENSORS.value)
@@ -48,7 +48,7 @@ _FP16_MAX, _E4M3_MAX, _E5M2_MAX = (tl.constexpr(largest) for _, largest in c.FOR
 
 
 def options(checksum: bool, moments: bool, histogram: bool) -> dict[str, Any]:
-    """For the compiler."""
+    """Choose the compiler's options for one variant."""
     chosen = {"num_warps": WARPS, "enable_fp_fusion": True}
     if checksum and not (moments or histogram):
         chosen["maxnreg"] = 64  # With more, not all of a tensor's programs would run at once.
@@ -62,7 +62,7 @@ def _pointer(address: tl.tensor, dtype: tl.constexpr) -> Any:
 
 @triton.jit
 def _decode(raw: tl.tensor, ENCODING: tl.constexpr) -> Any:
-    """As float32. Decoding by hand works everywhere; sm_80 has no float8 conversions."""
+    """Decode raw words to float32, by hand since sm_80 has no float8 conversions."""
     bits = raw.to(tl.uint32)
     if ENCODING == FLOAT32:
         values = bits.to(tl.float32, bitcast=True)
@@ -116,7 +116,7 @@ def _quick_pass(
 ) -> Any:
     """Write the partial slot of this program's whole blocks, in float32 and with no masks.
 
-    Returns whether it holds, which takes finite values whose squares float32 can add up.
+    Returns whether the slot is valid, which takes finite values whose squares fit float32.
     """
     TILE: tl.constexpr = THREADS * ROW
     total = tl.zeros((THREADS,), tl.float64)
@@ -309,8 +309,8 @@ def _column(
     partials: tl.tensor, programs: tl.tensor, column: tl.constexpr, other: tl.constexpr
 ) -> Any:
     lanes = tl.arange(0, MAX_PROGRAMS)
-    own = partials + lanes * PARTIAL_WIDTH + column
-    return tl.load(own, mask=lanes < programs, other=other, volatile=True)
+    pointers = partials + lanes * PARTIAL_WIDTH + column
+    return tl.load(pointers, mask=lanes < programs, other=other, volatile=True)
 
 
 @triton.jit
@@ -352,7 +352,7 @@ def measure(
     MOMENTS: tl.constexpr,
     HISTOGRAM: tl.constexpr,
 ) -> None:
-    """Every argument is a plain integer, so that nothing is ever compiled again.
+    """Measure one tensor or a batch. All arguments are integers, so that nothing recompiles.
 
     With an ``address`` of 0, it measures the ``count`` tensors of the plan in the scratch memory.
     A ``switch`` other than 0 is the address of a word that has to be non-zero.

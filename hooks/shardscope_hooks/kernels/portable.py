@@ -1,4 +1,4 @@
-"""The kernel for any device, made of torch operations. The fused ones are checked against it."""
+"""The kernels that are made of torch operations, and so work on any device."""
 
 from __future__ import annotations
 
@@ -17,9 +17,17 @@ _DEVICE_CHUNK = 1 << 22
 
 _WORD_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
+# NativeKernel's rows, and how many of them it reads again in float64.
+_ROW = 4096
+_ROWS_FOR_EACH_REREAD = 64
+_MOST_REREAD = 64
+_NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
 
 class TorchKernel(Kernel):
-    """It is right for any values. On an accelerator that takes float64, and many passes."""
+    """The reference that fused kernels are checked against. It is right for any values, which on an
+    accelerator takes float64 and many passes.
+    """
 
     name = "torch"
 
@@ -31,33 +39,85 @@ class TorchKernel(Kernel):
         checksum: bool = False,
         histogram: Histogram | None = None,
     ) -> None:
-        flat, own = tensor.detach().reshape(-1), out.table[slot]
+        flat, columns = tensor.detach().reshape(-1), out.table[slot]
         if flat.is_cpu:
             parts = np.array([_on_host(chunk) for chunk in _chunks(flat)])
             with np.errstate(over="ignore", invalid="ignore"):
-                own.numpy()[: c.MAX] = parts[:, : c.MAX].sum(0)
-                own.numpy()[c.MAX : c.SLOT_WIDTH] = parts[:, c.MAX :].max(0)
+                columns.numpy()[: c.MAX] = parts[:, : c.MAX].sum(0)
+                columns.numpy()[c.MAX : c.SLOT_WIDTH] = parts[:, c.MAX :].max(0)
         else:
-            own[: c.SLOT_WIDTH].copy_(self._slot_on_device(flat))
+            columns[: c.SLOT_WIDTH].copy_(self._slot_on_device(flat))
         if checksum:
-            own[c.CHECKSUM].copy_(_checksum(flat))
+            columns[c.CHECKSUM].copy_(_checksum(flat))
         if self.features.moments:
-            _write_moments(flat, own)
+            _write_moments(flat, columns)
         if histogram is not None:
             _write_histogram(flat, out.bins[histogram.number], histogram.divisor)
 
     def _slot_on_device(self, flat: torch.Tensor) -> torch.Tensor:
-        return merged([branchless(chunk) for chunk in _chunks(flat)])
+        return _merged([branchless(chunk) for chunk in _chunks(flat)])
 
 
-def merged(slots: Sequence[torch.Tensor]) -> torch.Tensor:
+class NativeKernel(TorchKernel):
+    """The kernel for an accelerator without Triton: four of torch's reductions, in the tensor's
+    dtype, and so about four reads of it.
+
+    They work on rows of the tensor, and add up in float32. That says nothing about a row with
+    NaNs, infinities or huge values, so the worst rows are read again in float64. If there are too
+    many such rows, the slot says what it does not know, since asking the device would stall:
+
+    - a count of NaNs or infinities is infinite where there are some, but they were not counted;
+    - the sum of squares is NaN where float32 could not form it.
+    """
+
+    def _slot_on_device(self, flat: torch.Tensor) -> torch.Tensor:
+        row_count = len(flat) // _ROW
+        reread_count = min(row_count // _ROWS_FOR_EACH_REREAD, _MOST_REREAD)
+        if flat.dtype not in _NATIVE_DTYPES or not reread_count:
+            return super()._slot_on_device(flat)
+        rows, tail = flat[: row_count * _ROW].view(row_count, _ROW), flat[row_count * _ROW :]
+        low, high = torch.aminmax(rows, dim=1)
+        sums = rows.sum(dim=1, dtype=torch.float32)
+        norms = torch.linalg.vector_norm(rows, 2, dim=1, dtype=torch.float32)
+        nonzeros = torch.linalg.vector_norm(rows, 0, dim=1, dtype=torch.float32)
+
+        worst = norms.nan_to_num(math.inf, math.inf).topk(reread_count, sorted=False).indices
+        reread = torch.cat([rows.index_select(0, worst).view(-1), tail])
+        # What is read again adds nothing here.
+        extremes = torch.stack([high, -low]).double().index_fill_(1, worst, -math.inf)
+        totals = torch.stack([sums, norms, _ROW - nonzeros]).double().index_fill_(1, worst, 0.0)
+        totals[1].square_()
+        others = _slot_of_rows((row_count - reread_count) * _ROW, totals, extremes)
+        slot = _merged([others, branchless(reread)])
+
+        size = slot[c.MAX :].amax()
+        has_underflowed = (size > 0) & (size < SAFE_MAGNITUDES[0])
+        has_overflowed = ~totals.isfinite().all()
+        is_finite = slot[c.NANS : c.NEGINFS + 1].sum() == 0
+        slot[c.SQUARES].masked_fill_((has_underflowed | has_overflowed) & is_finite, math.nan)
+        return slot
+
+
+def _slot_of_rows(count: int, totals: torch.Tensor, extremes: torch.Tensor) -> torch.Tensor:
+    """Make a slot from each row's sum, squares and zeros, and its maximum and negated minimum."""
+    total, squares, zeros = totals.nan_to_num(0.0, 0.0, 0.0).sum(dim=1)
+    has_some = torch.cat([extremes.isnan().any().view(1), extremes.isposinf().any(dim=1)])
+    nans, posinfs, neginfs = torch.zeros_like(totals[:, 0]).masked_fill_(has_some, math.inf)
+    high, negmin = extremes.nan_to_num(-math.inf, -math.inf, -math.inf).amax(dim=1)
+    elements, checksum = total.new_full((), count), total.new_zeros(())
+    return torch.stack(
+        [elements, total, squares, nans, posinfs, neginfs, zeros, checksum, high, negmin]
+    )
+
+
+def _merged(slots: Sequence[torch.Tensor]) -> torch.Tensor:
     """The slot of a tensor, from those of its parts."""
     stacked = torch.stack(list(slots))
     return torch.cat([stacked[:, : c.MAX].sum(0), stacked[:, c.MAX :].amax(0)])
 
 
 def _write_moments(flat: torch.Tensor, slot: torch.Tensor) -> None:
-    """Into a slot that has its sums."""
+    """Add the pivot and the power sums to a slot that already has its sums."""
     slot[c.PIVOT].copy_(slot[c.SUM] / slot[c.COUNT])
     slot[c.POWERS].zero_()
     for chunk in _chunks(flat):

@@ -89,11 +89,11 @@ def _measure_as_a_hook_does(kernel: Kernel, case: _Case, out: Workspace, slot: i
         launch(case.tensor.data_ptr(), out, slot)
 
 
-def _compare(ours: torch.Tensor, theirs: torch.Tensor, dtype: torch.dtype) -> None:
+def _compare(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
     exact = [c.COUNT, *range(c.NANS, c.SLOT_WIDTH)]
-    if not torch.equal(ours[:, exact], theirs[:, exact]):
+    if not torch.equal(actual[:, exact], expected[:, exact]):
         raise ArithmeticError(f"its counts, checksum or extremes are wrong on {dtype}")
-    if not torch.allclose(_sums(ours), _sums(theirs), rtol=1e-5, atol=0):
+    if not torch.allclose(_sums(actual), _sums(expected), rtol=1e-5, atol=0):
         raise ArithmeticError(f"it disagrees with the torch path on {dtype}")
 
 

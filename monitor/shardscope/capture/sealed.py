@@ -212,7 +212,7 @@ class SealedStep:
         return table
 
     def _leave_out_unknown(self, table: Table) -> None:
-        """Deal with what :mod:`shardscope_hooks.kernels.native` could not tell."""
+        """Deal with what ``NativeKernel`` could not tell."""
         lacks_norm = np.isnan(table[f.SQUARES] + table[f.REFERENCE])
         difficult = np.flatnonzero(lacks_norm | np.isinf(table.nonfinite_count())).tolist()
         if not difficult:
