@@ -156,3 +156,43 @@ def remove_attention_listener(listener: operators.Listener, *, may_be_in_kernel:
     operators.listeners.discard(listener)
     while _undo_attention and not (operators.listeners or may_be_in_kernel):
         _undo_attention.pop()()
+
+
+def pipeline_stages(start_step: Handler, run_microbatch: Handler) -> list[Removable]:
+    """Patch the class of all pipeline stages, since a bare module has no reference to its own."""
+    stage = importlib.import_module("torch.distributed.pipelining.stage")._PipelineStageBase
+    return [
+        _Patch(stage, "clear_runtime_states", start_step),
+        _Patch(stage, "forward_one_chunk", run_microbatch),
+    ]
+
+
+# Other frameworks, each of which the user's model or call has shown to be loaded.
+
+
+def transformers_attention(places: Iterable[tuple[str, str, Handler]]) -> list[Removable]:
+    """Patch attention functions in the Python modules where the models look them up."""
+    return _patch_existing((sys.modules.get(file), name, handler) for file, name, handler in places)
+
+
+def trainer_training_step(handler: Handler) -> Removable:
+    return _Patch(importlib.import_module("transformers").Trainer, "training_step", handler)
+
+
+def accelerate_clipping(handler: Handler) -> Removable:
+    return _Patch(importlib.import_module("accelerate").Accelerator, "clip_grad_norm_", handler)
+
+
+def deepspeed_clipping(handler: Handler) -> Removable:
+    engine = importlib.import_module("deepspeed").DeepSpeedEngine
+    return _Patch(engine, "clip_fp32_gradients", handler)
+
+
+def megatron_token_dropping(handler: Handler) -> Removable:
+    router = importlib.import_module("megatron.core.transformer.moe.router")
+    return _Patch(router, "apply_router_token_dropping", handler)
+
+
+def megatron_training_loop(training: object, train: Handler, step: Handler) -> list[Removable]:
+    """Patch the two functions in ``megatron.training.training``, where ``pretrain`` finds them."""
+    return [_Patch(training, "train", train), _Patch(training, "train_step", step)]

@@ -13,7 +13,7 @@ from transformers import Trainer, TrainerCallback
 
 from shardscope.integrations import checked
 from shardscope.monitor import Monitor, log_trainers_loss, watch
-from shardscope_hooks.attachments import FunctionWrapper
+from shardscope import patches
 
 
 class ShardscopeCallback(TrainerCallback):
@@ -82,7 +82,7 @@ class _Losses:
     def __init__(self, model: Any) -> None:
         self._model = weakref.ref(model)
         self._shares: list[torch.Tensor] = []
-        self._wrapper = FunctionWrapper(Trainer, "training_step", self._training_step)
+        self._wrapper = patches.trainer_training_step(self._training_step)
 
     def take(self) -> list[torch.Tensor]:
         shares, self._shares = self._shares, []
@@ -113,11 +113,9 @@ class _BeforeClipping:
         self._optimizer = weakref.ref(optimizer)
         self._monitor = weakref.ref(monitor)
         if _is_deepspeeds(optimizer):  # The engine clips instead.
-            from deepspeed import DeepSpeedEngine  # type: ignore[import-not-found,unused-ignore]
-
-            self._wrapper = FunctionWrapper(DeepSpeedEngine, "clip_fp32_gradients", self._in_engine)
+            self._wrapper = patches.deepspeed_clipping(self._in_engine)
         else:
-            self._wrapper = FunctionWrapper(Accelerator, "clip_grad_norm_", self._in_accelerator)
+            self._wrapper = patches.accelerate_clipping(self._in_accelerator)
 
     def remove(self) -> None:
         self._wrapper.remove()

@@ -9,7 +9,7 @@ from typing import Any
 from shardscope.adapters.base import named_arguments
 from shardscope.integrations import checked
 from shardscope.monitor import Monitor, scalars_after_update, watch
-from shardscope_hooks.attachments import FunctionWrapper
+from shardscope import patches
 
 # The functions' signatures cannot be asked for these, since others may have wrapped them.
 _TRAIN_ARGUMENTS = ("forward_step_func", "model", "optimizer")
@@ -54,10 +54,7 @@ class PretrainWatcher:
         self._is_training = False
         self.monitor: Monitor | None = None
         """The monitor, once training has begun. An in-process restart replaces it."""
-        self._wrappers = [
-            FunctionWrapper(training, "train", self._train),
-            FunctionWrapper(training, "train_step", self._train_step),
-        ]
+        self._wrappers = patches.megatron_training_loop(training, self._train, self._train_step)
 
     def _uninstall(self) -> None:
         for wrapper in self._wrappers:

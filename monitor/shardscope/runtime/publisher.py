@@ -64,7 +64,7 @@ class Publisher:
         self._merger = merger
         self._warnings = warnings
         self._rules = rules
-        self._sinks = sinks
+        self.sinks = sinks
         self._start_up_line = start_up_line
         self._messages = messages
         self._latest: MergedStep | None = None
@@ -96,5 +96,5 @@ class Publisher:
                 if is_first:
                     self._messages.inform(self._start_up_line.text(step))
                 self._warnings.review(step)
-            self._sinks.offer(report)
+            self.sinks.offer(report)
         requests.finish()

@@ -23,7 +23,7 @@ from shardscope.postmortem.last_steps import LastSteps
 from shardscope.postmortem.recorder import Postmortem, Sources
 from shardscope.runtime.worker import Worker
 from shardscope.sinks.base import End
-from shardscope.sinks.chain import SinkChain
+from shardscope.runtime.publisher import Publisher
 
 _EXIT_WAIT = 9.0
 """A process that is exiting or failing waits so many seconds for other ranks, or for a sink."""
@@ -37,19 +37,18 @@ class Threads:
         self,
         session: Session,
         gatherer: Gatherer,
-        publisher: Worker[Any] | None,
-        sinks: SinkChain | None,
+        publisher: Publisher | None,
         postmortem: Postmortem,
         messages: Messages,
         timeout: float,
     ) -> None:
-        """Only the logging rank has a ``publisher`` and ``sinks``."""
+        """Only the logging rank has a ``publisher``."""
         self._session = weakref.ref(session)
         self.gatherer = gatherer
-        self._sinks = sinks
+        self._sinks = sinks = None if publisher is None else publisher.sinks
         self._merging: list[Worker[Any]] = [gatherer.worker]
         if publisher is not None:
-            self._merging.append(publisher)
+            self._merging.append(publisher.worker)
         self._sink_workers = [] if sinks is None else sinks.workers
         self._writing = [] if sinks is None else sinks.own_workers
         self._workers = [*self._merging, *self._sink_workers]

@@ -48,7 +48,7 @@ class SinkChain:
             self._warn_of_drops("so far")
 
     def ask_to_flush(self, is_failing: bool) -> None:
-        self._worker.insist(Flush(is_failing))
+        self._worker.offer_always(Flush(is_failing))
 
     def expect_end(self, end: End) -> None:
         self._sink.expect_end(end)

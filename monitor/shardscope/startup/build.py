@@ -15,9 +15,12 @@ from shardscope.adapters.groups import world
 from shardscope.adapters.optimizers import check_kinds
 from shardscope.alerts.context import RunFacts
 from shardscope.alerts.rules import RuleRunner
-from shardscope.capture.capture import Capture
-from shardscope.capture.divisors import GradientScaling
-from shardscope.capture.evidence_needs import EvidenceNeeds
+from shardscope.capture.context import Context
+from shardscope.capture.layout_state import LayoutState
+from shardscope.capture.session import Session, extension_kinds
+from shardscope.capture.weights.scaling import assumes_mean
+from shardscope.core import kinds
+from shardscope.runtime.handover import Handover
 from shardscope.core.messages import Messages
 from shardscope.exchange.gatherer import AssumedLayout, Gatherer
 from shardscope.exchange.interfaces import Interface
@@ -50,13 +53,10 @@ _DEFAULT_TIMEOUT = 1800.0
 
 @dataclass(frozen=True)
 class Parts:
-    capture: Capture
+    context: Context
     threads: Threads
     publisher: Publisher | None
-    """Only the logging rank has one."""
-    messages: Messages
-    logging_rank: int
-    kinds: tuple[str, ...]
+    """Only the logging rank has a publisher."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class _Local:
 
 
 def build(given: Mapping[str, Any]) -> Parts:
-    """``given`` holds the arguments of ``watch``."""
+    """Build a monitor from the arguments of ``watch``."""
     rank, size = world()
     # A bad group or timeout is reported by the first round, like any other option.
     members = given["group"].ranks if isinstance(given["group"], ProcessGroup) else range(size)
@@ -110,10 +110,10 @@ def build(given: Mapping[str, Any]) -> Parts:
 
 
 def _read_arguments(given: Mapping[str, Any], rendezvous: Rendezvous) -> _Local:
-    options = options_.parse(given, logs=rendezvous.is_leader)
+    options = options_.parse(given, {*kinds.BUILT_IN, *extension_kinds()}, logs=rendezvous.is_leader)
     frameworks = Frameworks(given["model"], given["optimizer"])
     options = options_.without_prefixes(options, frameworks.wrapper_prefixes())
-    check_kinds(options.kinds, frameworks.optimizers)
+    check_kinds(options.kinds, options.state_kinds, frameworks.optimizers)
     arrangement = arrange(frameworks, given["group"])
     interface = checked_interface() if len(rendezvous.members) > 1 else Interface("not needed")
     return _Local(options, frameworks, arrangement, interface)
@@ -127,37 +127,23 @@ def _build_parts(
     messages: Messages,
     undo: contextlib.ExitStack,
 ) -> Parts:
+    """Build the stages from the last to the first. Only the logging rank has a ``decision``."""
     options, frameworks = local.options, local.frameworks
     grid, names, needs_evidence, is_open, logdir, watch_id = assignment
     view = grid.locate(rendezvous.rank)
     network = Network(rendezvous.store, view, options.timeout, local.interface)
-
     kernels = _prepared_kernels(options, frameworks, messages, has_peers=grid.size > 1)
-    scaling = GradientScaling(options, frameworks.model, frameworks.optimizers, grid.data_size)
 
-    publisher = sinks = layout = review = None
+    publisher = run_layout = review = None
     if decision is not None:
-        layout, review, folder = decision.layout, decision.review, decision.folder
+        run_layout, review = decision.layout, decision.review
         for warning in decision.warnings:
             messages.warn(warning)
-        sinks = SinkChain(_sinks(options, folder, watch_id, messages), messages)
-        watches_everything = options.include is None and not options.exclude.patterns
-        experts = frameworks.model.expert_layout
-        start_up_line = StartUpLine(
-            folder.label, options.charts, kernels.names, scaling.assumes_mean, experts
-        )
-        facts = RunFacts(folder.location, options.start_step, decision.hosts, watches_everything)
-        publisher = Publisher(
-            Merger(options.kinds, options.stats, watches_everything=watches_everything),
-            RowWarnings(options.asked_for_kinds, messages),
-            RuleRunner(options.alerts, facts, messages),
-            sinks,
-            start_up_line,
-            messages,
-        )
+        publisher = _publisher(local, decision, kernels, watch_id, messages)
+
     gatherer = Gatherer(
         network,
-        AssumedLayout([own.stage for own in names], not needs_evidence, layout, review),
+        AssumedLayout([chunk.stage for chunk in names], not needs_evidence, run_layout, review),
         publisher,
         messages,
         per_replica=options.per_replica,
@@ -170,35 +156,53 @@ def _build_parts(
     if rendezvous.store is not None:
         board = NoteBoard(rendezvous.store, view.rank, rendezvous.members)
     notes_file = NotesFile(logdir, watch_id, view.rank, may_create=rendezvous.is_leader)
-    raises_alerts = "nonfinite" in options.alerts
+    raises_alerts = "nonfinite" in options.built_in_rules
     postmortem = Postmortem(view, board, notes_file, messages, raises_alerts=raises_alerts)
     undo.callback(postmortem.worker.close)
 
-    needs = EvidenceNeeds(grid, len(names), of_layout=needs_evidence, is_open=is_open)
-    capture = Capture(
-        options, frameworks, names, view, needs, kernels, scaling, gatherer, postmortem, messages
+    layout = LayoutState(grid, len(names), needs_evidence=needs_evidence, is_open=is_open)
+    context = Context(
+        options, frameworks, names, view, layout, kernels, lambda: gatherer.feedback, messages
     )
-    merging = None if publisher is None else publisher.worker
-    threads = Threads(capture, gatherer, merging, sinks, postmortem, messages, options.timeout)
+    session = Session(context, Handover(context, gatherer, postmortem))
+    threads = Threads(session, gatherer, publisher, postmortem, messages, options.timeout)
     undo.callback(threads.close, is_failing=True)
-    capture.attach()
-    return Parts(capture, threads, publisher, messages, grid.logging_rank, options.kinds)
+    session.attach()
+    return Parts(context, threads, publisher)
+
+
+def _publisher(
+    local: _Local, decision: handshake.Decision, kernels: Kernels, watch_id: str, messages: Messages
+) -> Publisher:
+    options, model, folder = local.options, local.frameworks.model, decision.folder
+    watches_everything = options.include is None and not options.exclude.patterns
+    facts = RunFacts(folder.location, options.start_step, decision.hosts, watches_everything)
+    start_up_line = StartUpLine(
+        folder.label, options.charts, kernels.names, assumes_mean(options, model), model.expert_layout
+    )
+    return Publisher(
+        Merger(options.kinds, options.stats, watches_everything=watches_everything),
+        RowWarnings(options.asked_for_kinds, messages),
+        RuleRunner(options.alerts, facts, messages),
+        SinkChain(_sinks(options, folder, watch_id, messages), messages),
+        start_up_line,
+        messages,
+    )
 
 
 def _prepared_kernels(
     options: Options, frameworks: Frameworks, messages: Messages, *, has_peers: bool
 ) -> Kernels:
-    rules = set(options.built_in_rules)
-    compares_ranks = has_peers and bool(rules & {"replica_drift", "identical_ranks"})
+    compares_ranks = has_peers and "replica_checksums" in options.evidence
     features = Features(
         moments=options.moments,
         histograms=bool(options.histograms.patterns),
-        checksums="not_learning" in rules or compares_ranks,
+        checksums="checksums" in options.evidence or compares_ranks,
         counts="nan_count" in options.stats or "inf_count" in options.stats,
     )
-    places = {own.device for own in frameworks.parameters()} or {torch.device("cpu")}
+    places = {weight.device for weight in frameworks.parameters()} or {torch.device("cpu")}
     accelerator = devices.current_accelerator()
-    if accelerator is not None and not any(own.type == accelerator.type for own in places):
+    if accelerator is not None and not any(place.type == accelerator.type for place in places):
         places.add(accelerator)  # The weights are offloaded, or have yet to be moved.
     kernels = Kernels(features, messages.warn)
     kernels.prepare(places)
@@ -206,7 +210,7 @@ def _prepared_kernels(
 
 
 def _sinks(options: Options, folder: Folder, watch_id: str, messages: Messages) -> list[Sink]:
-    """Every report goes through these, in order."""
+    """Make the sinks that every report goes through, in order."""
     intervals = Intervals(options.interval(1), options.interval(options.store_every))
     storage = StorageOptions(options.charts, options.moments, options.store_every, intervals)
     sinks = [LogSink(), TensorBoardSink(folder, watch_id, storage, messages)]

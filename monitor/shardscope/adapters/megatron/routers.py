@@ -11,7 +11,8 @@ from shardscope.adapters.base import all_nodes, is_a
 from shardscope.adapters.descriptions import Router, find_bias
 from shardscope.adapters.model import Chunk, Node
 from shardscope.core.placement import Placement, ShardingInfo, Source
-from shardscope_hooks.attachments import FunctionWrapper, Removable
+from shardscope_hooks.attachments import Removable
+from shardscope import patches
 from shardscope_hooks.routing import count_choices
 from shardscope_hooks.tensors import Unmeasurable
 
@@ -34,9 +35,7 @@ class MegatronRouters:
     def attach(self) -> list[Removable]:
         if not self._drops_tokens:
             return []
-        from megatron.core.transformer.moe import router as module
-
-        return [FunctionWrapper(module, "apply_router_token_dropping", self._note_map)]
+        return [patches.megatron_token_dropping(self._note_map)]
 
     def _describe(self, node: Node) -> Router:
         config: Any = node.module.config

@@ -23,7 +23,8 @@ from shardscope.adapters.descriptions import ModelDescription, RankDescription
 from shardscope.adapters.groups import ranks_of, world
 from shardscope.adapters.model import Chunk
 from shardscope.core.grid import RankView
-from shardscope_hooks.attachments import FunctionWrapper, MethodWrapper, Removable
+from shardscope_hooks.attachments import MethodWrapper, Removable
+from shardscope import patches
 
 _PACKAGE = "torch.distributed.pipelining"
 _SHAPE_INFERENCE = (
@@ -121,12 +122,7 @@ class _StageFollower:
             self._wrappers.append(MethodWrapper(stage, "scale_grads", self._scale_grads))
 
     def look_out_for_stages(self) -> None:
-        from torch.distributed.pipelining.stage import _PipelineStageBase
-
-        self._wrappers += [
-            FunctionWrapper(_PipelineStageBase, "clear_runtime_states", self._start_step),
-            FunctionWrapper(_PipelineStageBase, "forward_one_chunk", self._run_microbatch),
-        ]
+        self._wrappers += patches.pipeline_stages(self._start_step, self._run_microbatch)
 
     def remove(self) -> None:
         while self._wrappers:
