@@ -52,7 +52,7 @@ class Attention(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         query, key, value = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         if self.has_qk_norm:
-            query, key = (F.rms_norm(own, own.shape[-1:]) for own in (query, key))
+            query, key = (F.rms_norm(heads, heads.shape[-1:]) for heads in (query, key))
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         return self.proj(mixed.transpose(1, 2).flatten(2))
 
@@ -71,7 +71,7 @@ class MixtureOfExperts(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the output and the balancing loss."""
+        """Return the output and the balancing loss."""
         scores = self.router(x).softmax(dim=-1)
         weights, choices = scores.max(dim=-1)
         self.monitor.observe(self.router, choices, experts=EXPERTS)  # All that a router needs.
@@ -115,7 +115,7 @@ class GPT(nn.Module):
 
 
 def train(recipe: Recipe, logdir: str, steps: int, seed: int = 0) -> None:
-    """On Python's language reference, which comes with Python."""
+    """Train on Python's language reference, which comes with Python."""
     text = torch.tensor(list("".join(topics.values()).encode("ascii", "replace")))
     torch.manual_seed(seed)
     model = GPT(recipe)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import re
 
 import pytest
 import torch
@@ -15,22 +16,43 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as imported_before_watch
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import shardscope
-from support.attention import ATTENTION, STATS, Decoder, causal, expected_of, per_query, products
+from support.attention import (
+    ATTENTION,
+    STATS,
+    Decoder,
+    causal,
+    expected_of,
+    per_query,
+    products,
+    report_to,
+)
 from support.jobs import HEAD_WIDTH, Job
 from support.reference import FORMULAS, assert_matches, read_statistics
 
+LINE = "monitor.observe(self, scores, attention=True, mask=visible)"
+
 
 class Calls(nn.Module):
+    latest = None
+
     def __init__(self, function):
         super().__init__()
         self.function = function
         self.weight = nn.Parameter(torch.ones(()))
 
     def forward(self, queries, keys):
+        Calls.latest = self
         return self.function(queries * self.weight, keys)
+
+
+def observed(scores, **options):
+    """The line that a user adds, for the ``Calls`` module that was called last."""
+    Calls.latest.monitor.observe(Calls.latest, scores, attention=True, **options)
+    return scores
 
 
 class SelfAttention(Calls):
@@ -44,7 +66,8 @@ def logged(watch, reports):
     def run(function, queries, keys, module=Calls, **options):
         model = nn.ModuleDict({"layer": module(function)})
         optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-        with watch(model, optimizer, **{"kinds": ATTENTION, "stats": STATS} | options):
+        with watch(model, optimizer, **{"kinds": ATTENTION, "stats": STATS} | options) as monitor:
+            report_to(monitor, model)
             model["layer"](queries, keys).sum().backward()
             optimizer.step()
         return reports[-1].scalars()
@@ -64,13 +87,13 @@ def fused(**options):
 
 
 def by_softmax(queries, keys):
-    return causal(queries @ keys.mT).softmax(dim=-1) @ keys
+    return observed(causal(queries @ keys.mT)).softmax(dim=-1) @ keys
 
 
 @pytest.mark.parametrize("function", [fused(is_causal=True), by_softmax])
 @pytest.mark.parametrize(("queries", "largest"), [([1, 1], [2, 9]), ([5, 1], [10, 9])])
 def test_a_masked_logit_does_not_count(logged, function, queries, largest):
-    queries, keys = (torch.tensor(own).float().view(1, 1, 2, 1) for own in (queries, [2, 9]))
+    queries, keys = (torch.tensor(values).float().view(1, 1, 2, 1) for values in (queries, [2, 9]))
     scalars = logged(function, queries, keys)
     assert scalars["attention_logit.max/layer"] == max(largest)
     assert scalars["attention_logit.min/layer"] == min(largest)
@@ -130,6 +153,66 @@ def test_torchs_own_multihead_attention(watch, reports, need_weights):
     assert_logged(reports[0].scalars(), logits)
 
 
+@pytest.mark.parametrize("is_boolean", [True, False])
+@pytest.mark.parametrize(
+    ("options", "batch"),
+    [
+        ({}, (3,)),
+        ({"bias": False}, ()),
+        ({"kdim": 6, "vdim": 6, "batch_first": True}, (3,)),
+        ({"add_bias_kv": True, "add_zero_attn": True}, (3,)),
+    ],
+    ids=str,
+)
+def test_multihead_attention_logs_the_same_with_and_without_its_weights(
+    watch, reports, options, batch, is_boolean
+):
+    """Left padding and a causal mask leave some queries without a key."""
+    model = nn.ModuleDict({"layer": nn.MultiheadAttention(8, 2, **options)})
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    positions = (*batch, 5) if options.get("batch_first") else (5, *batch)
+    x, memory = torch.randn(*positions, 8), torch.randn(*positions, options.get("kdim", 8))
+    padding = (torch.arange(5) < 2).expand(*batch, 5)
+    mask = torch.ones(5, 5, dtype=torch.bool).triu(1)
+    if not is_boolean:
+        padding = padding * -1e4
+        mask = torch.randn(2 * math.prod(batch), 5, 5).masked_fill(mask, -math.inf)
+    with watch(model, kinds=ATTENTION, stats=STATS) as monitor:
+        for need_weights in (False, True):
+            model.layer(x, memory, memory, padding, need_weights, mask)
+            monitor.step()
+    without_weights, with_weights = (report.scalars() for report in reports)
+    queries_with_keys = 5 if "add_bias_kv" in options else 3
+    assert with_weights["attention_logit.count/layer"] == 2 * math.prod(batch) * queries_with_keys
+    assert with_weights == pytest.approx(without_weights, rel=1e-5, abs=1e-6)
+
+
+def test_multihead_attention_under_autocast_trains_bitwise_the_same(watch, reports):
+    bare, x = nn.Sequential(nn.MultiheadAttention(8, 2, dropout=0.3)), torch.randn(5, 3, 8)
+    watched = copy.deepcopy(bare)
+
+    def gradients(model):
+        torch.manual_seed(1)
+        with torch.autocast("cpu"):
+            model[0](x, x, x)[0].sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    with watch(watched, kinds=[*ATTENTION, "input"]) as monitor:
+        torch.testing.assert_close(gradients(watched), gradients(bare), rtol=0, atol=0)
+        monitor.step()
+    assert "attention_logit.max/0" in reports[0].scalars()
+
+
+def test_multihead_attention_whose_weights_a_hook_computes_is_left_out(watch, tmp_path, caplog):
+    model, x = nn.Sequential(nn.MultiheadAttention(8, 2)), torch.randn(5, 3, 8)
+    prune.random_unstructured(model[0], "in_proj_weight", 0.5)
+    with watch(model, kinds=ATTENTION) as monitor:
+        model[0](x, x, x)
+        monitor.step()
+    assert not shardscope.load(tmp_path).present.any() and "need_weights=False" in caplog.text
+
+
 def test_a_softmax_that_the_model_takes_for_a_metric_of_its_own_gets_no_row(logged):
     def with_metric(queries, keys):
         with torch.no_grad():
@@ -163,6 +246,15 @@ def test_a_softmax_that_is_no_attention_gets_no_row(logged, tmp_path, caplog, mo
     assert "the first step has no row of attention_logit" in caplog.text
 
 
+def test_a_segmentation_head_with_as_many_classes_as_columns_gets_no_row(logged, tmp_path):
+    def per_pixel(image, filters):
+        return (200 * F.conv2d(image, filters)).permute(0, 2, 3, 1).softmax(dim=-1)
+
+    logged(per_pixel, torch.randn(2, 3, 8, 8), torch.randn(8, 3, 1, 1))
+    run = shardscope.load(tmp_path)
+    assert not any(row.kind in ATTENTION for row in run.rows) and not run.alerts
+
+
 def test_a_gates_softmax_within_an_attention_module_gets_no_row(logged):
     def gated(queries, keys):
         scores, _ = F.linear(queries, torch.ones(8, 4)).chunk(2, dim=-1)
@@ -186,7 +278,7 @@ def test_a_single_head_in_a_module_of_any_name(logged, is_recomputed):
 @pytest.mark.parametrize("fill", [-1e4, -5e4, -1e6, -1e9])
 def test_a_query_whose_logits_are_all_filled_has_no_value(logged, dtype, fill):
     def filled(logits, is_hidden):
-        return logits.to(dtype).masked_fill(is_hidden, fill).softmax(dim=-1)
+        return observed(logits.to(dtype).masked_fill(is_hidden, fill), mask=~is_hidden).softmax(-1)
 
     logits = torch.tensor([[[[1.0, 2.0], [-24576.0, -32768.0]]]])
     scalars = logged(filled, logits, torch.tensor([[True], [False]]))
@@ -194,8 +286,112 @@ def test_a_query_whose_logits_are_all_filled_has_no_value(logged, dtype, fill):
     assert scalars["attention_logit.max/layer"] == -24576
 
 
+IS_VISIBLE = torch.ones(6, 6, dtype=torch.bool).tril() & (torch.arange(6) >= 2)
+"""Causal, with two tokens of left padding."""
+
+
+def left_padded(fill, is_added, has_line=True):
+    def attend(queries, keys):
+        scores = queries @ keys.mT / 8**0.5
+        mask = ~IS_VISIBLE * fill if is_added else IS_VISIBLE
+        if has_line:
+            observed(scores, mask=mask)
+        scores = scores + mask if is_added else scores.masked_fill(~mask, fill)
+        return scores.softmax(dim=-1) @ keys
+
+    return attend
+
+
+@pytest.mark.parametrize(
+    ("fill", "is_added"),
+    [(-1e9, False), (-1e4, True), (-3e4, False), (-65504, True), (-1e3, False)],
+)
+def test_left_padding_under_any_fill(logged, fill, is_added):
+    queries, keys = torch.randn(2, 2, 1, 6, 8)
+    scalars = logged(left_padded(float(fill), is_added), queries, keys, SelfAttention)
+    assert_logged(scalars, products(queries, keys).masked_fill(~IS_VISIBLE, -math.inf))
+
+
+@pytest.mark.parametrize(
+    ("shape", "mask_shape"),
+    [((4, 5), (5,)), ((3, 4, 5), (3, 1, 5)), ((2, 3, 2, 4, 5), (3, 1, 4, 5))],
+)
+def test_scores_of_any_dims_with_a_bias_that_broadcasts(logged, shape, mask_shape):
+    scores, bias = torch.randn(shape), torch.randn(mask_shape)
+    scalars = logged(lambda scores, bias: observed(scores, mask=bias), scores, bias)
+    assert_logged(scalars, scores + bias)
+
+
+def test_each_line_in_a_module_has_a_row_and_those_with_one_name_merge(logged):
+    def twice(first, second):
+        for scores in (first, second):
+            Calls.latest.monitor.observe("named", observed(scores), attention=True)
+        return first
+
+    scores = torch.randn(2, 3, 4, 5)
+    scalars = logged(twice, *scores, include="layer*")
+    assert_logged(scalars, scores[0])
+    assert_logged(scalars, scores[1], "layer:1")
+    assert_logged(scalars, scores, "named")
+
+
+class Untouchable(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        assert function.__name__ in ("is_floating_point", "dim"), function
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"kinds": ATTENTION, "every": 9},
+        {"kinds": ["weight", "attention_logit"], "every": {"attention_logit": 9}},
+    ],
+    ids=["off", "unmeasured", "not due"],
+)
+def test_the_line_leaves_the_scores_alone_unless_they_are_measured(watch, caplog, options):
+    model = nn.Sequential(nn.Linear(2, 2))
+    with watch(model, **options) as monitor:
+        for scores in (torch.ones(2, 2), torch.ones(2, 2).as_subclass(Untouchable)):
+            model(torch.ones(2))
+            monitor.observe(model[0], scores, attention=True)
+            monitor.step()
+    assert "left out" not in caplog.text
+
+
+@pytest.mark.parametrize("kinds", [ATTENTION, "weight"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": ""}, "needs a name first"),
+        ({"name": 3}, "but got a int"),
+        ({"name": nn.ReLU()}, "a ReLU that is no part of it"),
+        ({"tensor": torch.ones(3)}, "but got a 1-dim tensor"),
+        ({"tensor": torch.ones(2, 3).long()}, "of torch.int64"),
+        ({"mask": torch.ones(2, 3).long()}, "needs mask= as a boolean tensor"),
+        ({"mask": torch.ones(3, 2)}, "does not broadcast to the scores' (2, 3)"),
+        ({"mask": torch.ones(1, 2, 3)}, "does not broadcast"),
+        ({"mask": torch.ones(3, device="meta")}, "got a mask on meta"),
+        ({"mask": torch.ones(3), "attention": False}, "pass attention=True too"),
+        ({"attention": "yes"}, "attention=True or False"),
+        ({"experts": 4}, "only for a router"),
+        ({"bias": torch.ones(3)}, "pass an additive bias as mask="),
+        ({"placement": "partial"}, "once they are summed"),
+        ({"placement": "sharded"}, "another placement before"),
+    ],
+)
+def test_bad_arguments_of_the_line_are_refused(watch, kinds, arguments, message):
+    usual = {"name": "scores", "tensor": torch.ones(2, 3), "attention": True}
+    with watch(nn.Linear(2, 2), kinds=kinds) as monitor:
+        monitor.observe(**usual)
+        with pytest.raises(ValueError, match=re.escape(message)):
+            monitor.observe(**usual | arguments)
+
+
 def shifted(queries, keys):
-    logits = queries @ keys.mT
+    logits = observed(queries @ keys.mT)
     return (logits - logits.amax(dim=-1, keepdim=True)).softmax(dim=-1)
 
 
@@ -204,15 +400,17 @@ def jagged(queries, keys):
     return fused()(*[nested.transpose(1, 2)] * 2).values()
 
 
-def test_logits_whose_largest_the_model_has_subtracted_are_left_out(logged, tmp_path):
+def test_logits_whose_largest_the_model_subtracts_after_the_line(logged):
     queries, keys = torch.randn(2, 1, 2, 5, 4)
-    scalars = logged(shifted, queries, keys, SelfAttention)
-    assert "attention_logit.max/layer" not in scalars
-    assert "subtracts that" in shardscope.load(tmp_path).rows[0].reason
-    entropies = per_query(products(queries, keys, 1))[1]
-    assert scalars["attention_entropy.mean/layer"] == pytest.approx(
-        float(entropies.mean()), rel=1e-5
-    )
+    assert_logged(logged(shifted, queries, keys, SelfAttention), products(queries, keys, 1))
+
+
+def test_a_softmax_without_the_line_is_absent_with_a_reason_that_names_it(logged, tmp_path, caplog):
+    function = left_padded(-1e4, is_added=True, has_line=False)
+    scalars = logged(function, *torch.randn(2, 2, 1, 6, 8), SelfAttention)
+    assert not any("attention" in tag for tag in scalars)
+    [row] = shardscope.load(tmp_path, kinds="attention_logit").rows
+    assert row.name == "layer" and LINE in row.reason and LINE in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
@@ -245,11 +443,17 @@ def expected_steps(model):
     return expected_of(model, train)
 
 
+@pytest.mark.parametrize("is_fused", [True, False])
 @pytest.mark.parametrize("kinds", [ATTENTION, ["attention_entropy"]])
-def test_only_the_passes_of_the_update_count_at_the_steps_that_are_due(watch, tmp_path, kinds):
-    model = Decoder()
+def test_only_the_passes_of_the_update_count_at_the_steps_that_are_due(
+    watch, tmp_path, kinds, is_fused
+):
+    model = Decoder(is_fused=is_fused)
     steps, optimizer = expected_steps(Decoder()), sgd(model)
-    with watch(model, optimizer, kinds=[*kinds, "weight"], every={kinds[0]: 3, kinds[-1]: 3}):
+    with watch(
+        model, optimizer, kinds=[*kinds, "weight"], every={kinds[0]: 3, kinds[-1]: 3}
+    ) as monitor:
+        report_to(monitor, model)
         for step in TOKENS:
             with torch.no_grad():
                 model(step[0] // 2)
@@ -265,15 +469,19 @@ def test_only_the_passes_of_the_update_count_at_the_steps_that_are_due(watch, tm
 
 
 @pytest.mark.parametrize("skipped", [False, True], ids=["whole", "without the embedding"])
-def test_only_the_passes_of_the_update_count_if_the_root_is_never_called(watch, tmp_path, skipped):
-    model = nn.ModuleDict(Decoder().named_children())
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_only_the_passes_of_the_update_count_if_the_root_is_never_called(
+    watch, tmp_path, skipped, is_fused
+):
+    model = nn.ModuleDict(Decoder(is_fused=is_fused).named_children())
     optimizer = sgd(model)
 
     def forward(tokens, skips_embedding=False):
         x = torch.randn(2, 6, 8) if skips_embedding else model.embed(tokens)
         return nn.Sequential(*model.blocks)(x)
 
-    with watch(model, optimizer, kinds=ATTENTION, stats=STATS):
+    with watch(model, optimizer, kinds=ATTENTION, stats=STATS) as monitor:
+        report_to(monitor, model)
         for step in TOKENS:
             with torch.no_grad():
                 forward(step[0] // 2, skipped)
@@ -293,6 +501,28 @@ def test_tracing_the_model_counts_nothing(watch, tmp_path):
     assert_matches(read_statistics(tmp_path), expected_steps(Decoder()), stats=STATS)
 
 
+@pytest.mark.parametrize("calls_root", [True, False])
+def test_a_name_follows_rollouts_dropped_batches_and_recomputation(watch, reports, calls_root):
+    def attend(queries, keys):
+        monitor.observe("named", queries @ keys.mT, attention=True)
+        return queries * keys
+
+    model = nn.Sequential(
+        SelfAttention(lambda *parts: checkpoint(attend, *parts, use_reentrant=False))
+    )
+    model.forward = lambda *parts: model[0](*parts)
+    forward, optimizer = model if calls_root else model[0], sgd(model)
+    rollout, dropped, trained = torch.randn(3, 2, 1, 2, 5, 4)
+    with watch(model, optimizer, kinds=ATTENTION, stats=STATS) as monitor:
+        with torch.no_grad():
+            forward(*rollout)
+        forward(*dropped).sum().backward()
+        optimizer.zero_grad()
+        forward(*trained).sum().backward()
+        optimizer.step()
+    assert_logged(reports[0].scalars(), products(*trained, 1), "named")
+
+
 def checkpointed(use_reentrant):
     def run(block, x):
         return checkpoint(block, x, use_reentrant=use_reentrant)
@@ -305,7 +535,8 @@ def checkpointed(use_reentrant):
 def test_recomputed_attention_counts_once(watch, tmp_path, use_reentrant, is_fused):
     model = Decoder(is_fused=is_fused, run_block=checkpointed(use_reentrant))
     optimizer = sgd(model)
-    with watch(model, optimizer, kinds=ATTENTION, stats=STATS):
+    with watch(model, optimizer, kinds=ATTENTION, stats=STATS) as monitor:
+        report_to(monitor, model)
         train(model, optimizer)
     assert_matches(read_statistics(tmp_path), expected_steps(Decoder()), stats=STATS)
 
@@ -317,14 +548,14 @@ def test_training_with_dropout_and_recomputation_is_bitwise_the_same(watch, is_f
     train(bare, sgd(bare))
     state, optimizer = torch.get_rng_state(), sgd(watched)
     torch.manual_seed(1)
-    with watch(watched, optimizer, kinds=ATTENTION):
+    with watch(watched, optimizer, kinds=ATTENTION) as monitor:
+        report_to(monitor, watched)
         train(watched, optimizer)
     torch.testing.assert_close(watched.state_dict(), bare.state_dict(), rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def is_intercepted():
-    operator = torch.ops.aten.scaled_dot_product_attention.default
+def is_intercepted(operator=torch.ops.aten.scaled_dot_product_attention.default):
     return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.AutogradCPU)
 
 
@@ -338,7 +569,7 @@ def test_monitors_and_copies_do_not_see_each_other_and_the_last_to_close_cleans_
     ]
     average = copy.deepcopy(models["one"])
     for name, monitor in zip(models, monitors, strict=True):
-        assert is_intercepted()
+        assert is_intercepted() and not is_intercepted(torch.ops.aten.softmax.int)
         average(TOKENS[0, 0])
         train(models[name], optimizers[name])
         monitor.close()
@@ -364,7 +595,7 @@ def test_a_model_that_raises_is_not_taken_to_be_running_still(watch, tmp_path):
         model.policy.run_block = lambda block, x: block(x[..., :3])
         with pytest.raises(RuntimeError):
             model.policy(TOKENS[0, 0])
-        torch.randn(2, 6, 16).softmax(dim=-1)
+        fused()(*torch.randn(2, 2, 6, 16))
         monitor.step()
     assert not any(row.kind in ATTENTION for row in shardscope.load(tmp_path).rows)
 
@@ -383,18 +614,47 @@ def split_over_ranks(logdir, tp, is_fused, plan):
     if mesh["dp"].size() > 1:
         torch.distributed.fsdp.fully_shard(model, mesh=mesh["dp"])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    with shardscope.watch(model, optimizer, logdir=logdir, kinds=ATTENTION, stats=STATS):
+    with shardscope.watch(model, optimizer, logdir=logdir, kinds=ATTENTION, stats=STATS) as monitor:
+        report_to(monitor, model)
         train(model, optimizer, TOKENS[:, mesh["dp"].get_local_rank() :: mesh["dp"].size()])
 
 
 @pytest.mark.parametrize(
     ("size", "is_fused", "plan"),
-    [(4, True, "local heads"), (2, False, "as DTensors"), (2, True, "only the MLP")],
+    [
+        (4, True, "local heads"),
+        (2, False, "local heads"),
+        (2, False, "as DTensors"),
+        (2, True, "only the MLP"),
+        (2, False, "only the MLP"),
+    ],
 )
 def test_heads_that_are_split_or_replicated(ranks, tmp_path, size, is_fused, plan):
     outcomes = ranks(size, split_over_ranks, tmp_path, 2, is_fused, plan)
     assert_matches(read_statistics(tmp_path), expected_steps(Decoder()), stats=STATS)
     assert not outcomes[0].warnings
+
+
+def with_equal_heads(logdir):
+    """Equal values do not show that the ranks hold different heads."""
+    model, group = nn.Sequential(nn.Identity()), shardscope.ProcessGroup(tp_degree=2)
+    with shardscope.watch(
+        model, logdir=logdir, group=group, kinds=ATTENTION, stats=STATS
+    ) as monitor:
+        for placement in ("sharded", "replicated"):
+            monitor.observe(placement, torch.eye(3), placement, attention=True)
+        mesh = init_device_mesh("cpu", (2,))
+        heads = distribute_tensor(torch.eye(3).repeat(2, 1, 1), mesh, [Shard(0)])
+        monitor.observe("dtensor", heads, "sharded", attention=True, mask=torch.eye(3) == 0)
+        monitor.step()
+
+
+def test_the_placement_of_the_line(ranks, tmp_path):
+    ranks(2, with_equal_heads, tmp_path)
+    scalars = read_statistics(tmp_path)[1]
+    assert_logged(scalars, torch.eye(3).expand(2, 3, 3), "sharded")
+    assert_logged(scalars, torch.eye(3), "replicated")
+    assert_logged(scalars, (1 - torch.eye(3)).log().expand(2, 3, 3), "dtensor")
 
 
 def with_hand_written_shards(logdir):
@@ -419,7 +679,7 @@ def split_sequences(logdir, as_dtensors):
         mesh = init_device_mesh("cpu", (2,))
         parts = [distribute_tensor(part, mesh, [Shard(2)]) for part in parts]
     model = SelfAttention(None)
-    model.forward = lambda queries, keys: (queries @ keys.mT).softmax(dim=-1)
+    model.forward = lambda queries, keys: monitor.observe(model, queries @ keys.mT, attention=True)
     group = shardscope.ProcessGroup(cp_degree=2)
     with shardscope.watch(model, logdir=logdir, group=group, kinds=ATTENTION) as monitor:
         model(*parts)

@@ -39,7 +39,7 @@ def test_any_blocks_window_mask_and_groups(sizes, window, block_size, mask_dims,
     queries, keys = draw(batch, key_heads * group, length, 4), draw(batch, key_heads, key_length, 4)
     logits = 2 * torch.tanh(products(queries, keys, 0.7) / 2)
     mask_shape = [
-        size if is_own else 1 for size, is_own in zip(logits.shape, mask_dims, strict=True)
+        size if is_full else 1 for size, is_full in zip(logits.shape, mask_dims, strict=True)
     ]
     is_hidden = torch.rand(mask_shape) < 0.3
     for query in range(length):
@@ -50,8 +50,8 @@ def test_any_blocks_window_mask_and_groups(sizes, window, block_size, mask_dims,
                 logits[:, :, query, key] = -math.inf
     sinks = draw(key_heads * group) if has_sinks else None
 
-    own_edits = [edits.soft_cap(2), edits.hide(is_hidden)]
-    attention = Attention(Products(queries, keys, 0.7), own_edits, window, sinks)
+    logit_edits = [edits.soft_cap(2), edits.hide(is_hidden)]
+    attention = Attention(Products(queries, keys, 0.7), logit_edits, window, sinks)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reduction, "_ON_CPU", block_size)
         assert_reduces_to(attention, logits.masked_fill(is_hidden, -math.inf), sinks)
@@ -81,7 +81,7 @@ def test_a_query_whose_keys_are_all_masked_has_no_value(fill):
     mask = torch.zeros(4, 4).masked_fill(is_hidden, fill)
     for attention in (
         arguments.of_fused_attention(queries, keys, mask, False, None),
-        arguments.of_softmax(logits.masked_fill(is_hidden, fill)),
+        arguments.of_scores(logits, mask),
     ):
         assert_reduces_to(attention, logits.masked_fill(is_hidden, -math.inf))
 
@@ -94,8 +94,8 @@ def test_packed_documents_see_neither_each_other_nor_their_padding():
 
     scores = draw(1, 2, 7, 7)
     logits = torch.full_like(scores, -math.inf)
-    for own in (slice(0, 2), slice(3, 6)):
-        logits[..., own, own] = scores[..., own, own]
+    for document in (slice(0, 2), slice(3, 6)):
+        logits[..., document, document] = scores[..., document, document]
     attention = Attention(Scores(scores), [edits.within_documents(documents, documents)])
     assert_reduces_to(attention, logits)
 

@@ -7,7 +7,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import shardscope
-from support.attention import ATTENTION, STATS, Decoder
+from support.attention import ATTENTION, STATS, Decoder, report_to
 from support.frameworks import ALL_KINDS
 from support.graphs import captured, side_stream
 from support.reference import assert_matches, read_statistics
@@ -65,12 +65,44 @@ def test_training_with_dropout_and_recomputation_is_bitwise_the_same(
     watched, bare = (Decoder(0.3, is_fused, checkpointed(False)) for _ in range(2))
     optimizer = sgd(watched)
     torch.manual_seed(1)
-    with watch(watched, optimizer, kinds=ATTENTION):
+    with watch(watched, optimizer, kinds=ATTENTION) as monitor:
+        report_to(monitor, watched)
         train(watched, optimizer, forward=compile_parts(watched, "model", backend))
     torch.manual_seed(1)
     train(bare, sgd(bare), forward=compile_parts(bare, "model", backend))
     torch.testing.assert_close(watched.state_dict(), bare.state_dict(), rtol=0, atol=0)
-    assert ("outside compiled code, softmax" in caplog.text) == (not is_fused)
+    assert ("is in compiled code" in caplog.text) == (not is_fused)
+
+
+@pytest.mark.parametrize(("unit", "backend"), [("blocks", "aot_eager"), ("attention", "eager")])
+def test_the_line_in_compiled_code_gives_a_reason_and_no_further_graph(
+    watch, tmp_path, unit, backend
+):
+    model, counter = Decoder(is_fused=False), CompileCounterWithBackend(backend)
+    optimizer = sgd(model)
+    with watch(model, optimizer, kinds=ATTENTION, every=3) as monitor:
+        report_to(monitor, model)
+        train(model, optimizer, forward=compile_parts(model, unit, counter))
+    run = shardscope.load(tmp_path, kinds="attention_logit")
+    assert [row.name for row in run.rows] == ["blocks.0.attention", "blocks.1.attention"]
+    assert not run.present.any() and all("is in compiled code" in row.reason for row in run.rows)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("kinds", [ATTENTION, ["weight"]])
+def test_the_line_with_a_name_and_a_mask_in_compiled_code(watch, caplog, kinds):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3))
+
+    def forward(x):
+        scores = model(x)
+        monitor.observe("named", scores, "sharded", attention=True, mask=x[0] > 0)
+        return scores.softmax(dim=-1)
+
+    with watch(model, kinds=kinds) as monitor:
+        compiled = torch.compile(forward, backend="aot_eager", fullgraph=True, dynamic=True)
+        compiled(torch.randn(4, 3)).sum().backward()
+        monitor.step()
+    assert ("named: observe(attention=True) is in compiled" in caplog.text) == (kinds == ATTENTION)
 
 
 def test_no_operator_is_left_in_an_export_or_after_close(watch):

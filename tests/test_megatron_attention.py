@@ -18,7 +18,7 @@ def build_with(settings, **fields):
     import megatron_gpt
 
     usual = megatron_gpt._transformer_config
-    megatron_gpt._transformer_config = lambda own: dataclasses.replace(usual(own), **settings)
+    megatron_gpt._transformer_config = lambda layout: dataclasses.replace(usual(layout), **settings)
     run = build(**fields)
     return run, run.model[0].module.decoder.layers
 
@@ -34,7 +34,7 @@ def with_options(logdir, settings, has_fused_softmax):
     for number, layer in enumerate(layers):
 
         def note(core, args, name=f"decoder.layers.{number}.self_attention.core_attention"):
-            queries, keys = (own.permute(1, 2, 0, 3) for own in args[:2])
+            queries, keys = (tensor.permute(1, 2, 0, 3) for tensor in args[:2])
             logits = causal(products(queries, keys, settings.get("softmax_scale")))
             if "window_size" in settings:
                 logits = within_window(logits, settings["window_size"][0])
@@ -69,6 +69,41 @@ def with_options(logdir, settings, has_fused_softmax):
 def test_windows_scales_and_sinks(megatron_ranks, tmp_path, settings, has_fused_softmax):
     [outcome] = megatron_ranks(1, with_options, tmp_path, settings, has_fused_softmax)
     assert_matches(read_statistics(tmp_path), outcome.value, stats=STATS)
+
+
+def with_left_padding(logdir, window_size, has_sinks, mask_func=None):
+    """The keys that the softmax gives no weight are hidden: releases differ in those."""
+    from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+    from megatron.core.transformer.enums import AttnMaskType
+    from megatron.core.transformer.utils import attention_mask_func
+
+    import megatron_gpt  # noqa: F401  It lets Megatron make its masks on a CPU.
+
+    mask_func = mask_func or attention_mask_func
+    options = (False, False, AttnMaskType.causal, False, mask_func, True, 2.0, window_size)
+    softmax, scores = FusedScaleMaskSoftmax(*options), torch.randn(2, 3, 6, 6)
+    is_padding = torch.arange(6) < torch.tensor([0, 2]).view(2, 1, 1, 1)
+    mask = is_padding | torch.ones(6, 6, dtype=torch.bool).triu(1)
+    sinks = torch.randn(3) if has_sinks else None
+    is_hidden, bare = softmax(scores, mask, torch.zeros(3)) == 0, softmax(scores, mask, sinks)
+    model = nn.ModuleDict({"core": softmax})
+    with shardscope.watch(model, logdir=logdir, kinds=ATTENTION, stats=STATS) as monitor:
+        assert torch.equal(softmax(scores, mask, sinks), bare)
+        monitor.step()
+    return (2 * scores).masked_fill(is_hidden, -math.inf), sinks
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.parametrize("window_size", [None, (2, 0)], ids=str)
+def test_left_padding_in_the_unfused_softmax(megatron_ranks, tmp_path, window_size, has_sinks):
+    [outcome] = megatron_ranks(1, with_left_padding, tmp_path, window_size, has_sinks)
+    assert_logged(tmp_path, *outcome.value)
+
+
+def test_a_mask_function_that_is_not_megatrons_is_left_out(megatron_ranks, tmp_path):
+    megatron_ranks(1, with_left_padding, tmp_path, None, False, torch.mul)
+    run = shardscope.load(tmp_path)
+    assert not run.present.any() and all("mask_func" in row.reason for row in run.rows)
 
 
 def with_capacity(logdir, is_padded):

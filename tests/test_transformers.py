@@ -131,8 +131,8 @@ def test_the_arguments_of_flash_attention(watch, tmp_path, monkeypatch, model_ty
 @pytest.mark.parametrize("model_type", ["mixtral", "glm4_moe", "gpt_oss"])
 def test_routers_are_found(watch, tmp_path, model_type):
     reference, model = follow_routers(Reference(build(model_type))), build(model_type)
-    for own in (reference.model, model):
-        for name, buffer in own.named_buffers():
+    for copy in (reference.model, model):
+        for name, buffer in copy.named_buffers():
             if "bias" in name:
                 buffer.copy_(torch.tensor([0, -9, 0.25, 0]))
     reference.model(**PADDED)

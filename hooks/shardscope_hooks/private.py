@@ -196,6 +196,11 @@ def never_compile_alone(function: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def is_compiled(function: object) -> bool:
+    """Whether ``torch.compile`` has made this function, or one that it wraps."""
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
 def intercept(operator: Any, kernel: Callable[..., Any]) -> Callable[[], None]:
     """Have ``kernel(original, *args, **kwargs)`` run for an operator that is made of others.
 

@@ -139,25 +139,35 @@ class Monitor:
         *,
         experts: int | None = None,
         bias: torch.Tensor | None = None,
+        attention: bool = False,
+        mask: torch.Tensor | None = None,
     ) -> None:
         """Record a tensor that no module returns, and its gradient, like an activation.
 
         With ``experts``, count the choices of a router of your own instead, as ``expert_load``.
+        With ``attention``, record the attention kinds of a softmax of your own.
 
         Args:
-            name: For a router, it may be its module, which the row is then named after.
+            name: For a router or attention, it may be the module that the row is named after.
             tensor: For a router, the chosen experts' numbers in any shape, or a boolean map whose
-                last dim is the experts.
+                last dim is the experts. For attention, the scaled logits ``[..., query, key]``.
             placement: On the tensor-parallel axis. By default the ranks' values show it.
             experts: How many the router chooses from, on all ranks together.
             bias: The router's balancing bias, if it has one.
+            attention: Whether the tensor is about to go into an attention's softmax.
+            mask: The attention's mask, as for ``scaled_dot_product_attention``: True where a key
+                is seen, or numbers that are added to the logits.
         """
-        if experts is None:
+        if attention is not False or mask is not None:
+            _check_attention_options(attention, experts, bias)
+        elif experts is None:
             _check_observed(name, tensor, bias)
         if self._capture is None:
             return
         parsed = None if placement is None else parse_placement("placement", placement)
-        if experts is None:
+        if attention:
+            self._capture.derived.attention_by_hand.observe(name, tensor, mask, parsed)
+        elif experts is None:
             assert isinstance(name, str)
             self._capture.by_hand.observe(name, tensor, parsed)
         else:
@@ -207,9 +217,24 @@ class Monitor:
         return stand_in(["observe", "scalar", "step", "capture_grads", "flush", "close"])
 
 
+def _check_attention_options(attention: object, experts: object, bias: object) -> None:
+    if attention is False:
+        raise ValueError("observe() takes mask= only for attention; pass attention=True too")
+    if attention is not True:
+        raise ValueError(f"observe() needs attention=True or False, but got {attention!r}")
+    if experts is not None or bias is not None:
+        raise ValueError(
+            "observe() takes experts= and bias= only for a router, not with attention=True; pass"
+            " an additive bias as mask="
+        )
+
+
 def _check_observed(name: object, tensor: object, bias: object) -> None:
     if isinstance(name, torch.nn.Module) or bias is not None:
-        raise ValueError("observe() takes a module or bias= only for a router; pass experts= too")
+        raise ValueError(
+            "observe() takes a module only for a router or attention, and bias= only for a router;"
+            " pass experts= too, or attention=True"
+        )
     if not isinstance(name, str) or not name:
         raise ValueError(f"observe() needs a name first, such as 'loss', but got {name!r}")
     if not isinstance(tensor, torch.Tensor):

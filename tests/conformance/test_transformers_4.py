@@ -26,6 +26,7 @@ import shardscope
 from support.conformance import assert_conforms
 from support.frameworks import ALL_KINDS
 from support.ranks import Ranks
+from test_eager_attention import *  # noqa: F403  Each version has variants of its own.
 
 pytestmark = pytest.mark.skipif(
     not importlib.metadata.version("transformers").startswith("4."), reason="needs transformers 4"

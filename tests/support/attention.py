@@ -59,7 +59,15 @@ def assert_same_loads(logdir, steps):
     assert {name: counts.tolist() for name, counts in stored.items()} == loads
 
 
+def report_to(monitor, model):
+    """Give the monitor to the modules that call ``observe``."""
+    for module in model.modules():
+        module.monitor = monitor
+
+
 class Attention(nn.Module):
+    monitor = None
+
     def __init__(self, dropout, is_fused):
         super().__init__()
         self.query, self.key, self.value, self.proj = (nn.Linear(8, 8) for _ in range(4))
@@ -67,7 +75,7 @@ class Attention(nn.Module):
 
     def heads(self, x):
         projections = (self.query, self.key, self.value)
-        return [own(x).unflatten(-1, (-1, 2)).transpose(1, 2) for own in projections]
+        return [linear(x).unflatten(-1, (-1, 2)).transpose(1, 2) for linear in projections]
 
     def forward(self, x):
         queries, keys, values = self.heads(x)
@@ -78,6 +86,8 @@ class Attention(nn.Module):
         else:
             logits = queries @ keys.transpose(2, 3) * 2**-0.5
             logits = logits + torch.full_like(logits, -math.inf).triu(1)
+            if self.monitor is not None:
+                self.monitor.observe(self, logits, attention=True)
             mixed = F.dropout(F.softmax(logits, dim=-1), self.dropout) @ values
         return self.proj(mixed.transpose(1, 2).flatten(2))
 

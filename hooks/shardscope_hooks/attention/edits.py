@@ -1,4 +1,7 @@
-"""The masks and other changes that attention applies to its logits before the softmax."""
+"""The masks and other changes that attention applies to its logits before the softmax.
+
+Every mask has to broadcast to ``[batch, head, query, key]``.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +18,31 @@ _MASK_DEPTH = -9e3
 
 
 def hide(is_hidden: torch.Tensor) -> Edit:
-    """Like every mask here, it has to broadcast to ``[batch, head, query, key]``."""
-
     def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
-        return logits.masked_fill_(_part(is_hidden, block), MASKED)
+        return logits.masked_fill_(block.part_of(is_hidden), MASKED)
 
     return edit
 
 
-def apply_mask(mask: torch.Tensor) -> Edit:
-    """As ``scaled_dot_product_attention`` does: True shows a key, and a number is added."""
+def hide_masked(mask: torch.Tensor) -> Edit:
+    """Hide the keys that an additive mask hides, in logits to which it has been added already."""
 
     def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
-        part = _part(mask, block)
+        return logits.masked_fill_(block.part_of(mask) <= _MASK_DEPTH, MASKED)
+
+    return edit
+
+
+def hide_filled(fill: torch.Tensor, is_kept: torch.Tensor) -> Edit:
+    """Hide the keys that ``torch.where(is_kept, logits, fill)`` has masked."""
+    return hide(~is_kept & (fill <= _MASK_DEPTH))
+
+
+def apply_mask(mask: torch.Tensor) -> Edit:
+    """Apply a mask of ``scaled_dot_product_attention``: True shows a key, a number is added."""
+
+    def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
+        part = block.part_of(mask)
         if part.dtype is torch.bool:
             return logits.masked_fill_(~part, MASKED)
         return logits.add_(part).masked_fill_(part <= _MASK_DEPTH, MASKED)
@@ -42,12 +57,12 @@ def soft_cap(cap: float) -> Edit:
     return edit
 
 
-def within_documents(of_queries: torch.Tensor, of_keys: torch.Tensor) -> Edit:
-    """Each is ``[batch, position]``, and has each token's document. Padding has -1."""
+def within_documents(query_documents: torch.Tensor, key_documents: torch.Tensor) -> Edit:
+    """Hide other documents' keys. The tensors number each ``[batch, position]``, padding as -1."""
 
     def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
-        queries = _part(of_queries[:, None, :, None], block)
-        keys = _part(of_keys[:, None, None, :], block)
+        queries = block.part_of(query_documents[:, None, :, None])
+        keys = block.part_of(key_documents[:, None, None, :])
         return logits.masked_fill_((queries != keys) | (keys < 0), MASKED)
 
     return edit
@@ -56,7 +71,7 @@ def within_documents(of_queries: torch.Tensor, of_keys: torch.Tensor) -> Edit:
 def documents_of(
     length: int, boundaries: torch.Tensor, padded_boundaries: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """For :func:`within_documents`, from the cumulative lengths that FlashAttention takes."""
+    """Number each token's document, given the cumulative lengths that FlashAttention takes."""
     starts = boundaries if padded_boundaries is None else padded_boundaries
     positions = torch.arange(length, dtype=starts.dtype, device=starts.device)
     documents = torch.searchsorted(starts[:-1].contiguous(), positions, right=True) - 1
@@ -65,9 +80,13 @@ def documents_of(
 
 
 def flex_edits(score_mod: Callable[..., Any] | None, block_mask: Any) -> list[Edit]:
-    """For the arguments of ``flex_attention`` with these names."""
-    edits = [] if score_mod is None else [_score_mod(score_mod)]
-    return edits if block_mask is None else [*edits, _block_mask(block_mask)]
+    """The edits that ``flex_attention`` makes for its arguments of these names."""
+    edits = []
+    if score_mod is not None:
+        edits.append(_score_mod(score_mod))
+    if block_mask is not None:
+        edits.append(_block_mask(block_mask))
+    return edits
 
 
 def _score_mod(score_mod: Callable[..., Any]) -> Edit:
@@ -79,13 +98,13 @@ def _score_mod(score_mod: Callable[..., Any]) -> Edit:
 
 
 def _block_mask(block_mask: Any) -> Edit:
-    """A key has to be in one of its tiles, and to pass its function."""
+    """A key is seen if it is in one of the mask's tiles, and passes its ``mask_mod``."""
     has_tile = block_mask.to_dense().bool()
     tile_height, tile_width = block_mask.BLOCK_SIZE
 
     def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
         positions = _positions(block, logits.device)
-        tiles = _part(has_tile, block._replace(queries=slice(None), keys=slice(None)))
+        tiles = block._replace(queries=slice(None), keys=slice(None)).part_of(has_tile)
         is_in_tile = tiles[:, :, positions[2] // tile_height][..., positions[3] // tile_width]
         logits.masked_fill_(~is_in_tile, MASKED)
         return logits.masked_fill_(~_for_each_logit(block_mask.mask_mod, positions), MASKED)
@@ -107,11 +126,3 @@ def _for_each_logit(
     with private.indexing_under_vmap():
         result: torch.Tensor = function(*logits, *positions)
     return result
-
-
-def _part(mask: torch.Tensor, block: Block) -> torch.Tensor:
-    """What a block needs of a mask. A dim that is broadcast stays so."""
-    index = []
-    for size, part in zip(mask.shape, block[4 - mask.dim() :], strict=True):
-        index.append(slice(None) if size == 1 else part)
-    return mask[tuple(index)]

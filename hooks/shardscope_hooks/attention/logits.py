@@ -9,9 +9,6 @@ from typing import NamedTuple
 import torch
 
 MASKED = float("-inf")
-_MASK_FILLS = (-1e4, -5e4, -1e5, -1e6, -1e7)
-"""What models put in place of a masked logit. A diverging run has real ones of such sizes."""
-_CERTAINLY_MASKED = -1e8
 
 
 class Block(NamedTuple):
@@ -22,13 +19,20 @@ class Block(NamedTuple):
     queries: slice
     keys: slice
 
+    def part_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Slice a tensor that broadcasts to the logits. A dim that is broadcast stays so."""
+        index = []
+        for size, part in zip(tensor.shape, self[4 - tensor.dim() :], strict=True):
+            index.append(slice(None) if size == 1 else part)
+        return tensor[tuple(index)]
+
 
 Edit = Callable[[torch.Tensor, Block], torch.Tensor]
-"""Masks or changes a block of logits, and returns it. It may do so in place."""
+"""A function that masks or changes a block of logits, maybe in place, and returns it."""
 
 
 class Window(NamedTuple):
-    """Which keys a query sees, by their distance from it. None stands for no limit."""
+    """The keys that a query sees, by their distance from it. None stands for no limit."""
 
     before: int | None = None
     after: int | None = None
@@ -37,8 +41,8 @@ class Window(NamedTuple):
 
     @classmethod
     def of_flash_attention(cls, size: Sequence[int], offset: int = 0) -> Window:
-        """From a ``window_size``, in which -1 stands for no limit."""
-        before, after = (None if own < 0 else own for own in size)
+        """Convert FlashAttention's ``window_size``, in which -1 stands for no limit."""
+        before, after = (None if limit < 0 else limit for limit in size)
         return cls(before, after, offset)
 
 
@@ -52,9 +56,9 @@ class Products:
 
     queries: torch.Tensor
     keys: torch.Tensor
-    """Both are ``[batch, head, position, width]``."""
+    """Queries and keys are ``[batch, head, position, width]``."""
     scale: float | None = None
-    """By default, one over the root of the width."""
+    """The default scale is one over the root of the width."""
 
     @property
     def source(self) -> torch.Tensor:
@@ -78,10 +82,6 @@ class Products:
         grouped = (queries * scale).reshape(batch, heads // group, group * length, width)
         return (grouped @ keys.transpose(2, 3)).view(batch, heads, length, -1)
 
-    def is_masked(self, largest: torch.Tensor) -> torch.Tensor:
-        """From their largest logits, the queries that see no key."""
-        return largest == MASKED
-
 
 @dataclass(frozen=True)
 class Scores:
@@ -98,25 +98,20 @@ class Scores:
     def compute(self, block: Block, dtype: torch.dtype) -> torch.Tensor:
         return self.source[block].to(dtype) * self.scale
 
-    def is_masked(self, largest: torch.Tensor) -> torch.Tensor:
-        """The model may have masked them already, with any large negative number."""
-        dtype = self.source.dtype
-        floor = max(_CERTAINLY_MASKED, torch.finfo(dtype).min / 2)
-        is_masked, rounded = largest <= floor, largest.to(dtype)
-        for fill in _MASK_FILLS:
-            if fill > floor:
-                is_masked |= rounded == fill
-        return is_masked
-
 
 @dataclass(frozen=True)
 class Attention:
+    """The description of one attention call."""
+
     logits: Products | Scores
     edits: Sequence[Edit] = ()
-    """They are applied in order, and the window after them."""
+    """The edits are applied in order, and the window after them."""
     window: Window = ALL_KEYS
     sinks: torch.Tensor | None = None
-    """For each head, a logit that takes part in the softmax and belongs to no key."""
+    """A sink is a logit that takes part in the softmax and belongs to no key. The shape is
+    ``[head]``, or broadcasts to ``[batch, head, query, 1]``."""
     has_unknown_sinks: bool = False
-    may_be_shifted: bool = False
-    """Whether the model may have subtracted each query's largest logit from its logits."""
+
+
+Describe = Callable[[], Attention]
+"""A description that is made only if the step is measured. It may raise ``Unmeasurable``."""

@@ -1,12 +1,11 @@
-"""See every call of ``scaled_dot_product_attention`` and ``softmax``, however it was imported.
+"""See every call of ``scaled_dot_product_attention``, however it was imported.
 
 A kernel in torch's dispatcher tells the listeners, and then runs what torch would have. No Python
 name is replaced, and no dispatch mode is active, so other operators and the compiler's guards are
 as they were. The kernel comes after autocast, and so sees the tensors that are really multiplied.
 
 ``torch.compile`` runs that kernel while it traces. It then leaves an operator in the graph, which
-tells the listeners each time that the graph runs. A softmax leaves none: Inductor fuses its input
-away, and to read that would change the kernels of every step.
+tells the listeners each time that the graph runs.
 """
 
 from __future__ import annotations
@@ -22,14 +21,11 @@ import torch
 
 from shardscope_hooks import compiled, private
 from shardscope_hooks.attention import arguments
-from shardscope_hooks.attention.logits import Attention
+from shardscope_hooks.attention.logits import Attention, Describe
 from shardscope_hooks.tensors import Unmeasurable
 
-Describe = Callable[[], Attention]
-"""It raises ``Unmeasurable``, and is called only if the step is measured."""
-
 _CACHE_TAG = "+shardscope-attention"
-"""Keeps graphs with and without the operator apart in the compiler's caches on disk."""
+"""This tag keeps graphs with and without the operator apart in the compiler's caches on disk."""
 _SCHEMA = (
     "(Tensor on_host, Tensor queries, Tensor keys, Tensor? mask, bool is_causal, float? scale,"
     " str problem) -> ()"
@@ -37,52 +33,44 @@ _SCHEMA = (
 
 
 class Listener(Protocol):
-    """Its methods raise nothing."""
+    """A receiver of attention calls. It must not raise."""
 
     def see_attention(self, describe: Describe) -> None: ...
-
-    def see_softmax(self, scores: torch.Tensor, describe: Describe) -> None: ...
 
 
 class _Thread(threading.local):
     is_in_kernel = False
-    """An unfused ``scaled_dot_product_attention`` may call ``softmax``."""
+    """A tensor subclass may call the operator again, on its inner tensors."""
 
 
 _thread = _Thread()
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-_remove_kernels: list[Callable[[], None]] = []
+_undo_patches: list[Callable[[], None]] = []
 
 
 def add_listener(listener: Listener) -> None:
     _listeners.add(listener)
-    if _remove_kernels:
+    if _undo_patches:
         return
-    aten = torch.ops.aten
-    for operator, tell in (
-        (aten.scaled_dot_product_attention.default, _tell_of_attention),
-        (aten.softmax.int, _tell_of_softmax),
-    ):
-        _remove_kernels.append(private.intercept(operator, functools.partial(_kernel, tell)))
-    _remove_kernels.append(private.tag_compiler_caches(_CACHE_TAG))
+    operator = torch.ops.aten.scaled_dot_product_attention.default
+    _undo_patches.append(private.intercept(operator, _kernel))
+    _undo_patches.append(private.tag_compiler_caches(_CACHE_TAG))
 
 
 def remove_listener(listener: Listener, *, may_be_in_kernel: bool) -> None:
     """The garbage collector may run within a kernel. Then that has to stay, and pass calls on."""
     _listeners.discard(listener)
-    while _remove_kernels and not (_listeners or may_be_in_kernel):
-        _remove_kernels.pop()()
+    while _undo_patches and not (_listeners or may_be_in_kernel):
+        _undo_patches.pop()()
 
 
-def _kernel(
-    tell: Callable[..., None], original: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
+def _kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if _thread.is_in_kernel or not _listeners:
         return original(*args, **kwargs)
     _thread.is_in_kernel = True
     try:
         try:
-            tell(*args, **kwargs)
+            _notify_listeners(*args, **kwargs)
         except Exception as error:
             _warn_of_failure(type(error).__name__)
         return original(*args, **kwargs)
@@ -100,7 +88,7 @@ def _warn_of_failure(error: str) -> None:
     )
 
 
-def _tell_of_attention(
+def _notify_listeners(
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
@@ -123,17 +111,6 @@ def _tell_of_attention(
         listener.see_attention(describe)
 
 
-def _tell_of_softmax(scores: torch.Tensor, dim: int, *_: Any, **__: Any) -> None:
-    if private.is_being_traced(scores) or dim not in (-1, scores.dim() - 1):
-        return
-
-    def describe() -> Attention:
-        return arguments.of_softmax(arguments.local_parts(scores, None)[0])
-
-    for listener in list(_listeners):
-        listener.see_softmax(scores, describe)
-
-
 def _trace_attention(
     queries: torch.Tensor,
     keys: torch.Tensor,
@@ -141,7 +118,7 @@ def _trace_attention(
     is_causal: bool,
     scale: float | None,
 ) -> None:
-    """Nothing here may depend on whether the step is measured."""
+    """Leave the operator in the graph. Nothing here may depend on whether a step is measured."""
     if not (_IS_KEPT_IN_GRAPHS and private.is_compiling_with_tag(_CACHE_TAG)):
         return
     # As its first argument, this keeps the operator out of Inductor's CUDA graphs.

@@ -18,7 +18,7 @@ from shardscope_hooks.attention.logits import MASKED, Attention, Block, Window
 class _BlockSize(NamedTuple):
     logits: int
     queries: int
-    """With fewer, more of the keys that a causal mask hides are skipped."""
+    """A block of fewer queries skips more of the keys that a causal mask hides."""
 
 
 _ON_CPU = _BlockSize(1 << 17, 128)  # Two fit into a core's cache.
@@ -26,44 +26,44 @@ _ON_DEVICE = _BlockSize(1 << 24, 256)  # Each block takes a dozen launches.
 
 
 class PerQuery(NamedTuple):
-    """Each is ``[batch, head, query]``. A query that sees no key has -inf in both."""
+    """Two tensors of ``[batch, head, query]``. A query that sees no key has -inf in both."""
 
     largest_logits: torch.Tensor
     entropies: torch.Tensor | None
 
 
 def reduce_logits(attention: Attention, *, with_entropies: bool) -> PerQuery:
-    """It computes in float32, or in float64 if the model does."""
+    """Reduce the logits in float32, or in float64 if the model computes in that."""
     source = attention.logits.source
     dtype = torch.float64 if source.dtype is torch.float64 else torch.float32
     shape = attention.logits.shape[:3]
     largest = torch.full(shape, MASKED, dtype=dtype, device=source.device)
     entropies = torch.empty_like(largest) if with_entropies else None
+    sinks = attention.sinks
+    if sinks is not None and sinks.dim() == 1:
+        sinks = sinks.view(-1, 1, 1)
     with torch.no_grad(), torch.autocast(source.device.type, enabled=False):
         for block in _blocks(attention):
             logits = attention.logits.compute(block, dtype)
             for edit in attention.edits:
                 logits = edit(logits, block)
             _apply_window(logits, block, attention.window)
-            own_largest = logits.amax(dim=3, keepdim=True)
-            largest[block[:3]] = own_largest.squeeze(3)
+            block_largest = logits.amax(dim=3, keepdim=True)
+            largest[block[:3]] = block_largest.squeeze(3)
             if entropies is not None:
-                sinks = None if attention.sinks is None else attention.sinks[block.heads]
-                entropies[block[:3]] = _entropies(logits, own_largest, sinks)
-
-        is_masked = attention.logits.is_masked(largest)
-        largest.masked_fill_(is_masked, MASKED)
+                block_sinks = None if sinks is None else block.part_of(sinks)
+                entropies[block[:3]] = _entropies(logits, block_largest, block_sinks)
         if entropies is not None:
-            entropies.masked_fill_(is_masked, MASKED)
+            entropies.masked_fill_(largest == MASKED, MASKED)
     return PerQuery(largest, entropies)
 
 
 def _entropies(
     logits: torch.Tensor, largest: torch.Tensor, sinks: torch.Tensor | None
 ) -> torch.Tensor:
-    """With x the logits minus their largest and Z = Σ exp(x), it is log(Z) - Σ x·exp(x) / Z."""
+    """The entropy is log(Z) - Σ x·exp(x) / Z, where x = logits - largest and Z = Σ exp(x)."""
     if sinks is not None:
-        sinks = sinks.to(logits.dtype).view(1, -1, 1, 1)
+        sinks = sinks.to(logits.dtype)
         largest = torch.maximum(largest, sinks)
     weights = logits.sub_(largest).exp()
     total = weights.sum(dim=3)
@@ -77,19 +77,19 @@ def _entropies(
 
 
 def _blocks(attention: Attention) -> Iterator[Block]:
-    """They cover all queries that have keys in their window."""
+    """Yield blocks that cover all queries that have keys in their window."""
     batch, heads, queries, keys = attention.logits.shape
     if not batch * heads * queries * keys:
         return
     size = _ON_CPU if attention.logits.source.is_cpu else _ON_DEVICE
     group = attention.logits.heads_per_key
-    own_queries = _clamped(size.logits // (group * keys), min(queries, size.queries))
+    query_step = _clamped(size.logits // (group * keys), min(queries, size.queries))
     # The keys are copied too, which matters if the queries are few.
-    per_key_head = keys * max(group * own_queries, size.queries)
-    own_heads = group * _clamped(size.logits // per_key_head, heads // group)
-    own_batch = _clamped(size.logits // (per_key_head * heads // group), batch)
+    per_key_head = keys * max(group * query_step, size.queries)
+    head_step = group * _clamped(size.logits // per_key_head, heads // group)
+    batch_step = _clamped(size.logits // (per_key_head * heads // group), batch)
 
-    parts = (_slices(batch, own_batch), _slices(heads, own_heads), _slices(queries, own_queries))
+    parts = (_slices(batch, batch_step), _slices(heads, head_step), _slices(queries, query_step))
     for batch_part, head_part, query_part in itertools.product(*parts):
         key_part = _keys_in_window(query_part, keys, attention.window)
         if key_part.start < key_part.stop:
@@ -115,14 +115,14 @@ def _keys_in_window(queries: slice, keys: int, window: Window) -> slice:
 
 def _apply_window(logits: torch.Tensor, block: Block, window: Window) -> None:
     """Only the keys at the two edges of a block are hidden from any of its queries."""
-    own_place = block.queries.start + window.offset - block.keys.start  # Of the first query.
+    first_query = block.queries.start + window.offset - block.keys.start  # Among the block's keys.
     if window.after is not None:
-        first_hidden = own_place + window.after + 1
+        first_hidden = first_query + window.after + 1
         start = max(first_hidden, 0)
         edge = logits[..., start:]
         edge.masked_fill_(_all_true(edge).triu_(first_hidden - start), MASKED)
     if window.before is not None:
-        last_hidden = own_place - window.before - 1
+        last_hidden = first_query - window.before - 1
         edge = logits[..., : max(last_hidden + logits.shape[2], 0)]
         edge.masked_fill_(_all_true(edge).tril_(last_hidden), MASKED)
 

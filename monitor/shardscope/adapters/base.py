@@ -20,7 +20,7 @@ from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.core.grid import RankView
 from shardscope_hooks.attachments import Removable
-from shardscope_hooks.attention.operators import Describe
+from shardscope_hooks.attention.logits import Describe
 
 
 class LoopListener(Protocol):
@@ -51,6 +51,12 @@ class LoopListener(Protocol):
 class AttentionListener(Protocol):
     def described(self, describe: Describe) -> AbstractContextManager[None]:
         """Within this, the module that is running computes that attention."""
+
+    def see_attention(self, describe: Describe) -> None:
+        """The module that is running computes that attention."""
+
+    def may_measure(self) -> bool:
+        """Whether an attention call of the module that is running may be measured at this step."""
 
 
 class Adapter:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from shardscope.adapters.groups import Axes
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.core.placement import ShardingInfo
-from shardscope_hooks.attention.operators import Describe
+from shardscope_hooks.attention.logits import Describe
 from shardscope_hooks.lineage import Role
 from shardscope_hooks.routing import count_choices
 

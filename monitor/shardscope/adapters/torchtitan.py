@@ -1,4 +1,4 @@
-"""torchtitan's routers, and those of its attention modules that call no operator of torch's."""
+"""torchtitan's routers, and its attention modules that torch's dispatcher does not show."""
 
 from __future__ import annotations
 
@@ -13,11 +13,10 @@ from shardscope.adapters.descriptions import AttentionModule, ModelDescription, 
 from shardscope.adapters.model import Chunk
 from shardscope_hooks.attention import edits
 from shardscope_hooks.attention.arguments import local_parts, readable
-from shardscope_hooks.attention.logits import Attention, Products, Window
-from shardscope_hooks.attention.operators import Describe
+from shardscope_hooks.attention.logits import Attention, Describe, Products, Window
 from shardscope_hooks.tensors import Unmeasurable
 
-_PACKAGES = ("torchtitan", "deepspeed")
+_ROUTER_PACKAGES = ("torchtitan", "deepspeed")
 """DeepSpeed's AutoEP has a router like torchtitan's."""
 _Describer = Callable[[Any, torch.Tensor, torch.Tensor, dict[str, Any]], Attention]
 
@@ -34,9 +33,13 @@ class TorchTitanAdapter(Adapter):
                 attention[node] = AttentionModule(functools.partial(_read, _describe_flex))
             elif is_a(module, "VarlenAttention", package="torchtitan"):
                 attention[node] = AttentionModule(functools.partial(_read, _describe_packed))
-            elif any(is_a(module, "TokenChoiceTopKRouter", package=own) for own in _PACKAGES):
+            elif _is_router(module):
                 routers[node] = Router(module.num_experts, _chosen_experts, bias=find_bias(node))
         return ModelDescription(attention=attention, routers=routers)
+
+
+def _is_router(module: object) -> bool:
+    return any(is_a(module, "TokenChoiceTopKRouter", package=name) for name in _ROUTER_PACKAGES)
 
 
 def _chosen_experts(output: Any) -> torch.Tensor | None:
@@ -71,16 +74,17 @@ def _describe_packed(
     module: Any, queries: torch.Tensor, keys: torch.Tensor, options: dict[str, Any]
 ) -> Attention:
     """The whole batch is one row of documents, and is rounded to bfloat16."""
-    queries, keys = (own.flatten(0, 1).transpose(0, 1)[None].bfloat16() for own in (queries, keys))
+    queries = queries.flatten(0, 1).transpose(0, 1)[None].bfloat16()
+    keys = keys.flatten(0, 1).transpose(0, 1)[None].bfloat16()
     packing = options["attention_masks"]
-    of_queries = edits.documents_of(queries.shape[2], packing.cu_seq_q)
-    of_keys = edits.documents_of(keys.shape[2], packing.cu_seq_k)
+    query_documents = edits.documents_of(queries.shape[2], packing.cu_seq_q)
+    key_documents = edits.documents_of(keys.shape[2], packing.cu_seq_k)
     window = Window.of_flash_attention(module.window_size)
     if window.before is None:  # So that the keys of far earlier documents are not even multiplied.
         window = window._replace(before=packing.max_k)
     return Attention(
         Products(queries, keys, options.get("scale")),
-        [edits.within_documents(of_queries, of_keys)],
+        [edits.within_documents(query_documents, key_documents)],
         window,
         has_unknown_sinks=options.get("out_transform") is not None,
     )

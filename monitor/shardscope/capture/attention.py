@@ -13,7 +13,6 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from shardscope.adapters.descriptions import AttentionModule
@@ -23,29 +22,24 @@ from shardscope.core import kinds
 from shardscope.core.placement import ShardingInfo
 from shardscope.options import Options
 from shardscope_hooks import private
-from shardscope_hooks.attention import origins
 from shardscope_hooks.attention.arguments import SPLIT_SEQUENCE
-from shardscope_hooks.attention.logits import Attention
-from shardscope_hooks.attention.operators import Describe
+from shardscope_hooks.attention.logits import Attention, Describe
 from shardscope_hooks.attention.reduction import reduce_logits
+from shardscope_hooks.attention.unfused import OBSERVE_LINE
 from shardscope_hooks.tensors import Unmeasurable
 
 _ATTENTION = re.compile(r"(attention|attn)$", re.IGNORECASE)
 _BESIDE_ATTENTION = re.compile(r"(pre|post)_?(attention|attn)$", re.IGNORECASE)
 _LINEAR_ATTENTION = re.compile(r"(linear|lightning)_?att|delta", re.IGNORECASE)
-"""It has no logits. If it has a softmax, that is over features."""
-_ROUTER = re.compile(r"(router|gate|gating)$", re.IGNORECASE)
+"""It has no logits."""
 
 _NOT_SEEN = (
-    "no attention call was seen in its module. Only scaled_dot_product_attention and, outside"
-    " compiled code, softmax are seen, and not a kernel that is called directly, such as"
-    " flash_attn_func or flex_attention"
+    "no attention call was seen in its module. Use scaled_dot_product_attention, which is seen"
+    f" anywhere, or outside compiled code call {OBSERVE_LINE} before the softmax. A kernel that is"
+    " called directly, such as flash_attn_func or flex_attention, is not seen"
 )
 _IN_CUDA_GRAPH = "it is in a CUDA graph, whose replays would compute the logits at every step"
 _UNKNOWN_SINKS = "its softmax has sinks, which are applied after the attention call"
-_MAY_BE_SHIFTED = (
-    "every query's largest logit is 0, as it is when the model subtracts that before the softmax"
-)
 
 
 def may_attend(module: nn.Module) -> bool:
@@ -70,9 +64,7 @@ class FollowedModule:
             _ATTENTION.search(name) and not _BESIDE_ATTENTION.search(name) for name in names
         )
         is_linear = is_attention and bool(_LINEAR_ATTENTION.search(f"{class_name} {key}"))
-        is_router = bool(_ROUTER.search(class_name) or _ROUTER.search(key))
         self.has_logits = is_attention and not is_linear
-        self.has_other_softmax = is_linear or is_router
 
 
 @dataclass
@@ -80,7 +72,6 @@ class _Frame:
     """One call of a module that has not returned yet."""
 
     module: FollowedModule
-    is_grad_enabled: bool
     calls: int = 0
     """The attention calls that it has made itself."""
     has_attention: bool = False
@@ -119,10 +110,10 @@ class AttentionProbe:
         while any(frame.module is module for frame in frames):
             frames.pop()
         if not (frames and module.description.is_part_of_parent):
-            frames.append(_Frame(module, torch.is_grad_enabled()))
+            frames.append(_Frame(module))
         if describe is not None:
             self.see_attention(describe)
-            frames[-1].is_described = True
+            frames[-1].is_described |= not module.description.is_part_of_parent
 
     def leave(self, module: FollowedModule, has_returned: bool) -> None:
         frames = self._stack.frames
@@ -140,9 +131,14 @@ class AttentionProbe:
 
     # The attention calls.
 
-    def see_softmax(self, scores: torch.Tensor, describe: Describe) -> None:
-        if self._stack.frames and _is_over_keys(scores, self._stack.frames):
-            self.see_attention(describe)
+    def may_measure(self) -> bool:
+        frames, steps = self._stack.frames, self.context.steps
+        if not frames or steps.is_idle or steps.tape is not None:
+            return False
+        step = steps.open_step
+        if step is None or step.intervals[-1].is_closed:  # The call itself will open an interval.
+            return True
+        return not step.intervals[-1].kinds.isdisjoint(kinds.ATTENTION)
 
     @contextlib.contextmanager
     def described(self, describe: Describe) -> Iterator[None]:
@@ -160,29 +156,49 @@ class AttentionProbe:
 
     def see_attention(self, describe: Describe) -> None:
         frames = self._stack.frames
-        if not frames or any(frame.is_described for frame in frames):
-            return
-        for frame in frames:
-            frame.has_attention = True
-        module, number = frames[-1].module, frames[-1].calls
-        frames[-1].calls += 1
+        if frames and not any(frame.is_described for frame in frames):
+            module = frames[-1].module
+            self._see(module.site, frames[-1], describe, module.description.sharding)
+
+    def see_observed(self, site: DerivedSite, describe: Describe, sharding: ShardingInfo) -> None:
+        """Take a call of ``observe``. The site is a module, running or not, or a user's name."""
+        running = [frame for frame in self._stack.frames if frame.module.site.node is site.node]
+        self._see(site, running[-1] if running else None, describe, sharding)
+
+    def _see(
+        self, site: DerivedSite, frame: _Frame | None, describe: Describe, sharding: ShardingInfo
+    ) -> None:
+        for enclosing in self._stack.frames:
+            enclosing.has_attention = True
+        number = 0
+        if frame is not None:
+            number = frame.calls
+            frame.calls += 1
+        record = functools.partial(self._record, site, number, sharding)
         tape = self.context.steps.tape
         try:
             if tape is None:
-                self._record(module, number, describe)
-            elif not module.site.is_repeated():
-                tape.actions.append(functools.partial(self._record, module, number, _in_cuda_graph))
+                record(describe)
+            elif not site.is_repeated():
+                tape.actions.append(functools.partial(record, _in_cuda_graph))
         except Exception as error:
             self.context.fault(error)
 
-    def _record(self, module: FollowedModule, number: int, describe: Describe) -> None:
-        site = module.site
+    def _record(
+        self, site: DerivedSite, number: int, sharding: ShardingInfo, describe: Describe
+    ) -> None:
         name = f"{site.name}:{number}" if number else site.name
-        call = site.recorded_call(kinds.ATTENTION, name) if self._options.watches(name) else None
+        caller, frames = site, self._stack.frames
+        if site.node is None:  # include= does not apply to a user's names.
+            is_watched = name not in self._options.exclude
+            if frames and self.context.loop.calls.root_pass is None:
+                caller = frames[-1].module.site  # The call counts if that module's pass does.
+        else:
+            is_watched = self._options.watches(name)
+        call = caller.recorded_call(kinds.ATTENTION, name) if is_watched else None
         if call is None:
             return
         due = [kind for kind in self._kinds if kind in call.interval.kinds]
-        sharding = module.description.sharding
         try:
             with private.outside_dispatch_modes():
                 attention = describe()
@@ -218,25 +234,8 @@ class AttentionProbe:
             if values is None:
                 meter.miss(call.interval, call.label(row), Unmeasurable(_UNKNOWN_SINKS))
                 continue
-            if kind == kinds.ATTENTION_LOGIT and attention.may_be_shifted:
-                meter.rows.withhold_if_zero(row, _MAY_BE_SHIFTED)
             meter.difficult_rows.add(row)  # Masked queries are -inf, and have to be counted.
             meter.measure(call.interval, call.label(row), values)
-
-
-def _is_over_keys(scores: torch.Tensor, frames: list[_Frame]) -> bool:
-    """Whether the softmax of these scores is an attention's."""
-    if frames[-1].module.has_other_softmax or scores.dim() < 3 or scores.is_nested:
-        return False
-    is_trained = torch.is_grad_enabled() or private.in_function_forward()
-    if frames[-1].is_grad_enabled and not is_trained:
-        return False  # It serves a metric of the model's own, or a choice of keys.
-    if origins.is_linear_output(scores):
-        return False
-    if any(frame.module.has_logits for frame in frames):
-        return True
-    is_square = scores.shape[-2] == scores.shape[-1]
-    return is_square and (scores.dim() == 4 or origins.may_be_products(scores))
 
 
 def _not_seen() -> Attention:

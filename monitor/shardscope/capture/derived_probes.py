@@ -9,6 +9,7 @@ from shardscope.adapters.descriptions import AttentionModule, Router
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Node
 from shardscope.capture.attention import AttentionProbe, FollowedModule, may_attend
+from shardscope.capture.attention_by_hand import AttentionByHand
 from shardscope.capture.attention_hooks import EntryHook, ExitHook, ModuleEdges
 from shardscope.capture.derived import DerivedSite
 from shardscope.capture.probe_context import ProbeContext
@@ -48,10 +49,12 @@ class DerivedProbes:
         # A router of the user's own shows itself only later. The default kinds hook outputs anyway.
         asks_for_routing = kinds.EXPERT_LOAD in options.asked_for_kinds
         self._needs_passes = bool(self._attention or self._routers or asks_for_routing)
+        sites = [self._site(node) for node in all_nodes(frameworks.chunks)]
+        self.attention_by_hand = AttentionByHand(self._attention, sites)
         self.routing_by_hand = RoutingByHand(
             context,
             options,
-            [self._site(node) for node in all_nodes(frameworks.chunks)],
+            sites,
             self._whole_copy,
             found_routers={self._name_of(node) for node in self._routers},
         )

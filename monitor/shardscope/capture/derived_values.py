@@ -13,16 +13,13 @@ from shardscope.core.table import Floats, Table
 from shardscope_hooks import fields as f
 
 
-def drop_masked_queries(table: Table, rows: LocalRows, withheld_if_zero: Sequence[int]) -> None:
+def drop_masked_queries(table: Table, rows: LocalRows) -> None:
     """A query that sees no key was measured as -inf, since removing it would wait for a GPU."""
     for row in np.flatnonzero(table[f.NEGINFS]).tolist():
         if rows.specs[row].kind in kinds.ATTENTION:
             table[f.COUNT][row] -= table[f.NEGINFS][row]
             table[f.NEGINFS][row] = 0
             table[f.FIRST_NEGINF][row] = -np.inf
-    for row in withheld_if_zero:
-        if table[f.ZEROS][row] == table[f.COUNT][row] > 0:
-            table[f.MISSED][row] = 1
 
 
 def put_router_biases(table: Table, intervals: Sequence[Interval]) -> None:

@@ -47,8 +47,6 @@ class OwnRows:
         """Those among them whose tensors are not even looked at."""
         self.partial: set[int] = set()
         """The rows that are declared to be partial sums."""
-        self.withheld_if_zero: set[int] = set()
-        """The rows that have no value at a step where they are all zeros."""
         self.with_histogram: set[int] = set()
         self.has_fp16_gradients = False
 
@@ -132,11 +130,6 @@ class OwnRows:
     def set_reason(self, row: int, reason: str) -> None:
         """Note why a row may have no value at this step."""
         self.index.add(self.index[row]._replace(reason=reason))
-
-    def withhold_if_zero(self, row: int, reason: str) -> None:
-        if row not in self.withheld_if_zero:
-            self.withheld_if_zero.add(row)
-            self.set_reason(row, reason)
 
     def set_order(self, rows: Iterable[int | None], order: int) -> None:
         for row in rows:

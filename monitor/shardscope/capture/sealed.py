@@ -56,7 +56,6 @@ class SealedStep:
         self._annotations += step.annotations
         self._rows = meter.rows.snapshot()
         self._withheld = list(meter.rows.withheld)
-        self._withheld_if_zero = list(meter.rows.withheld_if_zero)
         self._difficult_rows = meter.difficult_rows
         self._fields = fields
         self._skips_overflows = scaling.skips_overflows
@@ -103,7 +102,7 @@ class SealedStep:
             unclipping.undo_clipping(self._clippings, scalars, values.scalars, terms)
             self._annotate(values.scalars, origins)
             batch = origins.first_batch
-            derived_values.drop_masked_queries(values.scalars, self._rows, self._withheld_if_zero)
+            derived_values.drop_masked_queries(values.scalars, self._rows)
             derived_values.put_router_biases(values.scalars, self.intervals)
             expert_counts = derived_values.expert_counts(self.intervals, origins.divisors)
         except Exception as error:  # The other ranks still need this one to take part.

@@ -22,8 +22,9 @@ _BYPASSED = (
 
 
 _NO_ATTENTION = (
-    "it needs to be among kinds=, and a watched module has to call scaled_dot_product_attention,"
-    " or a softmax if it is named like attention"
+    "it needs to be among kinds=, and a watched module has to call scaled_dot_product_attention or"
+    " a known framework's attention. Before a softmax of your own, call"
+    " monitor.observe(self, scores, attention=True, mask=visible)"
 )
 NO_ROWS = {
     kinds.ATTENTION_LOGIT: _NO_ATTENTION,

@@ -14,9 +14,9 @@ from shardscope_hooks.attachments import Removable
 
 class HuggingFaceAdapter(Adapter):
     def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
-        self._nodes = [node for node in all_nodes(chunks) if _is_theirs(node.module)]
-        theirs = set(self._nodes)
-        self._children = [node for node in all_nodes(chunks) if node.parent in theirs]
+        self._nodes = [node for node in all_nodes(chunks) if _is_from_transformers(node.module)]
+        parents = set(self._nodes)
+        self._children = [node for node in all_nodes(chunks) if node.parent in parents]
 
     def describe_model(self) -> ModelDescription:
         routers = {}
@@ -32,6 +32,6 @@ class HuggingFaceAdapter(Adapter):
         return [AttentionFunctions([node.module for node in self._nodes], listener)]
 
 
-def _is_theirs(module: object) -> bool:
+def _is_from_transformers(module: object) -> bool:
     """Code that comes with a checkpoint is in ``transformers_modules``."""
     return any(cls.__module__.startswith("transformers") for cls in type(module).__mro__)

@@ -1,6 +1,6 @@
-"""The attention functions of transformers whose logits torch's own operators do not show.
+"""The attention functions of transformers: eager, FlashAttention and FlexAttention.
 
-``sdpa`` and most ``eager`` ones need nothing here.
+``sdpa`` needs nothing here, since torch's dispatcher shows its calls.
 """
 
 from __future__ import annotations
@@ -10,15 +10,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from shardscope.adapters.base import AttentionListener, named_arguments
 from shardscope.adapters.torch.dtensor_placements import local_part
+from shardscope_hooks import private
 from shardscope_hooks.attachments import FunctionWrapper
 from shardscope_hooks.attention import edits
 from shardscope_hooks.attention.arguments import local_parts, readable
 from shardscope_hooks.attention.logits import Attention, Edit, Products, Window
+from shardscope_hooks.attention.unfused import LogitTracker
+from shardscope_hooks.tensors import Unmeasurable
 
 _FLASH = "_flash_attention_forward"
 _FLASH_ARGUMENTS = (
@@ -31,24 +33,26 @@ _FLASH_ARGUMENTS = (
 )
 _FLEX = "compile_friendly_flex_attention"
 _EAGER = "eager_attention_forward"
-_EAGER_ARGUMENTS = ("module", "query", "key", "value", "attention_mask", "scaling")
+"""A file with several such functions gives them prefixes, such as ``vision_``."""
 
 
 class AttentionFunctions:
-    """Wraps those functions where the models look them up, until it is removed."""
+    """Wraps the attention functions where the models look them up, until it is removed."""
 
     def __init__(self, modules: Sequence[nn.Module], listener: AttentionListener) -> None:
         self._listener = listener
-        with_sinks = {type(own).__module__ for own in modules if hasattr(own, "sinks")}
-        self._has_sinks = bool(with_sinks)
-        files = {type(own).__module__ for own in modules}
+        self._has_sinks = any(hasattr(module, "sinks") for module in modules)
         places = [
-            *((file, _FLASH, self._flash) for file in files),
             ("transformers.integrations.flash_attention", _FLASH, self._flash),
             ("transformers.integrations.flex_attention", _FLEX, self._flex),
-            # They append the sinks to the logits, and subtract the largest before the softmax.
-            *((file, _EAGER, self._eager_with_sinks) for file in with_sinks),
         ]
+        # A subclass may inherit its forward, which looks the functions up in the base's file.
+        for file in {cls.__module__ for module in modules for cls in type(module).__mro__}:
+            places.append((file, _FLASH, self._flash))
+            for name, value in getattr(sys.modules.get(file), "__dict__", {}).items():
+                # Following the operations of a compiled function would compile it again.
+                if name.endswith(_EAGER) and callable(value) and not private.is_compiled(value):
+                    places.append((file, name, self._eager))
         self._wrappers = []
         for file, name, around in places:
             if hasattr(sys.modules.get(file), name):
@@ -68,31 +72,25 @@ class AttentionFunctions:
         with self._listener.described(functools.partial(_describe_flex, call, self._has_sinks)):
             return function(*args, **kwargs)
 
-    def _eager_with_sinks(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = named_arguments(_EAGER_ARGUMENTS, args, kwargs)
-        with self._listener.described(functools.partial(_describe_eager, call)):
+    def _eager(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._listener.may_measure():
+            self._listener.see_attention(_not_followed)  # The module's calls are still numbered.
             return function(*args, **kwargs)
+        module = named_arguments(("module",), args, kwargs).get("module")
+        with LogitTracker(self._listener.see_attention, getattr(module, "sinks", None)) as tracker:
+            result = function(*args, **kwargs)
+        tracker.finish()
+        return result
+
+
+def _not_followed() -> Attention:
+    raise Unmeasurable("its eager attention function was not followed at this step")
 
 
 def _products(queries: Any, keys: Any, scale: float | None, position_dim: int) -> Products:
     queries, keys, _ = local_parts(queries, keys, position_dim=position_dim)
-    queries, keys = (readable(own).transpose(position_dim, 2) for own in (queries, keys))
+    queries, keys = (readable(tensor).transpose(position_dim, 2) for tensor in (queries, keys))
     return Products(queries, keys, scale)
-
-
-def _sinks(sinks: Any) -> torch.Tensor | None:
-    if sinks is None:
-        return None
-    return readable(local_part(sinks)).flatten()
-
-
-def _describe_eager(call: dict[str, Any]) -> Attention:
-    logits = _products(call["query"], call["key"], call["scaling"], position_dim=2)
-    own_edits = []
-    for mask in (call.get("position_bias"), call["attention_mask"]):
-        if mask is not None:
-            own_edits.append(edits.apply_mask(readable(mask)))
-    return Attention(logits, own_edits, sinks=_sinks(call["module"].sinks))
 
 
 def _describe_flex(call: dict[str, Any], has_sinks: bool) -> Attention:
@@ -107,31 +105,36 @@ def _describe_flash(call: dict[str, Any]) -> Attention:
     scale = call.get("softmax_scale")
     logits = _products(call["query_states"], call["key_states"], scale, position_dim=1)
     batch, _, queries, keys = logits.shape
-    own_edits = [edits.soft_cap(call["softcap"])] if call.get("softcap") else []
-    own_edits += _padding_or_packing(call, batch, queries, keys)
+    logit_edits = [edits.soft_cap(call["softcap"])] if call.get("softcap") else []
+    logit_edits += _padding_or_packing(call, batch, queries, keys)
 
     size = call.get("sliding_window")
-    if not isinstance(size, tuple):  # A number includes the query's own position.
-        size = (-1, -1) if size is None else (size - 1, size - 1)
+    if size is None:
+        size = (-1, -1)
+    elif not isinstance(size, tuple):  # A number includes the query's own position.
+        size = (size - 1, size - 1)
     if call["is_causal"]:
         size = (size[0], 0)
     window = Window.of_flash_attention(size, offset=keys - queries)
-    return Attention(logits, own_edits, window, _sinks(call.get("s_aux")))
+    sinks = call.get("s_aux")
+    if sinks is not None:
+        sinks = readable(local_part(sinks)).flatten()
+    return Attention(logits, logit_edits, window, sinks)
 
 
 def _padding_or_packing(call: dict[str, Any], batch: int, queries: int, keys: int) -> list[Edit]:
-    """In the order in which transformers looks for them."""
+    """The edits for padding or packing, tried in the same order as transformers tries them."""
     mask, positions = call["attention_mask"], call.get("position_ids")
     if mask is not None:
         is_padding = mask[:, :keys] == 0
         hidden = [is_padding[:, None, None, :]]
         if queries == keys:  # The kernel never gets the queries of padding.
             hidden.append(is_padding[:, None, :, None])
-        return [edits.hide(own) for own in hidden]
+        return [edits.hide(is_hidden) for is_hidden in hidden]
     if call.get("cu_seq_lens_q") is not None and call.get("max_length_q") is not None:
-        of_queries = edits.documents_of(batch * queries, call["cu_seq_lens_q"])
-        of_keys = edits.documents_of(batch * keys, call["cu_seq_lens_k"])
-        return [edits.within_documents(of_queries.view(batch, -1), of_keys.view(batch, -1))]
+        query_documents = edits.documents_of(batch * queries, call["cu_seq_lens_q"]).view(batch, -1)
+        key_documents = edits.documents_of(batch * keys, call["cu_seq_lens_k"]).view(batch, -1)
+        return [edits.within_documents(query_documents, key_documents)]
     if positions is not None and batch == 1 and positions.numel() == queries == keys:
         documents = (positions == positions.min()).view(1, -1).cumsum(dim=1)
         return [edits.within_documents(documents, documents)]

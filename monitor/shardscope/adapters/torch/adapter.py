@@ -10,13 +10,14 @@ from torch import nn
 
 from shardscope.adapters import private
 from shardscope.adapters.base import Adapter, LoopListener, all_nodes, all_wrappers, is_a
-from shardscope.adapters.descriptions import ModelDescription, RankDescription
+from shardscope.adapters.descriptions import AttentionModule, ModelDescription, RankDescription
 from shardscope.adapters.groups import ranks_of
 from shardscope.adapters.model import Chunk
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.adapters.torch.optimizer import TorchOptimizer
 from shardscope.core.grid import RankView
 from shardscope_hooks.attachments import MethodWrapper, Removable
+from shardscope_hooks.attention.arguments import read_multihead_attention
 
 _INNER = {
     "DistributedDataParallel": "module",
@@ -55,15 +56,20 @@ class PyTorchAdapter(Adapter):
         return self.adapt_optimizer(inner)
 
     def describe_model(self) -> ModelDescription:
-        never_called = set()
+        never_called, attention = set(), {}
         for node in all_nodes(self._chunks):
             parent = None if node.parent is None else node.parent.module
             if isinstance(parent, nn.MultiheadAttention) and node.module is parent.out_proj:
                 never_called.add(node)
+            if isinstance(node.module, nn.MultiheadAttention):
+                attention[node] = AttentionModule(read_multihead_attention)
         groups = [ddp.process_group for ddp in self._ddp_wrappers()]
         compresses = any(map(private.compresses_gradients, self._ddp_wrappers()))
         return ModelDescription(
-            never_called=never_called, data_groups=groups, alters_gradients=compresses
+            never_called=never_called,
+            attention=attention,
+            data_groups=groups,
+            alters_gradients=compresses,
         )
 
     def describe_ranks(self) -> RankDescription:
