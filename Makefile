@@ -10,11 +10,12 @@ TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
 BUCKETS := .venv/buckets
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
-	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py)
+	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
+	eager_attention.py)
 SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_triton.py
 GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_graphs.py expert_load.py)
 # All but the tests of other frameworks, the browser and the GPU kernel.
-CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py triton.py cuda.py),$(wildcard tests/test_*.py))
+CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py eager_attention.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
 .PHONY: test-buckets test-diagnosis lint bench gpu

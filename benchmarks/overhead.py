@@ -22,6 +22,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import peers
 import shardscope
+from shardscope.capture.extensions.gradient_check import GradientCheck
 from shardscope_hooks.kernels import choice
 
 CUDA = torch.cuda.is_available()
@@ -73,10 +74,9 @@ def ours(fused=True, always_checks=False, **options):
         choice.fused_kernels = usual if fused else lambda device, features: []
         with shardscope.watch(model, optimizer, logdir=folder, strict=True, **options) as monitor:
             choice.fused_kernels = usual
-            evidence = monitor._capture.steps.rule_evidence
 
             def check_next_step():
-                evidence._balanceable_steps = 0
+                monitor._context.extension(GradientCheck).checkable_steps = 0
 
             yield check_next_step if always_checks else nothing, monitor.flush
 

@@ -12,8 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardscope
-from shardscope.capture import step as step_module
-from shardscope.capture import tracker
+from shardscope.capture.step import state, tracker
 from support.loops import OUTPUT, forward, series, take_step, unit
 
 GRADIENT = "weight_grad.mean/weight"
@@ -368,7 +367,7 @@ def test_a_pass_that_spans_two_steps_leaves_the_later_one_without_activations(wa
 
 @pytest.mark.parametrize("rootless", [False, True])
 def test_a_step_that_is_compacted_early_has_the_same_values(watch, reports, monkeypatch, rootless):
-    monkeypatch.setattr(step_module, "_COMPACT_AT", 0)
+    monkeypatch.setattr(state, "_COMPACT_AT", 0)
     model = Parts()
     model.forward = model.run
     run = model.run if rootless else model

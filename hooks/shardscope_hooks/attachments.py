@@ -15,8 +15,6 @@ from torch.utils.hooks import RemovableHandle
 
 from shardscope_hooks import private
 
-_TARGETS = "_shardscope_targets"
-
 
 class Removable(Protocol):
     def remove(self) -> None: ...
@@ -208,35 +206,3 @@ class OutermostWrapper:
         if self._wrapper is not None:
             self._wrapper.remove()
             self._wrapper = None
-
-
-class FunctionWrapper:
-    """Routes calls of a module's function, or of a class's method, through a bound method.
-
-    That is called as ``around(function, *args, **kwargs)``. Its object is not kept alive, and code
-    that is being compiled gets the function itself.
-    """
-
-    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        self._owner = owner
-        self._name = name
-        function = getattr(owner, name)
-        targets = self._targets = [weakref.WeakMethod(around)]
-
-        @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            method = None if torch.compiler.is_compiling() or not targets else targets[0]()
-            if method is None:
-                return function(*args, **kwargs)
-            return method(function, *args, **kwargs)
-
-        vars(wrapper)[_TARGETS] = (wrapper, targets)
-        setattr(owner, name, wrapper)
-
-    def remove(self) -> None:
-        """Restore it. If someone has wrapped it since, stay in place and pass calls on."""
-        self._targets.clear()
-        function = getattr(self._owner, self._name)
-        while vars(function).get(_TARGETS) == (function, []):  # Also those that had to stay.
-            function = function.__wrapped__
-            setattr(self._owner, self._name, function)

@@ -172,7 +172,7 @@ class Monitor:
             return
         parsed = None if placement is None else parse_placement("placement", placement)
         if attention:
-            self._capture.derived.attention_by_hand.observe(name, tensor, mask, parsed)
+            self._context.extension(ObservedAttention).observe(name, tensor, mask, parsed)
         elif experts is None:
             assert isinstance(name, str)
             self._context.extension(ObservedTensors).observe(name, tensor, parsed)

@@ -42,7 +42,7 @@ class Options:
     charts: Globs | None
     histograms: Globs
     placements: tuple[tuple[str | None, Globs, Placement], ...]
-    """Each entry's kind, if it names one, its glob and its placement. The most specific is first."""
+    """Each entry's kind, if it names one, its glob and its placement, the most specific first."""
     grad_scale: Any
     grad_reduction: str | None
     per_replica: bool
@@ -147,7 +147,7 @@ class Options:
 def parse(given: Mapping[str, Any], known_kinds: Collection[str], *, logs: bool) -> Options:
     """Check the arguments of ``watch``, and raise ``ValueError`` for the first bad one.
 
-    Any kind but the ``known_kinds`` is a key of optimizer state. ``logs`` is true on the logging rank.
+    Kinds beyond ``known_kinds`` are keys of optimizer state. ``logs`` is true on the logging rank.
     """
     named_kinds = _strings("kinds", given["kinds"])
     implied_kinds = _implied_kinds(named_kinds, is_default=given["kinds"] is kinds_.DEFAULT)

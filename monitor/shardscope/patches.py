@@ -33,7 +33,7 @@ from shardscope_hooks.attachments import Removable
 from shardscope_hooks.attention import operators
 
 Handler = Callable[..., Any]
-"""A bound method that is called as ``handler(original, *args, **kwargs)`` in place of a function."""
+"""A bound method that takes a function's place, as ``handler(original, *args, **kwargs)``."""
 
 _HANDLERS = "_shardscope_handlers"
 
@@ -61,7 +61,7 @@ class _Patch:
         setattr(owner, name, wrapper)
 
     def remove(self) -> None:
-        """Restore the original. If someone has wrapped the patch since, it stays and does nothing."""
+        """Restore the original. A patch that someone has wrapped since stays, and does nothing."""
         self._handlers.clear()
         function = getattr(self._owner, self._name)
         while vars(function).get(_HANDLERS) == (function, []):  # Also patches that had to stay.

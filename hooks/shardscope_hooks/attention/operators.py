@@ -24,7 +24,7 @@ from shardscope_hooks.attention import arguments
 from shardscope_hooks.attention.logits import Attention, Describe
 from shardscope_hooks.tensors import Unmeasurable
 
-_CACHE_TAG = "+shardscope-attention"
+CACHE_TAG = "+shardscope-attention"
 """This tag keeps graphs with and without the operator apart in the compiler's caches on disk."""
 _SCHEMA = (
     "(Tensor on_host, Tensor queries, Tensor keys, Tensor? mask, bool is_causal, float? scale,"
@@ -44,28 +44,12 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-_undo_patches: list[Callable[[], None]] = []
+listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
-def add_listener(listener: Listener) -> None:
-    _listeners.add(listener)
-    if _undo_patches:
-        return
-    operator = torch.ops.aten.scaled_dot_product_attention.default
-    _undo_patches.append(private.intercept(operator, _kernel))
-    _undo_patches.append(private.tag_compiler_caches(_CACHE_TAG))
-
-
-def remove_listener(listener: Listener, *, may_be_in_kernel: bool) -> None:
-    """The garbage collector may run within a kernel. Then that has to stay, and pass calls on."""
-    _listeners.discard(listener)
-    while _undo_patches and not (_listeners or may_be_in_kernel):
-        _undo_patches.pop()()
-
-
-def _kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if _thread.is_in_kernel or not _listeners:
+def kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Tell the listeners of a call, and run it. ``shardscope.patches`` installs this."""
+    if _thread.is_in_kernel or not listeners:
         return original(*args, **kwargs)
     _thread.is_in_kernel = True
     try:
@@ -78,7 +62,7 @@ def _kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _thread.is_in_kernel = False
 
 
-private.never_compile_alone(_kernel)
+private.never_compile_alone(kernel)
 
 
 @functools.cache
@@ -107,7 +91,7 @@ def _notify_listeners(
         local = arguments.local_parts(queries, keys, mask)
         return arguments.of_fused_attention(*local, is_causal, scale)
 
-    for listener in list(_listeners):
+    for listener in list(listeners):
         listener.see_attention(describe)
 
 
@@ -119,7 +103,7 @@ def _trace_attention(
     scale: float | None,
 ) -> None:
     """Leave the operator in the graph. Nothing here may depend on whether a step is measured."""
-    if not (_IS_KEPT_IN_GRAPHS and private.is_compiling_with_tag(_CACHE_TAG)):
+    if not (_IS_KEPT_IN_GRAPHS and private.is_compiling_with_tag(CACHE_TAG)):
         return
     # As its first argument, this keeps the operator out of Inductor's CUDA graphs.
     on_host = torch.zeros((), device="cpu")
@@ -152,7 +136,7 @@ def _run_in_graph(
             raise Unmeasurable(problem)
         return arguments.of_fused_attention(queries, keys, mask, is_causal, scale)
 
-    for listener in list(_listeners):
+    for listener in list(listeners):
         listener.see_attention(describe)
 
 

@@ -209,7 +209,9 @@ def keys_of_classes(optimizers: Iterable[Any]) -> set[str] | None:
     return keys
 
 
-def check_kinds(wanted: Sequence[str], state_kinds: Sequence[str], optimizers: Sequence[OptimizerAdapter]) -> None:
+def check_kinds(
+    wanted: Sequence[str], state_kinds: Sequence[str], optimizers: Sequence[OptimizerAdapter]
+) -> None:
     """Raise ``ValueError`` for a kind that is neither built in nor state of these optimizers."""
     if kinds.UPDATE in wanted and not optimizers:
         raise ValueError("kinds has 'update', which needs the optimizer; pass it to watch()")

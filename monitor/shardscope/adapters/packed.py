@@ -72,7 +72,7 @@ def _can_unpack(parameter: Any) -> bool:
 def _unpack_4_bits(parameter: Any) -> torch.Tensor:
     if parameter.quant_state is None:  # It is quantised when it is moved to its device.
         return parameter.data  # type: ignore[no-any-return]
-    from bitsandbytes.functional import dequantize_4bit  # type: ignore[import-not-found,unused-ignore]
+    from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(parameter.data, parameter.quant_state)  # type: ignore[no-any-return]
 

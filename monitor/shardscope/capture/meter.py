@@ -22,7 +22,7 @@ from shardscope_hooks.recorder import Measurement, Recorder
 from shardscope_hooks.tensors import Unmeasurable
 
 Measurable = torch.Tensor | Captured
-"""A tensor, or a stand-in for one that a replay has measured already and that only needs a label."""
+"""A tensor, or a stand-in for one that a replay has measured, which only needs a label."""
 
 
 class Meter:

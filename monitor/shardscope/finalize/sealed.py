@@ -103,7 +103,9 @@ class SealedStep:
         table = self._merge(scalars, origins)
         float64_rows = self._leave_out_unknown(table)
         self._mark_misses(table, origins)
-        result = StepResult(table, self._rows.specs, scalars, origins.passes, terms_of(self.batches))
+        result = StepResult(
+            table, self._rows.specs, scalars, origins.passes, terms_of(self.batches)
+        )
         for work in self._all_deferred():
             work.finish(result)
         return dataclasses.replace(

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
+from shardscope import patches
 from shardscope.integrations import checked
 from shardscope.monitor import Monitor, log_trainers_loss, watch
-from shardscope import patches
 
 
 class ShardscopeCallback(TrainerCallback):

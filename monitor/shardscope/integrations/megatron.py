@@ -6,10 +6,10 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shardscope import patches
 from shardscope.adapters.base import named_arguments
 from shardscope.integrations import checked
 from shardscope.monitor import Monitor, scalars_after_update, watch
-from shardscope import patches
 
 # The functions' signatures cannot be asked for these, since others may have wrapped them.
 _TRAIN_ARGUMENTS = ("forward_step_func", "model", "optimizer")

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -18,19 +17,17 @@ from shardscope.capture.step.accumulator import Entries
 from shardscope.capture.step.deferred import InFlight
 from shardscope.capture.step.state import RECEIVED, Interval
 from shardscope.core import kinds
-from shardscope.finalize.sealed import SealedStep, joined_entries, training_origins
-from shardscope.core.grid import RankGrid
 from shardscope.core.rows import RowSpec
-from shardscope.core.steps import Feedback, FinalPlace, PendingStep
+from shardscope.core.steps import Feedback, FinalPlace
 from shardscope.core.table import Table
 from shardscope.core.waiting import wait_until
+from shardscope.finalize.sealed import SealedStep, joined_entries, training_origins
 from shardscope.layout.relocation import relocated
 from shardscope.postmortem.verdict import FirstNonFinite, RankNote, order_in_run
 from shardscope_hooks import clock
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer
 from shardscope_hooks.fields import FieldSet
-from shardscope_hooks.recorder import Recorder
 
 _DEVICE_WAIT = 0.3  # Seconds that measurements get to reach the host.
 
@@ -87,7 +84,9 @@ class LastSteps:
         return all(part.is_ready() for part in parts)
 
 
-def read_last_steps(context: Context, sealed: Sequence[SealedStep], feedback: Feedback) -> LastSteps:
+def read_last_steps(
+    context: Context, sealed: Sequence[SealedStep], feedback: Feedback
+) -> LastSteps:
     loose = context.meter.recorder.peek()  # First, since these buffers move on to the step.
     step, counter = context.steps.open_step, context.steps.counter
     intervals = [] if step is None else list(step.intervals)

@@ -1,4 +1,4 @@
-"""Pass each measured step from the training thread to the gatherer, and the last to the postmortem."""
+"""Pass each measured step on to the gatherer, and an unfinished one to the postmortem."""
 
 from __future__ import annotations
 

@@ -15,15 +15,15 @@ from typing import Any
 
 from shardscope.capture.context import Closing
 from shardscope.capture.session import Session
-from shardscope.runtime.handover import Handover
 from shardscope.core.messages import Messages, count_of
 from shardscope.exchange.gatherer import Gatherer
 from shardscope.postmortem import sigterm, verdict
 from shardscope.postmortem.last_steps import LastSteps
 from shardscope.postmortem.recorder import Postmortem, Sources
+from shardscope.runtime.handover import Handover
+from shardscope.runtime.publisher import Publisher
 from shardscope.runtime.worker import Worker
 from shardscope.sinks.base import End
-from shardscope.runtime.publisher import Publisher
 
 _EXIT_WAIT = 9.0
 """A process that is exiting or failing waits so many seconds for other ranks, or for a sink."""
@@ -31,7 +31,7 @@ _LAST_WAIT = 0.5  # Seconds that a thread gets to finish once it has been told t
 
 
 class Threads:
-    """All threads of one monitor. They refer to its session only weakly, so that it can be collected."""
+    """One monitor's threads. They refer to its session weakly, so that it can be collected."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Threads:
         self._sink_workers = [] if sinks is None else sinks.workers
         self._writing = [] if sinks is None else sinks.own_workers
         self._workers = [*self._merging, *self._sink_workers]
-        """The workers in the order of a step's way through them. Each closes the next as it ends."""
+        """The workers in the order in which a step passes them. Each closes the next one."""
         self._postmortem = postmortem
         self._messages = messages
         self._timeout = timeout

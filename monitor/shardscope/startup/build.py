@@ -20,7 +20,6 @@ from shardscope.capture.layout_state import LayoutState
 from shardscope.capture.session import Session, extension_kinds
 from shardscope.capture.weights.scaling import assumes_mean
 from shardscope.core import kinds
-from shardscope.runtime.handover import Handover
 from shardscope.core.messages import Messages
 from shardscope.exchange.gatherer import AssumedLayout, Gatherer
 from shardscope.exchange.interfaces import Interface
@@ -32,6 +31,7 @@ from shardscope.options import Options
 from shardscope.postmortem.board import NoteBoard
 from shardscope.postmortem.notes_file import NotesFile
 from shardscope.postmortem.recorder import Postmortem
+from shardscope.runtime.handover import Handover
 from shardscope.runtime.publisher import Publisher, StartUpLine
 from shardscope.runtime.threads import Threads
 from shardscope.sinks.base import Sink
@@ -110,7 +110,9 @@ def build(given: Mapping[str, Any]) -> Parts:
 
 
 def _read_arguments(given: Mapping[str, Any], rendezvous: Rendezvous) -> _Local:
-    options = options_.parse(given, {*kinds.BUILT_IN, *extension_kinds()}, logs=rendezvous.is_leader)
+    options = options_.parse(
+        given, {*kinds.BUILT_IN, *extension_kinds()}, logs=rendezvous.is_leader
+    )
     frameworks = Frameworks(given["model"], given["optimizer"])
     options = options_.without_prefixes(options, frameworks.wrapper_prefixes())
     check_kinds(options.kinds, options.state_kinds, frameworks.optimizers)
@@ -178,7 +180,11 @@ def _publisher(
     watches_everything = options.include is None and not options.exclude.patterns
     facts = RunFacts(folder.location, options.start_step, decision.hosts, watches_everything)
     start_up_line = StartUpLine(
-        folder.label, options.charts, kernels.names, assumes_mean(options, model), model.expert_layout
+        folder.label,
+        options.charts,
+        kernels.names,
+        assumes_mean(options, model),
+        model.expert_layout,
     )
     return Publisher(
         Merger(options.kinds, options.stats, watches_everything=watches_everything),

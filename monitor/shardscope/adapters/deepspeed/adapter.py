@@ -146,7 +146,7 @@ def _is_zero_hook(hook: object) -> bool:
 def _copies_of_expert(parameter: Any, view: RankView) -> Copies | None:
     if not zero.is_expert(parameter):
         return None
-    from deepspeed.utils import groups  # type: ignore[import-not-found,unused-ignore]
+    from deepspeed.utils import groups
 
     holders = ranks_of(groups._get_expert_data_parallel_group(parameter.group_name))
     number = holders.index(view.rank)

@@ -109,7 +109,7 @@ class DeepSpeedOptimizer(OptimizerAdapter):
             return float(optimizer.loss_scaler.cur_scale)
         if not self.skips_overflows:
             return None
-        from deepspeed import DeepSpeedEngine  # type: ignore[import-not-found,unused-ignore]
+        from deepspeed import DeepSpeedEngine
 
         # An engine that scales losses itself does so only for optimizers that offer it a method.
         engine_scales = hasattr(DeepSpeedEngine, "scale")

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import nn
 
+from shardscope import patches
 from shardscope.adapters.base import AttentionListener, named_arguments
 from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope_hooks import private
-from shardscope_hooks.attachments import FunctionWrapper
 from shardscope_hooks.attention import edits
 from shardscope_hooks.attention.arguments import local_parts, readable
 from shardscope_hooks.attention.logits import Attention, Edit, Products, Window
@@ -53,10 +53,7 @@ class AttentionFunctions:
                 # Following the operations of a compiled function would compile it again.
                 if name.endswith(_EAGER) and callable(value) and not private.is_compiled(value):
                     places.append((file, name, self._eager))
-        self._wrappers = []
-        for file, name, around in places:
-            if hasattr(sys.modules.get(file), name):
-                self._wrappers.append(FunctionWrapper(sys.modules[file], name, around))
+        self._wrappers = patches.transformers_attention(places)
 
     def remove(self) -> None:
         while self._wrappers:

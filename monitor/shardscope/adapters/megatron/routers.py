@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from shardscope import patches
 from shardscope.adapters.base import all_nodes, is_a
 from shardscope.adapters.descriptions import Router, find_bias
 from shardscope.adapters.model import Chunk, Node
 from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope_hooks.attachments import Removable
-from shardscope import patches
 from shardscope_hooks.routing import count_choices
 from shardscope_hooks.tensors import Unmeasurable
 

@@ -18,13 +18,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardscope import patches
 from shardscope.adapters.base import Adapter, LoopListener, all_nodes, is_a
 from shardscope.adapters.descriptions import ModelDescription, RankDescription
 from shardscope.adapters.groups import ranks_of, world
 from shardscope.adapters.model import Chunk
 from shardscope.core.grid import RankView
 from shardscope_hooks.attachments import MethodWrapper, Removable
-from shardscope import patches
 
 _PACKAGE = "torch.distributed.pipelining"
 _SHAPE_INFERENCE = (

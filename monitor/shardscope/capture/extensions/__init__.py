@@ -1,9 +1,9 @@
 """What is measured beyond activations, weights and their gradients. Each file is one extension.
 
-An extension derives from ``Extension`` in ``capture/context.py``, and is listed in ``EXTENSIONS`` in
+An extension derives from ``Extension`` in ``capture/context.py``, and is listed in
 ``capture/session.py``. It attaches hooks that emit events to ``context.mode``, or acts at the named
 moments of a step, and leaves arithmetic on the host to the gatherer's thread as a ``Deferred``.
 
-``optimizer_state`` is the shortest that adds a kind, and ``weight_settings`` the shortest that takes
+Read ``optimizer_state`` for one that adds a kind, and ``weight_settings`` for one that takes
 evidence for the alert rules.
 """

@@ -138,7 +138,7 @@ class GradientCheck(RuleEvidence):
 
 
 def _is_due(checkable_steps: int) -> bool:
-    """Whether to check after so many steps. A wrong loop shows at once, so later checks are rare."""
+    """Whether a check is due. A wrong loop shows at once, so later checks are rarer."""
     period = 8 if checkable_steps < _EARLY_STEPS else 64
     return checkable_steps < 4 or checkable_steps % period < 2
 

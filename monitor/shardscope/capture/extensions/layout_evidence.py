@@ -144,7 +144,9 @@ class _ChunkEdgeHook(Hook):
         if torch.compiler.is_compiling() or module is None:
             return
         evidence = self._evidence
-        see = functools.partial(evidence.see_chunk_edge, self._chunk, module, (args, kwargs), outputs)
+        see = functools.partial(
+            evidence.see_chunk_edge, self._chunk, module, (args, kwargs), outputs
+        )
         try:
             evidence.context.mode.emit_live(see)
         except Exception as error:

@@ -123,7 +123,7 @@ class WeightUpdates(Extension):
     def _master(
         self, interval: Interval, origin: int, number: int, owner: OptimizerAdapter
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yield the row and the values of the tensor that the optimizer updates, if there are any."""
+        """Yield the row and the values of the tensor that the optimizer updates, if any."""
         weights, meter = self.context.weights, self.context.meter
         for _, parameter in weights.parameters([number]):
             try:

@@ -76,7 +76,7 @@ class Scalars(Extension):
                     self._record_in(step.intervals[0], name, is_partial(value), read)
 
     def post_gradients(self, step: Step, update: Update) -> None:
-        """Take the learning rate of the first group, for a user who gives no scalar of that name."""
+        """Take the learning rate of the first group, in case no scalar of that name is given."""
         if step.updated or update.is_repeated or kinds.SCALAR not in step.interval.kinds:
             return
         with self.context.messages.guard("the learning rate could not be read"):

@@ -15,9 +15,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
+from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.capture.step.accumulator import Entries
 from shardscope.capture.step.passes import BackwardPass, ForwardPass
-from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.core import kinds
 from shardscope.core.rows import RowSpec
 from shardscope.core.table import Floats, Table

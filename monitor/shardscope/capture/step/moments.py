@@ -69,7 +69,14 @@ class Moments:
 _FOR_MEASURED_STEPS = frozenset(
     ["post_backward", "pre_optim_step", "post_gradients", "post_optim_step", "pre_seal"]
 )
-_ALL = (*_FOR_MEASURED_STEPS, "pre_step", "pre_forward", "post_forward", "pre_backward", "post_step")
+_ALL = (
+    *_FOR_MEASURED_STEPS,
+    "pre_step",
+    "pre_forward",
+    "post_forward",
+    "pre_backward",
+    "post_step",
+)
 
 
 class Listeners:

@@ -49,7 +49,7 @@ _IN_CUDA_GRAPH = (
 
 
 class Clipping(NamedTuple):
-    """One call that clipped some gradients. It has a ``factor``, or measurements from ``before``."""
+    """A call that clipped gradients. It has a ``factor``, or measurements from ``before``."""
 
     factor: HostCopy | None = None
     before: Sequence[WeightBatch] = ()
@@ -94,7 +94,9 @@ class GradientClipping(Extension):
         """How each optimizer's gradients were clipped, in order, once it has them."""
 
     def attach(self) -> list[Removable]:
-        return patches.gradient_clipping(self._take_norm, self._scale_by_norm, self._group_by_device)
+        return patches.gradient_clipping(
+            self._take_norm, self._scale_by_norm, self._group_by_device
+        )
 
     # torch's functions.
 
@@ -167,7 +169,9 @@ class GradientClipping(Extension):
 
         def keep() -> None:
             interval, step = context.steps.interval(), context.steps.step()
-            if interval.is_recorded and not step.early_gradients:  # Or else they are logged already.
+            if (
+                interval.is_recorded and not step.early_gradients
+            ):  # Or else they are logged already.
                 with context.steps.guard(step):
                     sample = gradients[-1]
                     clipping, version = describe(interval, numbers), private.version(sample)

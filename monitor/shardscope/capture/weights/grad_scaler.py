@@ -40,7 +40,11 @@ class GradScalerHooks(Extension):
             self._wrappers.pop().remove()
 
     def _wrap(self, scaler: Any) -> None:
-        for name, handler in ("unscale_", self._unscale), ("step", self._step), ("update", self._update):
+        for name, handler in (
+            ("unscale_", self._unscale),
+            ("step", self._step),
+            ("update", self._update),
+        ):
             # A scaler may outlive the model, so its wrappers refer to the monitor only weakly.
             around = functools.partial(_if_models, weakref.WeakMethod(handler), id(scaler))
             self._wrappers.append(MethodWrapper(scaler, name, around))
@@ -78,7 +82,7 @@ class GradScalerHooks(Extension):
         return update(*args, **kwargs)
 
     def _step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Emit a step that the scaler skips. That fires no optimizer hook, and is the one to see."""
+        """Emit a step that the scaler skips. It fires no optimizer hook, and is the one to see."""
         hooks = self.context.extension(LoopHooks)
         updates_before = hooks.updates_begun
         result = step(optimizer, *args, **kwargs)
