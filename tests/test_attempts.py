@@ -21,7 +21,7 @@ from support.tensorboard import tensorboard
 
 
 def resumed_by(logdir):
-    return {number: own.resumes for number, own in shardscope.load(logdir).attempts.items()}
+    return {number: attempt.resumes for number, attempt in shardscope.load(logdir).attempts.items()}
 
 
 def test_a_launch_that_forgets_start_step_costs_nothing(tmp_path, caplog):
@@ -106,8 +106,8 @@ def test_an_attempt_resumes_the_latest_that_got_as_far_as_its_checkpoint(
         write_run(tmp_path, [number] * steps, start_step=start_step)
     assert list(resumed_by(tmp_path).values()) == parents
     for number, (start_step, steps) in enumerate(launches, start=1):
-        own = [step for step, value in series(tmp_path, attempt=number).items() if value == number]
-        assert own == list(range(start_step + 1, start_step + steps + 1))
+        ours = [step for step, value in series(tmp_path, attempt=number).items() if value == number]
+        assert ours == list(range(start_step + 1, start_step + steps + 1))
 
 
 @pytest.mark.parametrize("option", ["every", "store_every"])
@@ -130,13 +130,19 @@ def killed_after(logdir, values, **options):
     live.rename(logdir)
 
 
+@pytest.fixture(scope="module")
+def seldom_stored(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("seldom")
+    write_run(logdir, [1] * 100, store_every=1000)
+    return logdir
+
+
 @pytest.mark.parametrize("launch", [write_run, killed_after])
 @pytest.mark.parametrize(("start_step", "steps"), [(0, 1), (0, 20), (50, 2)])
 def test_a_short_launch_is_not_credited_with_a_whole_store_every(
-    tmp_path, launch, start_step, steps
+    seldom_stored, tmp_path, launch, start_step, steps
 ):
-    logdir = tmp_path / "run"
-    write_run(logdir, [1] * 100, store_every=1000)
+    logdir = shutil.copytree(seldom_stored, tmp_path / "run")
     launch(logdir, [2] * steps, start_step=start_step, store_every=1000)
     write_run(logdir, [3] * 5, start_step=100, store_every=1000)
     assert resumed_by(logdir)[3] == 1 and series(logdir) == {1: 1, 101: 3}
@@ -150,14 +156,15 @@ def test_a_launch_that_has_closed_is_not_credited_with_a_whole_every(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"every": 7}, {"store_every": 50}])
-@pytest.mark.parametrize("unwritten", [0, 2])
-def test_a_replay_that_was_killed_is_resumed_and_not_the_incident(tmp_path, options, unwritten):
+def test_a_replay_that_was_killed_is_resumed_and_not_the_incident(tmp_path, options):
     """Its last steps may have been in flight."""
     logdir = tmp_path / "run"
     write_run(logdir, [1] * 120)
     killed_after(logdir, [2] * 47, start_step=40, **options)
-    write_run(logdir, [3], start_step=87 + unwritten)
-    assert resumed_by(logdir) == {1: None, 2: 1, 3: 2}
+    for unwritten in (0, 2):
+        copy = shutil.copytree(logdir, tmp_path / str(unwritten))
+        write_run(copy, [3], start_step=87 + unwritten)
+        assert resumed_by(copy) == {1: None, 2: 1, 3: 2}
 
 
 def test_a_replay_is_resumed_beyond_its_last_measured_step_if_it_changed_every(tmp_path):

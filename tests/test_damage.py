@@ -26,6 +26,8 @@ from shardscope.storage import events, limits, names, reader
 from shardscope.storage import format as stored
 from support.stored import DATA, Job, cells, counting, event_file, series, write_run
 
+WITHOUT_INDEX = shutil.ignore_patterns(names.INDEX_FOLDER)
+
 
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
@@ -77,17 +79,18 @@ def span_of(data, kind, step):
 def test_a_file_cut_anywhere_gives_its_whole_steps(tmp_path):
     write_run(tmp_path, [1, 2, 3])
     file = event_file(tmp_path)
-    data, seen = file.read_bytes(), set()
-    for length in range(len(data), 0, -13):
-        file.write_bytes(data[:length])
-        try:
-            found = series(tmp_path)
-        except ValueError as error:
-            assert "has not finished a step" in str(error)
-            found = {}
-        assert found == counting(1, len(found))
-        seen.add(len(found))
-    assert seen == {0, 1, 2, 3}
+    data = file.read_bytes()
+    table_ends = [span_of(data, stored.TABLE, step).stop for step in (1, 2, 3)]
+    for span, _, _ in records_in(data):
+        # Within the head, the event's start, its middle and its checksum, and at the very end.
+        for length in (span[1], span[12], span[20], span[len(span) // 2], span[-1], span.stop):
+            file.write_bytes(data[:length])
+            whole_steps = sum(end <= length for end in table_ends)
+            if whole_steps:
+                assert series(tmp_path) == counting(1, whole_steps)
+            else:
+                with pytest.raises(ValueError, match="has not finished a step"):
+                    series(tmp_path)
 
 
 @pytest.mark.parametrize(("first", "last"), [(5, 7), (1, 60), (90, 100)])
@@ -179,13 +182,9 @@ def test_a_stale_copy_hides_nothing_and_stands_in_for_a_lost_file(logdir, patter
 @pytest.fixture(scope="module")
 def resumed_twice(tmp_path_factory):
     logdir = tmp_path_factory.mktemp("resumed")
-    write_attempts(logdir)
-    return logdir
-
-
-def write_attempts(logdir):
     for start_step in (0, 40, 80):
         write_run(logdir, range(start_step + 1, start_step + 41), start_step=start_step)
+    return logdir
 
 
 @pytest.fixture
@@ -201,19 +200,20 @@ def test_a_renamed_file_keeps_its_place(tmp_path, three_attempts, which):
     assert series(tmp_path) == counting(1, 120)
 
 
-@pytest.mark.parametrize("has_index", [True, False])
-def test_a_deleted_attempt_is_missed_only_if_it_leaves_a_gap(tmp_path, has_index):
-    write_run(tmp_path, [-1])
-    write_attempts(tmp_path)
-    stray, _, middle, _ = sorted(tmp_path.glob("*.shardscope"))
-    if not has_index:
-        shutil.rmtree(tmp_path / names.INDEX_FOLDER)
-    stray.unlink()
-    assert series(tmp_path) == counting(1, 120)
-    middle.unlink()
-    with pytest.warns(UserWarning, match="steps 41 to 80 are missing"):
-        assert series(tmp_path) == counting(1, 40) | counting(81, 120)
-    assert main(["index", str(tmp_path)]) == 1
+def test_a_deleted_attempt_is_missed_only_if_it_leaves_a_gap(tmp_path):
+    indexed, unindexed = tmp_path / "indexed", tmp_path / "unindexed"
+    write_run(indexed, [-1])
+    for start_step in (0, 40, 80):
+        write_run(indexed, range(start_step + 1, start_step + 41), start_step=start_step)
+    shutil.copytree(indexed, unindexed, ignore=WITHOUT_INDEX)
+    for logdir in (indexed, unindexed):
+        stray, _, middle, _ = sorted(logdir.glob("*.shardscope"))
+        stray.unlink()
+        assert series(logdir) == counting(1, 120)
+        middle.unlink()
+        with pytest.warns(UserWarning, match="steps 41 to 80 are missing"):
+            assert series(logdir) == counting(1, 40) | counting(81, 120)
+        assert main(["index", str(logdir)]) == 1
 
 
 @pytest.mark.parametrize("last_step", [0, 10])
@@ -241,20 +241,19 @@ def test_a_run_that_is_restored_after_it_was_indexed_is_whole(healthy, tmp_path)
     assert main(["compare", str(healthy), str(file.parent)]) == 0
 
 
-@pytest.mark.parametrize("ending", ["closed", "killed"])
-def test_steps_that_a_replay_has_lost_are_not_filled_from_the_incident(tmp_path, ending):
+def test_steps_that_a_replay_has_lost_are_not_filled_from_the_incident(tmp_path):
     write_run(tmp_path / "run", [-1] * 60)
     job = Job(tmp_path / "run", start_step=40)
     with job.monitor:
         job.train(range(41, 81))
         shutil.copytree(tmp_path / "run", tmp_path / "killed")
-    logdir = tmp_path / ("run" if ending == "closed" else "killed")
-    file = max(logdir.glob("*.shardscope"))
-    data = file.read_bytes()
-    stop = span_of(data, stored.TABLE, 48).stop
-    file.write_bytes(bytes(stop) + data[stop:])
-    with pytest.warns(UserWarning, match="is damaged"):
-        assert series(logdir) == dict.fromkeys(range(1, 41), -1) | counting(49, 80)
+    for logdir in (tmp_path / "run", tmp_path / "killed"):
+        file = max(logdir.glob("*.shardscope"))
+        data = file.read_bytes()
+        stop = span_of(data, stored.TABLE, 48).stop
+        file.write_bytes(bytes(stop) + data[stop:])
+        with pytest.warns(UserWarning, match="is damaged"):
+            assert series(logdir) == dict.fromkeys(range(1, 41), -1) | counting(49, 80)
 
 
 def event(kind, step, body, version=stored.VERSION):
@@ -262,6 +261,7 @@ def event(kind, step, body, version=stored.VERSION):
     return events.summary(1.0, step, events.blob(stored.TAGS[kind], payload))
 
 
+@functools.cache
 def compressed(piece, times):
     compressor = zlib.compressobj(1)
     return b"".join([*(compressor.compress(piece) for _ in range(times)), compressor.flush()])
@@ -434,7 +434,7 @@ def replace_body(file, record, body):
     ("kind", "step"), [(stored.ROWS, 1), (stored.TABLE, 50), (stored.ATTEMPT, 1)]
 )
 def test_a_record_that_cannot_be_parsed_is_reported_and_skipped(healthy, tmp_path, kind, step):
-    logdir = shutil.copytree(healthy, tmp_path / "run", ignore=shutil.ignore_patterns("*-index"))
+    logdir = shutil.copytree(healthy, tmp_path / "run", ignore=WITHOUT_INDEX)
     file = event_file(logdir)
     replace_body(file, record_of(file.read_bytes(), kind, step), b"[7]")
     expected = counting(1, 100)
@@ -500,7 +500,7 @@ def test_a_record_with_right_checksums_and_wrong_content_spares_the_others(
 ):
     """The content may still be valid, so the readers need only agree on whether it is damaged."""
     logdir = tmp_path_factory.mktemp("fuzz") / "run"
-    shutil.copytree(DATA / name, logdir, ignore=shutil.ignore_patterns("*-index"))
+    shutil.copytree(DATA / name, logdir, ignore=WITHOUT_INDEX)
     candidates = [
         (file, record)
         for file in sorted(logdir.glob("*.shardscope"))

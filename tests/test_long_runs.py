@@ -1,5 +1,7 @@
 """The index and the summaries, and a list of rows that keeps growing."""
 
+import functools
+import itertools
 import math
 import shutil
 
@@ -39,8 +41,8 @@ def write_attempt(logdir, attempt, steps):
     early = Tags(ROWS[:-1], np.arange(len(ROWS) - 1), ())
     late = Tags(ROWS, np.arange(len(ROWS)), (), early)
     for step in steps:
-        own = late if step >= LATE else early
-        values = rng.uniform(1, 1.5, len(own.rows))
+        tags = late if step >= LATE else early
+        values = rng.uniform(1, 1.5, len(tags.rows))
         for (when, layer), value in ((SPIKE, 1234.5), (COLLAPSE, 1e-3)):
             values[[layer, LAYERS + 2 * layer]] *= value if step == when else 1
         table = Table.blank(f.scalar_fields(moments=False), len(values))
@@ -49,7 +51,7 @@ def write_attempt(logdir, attempt, steps):
         table[f.NEGMIN] = -values
         table[f.NANS][NAN[1]] = step == NAN[0]
         writer.write(
-            step, step, own, np.zeros(len(values), bool), RowValues.without_vectors(table), ()
+            step, step, tags, np.zeros(len(values), bool), RowValues.without_vectors(table), ()
         )
     writer.close()
 
@@ -89,6 +91,7 @@ def picture(logdir, kind, stat, **window):
     return answer["firsts"], answer["lasts"], cells(answer, "values"), cells(answer, "steps")
 
 
+@functools.cache
 def expected_norms(logdir, kind):
     """``[step, layer]``, from every step's table."""
     run = shardscope.load(logdir, kinds=kind, stats="norm")
@@ -96,11 +99,9 @@ def expected_norms(logdir, kind):
     return np.sqrt(squares.reshape(len(run.steps), LAYERS, -1).sum(axis=2))
 
 
-@pytest.mark.parametrize("kind", ["activation", "weight"])
 @pytest.mark.parametrize("index", ["written", "rebuilt", "missing", "damaged"])
-@pytest.mark.parametrize("level", [0, 1])
 def test_the_picture_of_a_long_run_has_the_exact_extremes(
-    long_run, tmp_path, monkeypatch, bytes_read, kind, index, level
+    long_run, tmp_path, monkeypatch, bytes_read, index
 ):
     logdir = shutil.copytree(long_run, tmp_path / "run")
     if index in ("rebuilt", "missing"):
@@ -110,60 +111,76 @@ def test_the_picture_of_a_long_run_has_the_exact_extremes(
     if index == "damaged":
         for file in (logdir / names.INDEX_FOLDER).glob("*.summaries"):
             file.write_bytes(file.read_bytes()[:100_000])
-    expected = expected_norms(logdir, kind)
     monkeypatch.setattr("shardscope.storage.reader._QUICK_TO_VERIFY", 0)
-    monkeypatch.setattr(ranges, "level_for", lambda *_: level)
-    bytes_read.clear()
-    firsts, lasts, values, steps = picture(logdir, kind, "norm", first="11", last="3990")
-    if index in ("written", "rebuilt"):
-        assert sum(bytes_read) < size_of(logdir) / 10
+    for kind, level in itertools.product(["activation", "weight"], [0, 1]):
+        monkeypatch.setattr(ranges, "level_for", lambda *_, level=level: level)
+        bytes_read.clear()
+        drawn = picture(logdir, kind, "norm", first="11", last="3990")
+        if index in ("written", "rebuilt"):
+            assert sum(bytes_read) < size_of(logdir) / 10
+        assert_exact_extremes(kind, expected_norms(long_run, kind), *drawn)
 
+
+def assert_exact_extremes(kind, expected, firsts, lasts, values, steps):
     assert [*firsts, 3991] == [11, *(last + 1 for last in lasts)]
     for column, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
-        own = expected[first - 1 : last]
-        chosen = own.argmax(axis=0)
+        norms = expected[first - 1 : last]
+        chosen = norms.argmax(axis=0)
         if kind == "activation" and first <= COLLAPSE[0] <= last:
             chosen[COLLAPSE[1]] = COLLAPSE[0] - first
         np.testing.assert_array_equal(steps[:, column], first + chosen)
-        np.testing.assert_allclose(values[:, column], own[chosen, range(LAYERS)], rtol=1e-15)
+        np.testing.assert_allclose(values[:, column], norms[chosen, range(LAYERS)], rtol=1e-15)
     assert SPIKE[0] in steps[SPIKE[1]] and (kind == "weight" or math.isnan(values[NAN[1]].max()))
 
 
-def write_magnitudes(logdir, values):
-    job = Job(logdir, alerts=False)
+def write_magnitudes(logdir, by_row):
+    """Row ``n`` has the ``n``th list's values, one at each step."""
+    job = Job(logdir, [str(row) for row in range(len(by_row))], alerts=False)
     with job.monitor:
-        for value in values:
-            job.model["0"](torch.tensor([value]))
+        for values in zip(*by_row, strict=True):
+            for module, value in zip(job.model.values(), values, strict=True):
+                module(torch.tensor([value]))
             job.monitor.step()
             job.monitor.flush()
 
 
-@pytest.mark.parametrize("unusual", [1000.0, 0.0])
-@pytest.mark.parametrize(
-    ("level", "columns", "incident"),
-    [
-        (None, 160, range(213, 214)),  # One of a cell's two steps.
-        (None, 160, range(1, 2)),
-        (None, 107, range(214, 216)),
-        (None, 40, range(202, 216)),  # Most of two cells.
-        (0, 10, range(195, 222)),
-        (0, 10, range(290, 321)),
-    ],
-)
-def test_a_spike_or_a_collapse_shows_however_much_of_a_cell_it_fills(
-    tmp_path, monkeypatch, level, columns, incident, unusual
-):
-    write_magnitudes(tmp_path, [unusual if step in incident else 1.0 for step in range(1, 321)])
+# The level of the summaries, the number of columns, and the steps that are unusual.
+INCIDENTS = [
+    (None, 160, range(213, 214)),  # One of a cell's two steps.
+    (None, 160, range(1, 2)),
+    (None, 107, range(214, 216)),
+    (None, 40, range(202, 216)),  # Most of two cells.
+    (0, 10, range(195, 222)),
+    (0, 10, range(290, 321)),
+]
+CASES = [(*incident, unusual) for incident in INCIDENTS for unusual in (1000.0, 0.0)]
+
+
+@pytest.fixture(scope="module")
+def incidents(tmp_path_factory):
+    """A run with one row for each case."""
+    logdir = tmp_path_factory.mktemp("incidents")
+    by_row = [
+        [unusual if step in incident else 1.0 for step in range(1, 321)]
+        for *_, incident, unusual in CASES
+    ]
+    write_magnitudes(logdir, by_row)
+    return logdir
+
+
+@pytest.mark.parametrize("row", range(len(CASES)))
+def test_a_spike_or_a_collapse_shows_however_much_of_a_cell_it_fills(incidents, monkeypatch, row):
+    level, columns, incident, unusual = CASES[row]
     monkeypatch.setattr(ranges, "level_for", lambda *_: level)
-    firsts, lasts, [values], [steps] = picture(tmp_path, "activation", "rms", columns=str(columns))
-    for first, last, value, step in zip(firsts, lasts, values, steps, strict=True):
+    firsts, lasts, values, steps = picture(incidents, "activation", "rms", columns=str(columns))
+    for first, last, value, step in zip(firsts, lasts, values[row], steps[row], strict=True):
         is_hit = first <= incident[-1] and incident[0] <= last
         assert value == pytest.approx(unusual if is_hit else 1.0) and first <= step <= last
         assert (step in incident) == is_hit
 
 
 def test_a_lasting_jump_shows_in_the_cell_where_it_begins(tmp_path):
-    write_magnitudes(tmp_path, [1.0] * 41 + [1000.0] * 39)
+    write_magnitudes(tmp_path, [[1.0] * 41 + [1000.0] * 39])
     _, _, values, steps = picture(tmp_path, "activation", "rms", columns="20")
     assert steps[0, np.argmax(values[0] > 1)] == 42
 
@@ -176,13 +193,14 @@ def test_the_curves_of_a_long_run_keep_a_spike(long_run, monkeypatch):
     assert (SPIKE[0], values.max()) in curve
 
 
-def test_a_damaged_index_costs_no_step(long_run, tmp_path):
-    logdir = shutil.copytree(long_run, tmp_path / "run")
-    min((logdir / names.INDEX_FOLDER).glob("*.index")).write_bytes(b"junk" * 9)
+def test_a_damaged_index_costs_no_step(tmp_path):
+    write_attempt(tmp_path, "a1", range(1, 101))
+    write_attempt(tmp_path, "b2", range(76, 201))
+    min((tmp_path / names.INDEX_FOLDER).glob("*.index")).write_bytes(b"junk" * 9)
     with pytest.warns(UserWarning, match="`shardscope index` rebuilds it"):
-        assert len(shardscope.load(logdir, steps=range(9999)).steps) == 4000
-    assert main(["index", str(logdir)]) == 0
-    assert len(shardscope.load(logdir, steps=range(9999)).steps) == 4000
+        assert len(shardscope.load(tmp_path, steps=range(9999)).steps) == 200
+    assert main(["index", str(tmp_path)]) == 0
+    assert len(shardscope.load(tmp_path, steps=range(9999)).steps) == 200
 
 
 def test_an_index_that_cannot_be_written_costs_no_step_and_no_memory(tmp_path, monkeypatch, caplog):

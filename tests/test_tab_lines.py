@@ -14,7 +14,7 @@ from support.stored import tab_lines
 
 
 def lines_of(kind="activation", opened=(), **names_by_kind):
-    rows = tuple(Row(own, name) for own, names in names_by_kind.items() for name in names.split())
+    rows = tuple(Row(key, name) for key, names in names_by_kind.items() for name in names.split())
     return Lines(rows, kind, opened, False, can_merge=lambda _: True, count_experts=None)
 
 
@@ -55,7 +55,9 @@ def test_lines_are_in_order_of_execution_but_experts_by_number(stored, shown):
     weights = " ".join(f"{name}.weight" for name in sorted(stored.split()) if name != "m")
     in_order = names(lines_of("weight", activation=stored, weight=weights).as_list("")).split()
     leaves = [name for name in shown.split() if f"{name}." not in stored]
-    assert [name for name in in_order if name[:-7] in leaves] == [f"{own}.weight" for own in leaves]
+    assert [name for name in in_order if name[:-7] in leaves] == [
+        f"{leaf}.weight" for leaf in leaves
+    ]
 
 
 @pytest.mark.parametrize(
@@ -112,10 +114,10 @@ def test_whatever_the_names_each_row_is_in_one_line_and_can_be_opened_to(stored,
         return Lines(rows, kind, opened, False, lambda _: True, None).as_tree()
 
     for position in range(len(rows)):
-        *parents, own = nodes_around(tree_of(rows, kind), position)
+        *parents, leaf = nodes_around(tree_of(rows, kind), position)
         shown = lines({node.name for node in parents})
         assert sorted(row for line in shown for row in line.covers) == list(range(len(rows)))
-        assert (own.name, (position,)) in [(line.name, line.rows) for line in shown]
+        assert (leaf.name, (position,)) in [(line.name, line.rows) for line in shown]
 
 
 def test_numbered_leaves_make_no_wrapper_of_their_module_for_any_kind():

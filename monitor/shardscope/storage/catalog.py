@@ -289,16 +289,16 @@ def _body_of(record: bytes, length: int, record_type: int, step: int) -> memoryv
     if len(record) < length:
         raise ValueError("it is missing")
     data = events.data_of(record)
-    payload: bytes | memoryview
-    if record_type == stored.SUMMARY:  # The index's files hold bare payloads.
-        payload = data
-    elif record_type == stored.TABLE and (peek := events.peek(data)):
+    peek = events.peek(data) if record_type == stored.TABLE else None
+    if peek is not None:
         # Tables are nearly all of a run's bytes, so they are read in place. Protobuf would copy
         # each twice, which doubles the time to open a table of a few megabytes.
-        payload = memoryview(data)[peek.payload_start :]
+        header, start = peek.header, peek.body_start
+        body = memoryview(data)[start : start + header.length]
+    elif record_type == stored.SUMMARY:  # The index's files hold bare payloads.
+        header, body = stored.split_payload(data)
     else:
-        payload = events.payload_of(data)
-    header, body = stored.split_payload(payload)
+        header, body = stored.split_payload(events.payload_of(data))
     if (header.type, header.step) != (record_type, step):
         raise ValueError("it is not the one that the index lists")
     return body

@@ -78,9 +78,17 @@ class Peek(NamedTuple):
     """What the first ``LEAD`` bytes of one of our events say."""
 
     header: stored.Header
-    payload_start: int
-    is_consistent: bool
-    """True if the event's tag and step agree with the payload's header."""
+    body_start: int
+    event: re.Match[bytes]
+
+    def is_consistent(self) -> bool:
+        """Say whether the event's tag and step agree with the payload's header."""
+        try:
+            step = event_pb2.Event.FromString(self.event["time_and_step"]).step
+        except DecodeError:
+            return False
+        has_same_tag = self.event["tag"].decode() == stored.TAGS.get(self.header.type)
+        return has_same_tag and bool(step == self.header.step)
 
 
 def peek(data: bytes) -> Peek | None:
@@ -96,13 +104,7 @@ def peek(data: bytes) -> Peek | None:
     start = lead.find(stored.MAGIC, match.end())
     if start < 0 or start + stored.HEADER.size > len(lead):
         return None
-    header = stored.header_of(lead, start)
-    try:
-        step = event_pb2.Event.FromString(match["time_and_step"]).step
-    except DecodeError:
-        return None
-    has_same_tag = match["tag"].decode() == stored.TAGS.get(header.type)
-    return Peek(header, start, has_same_tag and step == header.step)
+    return Peek(stored.header_of(lead, start), start + stored.HEADER.size, match)
 
 
 def peek_wall_time(record: bytes) -> float:

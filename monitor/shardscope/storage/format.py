@@ -88,7 +88,7 @@ class Header(NamedTuple):
     length: int
 
 
-def header_of(data: bytes | memoryview, start: int = 0) -> Header:
+def header_of(data: bytes, start: int = 0) -> Header:
     """The header of the payload that begins at ``start``."""
     magic, version, record_type, step, length = HEADER.unpack_from(data, start)
     if magic != MAGIC:
@@ -96,7 +96,7 @@ def header_of(data: bytes | memoryview, start: int = 0) -> Header:
     return Header(version, record_type, step, length)
 
 
-def split_payload(payload: bytes | memoryview) -> tuple[Header, memoryview]:
+def split_payload(payload: bytes) -> tuple[Header, memoryview]:
     """A payload's header, and a view of its body."""
     header = header_of(payload)
     return header, memoryview(payload)[HEADER.size : HEADER.size + header.length]

@@ -49,8 +49,8 @@ class Store:
     def __init__(
         self, location: str | os.PathLike[str], attempt: int | None = None, *, verify: bool = False
     ) -> None:
-        """By default a store follows the attempt that wrote last. To ``verify`` is to check all of
-        a small run at once. In a large one, damage is only ever found in what is read.
+        """A store follows the attempt that wrote last, unless one is chosen. To ``verify`` is to
+        check all of a small run at once. In a large one, damage is only ever found in what is read.
         """
         is_number = isinstance(attempt, numbers.Integral) and not isinstance(attempt, bool)
         if not (attempt is None or is_number):

@@ -101,7 +101,7 @@ class Scanner:
             is_doubtful = any(sign in lead for sign in _SIGNS_OF_DAMAGE)
         else:
             header = peek.header
-            is_doubtful = not peek.is_consistent or not 1 <= header.version <= stored.VERSION
+            is_doubtful = not peek.is_consistent() or not 1 <= header.version <= stored.VERSION
         if self._verifies or is_doubtful:
             try:
                 events.data_of(self._read(offset, length + FRAME, end))
