@@ -1,4 +1,4 @@
-"""At which steps each kind is measured."""
+"""The steps at which each kind is measured."""
 
 from __future__ import annotations
 

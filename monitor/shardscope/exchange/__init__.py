@@ -1,4 +1,4 @@
-"""From each rank's ``LocalStep`` to one ``GatheredStep``, on the monitor's own connections.
+"""Turn all ranks' ``LocalStep`` into one ``GatheredStep``, over the monitor's own connections.
 
 Each rank has a *gatherer* thread, and two *channels* (trees of small gloo groups): one along the
 data axes and one along the model axes. For every step, the gatherers confirm that they are at the

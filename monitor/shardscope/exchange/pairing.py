@@ -27,7 +27,7 @@ from shardscope.exchange.network import Network
 from shardscope_hooks import fields as f
 
 _MAX_OVERTAKES = 8
-"""If replicas overtake each other so often without meeting, the evidence is taken to be bad."""
+"""How often replicas may overtake each other without meeting, before the evidence is distrusted."""
 
 
 class Pair(NamedTuple):

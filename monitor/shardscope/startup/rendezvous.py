@@ -22,6 +22,8 @@ from shardscope.exchange.keys import Keys
 
 P = TypeVar("P")
 R = TypeVar("R")
+_ReplyTo = Callable[[dict[int, str]], dict[int, str]]
+"""A function from every rank's encoded proposal to every rank's encoded reply."""
 
 _GRACE = 10.0
 """Seconds that a rank whose ``watch`` must fail anyway waits, so that all fail alike."""
@@ -72,6 +74,8 @@ class Rendezvous:
         """The keys of all monitors that these members have ever had. None for a single member."""
         self._keys: Keys | None = None
         """This monitor's keys, once the first round has found their prefix."""
+        self._unposted: dict[str, bytes] = {}
+        """The shared values that the next envelopes refer to, by digest."""
         if len(members) > 1:
             prefix = f"shardscope/{_digest(records.pack_ranks(members).encode())}"
             self._lobby = Keys.of_default_store().under(prefix)
@@ -95,29 +99,22 @@ class Rendezvous:
         """
         if self._lobby is None:
             return decide({self.rank: propose()})[self.rank]
-        shared: dict[str, bytes] = {}
-
-        def put(data: bytes) -> str:
-            digest = _digest(data)
-            shared[digest] = data
-            return digest
-
-        def get(digest: str) -> bytes:
-            return self._round_keys().get_large(digest)
 
         def encode_proposal() -> str:
-            return records.encode(propose(), proposal_type, put).decode()
+            return records.encode(propose(), proposal_type, self._put_shared).decode()
 
         def reply_to(bodies: dict[int, str]) -> dict[int, str]:
-            proposals = records.decode_all(map(str.encode, bodies.values()), proposal_type, get)
+            messages = map(str.encode, bodies.values())
+            proposals = records.decode_all(messages, proposal_type, self._get_shared)
             replies = decide(dict(zip(bodies, proposals, strict=True)))
             digests: dict[int, str] = {}  # Most ranks' replies are the very same object.
             for reply in replies.values():
                 if id(reply) not in digests:
-                    digests[id(reply)] = put(records.encode(reply, reply_type))
+                    digests[id(reply)] = self._put_shared(records.encode(reply, reply_type))
             return {rank: digests[id(reply)] for rank, reply in replies.items()}
 
-        return records.decode(get(self._run_round(encode_proposal, reply_to, shared)), reply_type)
+        digest = self._run_round(encode_proposal, reply_to)
+        return records.decode(self._get_shared(digest), reply_type)
 
     def confirm(self, action: Callable[[], None]) -> None:
         """Run a round that has nothing to say but whether ``action`` raised. If so, all raise."""
@@ -129,7 +126,7 @@ class Rendezvous:
         if self._lobby is None:
             action()
         else:
-            self._run_round(act, lambda bodies: bodies, {})
+            self._run_round(act, lambda bodies: bodies)
 
     def finish(self) -> None:
         """End the last round. A short job could destroy the store before all have read a reply."""
@@ -140,13 +137,8 @@ class Rendezvous:
         assert self._keys is not None
         return self._keys.under(str(self._round))
 
-    def _run_round(
-        self,
-        propose: Callable[[], str],
-        reply_to: Callable[[dict[int, str]], dict[int, str]],
-        shared: dict[str, bytes],
-    ) -> str:
-        """Exchange one round's texts. Both functions add what those refer to to ``shared``."""
+    def _run_round(self, propose: Callable[[], str], reply_to: _ReplyTo) -> str:
+        """Post this rank's proposal, reply to all if it is the leader, and read its reply."""
         assert self._lobby is not None
         self._round += 1
         is_first_round = self._round == 1
@@ -167,7 +159,7 @@ class Rendezvous:
             self._keys = self._lobby.under(found)
         keys = self._round_keys()
 
-        _post(keys, {f"proposal/{self.rank}": proposal}, shared)
+        self._post(keys, {f"proposal/{self.rank}": proposal})
         if proposal != _EMPTY:
             keys.store.set("not all empty", "")
         # A rank that has left the first round may call watch again while the others still wait.
@@ -181,7 +173,7 @@ class Rendezvous:
                 _hand_out_prefix(self._lobby, prefix, is_complete, timeout)
             else:
                 keys.wait_for("all proposed", timeout)
-            local_error = self._reply_to_all(keys, reply_to, shared) or local_error
+            local_error = self._reply_to_all(keys, reply_to) or local_error
 
         text = keys.wait_for(f"reply/{self.rank}", timeout + 1)
         if text is None:
@@ -192,12 +184,7 @@ class Rendezvous:
             raise reply.failure.as_error() from local_error
         return reply.body
 
-    def _reply_to_all(
-        self,
-        keys: Keys,
-        reply_to: Callable[[dict[int, str]], dict[int, str]],
-        shared: dict[str, bytes],
-    ) -> Exception | None:
+    def _reply_to_all(self, keys: Keys, reply_to: _ReplyTo) -> Exception | None:
         """Post every rank's reply. Returns the error that ``reply_to`` raised, if it did."""
         present = self.members
         if keys.store.add("proposed", 0) < len(present):
@@ -224,8 +211,25 @@ class Rendezvous:
                 failure = _Failure.of(error)
         if failure is not None:
             replies = dict.fromkeys(self.members, _Envelope("", failure, len(present)))
-        _post(keys, {f"reply/{rank}": replies[rank] for rank in self.members}, shared)
+        self._post(keys, {f"reply/{rank}": replies[rank] for rank in self.members})
         return cause
+
+    def _put_shared(self, data: bytes) -> str:
+        digest = _digest(data)
+        self._unposted[digest] = data
+        return digest
+
+    def _get_shared(self, digest: str) -> bytes:
+        return self._round_keys().get_large(digest)
+
+    def _post(self, keys: Keys, envelopes: Mapping[str, _Envelope]) -> None:
+        """Store the shared values, unless another rank does, and then the envelopes."""
+        while self._unposted:
+            digest, data = self._unposted.popitem()
+            if keys.store.add(f"senders/{digest}", 1) == 1:
+                keys.set_large(digest, data)
+        encode = functools.cache(lambda envelope: records.encode(envelope, _Envelope).decode())
+        keys.set_many({key: encode(envelope) for key, envelope in envelopes.items()})
 
     def _leave_together(self, keys: Keys, readers: int) -> None:
         """Keep the leader, which often hosts the store, until all have read their reply."""
@@ -239,16 +243,6 @@ class Rendezvous:
             f"{name_ranks(ranks)} did not join watch() within timeout={self._timeout:g} s; call it"
             " on every rank, or pass group=ProcessGroup(ranks=...) with the ranks that do"
         )
-
-
-def _post(keys: Keys, envelopes: Mapping[str, _Envelope], shared: dict[str, bytes]) -> None:
-    """Move the shared values to the store, unless another rank does, and then set the keys."""
-    while shared:
-        digest, data = shared.popitem()
-        if keys.store.add(f"senders/{digest}", 1) == 1:
-            keys.set_large(digest, data)
-    encode = functools.cache(lambda envelope: records.encode(envelope, _Envelope).decode())
-    keys.set_many({key: encode(envelope) for key, envelope in envelopes.items()})
 
 
 def _count_in(keys: Keys, counter: str, total: int) -> bool:
