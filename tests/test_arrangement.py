@@ -136,10 +136,10 @@ def test_include_and_exclude_pick_rows_and_what_the_totals_cover(tmp_path):
     kept = {
         step: {
             k: x
-            for k, x in own.items()
+            for k, x in tensors.items()
             if (k[1].startswith("layers.1") or k[1] == "head") and "bias" not in k[1]
         }
-        for step, own in reference().items()
+        for step, tensors in reference().items()
     }
     assert_matches(read_scalars(tmp_path), kept)
 

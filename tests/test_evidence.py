@@ -185,8 +185,10 @@ def test_shards_that_start_equal_are_left_out_until_they_differ(ranks, tmp_path,
     logged = read_scalars(tmp_path)
     for step, tensors in expected.steps.items():
         absent = {key for key in tensors if "{}.norm/{}".format(*key) not in logged.get(step, {})}
-        own = {step: logged.get(step, {})}
-        assert_matches(own, {step: tensors}, without=lambda *key, absent=absent: key in absent)
+        this_step = {step: logged.get(step, {})}
+        assert_matches(
+            this_step, {step: tensors}, without=lambda *key, absent=absent: key in absent
+        )
         assert (("weight", "layers.0.up.weight") in absent) == (twin_rows or step == 1)
         assert twin_rows or step == 1 or not absent
     [alert] = shardscope.load(tmp_path).alerts
@@ -364,9 +366,9 @@ def test_a_found_layout_serves_every_option(ranks, tmp_path):
         for key in [key for key in tensors if key[1] == "head.bias"]:
             del tensors[key]
     assert_matches(read_scalars(tmp_path), expected, tolerance=1e-3)
-    own = [float(Net(Split()).embed(models.batch(1, n)).detach().norm()) for n in (0, 1)]
+    norms = [float(Net(Split()).embed(models.batch(1, n)).detach().norm()) for n in (0, 1)]
     logged = [read_scalars(tmp_path / f"replica_{n}")[1]["activation.norm/embed"] for n in (0, 1)]
-    assert logged == pytest.approx(own)
+    assert logged == pytest.approx(norms)
 
 
 def test_gradients_that_were_binned_before_the_layout_was_known_have_no_histogram(ranks, tmp_path):
@@ -501,9 +503,9 @@ class Adapted(nn.Module):
         self.embed.requires_grad_()
 
     def _look_up(self, embed, tokens):
-        own = tokens - self.first
-        is_own = (own >= 0) & (own < embed.table.num_embeddings)
-        return self.split.leave(embed.table(own * is_own) * is_own[:, None])
+        local = tokens - self.first
+        is_local = (local >= 0) & (local < embed.table.num_embeddings)
+        return self.split.leave(embed.table(local * is_local) * is_local[:, None])
 
     def forward(self, tokens):
         x = self.embed(tokens)

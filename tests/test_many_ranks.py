@@ -42,7 +42,7 @@ def test_a_packed_grid_is_short_and_whole():
     regular = np.arange(2**17).reshape(16, -1, 8).transpose(0, 2, 1).reshape(128, -1)
     shuffled = np.random.default_rng(0).permutation(regular.ravel()).reshape(regular.shape)
     grids = [
-        RankGrid(8, 2, 512, 16, tuple(map(tuple, own.tolist()))) for own in (regular, shuffled)
+        RankGrid(8, 2, 512, 16, tuple(map(tuple, order.tolist()))) for order in (regular, shuffled)
     ]
     messages = [records.encode(grid, RankGrid) for grid in grids]
     assert records.decode_all(messages, RankGrid) == grids
@@ -58,14 +58,14 @@ def collectives(root):
     rank, size = dist.get_rank(), dist.get_world_size()
     connection = Connection(interfaces.choose(), 60, lambda waited: None)
     channel = Channel(private.store_connections()[0], rank, size, root, connection)
-    own, message = np.array([rank, -rank]), b"x" * (rank % 3)
-    gathered = channel.gather(own)
+    array, message = np.array([rank, -rank]), b"x" * (rank % 3)
+    gathered = channel.gather(array)
     results = [
-        channel.maximum(own).tolist(),
-        channel.total(own).tolist(),
-        channel.broadcast(own).tolist(),
+        channel.maximum(array).tolist(),
+        channel.total(array).tolist(),
+        channel.broadcast(array).tolist(),
         channel.merge_bytes(
-            bytes([rank]) * (rank % 3), lambda own: bytes(sorted({*b"".join(own)}))
+            bytes([rank]) * (rank % 3), lambda parts: bytes(sorted({*b"".join(parts)}))
         ),
         None if gathered is None else gathered[:, 0].tolist(),
         channel.gather_bytes(message),
@@ -132,8 +132,10 @@ def test_replicas_with_different_rows_do_not_each_parse_all_lists(ranks, tmp_pat
 
 def test_thousands_of_ranks_with_weights_of_their_own_are_not_all_compared(monkeypatch):
     def evidence(rank):
-        own = Fingerprint(4, 1.0 + rank, 0.5, True)
-        return RankEvidence({"0/w": WeightEvidence(own, own)}, [ChunkEvidence("w", (own,))], [], {})
+        tensor = Fingerprint(4, 1.0 + rank, 0.5, True)
+        return RankEvidence(
+            {"0/w": WeightEvidence(tensor, tensor)}, [ChunkEvidence("w", (tensor,))], [], {}
+        )
 
     comparisons, is_near = [], Fingerprint.is_near
     monkeypatch.setattr(Fingerprint, "is_near", lambda *two: comparisons.append(1) or is_near(*two))
@@ -147,8 +149,13 @@ def test_thousands_of_ranks_with_weights_of_their_own_are_not_all_compared(monke
     assert len(comparisons) < 10 * 4096
 
 
-def test_a_rank_adds_few_sockets_even_when_it_regroups():
-    result = many_ranks.on_real_processes(tp=9, dp=2)
+def launch(tp, dp):
+    dist.destroy_process_group()
+    return many_ranks.launch(tp, dp)
+
+
+def test_a_rank_adds_few_sockets_even_when_it_regroups(ranks):
+    result = ranks(1, launch, 9, 2)[0].value
     assert str(result.layout) == "18 ranks as tp=9 x dp=2" and 10 < max(result.sockets) <= 32
 
 
@@ -171,7 +178,7 @@ def test_the_traffic_of_the_store_is_linear_in_the_ranks(ranks, model_axes):
 
 @contextlib.contextmanager
 def on_a_tcp_store():
-    """The tests' own is a file, on which nobody blocks."""
+    """The tests' usual store is a file, on which nobody blocks."""
     rank, size, port = dist.get_rank(), dist.get_world_size(), [0]
     if rank == 0:
         listener = socket.create_server(("127.0.0.1", 0))
@@ -189,7 +196,8 @@ def on_a_tcp_store():
 def propose_much():
     with on_a_tcp_store():
         rank = dist.get_rank()
-        texts = [random.Random(own).randbytes(10 << 20).hex() for own in (0, 1)]
+        # No compression gets these under the 8 MiB that a TCPStore takes.
+        texts = [random.Random(seed).randbytes(8 << 20).hex() for seed in (0, 1)]
         meeting = Rendezvous(rank, range(2), 200)
         reply = meeting.negotiate(
             lambda: texts[rank], lambda sent: {0: sent[1], 1: sent[0]}, records.Shared[str], str
@@ -258,7 +266,7 @@ def die_while_connecting(logdir):
             os.kill(os.getpid(), signal.SIGKILL)
         raise ConnectionError("the peer is gone")
 
-    build.Network, rendezvous._GRACE = connect, 3.0
+    build.Network, rendezvous._GRACE = connect, 0.5
     with pytest.raises(ConnectionError, match="did not answer at all") as raised:
         shardscope.watch(*unit(), logdir=logdir)
     return str(raised.value)

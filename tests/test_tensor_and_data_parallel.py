@@ -131,8 +131,8 @@ def test_each_replica_can_be_a_run_of_its_own(ranks, tmp_path):
     whole, *replicas = (
         read_scalars(tmp_path / name)[1] for name in (".", "replica_0", "replica_1")
     )
-    own = [float(Net(Split()).embed(models.batch(1, index)).detach().norm()) for index in (0, 1)]
-    assert [replica["activation.norm/embed"] for replica in replicas] == pytest.approx(own)
+    norms = [float(Net(Split()).embed(models.batch(1, index)).detach().norm()) for index in (0, 1)]
+    assert [replica["activation.norm/embed"] for replica in replicas] == pytest.approx(norms)
     tag = "activation_grad.norm/layers.0.up"
     assert sum(replica[tag] ** 2 for replica in replicas) == pytest.approx(whole[tag] ** 2)
     assert replicas[1]["model/weight.norm"] == whole["model/weight.norm"]
