@@ -17,9 +17,9 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
-from shardscope import background
 from shardscope.alerts.spike import Spike
 from shardscope.merge.merger import Merger
+from shardscope.runtime import worker
 from shardscope_hooks.kernels.cpu import NumbaKernel
 from shardscope_hooks.recorder import Recorder
 from support.loops import OUTPUT, means, take_step, unit
@@ -138,7 +138,7 @@ def test_the_others_train_on_when_a_rank_falls_out(ranks, tmp_path, how, cause, 
 
 def with_a_late_peer(logdir):
     """Rank 1 begins only when rank 0 has taken 30 steps, and so has filled its backlog."""
-    background.MIN_BYTES = 0
+    worker.MIN_BYTES = 0
     model, optimizer = unit()
     is_late = dist.get_rank() == 1
     with shardscope.watch(model, optimizer, logdir=logdir) as monitor:
@@ -165,7 +165,7 @@ def test_steps_that_one_rank_has_no_room_for_are_dropped_on_all_and_counted(rank
 
 def stall_on_report(logdir):
     """The callback stays stuck until 20 steps are on disk."""
-    background.MIN_BYTES = 0
+    worker.MIN_BYTES = 0
     model, optimizer = unit()
     released, seen = threading.Event(), []
 

@@ -37,11 +37,11 @@ class SinkChain:
         return [self._worker] if self._rest is None else [self._worker, *self._rest.workers]
 
     @property
-    def own_workers(self) -> list[Worker[Report | Flush]]:
+    def builtin_workers(self) -> list[Worker[Report | Flush]]:
         """The workers before the first that runs the user's code, which may never return."""
         if self._sink.runs_user_code:
             return []
-        return [self._worker] if self._rest is None else [self._worker, *self._rest.own_workers]
+        return [self._worker] if self._rest is None else [self._worker, *self._rest.builtin_workers]
 
     def offer(self, report: Report) -> None:
         if not self._worker.offer(report, contents_of(report).nbytes):

@@ -224,14 +224,8 @@ def parse_alerts(body: memoryview) -> list[Alert]:
         record["handled"] = bool(record.get("handled"))
         if type(record.get("microbatch")) is not int:
             record["microbatch"] = None
-        alerts.append(_checked_alert(from_record(Alert, record)))
+        alerts.append(from_record(Alert, record))
     return alerts
-
-
-def _checked_alert(alert: Alert) -> Alert:
-    require_all([alert.step, *alert.ranks], int)
-    require_all([alert.kind, alert.name], str)
-    return dataclasses.replace(alert, handled=bool(alert.handled))
 
 
 def ranks_payload(step: int, rows: Sequence[RankValues]) -> bytes:
@@ -241,9 +235,6 @@ def ranks_payload(step: int, rows: Sequence[RankValues]) -> bytes:
 def parse_ranks(body: memoryview) -> list[RankValues]:
     rows = [from_record(RankValues, record) for record in unpack_json(body)]
     for row in rows:
-        require_all([row.kind, row.name], str)
-        require_all(row.ranks, int)
-        require_all(row.values, float)
         if len(row.ranks) != len(row.values):
             raise ValueError("it has not one value for each rank")
     return rows
@@ -268,9 +259,6 @@ def parse_warnings(body: memoryview) -> list[RunWarning]:
 
 def parse_layout(content: Mapping[str, Any]) -> RankGrid:
     grid = from_record(RankGrid, content)
-    require_all([grid.tp, grid.cp, grid.dp, grid.pp], int)
-    for group in grid.grid:
-        require_all(group, int)
     is_whole = len(grid.grid) == grid.model_size and set(map(len, grid.grid)) == {grid.data_size}
     if not is_whole or min(grid.tp, grid.cp, grid.dp, grid.pp) < 1:
         raise ValueError("its layout is no grid")
@@ -299,14 +287,6 @@ def parse_notes(body: memoryview) -> Notes:
     notes = [from_record(RankNote, note) for note in content["notes"]]
     layout = parse_layout(content["layout"])
     require_all([content["watch"]], str)
-    for note in notes:
-        require_all([note.rank, note.step], int)
-        require_all([note.wall_time], float, int)
-        require_all([note.ending], str)
-        for finding in note.findings:
-            require_all([finding.step, finding.time], int)
-            require_all([finding.kind, finding.name, finding.held], str)
-            require_all([finding.has_arrived], bool)
     conclude(notes, layout)  # Notes that give no verdict must fail here, as damage.
     return Notes(content["watch"], layout, notes)
 
@@ -334,9 +314,6 @@ def attempt_payload(step: int, record: AttemptRecord) -> bytes:
 
 def parse_attempt(body: memoryview) -> AttemptRecord:
     record = from_record(AttemptRecord, limits.parsed_json(bytes(body)))
-    require_all([record.id], str)
-    require_all([record.first_step, record.ahead, *record.found.values()], int)
-    require_all([record.has_ended], bool)
     if max(abs(record.first_step), abs(record.ahead)) >= 2**63:
         raise ValueError("its steps are out of range")
     return record

@@ -111,6 +111,8 @@ class ObservedSites:
         name = self._names.get(id(given)) if isinstance(given, nn.Module) else given
         if not isinstance(name, str) or not name:
             got = repr(given) if isinstance(given, str) else f"a {type(given).__name__}"
+            if isinstance(given, nn.Module):
+                got += " that is no part of it"
             raise ValueError(
                 f"observe() needs a name first, or a module of the watched model, but got {got}"
             )
