@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 LAUNCH := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node
 
 IN_PARALLEL := --numprocesses 2 --dist loadfile
-MEGATRON_LM := .venv/megatron-0.19.2 .venv/megatron-0.21.0
+MEGATRON := 0.21.0
 STACKS := .venv/stacks
 TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
@@ -18,7 +18,7 @@ GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py eager_attention.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
-.PHONY: test-buckets test-diagnosis lint bench gpu
+.PHONY: test-all test-buckets test-diagnosis lint bench gpu
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -50,15 +50,17 @@ test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(TRANSFORMERS_4)) $(BIN)/pytest -q -p no:huggingface_hub \
 		tests/conformance/test_transformers_4.py
 
-test-megatron-lm: $(addsuffix /installed,$(MEGATRON_LM))
-	for release in $(abspath $(MEGATRON_LM)); do \
-		OMP_NUM_THREADS=1 PYTHONPATH=$$release $(BIN)/pytest -q --numprocesses 2 -m megatron_lm \
-			tests/test_megatron_lm*.py || exit; \
-	done
+test-megatron-lm: .venv/megatron-$(MEGATRON)/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q --numprocesses 2 -m megatron_lm \
+		tests/test_megatron_lm*.py
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -c "import sys, torch; print('Python', sys.version, 'torch', torch.__version__)"
 	$(NEWEST)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) -k "not megatron and not inductor"
+
+test-all: test test-frameworks test-diagnosis test-tab test-buckets test-triton test-conformance
+test-all: test-megatron-lm test-newest
+	$(MAKE) test-megatron-lm MEGATRON=0.19.2
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
