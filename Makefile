@@ -3,6 +3,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 LAUNCH := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node
 
+# The tests run in one process for each core, and start many more, which share compiled bytecode.
+test: export OMP_NUM_THREADS := 1
+test-%: export OMP_NUM_THREADS := 1
+unexport PYTHONDONTWRITEBYTECODE
+
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 MEGATRON := 0.21.0
 STACKS := .venv/stacks
@@ -33,27 +38,29 @@ test-frameworks: .venv/dev.installed
 	$(BIN)/pytest -q $(IN_PARALLEL) $(FRAMEWORK_TESTS)
 
 test-tab: .venv/dev.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL) tests/tab/test_*.py
+	$(BIN)/pytest -q $(IN_PARALLEL) tests/tab/test_*.py
 
 test-triton: .venv/dev.installed
 	$(BIN)/pytest -q --numprocesses 2 tests/test_triton.py
 
 test-diagnosis: .venv/dev.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal tests/diagnosis/test_*.py
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal tests/diagnosis/test_*.py
 
 test-buckets: $(BUCKETS)/installed
 	$(BUCKETS)/bin/python -m pytest -q --numprocesses 2 tests/buckets/test_*.py
 
 test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
-	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(STACKS)) $(BIN)/pytest -q $(IN_PARALLEL) \
+	PYTHONPATH=$(abspath $(STACKS)) $(BIN)/pytest -q $(IN_PARALLEL) \
 		$(filter-out %_4.py,$(wildcard tests/conformance/test_*.py))
-	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(TRANSFORMERS_4)) $(BIN)/pytest -q -p no:huggingface_hub \
+	PYTHONPATH=$(abspath $(TRANSFORMERS_4)) $(BIN)/pytest -q -p no:huggingface_hub \
 		tests/conformance/test_transformers_4.py
 
 test-megatron-lm: .venv/megatron-$(MEGATRON)/installed
-	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q --numprocesses 2 -m megatron_lm \
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q --numprocesses 2 -m megatron_lm \
 		tests/test_megatron_lm*.py
 
+# One suite runs with torch's thread pool.
+test-newest: export OMP_NUM_THREADS := 2
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -c "import sys, torch; print('Python', sys.version, 'torch', torch.__version__)"
 	$(NEWEST)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) -k "not megatron and not inductor"

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import shardscope
 from support import real_gpu, simulated_gpu
 from support.ranks import OWN_MODULES, Ranks
+from support.warm_up import warm_up
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -29,6 +30,10 @@ def pytest_collection():
     """The same for what importing the library warns of."""
     warnings.filterwarnings("error", module=OWN_MODULES)
     importlib.import_module("shardscope.monitor")
+
+
+def pytest_collection_finish():
+    warm_up()
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,7 @@
-"""An accumulator, a rule and a sink each take one place, as the development page says."""
+"""Each kind of addition takes one place, as the development page says."""
+
+import pathlib
+import re
 
 import pytest
 import torch
@@ -6,13 +9,18 @@ import torch.distributed as dist
 
 import shardscope
 from shardscope.alerts import rules
+from shardscope.capture import session
+from shardscope.capture.context import Extension, RuleEvidence
+from shardscope.capture.modes.eager import EagerMode
+from shardscope.capture.step.deferred import set_field
+from shardscope.capture.step.state import WeightBatch
 from shardscope.core.statistics import STATISTICS, Statistic
 from shardscope.exchange import algorithms
 from shardscope.sinks.base import Sink
 from shardscope.startup import build
 from shardscope_hooks import fields
 from support import models
-from support.loops import take_step, unit
+from support.loops import OUTPUT, forward, take_step, unit
 from support.reference import Reference, read_scalars
 
 
@@ -85,3 +93,124 @@ def test_a_listed_sink_gets_every_report_and_cannot_harm_the_others(watch, repor
         take_step(model, optimizer)
         take_step(model, optimizer)
     assert events == [1, 2, "closed"] and len(reports) == 2
+
+
+def documented(name):
+    """Run the development page's example of an extension, and list that."""
+    page = (pathlib.Path(__file__).parents[1] / "docs" / "development.md").read_text()
+    [code] = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if name in code]
+    names = {cls.__name__: cls for cls in (Extension, RuleEvidence, WeightBatch, set_field)}
+    names["fields"] = fields
+    exec(code, names)
+    session.EXTENSIONS.append(names[name])
+
+
+@pytest.fixture
+def extensions(monkeypatch):
+    monkeypatch.setattr(session, "EXTENSIONS", list(session.EXTENSIONS))
+    monkeypatch.setattr(fields, "DECLARED", list(fields.DECLARED))
+    return session.EXTENSIONS
+
+
+def with_a_new_kind(logdir):
+    documented("WeightSigns")
+    tp, dp = models.groups(2)
+    net = models.Net(models.Split(tp))
+    model = torch.nn.parallel.DistributedDataParallel(net, process_group=dp)
+    optimizer = torch.optim.SGD(net.parameters(), 0.0)
+    options = {"kinds": ["activation", "weight_sign"], "every": {"weight_sign": 3}, "strict": True}
+    with shardscope.watch(model, optimizer, logdir=logdir, **options):
+        for step in (1, 2, 3):
+            net.loss(model(models.batch(step, dist.get_rank() // 2))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_a_listed_kind_is_accepted_scheduled_merged_and_stored(ranks, tmp_path):
+    ranks(4, with_a_new_kind, tmp_path)
+    run = shardscope.load(tmp_path, kinds="weight_sign")
+    for name, weight in models.Net(models.Split()).named_parameters():
+        steps, norms = run.series(f"weight_sign.norm/{name}")
+        assert steps.tolist() == [1, 3]
+        assert norms == pytest.approx(float(weight.detach().sign().norm()))
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_listed_evidence_is_taken_only_for_a_rule_that_is_on(watch, extensions, monkeypatch, is_on):
+    documented("WeightDecay")
+    seen = []
+
+    class Decays:
+        evidence = ("weight_decay",) if is_on else ()
+
+        def check(self, context):
+            seen.extend(context.step.parts[fields.named("weight_decay")][context.weights.values])
+            return []
+
+    monkeypatch.setitem(rules.BUILT_IN, "decays", Decays)
+    model, _ = unit()
+    optimizer = torch.optim.SGD(model.parameters(), 0.0, weight_decay=0.25)
+    with watch(model, optimizer):
+        take_step(model, optimizer)
+    assert seen == [0.25 if is_on else -float("inf")]
+
+
+def test_all_evidence_that_a_rule_lists_is_taken_by_something():
+    taken = {cls.name for cls in session.EXTENSIONS if issubclass(cls, RuleEvidence)}
+    by_kernels = {"checksums", "replica_checksums"}
+    assert rules.evidence_for(rules.parse(True)) == taken | by_kernels
+
+
+def test_a_listed_mode_gets_the_hooks_events(watch, reports, extensions):
+    class Doubling(EagerMode):
+        def tensors_passed(self, probe, found, module, arguments):
+            doubled = [(suffix, 2 * tensor) for suffix, tensor in found]
+            super().tensors_passed(probe, doubled, module, arguments)
+
+    class DoubleTheFirstStep(Extension):
+        def attach(self):
+            self.usual, self.context.mode = self.context.mode, Doubling(self.context.steps)
+            return ()
+
+        def post_step(self, step):
+            self.context.mode = self.usual
+
+    extensions.append(DoubleTheFirstStep)
+    model, optimizer = unit()
+    with watch(model, optimizer):
+        take_step(model, optimizer, 3)
+        take_step(model, optimizer, 3)
+    assert [report.scalars()[OUTPUT] for report in reports] == [6, 3]
+
+
+def test_the_moments_come_in_their_documented_order(watch, extensions):
+    passes = ["pre_forward", "post_forward", "pre_backward", "post_backward"]
+    update = ["pre_optim_step", "post_gradients", "post_optim_step"]
+    measured, heard = ["pre_step", *passes, *update, "pre_seal", "post_step"], []
+    methods = {name: lambda *args, name=name: heard.append(name) for name in measured}
+    extensions.append(type("Listening", (Extension,), methods))
+    model, optimizer = unit()
+    with watch(model, optimizer, every=10):
+        for _ in range(2):
+            forward(model, 1).backward()
+            optimizer.step()
+    assert heard == [*measured, "pre_step", "pre_forward", "post_forward", "post_step"]
+
+
+@pytest.mark.parametrize(("base", "logged"), [(Extension, [2]), (RuleEvidence, [1, 2])])
+def test_an_extension_that_raises_costs_its_step_unless_it_is_evidence(
+    watch, reports, extensions, base, logged
+):
+    class Failing(base):
+        name = "weight_settings"
+
+        def post_gradients(self, step, update):
+            if not self.context.steps.counter.has_stepped:
+                raise ArithmeticError
+
+    extensions.append(Failing)
+    model, optimizer = unit()
+    with watch(model, optimizer, strict=False):
+        take_step(model, optimizer)
+        take_step(model, optimizer)
+    assert [report.step for report in reports] == logged

@@ -32,6 +32,22 @@ class Hook:
     __call__: Callable[..., None]
 
 
+class MethodHook(Hook):
+    """A hook that calls a method, with the module, its arguments, its keyword arguments and
+    its output. Whatever the hook is not given, as a pre-hook has no output, is empty or None.
+    """
+
+    __slots__ = ("_method",)
+
+    def __init__(self, method: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:
+        self._method = method
+
+    def __call__(
+        self, module: Any = None, args: Any = None, kwargs: Any = None, output: Any = None, *_: Any
+    ) -> None:
+        self._method(module, args or (), kwargs or {}, output)
+
+
 class Attachment:
     """Keeps a hook out of deep copies and pickles of its module, until it is removed."""
 

@@ -6,7 +6,6 @@ each test, which takes milliseconds, and leaves them free to die.
 
 import dataclasses
 import datetime
-import importlib
 import logging
 import multiprocessing
 import pathlib
@@ -19,6 +18,8 @@ import warnings
 
 import torch
 import torch.distributed as dist
+
+from support.warm_up import warm_up
 
 OWN_MODULES = r"shardscope(_hooks)?(\.|$)"
 
@@ -64,12 +65,7 @@ class Ranks:
 
 def _serve(pipe, imports):
     torch.set_num_threads(1)
-    for name in ("torch._dynamo", "shardscope.monitor", *imports):
-        importlib.import_module(name)
-    from shardscope_hooks.kernels.base import Features
-    from shardscope_hooks.kernels.choice import Kernels
-
-    Kernels(Features(moments=True, histograms=True), print).prepare([torch.device("cpu")])
+    warm_up(*imports)
     while True:
         try:
             size, job, limit = pipe.recv()

@@ -16,7 +16,7 @@ from shardscope_hooks import fields as f
 from shardscope_hooks.clock import microbatch_of
 
 _HOPELESS = 48
-"""So many overflows in a row are an alarm. A loss scale of 2**32 is gone long before."""
+"""The overflows in a row that are an alarm. A loss scale of 2**32 is gone long before."""
 _MAX_DROPPED_IN_A_ROW = 5
 
 _ADVICE_FORWARD = (

@@ -142,7 +142,7 @@ class Pair:
 
     @property
     def has_losses(self) -> bool:
-        """True if damage has taken steps of either run."""
+        """Whether damage has taken steps of either run."""
         return self.a.damage.has_losses or self.b.damage.has_losses
 
     def require_values(self, result: Comparison) -> None:

@@ -28,7 +28,7 @@ class Rerouting(NamedTuple):
     """The tokens that two runs have routed differently, as ``[step, row]`` for all rows."""
 
     is_routed: Mask
-    """True where the row's count depends on a router."""
+    """Whether each row's count depends on a router."""
     of_layer: Floats
     """The share of a routed row's layer's tokens that went to another expert."""
     of_expert: Floats

@@ -132,9 +132,9 @@ class Extension(Moments):
     """
 
     kinds: ClassVar[tuple[str, ...]] = ()
-    """The kinds that it measures, if it is needed only for those. ``kinds=`` accepts them."""
+    """The kinds for which alone the extension is needed, if any. ``kinds=`` accepts them."""
     needs_module_passes = False
-    """Whether it measures within modules, whose outputs then have to be hooked, watched or not."""
+    """Whether the extension measures inside modules, whose outputs then have to be hooked."""
 
     @classmethod
     def is_needed(cls, context: Context) -> bool:

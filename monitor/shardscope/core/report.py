@@ -36,7 +36,7 @@ class Alert:
     microbatch: int | None = None
     """The microbatch, counted from 0 within the step, where the rule can tell."""
     handled: bool = False
-    """True for a gradient overflow that the loss scaler deals with."""
+    """Whether the alert is of a gradient overflow that the loss scaler deals with."""
 
     def as_dict(self) -> dict[str, Any]:
         """The object that ``alerts.jsonl`` holds."""

@@ -80,8 +80,7 @@ class Gatherer:
         self.network = network
         self._assumed = assumed
         self._layout = assumed.run
-        self.feedback = Feedback()
-        """What this rank's training thread has to know. Any thread may read it."""
+        self._feedback = Feedback()
         self._relocation: Relocation | None = None
         self._receiver = receiver
         self._messages = messages
@@ -110,6 +109,10 @@ class Gatherer:
         if is_due:
             self._last_offered = count
         self.worker.offer(step, nbytes, is_awaited=is_due)
+
+    def latest_feedback(self) -> Feedback:
+        """What this rank's training thread has to know. Any thread may ask."""
+        return self._feedback
 
     def ungathered(self) -> list[PendingStep]:
         """The steps that this rank has finished and others may not have. Any thread may ask."""
@@ -149,8 +152,8 @@ class Gatherer:
 
     def _gather(self, step: LocalStep) -> None:
         if step.float64_rows:
-            rows = self.feedback.float64_rows | step.float64_rows
-            self.feedback = self.feedback._replace(float64_rows=rows)
+            rows = self._feedback.float64_rows | step.float64_rows
+            self._feedback = self._feedback._replace(float64_rows=rows)
         calibration = self._pairing.calibration
         if step.given_number is not None:
             self._number = step.given_number
@@ -162,7 +165,7 @@ class Gatherer:
         # Wait until all ranks are at this step.
         has_new_rows = self._group_rows.has_news(step.rows)
         pair = self._pairing.pair(step, has_new_rows, self._warnings.has_news())
-        self.feedback = self.feedback._replace(calibration=self._pairing.calibration)
+        self._feedback = self._feedback._replace(calibration=self._pairing.calibration)
         if pair is None:
             self._unpaired += step.plan.logged.is_due(self._number)
             return
@@ -175,7 +178,7 @@ class Gatherer:
 
         # Bring the rows to their final place and names, and agree on the new ones.
         step = step.as_step(pair.number)
-        if self.feedback.place is None and not self._assumed.is_final:
+        if self._feedback.place is None and not self._assumed.is_final:
             self._settle_layout(step)
         if self._relocation is not None:
             step = self._relocation.apply(step)
@@ -224,7 +227,7 @@ class Gatherer:
             chunks = chunks or [ChunkNames(stage) for stage in stages]
             place = place._replace(chunks=dict(zip(stages, chunks, strict=True)))
             self._relocation = Relocation(place)
-        self.feedback = self.feedback._replace(place=place)
+        self._feedback = self._feedback._replace(place=place)
 
     def _gather_terms(self, step: LocalStep) -> Floats | None:
         rows = self._group_rows

@@ -35,7 +35,7 @@ class Pair(NamedTuple):
 
     number: int
     is_due: bool
-    """False for a step that was measured only in case it would be the one to log."""
+    """Whether the step is one to log, and was not measured only in case it would be."""
     has_new_rows: bool
     has_warnings: bool
     """Whether some rank has warnings that the logging rank has not heard of."""

@@ -24,7 +24,8 @@ class Handover(Extension):
 
     def pre_seal(self, step: Step) -> None:
         sealed = self._latest = SealedStep(step, self.context)
-        is_due = step.plan.logged.is_due(sealed.stamp.number(self._gatherer.feedback.calibration))
+        number = sealed.stamp.number(self._gatherer.latest_feedback().calibration)
+        is_due = step.plan.logged.is_due(number)
         self._gatherer.offer(sealed, sealed.stamp.progress.step, sealed.nbytes, is_due)
 
     def post_step(self, step: Step) -> None:
@@ -46,4 +47,4 @@ class Handover(Extension):
         # The latest step is searched even if it has been gathered, or has found no room.
         steps = dict.fromkeys([*self._gatherer.ungathered(), self._latest])
         sealed = [step for step in steps if isinstance(step, SealedStep)]
-        return read_last_steps(self.context, sealed, self._gatherer.feedback)
+        return read_last_steps(self.context, sealed, self._gatherer.latest_feedback())

@@ -42,7 +42,6 @@ class Threads:
         messages: Messages,
         timeout: float,
     ) -> None:
-        """Only the logging rank has a ``publisher``."""
         self._session = weakref.ref(session)
         self.gatherer = gatherer
         self._sinks = sinks = None if publisher is None else publisher.sinks

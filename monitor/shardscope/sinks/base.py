@@ -1,9 +1,12 @@
-"""The one interface of a sink, for the library's own and for ``on_report`` alike."""
+"""The interface of a sink, and the two plain ones: the log and ``on_report``."""
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
+from shardscope.core.messages import logger
 from shardscope.core.report import Report
 
 
@@ -19,7 +22,7 @@ class Sink:
     name = "a sink"
     """The sink's name in messages."""
     holds_reports = False
-    """True if the sink passes reports on later than it gets them, and so needs :meth:`wait`."""
+    """Whether the sink passes reports on later than it gets them, and so needs :meth:`wait`."""
     runs_user_code = False
     """A job that is stopping does not wait for such a sink to write its last step."""
 
@@ -38,3 +41,27 @@ class Sink:
 
     def close(self) -> None:
         """Finish, after the last report."""
+
+
+class LogSink(Sink):
+    """Alerts, as messages of the logger ``shardscope``."""
+
+    name = "the log"
+
+    def write(self, report: Report) -> None:
+        for alert in report.alerts:
+            level = logging.INFO if alert.handled else logging.WARNING
+            logger.log(level, "shardscope: %s", alert)
+
+
+class CallbackSink(Sink):
+    """The user's ``on_report``."""
+
+    name = "on_report"
+    runs_user_code = True
+
+    def __init__(self, callback: Callable[[Report], object]) -> None:
+        self._callback = callback
+
+    def write(self, report: Report) -> None:
+        self._callback(report)

@@ -34,10 +34,8 @@ from shardscope.postmortem.recorder import Postmortem
 from shardscope.runtime.handover import Handover
 from shardscope.runtime.publisher import Publisher, StartUpLine
 from shardscope.runtime.threads import Threads
-from shardscope.sinks.base import Sink
-from shardscope.sinks.callback import CallbackSink
+from shardscope.sinks.base import CallbackSink, LogSink, Sink
 from shardscope.sinks.chain import SinkChain
-from shardscope.sinks.log import LogSink
 from shardscope.sinks.tensorboard import StorageOptions, TensorBoardSink
 from shardscope.startup import handshake
 from shardscope.startup.arrangement import Arrangement, arrange
@@ -56,7 +54,7 @@ class Parts:
     context: Context
     threads: Threads
     publisher: Publisher | None
-    """Only the logging rank has a publisher."""
+    """The publisher, which only the logging rank has."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +162,7 @@ def _build_parts(
 
     layout = LayoutState(grid, len(names), needs_evidence=needs_evidence, is_open=is_open)
     context = Context(
-        options, frameworks, names, view, layout, kernels, lambda: gatherer.feedback, messages
+        options, frameworks, names, view, layout, kernels, gatherer.latest_feedback, messages
     )
     session = Session(context, Handover(context, gatherer, postmortem))
     threads = Threads(session, gatherer, publisher, postmortem, messages, options.timeout)

@@ -78,7 +78,7 @@ class Catalog:
         self.sizes: dict[str, int] = {}
         """The size of every file in the folder."""
         self.is_outdated = False
-        """True once files have been replaced, so that it takes a new catalog to read them."""
+        """Whether files have been replaced, so that it takes a new catalog to read them."""
         self.scanned_bytes = 0
         """The bytes that were scanned because no index described them."""
         self._indexed_sizes: dict[str, int] = {}

@@ -112,7 +112,7 @@ class Extremes(NamedTuple):
         return Extremes._make(array[index] for array in self)
 
     def widened(self, rows: int) -> Extremes:
-        """These extremes, with room for at least ``rows`` rows."""
+        """Copy the extremes, with room for at least ``rows`` rows."""
         *leading, width = self.steps.shape
         if width >= rows:
             return self

@@ -43,7 +43,7 @@ class AlertTexts(NamedTuple):
     attempt: int | None = None
     """The number of the attempt that is being written, if it is known."""
     follows_alerts: bool = False
-    """True if an earlier attempt has alerts."""
+    """Whether an earlier attempt has alerts."""
 
     @classmethod
     def of_next_attempt(cls, folder: Folder) -> AlertTexts:
@@ -157,7 +157,7 @@ class RunWriter:
 
     @property
     def is_failing(self) -> bool:
-        """True if the latest write has failed."""
+        """Whether the latest write has failed."""
         return self._files.is_failing
 
     def add_warnings(self, texts: Sequence[str]) -> None:

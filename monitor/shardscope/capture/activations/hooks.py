@@ -27,6 +27,7 @@ from shardscope.core import kinds
 from shardscope_hooks import compiled
 from shardscope_hooks.attachments import (
     Hook,
+    MethodHook,
     Removable,
     attach_after,
     attach_before,
@@ -59,11 +60,9 @@ class ModuleHooks(Extension):
             for site in self._sites_to_hook(chunk):
                 yield self._attach_hook(site)
             if not isinstance(chunk.root, torch.jit.ScriptModule):
-                root = RootProbe(self.context, chunk.index)
-                in_compiled_code = CompiledRoot(root)
-                yield attach_before(chunk.root, RootEntryHook(root, in_compiled_code))
-                exit_hook = RootExitHook(root, in_compiled_code)
-                yield attach_after(chunk.root, exit_hook, always_call=True)
+                root = _RootHooks(self.context, chunk.index)
+                yield attach_before(chunk.root, MethodHook(root.enter))
+                yield attach_after(chunk.root, MethodHook(root.leave), always_call=True)
 
     def pre_forward(self, step: Step, forward: ForwardPass, arguments: object) -> None:
         if self.sites.lineage is not None:
@@ -226,44 +225,29 @@ class InputHook(_SiteHook):
                 self._context.fault(error)
 
 
-class _RootHook(Hook):
-    __slots__ = ("_compiled", "_root")
+class _RootHooks:
+    """The two hooks of a chunk's root."""
 
-    def __init__(self, root: RootProbe, in_compiled_code: CompiledRoot) -> None:
-        self._root = root
-        self._compiled = in_compiled_code
+    def __init__(self, context: Context, chunk: int) -> None:
+        self._context = context
+        self._root = RootProbe(context, chunk)
+        self._compiled = CompiledRoot(self._root)
 
-
-class RootEntryHook(_RootHook):
-    """A root's forward pre-hook."""
-
-    __slots__ = ()
-
-    def __call__(self, module: Any = None, args: Any = None, kwargs: Any = None, *_: Any) -> None:
+    def enter(self, module: Any, args: Any, kwargs: Any, _: None) -> None:
         if torch.compiler.is_compiling():
             self._compiled.trace_entry(module.training)
         elif module is not None:
-            context = self._root.context
             try:
-                state = CallState.now(module.training)
-                context.mode.root_entered(self._root, state, is_redirected(module), (args, kwargs))
+                state, redirected = CallState.now(module.training), is_redirected(module)
+                self._context.mode.root_entered(self._root, state, redirected, (args, kwargs))
             except Exception as error:
-                context.fault(error)
+                self._context.fault(error)
 
-
-class RootExitHook(_RootHook):
-    """A root's forward hook, which is also called if the root raises."""
-
-    __slots__ = ()
-
-    def __call__(
-        self, module: Any = None, args: Any = None, kwargs: Any = None, output: Any = None, *_: Any
-    ) -> None:
+    def leave(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
             self._compiled.trace_exit(output_tensors(output), module.training)
             return
-        context = self._root.context
         try:
-            context.mode.root_returned(self._root, output_tensors(output))
+            self._context.mode.root_returned(self._root, output_tensors(output))
         except Exception as error:
-            context.fault(error)
+            self._context.fault(error)

@@ -38,7 +38,7 @@ class Site:
     node: Node | None = None
     """The module. An observed name has none."""
     is_watched: bool = True
-    """False for a site that is hooked only for what it shows about other tensors."""
+    """Whether the site gets rows, and is not hooked only for what it shows about others."""
     placement: Placement | None = None
     """The placement that ``observe`` was given."""
     gradient_kind: str = field(init=False)

@@ -31,7 +31,7 @@ from shardscope.core import kinds
 from shardscope.core.placement import ShardingInfo
 from shardscope_hooks import compiled, private
 from shardscope_hooks import fields as f
-from shardscope_hooks.attachments import Hook, Removable, attach_after
+from shardscope_hooks.attachments import MethodHook, Removable, attach_after
 from shardscope_hooks.attention.arguments import SPLIT_SEQUENCE
 from shardscope_hooks.attention.logits import Attention, Describe
 from shardscope_hooks.attention.reduction import reduce_logits
@@ -91,11 +91,11 @@ class AttentionLogits(Extension):
             if not node.can_be_hooked or is_torch_leaf(node.module):
                 continue
             module = _FollowedModule(self, node)
-            yield attach_pre_hook(self.context, node, _EntryHook(module))
+            yield attach_pre_hook(self.context, node, MethodHook(module.enter))
             # A loop may call a root's children itself, and catch what they raise. Numbered blocks
             # go without the flag, with which they would no longer share a compiled graph.
             is_outermost = module.is_root or ("." not in node.name and not node.name.isdigit())
-            yield attach_after(node.module, _ExitHook(module), always_call=is_outermost)
+            yield attach_after(node.module, MethodHook(module.leave), always_call=is_outermost)
 
     def pre_seal(self, step: Step) -> None:
         step.deferred.append(Deferred((), _drop_masked_queries))
@@ -263,7 +263,7 @@ class _FollowedModule:
         self.is_named_like_attention = _is_named_like_attention(node.module, self.site.name)
         self._handle = compiled.register(self, context.device)
 
-    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, module: nn.Module, args: Any, kwargs: Any, _: None) -> None:
         if torch.compiler.is_compiling():
             self._trace(compiled.ENTRY, module)
         elif self._is_followed():
@@ -271,11 +271,11 @@ class _FollowedModule:
                 read = self.description.read
                 self._attention.enter(self, None if read is None else read(module, args, kwargs))
 
-    def leave(self, module: nn.Module, has_returned: bool) -> None:
+    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
             self._trace(compiled.EXIT, module)
         elif self._is_followed():
-            self._attention.leave(self, has_returned)
+            self._attention.leave(self, has_returned=output is not None)
 
     def run_compiled(self, call: compiled.CompiledCall) -> None:
         if private.in_backward():
@@ -314,25 +314,3 @@ def _is_named_like_attention(module: nn.Module, name: str) -> bool:
     has_children = next(module.children(), None) is not None
     names = [class_name, key] if has_children else [class_name]
     return any(_ATTENTION.search(name) and not _BESIDE_ATTENTION.search(name) for name in names)
-
-
-class _EntryHook(Hook):
-    __slots__ = ("_module",)
-
-    def __init__(self, module: _FollowedModule) -> None:
-        self._module = module
-
-    def __call__(self, module: Any = None, args: Any = None, kwargs: Any = None, *_: Any) -> None:
-        self._module.enter(module, args or (), kwargs or {})
-
-
-class _ExitHook(Hook):
-    __slots__ = ("_module",)
-
-    def __init__(self, module: _FollowedModule) -> None:
-        self._module = module
-
-    def __call__(
-        self, module: Any = None, args: Any = None, kwargs: Any = None, output: Any = None, *_: Any
-    ) -> None:
-        self._module.leave(module, has_returned=output is not None)

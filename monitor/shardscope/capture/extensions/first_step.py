@@ -21,11 +21,11 @@ from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence, Wei
 from shardscope.core.patterns import layer_around
 from shardscope_hooks import private, tensors
 from shardscope_hooks.buffers import HostCopy
-from shardscope_hooks.outputs import Found, all_tensors
+from shardscope_hooks.outputs import Found, all_tensors, output_tensors
 from shardscope_hooks.projection import outline
 
 _EDGE_CALLS = 6
-"""So many calls at each end of a chunk may hold what it receives or sends."""
+"""How many calls at each end of a chunk may hold what it receives or sends."""
 _TENSORS_PER_CALL = 8
 _LOCAL_GRADIENTS = 3
 
@@ -106,17 +106,18 @@ class FirstStep:
         self._gradients: dict[str, _PendingFingerprint] = {}
         self._local_gradients: dict[str, _PendingFingerprint] = {}
 
-    def enter_chunk(self, chunk: int, arguments: object) -> None:
+    def enter_chunk(self, chunk: int, arguments: object, output: object) -> None:
         first_pass = self._passes[chunk]
         if not (first_pass.is_over or first_pass.was_entered):
             first_pass.was_entered = True
             first_pass.inputs = _fingerprints(all_tensors(arguments))
             self._note_collectives(first_pass)
 
-    def leave_chunk(self, chunk: int, outputs: Found) -> None:
+    def leave_chunk(self, chunk: int, arguments: object, output: object) -> None:
         first_pass = self._passes[chunk]
         if not first_pass.is_over:
-            first_pass.last_outputs.append(_fingerprints(tensor for _, tensor in outputs))
+            outputs = [tensor for _, tensor in output_tensors(output)]
+            first_pass.last_outputs.append(_fingerprints(outputs))
             self._note_collectives(first_pass)
             first_pass.is_over = True
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardscope.adapters.groups import ModelCollectives
 from shardscope.adapters.model import Node
@@ -17,8 +16,10 @@ from shardscope.capture.extensions.first_step import FirstStep
 from shardscope.capture.step.loop import CallState
 from shardscope.capture.step.state import Step, Update
 from shardscope_hooks import private
-from shardscope_hooks.attachments import Hook, Removable, attach_after, attach_before
-from shardscope_hooks.outputs import Found, output_tensors
+from shardscope_hooks.attachments import MethodHook, Removable, attach_after, attach_before
+from shardscope_hooks.outputs import Found
+
+_SeeEdge = Callable[[FirstStep, int, object, object], None]
 
 
 class LayoutEvidence(Extension):
@@ -49,23 +50,25 @@ class LayoutEvidence(Extension):
     def attach(self) -> Iterator[Removable]:
         for chunk in self.context.frameworks.chunks if self._first_step else ():
             if not isinstance(chunk.outermost, torch.jit.ScriptModule):
-                yield attach_before(chunk.outermost, _ChunkEdgeHook(self, chunk.index))
-                yield attach_after(chunk.outermost, _ChunkEdgeHook(self, chunk.index))
+                enter = functools.partial(self._emit_edge, FirstStep.enter_chunk, chunk.index)
+                leave = functools.partial(self._emit_edge, FirstStep.leave_chunk, chunk.index)
+                yield attach_before(chunk.outermost, MethodHook(enter))
+                yield attach_after(chunk.outermost, MethodHook(leave))
 
     # What the hooks show.
 
-    def see_chunk_edge(
-        self, chunk: int, module: nn.Module, arguments: object, outputs: tuple[Any, ...]
+    def _emit_edge(
+        self, see: _SeeEdge, chunk: int, module: Any, args: Any, kwargs: Any, output: Any
     ) -> None:
-        """A chunk is being called, or has returned the one item of ``outputs``."""
-        if self._first_step is None or self.context.is_off() or private.in_backward():
+        """Show the first step what a chunk's outermost wrapper is given, or what it returns."""
+        if torch.compiler.is_compiling():
             return
-        if CallState.now(module.training).is_evaluation:
+        context, first_step = self.context, self._first_step
+        if first_step is None or module is None or context.is_off() or private.in_backward():
             return
-        if outputs:
-            self._first_step.leave_chunk(chunk, output_tensors(outputs[0]))
-        else:
-            self._first_step.enter_chunk(chunk, arguments)
+        with context.messages.guard("a hook failed"):
+            if not CallState.now(module.training).is_evaluation:
+                context.mode.emit_live(lambda: see(first_step, chunk, (args, kwargs), output))
 
     def module_returned(self, node: Node, arguments: object, outputs: Found) -> None:
         if self._first_step is not None:
@@ -127,27 +130,3 @@ class LayoutEvidence(Extension):
         self._hooks.drop_unneeded_rows()
         if self._complete is None:
             context.steps.listeners.remove(self)
-
-
-class _ChunkEdgeHook(Hook):
-    """A pre-hook or a forward hook on a chunk's outermost wrapper, which is never compiled."""
-
-    __slots__ = ("_chunk", "_evidence")
-
-    def __init__(self, evidence: LayoutEvidence, chunk: int) -> None:
-        self._evidence = evidence
-        self._chunk = chunk
-
-    def __call__(
-        self, module: Any = None, args: Any = None, kwargs: Any = None, *outputs: Any
-    ) -> None:
-        if torch.compiler.is_compiling() or module is None:
-            return
-        evidence = self._evidence
-        see = functools.partial(
-            evidence.see_chunk_edge, self._chunk, module, (args, kwargs), outputs
-        )
-        try:
-            evidence.context.mode.emit_live(see)
-        except Exception as error:
-            evidence.context.fault(error)

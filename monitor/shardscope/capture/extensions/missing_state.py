@@ -32,7 +32,9 @@ class _StateAtStart:
 
 
 class MissingState(RuleEvidence):
-    """Only the state that an optimizer's steps create shows that it needs any. So the finding goes
+    """Flags the weights that had no state at their optimizer's first step.
+
+    Only the state that an optimizer's steps create shows that it needs any. So the finding goes
     with the first measured step that a loss scaler has not skipped.
     """
 

@@ -26,7 +26,7 @@ from shardscope.capture.step.deferred import Deferred, StepResult
 from shardscope.core import kinds
 from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope_hooks import compiled, private, tensors
-from shardscope_hooks.attachments import Hook, Removable, attach_after
+from shardscope_hooks.attachments import MethodHook, Removable, attach_after
 from shardscope_hooks.buffers import HostCopy
 from shardscope_hooks.outputs import output_tensors
 from shardscope_hooks.routing import count_choices
@@ -63,7 +63,7 @@ class Routers(Extension):
     def attach(self) -> Iterator[Removable]:
         for node, router in self._found.items():
             # First, since a hook for expert parallelism may renumber the experts.
-            hook = _RouterHook(self.context, node, router)
+            hook = MethodHook(_FoundRouter(self.context, node, router).see_output)
             yield attach_after(node.module, hook, before=lambda other: True)
 
     def observe(
@@ -178,10 +178,8 @@ def _check_arguments(name: str, choices: object, experts: object, bias: object) 
         raise ValueError(f"observe({name!r}) needs its bias as a floating-point tensor")
 
 
-class _RouterHook(Hook):
-    """A forward hook on a router that an adapter has described."""
-
-    __slots__ = ("_bias_name", "_context", "_handle", "_probe", "_router")
+class _FoundRouter:
+    """Reads what a router returns, as an adapter has described it."""
 
     def __init__(self, context: Context, node: Node, router: Router) -> None:
         self._context = context
@@ -194,9 +192,7 @@ class _RouterHook(Hook):
             self._bias_name = context.names[node.chunk.index].global_name(owner.path_to(attribute))
         self._handle = compiled.register(self, context.device)
 
-    def __call__(
-        self, module: Any = None, args: Any = None, kwargs: Any = None, output: Any = None, *_: Any
-    ) -> None:
+    def see_output(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if output is None:
             return
         if torch.compiler.is_compiling():

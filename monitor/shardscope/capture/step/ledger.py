@@ -136,7 +136,7 @@ class _Account:
     passes: dict[int, int] = field(default_factory=dict)
     edits: list[KeptFlag] = field(default_factory=list)
     samples: GradientSamples | None = None
-    """Its gradients at the end of the latest backward pass."""
+    """The optimizer's gradients at the end of the latest backward pass."""
 
     def forget_before(self, origin: int) -> _Account:
         remaining = {later: edits for later, edits in self.passes.items() if later >= origin}

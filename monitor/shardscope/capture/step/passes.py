@@ -39,7 +39,7 @@ class ForwardPass:
     is_part_of_next: bool = False
     """Whether the pass is an attention or a routing within the module that returns next."""
     microbatch: int | None = None
-    """Only a root's pass has this field and the next two."""
+    """The number of the microbatch. This field and the next two are only for a root's pass."""
     batch: HostCopy | None = None
     """A fingerprint of the root's inputs."""
     input_needs_gradient: bool = False

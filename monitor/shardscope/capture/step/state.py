@@ -185,7 +185,7 @@ class Step:
     plan: StepPlan
     intervals: list[Interval]
     is_measured: bool
-    """True as planned, unless the step's measurements have been dropped since."""
+    """Whether the step was planned to be measured, and has not been dropped since."""
     stamp: StepStamp | None = None
     """The step's number, which its first update sets."""
     updating: dict[OptimizerAdapter, Update] = field(default_factory=dict)

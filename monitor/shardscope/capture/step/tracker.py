@@ -49,7 +49,7 @@ class StepTracker:
         self.open_step: Step | None = None
         self.is_closed = False
         self.is_idle = False
-        """Whether it is certain that nothing is being recorded. Hooks then look no further."""
+        """Whether the open interval is known to record nothing. Hooks then look no further."""
 
     # Opening.
 
