@@ -12,8 +12,6 @@ from shardscope.alerts import rules
 from shardscope.capture import session
 from shardscope.capture.context import Extension, RuleEvidence
 from shardscope.capture.modes.eager import EagerMode
-from shardscope.capture.step.deferred import set_field
-from shardscope.capture.step.state import WeightBatch
 from shardscope.core.statistics import STATISTICS, Statistic
 from shardscope.exchange import algorithms
 from shardscope.sinks.base import Sink
@@ -99,8 +97,7 @@ def documented(name):
     """Run the development page's example of an extension, and list that."""
     page = (pathlib.Path(__file__).parents[1] / "docs" / "development.md").read_text()
     [code] = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if name in code]
-    names = {cls.__name__: cls for cls in (Extension, RuleEvidence, WeightBatch, set_field)}
-    names["fields"] = fields
+    names = {}
     exec(code, names)
     session.EXTENSIONS.append(names[name])
 

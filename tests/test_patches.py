@@ -79,9 +79,39 @@ def test_training_patches_nothing_more_and_another_models_scaler_is_passed_over(
         ours.unscale_(optimizer)
         theirs.step(others_optimizer)
         theirs.update()
+        assert not {"step", "unscale_", "update"} & vars(theirs).keys()
         ours.step(optimizer)
         assert not replaced_since(before)
     [report] = reports
     assert report.scalars()["weight_grad.mean/weight"] == 3
     assert report.scalars()["activation_grad.mean/(root)"] == 1
     assert not {"step", "unscale_", "update"} & {*vars(ours), *vars(theirs)}
+
+
+class Unhashable(torch.amp.GradScaler):
+    __hash__ = None
+
+
+class TakesKeywords(torch.optim.SGD):
+    def step(self, step, method, name):
+        return super().step()
+
+
+def test_a_scaler_of_any_class_passes_on_any_keyword(watch, reports):
+    model, scaler = unit()[0], Unhashable("cpu", init_scale=8.0)
+    optimizer = TakesKeywords(model.parameters(), 0.0)
+    with watch(model, optimizer):
+        scaler.scale(forward(model, 3)).backward()
+        scaler.step(optimizer, step=1, method=2, name=3)
+    assert reports[0].scalars()["weight_grad.mean/weight"] == 3
+
+
+def test_two_monitors_leave_nothing_on_each_others_scalers(watch, tmp_path):
+    runs = [(*unit(), torch.amp.GradScaler("cpu")) for _ in range(2)]
+    monitors = [watch(*run[:2], logdir=tmp_path / str(n)) for n, run in enumerate(runs)]
+    for model, optimizer, scaler in runs:
+        scaler.scale(forward(model, 1)).backward()
+        scaler.step(optimizer)
+    for monitor in monitors:
+        monitor.close()
+    assert not any({"step", "unscale_", "update"} & vars(run[2]).keys() for run in runs)

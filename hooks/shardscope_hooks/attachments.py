@@ -174,6 +174,10 @@ class MethodWrapper:
         vars(owner)[name] = self
 
     @property
+    def owner(self) -> object:
+        return self._owner()
+
+    @property
     def __wrapped__(self) -> Callable[..., Any]:
         if self._shadowed is not None:
             return self._shadowed  # type: ignore[no-any-return]
@@ -190,10 +194,13 @@ class MethodWrapper:
         self.around = None
         attributes = getattr(self._owner(), "__dict__", {})
         if attributes.get(self._name) is self:
-            if self._shadowed is None:
+            restored = self._shadowed
+            while isinstance(restored, MethodWrapper) and restored.around is None:
+                restored = restored._shadowed  # That one was removed, and had to stay.
+            if restored is None:
                 del attributes[self._name]
             else:
-                attributes[self._name] = self._shadowed
+                attributes[self._name] = restored
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._shadowed is not None:

@@ -132,7 +132,7 @@ class Extension(Moments):
     """
 
     kinds: ClassVar[tuple[str, ...]] = ()
-    """The kinds for which alone the extension is needed, if any. ``kinds=`` accepts them."""
+    """The kinds that the extension adds, if any. It is then made only if ``kinds=`` has one."""
     needs_module_passes = False
     """Whether the extension measures inside modules, whose outputs then have to be hooked."""
 

@@ -40,7 +40,7 @@ class LoopHooks(Extension):
     def update_ends(self, optimizer: OptimizerAdapter) -> None:
         self.context.mode.update_ends(optimizer)
 
-    def update_now(self, optimizer: OptimizerAdapter) -> None:
+    def emit_whole_update(self, optimizer: OptimizerAdapter) -> None:
         """Emit an update that no hook shows: a manual one, or one that a GradScaler has skipped."""
         self.update_begins(optimizer)
         self.gradients_ready(optimizer)
@@ -52,7 +52,7 @@ class LoopHooks(Extension):
                 "monitor.step() is ignored: the optimizer given to watch() ends each step"
             )
         else:
-            self.update_now(self.context.optimizers[0])
+            self.emit_whole_update(self.context.optimizers[0])
 
     # What frameworks report.
 

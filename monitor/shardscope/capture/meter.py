@@ -110,7 +110,7 @@ class Meter:
         if is_dtensor(tensor):
             is_flowing = self.rows.index[row].kind in kinds.OF_TOKENS
             sharding = self.dtensors.describe(tensor, is_flowing)
-            self.rows.confirm(row, sharding)
+            self.rows.check_sharding(row, sharding)
             if sharding.withheld_because:
                 raise Unmeasurable(sharding.withheld_because)
         with private.outside_dispatch_modes():

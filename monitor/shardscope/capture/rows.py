@@ -108,7 +108,7 @@ class RowRegistry:
             self._scalar_rows[name] = self._add_spec(spec)
         return self._scalar_rows[name]
 
-    def revise(self, row: int, sharding: ShardingInfo) -> None:
+    def update_sharding(self, row: int, sharding: ShardingInfo) -> None:
         """Take in what has since been learnt of a row's sharding."""
         if sharding.copies not in (None, self._copies[row]):
             assert sharding.copies is not None
@@ -120,11 +120,11 @@ class RowRegistry:
         if sharding.withheld_because:
             self._withhold(row, sharding.withheld_because)
 
-    def confirm(self, row: int, sharding: ShardingInfo) -> None:
+    def check_sharding(self, row: int, sharding: ShardingInfo) -> None:
         """Take in what a tensor says about itself, each time that it is measured."""
         if row not in self._self_described:
             self._self_described[row] = sharding
-            self.revise(row, sharding)
+            self.update_sharding(row, sharding)
         elif self._self_described[row] != sharding:
             self._withhold(row, "its placement changes from call to call")
 
@@ -140,7 +140,7 @@ class RowRegistry:
     def mark_collective_after(self, row: int) -> None:
         self.index.add(self.index[row]._replace(precedes_collective=True))
 
-    def carry(self, row: int, size: int) -> bool:
+    def try_sending_whole(self, row: int, size: int) -> bool:
         """Have a partial sum's terms sent whole, if they are few. Returns whether they go."""
         spec = self.index[row]
         is_small = size <= _MAX_CARRIED_TENSOR and self._carried + size <= _MAX_CARRIED

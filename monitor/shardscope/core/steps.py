@@ -72,7 +72,7 @@ class FinalPlace(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """Everything that the later stages tell the training thread, which reads it as a step opens.
+    """Everything that the later stages tell the training thread, which reads it between steps.
 
     The gatherer replaces the whole value, and never edits one, so reading it needs no lock.
     """

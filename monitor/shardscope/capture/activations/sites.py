@@ -70,7 +70,9 @@ class Sites:
         self.places: CallPlaces | None = None
         if context.layout.may_have_tp:
             is_shard = ShardingInfo.of(Placement.SHARDED, Source.STRUCTURE)
-            self.lineage = Lineage(functools.partial(context.rows.revise, sharding=is_shard))
+            self.lineage = Lineage(
+                functools.partial(context.rows.update_sharding, sharding=is_shard)
+            )
             self.places = CallPlaces()
 
     def describe(

@@ -1,5 +1,5 @@
-"""What attention and routers share: values that are derived from a call, and that it does not
-return. A site gives them their rows, and finds the pass that the call belongs to.
+"""What attention and routers share. Their values are *derived* from a module's call, and are not
+its input or output. A site gives them their rows, and finds the pass that the call belongs to.
 """
 
 from __future__ import annotations

@@ -213,7 +213,7 @@ class _FoundRouter:
                 self._probe.see_scores(call.tensor)
                 if call.mesh_sizes:
                     sharding = self._context.meter.dtensors.describe_compiled(call)
-                    self._context.rows.confirm(self._probe.load_row(call.tensor), sharding)
+                    self._context.rows.check_sharding(self._probe.load_row(call.tensor), sharding)
             else:
                 self._see_choices(call.tensor if call.name == _CHOICES else None)
 

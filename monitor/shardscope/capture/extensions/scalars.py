@@ -31,6 +31,8 @@ from shardscope_hooks.buffers import HostCopy
 
 
 class Scalars(Extension):
+    """Copies each value to the host, where all of one name and step are averaged."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._given_names: set[str] = set()
@@ -123,7 +125,7 @@ class Scalars(Extension):
         except NotReplayable as error:
             self._warn_of_graph(name, str(error))
         except tensors.Unmeasurable as error:
-            rows.revise(rows.scalar_row(name), ShardingInfo(withheld_because=str(error)))
+            rows.update_sharding(rows.scalar_row(name), ShardingInfo(withheld_because=str(error)))
         except Exception as error:
             row = rows.scalar_row(name)
             rows.set_reason(row, f"reading it raised {type(error).__name__}")

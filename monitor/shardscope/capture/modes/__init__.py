@@ -1,6 +1,7 @@
 """The ways in which a model can run: eagerly, compiled, or in a CUDA graph.
 
-A hook does not ask which it is. It emits an event to ``context.mode``, and ``base`` lists those.
+A hook emits an event to ``context.mode``, and ``base`` lists those. A hook only has to know whether
+Dynamo is tracing it, since it then leaves an operator that emits the event later.
 
     eager        applies each event at once
     compiled     leaves operators in the graph being traced, which emit the events as they run

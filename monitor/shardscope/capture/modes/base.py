@@ -45,11 +45,13 @@ class Mode(abc.ABC):
 
     @abc.abstractmethod
     def emit(self, action: Action) -> None:
-        """Run an action that reads none of the model's tensors."""
+        """Run an action that reads none of the model's tensors, such as noting a ``zero_grad``."""
 
     @abc.abstractmethod
     def emit_live(self, action: Action, on_replay: Action | None = None) -> None:
-        """Run an action that a replay cannot repeat. Replays run ``on_replay`` in its place."""
+        """Run an action only *live*, as it happens, since a replay cannot repeat it. Attention's
+        logits are computed that way. Replays run ``on_replay`` in its place, to give a reason.
+        """
 
     @abc.abstractmethod
     def emit_tensor(
@@ -58,13 +60,15 @@ class Mode(abc.ABC):
         find_row: Callable[[torch.Tensor], int],
         record: Callable[[Measurable], None],
     ) -> None:
-        """Have ``record`` pass a tensor to the meter. ``find_row`` serves a mode that measures
-        before it records.
+        """Have ``record`` pass a tensor, such as a router's scores, to the meter. ``find_row``
+        serves a mode that measures before it records.
         """
 
     @abc.abstractmethod
     def emit_copy(self, read: Read, record: Callable[[Read], None]) -> None:
-        """Have ``record`` read a small tensor whole. Its read may raise :class:`NotReplayable`."""
+        """Have ``record`` copy a small tensor whole, such as the loss or the experts' counts. The
+        read that it is given may raise :class:`NotReplayable`.
+        """
 
     @abc.abstractmethod
     def emit_operator(

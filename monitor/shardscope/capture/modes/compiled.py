@@ -95,7 +95,7 @@ class CompiledProbe:
     def _confirm_mesh(self, row: int | None, call: CompiledCall) -> None:
         if call.mesh_sizes and row is not None:
             context = self._probe.context
-            context.rows.confirm(row, context.meter.dtensors.describe_compiled(call))
+            context.rows.check_sharding(row, context.meter.dtensors.describe_compiled(call))
 
 
 class CompiledRoot:

@@ -36,7 +36,8 @@ class CudaGraphs(Extension):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._eager = context.mode
+        self._outside_capture = context.mode
+        """The mode that a capture has interrupted."""
         self._memory: dict[Kernel, GraphMemory] = {}
         self._tapes: weakref.WeakKeyDictionary[object, GraphTape] = weakref.WeakKeyDictionary()
 
@@ -72,6 +73,8 @@ class CudaGraphs(Extension):
     def _capture_begin(
         self, begin: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        if not isinstance(self.context.mode, GraphTape):
+            self._outside_capture = self.context.mode
         tape = self.context.mode = GraphTape(self.context)
         with self.context.messages.guard(_FAULT):
             self._tapes.pop(graph, None)
@@ -103,9 +106,10 @@ class CudaGraphs(Extension):
         return None
 
     def _keep_tape(self, graph: object) -> None:
-        tape, self.context.mode = self.context.mode, self._eager
+        tape = self.context.mode
         if not isinstance(tape, GraphTape):
             return
+        self.context.mode = self._outside_capture
         with self.context.messages.guard(_FAULT):
             tape.samples = {}
             if tape.buffer is not None:
@@ -138,7 +142,7 @@ class CudaGraphs(Extension):
     def _before_replay(self, tape: GraphTape) -> None:
         context = self.context
         if tape.has_backward and not private.in_backward():
-            context.ledger.look_now()
+            context.ledger.look_before_replay()
         if len(set(tape.updates)) < len(tape.updates):
             context.messages.warn_for_run(
                 "one CUDA graph holds several steps, which are counted but not logged; capture one"

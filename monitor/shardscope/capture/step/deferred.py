@@ -81,9 +81,11 @@ class StepResult:
     """The single measurements that the table was merged from."""
     passes: StepPasses
     terms: dict[int, Floats]
+    """This rank's term of each small partial sum, by row."""
     expert_counts: dict[int, Floats] = field(default_factory=dict)
+    """The tokens of each expert, by the row of its router."""
     batch: float = 0.0
-    """See :class:`shardscope.core.steps.LocalStep` for the last three."""
+    """A fingerprint of the inputs of the first pass that counts."""
 
 
 class Deferred(NamedTuple):

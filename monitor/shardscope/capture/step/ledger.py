@@ -190,7 +190,7 @@ class GradientLedger:
             account.passes[origin] = len(account.edits)
         return origin
 
-    def look_now(self) -> None:
+    def look_before_replay(self) -> None:
         """Look at the gradients ahead of a pass that is entered only after it has written them."""
         if self._is_visible:
             self._look_at_gradients()

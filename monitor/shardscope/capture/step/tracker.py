@@ -45,7 +45,7 @@ class StepTracker:
         self.listeners = Listeners(messages)
         self.new_origin = itertools.count().__next__
         self.feedback = Feedback()
-        """What the later stages had to say when the latest interval opened."""
+        """What the later stages had to say, as of the latest boundary between steps."""
         self.open_step: Step | None = None
         self.is_closed = False
         self.is_idle = False
@@ -90,6 +90,10 @@ class StepTracker:
         if not self.is_idle:
             self._meter.send_to_host()
 
+    def _read_feedback(self) -> None:
+        self.feedback = self._get_feedback()
+        self._meter.float64_rows.update(self.feedback.float64_rows)
+
     def _open(self, interval: Interval) -> Step:
         step = self.open_step = Step.beginning_with(interval)
         self.listeners.announce(Moments.pre_step, step)
@@ -98,8 +102,7 @@ class StepTracker:
     def _new_interval(self, may_join: Step | None) -> Interval:
         for optimizer in self._optimizers:
             optimizer.stay_attached()
-        self.feedback = self._get_feedback()
-        self._meter.float64_rows.update(self.feedback.float64_rows)
+        self._read_feedback()
         plan = self.counter.plan(self.feedback.calibration)
         kinds = plan.kinds
         if may_join is not None and may_join.is_measured:
@@ -221,6 +224,7 @@ class StepTracker:
         number = step.stamp.given_number
         if number is None or step.plan.logged.is_due(number):
             self.listeners.announce(Moments.pre_seal, step)
+        self._read_feedback()  # Now too, so that extensions can act on it before the next step.
         self.listeners.announce(Moments.post_step, step)
         if self.open_step is not None:
             self.listeners.announce(Moments.pre_step, self.open_step)

@@ -82,7 +82,11 @@ class _ThreadState(threading.local):
 
 
 class GradientClipping(Extension):
-    kinds = (kinds.WEIGHT_GRAD,)
+    """Notes each call of torch's clipping functions, for the step whose gradients it clips."""
+
+    @classmethod
+    def is_needed(cls, context: Context) -> bool:
+        return kinds.WEIGHT_GRAD in context.options.kinds
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

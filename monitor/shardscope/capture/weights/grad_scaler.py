@@ -18,16 +18,19 @@ from shardscope_hooks import private
 from shardscope_hooks.attachments import MethodWrapper, Removable
 from shardscope_hooks.outputs import all_tensors
 
+_HANDLERS = {"unscale_": "_unscale", "step": "_step", "update": "_update"}
+
 
 class GradScalerHooks(Extension):
-    """Wraps three methods of one scaler object: the user's, or any that scales a loss while the
-    model's is not known. The wrappers pass on the calls of a scaler that proves to be another's.
+    """Wraps three methods of one scaler object.
+
+    That is the user's scaler, or else one that scales a loss. If that loss proves to be another
+    model's, the wrappers come off again at their first call.
     """
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._wrapped: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._wrappers: list[Removable] = []
+        self._wrappers: list[MethodWrapper] = []
 
     def attach(self) -> Iterator[Removable]:
         if self.context.scaling.scaler is not None:
@@ -39,25 +42,32 @@ class GradScalerHooks(Extension):
         while self._wrappers:
             self._wrappers.pop().remove()
 
+    def handler_for(self, scaler: Any, name: str) -> Callable[..., Any] | None:
+        """The handler of a wrapped method, unless the scaler is another model's."""
+        if scaler is self.context.scaling.scaler:
+            handler: Callable[..., Any] = getattr(self, _HANDLERS[name])
+            return handler
+        for wrapper in self._wrappers:
+            if wrapper.owner is scaler:
+                wrapper.remove()
+        self._wrappers = [wrapper for wrapper in self._wrappers if wrapper.owner is not scaler]
+        return None
+
     def _wrap(self, scaler: Any) -> None:
-        for name, handler in (
-            ("unscale_", self._unscale),
-            ("step", self._step),
-            ("update", self._update),
-        ):
+        if any(wrapper.owner is scaler for wrapper in self._wrappers):
+            return
+        for name in _HANDLERS:
             # A scaler may outlive the model, so its wrappers refer to the monitor only weakly.
-            around = functools.partial(_if_models, weakref.WeakMethod(handler), id(scaler))
+            around = functools.partial(_route_call, weakref.ref(self), weakref.ref(scaler), name)
             self._wrappers.append(MethodWrapper(scaler, name, around))
 
-    def _scale(self, scale: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scale(self, scale: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Have the backward pass of a scaled loss say whose it is."""
         scaled = scale(scaler, *args, **kwargs)
         scaling = self.context.scaling
         if scaling.scaler is not None or not scaler.is_enabled():
             return scaled
-        if scaler not in self._wrapped:
-            self._wrapped.add(scaler)
-            self._wrap(scaler)
+        self._wrap(scaler)
 
         def begin(gradient: torch.Tensor) -> None:
             scaling.scaler_in_backward = scaler
@@ -77,11 +87,11 @@ class GradScalerHooks(Extension):
             self.context.scaling.unscaled.update(map(id, group["params"]))
         return result
 
-    def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _update(self, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.context.scaling.unscaled.clear()
         return update(*args, **kwargs)
 
-    def _step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, step: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Emit a step that the scaler skips. It fires no optimizer hook, and is the one to see."""
         hooks = self.context.extension(LoopHooks)
         updates_before = hooks.updates_begun
@@ -89,7 +99,7 @@ class GradScalerHooks(Extension):
         if hooks.updates_begun == updates_before:
             adapter = self._adapter_of(optimizer)
             if adapter is not None:
-                hooks.update_now(adapter)
+                hooks.emit_whole_update(adapter)
         return result
 
     def _adapter_of(self, optimizer: Any) -> OptimizerAdapter | None:
@@ -101,15 +111,17 @@ class GradScalerHooks(Extension):
         return None
 
 
-def _if_models(
-    reference: weakref.WeakMethod[Any],
-    scaler_id: int,
+def _route_call(
+    hooks_reference: weakref.ref[GradScalerHooks],
+    scaler_reference: weakref.ref[Any],
+    name: str,
     method: Callable[..., Any],
+    /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Route a call through its handler if the monitor is alive and the scaler is the model's."""
-    handler = reference()
-    if handler is None or id(handler.__self__.context.scaling.scaler) != scaler_id:
+    hooks = hooks_reference()
+    handler = None if hooks is None else hooks.handler_for(scaler_reference(), name)
+    if handler is None:
         return method(*args, **kwargs)
     return handler(method, *args, **kwargs)

@@ -45,6 +45,8 @@ class FoundGradients(NamedTuple):
 
 
 class WeightGradients(Extension):
+    """The kind ``weight_grad``, taken at each update or, if the user asks, ahead of it."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.readers: list[GradientReader] = []
@@ -187,7 +189,7 @@ class WeightGradients(Extension):
             if is_wanted and isinstance(gradient, torch.Tensor):
                 with private.outside_dispatch_modes():
                     term = term_of_sum(gradient)
-                    if term is not None and rows.carry(row, term.numel()):
+                    if term is not None and rows.try_sending_whole(row, term.numel()):
                         terms.append(Term(row, HostCopy(tensors.plain(term))))
         return terms
 

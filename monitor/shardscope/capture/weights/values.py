@@ -16,6 +16,8 @@ WIDENED_AT_ONCE = 1 << 24
 
 
 class WeightValues(Extension):
+    """The kind ``weight``, taken once a step, as its first update begins."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._early_numbers: set[int] = set()
