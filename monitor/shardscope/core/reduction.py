@@ -19,19 +19,22 @@ def reduce_axis(stack: RowValues, is_spare: Mask) -> RowValues:
 
     Where ``is_spare[rank, row]``, that rank holds a copy of what another rank is counted for.
     """
-    scalars = without_sums(stack.scalars, is_spare)
-    vectors = without_sums(stack.vectors, is_spare[:, stack.vector_rows])
-    return RowValues(merge(scalars), merge(vectors), stack.vector_rows)
+    vectors = merge(stack.vectors, is_spare[:, stack.vector_rows])
+    return RowValues(merge(stack.scalars, is_spare), vectors, stack.vector_rows)
 
 
-def merge(stack: Table) -> Table:
-    """Merge along the first axis, counting every part."""
-    if len(stack) == 1:
+def merge(stack: Table, is_spare: Mask | None = None) -> Table:
+    """Merge along the first axis. Spare parts give their extremes and bookkeeping, but no sums."""
+    fields = stack.fields
+    is_added: Mask | bool = True
+    if is_spare is not None and is_spare.any():  # A mask takes an eighth of a blanked copy.
+        is_added = ~(is_spare[..., None] & _value_columns(fields, f.Reduction.SUM)[fields.sums])
+    elif len(stack) == 1:
         return stack.at(0).copy()
-    maxima = stack.values[..., stack.fields.maxima].max(axis=0)
+    maxima = stack.values[..., fields.maxima].max(axis=0)
     with np.errstate(over="ignore", invalid="ignore"):
-        sums = summands(stack, maxima).sum(axis=0)
-    return joined(stack.fields, sums, maxima)
+        sums = summands(stack, maxima).sum(axis=0, where=is_added)
+    return joined(fields, sums, maxima)
 
 
 def merge_groups(table: Table, groups: Ints, count: int) -> Table:

@@ -100,11 +100,13 @@ class SealedStep:
     def _with_values(self, step: LocalStep) -> LocalStep:
         origins = self._sort_origins()
         scalars, vectors = joined_entries(self.intervals, self._fields)
-        table = self._merge(scalars, origins)
+        kept, uncounted = _split(scalars, origins)
+        del scalars  # With many rows, each copy of the table counts.
+        table = self._merge(kept, uncounted, origins)
         float64_rows = self._leave_out_unknown(table)
         self._mark_misses(table, origins)
         result = StepResult(
-            table, self._rows.specs, scalars, origins.passes, terms_of(self.batches)
+            table, self._rows.specs, uncounted, origins.passes, terms_of(self.batches)
         )
         for work in self._all_deferred():
             work.finish(result)
@@ -165,27 +167,22 @@ class SealedStep:
         dropped = training_origins(self.intervals) - divisors.keys()
         return _Origins(passes, divisors, references, wrongly_binned, dropped)
 
-    def _merge(self, entries: Entries, origins: _Origins) -> Table:
-        # A dropped pass leaves nothing but the time of its NaNs, unless the update has its own.
-        is_counted = _is_among(entries, origins.divisors)
-        has_nans = (entries.table[f.NANS] + entries.table[f.POSINFS])[is_counted].any()
-        is_dropped = _is_among(entries, () if has_nans else origins.dropped)
-        is_kept = is_counted | is_dropped
-        kept = reduction.without_values(entries.table.at(is_kept), is_dropped[is_kept])
+    def _merge(self, kept: Entries, uncounted: Entries, origins: _Origins) -> Table:
+        is_dropped = ~_is_among(kept, origins.divisors)
+        values = reduction.without_values(kept.table, is_dropped)
 
         # Unscale the gradients. A loss scale of zero or infinity leaves nothing to know.
-        divisors = _looked_up(entries.origins[is_kept], origins.divisors, default=1.0)
+        divisors = _looked_up(kept.origins, origins.divisors, default=1.0)
         is_usable = (divisors > 0) & (divisors < math.inf)
-        kept[f.MISSED] = ~is_usable
+        values[f.MISSED] = ~is_usable
         divisors = np.where(is_usable, divisors, 1.0)
-        reduction.divide_tensors(kept, divisors)
-        kept[f.PEAK] = np.where(is_dropped[is_kept], -np.inf, peaks.divided(kept[f.PEAK], divisors))
+        reduction.divide_tensors(values, divisors)
+        values[f.PEAK] = np.where(is_dropped, -np.inf, peaks.divided(values[f.PEAK], divisors))
 
         count = len(self._rows.specs)
-        table = reduction.merge_groups(kept, entries.rows[is_kept], count)
-        is_reference = _is_among(entries, origins.references)
-        squares = entries.table[f.SQUARES][is_reference]
-        table[f.REFERENCE] = np.bincount(entries.rows[is_reference], squares, count)
+        table = reduction.merge_groups(values, kept.rows, count)
+        references = uncounted.at(_is_among(uncounted, origins.references))
+        table[f.REFERENCE] = np.bincount(references.rows, references.table[f.SQUARES], count)
         return table
 
     def _mark_misses(self, table: Table, origins: _Origins) -> None:
@@ -212,6 +209,15 @@ class SealedStep:
             key="float64 rows",
         )
         return frozenset(rows)
+
+
+def _split(entries: Entries, origins: _Origins) -> tuple[Entries, Entries]:
+    """Split measurements into those that go into the step's table, and the rest."""
+    is_kept = _is_among(entries, origins.divisors)
+    # A dropped pass leaves the time of its NaNs, and nothing else, unless the update has its own.
+    if not (entries.table[f.NANS] + entries.table[f.POSINFS])[is_kept].any():
+        is_kept |= _is_among(entries, origins.dropped)
+    return entries.at(is_kept), entries.at(~is_kept)
 
 
 def _merge_vectors(entries: Entries, origins: _Origins) -> tuple[Table, Ints]:

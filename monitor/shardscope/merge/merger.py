@@ -115,7 +115,8 @@ class Merger:
         self._placements.review(step.rows, step.shards.scalars, context)
         if self._placements.version != self._placements_version:
             self._take_placements(step)
-        parts = self._merge_shards(step.shards)
+        # Without shards or parts of a sequence, nothing is merged, and a copy would only be kept.
+        parts = step.shards.at(0) if grid.tp * grid.cp == 1 else self._merge_shards(step.shards)
         if grid.cp > 1:
             self._review_constants(step.rows, parts.scalars)
             self._count_once_over_cp(parts, grid)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardscope.core import peaks, reduction
-from shardscope.core.table import Ints, Table
+from shardscope.core.table import Ints, Mask, Table
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer
 from shardscope_hooks.fields import FieldSet
@@ -34,6 +34,9 @@ class Entries:
             np.concatenate([nothing, *(part.origins for part in parts)]),
             Table(fields, np.concatenate(values)),
         )
+
+    def at(self, is_picked: Mask) -> Entries:
+        return Entries(self.rows[is_picked], self.origins[is_picked], self.table.at(is_picked))
 
     def merged(self, same_as: Mapping[int, int]) -> Entries:
         """Merge the entries of each row and origin, after replacing some origins by others."""

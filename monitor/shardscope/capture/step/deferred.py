@@ -77,8 +77,8 @@ class StepResult:
     table: Table
     """One row for each of ``specs``, merged over the passes that count."""
     specs: Sequence[RowSpec]
-    measurements: Entries
-    """The single measurements that the table was merged from."""
+    uncounted: Entries
+    """The single measurements that are not in the table, such as gradients before a clipping."""
     passes: StepPasses
     terms: dict[int, Floats]
     """This rank's term of each small partial sum, by row."""

@@ -253,7 +253,7 @@ def _undo(clippings: Sequence[Clipping], result: StepResult) -> None:
 
 
 def _squares_by_row(batches: Sequence[WeightBatch], result: StepResult) -> Floats:
-    entries, count = result.measurements, len(result.table)
+    entries, count = result.uncounted, len(result.table)
     squares = np.zeros(count)
     for batch in batches:
         in_batch = entries.origins == batch.origin
