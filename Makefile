@@ -43,8 +43,10 @@ test-tab: .venv/dev.installed
 test-triton: .venv/dev.installed
 	$(BIN)/pytest -q --numprocesses 2 tests/test_triton.py
 
+# glibc would return each large tensor to the system, and faulting it in again takes a sixth of the time.
 test-diagnosis: .venv/dev.installed
-	$(BIN)/pytest -q --numprocesses 2 --dist worksteal tests/diagnosis/test_*.py
+	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2147483647 \
+		$(BIN)/pytest -q --numprocesses 2 --dist worksteal tests/diagnosis/test_*.py
 
 test-buckets: $(BUCKETS)/installed
 	$(BUCKETS)/bin/python -m pytest -q --numprocesses 2 tests/buckets/test_*.py

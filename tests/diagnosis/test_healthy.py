@@ -12,7 +12,7 @@ RANDOM_TOKENS = "TheMegatronExample"
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("name", list(HEALTHY)[::-1])  # The longest runs first.
 def test_a_healthy_run_raises_no_alert(run_job, tmp_path, name):
     alerts, outcome = run_job(HEALTHY[name])
     alarms = [alert for alert in alerts if not alert.handled]
