@@ -67,6 +67,7 @@ test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -c "import sys, torch; print('Python', sys.version, 'torch', torch.__version__)"
 	$(NEWEST)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) -k "not megatron and not inductor"
 
+test-all: export TAB_MODELS := all
 test-all: test test-frameworks test-diagnosis test-tab test-buckets test-triton test-conformance
 test-all: test-megatron-lm test-newest
 	$(MAKE) test-megatron-lm MEGATRON=0.19.2

@@ -1,10 +1,20 @@
 """The tab in a browser, as a user sees and works it."""
 
+import os
 import urllib.parse
 
+import pytest
 from playwright.sync_api import expect
 
+from support.architectures import ARCHITECTURES
+
 PREFIX = "p.shardscope."
+
+
+def usually_on(name):
+    """For a test that does not depend on the model's shape. ``TAB_MODELS=all`` runs it on each."""
+    names = list(ARCHITECTURES) if os.environ.get("TAB_MODELS") == "all" else [name]
+    return pytest.mark.parametrize("name", names)
 
 
 class Tab:

@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 
 from support.architectures import SPIKE, STEPS
-from support.browser import Tab
+from support.browser import Tab, usually_on
 
 
 def what_is_shown(tab):
@@ -20,6 +20,7 @@ def what_is_shown(tab):
     }
 
 
+@usually_on("encoder-decoder")
 def test_a_reload_and_a_link_restore_the_view(incident, new_page, name, model):
     tab, module = incident, model.path[-1]
     tab.choose(kind="activation_grad", stat="max", relative="yes", worst="yes")
@@ -44,6 +45,7 @@ def test_a_reload_and_a_link_restore_the_view(incident, new_page, name, model):
         assert what_is_shown(colleague) == shown
 
 
+@usually_on("moe")
 def test_back_undoes_one_thing_at_a_time(incident, model):
     tab, page = incident, incident.page
     tab.follow("spike")

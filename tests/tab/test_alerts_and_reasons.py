@@ -10,6 +10,7 @@ from torch import nn
 
 import shardscope
 from support.architectures import training
+from support.browser import usually_on
 from support.loops import unit
 
 
@@ -68,6 +69,7 @@ def test_a_rank_alert_shows_that_rank_against_its_peers(open_tab, ranks, tmp_pat
     expect(peers.locator("canvas")).to_have_count(1 + per_replica)
 
 
+@usually_on("resnet")
 def test_a_row_that_is_left_out_says_why(open_tab, tmp_path, model):
     name = f"{model.path[0]}.odd"
     with training(model.build, tmp_path / "run") as job:

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardscope.cli import main
 from support.architectures import train
-from support.browser import Tab
+from support.browser import Tab, usually_on
 from support.stored import write_run
 
 
@@ -30,6 +30,7 @@ def with_extra_module(model):
     return build
 
 
+@usually_on("moe")
 def test_it_says_what_was_compared_and_what_only_one_run_has(open_tab, tmp_path, model, capsys):
     train(model.build, tmp_path / "long", 60)
     train(with_extra_module(model), tmp_path / "short", 5)
@@ -40,6 +41,7 @@ def test_it_says_what_was_compared_and_what_only_one_run_has(open_tab, tmp_path,
     expect(tab.find(".comparison p")).to_have_text(["A is long, and B is short.", *expected])
 
 
+@usually_on("deep")
 def test_equal_runs_make_a_framed_picture(page, incidents_url, name, model):
     tab = Tab(page, incidents_url, run=name, other=f"{name}-healthy")
     paper = tab.find("body").evaluate("body => getComputedStyle(body).backgroundColor")
@@ -47,6 +49,7 @@ def test_equal_runs_make_a_framed_picture(page, incidents_url, name, model):
     expect(tab.find(".plot")).to_have_css("outline-style", "solid")
 
 
+@usually_on("encoder-decoder")
 def test_a_cell_has_the_commands_error_and_a_nan_its_colour(open_tab, tmp_path, model, capsys):
     module = model.path[-1]
     train(model.build, tmp_path / "a", 5, {4: {module: 1.0}, 5: {module: 1.0}})
@@ -78,6 +81,7 @@ def test_only_an_error_beyond_its_tolerance_is_orange(open_tab, tmp_path):
     assert is_orange == {"within": False, "beyond": True}
 
 
+@usually_on("resnet")
 def test_attempts_are_chosen_and_compared(open_tab, tmp_path, model, capsys):
     """The second replays the steps from 13 on without their spike. No step changes a weight."""
     module, logdir = model.path[-1], tmp_path / "run"

@@ -6,10 +6,11 @@ from playwright.sync_api import expect
 from torch.utils.tensorboard import SummaryWriter
 
 from support.architectures import train, training
-from support.browser import Tab
+from support.browser import Tab, usually_on
 from support.stored import write_run
 
 
+@usually_on("resnet")
 def test_our_run_appears_after_another_tools_and_then_stays(open_tab, tmp_path, model):
     with SummaryWriter(tmp_path / "theirs") as writer:
         writer.add_scalar("loss", 1)
@@ -23,6 +24,7 @@ def test_our_run_appears_after_another_tools_and_then_stays(open_tab, tmp_path, 
     expect(tab.summary).to_contain_text("steps 1 to 2.")
 
 
+@usually_on("encoder-decoder")
 def test_a_deleted_run_is_missed_and_returned_to(open_tab, tmp_path, model):
     train(model.build, tmp_path / "other", 2)
     train(model.build, tmp_path / "run", 8)
@@ -36,6 +38,7 @@ def test_a_deleted_run_is_missed_and_returned_to(open_tab, tmp_path, model):
     assert tab.address["run"] == "run"
 
 
+@usually_on("moe")
 def test_a_resume_adjusts_the_zoom_and_an_old_link_keeps_its_attempt(
     open_tab, new_page, tmp_path, model
 ):
@@ -60,6 +63,7 @@ def test_a_resume_adjusts_the_zoom_and_an_old_link_keeps_its_attempt(
         expect(own.notice).to_contain_text("This view is of attempt 1.")
 
 
+@usually_on("deep")
 def test_a_refresh_keeps_the_cursor_and_the_focus(open_tab, tmp_path, model):
     module = model.path[-1]
     with training(model.build, tmp_path / "run") as job:
