@@ -242,8 +242,25 @@ class Job:
             for_others(gatherer, "Worker", lambda *args: None),
             for_others(Keys, "_block_on", block_on),
             many_threads(),
+            self._refunding_collections(),
         ):
             yield
+
+    @contextlib.contextmanager
+    def _refunding_collections(self):
+        """A young collection, too, goes through the objects of all ranks. Only rank 0 pays."""
+
+        def refund(phase, info):
+            if current_rank():
+                self._seconds[current_rank()] += time.thread_time() * (
+                    1 if phase == "start" else -1
+                )
+
+        gc.callbacks.append(refund)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(refund)
 
     def _be_rank(self, rank, proposal):
         own.rank = rank
@@ -268,7 +285,7 @@ class Job:
         copies = [whole if copy.is_whole else copy for copy in step.rows.copies]
         rows = step.rows._replace(copies=copies)
         own_gatherer._gather(dataclasses.replace(step, rows=rows, evidence=self._evidence_of(rank)))
-        self._seconds[rank] = time.thread_time()
+        self._seconds[rank] += time.thread_time()
 
     def _evidence_of(self, rank):
         """Replicas differ in their inputs, shards in half of their weights, and stages in all."""
