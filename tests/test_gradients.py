@@ -39,6 +39,13 @@ def clip_twice(model):
     clip_grad_norm_(model.parameters(), 1)
 
 
+def clip_each_layer(model):
+    clip_grad_norm_(model.a.weight, 0.3)
+    model.b.weight.grad = model.b.weight.grad.clone()
+    clip_grad_norm_(model.b.weight, 0.8)
+    clip_grad_norm_(model.b.weight, 0.4)
+
+
 CLIPPINGS = {
     "by norm": (lambda model: clip_grad_norm_(model.parameters(), 1), 1),
     "not at all": (lambda model: clip_grad_norm_(model.parameters(), 9), 5),
@@ -46,6 +53,7 @@ CLIPPINGS = {
     "by value": (lambda model: clip_grad_value_(model.parameters(), 1), 2**0.5),
     "one weight": (lambda model: clip_grad_norm_(model.a.weight, 0.3), math.hypot(0.3, 4)),
     "three times": (clip_twice, 1),
+    "layer by layer": (clip_each_layer, 0.5),
     "with a norm": pytest.param(
         lambda model: nn.utils.clip_grads_with_norm_(model.parameters(), 1, norm_of(model)),
         1,

@@ -93,6 +93,8 @@ class GradientClipping(Extension):
         self._gradients = context.extension(WeightGradients)
         self._thread = _ThreadState()
         self._pending: list[_PendingClipping] = []
+        self._holders_by_gradient: dict[int, list[int]] = {}
+        """The weights' numbers by the id of their gradient, as of this step's latest walk."""
         self._of_step: list[Clipping] = []
         self.of_update: dict[OptimizerAdapter, list[Clipping]] = {}
         """How each optimizer's gradients were clipped, in order, once it has them."""
@@ -165,9 +167,7 @@ class GradientClipping(Extension):
         context = self.context
         if context.mode.is_idle():
             return
-        clipped = set(map(id, gradients))
-        parameters = context.weights.parameters()
-        numbers = [number for number, parameter in parameters if id(parameter.grad) in clipped]
+        numbers = self._holders_of(gradients)
         if not numbers:  # They are another model's.
             return
 
@@ -183,6 +183,19 @@ class GradientClipping(Extension):
 
         warn = functools.partial(context.messages.warn_for_run, _IN_CUDA_GRAPH)
         context.mode.emit_live(keep, on_replay=warn)
+
+    def _holders_of(self, gradients: Sequence[torch.Tensor]) -> list[int]:
+        """The numbers of the weights that have these gradients."""
+        weights, holders = self.context.weights, self._holders_by_gradient
+        clipped = set(map(id, gradients))
+        # A loop may clip each layer by itself, so one walk over all weights serves many calls.
+        numbers = [number for key in clipped for number in holders.get(key, ())]
+        if {id(parameter.grad) for _, parameter in weights.parameters(numbers)} == clipped:
+            return numbers
+        holders.clear()
+        for number, parameter in weights.parameters():
+            holders.setdefault(id(parameter.grad), []).append(number)
+        return [number for key in clipped for number in holders.get(key, ())]
 
     # The step.
 
@@ -208,6 +221,7 @@ class GradientClipping(Extension):
             step.deferred.append(Deferred(waits_for, functools.partial(_undo, self._of_step)))
 
     def post_step(self, step: Step) -> None:
+        self._holders_by_gradient.clear()
         self._of_step = []
         self.of_update.clear()
 
