@@ -268,29 +268,32 @@ class Pair:
             result.steps_different += int(differing.any(axis=1).sum())
             largest = max(float(array.max()) for array in errors.by_stat.values())
             result.largest_error = max(result.largest_error, largest)
-            if len(result.first_few) < few:
-                for step, row in np.argwhere(differing)[: few - len(result.first_few)]:
-                    result.first_few.append(self._difference(errors, steps, step, row))
+            if len(result.first_few) < few and differing.any():
+                reported = errors.reported()
+                for place, row in np.argwhere(differing)[: few - len(result.first_few)]:
+                    chosen, error, tolerance = (array.item(place, row) for array in reported)
+                    difference = self._difference(steps[place], row, int(chosen), error, tolerance)
+                    result.first_few.append(difference)
             if progress is not None:
                 progress((steps[-1] + 1) / len(self.steps))
             if stop_early and result.different:
                 break
         return result
 
-    def _difference(self, errors: Errors, steps: Ints, place: int, row: int) -> Difference:
-        """Describe one point by its first statistic that is beyond its tolerance."""
-        chosen, error, tolerance = (array.item(place, row) for array in errors.reported())
-        stat = _STATS[int(chosen)]
-        a, b = self.read(steps[[place]], np.array([row]))
+    def _difference(
+        self, position: int, row: int, chosen: int, error: float, tolerance: float
+    ) -> Difference:
+        """Describe one point by the statistic that ``Errors.reported`` has chosen for it."""
+        stat = _STATS[chosen]
+        point = np.array([position]), np.array([row])
+        a, b = self.read(*point)
         # The norm is the familiar one, but grows with how often a table is computed per step.
         if stat == "rms" and a[f.COUNT] == b[f.COUNT]:
             stat = "norm"
         in_a, in_b = (float(STATISTICS[stat](run)[0][0, 0]) for run in (a, b))
         if self._is_load[row] and in_a == in_b:  # They have equally many experts.
-            [(loads_a, loads_b)] = self._read_loads(steps[[place]], np.array([row]))
+            [(loads_a, loads_b)] = self._read_loads(*point)
             expert = int(abs(loads_a - loads_b).argmax())
             stat, in_a, in_b = f"expert {expert}", loads_a.item(expert), loads_b.item(expert)
         kind, name = self.rows[row][:2]
-        return Difference(
-            int(self.steps[steps[place]]), kind, name, stat, in_a, in_b, error, tolerance
-        )
+        return Difference(int(self.steps[position]), kind, name, stat, in_a, in_b, error, tolerance)
