@@ -351,12 +351,12 @@ def stage_module(number, count):
     return net
 
 
-def pipeline(logdir, schedule_name, numbers, given, fsdp=False):
+def pipeline(logdir, schedule_name, numbers, given, fsdp=False, shard=shard_fully):
     mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("pp", "dp"))
     own, count = numbers[mesh["pp"].get_local_rank()], sum(map(len, numbers))
     parts = [stage_module(number, count) for number in own]
     for part in parts if fsdp else ():
-        shard_fully(part, mesh=mesh["dp"])
+        shard(part, mesh=mesh["dp"])
     stages = [
         pipelining.PipelineStage(
             part, number, count, torch.device("cpu"), group=mesh["pp"].get_group()
@@ -407,6 +407,14 @@ PLAIN, INTERLEAVED, V_SHAPED = [[0], [1]], [[0, 2], [1, 3]], [[0, 3], [1, 2]]
 def test_pipelining(ranks, tmp_path, size, schedule, numbers, given):
     outcomes = ranks(size, pipeline, tmp_path, schedule, numbers, given, fsdp=size > 2)
     assert_matches(read_scalars(tmp_path), reference(2 * size, layers=4))
+    assert not any(outcome.warnings for outcome in outcomes)
+
+
+def test_a_v_schedule_over_fsdp(ranks, tmp_path):
+    # Each stage is one FSDP unit: with nested units, torch gives the last layer no gradient.
+    arguments = "ScheduleZBVZeroBubble", V_SHAPED, "schedule"
+    outcomes = ranks(4, pipeline, tmp_path, *arguments, fsdp=True, shard=fully_shard)
+    assert_matches(read_scalars(tmp_path), reference(8, layers=4))
     assert not any(outcome.warnings for outcome in outcomes)
 
 
