@@ -11,7 +11,8 @@ All are made inside ``watch`` or an integration's start, never later, and are un
     transformers' attention functions           the same, and the model is one of theirs
     Megatron's token dropping                   a router has a capacity limit
     a pipeline stage's start                    bare modules may be run by torch's pipelining
-    Trainer's and Accelerate's methods          ShardscopeCallback is used with transformers
+    Trainer.training_step                       ShardscopeCallback is used with transformers
+    Accelerate's or DeepSpeed's clipping        the same
     Megatron's train and train_step             watch_pretrain() is called
 
 The only other process-wide change is the SIGTERM handler, in ``postmortem/sigterm.py``.

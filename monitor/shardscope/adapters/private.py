@@ -48,19 +48,6 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
     return scale
 
 
-def clipping_functions() -> list[tuple[str, object, str]]:
-    """List this torch's clipping helpers: what each does, where it is looked up, and its name."""
-    utils = torch.nn.utils
-    functions: list[tuple[str, object, str]] = [
-        ("norm", utils.clip_grad, "_get_total_norm"),
-        ("norm", utils, "get_total_norm"),
-        ("scale", utils.clip_grad, "_clip_grads_with_norm_"),
-        ("scale", utils, "clip_grads_with_norm_"),
-        ("group", utils.clip_grad, "_group_tensors_by_device_and_dtype"),
-    ]
-    return [(job, owner, name) for job, owner, name in functions if hasattr(owner, name)]
-
-
 def compresses_gradients(ddp: Any) -> bool:
     """Whether DDP has a communication hook that may do more than round what it averages."""
     hooks = [hook for hook, _ in getattr(ddp, "_comm_hooks", ())]
