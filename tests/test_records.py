@@ -35,7 +35,7 @@ def random_record(rng):
         return tuple(some(lambda: rng.randrange(2**20)))
 
     def spec():
-        hint = PlacementHint(rng.choice([*Placement]), rng.choice([*Source]), True, ranks())
+        hint = PlacementHint(rng.choice([*Placement]), rng.choice([*Source]), ranks())
         return RowSpec(
             text(),
             text(),

@@ -85,6 +85,8 @@ FIRST_NEGINF = declare("first_neginf", _MAX, first_time_of=NEGINFS, is_bookkeepi
 NONFINITE_NAMES = {FIRST_NAN: "NaN", FIRST_POSINF: "+inf", FIRST_NEGINF: "-inf"}
 MISSED = declare("missed", stored=9, is_bookkeeping=True)
 """A count of the ranks' failures to measure their parts. A row with any has no value."""
+WITHHELD = declare("withheld", _MAX, is_bookkeeping=True)
+"""Why a missed row has no value at this step, as a :class:`shardscope.core.withheld.Withheld`."""
 PREFERENCE = declare("preference", _MAX, is_bookkeeping=True)
 """A replica's priority: of those that hold a copy, the one with the highest is counted."""
 IMBALANCE = declare("imbalance", is_bookkeeping=True)

@@ -7,7 +7,7 @@ the autograd graph, so something unrelated that merely runs in between is not ca
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -100,7 +100,7 @@ class Lineage:
         while stack:
             node = stack[-1]
             if node not in sources:
-                edges = () if _is_collective(node) else node.next_functions
+                edges = () if is_collective(node) else node.next_functions
                 parents = [parent for parent, _ in edges if parent]
                 unvisited = [parent for parent in parents if parent not in sources]
                 if unvisited:
@@ -116,9 +116,42 @@ def is_gathered(tensor: torch.Tensor) -> bool:
     return _is_custom(tensor.grad_fn) and "gather" in type(tensor.grad_fn).__name__.lower()
 
 
+def latest_function(tensor: torch.Tensor, first_node: int) -> Node | None:
+    """The latest custom ``Function`` behind a tensor, among the nodes from that number on."""
+    nodes = _nodes_behind(tensor.grad_fn, first_node)
+    functions = [node for node in nodes if _is_custom(node) and not _is_wait(node)]
+    return max(functions, key=private.node_number, default=None)
+
+
+def leaves_behind(function: Node, first_node: int) -> Iterator[torch.Tensor]:
+    """The leaves that go into a ``Function`` through no other one, and no older node."""
+    for start, _ in function.next_functions:
+        for node in _nodes_behind(start, first_node):
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+def _nodes_behind(start: Node | None, first_node: int) -> Iterator[Node]:
+    """Walk back from a node, as far as custom ``Function`` nodes, leaves and older nodes."""
+    seen, stack = set(), [start]
+    while stack:
+        node = stack.pop()
+        if node is None or node in seen or private.node_number(node) < first_node:
+            continue
+        seen.add(node)
+        yield node
+        # A functional collective is followed by a Function that only waits for it.
+        if not _is_custom(node) or _is_wait(node):
+            stack += [parent for parent, _ in node.next_functions]
+
+
+def _is_wait(node: Node) -> bool:
+    return "wait" in node.name().lower() or "wrap_tensor" in node.name()
+
+
 def _is_custom(node: object) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
-def _is_collective(node: Node) -> bool:
+def is_collective(node: Node) -> bool:
     return _is_custom(node) and any(word in node.name().lower() for word in _COLLECTIVE_WORDS)

@@ -50,7 +50,12 @@ def nodes_created() -> int:
 def running_node_number() -> int | None:
     """The sequence number of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()  # type: ignore[attr-defined,unused-ignore]
-    return None if node is None else int(node._sequence_nr())
+    return None if node is None else node_number(node)
+
+
+def node_number(node: Any) -> int:
+    """An autograd node's place in the order of their making. A leaf's is the highest of all."""
+    return int(node._sequence_nr())
 
 
 def after_backward(callback: Callable[[], None]) -> None:

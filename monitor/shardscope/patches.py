@@ -4,7 +4,7 @@ A patch is the last resort, for code that has no hook and that no object of the 
 All are made inside ``watch`` or an integration's start, never later, and are undone by ``close()``.
 
     What                                        Only if
-    torch's five clipping helpers               weight_grad is among the kinds
+    torch's five clipping helpers               a kind of gradient is among the kinds
     GradScaler.scale                            grad_scale= is not given
     CUDA graphs' methods and builders           the process has an accelerator
     the kernel of scaled_dot_product_attention  an attention kind is asked for

@@ -134,6 +134,8 @@ class ModelDescription:
     """What weight gradients will probably be multiplied by after the first step's passes."""
     hides_gradients: bool = False
     """Whether ``.grad`` says nothing about the gradients accumulated so far."""
+    omits_empty_gradients: bool = False
+    """Whether ``.grad`` is None where this rank has no element of a weight, as under FSDP1."""
     alters_gradients: bool = False
     """Whether the optimizer is meant to get something other than what autograd has delivered."""
     splits_backward: bool = False

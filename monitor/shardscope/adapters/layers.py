@@ -23,7 +23,7 @@ from shardscope.adapters.groups import ranks_of
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.core.grid import RankView
 from shardscope.core.messages import name_ranks
-from shardscope.core.placement import Placement, PlacementHint, ShardingInfo, Source
+from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope_hooks.lineage import Role, is_gathered
 
 
@@ -143,11 +143,7 @@ class LayersAdapter(Adapter):
             placement = Placement.REPLICATED if is_replicated else Placement.SHARDED
         if placement is None:
             return WeightDescription()
-        carrier = weight.owner if weight.owner in self._layers else weight.owner.parent
-        group = None if carrier is None else carried_group(carrier.module)
-        is_confirmed = group is not None and group.size() > 1
-        hint = PlacementHint(placement, Source.STRUCTURE, is_confirmed)
-        return WeightDescription(ShardingInfo(hint))
+        return WeightDescription(_structural(placement))
 
     def _role_of(self, call: ModuleCall) -> Role:
         layer, module = self._layers.get(call.node), call.node.module

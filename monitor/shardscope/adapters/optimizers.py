@@ -103,7 +103,7 @@ class OptimizerAdapter:
         """Receive what the wrapped step method has returned."""
 
     def attach_to_zero_grad(self, cleared: Callable[[], None]) -> list[Removable]:
-        """Report ``zero_grad``, for a model whose ``.grad`` does not show when it is cleared."""
+        """Report ``zero_grad``, for a model whose ``.grad`` may not show when it is cleared."""
         return []
 
     def interrupt(self) -> None:

@@ -68,7 +68,10 @@ class Context:
         # Measuring.
         self.rows = RowRegistry(options, view, names[-1].stage)
         self.weights = WatchedWeights(options, frameworks, self.optimizers, names, view, self.rows)
-        self.scaling = GradientScaling(options, model, frameworks.optimizers, view.grid.data_size)
+        self.ledger = GradientLedger(self.optimizers, is_visible=not model.hides_gradients)
+        self.scaling = GradientScaling(
+            options, model, self.optimizers, self.ledger, view.grid.data_size
+        )
         self.meter = Meter(
             kernels,
             scalar_fields(moments=options.moments),
@@ -83,7 +86,6 @@ class Context:
         evidence_kinds = layout.kinds_needed_for(options.kinds)
         counter = StepCounter(options, evidence_kinds, collectives.count, messages)
         stages = [chunk.stage for chunk in names]
-        self.ledger = GradientLedger(self.optimizers, is_visible=not model.hides_gradients)
         self.steps = StepTracker(
             self.optimizers, stages, counter, self.ledger, self.meter, get_feedback, messages
         )

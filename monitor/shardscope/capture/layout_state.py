@@ -16,7 +16,11 @@ class LayoutState:
     have compared those.
     """
 
-    def __init__(self, grid: RankGrid, chunks: int, *, needs_evidence: bool, is_open: bool) -> None:
+    def __init__(
+        self, grid: RankGrid, chunks: int, *, is_given: bool, needs_evidence: bool, is_open: bool
+    ) -> None:
+        self.is_given = is_given
+        """Whether the user has described the layout."""
         self.needs_evidence = needs_evidence
         """Whether the ranks compare their first steps."""
         self.is_open = is_open

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
@@ -24,8 +24,8 @@ class LoopHooks(Extension):
         yield from context.frameworks.attach(self, context.view)
         for optimizer in context.optimizers:
             yield from optimizer.attach(self)
-            if context.model.hides_gradients:
-                cleared = functools.partial(self.gradients_cleared, [optimizer])
+            if context.model.omits_empty_gradients:
+                cleared = functools.partial(self._zero_grad_called, optimizer)
                 yield from optimizer.attach_to_zero_grad(cleared)
 
     # What optimizers report.
@@ -39,6 +39,9 @@ class LoopHooks(Extension):
 
     def update_ends(self, optimizer: OptimizerAdapter) -> None:
         self.context.mode.update_ends(optimizer)
+
+    def _zero_grad_called(self, optimizer: OptimizerAdapter) -> None:
+        self.context.mode.emit(functools.partial(self.context.ledger.note_zero_grad, optimizer))
 
     def emit_whole_update(self, optimizer: OptimizerAdapter) -> None:
         """Emit an update that no hook shows: a manual one, or one that a GradScaler has skipped."""
@@ -56,10 +59,9 @@ class LoopHooks(Extension):
 
     # What frameworks report.
 
-    def gradients_cleared(self, optimizers: Sequence[OptimizerAdapter] = ()) -> None:
+    def gradients_cleared(self) -> None:
         context = self.context
-        cleared = optimizers or context.optimizers
-        context.mode.emit(functools.partial(context.ledger.note_cleared, cleared))
+        context.mode.emit(functools.partial(context.ledger.note_cleared, context.optimizers))
 
     def gradients_multiplied(self, factor: float | torch.Tensor) -> None:
         context = self.context

@@ -9,7 +9,7 @@ import torch
 
 from shardscope.adapters.torch.dtensor_placements import DTensorPlacements, is_dtensor, local_part
 from shardscope.capture.rows import RowRegistry
-from shardscope.capture.step.deferred import Factor
+from shardscope.capture.step.deferred import Number
 from shardscope.capture.step.state import RECEIVED, Interval, Miss
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
@@ -46,7 +46,7 @@ class Meter:
         self._messages = messages
 
     def measure(
-        self, interval: Interval, label: Label, tensor: Measurable, divisor: Factor = 1.0
+        self, interval: Interval, label: Label, tensor: Measurable, divisor: Number = 1.0
     ) -> None:
         """Measure a tensor now. Its histogram, if it has one, is of the tensor over ``divisor``."""
         try:
@@ -62,7 +62,7 @@ class Meter:
         interval: Interval,
         origin: int,
         tensors_by_row: Iterable[tuple[int, Measurable]],
-        divisor: Factor = 1.0,
+        divisor: Number = 1.0,
         *,
         checksum: bool = False,
     ) -> None:
@@ -116,7 +116,7 @@ class Meter:
         with private.outside_dispatch_modes():
             return tensors.plain(local_part(tensor))
 
-    def measurement(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> Measurement:
+    def measurement(self, label: Label, tensor: torch.Tensor, divisor: Number) -> Measurement:
         """Prepare a tensor for a kernel. Raises ``Unmeasurable``."""
         row = label[0]
         if type(tensor) not in tensors.PLAIN_TYPES:
@@ -130,7 +130,6 @@ class Meter:
         """Give the interval the buffers that have run full."""
         if self.recorder.filled:
             interval.accumulator.add(self.recorder.take_filled())
-            interval.compact()
 
     def collect_all(self, interval: Interval) -> None:
         """Give the interval everything that has been measured, once its measuring is over."""
@@ -140,7 +139,7 @@ class Meter:
         """Choose a kernel for each device that has been met since the last call."""
         self.kernels.prepare()
 
-    def _record(self, label: Label, tensor: torch.Tensor, divisor: Factor) -> None:
+    def _record(self, label: Label, tensor: torch.Tensor, divisor: Number) -> None:
         row = label[0]
         if row not in self.rows.unreadable:
             self.recorder.record(self.measurement(label, tensor, divisor))

@@ -17,7 +17,7 @@ from shardscope.core.placement import (
     Source,
     strongest,
 )
-from shardscope.core.rows import RowIndex, RowSpec, Treatment
+from shardscope.core.rows import Clue, RowIndex, RowSpec, Treatment
 from shardscope.core.steps import LocalRows
 from shardscope.options import Options
 from shardscope_hooks.tensors import dtype_name
@@ -137,8 +137,8 @@ class RowRegistry:
             if row is not None:
                 self.index.set_order(row, order)
 
-    def mark_collective_after(self, row: int) -> None:
-        self.index.add(self.index[row]._replace(precedes_collective=True))
+    def add_clue(self, row: int, clue: Clue) -> None:
+        self.index.add(self.index[row]._replace(clues=int(clue)))
 
     def try_sending_whole(self, row: int, size: int) -> bool:
         """Have a partial sum's terms sent whole, if they are few. Returns whether they go."""

@@ -9,12 +9,14 @@ from shardscope.capture.activations.observe import ObservedTensors
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.extensions.attention import AttentionLogits
 from shardscope.capture.extensions.batch_fingerprints import BatchFingerprints
+from shardscope.capture.extensions.collectives import ForwardGroups, TensorParallelCollectives
 from shardscope.capture.extensions.gradient_check import GradientCheck
 from shardscope.capture.extensions.layout_evidence import LayoutEvidence
 from shardscope.capture.extensions.missing_state import MissingState
 from shardscope.capture.extensions.missing_steps import MissingStepWarning
 from shardscope.capture.extensions.observed_attention import ObservedAttention
 from shardscope.capture.extensions.optimizer_state import OptimizerState, WeightUpdates
+from shardscope.capture.extensions.reduction_evidence import ReductionEvidence
 from shardscope.capture.extensions.routing import Routers
 from shardscope.capture.extensions.scalars import Scalars
 from shardscope.capture.extensions.weight_settings import WeightSettings
@@ -36,10 +38,13 @@ EXTENSIONS: list[type[Extension]] = [
     ObservedTensors,
     ObservedAttention,
     LayoutEvidence,
+    ForwardGroups,
     WeightValues,
     WeightGradients,
     GradScalerHooks,
     GradientClipping,
+    TensorParallelCollectives,
+    ReductionEvidence,
     OptimizerState,
     WeightUpdates,
     Scalars,

@@ -53,8 +53,6 @@ class RankEvidence(NamedTuple):
     chunks: Sequence[ChunkEvidence]
     forward_groups: Sequence[tuple[int, ...]]
     """The ranks of each process group that was used during a forward pass."""
-    local_gradients: Mapping[str, float]
-    """The projections of a few weights' gradients, just after the last backward pass."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,5 @@ class RunLayout:
     doubt: Doubt | None = None
     starts_equal: bool = False
     """Whether tensor-parallel ranks began with the same weights, but communicate as they run."""
-    adds_gradients: bool = False
-    """Whether the replicas' gradients have been seen to be added, and not averaged."""
     is_found: bool = False
     """Whether the layout was inferred, so nobody has said that there are tensor-parallel ranks."""

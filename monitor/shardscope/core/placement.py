@@ -55,8 +55,6 @@ class PlacementHint(NamedTuple):
 
     placement: Placement
     source: Source
-    is_confirmed: bool = False
-    """Whether the hint is about a layer that carries the tensor-parallel group itself."""
     classes: tuple[int, ...] = ()
     """The first rank that holds each rank's shard. It is empty if all shards differ."""
 
@@ -84,10 +82,7 @@ def strongest(*hints: PlacementHint | None) -> PlacementHint | None:
     given = [hint for hint in hints if hint is not None]
     if not given:
         return None
-    best = min(given, key=lambda hint: (hint.source, _BY_CAUTION.index(hint.placement)))
-    if any(hint.is_confirmed and hint.placement is best.placement for hint in given):
-        return best._replace(is_confirmed=True)
-    return best
+    return min(given, key=lambda hint: (hint.source, _BY_CAUTION.index(hint.placement)))
 
 
 class Copies(NamedTuple):

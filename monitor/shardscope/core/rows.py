@@ -44,6 +44,18 @@ class Treatment(enum.IntEnum):
     """The weight is known to be a copy of an earlier stage's weight of the same name."""
 
 
+class Clue(enum.IntFlag):
+    """What the model's collectives have shown of a tensor."""
+
+    PRECEDES_COLLECTIVE = 1
+    """The model communicated between this tensor and the next that was watched."""
+    HAS_GRADIENT_SUMMED = 2
+    """The tensor follows a collective whose backward pass adds up the ranks' gradients, as those
+    of ``torch.distributed.nn`` do. So each rank has a term of a replica's gradient."""
+    GOES_INTO_COLLECTIVE = 4
+    """The weight is used just before a collective, as a bias that is added to a partial sum is."""
+
+
 class RowSpec(NamedTuple):
     """One kind of one tensor on one stage. Ranks exchange it once, and again if it changes."""
 
@@ -65,8 +77,8 @@ class RowSpec(NamedTuple):
     treatment: Treatment = Treatment.PLAIN
     width: int = 0
     """The size of the last dimension of what flows through a module, or ``UNEVEN``."""
-    precedes_collective: bool = False
-    """Whether the model communicated between this tensor and the next that was watched."""
+    clues: int = 0
+    """The row's :class:`Clue` flags."""
     carried_size: int = 0
     """The number of elements of a partial sum whose terms are sent whole and added up."""
     experts: int = 0
@@ -75,6 +87,10 @@ class RowSpec(NamedTuple):
     @property
     def key(self) -> RowKey:
         return RowKey(self.kind, self.name, self.stage, self.call)
+
+    @property
+    def precedes_collective(self) -> bool:
+        return bool(self.clues & Clue.PRECEDES_COLLECTIVE)
 
     @property
     def parent_key(self) -> RowKey | None:
@@ -89,7 +105,7 @@ class RowSpec(NamedTuple):
             data_placement=news.data_placement,
             reason=news.reason or self.reason,
             width=self.width if self.width == news.width else UNEVEN,
-            precedes_collective=self.precedes_collective or news.precedes_collective,
+            clues=self.clues | news.clues,
             carried_size=max(self.carried_size, news.carried_size),
             experts=max(self.experts, news.experts),
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
@@ -15,7 +15,8 @@ from shardscope.core.placement import Copies
 from shardscope.core.rows import RowIndex, RowSpec, Traits
 from shardscope.core.schedule import Schedule
 from shardscope.core.stages import ChunkNames
-from shardscope.core.table import ExpertCounts, Floats, Ints, RowValues, Table
+from shardscope.core.table import ExpertCounts, Floats, Ints, Mask, RowValues, Table
+from shardscope.core.withheld import Withheld
 from shardscope_hooks import fields as f
 
 
@@ -65,8 +66,6 @@ class FinalPlace(NamedTuple):
     """What a rank learns once the ranks have compared their first steps."""
 
     view: RankView
-    averaged_replicas: int
-    """How many replicas' gradients are averaged. It is 1 if they are added."""
     chunks: Mapping[int, ChunkNames]
     """Where the rank's chunks lie, by the stage each was assumed to be. Empty if none has moved."""
 
@@ -80,6 +79,8 @@ class Feedback(NamedTuple):
     calibration: Calibration = Calibration()
     place: FinalPlace | None = None
     """The rank's place in the layout, once the ranks have compared their first steps."""
+    adds_gradients: bool | None = None
+    """Whether the replicas' gradients are added, once the ranks have seen that or their mean."""
     float64_rows: frozenset[int] = frozenset()
     """The rank's rows that torch's native reductions could not measure in full."""
 
@@ -103,6 +104,29 @@ class LocalRows(NamedTuple):
     version: int
     specs: Sequence[RowSpec]
     copies: Sequence[Copies]
+
+
+class ReductionSamples(NamedTuple):
+    """Some elements of some weights' gradients on one rank, unscaled, as ``[weight, element]``."""
+
+    delivered: Floats
+    """The sum of what the backward passes that count have produced."""
+    received: Floats
+    """What that had become when it was clipped, or else when the optimizer stepped."""
+    passes: int
+    has_ddp: bool
+
+
+class PassEvidence(NamedTuple):
+    """What a rank needs the others for, to be sure that it has counted the right passes."""
+
+    microbatches: int = 0
+    has_seen_gradients: bool = False
+    """Whether the rank holds any. A frozen stage does not, and has only guessed what counts."""
+    last_edit: Floats | None = None
+    """Samples of the gradients before and after the loop's last edit, such as a reduction."""
+    is_guessed: bool = False
+    """Whether the passes are right only if the replicas' edits together were a scaling."""
 
 
 @dataclass(frozen=True)
@@ -131,14 +155,28 @@ class LocalStep:
     expert_counts: ExpertCounts = field(default_factory=dict)
     float64_rows: frozenset[int] = frozenset()
     """The rows that this step adds to :attr:`Feedback.float64_rows`."""
+    passes: PassEvidence = field(default_factory=PassEvidence)
+    reduction: ReductionSamples | None = None
+    """The evidence of how gradients are reduced, until the ranks have decided that."""
+    forward_groups: Sequence[tuple[int, ...]] = ()
+    """The ranks of each process group that the model itself uses in its forward pass."""
+
+    def rows_of(self, of_kinds: Collection[str]) -> Mask:
+        return np.array([spec.kind in of_kinds for spec in self.rows.specs], bool)
+
+    def withhold(self, of_kinds: Collection[str], reason: Withheld) -> None:
+        """Leave out the measured rows of some kinds, in this step's own table."""
+        table = self.values.scalars
+        is_withheld = self.rows_of(of_kinds) & (table.has_elements() | table.is_missed())
+        table[f.MISSED][is_withheld] = 1
+        table[f.WITHHELD][is_withheld] = np.maximum(table[f.WITHHELD][is_withheld], reason)
 
     def as_step(self, number: int) -> LocalStep:
         """A copy with only the kinds due at step ``number``, so that all ranks give the same."""
         if self.plan.measured.is_uniform:
             return self
         due = self.plan.measured.kinds_at(number)
-        is_due = np.array([spec.kind in due for spec in self.rows.specs], bool)
-        is_measured = np.array([spec.kind in self.plan.kinds for spec in self.rows.specs], bool)
+        is_due, is_measured = self.rows_of(due), self.rows_of(self.plan.kinds)
         values = reduction.only_rows(self.values, is_due)
         values.scalars[f.MISSED][is_due & ~is_measured] = 1
         return replace(self, values=values)
@@ -201,6 +239,8 @@ class GatheredStep:
     expert_counts: Sequence[ExpertCounts] = ()
     """The counts of all replicas and then each one's, as ``[tensor-parallel rank, expert]``. The
     list is empty if the model has no router."""
+    adds_gradients: bool | None = None
+    """As in :class:`Feedback`."""
 
     @property
     def nbytes(self) -> int:

@@ -27,6 +27,7 @@ from shardscope.core.steps import (
 from shardscope.core.table import ExpertCounts, Floats, RowValues, Table
 from shardscope.core.waiting import Backoff, wait_until
 from shardscope.exchange import algorithms, sums, survey
+from shardscope.exchange.audit import Audit
 from shardscope.exchange.channel import ExchangeError
 from shardscope.exchange.network import Abandoned, Network, Notice, WarningRelay
 from shardscope.exchange.pairing import Pair, Pairing
@@ -88,6 +89,7 @@ class Gatherer:
         self._serves_rules = serves_rules
         self._rule_wait = min(timeout / 4, _MAX_RULE_WAIT)
         self._pairing = Pairing(network, Calibration())
+        self._audit = Audit(network)
         self._group_rows = GroupRows(network)
         self._warnings = WarningRelay(network, messages)
         self._run_rows = RunRowsBuilder(network.view.grid)
@@ -182,13 +184,15 @@ class Gatherer:
             self._settle_layout(step)
         if self._relocation is not None:
             step = self._relocation.apply(step)
+        step = self._audit.review(step, pair)
+        self._feedback = self._feedback._replace(adds_gradients=self._audit.adds_gradients)
         if pair.has_new_rows:
             news = self._group_rows.agree(step.rows)
             if news is not None:
                 self._run_rows.add(news)
 
         # Merge the replicas on the way to the logging rank.
-        local = self._group_rows.arrange(step.values)
+        local = self._group_rows.arrange(step.values, step.forward_groups)
         replicas = self.network.view.grid.dp if self._per_replica else 0
         algorithm = algorithms.choose(self.network, local, replicas)
         gathered = algorithm(self.network, local, replicas)
@@ -218,11 +222,10 @@ class Gatherer:
             network.connect(grid.locate(network.view.rank))
             self._pairing = Pairing(network, self._pairing.calibration)
             self._run_rows = RunRowsBuilder(grid)
-        replicas = 1 if update.adds_gradients else grid.data_size
-        place = FinalPlace(network.view, replicas, {})
+        place = FinalPlace(network.view, {})
         chunks = update.chunks_at(network.view.model_index)
         is_renamed = chunks and (len(chunks) > 1 or grid.pp > 1)
-        if has_moved or is_renamed or update.adds_gradients:
+        if has_moved or is_renamed:
             stages = self._assumed.stages
             chunks = chunks or [ChunkNames(stage) for stage in stages]
             place = place._replace(chunks=dict(zip(stages, chunks, strict=True)))
@@ -276,6 +279,7 @@ class Gatherer:
             shards,
             replicas,
             counts,
+            self._audit.adds_gradients,
         )
         requests = RankRowRequests()
         is_taken = self._receiver.offer(whole, requests)

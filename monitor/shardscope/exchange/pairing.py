@@ -43,6 +43,11 @@ class Pair(NamedTuple):
     """A rank that has left out a step since the previous pair."""
     is_mixed: bool
     """Whether the lagging rank kept the gradients of the step it left out, so this covers both."""
+    has_guessed_passes: bool
+    """Whether some rank needs its replicas to confirm which of its passes count."""
+    has_reduction_samples: bool
+    trained_microbatches: int
+    """The most microbatches that count on any rank that has gradients."""
 
 
 class _Header(NamedTuple):
@@ -66,6 +71,9 @@ class _Header(NamedTuple):
     is_due: int
     has_new_rows: int
     has_warnings: int
+    has_guessed_passes: int
+    has_reduction_samples: int
+    trained_microbatches: int
     # What its data-parallel group has concluded:
     is_apart: int = 0
     agreed_step: int = 0
@@ -157,6 +165,9 @@ class Pairing:
             is_due=step.plan.logged.is_due(number),
             has_new_rows=has_new_rows,
             has_warnings=has_warnings,
+            has_guessed_passes=step.passes.is_guessed,
+            has_reduction_samples=step.reduction is not None,
+            trained_microbatches=step.passes.microbatches if step.passes.has_seen_gradients else 0,
         )
 
     def _compare_replicas(self, header: _Header, group: _Range) -> tuple[bool, bool]:
@@ -221,6 +232,9 @@ class Pairing:
             bool(run.high.has_warnings),
             lagging_rank,
             bool(is_mixed),
+            bool(run.high.has_guessed_passes),
+            bool(run.high.has_reduction_samples),
+            run.high.trained_microbatches,
         )
 
 
@@ -233,7 +247,6 @@ def _reduce(channel: Channel, local: _Range) -> _Range:
 def _fingerprint_gradients(step: LocalStep) -> int:
     """A hash of the weight gradients' extremes, which are exact in any kernel. 0 without any."""
     table = step.values.scalars
-    is_gradient = np.array([spec.kind == kinds.WEIGHT_GRAD for spec in step.rows.specs], bool)
-    gradients = table.at(is_gradient & table.has_elements())
+    gradients = table.at(step.rows_of([kinds.WEIGHT_GRAD]) & table.has_elements())
     extremes = np.sort(np.concatenate([gradients[f.MAX], gradients[f.NEGMIN]]) + 0.0)
     return 1 + zlib.crc32(extremes.tobytes()) if len(extremes) else 0

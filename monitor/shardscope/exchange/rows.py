@@ -83,7 +83,7 @@ class GroupRows:
         messages = network.model.gather_bytes(news)
         return None if messages is None else [decode(message) for message in messages]
 
-    def arrange(self, local: RowValues) -> RowValues:
+    def arrange(self, local: RowValues, forward_groups: Sequence[Sequence[int]]) -> RowValues:
         """This rank's values in the group's order, marked so that copies are counted once."""
         scalars = Table.blank(local.scalars.fields, self._row_count)
         scalars.values[self._numbers] = local.scalars.values
@@ -94,7 +94,8 @@ class GroupRows:
 
         scalars[f.CHECKSUM] %= columns.CHECKSUM_MODULUS
         scalars[f.PREFERENCE] = self._preference(scalars)
-        scalars[f.IMBALANCE] = np.where(scalars.has_elements(), self._imbalance(scalars), 0)
+        imbalance = self._imbalance(scalars, self._place_in_sequence(forward_groups))
+        scalars[f.IMBALANCE] = np.where(scalars.has_elements(), imbalance, 0)
         self._note_local_rms(scalars)
         return RowValues(scalars, vectors, vector_rows)
 
@@ -143,12 +144,12 @@ class GroupRows:
         copies[self._numbers] = self._local_copies
         self._copies = dict(zip(Copies._fields, copies.T, strict=True))
 
-        self._is_weight, self._is_gradient, self._is_constant = np.zeros((3, self._row_count), bool)
+        self._is_weight, self._is_gradient, self._is_forward = np.zeros((3, self._row_count), bool)
         self._is_weight[self._numbers] = self._traits["is_weight"][self._numbers]
         self._is_gradient[self._numbers] = self._traits["is_weight_grad"][self._numbers]
         # Like a gradient, a router's bias has no checksum, and has to be the same on all replicas.
         self._is_gradient[self._numbers] |= self._traits["is_router_bias"][self._numbers]
-        self._is_constant[self._numbers] = self._traits["is_constant"][self._numbers]
+        self._is_forward[self._numbers] = self._traits["is_forward"][self._numbers]
         self._flowing = np.flatnonzero(self._traits["is_flowing"])
 
     def _count_holders(self) -> None:
@@ -183,23 +184,33 @@ class GroupRows:
         preference = is_urgent * copies["total"] - copies["number"]
         return np.where(table.has_elements() & (copies["is_spare"] == 0), preference, -np.inf)
 
-    def _imbalance(self, table: Table) -> Floats:
+    def _place_in_sequence(self, forward_groups: Sequence[Sequence[int]]) -> tuple[int, int]:
+        """This rank's number among those that may split one sequence with it, and their count."""
+        view = self._network.view
+        if view.grid.cp > 1:
+            return view.data_index % view.grid.cp, view.grid.cp
+        among_replicas = [ranks for ranks in forward_groups if set(ranks) <= set(view.data_ranks)]
+        peers = min(among_replicas, key=len, default=[view.rank])
+        return peers.index(view.rank), len(peers)
+
+    def _imbalance(self, table: Table, place_in_sequence: tuple[int, int]) -> Floats:
         """The rows' fingerprints, weighted so that they sum to zero when all copies agree.
 
-        Weights and their gradients are compared across their copies. A tensor with no gradient is
-        compared across the context-parallel ranks, to see whether it is whole on each.
+        Weights and their gradients are compared across their copies. A tensor of the forward pass
+        is compared across the ranks that may split a sequence, to see whether it is whole on each.
+        Without such ranks it is 1.
         """
         # Only weights have a checksum. Extremes are exact in any kernel, so they stand in for it.
         of_extremes = _bits(table[f.MAX]) + np.uint32(3) * _bits(table[f.NEGMIN])
         of_gradient = of_extremes ^ (_high_bits(table[f.SQUARES]) >> 4)
         fingerprint = np.select(
-            [self._is_weight, self._is_gradient, self._is_constant],
+            [self._is_weight, self._is_gradient, self._is_forward],
             [table[f.CHECKSUM], of_gradient, of_extremes ^ _high_bits(table[f.SUM])],
         )
-        view = self._network.view
-        number = np.where(self._is_constant, view.data_index % view.grid.cp, self._copies["number"])
-        total = np.where(self._is_constant, view.grid.cp, self._copies["total"])
-        return np.asarray(fingerprint * np.where(number == 0, 1 - total, 1))
+        number = np.where(self._is_forward, place_in_sequence[0], self._copies["number"])
+        total = np.where(self._is_forward, place_in_sequence[1], self._copies["total"])
+        weighted = fingerprint * np.where(number == 0, 1 - total, 1)
+        return np.asarray(np.where(self._is_forward & (total == 1), 1, weighted))
 
 
 def _bits(values: Floats) -> Ints:

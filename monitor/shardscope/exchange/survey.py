@@ -26,7 +26,6 @@ class _SentEvidence(NamedTuple):
     weights_digest: str
     chunks: Sequence[Shared[ChunkEvidence]]
     forward_groups: Sequence[Packed[tuple[int, ...]]]
-    local_gradients: Mapping[str, float]
 
 
 class LayoutUpdate(NamedTuple):
@@ -37,7 +36,6 @@ class LayoutUpdate(NamedTuple):
     """The stages of each model index."""
     chunks: Mapping[int, ChunkNames]
     """Where each stage lies in the whole model. It is empty if the assumed layout stands."""
-    adds_gradients: bool
 
     def chunks_at(self, model_index: int) -> list[ChunkNames]:
         return [self.chunks[stage] for stage in self.stages[model_index]] if self.chunks else []
@@ -51,7 +49,6 @@ def gather_evidence(network: Network, evidence: RankEvidence) -> dict[int, RankE
         _digest(weights),
         evidence.chunks,
         evidence.forward_groups,
-        evidence.local_gradients,
     )
     distinct_weights = network.data.gather_distinct(zlib.compress(weights))
     of_group = network.data.gather_bytes(records.encode(sent, _SentEvidence))
@@ -68,7 +65,7 @@ def share_result(network: Network, result: ReviewResult | None) -> LayoutUpdate:
     if result is not None:
         grid = result.layout.grid
         stages = [result.stages[group[0]] for group in grid.grid]
-        update = LayoutUpdate(grid, stages, result.chunks, result.layout.adds_gradients)
+        update = LayoutUpdate(grid, stages, result.chunks)
         message = zlib.compress(records.encode(update, LayoutUpdate))
     return records.decode(zlib.decompress(network.broadcast_bytes(message)), LayoutUpdate)
 
@@ -85,8 +82,8 @@ def _read_bundles(bundles: Sequence[bytes]) -> dict[int, RankEvidence]:
             if digest not in weights_of:
                 weights_of[digest] = records.decode(weights, _Weights)
     return {
-        rank: RankEvidence(weights_of[digest], chunks, groups, gradients)
-        for rank, digest, chunks, groups, gradients in records.decode_all(messages, _SentEvidence)
+        rank: RankEvidence(weights_of[digest], chunks, groups)
+        for rank, digest, chunks, groups in records.decode_all(messages, _SentEvidence)
     }
 
 

@@ -15,10 +15,13 @@ from shardscope.capture.step.accumulator import Entries
 from shardscope.capture.step.deferred import Deferred, InFlight, StepPasses, StepResult
 from shardscope.capture.step.passes import BackwardPass, ForwardPass, select_passes
 from shardscope.capture.step.state import Interval, Step, terms_of
-from shardscope.core import peaks, reduction
+from shardscope.core import kinds, peaks, reduction
 from shardscope.core.messages import name_some
 from shardscope.core.steps import LocalStep
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
+from shardscope.core.withheld import Withheld
+from shardscope.finalize import doubts
+from shardscope.finalize.doubts import UnknownScale
 from shardscope_hooks import clock
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer
@@ -34,7 +37,7 @@ class _Origins(NamedTuple):
     references: set[int]
     """The batches of weights that updates are compared with."""
     wrongly_binned: set[int]
-    """The backward passes whose histograms were made with another divisor than the right one."""
+    """The origins whose histograms were made with another divisor than the right one."""
     dropped: set[int]
     """The training passes that the update did not come from."""
 
@@ -59,7 +62,16 @@ class SealedStep:
         self._withheld = list(context.rows.withheld)
         self._fields = context.meter.fields
         self._skips_overflows = context.scaling.skips_overflows
-        self._replicas = context.scaling.replicas if context.scaling.divides_by_replicas else None
+        scaling = context.scaling
+        self._replicas = scaling.averaged_replicas if scaling.divides_by_replicas else None
+        self._reduction_evidence = step.reduction_evidence
+        self._forward_groups = step.forward_groups
+        self._may_be_stage = context.layout.may_have_pp
+        self._unknown_scale = None
+        if not step.has_loss_scale:
+            self._unknown_scale = UnknownScale(
+                scaling.replicas, context.rows.has_fp16_gradients, scaling.has_unknown_optimizer
+            )
         self._messages = context.messages
         self._wall_time = time.time()
 
@@ -67,6 +79,8 @@ class SealedStep:
         parts: list[InFlight] = [*self.stamp.unconfirmed, *self._contributions]
         if self._layout_evidence is not None:
             parts.append(self._layout_evidence)
+        if self._reduction_evidence is not None:
+            parts.append(self._reduction_evidence)
         for interval in self.intervals:
             parts += [interval.accumulator, interval.divisor, *interval.binned_with]
         for batch in self.batches:
@@ -88,6 +102,7 @@ class SealedStep:
             values=RowValues.without_vectors(unread),
             replicas=self._replicas,
             evidence=None if self._layout_evidence is None else self._layout_evidence.result(),
+            forward_groups=self._forward_groups,
         )
         try:
             return self._with_values(step)
@@ -110,14 +125,23 @@ class SealedStep:
         )
         for work in self._all_deferred():
             work.finish(result)
-        return dataclasses.replace(
+        evidence = self._reduction_evidence
+        step = dataclasses.replace(
             step,
+            passes=doubts.pass_evidence(origins.passes, self._contributions),
+            reduction=None if evidence is None else evidence.result(origins.passes.counted),
             values=RowValues(table, *_merge_vectors(vectors, origins)),
             terms=result.terms,
             batch=result.batch,
             expert_counts=result.expert_counts,
             float64_rows=float64_rows,
         )
+        doubts.withhold_unclear_passes(step, origins.passes, self._contributions)
+        if self._unknown_scale is not None:
+            self._unknown_scale.review(step, self._contributions, self._messages)
+        if any(math.isnan(batch.divisor_value()) for batch in self.batches):
+            step.withhold([kinds.WEIGHT_GRAD], Withheld.UNCLEAR_UNSCALING)
+        return step
 
     def _all_deferred(self) -> Iterator[Deferred]:
         for interval in self.intervals:
@@ -149,7 +173,9 @@ class SealedStep:
                 wrongly_binned.update(interval.backwards)
 
         # The forward passes follow from those.
-        counted_forwards = select_passes(forwards, backwards, used, sites_in_roots)
+        counted_forwards = select_passes(
+            forwards, backwards, used, sites_in_roots, self._may_be_stage
+        )
         divisors.update(dict.fromkeys(counted_forwards, 1.0))
         if not counted_forwards and any(forward.was_reached for forward in forwards):
             self._messages.warn_for_run(
@@ -163,6 +189,8 @@ class SealedStep:
                 references.add(batch.origin)
             else:
                 divisors[batch.origin] = batch.divisor_value()
+            if batch.divisor is not None and not batch.divisor.is_as_predicted():
+                wrongly_binned.add(batch.origin)
         passes = StepPasses(forwards, backwards, divisors.keys(), cleared - used)
         dropped = training_origins(self.intervals) - divisors.keys()
         return _Origins(passes, divisors, references, wrongly_binned, dropped)

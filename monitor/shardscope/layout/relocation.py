@@ -10,16 +10,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from shardscope.core import kinds, reduction
+from shardscope.core import kinds
 from shardscope.core.rows import RowSpec, Treatment, changed_places
 from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import FinalPlace, LocalRows, LocalStep
-from shardscope.core.table import Floats, Ints, Mask, RowValues, grown
+from shardscope.core.table import Floats, Ints, RowValues, grown
 from shardscope_hooks import clock
 
 
 class Relocation:
-    """Renames, renumbers and rescales the rows of each step of one rank."""
+    """Renames and renumbers the rows of each step of one rank."""
 
     def __init__(self, place: FinalPlace) -> None:
         self._place = place
@@ -29,7 +29,6 @@ class Relocation:
         """The new number of each given row, or -1 if it is dropped."""
         self._kept = self._numbers
         self._delays: Floats = np.zeros(0)
-        self._is_backward: Mask = np.zeros(0, bool)
 
     def apply(self, step: LocalStep) -> LocalStep:
         if step.rows.version != self._rows.version:
@@ -39,21 +38,11 @@ class Relocation:
             if field.first_time_of is not None:
                 scalars[field] -= self._delays
         vector_rows = self._numbers[step.values.vector_rows]
-        is_binned_right = vector_rows >= 0
-
-        # Activations' gradients were divided by the assumed number of replicas. The statistics can
-        # be rescaled to the real number, but a histogram's bins cannot.
-        replicas = self._place.averaged_replicas
-        if step.replicas not in (None, replicas):
-            assert step.replicas is not None
-            divisors = np.where(self._is_backward, replicas / step.replicas, 1.0)
-            reduction.divide_tensors(scalars, divisors)
-            is_binned_right &= ~self._is_backward[vector_rows]
-        vectors = step.values.vectors.at(is_binned_right)
+        vectors = step.values.vectors.at(vector_rows >= 0)
         return dataclasses.replace(
             step,
             rows=self._rows,
-            values=RowValues(scalars, vectors, vector_rows[is_binned_right]),
+            values=RowValues(scalars, vectors, vector_rows[vector_rows >= 0]),
             terms=self._by_new_number(step.terms),
             expert_counts=self._by_new_number(step.expert_counts),
         )
@@ -64,7 +53,7 @@ class Relocation:
     def _move_rows(self, rows: LocalRows) -> None:
         """Relocate the rows that are new or have changed."""
         specs, copies = list(self._rows.specs), list(self._rows.copies)
-        delays, is_backward = [], []
+        delays = []
         whole_copy = self._place.view.whole_copy()
         changed = {*changed_places(self._given.specs, rows.specs)}
         changed.update(changed_places(self._given.copies, rows.copies))
@@ -82,11 +71,9 @@ class Relocation:
             specs.append(moved)
             copies.append(row_copies)
             delays.append(delay)
-            is_backward.append(moved.kind in kinds.BACKWARD)
         self._given, self._rows = rows, LocalRows(rows.version, specs, copies)
         self._kept = np.flatnonzero(self._numbers >= 0)
         self._delays = np.concatenate([self._delays, delays])
-        self._is_backward = np.concatenate([self._is_backward, np.array(is_backward, bool)])
 
 
 def relocated(spec: RowSpec, chunk: ChunkNames) -> tuple[RowSpec, int]:

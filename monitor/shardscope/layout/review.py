@@ -48,8 +48,6 @@ class LayoutReview:
     is_claimed: bool
     """Whether the assumed layout is a claim to check. If not, it only let the ranks connect."""
     has_parallel_layers: bool
-    assumes_mean: bool
-    """Whether nobody has said how the replicas' gradients are reduced."""
     has_numbered_patterns: bool
     """Whether an option picks layers by number, which needs their global names from the start."""
     proposed: ProposedNames
@@ -63,7 +61,6 @@ class LayoutReview:
             result.layout,
             starts_equal=is_split_by_hand and _starts_equal(result.layout.grid, ranks),
             is_found=not self.is_claimed,
-            adds_gradients=self.assumes_mean and _adds_gradients(result.layout.grid, ranks),
         )
         return result._replace(layout=layout)
 
@@ -160,19 +157,6 @@ def _starts_equal(grid: RankGrid, ranks: Mapping[int, RankEvidence]) -> bool:
         if rank != first and ours.weights:
             communicates |= holdings.communicates_with(ours, rank)
     return communicates
-
-
-def _adds_gradients(grid: RankGrid, ranks: Mapping[int, RankEvidence]) -> bool:
-    """Whether the gradients that the optimizer got are the sums of the replicas' own."""
-    replicas = [ranks[rank] for rank in grid.grid[0]]
-    local_gradients = [replica.local_gradients for replica in replicas]
-    findings = []
-    for key, weight in replicas[0].weights.items():
-        terms = [local[key] for local in local_gradients if key in local]
-        if weight.gradient is not None and weight.gradient.norm and len(terms) == len(replicas) > 1:
-            total = weight.gradient.projection
-            findings.append(abs(sum(terms) - total) < abs(total) / 100)
-    return 2 * sum(findings) > len(findings)
 
 
 # Evidence against a layout.

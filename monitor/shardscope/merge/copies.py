@@ -11,7 +11,7 @@ import numpy as np
 from shardscope.core import kinds
 from shardscope.core.patterns import parent_of
 from shardscope.core.rows import RowIndex, RowKey, Treatment
-from shardscope.core.steps import RunRows
+from shardscope.core.steps import GatheredStep, RunRows
 from shardscope.core.table import Table, grown
 from shardscope_hooks import fields as f
 
@@ -27,6 +27,14 @@ _NEVER_EQUAL = (
     "the data-parallel replicas have held different values of its weight from the start; if those"
     " are different experts, give them their global names"
 )
+_MAY_SPLIT_SEQUENCE = (
+    "it is the same on ranks that communicate in the forward pass. If they split the sequence, pass"
+    " group=shardscope.ProcessGroup(cp_degree=...), and if they are replicas, dp_degree=..."
+)
+_WHOLE_WITH_GRADIENT = (
+    "each context-parallel rank holds all of it, and a term of its gradient; observe() this rank's"
+    " part of the sequence instead"
+)
 
 
 class ReplicaCheck:
@@ -38,9 +46,10 @@ class ReplicaCheck:
     def __init__(self) -> None:
         self._has_been_equal = np.zeros(0, bool)
 
-    def review(self, index: RowIndex, shards: Table) -> dict[int, str]:
+    def review(self, rows: RunRows, shards: Table) -> dict[int, str]:
         """Return the rows that have no value at this step, each with its reason."""
-        is_unequal = (shards[f.IMBALANCE] != 0).any(axis=0)
+        index = rows.index
+        is_unequal = (shards[f.IMBALANCE] != 0).any(axis=0) & ~rows.traits["is_forward"]
         self._has_been_equal = grown(self._has_been_equal, len(index), False)
         self._has_been_equal |= shards.has_elements().any(axis=0) & ~is_unequal
 
@@ -58,6 +67,37 @@ class ReplicaCheck:
             for number, spec in enumerate(index):
                 if kinds.belongs_to_weight(spec.kind) and (spec.name, spec.stage) in never_equal:
                     reasons[number] = _NEVER_EQUAL
+        return reasons
+
+
+class SequenceCheck:
+    """The check for tensors that are whole on each of the ranks that split one sequence.
+
+    Such ranks are context-parallel. Ranks that were taken for replicas may be, if they communicate
+    in the forward pass. Adding up their copies of a rotary table would count it several times.
+    """
+
+    def __init__(self) -> None:
+        self.whole_on_each: set[int] = set()
+        """The rows without a gradient of which each context-parallel rank holds all."""
+        self._decided: set[int] = set()
+
+    def review(self, step: GatheredStep, table: Table) -> dict[int, str]:
+        """Return the rows that have no value at this step, each with its reason."""
+        index, traits = step.rows.index, step.rows.traits
+        is_compared = traits["is_forward"] & table.is_varied() & ~table.is_nonfinite()
+        is_equal = is_compared & (table[f.IMBALANCE] == 0)
+        for number in np.flatnonzero(is_compared & traits["is_constant"]).tolist():
+            if number not in self._decided and is_equal[number]:
+                self.whole_on_each.add(number)
+            self._decided.add(number)
+
+        reason = _WHOLE_WITH_GRADIENT if step.layout.grid.cp > 1 else _MAY_SPLIT_SEQUENCE
+        reasons = {}
+        for number in np.flatnonzero(is_equal & ~traits["is_constant"]).tolist():
+            for row in (number, index.gradient_of(number)):
+                if row is not None:
+                    reasons[row] = reason
         return reasons
 
 

@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 from shardscope.core import kinds
 from shardscope.core.placement import Placement, PlacementHint, Source
-from shardscope.core.rows import RowSpec
+from shardscope.core.rows import Clue, RowSpec
 from shardscope.merge.comparison import Classes, Evidence, splits
-from shardscope.merge.surroundings import NextCollective, Surroundings
+from shardscope.merge.surroundings import NextCollective, Split, Surroundings
 
 _PARTIAL_SUM = "it is a partial sum, whose max, min and norm say nothing about the whole sum's"
 _UNEQUAL_WHOLES = (
@@ -35,6 +35,14 @@ _UNEQUAL_REPLICAS = (
 _UNREDUCED = (
     "it differs between tensor-parallel ranks that hold the same tensor, so it is a partial sum"
     " that is still to be reduced"
+)
+_ADDED_BY_EACH = (
+    "each tensor-parallel rank adds it to a partial sum, so the model's is the sum of their copies;"
+    " add it once, after the all-reduce"
+)
+_SUMMED_LATER = (
+    "the backward pass adds it up over the tensor-parallel ranks, as torch.distributed.nn does, so"
+    " each rank may hold only a term; if it is the whole gradient, say so with placements="
 )
 _UNMATCHED_CALLS = (
     "its module is called in several places, which are not the same on all tensor-parallel ranks;"
@@ -151,9 +159,15 @@ def decide(row: RowFacts) -> ResolvedPlacement:
     raise AssertionError("the last case of each list always applies")
 
 
-def derive(parent: ResolvedPlacement, spec: RowSpec, values: Evidence) -> ResolvedPlacement:
+def derive(
+    parent: ResolvedPlacement, spec: RowSpec, values: Evidence, is_summed_later: bool
+) -> ResolvedPlacement:
     """Decide on a gradient, an update or optimizer state, from its tensor's placement."""
     ranks = len(values.classes)
+    is_of_replica = not parent.reason and parent.classes != _all_distinct(ranks)
+    is_vouched_for = spec.hint is not None and spec.hint.source is not Source.STRUCTURE
+    if is_summed_later and is_of_replica and not is_vouched_for:
+        return _partial(ranks, _SUMMED_LATER, parent.is_settled)
     if parent.is_partial and spec.kind in kinds.BACKWARD:  # Every term gets the sum's gradient.
         is_shared = len(set(values.classes)) < ranks
         classes = values.classes if is_shared else (0,) * ranks
@@ -211,7 +225,7 @@ def _attention_or_router(row: RowFacts) -> ResolvedPlacement | None:
     return _compared(row.values.classes, is_settled=row.values.is_varied)
 
 
-# Cases of a claim. Evidence that contradicts the claim wins.
+# Cases of a claim. Evidence that contradicts the claim wins, and equal values never do.
 
 
 def _claim_taken_on_trust(row: RowFacts) -> ResolvedPlacement | None:
@@ -238,22 +252,11 @@ def _claimed_replica(row: RowFacts) -> ResolvedPlacement | None:
     return as_claimed(row.hint, row.ranks, is_settled=row.values.is_varied or is_weight)
 
 
-def _claimed_shard_among_twins(row: RowFacts) -> ResolvedPlacement | None:
-    """Twin shards make other tensors and gradients equal, so equality contradicts nothing."""
-    if row.stage.has_twin_shards and not _is_shared_by_some(row.values):
+def _claimed_shard_that_may_be_twins(row: RowFacts) -> ResolvedPlacement | None:
+    """Equal values contradict no claim: shards may share a seed, or start as one constant."""
+    if row.values.is_equal or (row.stage.has_twin_shards and not _is_shared_by_some(row.values)):
         return as_claimed(row.hint, row.ranks)
     return None
-
-
-def _claimed_shard_that_is_equal(row: RowFacts) -> ResolvedPlacement | None:
-    if not row.values.is_equal:
-        return None
-    hint, gradient = row.hint, row.telling_gradient
-    # Where other weights differ, twin shards would get different gradients.
-    is_replica = gradient is not None and gradient.is_equal and row.stage.has_unequal_weights
-    if is_replica and not hint.is_confirmed and not row.values.is_zero:
-        return _compared(row.values.classes)
-    return as_claimed(hint, row.ranks, is_settled=gradient is not None or hint.is_confirmed)
 
 
 def _claimed_shard_that_is_a_partial_sum(row: RowFacts) -> ResolvedPlacement | None:
@@ -289,6 +292,17 @@ def _replica_without_gradient(row: RowFacts) -> ResolvedPlacement | None:
     has_zero_gradient = row.gradient is not None and row.gradient.is_zero
     is_sure = row.values.is_varied and row.values.is_identical and not has_zero_gradient
     return _compared(row.values.classes, is_settled=is_sure)
+
+
+def _equal_terms(row: RowFacts) -> ResolvedPlacement | None:
+    """A weight with equal gradients that is added to a partial sum is added once by each rank."""
+    gradient = row.telling_gradient
+    if row.spec.kind != kinds.WEIGHT or gradient is None or not gradient.is_equal:
+        return None
+    is_summed = row.spec.clues & Clue.GOES_INTO_COLLECTIVE or row.stage.has_partial_output(row.spec)
+    if is_summed and row.stage.has_sharded_sibling(row.spec):
+        return _partial(row.ranks, _ADDED_BY_EACH, is_settled=True)
+    return None
 
 
 def _replica(row: RowFacts) -> ResolvedPlacement | None:
@@ -331,9 +345,17 @@ def _shard_that_starts_at_zero(row: RowFacts) -> ResolvedPlacement | None:
 
 def _unreduced_replica(row: RowFacts) -> ResolvedPlacement:
     """A weight's different gradients may be twin shards', unless something else explains them."""
-    if row.stage.communicates and not row.stage.explains_unequal_gradients(row.spec):
+    if not row.stage.communicates:
+        return _compared(row.values.classes, is_settled=False)
+    if not row.stage.explains_unequal_gradients(row.spec):
         return _unknown(row.ranks, _SHARD_OR_REPLICA)
-    return _compared(row.values.classes, is_settled=False)
+    # The decision is final: the copies will drift apart, and then look like shards.
+    split = row.stage.split_of_output(row.spec)
+    if row.values.is_varied or split in (Split.NONE, Split.TOKENS):
+        return _compared(row.values.classes)
+    if split is Split.FEATURES:
+        return _sharded_like_its_gradient(row)
+    return _unknown(row.ranks, _SHARD_OR_REPLICA, is_settled=True)
 
 
 # Cases of different values.
@@ -408,8 +430,7 @@ _CASES_OF_A_CLAIM: _Cases = (
     _claim_not_yet_checkable,
     _claimed_replica,
     # What is left is a shard by Megatron's attributes or by the structure.
-    _claimed_shard_among_twins,
-    _claimed_shard_that_is_equal,
+    _claimed_shard_that_may_be_twins,
     _claimed_shard_that_is_a_partial_sum,
     _claimed_shard,
 )
@@ -423,6 +444,7 @@ _CASES_OF_EQUAL_VALUES: _Cases = (
     *_CASES_OF_ANY_VALUES,
     _in_symmetric_module,
     _replica_without_gradient,
+    _equal_terms,
     _replica,
     # The gradients differ. They are a replica's that are not reduced yet, or twin shards'.
     _activation_with_different_gradients,

@@ -11,10 +11,11 @@ from shardscope.core import kinds, reduction
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RunLayout
 from shardscope.core.report import ReportContents, Tags
-from shardscope.core.rows import Treatment, changed_places
+from shardscope.core.rows import RowSpec, changed_places
 from shardscope.core.steps import GatheredStep, RunRows
 from shardscope.core.table import ExpertCounts, Floats, Ints, Mask, RowValues, Table, grown
-from shardscope.merge.copies import ReplicaCheck, TieFinder
+from shardscope.core.withheld import Withheld
+from shardscope.merge.copies import ReplicaCheck, SequenceCheck, TieFinder
 from shardscope.merge.decisions import ResolvedPlacement
 from shardscope.merge.naming import Findings, LoggedRows, RowNamer
 from shardscope.merge.placements import PlacementResolver
@@ -94,8 +95,7 @@ class Merger:
         self._placements = PlacementResolver()
         self._replicas = ReplicaCheck()
         self._ties = TieFinder()
-        self._is_whole_over_cp: dict[int, bool] = {}
-        """Whether each cp rank holds all of a row without a gradient, once its values tell."""
+        self._sequences = SequenceCheck()
         self._reasons: dict[int, str] = {}
         """The latest reason, for each row that has ever been left out."""
         self._reasons_version = 0
@@ -117,14 +117,16 @@ class Merger:
             self._take_placements(step)
         # Without shards or parts of a sequence, nothing is merged, and a copy would only be kept.
         parts = step.shards.at(0) if grid.tp * grid.cp == 1 else self._merge_shards(step.shards)
-        if grid.cp > 1:
-            self._review_constants(step.rows, parts.scalars)
-            self._count_once_over_cp(parts, grid)
         self._ties.review(step.rows, parts.scalars)
 
-        reasons = self._replicas.review(index, step.shards.scalars) | self._withheld
+        reasons = self._replicas.review(step.rows, step.shards.scalars)
+        reasons |= self._sequences.review(step, parts.scalars) | self._withheld
         for number in np.flatnonzero(parts.scalars.is_missed()).tolist():
-            reasons[number] = index[number].reason or "a rank could not measure it"
+            # A doubt about the layout comes first, since other doubts follow from it.
+            if step.layout.doubt is None or number not in reasons:
+                reasons[number] = _why_missed(index[number], parts.scalars[f.WITHHELD][number])
+        if grid.cp > 1:
+            self._count_once_over_cp(parts, grid)
         if not reasons.items() <= self._reasons.items():
             self._reasons |= reasons
             self._reasons_version += 1
@@ -191,18 +193,9 @@ class Merger:
         table = reduction.without_values(table, is_spare)
         return reduction.reduce_axis(RowValues(table, shards.vectors, shards.vector_rows), is_spare)
 
-    def _review_constants(self, rows: RunRows, table: Table) -> None:
-        """Note the rows that are whole on each cp rank, as a rotary table or a mask may be."""
-        for number in np.flatnonzero(table.is_varied() & ~table.is_nonfinite()).tolist():
-            if rows.index[number].treatment is Treatment.CONSTANT:
-                self._is_whole_over_cp.setdefault(number, bool(table[f.IMBALANCE][number] == 0))
-
-    def _whole_over_cp(self) -> list[int]:
-        return [number for number, is_whole in self._is_whole_over_cp.items() if is_whole]
-
     def _count_once_over_cp(self, parts: RowValues, grid: RankGrid) -> None:
         is_whole = np.zeros(len(parts.scalars), bool)
-        is_whole[self._whole_over_cp()] = True
+        is_whole[list(self._sequences.whole_on_each)] = True
         reduction.count_once(parts.scalars, is_whole, grid.cp)
         reduction.count_once(parts.vectors, is_whole[parts.vector_rows], grid.cp)
 
@@ -211,7 +204,7 @@ class Merger:
             self._placements.version,
             self._ties.version,
             self._reasons_version,
-            len(self._is_whole_over_cp),
+            len(self._sequences.whole_on_each),
         )
         if self._plan is not None and versions == self._plan_versions:
             return self._plan
@@ -220,7 +213,7 @@ class Merger:
             resolved,
             dict(self._reasons),
             frozenset(self._ties.unused | tied_to.keys()),
-            frozenset(self._whole_over_cp()),
+            frozenset(self._sequences.whole_on_each),
         )
         logged = self._namer.name(rows, findings)
         is_withheld = np.zeros(len(rows.index), bool)
@@ -239,6 +232,12 @@ class Merger:
             is_split_among_replicas=rows.traits["is_split_among_replicas"].copy(),
         )
         return self._plan
+
+
+def _why_missed(spec: RowSpec, withheld: float) -> str:
+    if withheld > 0:
+        return Withheld(int(withheld)).reason
+    return spec.reason or "a rank could not measure it"
 
 
 def _merge_stages(

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope.core.rows import RowIndex, RowSpec, changed_places
+from shardscope.core import kinds
+from shardscope.core.patterns import parent_of
+from shardscope.core.rows import Clue, RowIndex, RowKey, RowSpec, changed_places
 from shardscope.core.steps import RunRows
 from shardscope.core.table import Ints, Table
 from shardscope.merge import decisions
@@ -100,12 +103,26 @@ class PlacementResolver:
                 facts = RowFacts(number, spec, evidence, gradient, surroundings)
                 decision = decisions.decide(facts)
             else:
-                decision = decisions.derive(inherited, spec, evidence)
+                is_summed_later = self._is_summed_later(spec, resolved)
+                decision = decisions.derive(inherited, spec, evidence, is_summed_later)
             resolved[number] = distinct.setdefault(decision, decision)
         if tuple(resolved) != self.resolved:
             self.resolved = tuple(resolved)
             self.version += 1
         self._list_unsettled(self._unsettled.tolist())
+
+    def _is_summed_later(self, spec: RowSpec, resolved: Sequence[ResolvedPlacement | None]) -> bool:
+        """Whether a row is the gradient of a whole tensor with that clue, or of its weights."""
+        key = spec.parent_key
+        if key is None or spec.kind not in kinds.GRADIENTS:
+            return False
+        if spec.kind == kinds.WEIGHT_GRAD:
+            key = RowKey(kinds.ACTIVATION, parent_of(spec.name), spec.stage)
+        tensor = self._index.find(key)
+        if tensor is None or not self._index[tensor].clues & Clue.HAS_GRADIENT_SUMMED:
+            return False
+        placement = resolved[tensor]
+        return placement is not None and not any(placement.classes)
 
     def _parent_of(self, spec: RowSpec) -> int | None:
         """The row whose placement a row inherits, unless the claims on the two differ."""

@@ -55,6 +55,11 @@ class StageEvidence:
         """Each rank's number of elements, at this step."""
         return self._shards[f.COUNT][:, number]
 
+    def tokens(self, number: int) -> Floats:
+        """Each rank's number of vectors along the last dim. It is NaN if their widths differ."""
+        width = self.index[number].width
+        return self.counts(number) / (width if width > 0 else math.nan)
+
     def squares(self, number: int) -> Floats:
         return self._shards[f.SQUARES][:, number]
 
@@ -72,6 +77,15 @@ class StageEvidence:
         gradient = self.gradient_of(number)
         is_term = gradient is not None and gradient.is_equal and gradient.is_telling
         return not (self.evidence[number].is_equal or is_term)
+
+
+class Split(enum.Enum):
+    """Along what the ranks split an activation."""
+
+    NONE = enum.auto()
+    TOKENS = enum.auto()
+    FEATURES = enum.auto()
+    UNCLEAR = enum.auto()
 
 
 class NextCollective(enum.Enum):
@@ -236,6 +250,29 @@ class Surroundings:
         output = self._stage.output_of(weight)
         return output is not None and self._stage.looks_sharded(output)
 
+    def has_partial_output(self, weight: RowSpec) -> bool:
+        output = self._stage.output_of(weight)
+        if output is None or self._stage.evidence[output].is_equal:
+            return False
+        gradient = self._stage.gradient_of(output)
+        return gradient is not None and gradient.is_equal and gradient.is_varied
+
+    def split_of_output(self, weight: RowSpec) -> Split:
+        """How the ranks split the output of a weight's module, judged by the number of its tokens.
+
+        The tensors next to a collective show how many tokens there are in all.
+        """
+        stage, output = self._stage, self._stage.output_of(weight)
+        if output is None or not stage.looks_sharded(output):
+            return Split.NONE
+        tokens, wholes = stage.tokens(output), set()
+        for number in {row for collective in self.collectives.all for row in collective}:
+            if number is not None:
+                wholes.add(stage.tokens(number).max())
+        if tokens.sum() in wholes:
+            return Split.TOKENS
+        return Split.FEATURES if tokens.max() in wholes else Split.UNCLEAR
+
     def explains_unequal_gradients(self, weight: RowSpec) -> bool:
         """Whether a replica in this place would get other gradients on each rank.
 
@@ -262,11 +299,10 @@ class Surroundings:
         spec, values = self._stage.index[number], self._stage.evidence[number]
         if not (values.is_equal and values.is_varied):
             return False
+        if spec.hint is not None:
+            return _is_claimed_sharded(spec)
         gradient = self._stage.gradient_of(number)
         gradients_differ = gradient is not None and gradient.is_finite and not gradient.is_equal
-        if spec.hint is not None:
-            is_certain = spec.hint.is_declared or spec.hint.is_confirmed
-            return _is_claimed_sharded(spec) and (is_certain or gradients_differ)
         is_replica = self.has_sharded_sibling(spec) or self.explains_unequal_gradients(spec)
         return gradients_differ and self.communicates and not is_replica
 

@@ -27,7 +27,7 @@ class StartUpLine(NamedTuple):
     assumes_mean: bool
     expert_layout: str
 
-    def text(self, step: MergedStep) -> str:
+    def text(self, step: MergedStep, adds_gradients: bool | None) -> str:
         logged = step.plan.logged
         assumed = set()
         for resolved, row in zip(step.plan.resolved, logged.row_of.tolist(), strict=True):
@@ -38,7 +38,7 @@ class StartUpLine(NamedTuple):
             rows += f" ({len(assumed):,} assumed sharded; see explain())"
         charts = describe_choice(self.charts, step.plan.tags, step.contents.values.scalars)
         notes = [f"{self.kernels} kernel"]
-        if step.layout.adds_gradients:
+        if adds_gradients:
             notes.append("replicas' gradients found to be added")
         elif self.assumes_mean and step.grid.data_size > 1:
             notes.append("replicas' gradients taken to be averaged (grad_reduction='mean')")
@@ -94,7 +94,7 @@ class Publisher:
             )
             with self._messages.guard("a step's rows could not be described"):
                 if is_first:
-                    self._messages.inform(self._start_up_line.text(step))
+                    self._messages.inform(self._start_up_line.text(step, gathered.adds_gradients))
                 self._warnings.review(step)
             self.sinks.offer(report)
         requests.finish()

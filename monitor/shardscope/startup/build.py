@@ -160,7 +160,13 @@ def _build_parts(
     postmortem = Postmortem(view, board, notes_file, messages, raises_alerts=raises_alerts)
     undo.callback(postmortem.worker.close)
 
-    layout = LayoutState(grid, len(names), needs_evidence=needs_evidence, is_open=is_open)
+    layout = LayoutState(
+        grid,
+        len(names),
+        is_given=local.arrangement.is_given,
+        needs_evidence=needs_evidence,
+        is_open=is_open,
+    )
     context = Context(
         options, frameworks, names, view, layout, kernels, gatherer.latest_feedback, messages
     )

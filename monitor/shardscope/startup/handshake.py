@@ -16,7 +16,6 @@ from torch import nn
 
 from shardscope.adapters.descriptions import ModelDescription
 from shardscope.adapters.frameworks import Frameworks
-from shardscope.capture.weights.scaling import assumes_mean
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import name_ranks
@@ -131,7 +130,6 @@ def decide(
             has_parallel_layers=any(
                 proposal.has_parallel_layers for proposal in proposals.values()
             ),
-            assumes_mean=assumes_mean(options, model),
             has_numbered_patterns=options.has_numbered_patterns,
             proposed=proposed,
             watched_modules=watched_modules,

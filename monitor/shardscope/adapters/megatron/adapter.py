@@ -83,7 +83,9 @@ class MegatronAdapter(Adapter):
         self._chunks = chunks
         modules = [node.module for node in all_nodes(chunks)]
         self._is_in_use = any(type(module).__module__.startswith("megatron.") for module in modules)
-        self._config = _first_config(modules)
+        self._configs = list(filter(None, map(_config_of, modules)))
+        self._config: Any = next(iter(self._configs), None)
+        """The whole model's configuration. A part, such as a vision tower, may have its own."""
         self._ddp: list[Any] = [
             wrapper for wrapper in all_wrappers(chunks) if hasattr(wrapper, "scale_gradients")
         ]
@@ -111,7 +113,7 @@ class MegatronAdapter(Adapter):
             expert_layout=describe_expert_layout(self._config),
             gradient_divisor=self._gradient_divisor if self._ddp else None,
             hides_gradients=bool(self._ddp),  # It moves each one to main_grad at once.
-            alters_gradients=any(getattr(self._config, flag, False) for flag in _LATE_GRADIENTS),
+            alters_gradients=any(map(_has_late_gradients, self._configs)),
         )
 
     def describe_ranks(self) -> RankDescription:
@@ -145,14 +147,15 @@ class MegatronAdapter(Adapter):
         return handles
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
-        if self._config is None:
+        config = _nearest_config(call.node)
+        if config is None:
             return TensorDescription()
         if is_expert(call.node):
-            reason = why_padded(call.node, self._config)
+            reason = why_padded(call.node, config)
             if reason is not None:
                 return TensorDescription.of(ShardingInfo.unreadable(reason))
             return self._expert_groups(view).describe_tensor(call)
-        description = TensorDescription.of(self._tensor_sharding(call, view))
+        description = TensorDescription.of(_tensor_sharding(call, config, view))
         description |= TensorDescription(is_further_call=embeds_again(call.node))
         schedule = self._schedules.get(call.node.chunk)
         return description if schedule is None else description | schedule.describe_tensor(call)
@@ -174,20 +177,6 @@ class MegatronAdapter(Adapter):
             is_tied_copy=self._is_in_use and _is_shared_copy(weight),
             gradient_problem=_NEEDS_OPTIMIZER if is_sliced else None,
         )
-
-    def _tensor_sharding(self, call: ModuleCall, view: RankView) -> ShardingInfo:
-        member = _member_of_attention(call.node)
-        if member == "k_layernorm" and self._config.num_query_groups < view.grid.tp:
-            reason = "some, but not all, tensor-parallel ranks share its keys"
-            return ShardingInfo(withheld_because=reason)
-        if call.is_input or call.suffix:
-            return ShardingInfo()
-        if member in _PER_HEAD:
-            return ShardingInfo.of(Placement.SHARDED, Source.MEGATRON)
-        if not _is_in_residual_stream(call.node):
-            return ShardingInfo()
-        placement = Placement.SHARDED if self._config.sequence_parallel else Placement.REPLICATED
-        return ShardingInfo.of(placement, Source.MEGATRON)
 
     def _weight_placement(self, weight: Weight) -> Placement | None:
         # The class outranks the attribute, which perform_initialization=False leaves unset, and
@@ -257,11 +246,44 @@ class MegatronAdapter(Adapter):
             )
 
 
-def _first_config(modules: Sequence[nn.Module]) -> Any:
-    for module in modules:
-        if is_a(getattr(module, "config", None), "ModelParallelConfig"):
-            return module.config
-    return None
+def _config_of(module: nn.Module) -> Any:
+    config = getattr(module, "config", None)
+    return config if is_a(config, "ModelParallelConfig") else None
+
+
+def _nearest_config(node: Node) -> Any:
+    """The configuration of a module, or else of the nearest one around it that has one."""
+    configs = (_config_of(outer.module) for outer in (node, *node.ancestors()))
+    return next(filter(None, configs), None)
+
+
+def _has_late_gradients(config: Any) -> bool:
+    return any(getattr(config, flag, False) for flag in _LATE_GRADIENTS)
+
+
+def _tensor_sharding(call: ModuleCall, config: Any, view: RankView) -> ShardingInfo:
+    member = _member_of_attention(call.node)
+    is_split = _is_tensor_parallel(call.node)
+    if member == "k_layernorm" and is_split and config.num_query_groups < view.grid.tp:
+        reason = "some, but not all, tensor-parallel ranks share its keys"
+        return ShardingInfo(withheld_because=reason)
+    if call.is_input or call.suffix or not is_split:
+        return ShardingInfo()
+    if member in _PER_HEAD:
+        return ShardingInfo.of(Placement.SHARDED, Source.MEGATRON)
+    if not _is_in_residual_stream(call.node):
+        return ShardingInfo()
+    placement = Placement.SHARDED if config.sequence_parallel else Placement.REPLICATED
+    return ShardingInfo.of(placement, Source.MEGATRON)
+
+
+def _is_tensor_parallel(node: Node) -> bool:
+    """Whether a module is split at all. A tower may have a tensor-parallel group of one rank."""
+    for outer in (node, *node.ancestors()):
+        group = getattr(getattr(outer.module, "pg_collection", None), "tp", None)
+        if isinstance(group, dist.ProcessGroup):
+            return group.size() > 1
+    return True
 
 
 def _member_of_attention(node: Node) -> str | None:

@@ -112,7 +112,7 @@ class Fsdp1Adapter(Adapter):
             data_groups=[self._wrappers[0].process_group],
             gradient_routes=self._routes,
             gradient_divisor=float,
-            hides_gradients=True,  # During a pass it moves them, and shows None in their place.
+            omits_empty_gradients=True,
         )
 
     def describe_ranks(self) -> RankDescription:

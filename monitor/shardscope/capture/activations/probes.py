@@ -10,7 +10,7 @@ from shardscope.capture.activations.sites import RowPair, Site, Sites
 from shardscope.capture.context import Context
 from shardscope.capture.meter import Measurable
 from shardscope.capture.modes.base import Arguments
-from shardscope.capture.step.deferred import Factor
+from shardscope.capture.step.deferred import Number
 from shardscope.capture.step.loop import CallState, LoopTracker
 from shardscope.capture.step.passes import ForwardPass
 from shardscope.capture.step.state import Interval, Miss
@@ -93,7 +93,7 @@ class Probe:
         if row is not None and site.kind in interval.kinds:
             if self.sites.observers and isinstance(tensor, torch.Tensor):
                 for observer in self.sites.observers:
-                    observer.tensor_measured(row)
+                    observer.tensor_measured(row, tensor)
             self.context.meter.measure(interval, (row, forward.origin, time), tensor)
 
     def marker(
@@ -313,7 +313,7 @@ def record_gradient(
     if probe.sites.places is not None:
         probe.sites.places.note_gradient()
     time = interval.clocks[site.chunk].backward_time(microbatch)
-    divisor: Factor = 1.0
+    divisor: Number = 1.0
     if row in context.rows.with_histogram and isinstance(gradient, torch.Tensor):
         divisor = context.scaling.histogram_divisor(interval)
     context.meter.measure(interval, (row, backward.origin, time), gradient, divisor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -51,12 +51,14 @@ class Site:
         return self.node is not None and self.node.parent is self.node.chunk.nodes[0]
 
 
-class CallObserver(Protocol):
+class CallObserver:
     """An extension that looks at every eager call. That is costly, so it leaves once it is done."""
 
-    def module_returned(self, node: Node, arguments: object, outputs: Found) -> None: ...
+    def module_returned(self, node: Node, arguments: object, outputs: Found) -> None:
+        """A watched module has returned these tensors."""
 
-    def tensor_measured(self, row: int) -> None: ...
+    def tensor_measured(self, row: int, tensor: torch.Tensor) -> None:
+        """A tensor of a forward pass is about to be measured into this row."""
 
 
 class Sites:

@@ -27,7 +27,6 @@ from shardscope_hooks.projection import outline
 _EDGE_CALLS = 6
 """How many calls at each end of a chunk may hold what it receives or sends."""
 _TENSORS_PER_CALL = 8
-_LOCAL_GRADIENTS = 3
 
 
 class _PendingFingerprint:
@@ -104,7 +103,6 @@ class FirstStep:
         self._forward_groups: set[tuple[int, ...]] = set()
         self._weights: dict[str, _PendingFingerprint] = {}
         self._gradients: dict[str, _PendingFingerprint] = {}
-        self._local_gradients: dict[str, _PendingFingerprint] = {}
 
     def enter_chunk(self, chunk: int, arguments: object, output: object) -> None:
         first_pass = self._passes[chunk]
@@ -145,15 +143,6 @@ class FirstStep:
         for first_pass in self._passes:
             first_pass.is_over |= bool(first_pass.called)
 
-    def take_local_gradients(self) -> None:
-        """Take a few gradients after a backward pass. What they then become shows the reduction."""
-        self._local_gradients = {}
-        for weight in all_weights(self._frameworks.chunks):
-            gradient = getattr(weight.parameter, "grad", None)
-            if gradient is not None and len(self._local_gradients) < _LOCAL_GRADIENTS:
-                for fingerprint in _fingerprints([gradient], is_rounded=False):
-                    self._local_gradients[_key_of(weight)] = fingerprint
-
     def take_weights(self, optimizers: Sequence[OptimizerAdapter]) -> None:
         """Take the weights that no framework describes, and their gradients, before the update."""
         owner_of = optimizer_by_parameter(optimizers)
@@ -173,7 +162,6 @@ class FirstStep:
 
     def is_ready(self) -> bool:
         pending = [*self._weights.values(), *self._gradients.values()]
-        pending += self._local_gradients.values()
         for first_pass in self._passes:
             pending += first_pass.pending()
         return all(fingerprint.copy.is_ready() for fingerprint in pending)
@@ -184,8 +172,7 @@ class FirstStep:
             gradient = self._gradients[key].value() if key in self._gradients else None
             weights[key] = WeightEvidence(values.value(), gradient)
         chunks = [first_pass.result() for first_pass in self._passes]
-        local = {key: pending.value().projection for key, pending in self._local_gradients.items()}
-        return RankEvidence(weights, chunks, sorted(self._forward_groups), local)
+        return RankEvidence(weights, chunks, sorted(self._forward_groups))
 
     def _note_collectives(self, first_pass: _FirstPass) -> None:
         counts = self._collectives.by_group()

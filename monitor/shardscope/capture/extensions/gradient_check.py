@@ -26,7 +26,7 @@ from shardscope.capture.step.deferred import (
     copies_by_device,
     set_field,
 )
-from shardscope.capture.step.ledger import Contributions
+from shardscope.capture.step.sources import Contributions
 from shardscope.capture.step.state import Step, Update
 from shardscope.capture.weights.gradients import WeightGradients
 from shardscope.capture.weights.watched import NO_OPTIMIZER
@@ -145,7 +145,7 @@ def _is_due(checkable_steps: int) -> bool:
 
 def _forget_if_cleared(passes: Contributions, rows: Sequence[int], result: StepResult) -> None:
     """The hooks have added up every backward pass, so their sum is void if one was cleared."""
-    if passes.cleared():
+    if passes.cleared() or passes.sources.is_guessed or passes.is_unclear():
         result.table[f.PRODUCED][list(rows)] = math.nan
 
 

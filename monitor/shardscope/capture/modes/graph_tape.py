@@ -20,9 +20,9 @@ from shardscope.capture.activations.sites import RowPair
 from shardscope.capture.context import Context
 from shardscope.capture.meter import Measurable
 from shardscope.capture.modes.base import Action, Arguments, Mode, NotReplayable, Read
-from shardscope.capture.step.deferred import Factor, divisor_on_device
-from shardscope.capture.step.ledger import GradientSamples
+from shardscope.capture.step.deferred import Factor, Number, divisor_on_device
 from shardscope.capture.step.loop import CallState
+from shardscope.capture.step.samples import GradientSamples
 from shardscope.capture.weights.gradients import FoundGradients, WeightGradients
 from shardscope.capture.weights.watched import NO_OPTIMIZER
 from shardscope_hooks import compiled, private
@@ -36,6 +36,10 @@ from shardscope_hooks.tensors import Unmeasurable
 _NOT_MEASURED = Captured()
 _NO_KERNEL = "it is computed in a CUDA graph, where only the Triton kernel can measure it"
 _PARTIAL_SUM = "it is a partial sum, whose terms are not copied out of a CUDA graph"
+_MAY_BE_UNSCALED = (
+    "the CUDA graph edits it, and may divide grad_scale out of it; call monitor.capture_grads()"
+    " before that"
+)
 _NO_OWNER = (
     "the update is in a CUDA graph, and it belongs to no optimizer that watch() was given; pass a"
     " list of all optimizers"
@@ -60,6 +64,8 @@ class GraphTape(Mode):
         self._is_in_backward = False
         self._with_gradients: set[OptimizerAdapter] = set()
         """The optimizers whose gradients have been captured since the latest backward pass."""
+        self._are_edited: dict[OptimizerAdapter, bool] = {}
+        """Whether the graph edits each optimizer's gradients after its own backward pass."""
         self._histogram_divisor: tuple[list[Factor], Factor] | None = None
 
     def sample_gradients(self) -> None:
@@ -75,7 +81,7 @@ class GraphTape(Mode):
     def _later(self, action: Callable[..., None], *args: object) -> None:
         self.actions.append(functools.partial(action, *args))
 
-    def _launch(self, row: int | None, tensor: torch.Tensor, divisor: Factor = 1.0) -> Captured:
+    def _launch(self, row: int | None, tensor: torch.Tensor, divisor: Number = 1.0) -> Captured:
         """Put a tensor's measurement into the graph. The result stands for it after a replay."""
         meter = self._context.meter
         if row is None:
@@ -249,10 +255,12 @@ class GraphTape(Mode):
         gradients = context.extension(WeightGradients)
         with context.messages.guard("the gradients in a CUDA graph cannot be measured"):
             owned = context.weights.find_owners()
-            scale = context.scaling.weight_factors(optimizers[0])
+            scale = context.scaling.loss_factors(optimizers[0])
             for owner in (*optimizers, NO_OPTIMIZER):
                 if owner in self._with_gradients:
                     continue
+                samples = self.samples.get(owner) if self.has_backward else None
+                self._are_edited[owner] = samples is not None and samples.have_been_written()
                 found = FoundGradients([], [], {})
                 if gradients.is_ever_measured:
                     found = gradients.find(owned[owner], owner)
@@ -264,13 +272,15 @@ class GraphTape(Mode):
                 self._later(gradients.take_measured, owner, found)
 
     def _launch_for_weight(
-        self, row: int, gradient: Measurable, owner: OptimizerAdapter, divisor: Factor
+        self, row: int, gradient: Measurable, owner: OptimizerAdapter, divisor: Number
     ) -> Captured:
         assert isinstance(gradient, torch.Tensor)
         if row in self._context.rows.partial:
             return Captured(problem=_PARTIAL_SUM)
         if owner is NO_OPTIMIZER:
             return Captured(problem=_NO_OWNER)
+        if self._context.scaling.may_be_divided_by_hand and self._are_edited[owner]:
+            return Captured(problem=_MAY_BE_UNSCALED)
         return self._launch(row, gradient, divisor)
 
 

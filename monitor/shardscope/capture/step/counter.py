@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from shardscope.capture.step.ledger import KeptFlag
+from shardscope.capture.step.samples import KeptFlag
 from shardscope.core.messages import Messages
 from shardscope.core.steps import Calibration, Progress, StepPlan
 from shardscope.options import Options

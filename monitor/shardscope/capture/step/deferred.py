@@ -6,6 +6,7 @@ a :class:`Deferred` with the step. The gatherer's thread runs that once the copy
 
 from __future__ import annotations
 
+import abc
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -26,7 +27,28 @@ from shardscope_hooks import fields as f
 from shardscope_hooks import private
 from shardscope_hooks.buffers import HostCopy
 
-Factor = float | torch.Tensor
+Number = float | torch.Tensor
+"""A number on the host, or on a device."""
+
+
+class LateFactor(abc.ABC):
+    """A factor that is worked out on the host, from values that a device has yet to deliver."""
+
+    predicted: Number
+    """What a kernel has to take the factor for, since it cannot wait."""
+
+    @abc.abstractmethod
+    def is_ready(self) -> bool: ...
+
+    @abc.abstractmethod
+    def item(self) -> float:
+        """The factor, or NaN if it cannot be known."""
+
+    @abc.abstractmethod
+    def is_as_predicted(self) -> bool: ...
+
+
+Factor = Number | LateFactor
 
 
 class InFlight(Protocol):
@@ -51,11 +73,16 @@ class Divisor:
             return math.inf
         return math.prod(map(number_on_host, self._factors)) / over
 
+    def is_as_predicted(self) -> bool:
+        late = [factor for factor in self._factors if isinstance(factor, LateFactor)]
+        return all(factor.is_as_predicted() for factor in late)
 
-def divisor_on_device(factors: Sequence[Factor], over: Factor = 1.0) -> Factor:
+
+def divisor_on_device(factors: Sequence[Factor], over: Factor = 1.0) -> Number:
     """Compute a :class:`Divisor`'s quotient for a kernel. It is a tensor only if a term is."""
     terms = []
-    for term in (*factors, over):
+    for factor in (*factors, over):
+        term = factor.predicted if isinstance(factor, LateFactor) else factor
         terms.append(term.double().reshape(()) if isinstance(term, torch.Tensor) else term)
     return math.prod(terms[:-1]) / terms[-1]
 
@@ -153,11 +180,13 @@ def in_flight(*values: InFlight | float | None) -> list[InFlight]:
     return [value for value in values if value is not None and not isinstance(value, (float, int))]
 
 
-def number_on_host(value: float | HostCopy) -> float:
-    return value.item() if isinstance(value, HostCopy) else value
+def number_on_host(value: float | HostCopy | LateFactor) -> float:
+    return value.item() if isinstance(value, (HostCopy, LateFactor)) else value
 
 
-def _start_copy(factor: Factor) -> float | HostCopy:
+def _start_copy(factor: Factor) -> float | HostCopy | LateFactor:
+    if isinstance(factor, LateFactor):
+        return factor
     return HostCopy(factor) if isinstance(factor, torch.Tensor) else float(factor)
 
 

@@ -1,151 +1,67 @@
-"""Keep track of which backward passes each optimizer's gradients have come from.
+"""Keep track of what happens to each optimizer's gradients between its updates.
 
-A loop can clear gradients in many ways, and none has a hook. So a few of each optimizer's
-gradients are sampled when a backward pass ends, and looked at again when the next one begins.
+A loop can clear, keep and edit gradients in many ways, and none has a hook. So the ledger takes
+snapshots of a few gradients around each backward pass of a measured step, and ``sources`` reads
+from their values which passes an update has come from.
+
+The ranks also have to notice an abandoned iteration at steps that are not measured. That needs no
+values, but only the gradients' identities and versions.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
 from shardscope.adapters.optimizers import OptimizerAdapter
-from shardscope.adapters.torch.dtensor_placements import local_part
-from shardscope_hooks import private, tensors
-from shardscope_hooks.buffers import HostCopy
-
-# The smallest of a few gradients are sampled, since a sample keeps its gradient alive.
-_CANDIDATES = 8
-_SAMPLES = 2
-
-
-class KeptFlag:
-    """Whether gradients were kept, and not cleared. The answer may still be on a device."""
-
-    def __init__(self, are_nonzero: Sequence[HostCopy] = (), *, is_certain: bool = False) -> None:
-        self._are_nonzero = are_nonzero
-        self._is_certain = is_certain
-
-    @classmethod
-    def unless_zero(cls, gradients: Iterable[torch.Tensor]) -> KeptFlag:
-        """Ask the device, which alone knows if an edit in place was a clipping or a clearing."""
-        with private.outside_dispatch_modes():
-            return cls([HostCopy(_stored_values(gradient).any()) for gradient in gradients])
-
-    def is_ready(self) -> bool:
-        return all(copy.is_ready() for copy in self._are_nonzero)
-
-    def value(self) -> bool:
-        return self._is_certain or any(copy.item() for copy in self._are_nonzero)
+from shardscope.capture.step import samples
+from shardscope.capture.step.samples import (
+    CLEARED,
+    KEPT,
+    NO_GRADIENTS,
+    GradientOf,
+    GradientSamples,
+    KeptFlag,
+    Snapshot,
+)
+from shardscope.capture.step.sources import Change, Contributions, untouched_runs
 
 
-KEPT = KeptFlag(is_certain=True)
-CLEARED = KeptFlag()
-
-
-class _Sample(NamedTuple):
-    gradient: torch.Tensor
-    version: int | None
-
-    def is_unchanged(self, gradient: torch.Tensor | None) -> bool:
-        return gradient is self.gradient and private.version(gradient) == self.version
-
-
-class GradientSamples:
-    """A few of an optimizer's gradients, kept to see what the loop does with them.
-
-    The samples come from both ends of the model, since a loop may freeze one end by deleting its
-    gradients. The object is false if the optimizer had no gradients.
-    """
-
-    def __init__(self, optimizer: OptimizerAdapter) -> None:
-        self._optimizer = optimizer
-        self._by_position: dict[int, _Sample] = {}
-        parameters = list(optimizer.parameters())
-        positions = range(len(parameters))
-        for from_one_end in (positions, reversed(positions)):
-            candidates = itertools.islice(_gradients(parameters, from_one_end), _CANDIDATES)
-            by_size = sorted(candidates, key=lambda candidate: candidate[1].numel())
-            for position, gradient in by_size[:_SAMPLES]:
-                self._by_position[position] = _Sample(gradient, private.version(gradient))
-
-    def __bool__(self) -> bool:
-        return bool(self._by_position)
-
-    def were_kept(self) -> KeptFlag:
-        now = self._current()
-        for position, sample in self._by_position.items():
-            if sample.is_unchanged(now.get(position)):
-                return KEPT
-        if len(now) < len(self._by_position):
-            return CLEARED
-        return KeptFlag.unless_zero(now.values())
-
-    def are_nonzero(self) -> KeptFlag:
-        return KeptFlag.unless_zero(sample.gradient for sample in self._by_position.values())
-
-    def are_gone(self) -> bool:
-        """Whether all sampled gradients have been deleted or replaced."""
-        now = self._current()
-        samples = self._by_position.items()
-        return not any(now.get(position) is sample.gradient for position, sample in samples)
-
-    def have_been_written(self) -> bool:
-        """Whether the optimizer now has a gradient that is new or edited."""
-        for position, now in GradientSamples(self._optimizer)._by_position.items():
-            before = self._by_position.get(position)
-            if before is None or not before.is_unchanged(now.gradient):
-                return True
-        return False
-
-    def _current(self) -> dict[int, torch.Tensor]:
-        """The gradients that are now where the samples were taken."""
-        parameters = list(self._optimizer.parameters())
-        positions = [position for position in self._by_position if position < len(parameters)]
-        return dict(_gradients(parameters, positions))
-
-
-class Contributions(NamedTuple):
-    """Some backward passes, and what happened to their gradients afterwards."""
-
-    passes: dict[int, int]
-    """The origin of each pass, and how many of the ``edits`` came before it."""
-    edits: Sequence[KeptFlag] = ()
-
-    def is_ready(self) -> bool:
-        return all(edit.is_ready() for edit in self.edits)
-
-    def kept(self) -> list[int]:
-        """The origins of the passes that came after the last clearing."""
-        clearings = [number for number, edit in enumerate(self.edits) if not edit.value()]
-        last = max(clearings, default=-1)
-        return [origin for origin, edits_before in self.passes.items() if edits_before > last]
-
-    def cleared(self) -> set[int]:
-        return self.passes.keys() - self.kept()
-
-
-@dataclass
 class _Account:
-    """One optimizer's :class:`Contributions` since its last update."""
+    """The changes of one optimizer's gradients since its last update."""
 
-    passes: dict[int, int] = field(default_factory=dict)
-    edits: list[KeptFlag] = field(default_factory=list)
-    samples: GradientSamples | None = None
-    """The optimizer's gradients at the end of the latest backward pass."""
+    def __init__(self, optimizer: OptimizerAdapter, gradient_of: GradientOf) -> None:
+        self._optimizer = optimizer
+        self._gradient_of = gradient_of
+        self.sampled: list[torch.Tensor] = []
+        """The parameters whose gradients are in the snapshots."""
+        self.changes: list[Change] = []
+        self.latest: GradientSamples | None = None
+        """The optimizer's gradients at the end of the latest backward pass."""
 
-    def forget_before(self, origin: int) -> _Account:
-        remaining = {later: edits for later, edits in self.passes.items() if later >= origin}
-        if not remaining:
-            return _Account()
-        # Only the edits after the first remaining pass matter.
-        skipped = min(remaining.values())
-        passes = {later: edits - skipped for later, edits in remaining.items()}
-        return _Account(passes, self.edits[skipped:], self.samples)
+    def snapshot(self) -> Snapshot:
+        gradients = list(map(self._gradient_of, self.sampled))
+        if all(gradient is None for gradient in gradients):
+            # The same parameters are followed for as long as any of them has a gradient.
+            chosen = samples.choose_parameters(self._optimizer, self._gradient_of)
+            self.sampled = chosen or self.sampled
+            gradients = list(map(self._gradient_of, chosen))
+        return Snapshot(gradients)
+
+    def change_now(self, is_measured: bool) -> Change:
+        """Describe a change that begins now. Before the first one, the values do not matter."""
+        before = self.snapshot() if is_measured and self.changes else NO_GRADIENTS
+        were_replaced = self.latest is not None and self.latest.are_gone()
+        return Change(before, were_replaced=were_replaced)
+
+    def were_kept_unread(self) -> KeptFlag:
+        """Judge gradients that have no element to sample, such as sparse ones or empty shards."""
+        after = self.changes[-1].after if self.changes else None
+        if self.latest is None or after is None or after.has_elements:
+            return KEPT
+        return self.latest.were_kept()
 
 
 class _PartialPass(NamedTuple):
@@ -158,132 +74,178 @@ class _PartialPass(NamedTuple):
 class GradientLedger:
     def __init__(self, optimizers: Sequence[OptimizerAdapter], is_visible: bool) -> None:
         """``is_visible`` says whether ``.grad`` shows the gradients accumulated so far."""
-        self._accounts = {optimizer: _Account() for optimizer in optimizers}
         self._is_visible = is_visible
-        self._is_in_backward = False
-        self._continuable: int | None = None
-        """The latest backward pass, if a pass that begins now would share its fate."""
+        self._gradient_of = OptimizerAdapter().gradient if is_visible else samples.main_gradient
+        self._accounts = {optimizer: self._new_account(optimizer) for optimizer in optimizers}
+        self._running: int | None = None
+        """The origin of the backward pass that has begun and not ended."""
+        self._before_replay: dict[OptimizerAdapter, Change] = {}
         self._partial_pass: _PartialPass | None = None
         """The latest backward pass, if it was partial, until it is known if it wrote gradients."""
+        self._partial_passes: set[int] = set()
         self._diagnostic_passes: set[int] = set()
         """The partial passes that wrote no gradient."""
         self._clearings: list[KeptFlag] = []
         """One check for each time since the last update that an iteration may have been dropped."""
         self.has_seen_gradients = False
         """Whether a clearing of the latest backward pass's gradients would have shown."""
+        self.is_measured = False
+        """Whether the gradients' values are looked at. The step's tracker sets this."""
 
-    def begin_backward(self, origin: int, *, is_full: bool) -> int:
-        """Enter a backward pass, and return the origin that its measurements get.
+    # Changes.
 
-        That is an earlier pass's, if nothing will be able to tell the two apart.
-        """
-        self._look_at_gradients()
-        self._is_in_backward = True
+    def begin_backward(self, origin: int, *, is_full: bool) -> None:
+        self._look_at_identities()
+        self._running = origin
         if self._is_visible and not is_full:
             self._partial_pass = _PartialPass(origin, list(map(GradientSamples, self._accounts)))
-            self._continuable = None
-        elif self._continuable is None:
-            self._continuable = origin
-        else:
-            return self._continuable
-        for account in self._accounts.values():
-            account.passes[origin] = len(account.edits)
-        return origin
+            self._partial_passes.add(origin)
+        for optimizer, account in self._accounts.items():
+            change = self._before_replay.pop(optimizer, None)
+            change = change or account.change_now(self.is_measured)
+            change.origin = origin
+            if self.is_measured and account.latest:
+                change.were_kept = account.were_kept_unread()
+            account.changes.append(change)
 
     def look_before_replay(self) -> None:
         """Look at the gradients ahead of a pass that is entered only after it has written them."""
-        if self._is_visible:
-            self._look_at_gradients()
-            self.end_backward()
+        self._look_at_identities()
+        self._running = None
+        for optimizer, account in self._accounts.items():
+            self._before_replay[optimizer] = account.change_now(self.is_measured)
+        self._sample_identities()
 
     def end_backward(self) -> None:
-        self._is_in_backward = False
-        if not self._is_visible:
-            return
+        origin, self._running = self._running, None
+        self._sample_identities()
+        for account in self._accounts.values():
+            # An optimizer that has stepped during the pass has no such change.
+            if account.changes and account.changes[-1].origin == origin:
+                change = account.changes[-1]
+                change.after = account.snapshot() if self.is_measured else NO_GRADIENTS
+                if self.has_seen_gradients and not account.latest:
+                    # The pass has trained only other optimizers' weights.
+                    account.changes.append(Change(change.after, change.after, were_kept=CLEARED))
+
+    def begin_clipping(self, gradients: Collection[int]) -> list[OptimizerAdapter]:
+        """Note a clipping of the gradients with these ids. Returns those whose samples it edits."""
+        affected = []
         for optimizer, account in self._accounts.items():
-            # An optimizer that has stepped during the pass has no use for samples.
-            account.samples = GradientSamples(optimizer) if account.passes else None
-        self.has_seen_gradients = any(account.samples for account in self._accounts.values())
+            if account.changes and any(id(weight.grad) in gradients for weight in account.sampled):
+                account.changes.append(account.change_now(self.is_measured))
+                affected.append(optimizer)
+        return affected
+
+    def end_clipping(self, affected: Sequence[OptimizerAdapter]) -> None:
+        for optimizer in affected:
+            account = self._accounts[optimizer]
+            account.changes[-1].after = account.snapshot()
+
+    def note_captured(self) -> None:
+        """The user has had the gradients logged as they are now."""
+        for account in self._accounts.values():
+            if account.changes and self._running is None:
+                change = account.change_now(self.is_measured)
+                change.after, change.is_capture = change.before, True
+                account.changes.append(change)
 
     def note_cleared(self, optimizers: Sequence[OptimizerAdapter]) -> None:
         """Note a clearing that a framework reports itself."""
-        with_passes = [optimizer for optimizer in optimizers if self._accounts[optimizer].passes]
-        self._note_edits(dict.fromkeys(with_passes, CLEARED))
+        accounts = [self._accounts[optimizer] for optimizer in optimizers]
+        with_passes = [account for account in accounts if account.changes]
+        for account in with_passes:
+            account.changes.append(Change(NO_GRADIENTS, NO_GRADIENTS, were_kept=CLEARED))
+        if len(with_passes) == len(self._accounts):
+            self._clearings.append(CLEARED)
 
-    def contributions(self, optimizer: OptimizerAdapter, *, may_be_empty: bool) -> Contributions:
-        """The passes that the optimizer's gradients came from, now that it is about to use them."""
+    def note_zero_grad(self, optimizer: OptimizerAdapter) -> None:
+        """Note a ``zero_grad``, which shows no other way on a rank that holds no gradient."""
+        if not self._accounts[optimizer].latest:
+            self.note_cleared([optimizer])
+
+    def note_update(self, optimizer: OptimizerAdapter) -> None:
+        self._accounts[optimizer] = self._new_account(optimizer)
+        self._before_replay.pop(optimizer, None)
+
+    def forget_before(self, origin: int) -> None:
+        """Forget ended steps' passes, even if another optimizer gets their gradients later."""
+        for optimizer, account in self._accounts.items():
+            origins = [-1 if change.origin is None else change.origin for change in account.changes]
+            remaining = [place for place, later in enumerate(origins) if later >= origin]
+            if remaining:
+                del account.changes[: remaining[0]]
+            elif origins:
+                self._accounts[optimizer] = self._new_account(optimizer)
+        self._partial_passes = {later for later in self._partial_passes if later >= origin}
+        self._diagnostic_passes &= self._partial_passes
+
+    # What the changes show.
+
+    def so_far(self, optimizer: OptimizerAdapter) -> Contributions:
+        """The changes of an optimizer's gradients, if those were used now."""
+        account = self._accounts[optimizer]
+        is_telling = self.is_measured and self._running is None
+        changes = [*account.changes, account.change_now(is_telling)]
+        return Contributions(changes, {*self._diagnostic_passes}, {*self._partial_passes})
+
+    def at_update(self, optimizer: OptimizerAdapter, *, may_be_empty: bool) -> Contributions:
+        """The changes of an optimizer's gradients, now that it is about to use them."""
         self._settle_partial_pass()
         account = self._accounts[optimizer]
-        if account.samples and not self._is_in_backward and account.samples.are_gone():
+        if account.latest and self._running is None and account.latest.are_gone():
             gradients = map(optimizer.gradient, optimizer.parameters())
             if may_be_empty and all(gradient is None for gradient in gradients):
-                return Contributions({})
-            # The loop has put the gradients together itself, from passes that it may have cleared.
-            self._clearings.clear()
-            return Contributions(dict.fromkeys(account.passes, 0))
-        passes = dict(account.passes)
-        for origin in self._diagnostic_passes:
-            passes.pop(origin, None)
-        return Contributions(passes or dict(account.passes), tuple(account.edits))
+                return Contributions([Change(NO_GRADIENTS)])
+            self._clearings.clear()  # The loop may have put them together from cleared passes.
+        return self.so_far(optimizer)
+
+    def passes_with_one_fate(self) -> dict[int, int]:
+        """Map some passes to an earlier one that will count if and only if they do."""
+        runs = [untouched_runs(account.changes) for account in self._accounts.values()]
+        first_like: dict[tuple[int, ...], int] = {}
+        same_as = {}
+        for origin in runs[0]:
+            if origin not in self._partial_passes and all(origin in run for run in runs):
+                key = tuple(run[origin] for run in runs)
+                same_as[origin] = first_like.setdefault(key, origin)
+        return same_as
 
     def take_clearings(self) -> list[KeptFlag]:
         clearings, self._clearings = self._clearings, []
         return clearings
 
-    def note_update(self, optimizer: OptimizerAdapter) -> None:
-        self._accounts[optimizer] = _Account()
-        self._continuable = None
+    def _new_account(self, optimizer: OptimizerAdapter) -> _Account:
+        return _Account(optimizer, self._gradient_of)
 
-    def forget_before(self, origin: int) -> None:
-        """Forget ended steps' passes, even if another optimizer gets their gradients later."""
-        for optimizer, account in self._accounts.items():
-            self._accounts[optimizer] = account.forget_before(origin)
-        self._diagnostic_passes = {later for later in self._diagnostic_passes if later >= origin}
+    # Identities and versions.
 
-    def _look_at_gradients(self) -> None:
+    def _sample_identities(self) -> None:
         if self._is_visible:
-            self._settle_partial_pass()
-            self._note_edits(self._kept_since_last_pass())
+            for optimizer, account in self._accounts.items():
+                account.latest = GradientSamples(optimizer) if account.changes else None
+            self.has_seen_gradients = any(account.latest for account in self._accounts.values())
+
+    def _look_at_identities(self) -> None:
+        """Count an abandoned iteration if all optimizers' gradients may have been cleared."""
+        if not self._is_visible:
+            return
+        self._settle_partial_pass()
+        flags = []
+        for optimizer, account in self._accounts.items():
+            if not account.changes:
+                return
+            if self._running is not None:  # That pass has raised, so no samples were taken.
+                flags.append(GradientSamples(optimizer).are_nonzero())
+            elif account.latest:
+                flags.append(account.latest.were_kept())
+        if flags and KEPT not in flags:
+            self._clearings.append(flags[0])
 
     def _settle_partial_pass(self) -> None:
         """A partial pass counts if it, or the loop with its result, has written any gradient."""
         latest, self._partial_pass = self._partial_pass, None
         if latest is None:
             return
-        if not any(samples.have_been_written() for samples in latest.samples_before):
+        if not any(before.have_been_written() for before in latest.samples_before):
             self._diagnostic_passes.add(latest.origin)
-
-    def _kept_since_last_pass(self) -> dict[OptimizerAdapter, KeptFlag]:
-        waiting = [optimizer for optimizer, account in self._accounts.items() if account.passes]
-        if self._is_in_backward:  # That pass raised, so no samples were taken.
-            return {optimizer: GradientSamples(optimizer).are_nonzero() for optimizer in waiting}
-        seen = {}
-        for optimizer in waiting:
-            samples = self._accounts[optimizer].samples
-            if samples:
-                seen[optimizer] = samples.were_kept()
-        # An optimizer that shows no gradients has fared like the others.
-        usual = next(iter(seen.values()), KEPT)
-        return {optimizer: seen.get(optimizer, usual) for optimizer in waiting}
-
-    def _note_edits(self, flags: dict[OptimizerAdapter, KeptFlag]) -> None:
-        edits = {optimizer: flag for optimizer, flag in flags.items() if flag is not KEPT}
-        for optimizer, flag in edits.items():
-            self._accounts[optimizer].edits.append(flag)
-            self._continuable = None
-        if len(edits) == len(self._accounts):
-            self._clearings.append(next(iter(edits.values())))
-
-
-def _gradients(
-    parameters: Sequence[torch.Tensor], positions: Iterable[int]
-) -> Iterator[tuple[int, torch.Tensor]]:
-    for position in positions:
-        gradient = parameters[position].grad
-        if gradient is not None:
-            yield position, gradient
-
-
-def _stored_values(gradient: torch.Tensor) -> torch.Tensor:
-    values, _ = tensors.stored_values(tensors.plain(local_part(gradient)))
-    return values.detach()

@@ -96,7 +96,7 @@ class LoopTracker(Moments):
         self._steps = steps
         self._ledger = ledger
         self._messages = messages
-        self._backward_origin: int | None = None
+        self.running_backward: int | None = None
         """The origin of the backward pass that is under way."""
         self.splits_backward = splits_backward
         """Whether a microbatch's backward pass comes in parts, which may visit a tensor twice."""
@@ -168,7 +168,7 @@ class LoopTracker(Moments):
     def _begin_forward(
         self, site: Hashable, chunk: int, state: CallState, is_root: bool
     ) -> ForwardPass:
-        self._backward_origin = None  # If a backward pass is still noted, it has raised.
+        self.running_backward = None  # If a backward pass is still noted, it has raised.
         interval = self._steps.begin_pass()
         forward = ForwardPass(self._steps.new_origin(), site, chunk, is_root, *state)
         interval.has_training_pass |= state.is_training and state.is_grad_enabled
@@ -180,13 +180,13 @@ class LoopTracker(Moments):
 
     def backward_pass(self, forward: ForwardPass | None) -> tuple[Interval, BackwardPass]:
         """The backward pass that is under way, which has just reached the ``forward`` pass."""
-        if self._backward_origin is None:
+        if self.running_backward is None:
             self.begin_backward(private.in_full_backward())
-        assert self._backward_origin is not None
+        assert self.running_backward is not None
         interval = self._steps.interval()
-        backward = interval.backwards.get(self._backward_origin)
+        backward = interval.backwards.get(self.running_backward)
         if backward is None:
-            backward = BackwardPass(self._backward_origin)
+            backward = BackwardPass(self.running_backward)
             interval.backwards[backward.origin] = backward
         if forward is not None and forward.origin not in backward.reached:
             backward.reach(forward)
@@ -198,16 +198,14 @@ class LoopTracker(Moments):
         interval.backward_count += 1
         interval.has_training_pass = True
         is_full = is_full or self.splits_backward
-        origin = self._steps.new_origin()
-        self._backward_origin = origin  # Set first, in case what follows raises.
+        self.running_backward = self._steps.new_origin()  # Set first, in case what follows raises.
         if private.in_backward():
             private.after_backward(self.end_backward)
-        self._backward_origin = self._ledger.begin_backward(origin, is_full=is_full)
-        starts_anew = is_full and self._backward_origin == origin
-        self._steps.listeners.announce(Moments.pre_backward, self._steps.step(), starts_anew)
+        self._ledger.begin_backward(self.running_backward, is_full=is_full)
+        self._steps.listeners.announce(Moments.pre_backward, self._steps.step(), is_full)
 
     def end_backward(self) -> None:
-        self._backward_origin = None
+        self.running_backward = None
         try:
             self._ledger.end_backward()
             if self._steps.open_step is not None:

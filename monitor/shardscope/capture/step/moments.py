@@ -2,7 +2,7 @@
 
     pre_step
         pre_forward, post_forward, pre_backward, post_backward      for each microbatch
-        pre_optim_step, post_gradients, post_optim_step             for each optimizer
+        pre_clip, pre_optim_step, post_gradients, post_optim_step   for each optimizer
     pre_seal
     post_step
 
@@ -40,10 +40,8 @@ class Moments:
     def post_forward(self, step: Step) -> None:
         """The root has returned or raised."""
 
-    def pre_backward(self, step: Step, starts_anew: bool) -> None:
-        """A backward pass has reached the model. It ``starts_anew`` unless it only adds to the
-        gradients of the pass before it, or only computes a diagnostic.
-        """
+    def pre_backward(self, step: Step, is_full: bool) -> None:
+        """A backward pass has reached the model. It ``is_full`` unless it is for chosen inputs."""
 
     def post_step(self, step: Step) -> None:
         """The step has ended, and has been handed over if it was measured."""
@@ -52,6 +50,9 @@ class Moments:
 
     def post_backward(self, step: Step) -> None:
         """A backward pass has ended, and DDP or FSDP has reduced its gradients."""
+
+    def pre_clip(self, step: Step) -> None:
+        """torch is about to clip some gradients, or the user has asked to have them logged."""
 
     def pre_optim_step(self, step: Step, update: Update) -> None:
         """An optimizer's step has begun. The weights are still unchanged."""
@@ -67,7 +68,7 @@ class Moments:
 
 
 _FOR_MEASURED_STEPS = frozenset(
-    ["post_backward", "pre_optim_step", "post_gradients", "post_optim_step", "pre_seal"]
+    ["post_backward", "pre_clip", "pre_optim_step", "post_gradients", "post_optim_step", "pre_seal"]
 )
 _ALL = (
     *_FOR_MEASURED_STEPS,

@@ -1,7 +1,7 @@
 """The forward and backward passes of a step, and which of them its update came from.
 
 If some passes were backpropagated, only those count whose gradients reached an optimizer. If none
-was, all training-mode passes count.
+was, as on a frozen pipeline stage, the training-mode passes count that are no rollouts.
 
 A call of a chunk's root is one pass. A module that is called outside the root is a pass of its
 own, and may be one that no gradient could reach, such as a frozen encoder. Such a pass goes with
@@ -17,7 +17,7 @@ at another time. Nothing can be said of an E alone, so each shares the fate of t
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardscope_hooks.buffers import HostCopy
@@ -47,8 +47,6 @@ class ForwardPass:
 
 @dataclass(eq=False, slots=True)
 class BackwardPass:
-    """One backward pass, or several in a row that nothing can tell apart."""
-
     origin: int
     reached: set[int] = field(default_factory=set)
     """The origins of the forward passes that this pass went through."""
@@ -67,12 +65,14 @@ def select_passes(
     backwards: Sequence[BackwardPass],
     used: Collection[int],
     sites_in_roots: Collection[Hashable],
+    may_be_stage: bool,
 ) -> set[int]:
     """The origins of the forward passes that count.
 
     Args:
         used: The origins of the backward passes whose gradients an optimizer got.
         sites_in_roots: The places that were called from within a root.
+        may_be_stage: Whether other ranks may have backpropagated what this one has not.
     """
     reached: set[int] = set()
     trained_on: set[int] = set()
@@ -82,7 +82,10 @@ def select_passes(
             trained_on |= backward.reached
     backpropagated = [forward for forward in forwards if forward.origin in reached]
     if not backpropagated:
-        return {forward.origin for forward in forwards if forward.is_training}
+        in_training = [forward for forward in forwards if forward.is_training]
+        if may_be_stage:
+            in_training = _without_rollouts(in_training)
+        return {forward.origin for forward in in_training}
 
     unused = reached - trained_on
     trained_chunks = {forward.chunk for forward in backpropagated}
@@ -107,6 +110,16 @@ def select_passes(
     counted = [forward for microbatch in kept for forward in microbatch]
     counted += _teachers(candidates, trained_on, unused, {forward.site for forward in counted})
     return {forward.origin for forward in counted} - unused
+
+
+def _without_rollouts(forwards: Sequence[ForwardPass]) -> list[ForwardPass]:
+    """Leave out the calls under ``no_grad`` of each place that is also called with gradients."""
+    with_gradients = {forward.site for forward in forwards if forward.is_grad_enabled}
+    return [call for call in forwards if call.is_grad_enabled or call.site not in with_gradients]
+
+
+def count_microbatches(forwards: Sequence[ForwardPass], counted: Collection[int]) -> int:
+    return len(_split([forward for forward in forwards if forward.origin in counted], ()))
 
 
 def _kept_microbatches(
@@ -182,18 +195,21 @@ def _split(forwards: Sequence[ForwardPass], unused: Collection[int]) -> list[lis
 
 
 def equivalent_passes(
-    forwards: Sequence[ForwardPass], backwards: Sequence[BackwardPass]
+    forwards: Sequence[ForwardPass],
+    backwards: Sequence[BackwardPass],
+    equivalent_backwards: Mapping[int, int],
 ) -> dict[int, int]:
     """Map the origins of some passes to that of an earlier pass which will count if and only if
     they do. The measurements of such passes can be merged before the step ends.
     """
     reached_by: dict[int, tuple[int, ...]] = {}
     for backward in backwards:
+        first = equivalent_backwards.get(backward.origin, backward.origin)
         for origin in backward.reached:
-            reached_by[origin] = (*reached_by.get(origin, ()), backward.origin)
+            reached_by[origin] = (*reached_by.get(origin, ()), first)
 
     first_like: dict[Hashable, int] = {}
-    same_as = {}
+    same_as = dict(equivalent_backwards)
     rollout = 0  # Counts the unbroken runs of microbatches with no graph.
     for microbatch in _split(forwards, ())[:-1]:  # The last may not be complete.
         has_graph = any(forward.has_graph for forward in microbatch)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -12,10 +12,10 @@ from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.capture.step.accumulator import Accumulator
 from shardscope.capture.step.counter import StepStamp
 from shardscope.capture.step.deferred import Deferred, Divisor, Factor, InFlight, in_flight
-from shardscope.capture.step.ledger import Contributions
 from shardscope.capture.step.passes import BackwardPass, ForwardPass, equivalent_passes
+from shardscope.capture.step.sources import Contributions
 from shardscope.core.layout import RankEvidence
-from shardscope.core.steps import StepPlan
+from shardscope.core.steps import ReductionSamples, StepPlan
 from shardscope.core.table import Floats
 from shardscope_hooks.attachments import Removable
 from shardscope_hooks.buffers import HostCopy
@@ -137,12 +137,13 @@ class Interval:
         self.deferred.append(work)
         self._deferred_bytes += nbytes
 
-    def compact(self) -> None:
+    def compact(self, passes_with_one_fate: Callable[[], Mapping[int, int]]) -> None:
         """Merge the measurements that can be merged, each time that they have doubled in size."""
         loose = self.accumulator.loose_bytes
         if loose > _COMPACT_AT and 2 * loose > self.nbytes:
             backwards = list(self.backwards.values())
-            self.accumulator.compact(equivalent_passes(self.forwards, backwards))
+            same_as = equivalent_passes(self.forwards, backwards, passes_with_one_fate())
+            self.accumulator.compact(same_as)
 
     def discard(self) -> None:
         """Free what has been recorded, and record no more."""
@@ -180,6 +181,10 @@ class PendingEvidence(InFlight, Protocol):
     def result(self) -> RankEvidence: ...
 
 
+class PendingSamples(InFlight, Protocol):
+    def result(self, counted: Collection[int]) -> ReductionSamples: ...
+
+
 @dataclass
 class Step:
     plan: StepPlan
@@ -196,6 +201,12 @@ class Step:
     """Work that runs after that of the intervals and the batches, in order."""
     early_gradients: dict[OptimizerAdapter, list[WeightBatch]] = field(default_factory=dict)
     """Gradients that were measured ahead of their optimizer's update, as by ``capture_grads``."""
+    has_loss_scale: bool = False
+    """Whether a loss scale was known when an optimizer got its gradients."""
+    forward_groups: Sequence[tuple[int, ...]] = ()
+    """The ranks of each process group that the model itself uses in its forward pass."""
+    reduction_evidence: PendingSamples | None = None
+    """What shows how the replicas' gradients are reduced, until the ranks have decided that."""
     layout_evidence: PendingEvidence | None = None
     """The rank's first step, which goes with each step until the ranks have compared theirs."""
 

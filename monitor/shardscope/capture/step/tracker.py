@@ -74,6 +74,7 @@ class StepTracker:
         interval = self.interval()
         if interval.is_recorded:
             self._meter.collect_filled(interval)
+            interval.compact(self._ledger.passes_with_one_fate)
             if interval.nbytes > MAX_INTERVAL_BYTES:
                 number = self.counter.next_number(self.feedback.calibration)
                 self._messages.warn(
@@ -110,6 +111,7 @@ class StepTracker:
         if self.is_closed:
             kinds = frozenset()
         self.is_idle = not kinds
+        self._ledger.is_measured = bool(kinds)
         return Interval(self.new_origin(), plan, kinds, self._meter.fields, self._stages)
 
     # Updates.
@@ -128,7 +130,7 @@ class StepTracker:
         update = step.updating[optimizer]
         with self.guard(step):
             is_manual = optimizer.optimizer is None  # monitor.step() may come after zero_grad().
-            contributions = self._ledger.contributions(optimizer, may_be_empty=not is_manual)
+            contributions = self._ledger.at_update(optimizer, may_be_empty=not is_manual)
             update.contributions.append(contributions)
         self.listeners.announce(Moments.post_gradients, step, update)
 

@@ -31,6 +31,7 @@ from shardscope.capture.step.deferred import (
     set_field,
     weight_rows,
 )
+from shardscope.capture.step.moments import Moments
 from shardscope.capture.step.state import Interval, Step, Update, WeightBatch, terms_of
 from shardscope.capture.weights.gradients import WeightGradients, owners_in
 from shardscope.capture.weights.watched import NO_OPTIMIZER
@@ -55,6 +56,8 @@ class Clipping(NamedTuple):
     before: Sequence[WeightBatch] = ()
     norm: HostCopy | None = None
     """The norm that the factor follows from, if that should be the norm of these very gradients."""
+    norm_scale: Divisor | None = None
+    """The loss scale that the gradients, and so that norm, still had."""
     rows: Collection[int] = ()
 
 
@@ -63,6 +66,8 @@ class _PendingClipping:
     """A clipping whose gradients have not all reached their optimizers yet."""
 
     clipping: Clipping
+    origin: int
+    """A number that places the clipping among the step's measurements."""
     numbers: set[int]
     """The weights that are still to be updated."""
     sample: torch.Tensor
@@ -86,7 +91,7 @@ class GradientClipping(Extension):
 
     @classmethod
     def is_needed(cls, context: Context) -> bool:
-        return kinds.WEIGHT_GRAD in context.options.kinds
+        return context.options.has_any_kind(kinds.GRADIENTS)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -124,9 +129,12 @@ class GradientClipping(Extension):
         if self._thread.is_accounted_for or is_partial(total_norm):
             return function(parameters, max_norm, total_norm, *args, **kwargs)
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        sampled = self._announce(gradients)
         with self._accounted_for():
             result = function(parameters, max_norm, total_norm, *args, **kwargs)
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        with self.context.messages.guard("a hook failed"):
+            self.context.ledger.end_clipping(sampled)
 
         def keep_factor(interval: Interval, numbers: list[int]) -> Clipping:
             is_limited = isinstance(max_norm, torch.Tensor) or math.isfinite(float(max_norm))
@@ -136,7 +144,12 @@ class GradientClipping(Extension):
             with private.outside_dispatch_modes():
                 norm = torch.as_tensor(local_part(total_norm)).detach()
                 factor = HostCopy((float(max_norm) / (norm + 1e-6)).clamp(max=1.0))
-                return Clipping(factor, norm=HostCopy(norm.reshape(())) if can_be_checked else None)
+                if not can_be_checked:
+                    return Clipping(factor)
+                # A scale that no scaler undoes may be in the limit too. A scaler's is a mistake.
+                scaling = self.context.scaling
+                scale = Divisor(scaling.weight_factors() if scaling.scaler is None else ())
+                return Clipping(factor, norm=HostCopy(norm.reshape(())), norm_scale=scale)
 
         self._emit(gradients, keep_factor)
         return result
@@ -147,6 +160,7 @@ class GradientClipping(Extension):
         """Measure gradients before any other clipping, each of which sorts them by device first."""
         if not self._thread.is_accounted_for:
             self._emit(lists[0], self._measure_before)
+            self._announce(lists[0])
         return function(lists, *args, **kwargs)
 
     def _measure_before(self, interval: Interval, numbers: list[int]) -> Clipping:
@@ -161,11 +175,26 @@ class GradientClipping(Extension):
         finally:
             self._thread.is_accounted_for = before
 
+    def _announce(self, gradients: Sequence[torch.Tensor]) -> list[OptimizerAdapter]:
+        """Say that gradients are about to be clipped. Returns whose samples are among them."""
+        context, sampled = self.context, []
+
+        def announce() -> None:
+            step = context.steps.open_step
+            if step is not None and not step.interval.is_closed:
+                context.steps.listeners.announce(Moments.pre_clip, step)
+            sampled.extend(context.ledger.begin_clipping(set(map(id, gradients))))
+
+        if not context.mode.is_idle():
+            with context.messages.guard("a hook failed"):
+                context.mode.emit_live(announce)
+        return sampled
+
     def _emit(
         self, gradients: Sequence[torch.Tensor], describe: Callable[[Interval, list[int]], Clipping]
     ) -> None:
         context = self.context
-        if context.mode.is_idle():
+        if context.mode.is_idle() or kinds.WEIGHT_GRAD not in context.options.kinds:
             return
         numbers = self._holders_of(gradients)
         if not numbers:  # They are another model's.
@@ -173,13 +202,12 @@ class GradientClipping(Extension):
 
         def keep() -> None:
             interval, step = context.steps.interval(), context.steps.step()
-            if (
-                interval.is_recorded and not step.early_gradients
-            ):  # Or else they are logged already.
+            if interval.is_recorded:
                 with context.steps.guard(step):
-                    sample = gradients[-1]
-                    clipping, version = describe(interval, numbers), private.version(sample)
-                    self._pending.append(_PendingClipping(clipping, set(numbers), sample, version))
+                    clipping, sample = describe(interval, numbers), gradients[-1]
+                    origin, version = context.steps.new_origin(), private.version(sample)
+                    pending = _PendingClipping(clipping, origin, set(numbers), sample, version)
+                    self._pending.append(pending)
 
         warn = functools.partial(context.messages.warn_for_run, _IN_CUDA_GRAPH)
         context.mode.emit_live(keep, on_replay=warn)
@@ -199,15 +227,17 @@ class GradientClipping(Extension):
 
     # The step.
 
-    def pre_backward(self, step: Step, starts_anew: bool) -> None:
-        if starts_anew:
+    def pre_backward(self, step: Step, is_full: bool) -> None:
+        if is_full:
             self._pending.clear()
 
     def post_gradients(self, step: Step, update: Update) -> None:
         if not update.is_repeated:
             clippings = self.of_update[update.optimizer] = []
             for owner in owners_in(step, update):
-                clippings += self._take(self.context.weights.owners(step)[owner])
+                early = step.early_gradients.get(owner)
+                measured_at = early[0].origin if early else math.inf
+                clippings += self._take(self.context.weights.owners(step)[owner], measured_at)
 
     def post_optim_step(self, step: Step, update: Update) -> None:
         self._of_step += self.of_update.pop(update.optimizer, [])
@@ -228,12 +258,14 @@ class GradientClipping(Extension):
     def close(self, closing: Closing) -> None:
         self._pending.clear()
 
-    def _take(self, numbers: Sequence[int]) -> list[Clipping]:
-        """Take the clippings of some weights' gradients, unless they cannot be undone."""
+    def _take(self, numbers: Sequence[int], measured_at: float) -> list[Clipping]:
+        """Take the clippings that some gradients were measured after, if they can be undone."""
         taken, can_be_undone = [], True
         for pending in self._pending:
             clipped = pending.numbers.intersection(numbers)
             pending.numbers -= clipped
+            if pending.origin > measured_at:
+                continue
             has_factor = pending.clipping.factor is not None
             if clipped and (has_factor or pending.is_edited):  # Or else they were only read.
                 rows = self.context.weights.existing_rows(kinds.WEIGHT_GRAD, clipped)
@@ -284,20 +316,18 @@ class ClippingNorms(RuleEvidence):
     def post_gradients(self, step: Step, update: Update) -> None:
         if update.is_repeated or GradientClipping not in self.context.extensions:
             return
-        optimizer, weights, scaling = update.optimizer, self.context.weights, self.context.scaling
+        optimizer, weights = update.optimizer, self.context.weights
         clippings = self.context.extension(GradientClipping).of_update[optimizer]
-        # A scale that no scaler undoes may be in the limit too. A scaler's is there by mistake.
-        divisor = Divisor(scaling.weight_factors(optimizer) if scaling.scaler is None else ())
 
         # Only a gradient's first clipping is by the norm of what the passes have produced.
         clipped: set[int] = set()
-        for _, _, norm, rows in clippings:
+        for _, _, norm, scale, rows in clippings:
             if norm is not None and clipped.isdisjoint(rows):
-                update.deferred.append(set_field(f.CLIPPING_NORM, list(rows), norm, divisor))
+                update.deferred.append(set_field(f.CLIPPING_NORM, list(rows), norm, scale))
             clipped.update(rows)
-        first_norm = clippings[0].norm if clippings else None
-        if first_norm is None:
+        if not clippings or clippings[0].norm is None:
             return
+        first_norm, scale = clippings[0].norm, clippings[0].norm_scale
 
         # Flag the optimizer's weights that the norm has left out.
         left_out = []
@@ -307,7 +337,7 @@ class ClippingNorms(RuleEvidence):
             if gradient is not None and gradient.layout is torch.strided:
                 left_out.append(number)
         gradient_rows = weights.existing_rows(kinds.WEIGHT_GRAD, left_out)
-        update.deferred.append(set_field(f.CLIPPING_NORM, gradient_rows, first_norm, divisor))
+        update.deferred.append(set_field(f.CLIPPING_NORM, gradient_rows, first_norm, scale))
         flagged = weights.existing_rows(kinds.WEIGHT, left_out)
         update.deferred.append(add_flags(WeightFlags.LEFT_OUT_OF_NORM, flagged))
 

@@ -13,7 +13,8 @@ from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.adapters.torch.dtensor_placements import term_of_sum
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.meter import Measurable
-from shardscope.capture.step.deferred import Deferred, Divisor, Factor, divisor_on_device
+from shardscope.capture.step.deferred import Deferred, Divisor, Factor, Number, divisor_on_device
+from shardscope.capture.step.moments import Moments
 from shardscope.capture.step.state import Interval, Step, Term, Update, WeightBatch
 from shardscope.capture.weights.watched import NO_OPTIMIZER
 from shardscope.core import kinds
@@ -60,8 +61,8 @@ class WeightGradients(Extension):
             yield self._strays
             self._strays.watch_first_step(self.context.weights.parameters())
 
-    def pre_backward(self, step: Step, starts_anew: bool) -> None:
-        if starts_anew:  # What was taken early is no longer what an update would get.
+    def pre_backward(self, step: Step, is_full: bool) -> None:
+        if is_full:  # What was taken early is no longer what an update would get.
             step.early_gradients.clear()
 
     def post_backward(self, step: Step) -> None:
@@ -70,17 +71,11 @@ class WeightGradients(Extension):
     def post_gradients(self, step: Step, update: Update) -> None:
         if update.is_repeated:
             return
-        scale = self.context.scaling.weight_factors(update.optimizer)
         for owner in owners_in(step, update):
             if owner in step.early_gradients:
                 update.batches += step.early_gradients[owner]
             else:
-                update.batches += self._take(step, owner, scale)
-        if self.context.rows.has_fp16_gradients and not scale:
-            self.context.messages.warn_for_run(
-                "gradients are fp16 but no loss scale is known, so they are logged as they are;"
-                " pass grad_scale=scaler, or grad_scale=1 if the loss is not scaled"
-            )
+                update.batches += self._take(step, owner, update.optimizer)
 
     def post_step(self, step: Step) -> None:
         self._strays.remove()
@@ -105,9 +100,10 @@ class WeightGradients(Extension):
         interval, step = steps.interval(), steps.step()
         if interval.is_recorded:
             with steps.guard(step):
-                scale = self.context.scaling.weight_factors()
+                steps.listeners.announce(Moments.pre_clip, step)
+                self.context.ledger.note_captured()
                 for owner in self.context.weights.owners(step):
-                    step.early_gradients[owner] = self._take(step, owner, scale)
+                    step.early_gradients[owner] = self._take(step, owner, stepping=None)
         self.context.messages.raise_fault()
 
     def take_measured(self, owner: OptimizerAdapter, found: FoundGradients) -> None:
@@ -152,11 +148,14 @@ class WeightGradients(Extension):
                 by_row.append((row, gradient))
         return found
 
-    def histogram_divisor(self, factors: list[Factor]) -> Factor:
+    def histogram_divisor(self, factors: list[Factor]) -> Number:
         return divisor_on_device(factors) if self.context.options.histograms.patterns else 1.0
 
-    def _take(self, step: Step, owner: OptimizerAdapter, scale: list[Factor]) -> list[WeightBatch]:
+    def _take(
+        self, step: Step, owner: OptimizerAdapter, stepping: OptimizerAdapter | None
+    ) -> list[WeightBatch]:
         """Measure an owner's gradients for the log, and show them to the readers."""
+        scale = self.context.scaling.weight_factors(stepping, owner)
         numbers = self.context.weights.owners(step)[owner]
         batches = self.measure(step.interval, numbers, owner, scale)
         for read in self.readers if batches else ():

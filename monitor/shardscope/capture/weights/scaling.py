@@ -12,13 +12,15 @@ import torch
 from shardscope.adapters.descriptions import ModelDescription
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.adapters.private import scale_of
-from shardscope.capture.step.deferred import Divisor, Factor, divisor_on_device
+from shardscope.capture.step.deferred import Divisor, Factor, Number, divisor_on_device
+from shardscope.capture.step.ledger import GradientLedger
 from shardscope.capture.step.moments import Moments
 from shardscope.capture.step.state import Interval, Step, Update
+from shardscope.capture.weights.unscaling import RemainingScale
 from shardscope.options import Options, is_positive
 from shardscope_hooks import private
 
-LossScales = dict[OptimizerAdapter | None, Factor | None]
+LossScales = dict[OptimizerAdapter | None, Number | None]
 
 
 def assumes_mean(options: Options, model: ModelDescription) -> bool:
@@ -34,8 +36,14 @@ class GradientScaling(Moments):
         options: Options,
         model: ModelDescription,
         optimizers: Sequence[OptimizerAdapter],
+        ledger: GradientLedger,
         replicas: int,
     ) -> None:
+        self._ledger = ledger
+        self._remaining: RemainingScale | None = None
+        """The latest of these, for a scale that the loop may divide out itself."""
+        self._was_divided = False
+        self.has_unknown_optimizer = any(other.expected_keys() is None for other in optimizers)
         self._model = model
         self._optimizers = optimizers
         self._reduction = options.grad_reduction
@@ -44,7 +52,9 @@ class GradientScaling(Moments):
         self._latest_multiplier: Factor | None = None
         self._fixed: LossScales | None = None
         self.replicas = replicas
-        """How many replicas' gradients are averaged, as far as the layout is known."""
+        """How many replicas there are, as far as the layout is known."""
+        self.adds_gradients = False
+        """Whether the replicas' gradients have been found to be added, and not averaged."""
         self.scaler: Any = None
         """The ``GradScaler`` of the model's loss, once there is known to be one."""
         self.scaler_in_backward: Any = None
@@ -60,7 +70,7 @@ class GradientScaling(Moments):
             if not hasattr(owner, "is_enabled") or owner.is_enabled():
                 self.scaler = owner
 
-    def pre_backward(self, step: Step, starts_anew: bool) -> None:
+    def pre_backward(self, step: Step, is_full: bool) -> None:
         # A scaler is the model's if the backward pass of a loss that it scaled reaches the model.
         if self.scaler is None:
             self.scaler = self.scaler_in_backward
@@ -68,6 +78,7 @@ class GradientScaling(Moments):
     def post_gradients(self, step: Step, update: Update) -> None:
         """Fix the divisor of the activations' gradients, before the loss scale changes."""
         interval = step.interval
+        step.has_loss_scale |= self.loss_scale(update.optimizer) is not None
         if interval.backwards and not interval.is_closed:
             interval.divisor = self.activation_divisor(interval, update.optimizer)
 
@@ -89,9 +100,19 @@ class GradientScaling(Moments):
     def divides_by_replicas(self) -> bool:
         return (self._assumes_mean and not self._has_global_loss) or self._reduction == "mean"
 
+    @property
+    def averaged_replicas(self) -> int:
+        return 1 if self.adds_gradients else self.replicas
+
     # The loss scale.
 
-    def loss_scale(self, optimizer: OptimizerAdapter | None = None) -> Factor | None:
+    @property
+    def may_be_divided_by_hand(self) -> bool:
+        """Whether ``grad_scale`` is a number or a function, which says nothing of unscaling."""
+        is_one = isinstance(self._given, (int, float)) and self._given == 1
+        return not (self._given is None or is_one or self._model.hides_gradients)
+
+    def loss_scale(self, optimizer: OptimizerAdapter | None = None) -> Number | None:
         """The loss scale, if there is known to be one. Pass the optimizer, if one is stepping."""
         if self._fixed is not None:
             return self._fixed[optimizer]
@@ -106,7 +127,7 @@ class GradientScaling(Moments):
                 return optimizers_scale
         return None
 
-    def _given_scale(self) -> Factor:
+    def _given_scale(self) -> Number:
         given = self._given() if callable(self._given) else self._given
         if isinstance(given, torch.Tensor):
             return given
@@ -132,10 +153,27 @@ class GradientScaling(Moments):
 
     # Divisors.
 
-    def weight_factors(self, optimizer: OptimizerAdapter | None = None) -> list[Factor]:
-        """What weight gradients are still multiplied by, unless the scaler has unscaled them."""
+    def loss_factors(self, optimizer: OptimizerAdapter | None = None) -> list[Factor]:
+        """What the gradients of a backward pass are multiplied by."""
         scale = self.loss_scale(optimizer)
         return [] if scale is None else [scale]
+
+    def weight_factors(
+        self, optimizer: OptimizerAdapter | None = None, owner: OptimizerAdapter | None = None
+    ) -> list[Factor]:
+        """What weight gradients are still multiplied by, unless the scaler has unscaled them.
+
+        Pass the ``optimizer`` that is stepping, if any, and the weights' ``owner``, if it is known.
+        """
+        scale = self.loss_scale(optimizer)
+        if scale is None or not self.may_be_divided_by_hand:
+            return [] if scale is None else [scale]
+        if self._remaining is not None and self._remaining.is_ready():
+            self._was_divided = bool(self._remaining.is_divided())
+        sampled = owner if owner in self._optimizers else optimizer
+        so_far = self._ledger.so_far(sampled or self._optimizers[0])
+        self._remaining = RemainingScale(scale, so_far, self.replicas, self._was_divided)
+        return [self._remaining]
 
     def activation_divisor(self, interval: Interval, optimizer: OptimizerAdapter) -> Divisor:
         """What the gradients of an interval's backward passes have to be divided by."""
@@ -145,10 +183,10 @@ class GradientScaling(Moments):
         # A replica's activations have the gradients of its own loss, not of the replicas' mean.
         over_replicas: float = 1
         if self.divides_by_replicas:
-            over_replicas = self.replicas
+            over_replicas = self.averaged_replicas
         elif self._reduction is None and self._model.gradient_divisor is not None:
             over_replicas = self._model.gradient_divisor(self.replicas)
-        return [over_replicas, *self.weight_factors(optimizer)]
+        return [over_replicas, *self.loss_factors(optimizer)]
 
     # Histograms. Bins cannot be rescaled afterwards, so they need the divisor before it is certain.
 
@@ -159,7 +197,7 @@ class GradientScaling(Moments):
             multiplier = self._model.expected_multiplier()
         return self._activation_factors(), 1.0 if multiplier is None else multiplier
 
-    def histogram_divisor(self, interval: Interval) -> Factor:
+    def histogram_divisor(self, interval: Interval) -> Number:
         """The divisor for a kernel that bins an activation's gradient now."""
         if interval.histogram_divisor is None:
             interval.histogram_divisor = self.expected_divisor()

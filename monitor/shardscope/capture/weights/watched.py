@@ -73,6 +73,9 @@ class WatchedWeights:
             if parameter is not None:
                 yield number, parameter
 
+    def name_of(self, number: int) -> str:
+        return self._watched[number].name
+
     def describe(self, number: int) -> WeightDescription:
         return self._frameworks.describe_weight(self._watched[number].weight, self._view)
 
