@@ -98,14 +98,15 @@ def with_a_layer_that_splits_nothing(logdir, how):
     one_step(logdir, model, lambda _: whole().square().sum() + split().square().sum())
 
 
-@pytest.mark.parametrize(
-    ("how", "norm"), [("group of one", 5), ("name", 5), ("attribute", 5), ("twins", 50**0.5)]
-)
-def test_a_class_name_or_an_attribute_does_not_make_a_shard(ranks, tmp_path, how, norm):
-    assert not ranks(2, with_a_layer_that_splits_nothing, tmp_path, how)[0].warnings
-    logged = read_scalars(tmp_path)[1]
+@pytest.mark.parametrize("how", ["group of one", "name", "attribute", "twins"])
+def test_equal_values_do_not_overturn_a_claim_of_shards(ranks, tmp_path, how):
+    warnings = ranks(2, with_a_layer_that_splits_nothing, tmp_path, how)[0].warnings
+    logged, norm = read_scalars(tmp_path)[1], 5 if how == "group of one" else 50**0.5
     assert logged["weight.norm/whole.weight"] == pytest.approx(norm)
-    assert logged["activation_grad.norm/whole"] == pytest.approx(2 * norm)
+    assert logged["weight_grad.norm/whole.weight"] == pytest.approx(2 * norm)
+    if how != "attribute":  # A weight's attribute says nothing of the module's output.
+        assert logged["activation_grad.norm/whole"] == pytest.approx(2 * norm)
+        assert not warnings
 
 
 def with_shards_that_are_called_replicas(logdir):

@@ -134,7 +134,7 @@ def test_thousands_of_ranks_with_weights_of_their_own_are_not_all_compared(monke
     def evidence(rank):
         tensor = Fingerprint(4, 1.0 + rank, 0.5, True)
         return RankEvidence(
-            {"0/w": WeightEvidence(tensor, tensor)}, [ChunkEvidence("w", (tensor,))], [], {}
+            {"0/w": WeightEvidence(tensor, tensor)}, [ChunkEvidence("w", (tensor,))], []
         )
 
     comparisons, is_near = [], Fingerprint.is_near

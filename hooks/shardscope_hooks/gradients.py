@@ -91,7 +91,7 @@ class _View(NamedTuple):
     def can_follow(view: torch.Tensor, base: torch.Tensor) -> bool:
         """Whether the view can be cut from its base's gradient. A DTensor needs a collective."""
         is_whole_dtensor = hasattr(view, "placements") and view.numel() == base.numel()
-        return type(view) in PLAIN_TYPES or is_whole_dtensor
+        return view.dtype is base.dtype and (type(view) in PLAIN_TYPES or is_whole_dtensor)
 
     @classmethod
     def of(cls, view: torch.Tensor, base: torch.Tensor) -> _View:

@@ -140,7 +140,7 @@ class GraphBuffer:
 
     def _require_capturable(self, tensor: torch.Tensor) -> None:
         self._require_on_device(tensor)
-        tensors.require_real(tensor)
+        tensors.require_floating_point(tensor)
         if private.in_functional_transform() or tensor.layout is not torch.strided:
             raise Unmeasurable("it is sparse or under a torch.func transform, in a CUDA graph")
         if tensor.dtype not in self._kernel.fused_dtypes:

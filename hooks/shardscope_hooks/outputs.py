@@ -17,7 +17,7 @@ def output_tensors(output: object) -> Found:
     """Each tensor worth a row, with the suffix of that row's name.
 
     The first floating-point tensor has none; the others have their path, such as ``:1.0`` or
-    ``:logits``. Complex tensors are listed too, so that the user learns why they have no values.
+    ``:logits``. A complex tensor comes first only if there is no real one.
     """
     if type(output) is torch.Tensor and output.is_floating_point():
         return [("", output)]
@@ -32,10 +32,11 @@ def output_tensors(output: object) -> Found:
 
 
 def first_input(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Found:
-    """The first floating-point argument, positional or keyword, if there is one."""
+    """The first real floating-point argument, positional or keyword, or else a complex one."""
     found: Found = []
     _collect((*args, *kwargs.values()), "", 0, found)
-    return [("", tensor) for _, tensor in found if tensor.is_floating_point()][:1]
+    reals = [item for item in found if item[1].is_floating_point()]
+    return [("", tensor) for _, tensor in (reals or found)[:1]]
 
 
 def all_tensors(value: object, depth: int = 0) -> Iterator[torch.Tensor]:

@@ -233,7 +233,7 @@ class Recorder:
     def _record_batch(self, waiting: list[Measurement], checksum: bool) -> int:
         """Record as many alike dense tensors as there is room for, and return how many."""
         tensors.require_readable_now(waiting[0].tensor)
-        tensors.require_real(waiting[0].tensor)
+        tensors.require_floating_point(waiting[0].tensor)
         buffer = self._buffer_for(waiting[0].tensor)
         batch = waiting[: buffers.SLOTS - buffer.used]
         contents = [measurement.tensor for measurement in batch]

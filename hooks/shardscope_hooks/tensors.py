@@ -48,9 +48,9 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     raise Unmeasurable(f"it is a {cls.__name__}, a tensor subclass with no dequantize()")
 
 
-def require_real(tensor: torch.Tensor) -> None:
-    if not tensor.is_floating_point():
-        raise Unmeasurable(f"its dtype is {dtype_name(tensor)}, not a real floating-point type")
+def require_floating_point(tensor: torch.Tensor) -> None:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise Unmeasurable(f"its dtype is {dtype_name(tensor)}, not a floating-point type")
 
 
 def require_readable_now(tensor: torch.Tensor) -> None:
@@ -63,18 +63,28 @@ def require_readable_now(tensor: torch.Tensor) -> None:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a plain tensor has elements, and they lie one after the other at its address."""
+    """Whether a plain tensor has real elements, and they lie one after the other at its address."""
     if private.in_functional_transform() or tensor.layout is not torch.strided:
         return False
-    if tensor.is_nested or tensor.is_mps or tensor.is_neg() or not tensor.is_contiguous():
+    if tensor.is_nested or tensor.is_mps or tensor.is_neg() or tensor.is_complex():
+        return False
+    if not tensor.is_contiguous():
         return False
     # A tensor whose memory has been freed keeps its offset, and so has that as its address.
     return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """A strided tensor with the values that a plain tensor stores, and how many zeros it omits."""
-    require_real(tensor)
+    """A strided tensor with the values that a plain tensor stores, and how many zeros it omits.
+
+    The values of a complex tensor are its magnitudes.
+    """
+    values, omitted_zeros = _strided_values(tensor)
+    return values.detach().abs() if values.is_complex() else values, omitted_zeros
+
+
+def _strided_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    require_floating_point(tensor)
     if tensor.is_nested:
         raise Unmeasurable("it is a nested tensor")
     if tensor.layout is not torch.strided:

@@ -114,6 +114,14 @@ class Monitor:
         self._messages = parts.context.messages
         self._logging_rank = parts.context.view.grid.logging_rank
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "every" and not name.startswith("_"):
+            raise AttributeError(
+                f"Monitor.{name} cannot be set; only every can. To change another option, close()"
+                " the monitor and call watch() again with start_step="
+            )
+        super().__setattr__(name, value)
+
     @property
     def every(self) -> int | Mapping[str, int]:
         """The interval between measured steps, or one for each kind. Set it on all ranks alike. A
@@ -171,6 +179,8 @@ class Monitor:
         if self._context is None:
             return
         parsed = None if placement is None else parse_placement("placement", placement)
+        if isinstance(name, str) and not self._context.late_names.admit(name):
+            return
         if attention:
             self._context.extension(ObservedAttention).observe(name, tensor, mask, parsed)
         elif experts is None:

@@ -14,12 +14,16 @@ from typing import Any
 from shardscope.alerts import rules
 from shardscope.core import kinds as kinds_
 from shardscope.core import statistics
-from shardscope.core.patterns import Globs, module_of, require_match, split_kind
+from shardscope.core.patterns import Globs, list_of_strings, module_of, require_match, split_kind
 from shardscope.core.placement import Placement, PlacementHint, Source
 from shardscope.core.report import Report
 from shardscope.core.schedule import OTHERS, Schedule
 
 _LAYER_NUMBER = re.compile(r"(^|[.*\[])[0-9]")
+_SHORTEST_TIMEOUT = 0.1
+_LONGEST_TIMEOUT = 20 * 24 * 3600  # torch's stores count milliseconds in 32 bits.
+MAX_STEP = 2**53
+"""The highest step number, which floating-point columns and the tab's JavaScript still hold."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +154,7 @@ def parse(given: Mapping[str, Any], known_kinds: Collection[str], *, logs: bool)
     Kinds beyond ``known_kinds`` are keys of optimizer state. ``logs`` is true on the logging rank.
     """
     named_kinds = _strings("kinds", given["kinds"])
-    implied_kinds = _implied_kinds(named_kinds, is_default=given["kinds"] is kinds_.DEFAULT)
+    implied_kinds = _implied_kinds(named_kinds)
     kinds = (*named_kinds, *implied_kinds)
     stats = _strings("stats", given["stats"], may_be_empty=True)
     statistics.require_known("stats", stats)
@@ -171,8 +175,11 @@ def parse(given: Mapping[str, Any], known_kinds: Collection[str], *, logs: bool)
         raise ValueError(
             f"grad_scale={scale!r} must be a positive number, a callable or a GradScaler"
         )
-    if not is_positive(given["timeout"]):
-        raise ValueError(f"timeout={given['timeout']!r} must be a positive number of seconds")
+    if not is_timeout(given["timeout"]):
+        raise ValueError(
+            f"timeout={given['timeout']!r} must be a positive number of seconds, from"
+            f" {_SHORTEST_TIMEOUT:g} to {_LONGEST_TIMEOUT:,} (20 days)"
+        )
     flag("strict", given["strict"])
     return Options(
         logdir=None if logdir is None else os.fspath(logdir),
@@ -198,8 +205,8 @@ def parse(given: Mapping[str, Any], known_kinds: Collection[str], *, logs: bool)
     )
 
 
-def _implied_kinds(named: Collection[str], is_default: bool) -> tuple[str, ...]:
-    if is_default or kinds_.EXPERT_LOAD in named:
+def _implied_kinds(named: Collection[str]) -> tuple[str, ...]:
+    if set(named) == set(kinds_.DEFAULT) or kinds_.EXPERT_LOAD in named:
         return tuple(kind for kind in kinds_.ROUTING if kind not in named)
     return ()
 
@@ -243,6 +250,8 @@ def parse_every(value: Any, kinds: Collection[str]) -> int | dict[str, int]:
 def whole_number(option: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{option}={value!r} must be a whole number, {least} or more")
+    if int(value) > MAX_STEP:
+        raise ValueError(f"{option}={value!r} is out of range; it must be at most 2**53")
     return int(value)
 
 
@@ -253,9 +262,13 @@ def flag(option: str, value: Any) -> bool:
     return bool(value)
 
 
+def is_timeout(value: Any) -> bool:
+    return is_positive(value) and _SHORTEST_TIMEOUT <= value <= _LONGEST_TIMEOUT
+
+
 def is_positive(value: Any) -> bool:
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return real and 0 < float(value) < math.inf
+    return real and 0 < value < math.inf
 
 
 def parse_placement(option: str, value: object) -> Placement:
@@ -268,9 +281,7 @@ def parse_placement(option: str, value: object) -> Placement:
 
 
 def _strings(option: str, value: Any, *, may_be_empty: bool = False) -> tuple[str, ...]:
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(isinstance(item, str) for item in items):
-        raise ValueError(f"{option}={value!r} must be a string or a list of strings")
+    items = list_of_strings(option, value)
     if not (items or may_be_empty):
         raise ValueError(f"{option}={value!r} leaves nothing to watch; name at least one")
     return tuple(dict.fromkeys(items))

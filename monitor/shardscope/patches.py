@@ -5,6 +5,7 @@ All are made inside ``watch`` or an integration's start, never later, and are un
 
     What                                        Only if
     torch's five clipping helpers               a kind of gradient is among the kinds
+    torch's hook after every optimizer's step   watch() is given an optimizer
     GradScaler.scale                            grad_scale= is not given
     CUDA graphs' methods and builders           the process has an accelerator
     the kernel of scaled_dot_product_attention  an attention kind is asked for
@@ -28,6 +29,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardscope_hooks import devices, private
 from shardscope_hooks.attachments import Removable
@@ -102,6 +104,18 @@ def grad_scaler_scale(handler: Handler) -> Iterator[Removable]:
         classes += cls.__subclasses__()
         if "scale" in vars(cls):
             yield _Patch(cls, "scale", handler)
+
+
+def after_any_optimizer_step(handler: Callable[[Any], None]) -> Removable:
+    """Have a bound method told of each ``torch.optim`` step, without keeping its object alive."""
+    reference = weakref.WeakMethod(handler)
+
+    def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
+        method = None if torch.compiler.is_compiling() else reference()
+        if method is not None:
+            method(optimizer)
+
+    return register_optimizer_step_post_hook(hook)
 
 
 def may_capture_graphs(parameters: Iterable[torch.Tensor]) -> bool:

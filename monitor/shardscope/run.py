@@ -7,20 +7,25 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from shardscope.core import statistics
 from shardscope.core.grid import RankGrid
 from shardscope.core.kinds import EXPERT_LOAD, SCALAR
-from shardscope.core.patterns import Globs, require_match, suggestion
-from shardscope.core.report import ALL_TOTALS, Alert, tag_of
+from shardscope.core.messages import printable
+from shardscope.core.patterns import Globs, list_of_strings, require_match, suggestion
+from shardscope.core.report import ALL_TOTALS, UNCLIPPED_TOTAL, Alert, tag_of
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.postmortem.verdict import UnfinishedStep
 from shardscope.storage.attempts import Attempt
 from shardscope.storage.reader import Store
+from shardscope.storage.totals import blocks_with_totals
+
+TOTAL_TAGS = {f"model/{name}": name for name in ALL_TOTALS}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,22 +51,29 @@ class Run:
     """The tokens of each ``expert_load`` row as ``[step, expert]``, by the row's name, with NaN
     where the row has no value.
     """
+    _of_model: Mapping[str, tuple[Floats, Mask]] = field(default_factory=dict)
+    """The totals and the loaded scalars by tag, whichever statistics were asked for."""
 
     def series(self, tag: str) -> tuple[Ints, Floats]:
-        """The steps and values of one chart, such as ``activation.norm/layers.3``."""
+        """The steps and values of one chart, such as ``activation.norm/layers.3``.
+
+        The totals, such as ``model/weight_grad.norm``, are of the whole model, whatever was loaded.
+        """
+        if tag in self._of_model:
+            values, present = self._of_model[tag]
+            return self.steps[present], values[present]
         head, _, name = tag.partition("/")
         kind, _, stat = head.rpartition(".")
-        if head == "model" and name in ALL_TOTALS:
-            raise KeyError(
-                f"{tag!r} is not a row; it is the root of its rows' summed squared norms"
-            )
-        if head == "model":
-            kind, stat = SCALAR, "mean"
         for index, row in enumerate(self.rows):
             if row[:2] == (kind, name) and stat in self.values:
                 present = self.present[:, index]
                 return self.steps[present], self.values[stat][present, index]
-        tags = [tag_of(row, stat) for row in self.rows for stat in self.values]
+        if tag.removeprefix("model/") in ALL_TOTALS and head == "model":
+            raise KeyError(f"{tag!r} has no value at these steps; {_why_no_total(name)}")
+        tensors = [row for row in self.rows if row.kind != SCALAR]
+        if stat in STATISTICS and (kind, name) in (row[:2] for row in tensors):
+            raise KeyError(f"{tag!r} was not loaded; pass load() stats=[{stat!r}]")
+        tags = [*self._of_model, *(tag_of(row, stat) for row in tensors for stat in self.values)]
         raise KeyError(f"{tag!r} was not loaded; {suggestion(tag, tags)}")
 
     def __repr__(self) -> str:
@@ -93,61 +105,114 @@ def load(
         FileNotFoundError: There is no such folder.
         ValueError: It holds no readable run, or the selection matches nothing.
     """
+    patterns, of_kinds = _listed("names", names), _listed("kinds", kinds)
+    asked_for = _listed("stats", stats)
+    if not asked_for:
+        raise ValueError(
+            f"stats={stats!r} names no statistic; leave it out, or choose from"
+            f" {', '.join(STATISTICS)}"
+        )
     store = Store.open(logdir, attempt, verify=steps is None)
-    rows = select_rows(store, _listed(names), _listed(kinds))
+    rows = select_rows(store, patterns, of_kinds)
     wanted = None if steps is None else _step_numbers(steps)
-    positions = select_steps(store, wanted)
-    chosen = select_stats(store, _listed(stats))
-    shape = (len(positions), len(rows))
-    values = {name: np.empty(shape) for name in chosen}
-    present = np.empty(shape, bool)
-    is_readable = np.empty(len(positions), bool)
-    for part, columns in store.blocks(positions, rows):
-        is_readable[part] = columns.is_readable
-        present[part] = STATISTICS["count"](columns)[1]
-        for name in chosen:
-            value, exists = STATISTICS[name](columns)
-            values[name][part] = np.where(exists, value, np.nan)
-    loaded = store.steps[positions]
-    if not is_readable.all():
-        loaded, present = loaded[is_readable], present[is_readable]
-        values = {name: array[is_readable] for name, array in values.items()}
+    loaded = _read(store, select_steps(store, wanted), rows, select_stats(store, asked_for))
     routers = {store.rows[row].name: row for row in rows if store.rows[row].kind == EXPERT_LOAD}
-    loads = store.read_loads(positions[is_readable], list(routers.values()))
-    alerts = tuple(alert for alert in store.alerts if wanted is None or alert.step in wanted)
+    loads = store.read_loads(loaded.positions, list(routers.values()))
+    attempts = store.attempts  # Reading them may find damage.
+    _warn_of_what_is_missing(store)
     assert store.layout is not None and store.attempt is not None
-    described = tuple(store.rows[index] for index in rows)
-    attempts = store.attempts
-    if store.damage:
-        warnings.warn(f"{store.folder.label} is damaged: {store.damage.describe()}", stacklevel=2)
-    if store.hidden_steps_warning:
-        warnings.warn(store.hidden_steps_warning, stacklevel=2)
     return Run(
-        loaded,
-        described,
-        values,
-        present,
-        alerts,
+        store.steps[loaded.positions],
+        tuple(store.rows[index] for index in rows.tolist()),
+        loaded.values,
+        loaded.present,
+        tuple(alert for alert in store.alerts if wanted is None or alert.step in wanted),
         store.layout,
         store.unfinished,
         store.attempt,
         attempts,
         dict(zip(routers, loads, strict=True)),
+        loaded.of_model,
     )
 
 
+class _Loaded(NamedTuple):
+    positions: Ints
+    """The steps whose tables could be read."""
+    values: dict[str, Floats]
+    present: Mask
+    of_model: dict[str, tuple[Floats, Mask]]
+
+
+def _read(store: Store, positions: Ints, rows: Ints, stats: Sequence[str]) -> _Loaded:
+    scalars = {}
+    for place, row in enumerate(rows.tolist()):
+        if store.rows[row].kind == SCALAR:
+            scalars[tag_of(store.rows[row], "mean")] = place
+    count = len(positions)
+    values = {name: np.empty((count, len(rows))) for name in stats}
+    present = np.empty((count, len(rows)), bool)
+    of_model = {tag: (np.empty(count), np.zeros(count, bool)) for tag in (*TOTAL_TAGS, *scalars)}
+    is_readable = np.empty(count, bool)
+
+    for part, columns, totals in blocks_with_totals(store, positions, rows):
+        is_readable[part] = columns.is_readable
+        present[part] = STATISTICS["count"](columns)[1]
+        for name in stats:
+            value, exists = STATISTICS[name](columns)
+            values[name][part] = np.where(exists, value, np.nan)
+        charts = {tag: totals[name] for tag, name in TOTAL_TAGS.items()}
+        means, exists = STATISTICS["mean"](columns.of_rows(np.array([*scalars.values()], int)))
+        charts.update(zip(scalars, zip(means.T, exists.T, strict=True), strict=True))
+        for tag, (value, exists) in charts.items():
+            of_model[tag][0][part], of_model[tag][1][part] = value, exists
+
+    for tag in TOTAL_TAGS:
+        if not of_model[tag][1].any():
+            del of_model[tag]
+    kept = slice(None) if is_readable.all() else is_readable
+    return _Loaded(
+        positions[kept],
+        {name: array[kept] for name, array in values.items()},
+        present[kept],
+        {tag: (value[kept], exists[kept]) for tag, (value, exists) in of_model.items()},
+    )
+
+
+def _warn_of_what_is_missing(store: Store) -> None:
+    texts = [f"{store.folder.label}: {notice}" for notice in store.notices]
+    if store.damage:
+        texts.append(f"{store.folder.label} is damaged: {store.damage.describe()}")
+    if store.hidden_steps_warning:
+        texts.append(store.hidden_steps_warning)
+    for text in texts:
+        warnings.warn(printable(text), stacklevel=3)
+
+
+def _why_no_total(name: str) -> str:
+    if name == UNCLIPPED_TOTAL:
+        return "it needs gradients that torch has clipped. Otherwise see 'model/weight_grad.norm'"
+    return "it needs that kind of every weight, and `shardscope report` says which are left out"
+
+
 def select_rows(store: Store, names: Sequence[str], kinds: Sequence[str]) -> Ints:
-    """The positions of the matching rows. An empty list of either selects all."""
-    if not len(store.steps):
+    """The positions of the matching rows. An empty list of either selects all.
+
+    A total's tag is a name too, which selects no row.
+    """
+    patterns = [pattern for pattern in names if pattern not in TOTAL_TAGS]
+    if not len(store.steps) or (names and not patterns):
         return np.zeros(0, np.int64)
     known = list(dict.fromkeys(row.kind for row in store.rows))
     for kind in kinds:
         if kind not in known:
             raise ValueError(f"the run has no kind {kind!r}; it has {', '.join(known)}")
     candidates = {i: row.name for i, row in enumerate(store.rows) if row.kind in (kinds or known)}
-    for pattern in names:
-        require_match("names", pattern, dict.fromkeys(candidates.values()))
-    globs = Globs(names or ["*"])
+    distinct = dict.fromkeys(candidates.values())
+    globs = Globs(patterns or ["*"])
+    for pattern in patterns:
+        if pattern not in distinct:
+            require_match("names", pattern, distinct)
     return np.array([index for index, name in candidates.items() if name in globs], np.int64)
 
 
@@ -183,5 +248,5 @@ def select_stats(store: Store, stats: Sequence[str]) -> Sequence[str]:
     return stats
 
 
-def _listed(value: str | Iterable[str] | None) -> list[str]:
-    return [value] if isinstance(value, str) else list(value or ())
+def _listed(option: str, value: str | Iterable[str] | None) -> list[str]:
+    return [] if value is None else list_of_strings(option, value)

@@ -120,6 +120,8 @@ class ModelDescription:
     """Modules whose work may be split over several calls."""
     without_pre_hooks: Collection[Node] = ()
     """Modules on which the framework allows no forward pre-hook."""
+    without_hooks: Collection[Node] = ()
+    """Modules that would compute other values if they had any hook."""
     attention: Mapping[Node, AttentionModule] = field(default_factory=dict)
     routers: Mapping[Node, Router] = field(default_factory=dict)
     expert_layout: str = ""

@@ -125,6 +125,12 @@ def _listed(given: object) -> list[object]:
     return list(given) if isinstance(given, (list, tuple)) else [given]
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """A submodule without the wrappers that the one-process model would not have."""
+    inner = _unwrap(module, is_root=False)
+    return module if inner is None else unwrapped(inner)
+
+
 def _unwrap(module: nn.Module, is_root: bool) -> nn.Module | None:
     for cls in ADAPTERS:
         inner = cls.unwrap(module)

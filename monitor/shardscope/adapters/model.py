@@ -14,7 +14,7 @@ from torch import nn
 
 from shardscope.adapters import private
 from shardscope.core.patterns import ROOT
-from shardscope_hooks.attachments import Hook
+from shardscope_hooks.attachments import is_watched
 
 _FREED = nn.Module()
 """The placeholder for a module that has been freed, such as a container made for ``watch``."""
@@ -144,7 +144,7 @@ class ModelReader:
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
-        if any(isinstance(hook, Hook) for hook in private.forward_hooks(module)):
+        if is_watched(module):
             raise ValueError(f"the module {name} is already watched; close() its monitor first")
         node = Node(weakref.ref(module), name, parent, chunk)
         chunk.nodes.append(node)

@@ -13,18 +13,23 @@ import torch.distributed as dist
 
 
 def direct_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
-    return module._parameters
+    return _as_dict(module._parameters)
 
 
 def direct_weight(module: torch.nn.Module) -> torch.Tensor | None:
     """The ``weight`` parameter. ``module.weight`` would run a parametrization, which may have state
     and draw random numbers.
     """
-    return module._parameters.get("weight")
+    return direct_parameters(module).get("weight")
 
 
 def children(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
-    return module._modules
+    return _as_dict(module._modules)
+
+
+def _as_dict(members: Any) -> dict[str, Any]:
+    """A TorchScript module keeps its members in objects that only resemble dicts."""
+    return members if isinstance(members, dict) else dict(members.items())
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:

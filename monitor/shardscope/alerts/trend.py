@@ -174,6 +174,7 @@ class Trend:
             del snapshots[0]
         if len(snapshots) > _SNAPSHOTS:
             ages = np.array([now - kept.step for kept in snapshots[: 1 - _RECENT]], np.float64)
+            ages[ages == 0] = 1  # get_step= may repeat a number.
             del snapshots[1 + int((ages[:-2] / ages[2:]).argmin())]
 
     def _find(self, plan: MergePlan, direction: int) -> Ints:

@@ -61,6 +61,7 @@ def verdict(store: Store) -> list[str]:
         lines.append(rise)
     if store.damage.has_losses:
         lines.append("the run's files are damaged, so alerts may be missing")
+    lines += store.notices
     if not alerts:
         steps = count_of(len(store.steps), "stored step")
         handled = ", but for overflows that the loss scaler has handled" if store.alerts else ""

@@ -12,6 +12,7 @@ from shardscope.adapters.groups import CollectiveCounter
 from shardscope.adapters.model import Node
 from shardscope.adapters.optimizers import ManualUpdate, OptimizerAdapter
 from shardscope.adapters.torch.dtensor_placements import DTensorPlacements
+from shardscope.capture.late_names import LateNames
 from shardscope.capture.layout_state import LayoutState
 from shardscope.capture.meter import Meter
 from shardscope.capture.modes.base import Mode
@@ -90,6 +91,7 @@ class Context:
             self.optimizers, stages, counter, self.ledger, self.meter, get_feedback, messages
         )
         self.loop = LoopTracker(self.steps, self.ledger, messages, model.splits_backward)
+        self.late_names = LateNames(self.steps, messages)
         self.steps.listeners.add(self.loop)
         self.steps.listeners.add(self.scaling)
 

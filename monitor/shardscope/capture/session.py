@@ -13,7 +13,8 @@ from shardscope.capture.extensions.collectives import ForwardGroups, TensorParal
 from shardscope.capture.extensions.gradient_check import GradientCheck
 from shardscope.capture.extensions.layout_evidence import LayoutEvidence
 from shardscope.capture.extensions.missing_state import MissingState
-from shardscope.capture.extensions.missing_steps import MissingStepWarning
+from shardscope.capture.extensions.missing_steps import MissingStepWarning, OtherOptimizerWarning
+from shardscope.capture.extensions.model_changes import ModelChanges
 from shardscope.capture.extensions.observed_attention import ObservedAttention
 from shardscope.capture.extensions.optimizer_state import OptimizerState, WeightUpdates
 from shardscope.capture.extensions.reduction_evidence import ReductionEvidence
@@ -40,6 +41,7 @@ EXTENSIONS: list[type[Extension]] = [
     LayoutEvidence,
     ForwardGroups,
     WeightValues,
+    ModelChanges,
     WeightGradients,
     GradScalerHooks,
     GradientClipping,
@@ -50,6 +52,7 @@ EXTENSIONS: list[type[Extension]] = [
     Scalars,
     CudaGraphs,
     MissingStepWarning,
+    OtherOptimizerWarning,
     # The rules' evidence goes into rows that the extensions above have added.
     WeightSettings,
     GradientCheck,

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import shardscope
 from shardscope.cli import compare, doctor, export, index, report, terminal
+from shardscope.core.messages import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with terminal.unless_closed(sys.stdout):
             status = int(options.run(options))
     except (OSError, ValueError) as error:
-        terminal.say_aside(f"shardscope: {error}")
+        terminal.say_aside(printable(f"shardscope: {error}"))
         return 2
     except KeyboardInterrupt:
         return 130

@@ -6,17 +6,32 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
 from shardscope.cli import terminal
 from shardscope.core import statistics
+from shardscope.core.messages import printable
+from shardscope.core.report import ALL_TOTALS
 from shardscope.core.spreadsheet import as_text, csv_lines
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Ints
-from shardscope.run import select_rows, select_stats, select_steps
+from shardscope.run import TOTAL_TAGS, select_rows, select_stats, select_steps
 from shardscope.storage.reader import Store
+from shardscope.storage.totals import blocks_with_totals
+
+_MODEL = "model"
+"""The kind under which the totals are listed."""
+
+
+class _Lines(NamedTuple):
+    """What is written: positions of steps and rows, statistics, and the names of totals."""
+
+    steps: Ints
+    rows: Ints
+    stats: Sequence[str]
+    totals: Sequence[str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stat", action="append", help="repeatable (default: max, min, mean, norm)"
     )
-    parser.add_argument("--kind", action="append", default=[], help="repeatable (default: all)")
+    parser.add_argument(
+        "--kind", action="append", default=[], help="repeatable; model is the totals (default: all)"
+    )
     parser.add_argument("--name", action="append", default=[], help="a glob; repeatable")
     parser.add_argument(
         "--steps", metavar="FIRST:LAST", help="both included; either may be left out"
@@ -38,38 +55,62 @@ def run(options: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         opened = terminal.open_run(options.logdir, options.attempt, verify=span is None)
         store = stack.enter_context(opened)
-        rows, steps = select_rows(store, options.name, options.kind), select_steps(store, span)
         stats = select_stats(store, options.stat or statistics.DEFAULT)
+        rows, totals = _select(store, options.name, options.kind, stats)
+        lines = _Lines(select_steps(store, span), rows, stats, totals)
+        for notice in store.notices:
+            terminal.say_aside(f"shardscope: {notice}")
         file: TextIO = sys.stdout
         if options.output:
             file = stack.enter_context(open(options.output, "w", encoding="utf-8", newline=""))
-        _write(file, store, steps, rows, stats, stack.enter_context(terminal.progress("writing")))
+        _write(file, store, lines, stack.enter_context(terminal.progress("writing")))
     return 0
 
 
-def _write(
-    file: TextIO,
-    store: Store,
-    steps: Ints,
-    rows: Ints,
-    stats: Sequence[str],
-    progress: Callable[[float], None],
-) -> None:
+def _select(
+    store: Store, names: Sequence[str], kinds: Sequence[str], stats: Sequence[str]
+) -> tuple[Ints, list[str]]:
+    """The rows and the totals that the options pick. Without a choice, totals go with the norms."""
+    totals = [TOTAL_TAGS[name] for name in names if name in TOTAL_TAGS]
+    if not totals and (_MODEL in kinds or ("norm" in stats and not (names or kinds))):
+        totals = list(ALL_TOTALS)
+    of_rows = [kind for kind in kinds if kind != _MODEL]
+    if kinds and not of_rows:
+        return np.zeros(0, np.int64), totals
+    return select_rows(store, names, of_rows), totals
+
+
+def _write(file: TextIO, store: Store, lines: _Lines, progress: Callable[[float], None]) -> None:
+    steps, rows, stats, totals = lines
     [header] = csv_lines([("step", "kind", "name", "stat", "value")])
     file.write(header + "\n")
     # Only the text cells can need quoting, and they are the same at every step. Encoding them once
     # is over twice as fast as passing each line through csv.writer.
     texts = [(as_text(store.rows[row].kind), as_text(store.rows[row].name)) for row in rows]
-    labels = np.array(csv_lines((*text, stat) for text in texts for stat in stats), object)
-    for part, columns in store.blocks(steps, rows):
-        values_by_stat, present_by_stat = zip(*(STATISTICS[s](columns) for s in stats), strict=True)
-        values = np.stack(values_by_stat, -1).reshape(-1, len(labels))
-        present = np.stack(present_by_stat, -1).reshape(-1, len(labels))
-        for place, step in enumerate(store.steps[steps[part]].tolist()):
+    if file is sys.stdout:  # It may lead to a terminal.
+        texts = [(printable(kind), printable(name)) for kind, name in texts]
+    cells = [(*text, stat) for text in texts for stat in stats]
+    cells += [(_MODEL, name, "norm") for name in totals]
+    labels = np.array(csv_lines(cells), object)
+
+    for part, columns, of_model in blocks_with_totals(store, steps, rows):
+        numbers = store.steps[steps[part]].tolist()
+        by_stat = [STATISTICS[stat](columns) for stat in stats]
+        values, present = (
+            np.column_stack([_by_line(by_stat, item), *(of_model[name][item] for name in totals)])
+            for item in (0, 1)
+        )
+        for place, step in enumerate(numbers):
             exists, start = present[place], f"{step},"
             pairs = zip(labels[exists].tolist(), values[place, exists].tolist(), strict=True)
             file.write("".join([f"{start}{label},{value:.9g}\n" for label, value in pairs]))
         progress(min(part.stop / len(steps), 1))
+
+
+def _by_line(by_stat: Sequence[tuple[Any, Any]], item: int) -> Any:
+    """Arrange one of the statistics' two ``[step, row]`` arrays as ``[step, line]``."""
+    stacked = np.stack([arrays[item] for arrays in by_stat], axis=-1)
+    return stacked.reshape(len(stacked), stacked.shape[1] * len(by_stat))
 
 
 def _span(text: str | None) -> slice | None:

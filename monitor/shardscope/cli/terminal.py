@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from shardscope.core.messages import count_of
+from shardscope.core.messages import count_of, printable
 from shardscope.storage.catalog import Progress
 from shardscope.storage.reader import Store
 
@@ -85,11 +85,6 @@ def describe(store: Store) -> str:
         f"{store.label}: {store.layout}, {count_of(len(store.rows), 'row')},"
         f" {count_of(len(store.steps), 'step')} from {store.describe_steps()}"
     )
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, since names come from files."""
-    return "".join(ch if ch.isprintable() else ch.encode("unicode_escape").decode() for ch in text)
 
 
 def say(text: str = "") -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -71,12 +72,20 @@ class Doubt:
         return spec.kind == kinds.ROUTER_BIAS and parent_of(spec.name) in self.names
 
 
+class Expected(enum.Enum):
+    """When a module that is never called is worth a warning."""
+
+    NEVER = enum.auto()
+    IF_TRAINED = enum.auto()
+    ALWAYS = enum.auto()
+
+
 @dataclass(frozen=True)
 class RunLayout:
     """What the logging rank knows of the run as a whole."""
 
     grid: RankGrid
-    modules: Mapping[str, bool] = field(default_factory=dict)
+    modules: Mapping[str, Expected] = field(default_factory=dict)
     """The global names of the watched modules that can be called, and whether each should be."""
     doubt: Doubt | None = None
     starts_equal: bool = False

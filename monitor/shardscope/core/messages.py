@@ -9,6 +9,21 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 logger = logging.getLogger("shardscope")
 
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot forge a line or steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(ch if ch.isprintable() else ch.encode("unicode_escape").decode() for ch in text)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+logger.addFilter(_make_printable)
+
 MAX_KEPT = 100
 _MAX_KEPT_LENGTH = 1000
 
@@ -31,7 +46,7 @@ class Messages:
         if logger.hasHandlers():
             logger.info("shardscope: %s", text)
         elif logger.isEnabledFor(logging.INFO):  # The handler of last resort drops this level.
-            record = logging.makeLogRecord({"msg": f"shardscope: {text}"})
+            record = logging.makeLogRecord({"msg": printable(f"shardscope: {text}")})
             logging.StreamHandler(sys.stderr).handle(record)
 
     def warn(self, text: str, key: Hashable = None) -> None:

@@ -6,9 +6,11 @@ import difflib
 import fnmatch
 import re
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 ROOT = "(root)"
 
+_WILDCARD = re.compile(r"[*?\[]")
 _NUMBERED = re.compile(r"((?:[^.:]+\.)*?)([0-9]+)([.:].*)?", re.DOTALL)
 
 
@@ -17,13 +19,15 @@ class Globs:
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.patterns = tuple(patterns)
-        expressions = [fnmatch.translate(pattern) for pattern in self.patterns]
+        self._exact = frozenset(self.patterns)
+        # A long list of plain names must not become one long expression.
+        expressions = [fnmatch.translate(glob) for glob in self.patterns if _WILDCARD.search(glob)]
         self._match = re.compile("|".join(expressions) or "(?!)").match
 
     def __contains__(self, name: str) -> bool:
-        if name in self.patterns:  # Even one with brackets in it.
+        if name in self._exact or self._match(name):  # An exact name may have brackets in it.
             return True
-        return bool(self._match(name) or (":" in name and self._match(module_of(name))))
+        return ":" in name and module_of(name) in self
 
     def modules(self) -> Globs:
         """The patterns of the modules whose outputs these patterns select."""
@@ -96,3 +100,12 @@ def suggestion(pattern: str, names: Collection[str]) -> str:
     if near:
         return "the nearest names are " + ", ".join(map(repr, near))
     return "names look like " + ", ".join(repr(name) for name in list(names)[:4])
+
+
+def list_of_strings(option: str, value: Any) -> list[str]:
+    """Read an option that takes one string or several, as in a list or a numpy array."""
+    given = value.tolist() if hasattr(value, "tolist") else value
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(f"{option}={value!r} must be a string or a list of strings")
+    return list(map(str, items))

@@ -11,6 +11,7 @@ import numpy as np
 
 from shardscope.core import kinds, reduction, statistics
 from shardscope.core.grid import RankGrid
+from shardscope.core.messages import printable
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
@@ -44,7 +45,7 @@ class Alert:
         return {**dataclasses.asdict(self), **numbers}
 
     def __str__(self) -> str:
-        return f"step {self.step}, {self.rule}: {self.message}"
+        return printable(f"step {self.step}, {self.rule}: {self.message}")
 
 
 class RankValues(NamedTuple):
@@ -179,6 +180,8 @@ class ReportContents:
     values: RowValues
     replicas: Sequence[RowValues] = ()
     rank_values: Sequence[RankValues] = ()
+    due_steps: int = 0
+    """How many steps up to this one were to be logged. A jump shows that some were dropped."""
 
     @property
     def nbytes(self) -> int:

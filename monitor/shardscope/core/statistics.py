@@ -149,15 +149,17 @@ STATISTICS: Final = {
 }
 
 
-def total_gradient_norm(gradients: Columns, unclipped: Floats) -> tuple[Floats, Mask]:
-    """Each step's total norm, and whether it has one. A total that lacks a part has none.
-
-    ``gradients`` are ``[step, row]``. ``unclipped`` has the totals from before clipping, or NaN.
-    """
-    norms, present = STATISTICS["norm"](gradients)
+def total_norm(rows: Columns) -> tuple[Floats, Mask]:
+    """Each step's norm over ``[step, row]``, and whether it has one, which takes every part."""
+    norms, present = STATISTICS["norm"](rows)
     with np.errstate(over="ignore"):
-        clipped = np.sqrt(np.where(present, norms**2, 0).sum(axis=1))
-    is_whole = present.any(axis=1) & ~gradients[f.MISSED].any(axis=1)
+        total = np.sqrt(np.where(present, norms**2, 0).sum(axis=1))
+    return total, present.any(axis=1) & ~rows[f.MISSED].any(axis=1)
+
+
+def total_gradient_norm(gradients: Columns, unclipped: Floats) -> tuple[Floats, Mask]:
+    """The total, from before clipping at the steps where ``unclipped`` is not NaN."""
+    clipped, is_whole = total_norm(gradients)
     return np.where(np.isnan(unclipped), clipped, unclipped), is_whole
 
 

@@ -155,6 +155,8 @@ class LocalStep:
     expert_counts: ExpertCounts = field(default_factory=dict)
     float64_rows: frozenset[int] = frozenset()
     """The rows that this step adds to :attr:`Feedback.float64_rows`."""
+    due_steps: int = 0
+    """How many steps up to this one were to be logged."""
     passes: PassEvidence = field(default_factory=PassEvidence)
     reduction: ReductionSamples | None = None
     """The evidence of how gradients are reduced, until the ranks have decided that."""
@@ -241,6 +243,8 @@ class GatheredStep:
     list is empty if the model has no router."""
     adds_gradients: bool | None = None
     """As in :class:`Feedback`."""
+    due_steps: int = 0
+    """As in the logging rank's :class:`LocalStep`."""
 
     @property
     def nbytes(self) -> int:

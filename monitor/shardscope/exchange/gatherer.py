@@ -219,7 +219,7 @@ class Gatherer:
 
         has_moved = grid != network.view.grid
         if has_moved:
-            network.connect(grid.locate(network.view.rank))
+            network.regroup(grid.locate(network.view.rank))
             self._pairing = Pairing(network, self._pairing.calibration)
             self._run_rows = RunRowsBuilder(grid)
         place = FinalPlace(network.view, {})
@@ -280,6 +280,7 @@ class Gatherer:
             replicas,
             counts,
             self._audit.adds_gradients,
+            step.due_steps,
         )
         requests = RankRowRequests()
         is_taken = self._receiver.offer(whole, requests)

@@ -8,8 +8,10 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
+from concurrent import futures
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch.distributed as dist
 
 from shardscope.core import records
@@ -18,8 +20,10 @@ from shardscope.core.messages import MAX_KEPT, Messages
 from shardscope.exchange import interfaces, private
 from shardscope.exchange.channel import Array, Channel, Connection, ExchangeError
 from shardscope.exchange.interfaces import Interface
+from shardscope.exchange.polling import PollingStore
 
 _QUIET_WAIT = 0.25  # Seconds of waiting before a rank looks whether another has left.
+_REGROUP_PAUSE = 0.1
 _Warnings = dict[str, int]
 """The lowest rank that has logged each text."""
 
@@ -52,28 +56,63 @@ class Network:
         self._abandoned = threading.Event()
         self._channels: list[Channel] = []
         """All channels, even an earlier grid's: closing one could cut off a rank that reads it."""
-        self.connect(view)
+        self._polling: PollingStore | None = None
+        """The store of the groups that :meth:`regroup` has made. It has to live as long as they."""
+        self.model, self.data = self.connect(view, store)
+        self.view = view
 
-    def connect(self, view: RankView) -> None:
+    def connect(self, view: RankView, store: dist.Store | None) -> tuple[Channel, Channel]:
         """Form the two channels of a place on a grid. All ranks call this together."""
         grid = view.grid
         root = grid.locate(grid.logging_rank)
 
         def channel(name: str, index: int, size: int, root_index: int) -> Channel:
             prefix = f"{len(self._channels)}/{name}"
-            store = None if self._store is None else dist.PrefixStore(prefix, self._store)
-            self._channels.append(Channel(store, index, size, root_index, self._connection))
+            keys = None if store is None else dist.PrefixStore(prefix, store)
+            self._channels.append(Channel(keys, index, size, root_index, self._connection))
             return self._channels[-1]
 
         try:
-            self.model = channel(
+            model = channel(
                 f"model/{view.data_index}", view.model_index, grid.model_size, root.model_index
             )
-            self.data = channel(
+            data = channel(
                 f"data/{view.model_index}", view.data_index, grid.data_size, root.data_index
             )
         except RuntimeError as error:
             raise _connection_error(self._connection.interface, error) from error
+        return model, data
+
+    def regroup(self, view: RankView) -> None:
+        """Move to a place on another grid. All ranks call this together.
+
+        Forming a group waits for a dead rank until the timeout. So another thread does that, while
+        this one asks over the old channels whether all are done, which fails at once on a death.
+        """
+        store = self._polling = PollingStore(self._store, self._connection.timeout)
+        channels: futures.Future[tuple[Channel, Channel]] = futures.Future()
+
+        def connect() -> None:
+            try:
+                channels.set_result(self.connect(view, store))
+            except Exception as error:
+                channels.set_exception(error)
+
+        thread = threading.Thread(target=connect, name="shardscope: regrouping", daemon=True)
+        thread.start()
+        try:
+            is_anyone_busy = True
+            while is_anyone_busy:
+                thread.join(_REGROUP_PAUSE)
+                is_busy = thread.is_alive()
+                if not is_busy:
+                    channels.result()  # It raises if this rank could not connect.
+                self.keep_waiting(0.0)
+                is_anyone_busy = bool(self.maximum(np.array([int(is_busy)]))[0])
+        finally:
+            store.given_up.set()
+            thread.join(_QUIET_WAIT)
+        self.model, self.data = channels.result()
         self.view = view
 
     @property

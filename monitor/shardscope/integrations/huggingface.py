@@ -11,7 +11,7 @@ import torch
 from transformers import TrainerCallback
 
 from shardscope import patches
-from shardscope.integrations import checked
+from shardscope.integrations import NeverWatchedWarning, checked
 from shardscope.monitor import Monitor, log_trainers_loss, watch
 
 
@@ -23,12 +23,16 @@ class ShardscopeCallback(TrainerCallback):
 
     def __init__(self, **options: Any) -> None:
         self._options = checked(options)
+        self._never_watched = NeverWatchedWarning(
+            "no train() has used ShardscopeCallback; pass it as Trainer(callbacks=[...])"
+        )
         self._clipping: _BeforeClipping | None = None
         self._losses: _Losses | None = None
         self.monitor: Monitor | None = None
         """The monitor, once training has begun."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._never_watched.cancel()
         self._stop()  # An earlier train() may have ended in an exception.
         if args.n_gpu > 1:  # Callbacks are given the model without that wrapper.
             raise ValueError(

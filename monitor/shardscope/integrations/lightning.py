@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 
-from shardscope.integrations import checked
+from shardscope.integrations import NeverWatchedWarning, checked
 from shardscope.monitor import Monitor, log_trainers_loss, watch
 
 
@@ -19,10 +19,14 @@ class ShardscopeCallback(Callback):
 
     def __init__(self, **options: Any) -> None:
         self._options = checked(options)
+        self._never_watched = NeverWatchedWarning(
+            "no fit() has used ShardscopeCallback; pass it as Trainer(callbacks=[...])"
+        )
         self.monitor: Monitor | None = None
         """The monitor, once training has begun."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._never_watched.cancel()
         defaults = {
             "logdir": trainer.log_dir,  # A broadcast, so every rank has to read it.
             # Lightning counts each optimizer's step; the monitor counts a round of them as one.

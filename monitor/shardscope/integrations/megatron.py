@@ -8,7 +8,7 @@ from typing import Any
 
 from shardscope import patches
 from shardscope.adapters.base import named_arguments
-from shardscope.integrations import checked
+from shardscope.integrations import NeverWatchedWarning, checked
 from shardscope.monitor import Monitor, scalars_after_update, watch
 
 # The functions' signatures cannot be asked for these, since others may have wrapped them.
@@ -52,15 +52,22 @@ class PretrainWatcher:
         self._step = 0
         """Megatron's number for the latest iteration that has begun."""
         self._is_training = False
+        self._never_watched = NeverWatchedWarning(
+            "watch_pretrain() was called, but Megatron-LM's megatron.training.training.train never"
+            " ran. With another loop, such as Megatron-Bridge's, call"
+            " shardscope.watch(model, optimizer)"
+        )
         self.monitor: Monitor | None = None
         """The monitor, once training has begun. An in-process restart replaces it."""
         self._wrappers = patches.megatron_training_loop(training, self._train, self._train_step)
 
     def _uninstall(self) -> None:
+        self._never_watched.cancel()
         for wrapper in self._wrappers:
             wrapper.remove()
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._never_watched.cancel()
         given = named_arguments(_TRAIN_ARGUMENTS, args, kwargs)
         logdir, self._step = _folder_and_steps_done(self._training)
         defaults = {"logdir": logdir, "start_step": self._step, "get_step": lambda: self._step}

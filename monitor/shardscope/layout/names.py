@@ -20,6 +20,8 @@ class LocalNames(NamedTuple):
     modules: Sequence[str]
     callable: Sequence[str]
     never_called: Sequence[str]
+    heads: Sequence[str]
+    """The modules that a fused loss may do the work of: heads, and those with a tied weight."""
     placeholders: Sequence[str]
     weights: Sequence[str]
 
@@ -35,6 +37,7 @@ class StageNames:
     modules: Names = field(default_factory=dict)
     callable: Names = field(default_factory=dict)
     never_called: Names = field(default_factory=dict)
+    heads: Names = field(default_factory=dict)
     placeholders: Names = field(default_factory=dict)
     weights: Names = field(default_factory=dict)
 

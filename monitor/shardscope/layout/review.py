@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardscope.core.grid import RankGrid
-from shardscope.core.layout import Doubt, RankEvidence, RunLayout
+from shardscope.core.layout import Doubt, Expected, RankEvidence, RunLayout
 from shardscope.core.messages import name_ranks
 from shardscope.core.stages import ChunkNames, Stages
 from shardscope.layout import holdings
@@ -51,7 +51,7 @@ class LayoutReview:
     has_numbered_patterns: bool
     """Whether an option picks layers by number, which needs their global names from the start."""
     proposed: ProposedNames
-    watched_modules: Callable[[ModelNames], Mapping[str, bool]]
+    watched_modules: Callable[[ModelNames], Mapping[str, Expected]]
 
     def decide(self, ranks: Mapping[int, RankEvidence]) -> ReviewResult:
         weigh = self._check_claim if self.is_claimed else self._find_layout

@@ -7,6 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from shardscope.core import kinds
+from shardscope.core.messages import printable
 from shardscope.core.patterns import Globs, split_kind, suggestion
 from shardscope.core.rows import describe_merge
 from shardscope.core.statistics import DEFAULT, STATISTICS
@@ -35,21 +36,21 @@ def explain(pattern: str, step: MergedStep, silent_modules: Collection[str]) -> 
     for number, row in enumerate(rows):
         if matches(row.kind, row.name):
             lines = [f"{row.kind} {row.name}", *describe_merge(row, step.grid)]
-            blocks.append("\n  ".join(lines + _describe_values(number, step)))
+            blocks.append("\n  ".join(map(printable, lines + _describe_values(number, step))))
     for name in silent_modules:
         if matches(kinds.ACTIVATION, name):
-            blocks.append(f"activation {name}\n  {_NO_TENSOR}")
+            blocks.append(f"activation {printable(name)}\n  {_NO_TENSOR}")
     for copy, original in step.plan.tied_to.items():
         if matches(kinds.WEIGHT, index[copy].name):
             blocks.append(
-                f"weight {index[copy].name} on stage {index[copy].stage}\n"
-                f"  a tied copy, counted once as {index[original].name}"
+                f"weight {printable(index[copy].name)} on stage {index[copy].stage}\n"
+                f"  a tied copy, counted once as {printable(index[original].name)}"
             )
     if not blocks and only_kind in NO_ROWS and all(row.kind != only_kind for row in rows):
         return f"No row is of the kind {only_kind}: {NO_ROWS[only_kind]}."
     if not blocks:
         names = list(dict.fromkeys(row.name for row in rows))
-        return f"No row matches {pattern!r}; {suggestion(glob, names)}."
+        return f"No row matches {pattern!r}; {printable(suggestion(glob, names))}."
     return "\n\n".join([f"Step {step.number}, on {step.grid}.", *blocks])
 
 

@@ -143,7 +143,9 @@ class Merger:
             self._count_once_over_cp(replica, grid)
             is_unknown = plan.is_withheld | plan.is_split_among_replicas
             replicas.append(self._logged_values(step, replica, counts, plan, is_unknown))
-        contents = ReportContents(step.wall_time, grid, plan.tags, values, replicas)
+        contents = ReportContents(
+            step.wall_time, grid, plan.tags, values, replicas, due_steps=step.due_steps
+        )
         return MergedStep(
             step.number, step.layout, plan, step.shards.scalars, parts.scalars, contents, step.kinds
         )

@@ -7,6 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from shardscope.core import kinds
+from shardscope.core.layout import Expected
 from shardscope.core.messages import Messages, count_of, name_some
 from shardscope.core.patterns import module_of
 from shardscope.core.report import TOTALS
@@ -71,11 +72,16 @@ class RowWarnings:
         for spec, squares in zip(step.plan.rows.index, step.parts[f.SQUARES], strict=True):
             if spec.kind == kinds.WEIGHT_GRAD and squares:
                 trained.add(spec.name.rpartition(".")[0])
-        missing = [name for name in silent if name in trained and step.layout.modules[name]]
+        missing = []
+        for name in silent:
+            expected = step.layout.modules[name]
+            if expected is Expected.ALWAYS or (expected is Expected.IF_TRAINED and name in trained):
+                missing.append(name)
         if missing:
             self._messages.warn(
-                f"{count_of(len(missing), 'module')} had gradients, but their hooks never fired, so"
-                f" their activations are missing: {name_some(missing)}. {_BYPASSED}"
+                f"{count_of(len(missing), 'module')} had weights, but their hooks never fired, so"
+                f" their activations are missing: {name_some(missing)}. {_BYPASSED}. To log a"
+                " tensor that no module returns, pass it to monitor.observe()"
             )
 
     def _warn_of_kinds_without_rows(self, step: MergedStep) -> None:

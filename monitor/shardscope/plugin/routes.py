@@ -67,6 +67,7 @@ class Routes:
             "handledCount": sum(alert.handled for alert in store.alerts),
             "warnings": [warning._asdict() for warning in store.warnings()[:_MAX_WARNINGS]],
             "damage": list(store.damage.findings)[:3],
+            "notices": store.notices,
             "attempt": store.attempt,
             "attemptIds": store.attempt_ids,
             "attempts": _attempts_of(store),

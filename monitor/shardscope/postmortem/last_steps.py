@@ -38,6 +38,7 @@ class LastSteps:
 
     number: int
     """The number of the open step."""
+    due_steps: int
     has_begun: bool
     intervals: Sequence[Interval]
     """The open step's intervals, if it is measured."""
@@ -105,6 +106,7 @@ def read_last_steps(
         grid = feedback.place.view.grid
     return LastSteps(
         number=number,
+        due_steps=context.steps.due_steps,
         has_begun=has_begun,
         intervals=measured,
         loose=loose,

@@ -105,7 +105,8 @@ class Postmortem:
     def on_close(self, how: str, steps: LastSteps) -> None:
         """Note that the hooks are being removed, without blocking."""
         self._end(_Ending(how, time.time(), steps))
-        self._sources.expect_end(End(steps.number - 1, is_failing=how not in _ORDINARY))
+        is_failing = how not in _ORDINARY
+        self._sources.expect_end(End(steps.number - 1, steps.due_steps, is_failing))
         if steps.has_begun or steps.intervals or how not in _ORDINARY:
             self._later(self._leave_note)
 

@@ -68,7 +68,14 @@ class Threads:
             Sources(self._last_steps, self.wait_until_merged, self._flush_writer, self._expect_end)
         )
 
+    @property
+    def _is_forked(self) -> bool:
+        """Whether this process is a child of the one that the threads are in."""
+        return os.getpid() != self._pid
+
     def flush(self) -> None:
+        if self._is_forked:
+            return
         self.wait_until_merged(self._timeout)
         self._ask_sinks_to_flush(is_failing=False)
         self._wait(self._sink_workers, self._timeout)
@@ -80,7 +87,7 @@ class Threads:
     def close(
         self, ending: str = verdict.CLOSED, *, is_failing: bool, is_exiting: bool = False
     ) -> None:
-        if os.getpid() != self._pid:
+        if self._is_forked:
             return
         if is_failing:
             self._ask_sinks_to_flush(is_failing=True)
@@ -119,7 +126,7 @@ class Threads:
             self._sinks.ask_to_flush(is_failing)
 
     def _wait(self, workers: Sequence[Worker[Any]], timeout: float) -> None:
-        if not any(worker.is_current_thread for worker in self._workers):
+        if not (self._is_forked or any(worker.is_current_thread for worker in self._workers)):
             for worker in workers:
                 worker.flush(timeout)
 

@@ -14,6 +14,8 @@ T = TypeVar("T")
 MIN_ITEMS = 4
 MIN_BYTES = 8 << 20
 """An item is dropped only when the backlog has reached both of these."""
+MAX_URGENT_BYTES = 512 << 20
+"""An urgent item is dropped only beyond this, where the backlog would threaten the job's memory."""
 _BYTES_PER_ITEM = 1024  # About what an item takes beside its arrays.
 _IDLE_SECONDS = 1.0
 
@@ -55,13 +57,16 @@ class Worker(Generic[T]):
     def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def offer(self, item: T, nbytes: int, *, is_awaited: bool = True) -> bool:
+    def offer(
+        self, item: T, nbytes: int, *, is_awaited: bool = True, is_urgent: bool = False
+    ) -> bool:
         """Add an item if there is room. Unless it ``is_awaited``, :meth:`flush` ignores it."""
         with self._changed:
             if not self._is_open:
                 return False
             is_long = len(self._backlog) > MIN_ITEMS
-            if is_long and self._bytes - self._backlog[0].nbytes >= MIN_BYTES:
+            room = MAX_URGENT_BYTES if is_urgent else MIN_BYTES
+            if is_long and self._bytes - self._backlog[0].nbytes >= room:
                 self.dropped += is_awaited
                 return False
             self._append(_Entry(item, nbytes + _BYTES_PER_ITEM, is_awaited))

@@ -15,6 +15,8 @@ class End(NamedTuple):
 
     last_step: int
     """The last step that the job has finished, measured or not."""
+    due_steps: int
+    """How many of its steps were to be logged."""
     is_failing: bool
 
 

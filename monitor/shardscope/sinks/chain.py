@@ -44,8 +44,9 @@ class SinkChain:
         return [self._worker] if self._rest is None else [self._worker, *self._rest.builtin_workers]
 
     def offer(self, report: Report) -> None:
-        if not self._worker.offer(report, contents_of(report).nbytes):
-            self._warn_of_drops("so far")
+        nbytes = contents_of(report).nbytes
+        if not self._worker.offer(report, nbytes, is_urgent=bool(report.alerts)):
+            self._warn_of_drops("has begun to miss steps")
 
     def ask_to_flush(self, is_failing: bool) -> None:
         self._worker.offer_always(Flush(is_failing))
@@ -80,15 +81,13 @@ class SinkChain:
     def _finish(self) -> None:
         with self._messages.guard(f"closing {self._sink.name} raised"):
             self._sink.close()
-        self._warn_of_drops("in all")
+        self._warn_of_drops(f"has missed {count_of(self._worker.dropped, 'step')} in all")
         if self._rest is not None:
             self._rest.close()
 
-    def _warn_of_drops(self, when: str) -> None:
+    def _warn_of_drops(self, outcome: str) -> None:
         if self._worker.dropped:
             self._messages.warn(
-                f"{self._sink.name} is slower than training, and has missed"
-                f" {count_of(self._worker.dropped, 'step')} {when}; a higher every= gives it more"
-                " time",
-                key=("slow sink", self._sink.name, when),
+                f"{self._sink.name} is slower than training, and {outcome}; a higher every= gives"
+                " it more time"
             )

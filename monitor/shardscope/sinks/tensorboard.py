@@ -14,6 +14,7 @@ from shardscope.sinks.base import End, Sink
 from shardscope.storage import names
 from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder
+from shardscope.storage.format import Gap
 from shardscope.storage.other_jobs import OtherJobs
 from shardscope.storage.progress import Intervals
 from shardscope.storage.writer import AlertTexts, RunWriter
@@ -83,6 +84,8 @@ class TensorBoardSink(Sink):
         self._other_jobs: OtherJobs | None = None
         self._thinning = Thinning(options.store_every)
         self._last_step: int | None = None
+        self._due_steps = 0
+        """How many steps were to be logged, up to the latest report's."""
         self._end: End | None = None
         self._charts = Charts(options.charts)
         self._has_chart = np.zeros(0, bool)
@@ -92,11 +95,15 @@ class TensorBoardSink(Sink):
     def write(self, report: Report) -> None:
         if self._other_jobs is None:
             self._other_jobs = OtherJobs(self._folder, self._watch_id, report.step, self._messages)
-        if report.step == self._last_step and self._attempts >= _MAX_ATTEMPTS:
+        due_steps = contents_of(report).due_steps
+        self._note_gap(due_steps - 1, report.step - 1)
+        self._due_steps = due_steps
+        is_repeat = report.step == self._last_step and not report.alerts
+        if is_repeat and self._attempts >= _MAX_ATTEMPTS:
             self._messages.warn(
                 f"get_step keeps repeating its numbers, which has made {_MAX_ATTEMPTS} attempts."
                 " From now on, a step that repeats the last number is not stored; have it give"
-                " every optimizer step a number of its kept"
+                " every optimizer step a number of its own"
             )
             return
         if self._last_step is None or report.step <= self._last_step:
@@ -132,12 +139,25 @@ class TensorBoardSink(Sink):
         try:
             if end is not None and end.is_failing:
                 self._store_skipped()
+            if end is not None:
+                self._note_gap(end.due_steps, end.last_step)
             self._store_warnings(is_last=True)
             for writer in self._writers:
                 writer.close(None if end is None else end.last_step)
         finally:
             if self._other_jobs is not None:
                 self._other_jobs.close()
+
+    def _note_gap(self, due_steps: int, last_step: int) -> None:
+        """Note the steps after the latest report, up to this one, that have never arrived."""
+        if self._last_step is None:
+            return
+        count, first = due_steps - self._due_steps, self._last_step + 1
+        store_every = self._options.store_every
+        count = min(count, last_step // store_every - self._last_step // store_every)
+        if count > 0:
+            for writer in self._writers:
+                writer.note_gap(Gap(first, last_step, count))
 
     def _store_warnings(self, is_last: bool = False) -> None:
         texts = self._messages.kept[self._stored_warnings :]

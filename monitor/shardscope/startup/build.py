@@ -72,7 +72,7 @@ def build(given: Mapping[str, Any]) -> Parts:
     rank, size = world()
     # A bad group or timeout is reported by the first round, like any other option.
     members = given["group"].ranks if isinstance(given["group"], ProcessGroup) else range(size)
-    timeout = given["timeout"] if options_.is_positive(given["timeout"]) else _DEFAULT_TIMEOUT
+    timeout = given["timeout"] if options_.is_timeout(given["timeout"]) else _DEFAULT_TIMEOUT
     rendezvous = Rendezvous(rank, members, timeout)
     messages = Messages(strict=bool(given["strict"]), is_logging_rank=rendezvous.is_leader)
     local: _Local

@@ -16,8 +16,10 @@ from torch import nn
 
 from shardscope.adapters.descriptions import ModelDescription
 from shardscope.adapters.frameworks import Frameworks
+from shardscope.adapters.model import Chunk
+from shardscope.adapters.private import direct_weight
 from shardscope.core.grid import RankGrid
-from shardscope.core.layout import RunLayout
+from shardscope.core.layout import Expected, RunLayout
 from shardscope.core.messages import name_ranks
 from shardscope.core.records import Shared
 from shardscope.core.stages import ChunkNames, Stages
@@ -28,6 +30,8 @@ from shardscope.layout.review import LayoutReview
 from shardscope.options import Options
 from shardscope.startup.arrangement import Arrangement
 from shardscope.storage.files import Folder
+
+_HEAD_NAMES = ("lm_head", "head", "output", "output_layer", "embed_out", "unembed")
 
 
 class SharedProposal(NamedTuple):
@@ -82,6 +86,7 @@ def propose(options: Options, frameworks: Frameworks, arrangement: Arrangement) 
             modules=[node.name for node in chunk.nodes],
             callable=[node.name for node in chunk.nodes if node.is_callable],
             never_called=[node.name for node in chunk.nodes if node in model.never_called],
+            heads=_heads(chunk),
             placeholders=[n.name for n in chunk.nodes if isinstance(n.module, nn.Identity)],
             weights=[weight.name for weight in chunk.weights],
         )
@@ -149,9 +154,24 @@ def decide(
     return Decision(assignments, layout, review, warnings, folder, hosts)
 
 
-def _watched_modules(options: Options, names: ModelNames) -> dict[str, bool]:
-    watched = [name for name in names.whole.callable if options.watches(name)]
-    return {name: name not in names.whole.never_called for name in watched}
+def _watched_modules(options: Options, names: ModelNames) -> dict[str, Expected]:
+    modules = {}
+    for name in filter(options.watches, names.whole.callable):
+        modules[name] = Expected.ALWAYS if name in names.whole.heads else Expected.IF_TRAINED
+        if name in names.whole.never_called:
+            modules[name] = Expected.NEVER
+    return modules
+
+
+def _heads(chunk: Chunk) -> list[str]:
+    """The modules with a weight that are named like a model's head, or share it with another."""
+    owners = {weight.owner for weight in chunk.weights}
+    heads = []
+    for node in chunk.nodes:
+        is_named = node.name.rpartition(".")[2] in _HEAD_NAMES
+        if direct_weight(node.module) is not None and (is_named or node not in owners):
+            heads.append(node.name)
+    return heads
 
 
 def _require_agreement(shared: Mapping[int, Mapping[str, object]]) -> None:

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 import torch.distributed as dist
 
 from shardscope.core import records
-from shardscope.core.messages import name_ranks
+from shardscope.core.messages import logger, name_ranks
 from shardscope.exchange.keys import Keys
 
 P = TypeVar("P")
@@ -27,6 +27,9 @@ _ReplyTo = Callable[[dict[int, str]], dict[int, str]]
 
 _GRACE = 10.0
 """Seconds that a rank whose ``watch`` must fail anyway waits, so that all fail alike."""
+_PATIENCE = 30.0
+"""Seconds after which a rank says whom it is waiting for. It then waits on, until the timeout."""
+_ADVICE = "call it on every rank, or pass group=ProcessGroup(ranks=...) with the ranks that do"
 _ERRORS = (TimeoutError, ConnectionError, ValueError, OSError)
 """The errors that ``watch`` documents. Any other reaches the ranks as a ``RuntimeError``."""
 
@@ -153,7 +156,7 @@ class Rendezvous:
 
         prefix = uuid.uuid4().hex
         if self._keys is None:
-            found = prefix if self.is_leader else _ask_for_prefix(self._lobby, timeout + 1)
+            found = prefix if self.is_leader else self._ask_for_prefix(self._lobby, timeout + 1)
             if found is None:
                 raise local_error or self._absence(self.members[:1])
             self._keys = self._lobby.under(found)
@@ -170,7 +173,10 @@ class Rendezvous:
         if self.is_leader:
             if is_first_round:
                 is_complete = functools.partial(keys.store.check, ["all proposed"])
-                _hand_out_prefix(self._lobby, prefix, is_complete, timeout)
+                _hand_out_prefix(self._lobby, prefix, is_complete, min(timeout, _PATIENCE))
+                if timeout > _PATIENCE and not is_complete():
+                    self._warn_of_absence(self._absent(keys))
+                    _hand_out_prefix(self._lobby, prefix, is_complete, timeout - _PATIENCE)
             else:
                 keys.wait_for("all proposed", timeout)
             local_error = self._reply_to_all(keys, reply_to) or local_error
@@ -186,15 +192,13 @@ class Rendezvous:
 
     def _reply_to_all(self, keys: Keys, reply_to: _ReplyTo) -> Exception | None:
         """Post every rank's reply. Returns the error that ``reply_to`` raised, if it did."""
-        present = self.members
-        if keys.store.add("proposed", 0) < len(present):
-            present = [rank for rank in present if keys.store.check([f"proposal/{rank}"])]
+        absent = self._absent(keys)
+        present = sorted(set(self.members).difference(absent))
         proposals = dict.fromkeys(present, _EMPTY)
         if keys.store.check(["not all empty"]):
             texts = keys.get_many([f"proposal/{rank}" for rank in present])
             proposals = dict(zip(present, records.decode_all(texts, _Envelope), strict=True))
 
-        absent = [rank for rank in self.members if rank not in proposals]
         cause = None
         failure = _first_failure(proposals)
         if failure is None and absent:
@@ -213,6 +217,28 @@ class Rendezvous:
             replies = dict.fromkeys(self.members, _Envelope("", failure, len(present)))
         self._post(keys, {f"reply/{rank}": replies[rank] for rank in self.members})
         return cause
+
+    def _absent(self, keys: Keys) -> list[int]:
+        """The members that have posted no proposal in this round."""
+        if keys.store.add("proposed", 0) >= len(self.members):
+            return []
+        return [rank for rank in self.members if not keys.store.check([f"proposal/{rank}"])]
+
+    def _ask_for_prefix(self, lobby: Keys, timeout: float) -> str | None:
+        """Get the monitor's prefix from the leader. None if that does not reply in time."""
+        key = f"reply/{_notify_leader(lobby)}"
+        prefix = lobby.wait_for(key, min(timeout, _PATIENCE))
+        if prefix is None and timeout > _PATIENCE:
+            self._warn_of_absence(self.members[:1])
+            prefix = lobby.wait_for(key, timeout - _PATIENCE)
+        return None if prefix is None else prefix.decode()
+
+    def _warn_of_absence(self, ranks: Sequence[int]) -> None:
+        if ranks:
+            logger.warning(
+                f"shardscope: rank {self.rank} has waited {_PATIENCE:g} s for {name_ranks(ranks)}"
+                f" to call watch(), and waits up to timeout={self._timeout:g} s; {_ADVICE}"
+            )
 
     def _put_shared(self, data: bytes) -> str:
         digest = _digest(data)
@@ -240,8 +266,8 @@ class Rendezvous:
 
     def _absence(self, ranks: Sequence[int]) -> TimeoutError:
         return TimeoutError(
-            f"{name_ranks(ranks)} did not join watch() within timeout={self._timeout:g} s; call it"
-            " on every rank, or pass group=ProcessGroup(ranks=...) with the ranks that do"
+            f"{name_ranks(ranks)} did not join watch() within timeout={self._timeout:g} s;"
+            f" {_ADVICE}"
         )
 
 
@@ -279,12 +305,6 @@ def _notify_leader(lobby: Keys) -> int:
     ticket = int(lobby.store.add("tickets", 1))
     lobby.store.set(f"wake/{ticket}", "")
     return ticket
-
-
-def _ask_for_prefix(lobby: Keys, timeout: float) -> str | None:
-    """Get the monitor's prefix from the leader. None if that does not reply in time."""
-    prefix = lobby.wait_for(f"reply/{_notify_leader(lobby)}", timeout)
-    return None if prefix is None else prefix.decode()
 
 
 def _hand_out_prefix(lobby: Keys, prefix: str, is_done: Callable[[], bool], timeout: float) -> None:

@@ -6,7 +6,7 @@ Each call of ``watch`` that stores something is an attempt. So is each rollback 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from shardscope.postmortem.verdict import RankNote, UnfinishedStep, conclude
 from shardscope.storage import format as stored
 from shardscope.storage import format1, names
 from shardscope.storage.catalog import Catalog, RecordGroup
-from shardscope.storage.format import RunWarning
+from shardscope.storage.format import Gap, RunWarning
 from shardscope.storage.index import Entries, join_entries
 
 _IN_FLIGHT = 2
@@ -73,6 +73,12 @@ class StoredAttempt:
         records: Entries = self.other_records[self.other_records["type"] == record_type]
         return records
 
+    @functools.cached_property
+    def first_written(self) -> float:
+        """The time of the attempt's first record, or infinity if it is of the first format."""
+        openings = self.records_of_type(stored.ATTEMPT)[:1]
+        return min(self._catalog.wall_times(openings), default=np.inf)
+
     @property
     def found(self) -> Mapping[str, int]:
         """The bytes that the other attempts had stored when this one began."""
@@ -121,6 +127,23 @@ class StoredAttempt:
                 alerts.append(last)
         return alerts
 
+    def gaps(self) -> list[Gap]:
+        """The steps that were dropped. A write that seemed to fail may have stored some of them."""
+        lists = self._catalog.fetch_once(self.records_of_type(stored.GAPS), stored.parse_gaps)
+        by_first = {gap.first: gap for gaps in lists for gap in gaps or ()}
+        steps = self.tables["step"]
+        gaps: list[Gap] = []
+        for first, last, count in sorted(by_first.values()):
+            start, end = np.searchsorted(steps, [first, last + 1]).tolist()
+            if count <= end - start:
+                continue
+            gap = Gap(first, last, count - (end - start))
+            if gaps and np.searchsorted(steps, gaps[-1].last) >= start:  # No step lies in between.
+                before = gaps.pop()
+                gap = Gap(before.first, max(last, before.last), before.steps + gap.steps)
+            gaps.append(gap)
+        return gaps
+
     def rank_values(self, step: int) -> list[RankValues]:
         records = self.records_of_type(stored.RANKS)
         lists = self._catalog.fetch(records[records["step"] == step], stored.parse_ranks)
@@ -132,10 +155,16 @@ class StoredAttempt:
         return list(dict.fromkeys(warning for batch in lists for warning in batch or ()))
 
 
+ChooseParent = Callable[[StoredAttempt, Sequence[StoredAttempt]], StoredAttempt]
+"""A function of an attempt, and of those that it may resume, the likeliest first."""
+
+
 class Attempts:
     """All attempts of a folder, and which of them resumes which."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, choose: ChooseParent | None = None) -> None:
+        """``choose`` settles which of several attempts one resumes. Without it, the likeliest."""
+        self._choose = choose
         found = [StoredAttempt(group, catalog) for group in _group_records(catalog)]
         self.all = [
             attempt for attempt in found if len(attempt.tables) or attempt.unfinished is not None
@@ -160,6 +189,22 @@ class Attempts:
         while (parent := self._parents[history[-1]]) is not None:
             history.append(parent)
         return history[::-1]
+
+    def alongside(self, attempt: StoredAttempt) -> list[StoredAttempt]:
+        """The attempts that were written at the same time as this one, by another monitor."""
+
+        def was_still_writing(earlier: StoredAttempt, later: StoredAttempt) -> bool:
+            size = self._sizes.get(earlier.source, 0)
+            if earlier.source in later.found:
+                return later.found[earlier.source] < size
+            return earlier.last_written > later.first_written  # Both began at the same moment.
+
+        history, place = self.history_of(attempt), self.all.index(attempt)
+        others = [other for other in self.all[:place] if was_still_writing(other, attempt)]
+        others += [other for other in self.all[place + 1 :] if was_still_writing(attempt, other)]
+        watch = attempt.key.partition("-")[0]
+        others = [other for other in others if other.key.partition("-")[0] != watch]
+        return [other for other in others if other not in history]
 
     def with_checkpoint(self, step: int) -> list[StoredAttempt]:
         """The attempts whose checkpoint of a step a new job may have loaded, likeliest first."""
@@ -196,14 +241,20 @@ class Attempts:
         return described
 
     def _find_parent(self, attempt: StoredAttempt) -> StoredAttempt | None:
-        """Find the attempt that this one resumes: the last to write among those that got as far as
-        its checkpoint, or else the one that got furthest.
+        """Find the attempt that this one resumes, among those that got as far as its checkpoint.
+        If none did, it is the one that got furthest.
         """
         checkpoint = attempt.first_step - 1
-        parent = next(iter(self._by_likelihood(checkpoint)), None)
-        while parent is not None and parent.first_step > checkpoint:
-            parent = self._parents[parent]
-        return parent
+        candidates: dict[StoredAttempt, None] = {}
+        for earlier in self.with_checkpoint(checkpoint):
+            holder: StoredAttempt | None = earlier
+            while holder is not None and holder.first_step > checkpoint:
+                holder = self._parents[holder]
+            if holder is not None:
+                candidates[holder] = None
+        if len(candidates) > 1 and self._choose is not None:
+            return self._choose(attempt, list(candidates))
+        return next(iter(candidates), None)
 
     def _by_likelihood(self, checkpoint: int) -> list[StoredAttempt]:
         earlier = [attempt for attempt, origin in self._origins.items() if origin <= checkpoint]

@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import itertools
 import os
+import re
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,9 @@ from typing import Any, NamedTuple
 
 _MAX_GAP = 128 << 10  # Bytes that an object store sends in less time than another request takes.
 _MAX_REQUEST = 16 << 20
+_COLLAPSED_URL = re.compile(r"^([a-z][a-z0-9+]+):/(?!/)")
+"""What ``pathlib`` makes of a URL: ``Path("s3://bucket")`` is ``s3:/bucket``."""
+_OBJECT_STORES = frozenset(["s3", "gs", "gcs", "abfs", "az"])
 
 
 class Span(NamedTuple):
@@ -34,7 +38,7 @@ class Folder:
     """A folder whose every failure is an ``OSError``. A file's name may lead into a subfolder."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.label = os.fspath(location)
+        self.label = _COLLAPSED_URL.sub(_restore_slashes, os.fspath(location))
         """The location as the user would type it."""
         self._fs: Any = None
         if "://" not in self.label:
@@ -88,6 +92,10 @@ class Folder:
         return Folder(f"{self.label.rstrip('/')}/{name}" if self._fs else self._join(name))
 
     def create(self, *, with_parents: bool = True) -> None:
+        """Create the folder. An object store has none, and would create the bucket instead."""
+        protocols = getattr(self._fs, "protocol", ())
+        if _OBJECT_STORES.intersection([protocols] if isinstance(protocols, str) else protocols):
+            return
         with self._access():
             if with_parents:
                 (self._fs or os).makedirs(self._path, exist_ok=True)
@@ -234,6 +242,10 @@ class Folder:
 
     def _join(self, name: str) -> str:
         return f"{self._path}/{name}" if self._fs else os.path.join(self._path, name)
+
+
+def _restore_slashes(match: re.Match[str]) -> str:
+    return f"{match[1]}:///" if match[1] in ("file", "local") else f"{match[1]}://"
 
 
 def _can_join(request: Span, span: Span) -> bool:

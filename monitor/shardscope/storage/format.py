@@ -27,7 +27,7 @@ from shardscope_hooks.fields import Field
 VERSION: Final = 2
 TAG_PREFIX: Final = "shardscope/"
 MAGIC: Final = b"SSCP"
-ROWS, TABLE, ALERTS, NOTES, ATTEMPT, INDEX, SUMMARY, WARNINGS, RANKS = range(1, 10)
+ROWS, TABLE, ALERTS, NOTES, ATTEMPT, INDEX, SUMMARY, WARNINGS, RANKS, GAPS = range(1, 11)
 TAGS: Final = {
     ROWS: TAG_PREFIX + "rows",
     TABLE: TAG_PREFIX + "table",
@@ -36,6 +36,7 @@ TAGS: Final = {
     ATTEMPT: TAG_PREFIX + "attempt",
     WARNINGS: TAG_PREFIX + "warnings",
     RANKS: TAG_PREFIX + "ranks",
+    GAPS: TAG_PREFIX + "gaps",
 }
 """The tag of each type of record that goes into event files."""
 
@@ -255,6 +256,28 @@ def parse_warnings(body: memoryview) -> list[RunWarning]:
     require_all([warning.step for warning in warnings], int)
     require_all([warning.text for warning in warnings], str)
     return warnings
+
+
+class Gap(NamedTuple):
+    """Steps in a row that were to be stored, and were dropped."""
+
+    first: int
+    last: int
+    steps: int
+    """How many they are. Not every number in between need be one of them."""
+
+
+def gaps_payload(step: int, gaps: Sequence[Gap]) -> bytes:
+    return payload(GAPS, step, json.dumps(list(gaps)).encode())
+
+
+def parse_gaps(body: memoryview) -> list[Gap]:
+    gaps = [Gap(*item) for item in limits.parsed_json(bytes(body))]
+    for gap in gaps:
+        require_all(gap, int)
+        if max(map(abs, gap)) >= 2**63:
+            raise ValueError("its steps are out of range")
+    return gaps
 
 
 def parse_layout(content: Mapping[str, Any]) -> RankGrid:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shardscope.storage import events, names
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
+from shardscope.storage.format import Gap
 from shardscope.storage.index import IndexWriter, entries_of
 from shardscope.storage.progress import AttemptProgress
 
@@ -20,6 +21,8 @@ _UPLOAD_PAUSES = (2.0, 120.0)
 a twentieth of the attempt's age.
 """
 _MAX_FOUND = 64
+_MAX_HELD_ALERT_BYTES = 512 << 20
+"""Steps with alerts are dropped only beyond this, where they would threaten the job's memory."""
 
 
 class Record(NamedTuple):
@@ -40,12 +43,15 @@ class _Held(NamedTuple):
     records: Sequence[Record]
     nbytes: int
 
+    def has(self, *record_types: int) -> bool:
+        return any(record.type in record_types for record in self.records)
+
 
 class EventFiles:
     """Holds steps until they have been written. A subclass says when and how they are."""
 
     max_held_bytes: int
-    """The most that is held while writes fail. Older steps are dropped to stay below it."""
+    """The most that is held while writes fail. Older steps are dropped, unless they have alerts."""
 
     def __init__(
         self,
@@ -64,6 +70,11 @@ class EventFiles:
         self._list_all_rows = list_all_rows
         self._held: collections.deque[_Held] = collections.deque()
         self._held_bytes = 0
+        self._saved: collections.deque[_Held] = collections.deque()
+        """The alerts' steps and the warnings that are older than all that is held."""
+        self._saved_bytes = 0
+        self._gaps: list[Gap] = []
+        """The dropped steps that no record names yet."""
         self._latest_name: str | None = None
         self._found: dict[str, int] | None = None
         """The bytes of the earlier attempts, when this one first wrote."""
@@ -84,6 +95,10 @@ class EventFiles:
         self._held.append(_Held(step, records, sum(len(record.data) for record in records)))
         self._held_bytes += self._held[-1].nbytes
 
+    def note_gap(self, gap: Gap) -> None:
+        """Have the next write name steps that have been dropped on their way here."""
+        self._gaps.append(gap)
+
     def hold_progress(self) -> None:
         """Have the next write end with a record of how far the job has got."""
         assert self._progress.step is not None
@@ -95,7 +110,10 @@ class EventFiles:
         """Write all that is held. If that raises ``OSError``, the latest steps are still held."""
         if not self._held:
             return
-        records = [record for held in self._held for record in held.records]
+        records = [record for held in (*self._saved, *self._held) for record in held.records]
+        if self._gaps:
+            gaps = stored.gaps_payload(self._held[-1].step, self._gaps)
+            records.append(Record.of_payload(time.time(), gaps))
         if self._is_progress_due:
             assert self._progress.step is not None
             records.append(self._attempt_record(self._progress.step, {}))
@@ -104,15 +122,35 @@ class EventFiles:
         except OSError:
             self._failing_since = self._failing_since or time.monotonic()
             while len(self._held) > 1 and self._held_bytes > self.max_held_bytes:
-                self._held_bytes -= self._held.popleft().nbytes
+                self._drop_oldest()
             raise
         finally:
             shortest, longest = _UPLOAD_PAUSES
             now = time.monotonic()
             self._pause_ends = now + min(max((now - self._started) / 20, shortest), longest)
         self._written_step, self._failing_since = self._held[-1].step, None
-        self._held.clear()
-        self._held_bytes, self._is_progress_due = 0, False
+        for written in (self._held, self._saved, self._gaps):
+            written.clear()
+        self._held_bytes, self._saved_bytes, self._is_progress_due = 0, 0, False
+
+    def _drop_oldest(self) -> None:
+        oldest = self._held.popleft()
+        self._held_bytes -= oldest.nbytes
+        has_room = self._saved_bytes < _MAX_HELD_ALERT_BYTES
+        if oldest.has(stored.ALERTS, stored.WARNINGS) and has_room:
+            self._saved.append(oldest)
+            self._saved_bytes += oldest.nbytes
+        elif oldest.has(stored.TABLE):
+            self._add_to_gaps(oldest.step)
+
+    def _add_to_gaps(self, step: int) -> None:
+        """Lengthen the gap that a dropped step follows, unless a saved step lies in between."""
+        latest_saved = self._saved[-1].step if self._saved else -1
+        for place, gap in enumerate(self._gaps):
+            if latest_saved < gap.last < step:
+                self._gaps[place] = Gap(gap.first, step, gap.steps + 1)
+                return
+        self._gaps.append(Gap(step, step, 1))
 
     def _put(self, records: list[Record], is_last: bool) -> None:
         raise NotImplementedError
@@ -131,7 +169,7 @@ class EventFiles:
 
     def _begin_file(self, *, repeats_rows: bool) -> tuple[str, list[Record]]:
         """A new file's name, and the records that it starts with."""
-        step = self._held[0].step
+        step = (self._saved or self._held)[0].step
         if self._found is None:
             self._found = self._follow_earlier_attempts(self._progress.first_step)
         found = self._found if self._written_step is None else {}

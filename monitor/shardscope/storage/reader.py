@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 import math
 import numbers
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.core.grid import RankGrid
-from shardscope.core.messages import count_of
+from shardscope.core.messages import count_of, name_numbers
 from shardscope.core.report import Alert, RankValues
 from shardscope.core.rows import Row
 from shardscope.core.table import Floats, Ints
@@ -21,8 +22,9 @@ from shardscope.postmortem.verdict import UnfinishedStep
 from shardscope.storage import limits, names, search
 from shardscope.storage.attempts import Attempt, Attempts, StoredAttempt
 from shardscope.storage.catalog import Catalog, Progress
+from shardscope.storage.continuity import Continuity
 from shardscope.storage.files import Folder
-from shardscope.storage.format import RunError, RunWarning
+from shardscope.storage.format import Gap, RunError, RunWarning
 from shardscope.storage.index import Entries
 from shardscope.storage.scan import Damage
 from shardscope.storage.tables import Selection, TableReader
@@ -120,6 +122,17 @@ class Store:
             f" pass its number, such as {others[-1]}"
         )
 
+    @property
+    def notices(self) -> list[str]:
+        """What a reader should know of steps that are not shown, although nothing is damaged."""
+        notices = [describe_gaps(self.gaps)] if self.gaps else []
+        if self.other_monitors:
+            notices.append(
+                f"another monitor wrote {name_numbers('attempt', self.other_monitors)} at the same"
+                f" time. The alerts are of all, and the values of attempt {self.attempt} alone"
+            )
+        return notices
+
     def refresh(self, progress: Progress | None = None) -> None:
         """Take in what has been written since the last call."""
         has_news = self.catalog.refresh(progress)
@@ -129,7 +142,7 @@ class Store:
             self.rewrites += 1
         if has_news:
             before = [stretch.attempt.key for stretch in self.stretches]
-            self._show(Attempts(self.catalog))
+            self._show(Attempts(self.catalog, self._continuity.choose))
             self.revision += 1
             self.rewrites += before != [stretch.attempt.key for stretch in self.stretches]
 
@@ -214,6 +227,12 @@ class Store:
         self.catalog = Catalog(self.folder, verify_up_to=self._verify_up_to)
         self._readers: dict[str, TableReader] = {}
         self._known_rows: dict[Row, Row] = {}
+        self._continuity = Continuity(self._reader_of)
+
+    def _reader_of(self, attempt: StoredAttempt) -> TableReader:
+        reader = self._readers.setdefault(attempt.key, TableReader(self.catalog, self._known_rows))
+        reader.update(attempt)
+        return reader
 
     def _show(self, attempts: Attempts) -> None:
         self._attempts = attempts
@@ -226,16 +245,18 @@ class Store:
         """The step that this attempt stopped in, if it left a record."""
         self.layout: RankGrid | None = None
         self.alerts: list[Alert] = []
+        self.gaps: list[Gap] = []
+        """The steps that the job has dropped instead of storing them."""
+        self.other_monitors: list[int] = []
+        """The attempts that were written at the same time, and whose alerts are among these."""
 
         history = [] if shown is None else attempts.history_of(shown)
         attempts.check_for_gaps(history)
         ends = [*(attempt.first_step for attempt in history[1:]), math.inf]
         parts = []
         for attempt, end in zip(history, ends, strict=False):
-            reader = self._readers.setdefault(
-                attempt.key, TableReader(self.catalog, self._known_rows)
-            )
-            reader.update(attempt)
+            reader = self._reader_of(attempt)
+            self.gaps += [gap for gap in attempt.gaps() if gap.first < end]
             tables = attempt.tables[: np.count_nonzero(attempt.tables["step"] < end)]
             self.alerts += attempt.alerts_before(end)
             if len(tables) and reader.rows.layout is None:
@@ -243,8 +264,19 @@ class Store:
             elif len(tables):
                 parts.append((attempt, reader, tables))
             self.layout = reader.rows.layout or self.layout or attempt.notes_layout
+        if shown is not None and self._chosen is None:
+            self._add_other_monitors(shown)
         self.alerts.sort(key=lambda alert: alert.step)
         self._join(parts)
+
+    def _add_other_monitors(self, shown: StoredAttempt) -> None:
+        """No monitor's alerts may be hidden only because another one wrote last."""
+        for other in self._attempts.alongside(shown):
+            number = self._attempts.all.index(other) + 1
+            self.other_monitors.append(number)
+            for alert in other.alerts_before(math.inf):
+                message = f"in attempt {number}, which ran at the same time: {alert.message}"
+                self.alerts.append(dataclasses.replace(alert, message=message))
 
     def _join(self, parts: list[tuple[StoredAttempt, TableReader, Entries]]) -> None:
         """Rows are in the latest order of execution, before those that only earlier steps have."""
@@ -270,6 +302,17 @@ class Store:
         steps = [stretch.tables["step"] for stretch in self.stretches]
         self.steps: Ints = np.concatenate([np.zeros(0, np.int64), *steps])
         self.has_moments = bool(parts) and all(reader.rows.has_moments for _, reader, _ in parts)
+
+
+def describe_gaps(gaps: Sequence[Gap]) -> str:
+    spans = []
+    for first, last, steps in gaps:
+        span = f"{count_of(steps, 'step')} from {first} to {last}"
+        spans.append(f"step {first}" if first == last else span)
+    listing = ", ".join(spans)
+    if len(gaps) > 1:
+        listing += f" ({sum(gap.steps for gap in gaps):,} in all)"
+    return f"the job has dropped steps that it should have stored: {listing}"
 
 
 def require_folder(folder: Folder) -> None:

@@ -38,10 +38,10 @@ class Selection:
             return self._columns[field.stored]
         return np.broadcast_to(0.0, self._shape)
 
-    def of_rows(self, rows: slice) -> Selection:
-        """A view of some of its rows."""
+    def of_rows(self, rows: slice | Ints) -> Selection:
+        """Some of its rows."""
         view = copy.copy(self)
-        view._shape = (self._shape[0], len(range(self._shape[1])[rows]))
+        view._shape = (self._shape[0], len(np.arange(self._shape[1])[rows]))
         view._columns = {number: column[:, rows] for number, column in self._columns.items()}
         return view
 

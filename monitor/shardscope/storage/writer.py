@@ -17,7 +17,7 @@ from shardscope.core.table import Floats, Mask, RowValues, Table
 from shardscope.storage import events, limits, names
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
-from shardscope.storage.format import RunError
+from shardscope.storage.format import Gap, RunError
 from shardscope.storage.index import IndexWriter
 from shardscope.storage.output import BucketFiles, DiskFiles, Record
 from shardscope.storage.progress import AttemptProgress, Intervals
@@ -165,6 +165,9 @@ class RunWriter:
         payload = stored.warnings_payload(self._last_step, texts)
         self._files.hold(self._last_step, [Record.of_payload(time.time(), payload)])
         self.write_if_due()
+
+    def note_gap(self, gap: Gap) -> None:
+        self._files.note_gap(gap)
 
     def skip(self, step: int) -> None:
         """Note a step that has been measured, and is not stored."""

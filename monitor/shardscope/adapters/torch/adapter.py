@@ -12,7 +12,7 @@ from shardscope.adapters import private
 from shardscope.adapters.base import Adapter, LoopListener, all_nodes, all_wrappers, is_a
 from shardscope.adapters.descriptions import AttentionModule, ModelDescription, RankDescription
 from shardscope.adapters.groups import ranks_of
-from shardscope.adapters.model import Chunk
+from shardscope.adapters.model import Chunk, Node
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.adapters.torch.optimizer import TorchOptimizer
 from shardscope.core.grid import RankView
@@ -63,6 +63,7 @@ class PyTorchAdapter(Adapter):
         compresses = any(map(private.compresses_gradients, self._ddp_wrappers()))
         return ModelDescription(
             never_called=never_called,
+            without_hooks=set(filter(_may_take_fused_path, all_nodes(self._chunks))),
             attention=attention,
             data_groups=groups,
             alters_gradients=compresses,
@@ -88,6 +89,13 @@ class PyTorchAdapter(Adapter):
         wrappers = all_wrappers(self._chunks)
         ddp_class = nn.parallel.DistributedDataParallel
         return [wrapper for wrapper in wrappers if isinstance(wrapper, ddp_class)]
+
+
+def _may_take_fused_path(node: Node) -> bool:
+    """Whether a module is part of an encoder layer, whose fused path any hook inside turns off."""
+    around = (node, *node.ancestors())
+    is_inside = any(isinstance(outer.module, nn.TransformerEncoderLayer) for outer in around)
+    return is_inside and not private.forward_hooks(node.module)
 
 
 def is_redirected(module: nn.Module) -> bool:

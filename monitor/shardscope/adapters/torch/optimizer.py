@@ -20,6 +20,13 @@ from shardscope.adapters.optimizers import (
     true_state,
 )
 from shardscope_hooks.attachments import MethodWrapper, Removable
+from shardscope_hooks.tensors import Unmeasurable
+
+_OTHER_SHAPE = (
+    "the optimizer keeps it in another shape than the weight's, as when it shards, stacks or"
+    " factors its state, and nothing says which elements those are; to log it, keep it as a DTensor"
+    " of the weight's shape"
+)
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -82,6 +89,9 @@ class TorchOptimizer(OptimizerAdapter):
         for optimizer in self._stateful:
             if parameter in optimizer.state:
                 stored = per_element(optimizer.state[parameter], parameter).get(key)
+                other = optimizer.state[parameter].get(key)
+                if stored is None and isinstance(other, torch.Tensor) and other.dim():
+                    raise Unmeasurable(_OTHER_SHAPE)
                 return true_state(optimizer, parameter, key, stored)
         return None
 

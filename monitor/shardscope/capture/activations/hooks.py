@@ -7,7 +7,7 @@ modules that it replaces, with None for inputs and outputs, or with no arguments
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ from shardscope_hooks.attachments import (
     Removable,
     attach_after,
     attach_before,
-    attach_to_forward,
+    wrap_after,
+    wrap_before,
 )
 from shardscope_hooks.lineage import Role
 from shardscope_hooks.outputs import Found, first_input, output_tensors
@@ -61,8 +62,9 @@ class ModuleHooks(Extension):
                 yield self._attach_hook(site)
             if not isinstance(chunk.root, torch.jit.ScriptModule):
                 root = _RootHooks(self.context, chunk.index)
-                yield attach_before(chunk.root, MethodHook(root.enter))
-                yield attach_after(chunk.root, MethodHook(root.leave), always_call=True)
+                node, leave = chunk.nodes[0], MethodHook(root.leave)
+                yield attach_pre_hook(self.context, node, MethodHook(root.enter))
+                yield attach_hook(self.context, node, leave, always_call=True)
 
     def pre_forward(self, step: Step, forward: ForwardPass, arguments: object) -> None:
         if self.sites.lineage is not None:
@@ -119,15 +121,29 @@ class ModuleHooks(Extension):
         assert node is not None
         if site.kind == kinds.ACTIVATION:
             hook = OutputHook(self, node, site)
-            return attach_after(node.module, hook, before=model.is_passive_hook)
+            return attach_hook(self.context, node, hook, before=model.is_passive_hook)
         return attach_pre_hook(self.context, node, InputHook(self, node, site))
 
 
 def attach_pre_hook(context: Context, node: Node, hook: Hook) -> Removable:
     """Call a hook before a module runs, in the way that its framework allows."""
-    if node in context.model.without_pre_hooks:
-        return attach_to_forward(node.module, hook)
+    if node in context.model.without_pre_hooks or node in context.model.without_hooks:
+        return wrap_before(node.module, hook)
     return attach_before(node.module, hook)
+
+
+def attach_hook(
+    context: Context,
+    node: Node,
+    hook: Hook,
+    *,
+    before: Callable[[object], bool] | None = None,
+    always_call: bool = False,
+) -> Removable:
+    """Call a hook after a module has run, in a way that does not change what it computes."""
+    if node in context.model.without_hooks:
+        return wrap_after(node.module, hook, always_call=always_call)
+    return attach_after(node.module, hook, before=before, always_call=always_call)
 
 
 def is_torch_leaf(module: nn.Module) -> bool:

@@ -22,7 +22,7 @@ from shardscope import patches
 from shardscope.adapters.base import all_nodes
 from shardscope.adapters.descriptions import AttentionModule
 from shardscope.adapters.model import Node
-from shardscope.capture.activations.hooks import attach_pre_hook, is_torch_leaf
+from shardscope.capture.activations.hooks import attach_hook, attach_pre_hook, is_torch_leaf
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.extensions.derived import DerivedSite, RecordedCall
 from shardscope.capture.step.deferred import Deferred, StepResult
@@ -31,7 +31,7 @@ from shardscope.core import kinds
 from shardscope.core.placement import ShardingInfo
 from shardscope_hooks import compiled, private
 from shardscope_hooks import fields as f
-from shardscope_hooks.attachments import MethodHook, Removable, attach_after
+from shardscope_hooks.attachments import MethodHook, Removable
 from shardscope_hooks.attention.arguments import SPLIT_SEQUENCE
 from shardscope_hooks.attention.logits import Attention, Describe
 from shardscope_hooks.attention.reduction import reduce_logits
@@ -95,7 +95,8 @@ class AttentionLogits(Extension):
             # A loop may call a root's children itself, and catch what they raise. Numbered blocks
             # go without the flag, with which they would no longer share a compiled graph.
             is_outermost = module.is_root or ("." not in node.name and not node.name.isdigit())
-            yield attach_after(node.module, MethodHook(module.leave), always_call=is_outermost)
+            leave = MethodHook(module.leave)
+            yield attach_hook(self.context, node, leave, always_call=is_outermost)
 
     def pre_seal(self, step: Step) -> None:
         step.deferred.append(Deferred((), _drop_masked_queries))

@@ -33,7 +33,7 @@ class _PendingFingerprint:
     def __init__(self, tensor: torch.Tensor, is_rounded: bool) -> None:
         values = tensors.plain(local_part(tensor))
         tensors.require_readable_now(values)
-        self._is_float = values.is_floating_point()
+        self._is_float = values.is_floating_point() or values.is_complex()
         if self._is_float:
             values, _ = tensors.stored_values(values)
             if is_rounded:
@@ -192,7 +192,7 @@ def _fingerprints(found: Iterable[torch.Tensor], *, is_rounded: bool = True) -> 
     pending: _Pending = []
     with private.outside_dispatch_modes(), torch.no_grad():
         for tensor in found:
-            if len(pending) < _TENSORS_PER_CALL and not tensor.is_complex():
+            if len(pending) < _TENSORS_PER_CALL:
                 with contextlib.suppress(tensors.Unmeasurable):
                     pending.append(_PendingFingerprint(tensor, is_rounded))
     return pending

@@ -66,9 +66,7 @@ class GradientCheck(RuleEvidence):
             return
         for number, parameter in context.weights.parameters():
             route = context.weights.route(number) if parameter.requires_grad else None
-            if route is None or torch.nn.parameter.is_lazy(route.leaf):
-                continue
-            if route.leaf.requires_grad:
+            if route is not None and route.leaf.requires_grad:
                 hook = _ProjectionHook(parameter, route, context.view.grid.tp, context.messages)
                 self._hooks[number] = hook
                 interval.leaf_hooks.append(private.hook_leaf_first(route.leaf, hook))
@@ -213,6 +211,7 @@ class _ProjectionHook:
 def _dense(gradient: torch.Tensor) -> torch.Tensor:
     values = tensors.plain(local_part(gradient)).detach()
     tensors.require_readable_now(values)
-    if values.layout is not torch.strided or values.is_mps or values.element_size() < 2:
+    is_plain = values.layout is torch.strided and not (values.is_mps or values.is_complex())
+    if not is_plain or values.element_size() < 2:
         raise tensors.Unmeasurable("it cannot be summed as it is")
     return tensors.stored_values(values)[0]

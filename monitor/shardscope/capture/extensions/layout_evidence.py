@@ -10,7 +10,7 @@ import torch
 
 from shardscope.adapters.groups import ModelCollectives
 from shardscope.adapters.model import Node
-from shardscope.capture.activations.hooks import ModuleHooks
+from shardscope.capture.activations.hooks import ModuleHooks, attach_hook, attach_pre_hook
 from shardscope.capture.activations.sites import CallObserver
 from shardscope.capture.context import Context, Extension
 from shardscope.capture.extensions.first_step import FirstStep
@@ -46,11 +46,14 @@ class LayoutEvidence(Extension, CallObserver):
 
     def attach(self) -> Iterator[Removable]:
         for chunk in self.context.frameworks.chunks if self._first_step else ():
-            if not isinstance(chunk.outermost, torch.jit.ScriptModule):
-                enter = functools.partial(self._emit_edge, FirstStep.enter_chunk, chunk.index)
-                leave = functools.partial(self._emit_edge, FirstStep.leave_chunk, chunk.index)
+            enter = functools.partial(self._emit_edge, FirstStep.enter_chunk, chunk.index)
+            leave = functools.partial(self._emit_edge, FirstStep.leave_chunk, chunk.index)
+            if chunk.outermost is not chunk.root:
                 yield attach_before(chunk.outermost, MethodHook(enter))
                 yield attach_after(chunk.outermost, MethodHook(leave))
+            elif not isinstance(chunk.root, torch.jit.ScriptModule):
+                yield attach_pre_hook(self.context, chunk.nodes[0], MethodHook(enter))
+                yield attach_hook(self.context, chunk.nodes[0], MethodHook(leave))
 
     # What the hooks show.
 

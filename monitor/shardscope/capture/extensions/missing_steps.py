@@ -1,17 +1,24 @@
-"""Warn when the model is being trained, but no step of the monitor's ever ends."""
+"""Warn when the model is being trained, but the monitor's steps never end, or no longer do."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 
+from shardscope import patches
 from shardscope.adapters.base import all_weights
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.step.passes import ForwardPass
 from shardscope.capture.step.state import Step
 from shardscope_hooks import private
+from shardscope_hooks.attachments import Removable
 
 _TOO_MANY_UPDATES = 3
 _TOO_MANY_PASSES = 5000
+_TOO_MANY_OTHER_UPDATES = 12
+"""An optimizer of other weights may step several times in between, as a GAN's critic does."""
 
 
 class MissingStepWarning(Extension):
@@ -64,3 +71,52 @@ class MissingStepWarning(Extension):
             )
         text = f"{situation} with no step logged: {advice}"
         self.context.messages.warn_for_run(text, key="no step")
+
+
+class OtherOptimizerWarning(Extension):
+    """Notices a new optimizer that has taken over, as when a loop unfreezes the model's body."""
+
+    @classmethod
+    def is_needed(cls, context: Context) -> bool:
+        return bool(context.frameworks.optimizers)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._other_updates = 0
+        """The steps that other optimizers have taken since the monitor's latest."""
+
+    def attach(self) -> Iterator[Removable]:
+        yield patches.after_any_optimizer_step(self._after_step)
+
+    def post_step(self, step: Step) -> None:
+        self._other_updates = 0
+
+    def _after_step(self, optimizer: Any) -> None:
+        context, step = self.context, self.context.steps.open_step
+        given = [adapter.optimizer for adapter in context.optimizers]
+        if any(optimizer is other for other in given) or (step is not None and step.updating):
+            return  # It is one of the monitor's, or is inside one.
+        self._other_updates += 1
+        is_due = self._other_updates in (_TOO_MANY_UPDATES, _TOO_MANY_OTHER_UPDATES)
+        if is_due and context.steps.counter.has_stepped:
+            with context.messages.guard("a hook failed"):
+                self._warn_if_it_has_taken_over(optimizer)
+
+    def _warn_if_it_has_taken_over(self, optimizer: Any) -> None:
+        context = self.context
+        trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        if trained.isdisjoint(map(id, context.frameworks.parameters())):
+            return
+        has_replaced_one = any(
+            adapter.optimizer is None or not trained.isdisjoint(map(id, adapter.parameters()))
+            for adapter in context.optimizers
+        )
+        if has_replaced_one or self._other_updates == _TOO_MANY_OTHER_UPDATES:
+            number = context.steps.counter.next_number(context.steps.feedback.calibration) - 1
+            context.messages.warn_for_run(
+                f"no step has been logged since step {number}: an optimizer that watch() was not"
+                f" given ({type(optimizer).__name__}) trains the model now. When you replace the"
+                " optimizer, close() the monitor, and watch again with the new one and"
+                f" start_step={number}",
+                key="another optimizer",
+            )

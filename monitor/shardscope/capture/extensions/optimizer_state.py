@@ -133,7 +133,7 @@ class WeightUpdates(Extension):
                 row = weights.row(kinds.UPDATE, number, master, owner)
                 with private.outside_dispatch_modes():
                     values = meter.plain(row, master).detach()
-                    tensors.require_real(values)
+                    tensors.require_floating_point(values)
             except Unmeasurable as error:
                 row = weights.row(kinds.UPDATE, number, parameter, owner)
                 meter.miss(interval, (row, origin, 0), error)

@@ -102,7 +102,7 @@ class ReductionEvidence(Extension):
         weights, trained, matrices = self.context.weights, [], []
         for number, parameter in weights.parameters():
             is_shared = not is_of_expert(weights.name_of(number))
-            if parameter.requires_grad and is_shared and not torch.nn.parameter.is_lazy(parameter):
+            if parameter.requires_grad and is_shared:
                 trained.append(number)
                 if parameter.dim() > 1:
                     matrices.append(number)

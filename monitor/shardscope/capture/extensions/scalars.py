@@ -41,6 +41,8 @@ class Scalars(Extension):
     def add(self, name: str, value: float | torch.Tensor) -> None:
         """Log a value of the user's."""
         _check_scalar(name, value)
+        if not self.context.late_names.admit(name):
+            return
         if not torch.compiler.is_compiling():
             self._given_names.add(name)
             self._emit(name, value, is_partial(value))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from shardscope.capture.step.samples import KeptFlag
 from shardscope.core.messages import Messages
 from shardscope.core.steps import Calibration, Progress, StepPlan
-from shardscope.options import Options
+from shardscope.options import MAX_STEP, Options
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,9 @@ class StepCounter:
     def _ask_trainer(self) -> int:
         assert self._get_step is not None
         number = self._get_step()
-        if isinstance(number, bool) or not hasattr(number, "__index__") or number < 0:
-            raise ValueError(f"get_step gave {number!r}; it must give a whole number, 0 or more")
+        is_whole = hasattr(number, "__index__") and not isinstance(number, bool)
+        if not (is_whole and 0 <= operator.index(number) <= MAX_STEP):
+            raise ValueError(f"get_step gave {number!r}; it must give a whole number, 0 to 2**53")
         return operator.index(number)
 
 

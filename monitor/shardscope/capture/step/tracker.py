@@ -12,6 +12,7 @@ from shardscope.capture.step.counter import StepCounter
 from shardscope.capture.step.ledger import GradientLedger
 from shardscope.capture.step.moments import Listeners, Moments
 from shardscope.capture.step.state import Interval, Step, Update
+from shardscope.capture.step.turns import Turns
 from shardscope.core.messages import Messages
 from shardscope.core.steps import Feedback
 
@@ -21,7 +22,7 @@ MAX_INTERVAL_BYTES = 256 << 20
 
 class StepTracker:
     """Holds the open step. A step is opened by the first thing that happens in it, and takes its
-    settings then. It ends when all optimizers have stepped, or when one steps again.
+    settings then. It ends when all optimizers have stepped, or the loop begins its next turn.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class StepTracker:
         messages: Messages,
     ) -> None:
         self._optimizers = optimizers
+        self._turns = Turns(optimizers)
         self._stages = stages
         self._ledger = ledger
         self._meter = meter
@@ -47,6 +49,8 @@ class StepTracker:
         self.feedback = Feedback()
         """What the later stages had to say, as of the latest boundary between steps."""
         self.open_step: Step | None = None
+        self.due_steps = 0
+        """How many steps have ended that were to be logged. The writer tells gaps by it."""
         self.is_closed = False
         self.is_idle = False
         """Whether the open interval is known to record nothing. Hooks then look no further."""
@@ -117,7 +121,7 @@ class StepTracker:
     # Updates.
 
     def update_begins(self, optimizer: OptimizerAdapter) -> None:
-        if optimizer in self.step().updated:
+        if self._turns.begins_turn(optimizer, self.step().updated):
             self._end(self.step())
         step = self.step()
         update = step.updating[optimizer] = Update(optimizer)  # It replaces one that has raised.
@@ -222,6 +226,7 @@ class StepTracker:
         self._ledger.forget_before(self.first_open_origin())
 
         assert step.stamp is not None
+        self.due_steps += step.plan.logged.is_due(step.stamp.number(self.feedback.calibration))
         # Without get_step, the other ranks may yet show that the step is one to log.
         number = step.stamp.given_number
         if number is None or step.plan.logged.is_due(number):

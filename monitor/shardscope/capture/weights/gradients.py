@@ -185,7 +185,7 @@ class WeightGradients(Extension):
         rows, terms = self.context.rows, []
         for row, gradient in gradients if rows.partial else ():
             is_wanted = row in rows.partial and row not in rows.withheld
-            if is_wanted and isinstance(gradient, torch.Tensor):
+            if is_wanted and isinstance(gradient, torch.Tensor) and not gradient.is_complex():
                 with private.outside_dispatch_modes():
                     term = term_of_sum(gradient)
                     if term is not None and rows.try_sending_whole(row, term.numel()):
@@ -237,7 +237,7 @@ class _StrayGradients:
     def watch_first_step(self, parameters: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Hook every weight until the first step ends. At every step, that would cost too much."""
         for number, parameter in parameters:
-            if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+            if parameter.requires_grad:
                 hook = functools.partial(self._accumulated.__setitem__, number)
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
 

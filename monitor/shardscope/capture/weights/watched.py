@@ -67,10 +67,13 @@ class WatchedWeights:
     def parameters(
         self, numbers: Iterable[int] | None = None
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yield the number and the parameter of these weights, or by default of all."""
+        """Yield the number and the parameter of these weights, or by default of all.
+
+        A lazy layer's weights have no elements until its first call, and are passed over.
+        """
         for number in range(len(self._watched)) if numbers is None else numbers:
             parameter = self._frameworks.parameter_of(self._watched[number].weight)
-            if parameter is not None:
+            if parameter is not None and type(parameter) is not torch.nn.UninitializedParameter:
                 yield number, parameter
 
     def name_of(self, number: int) -> str:

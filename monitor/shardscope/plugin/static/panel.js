@@ -35,13 +35,14 @@ export class Panel {
 
   /** `divergence` is the first difference of a comparison, as an alert. */
   showRun(run, { divergence, hidesHandled, isCompared }) {
-    const { layout, rows, count, first, last, unfinished, alerts, damage } = run;
+    const { layout, rows, count, first, last, unfinished, alerts, damage, notices } = run;
     const isListed = alerts.some((alert) => alert.message === unfinished?.message);
     refill(
       this.summary,
       count ? `${layout}; ${countOf(rows, "row")}; steps ${first} to ${last}.` : `${layout}.`,
       unfinished && element("strong", {}, ` Stopped: ${isListed ? `in step ${unfinished.step}` : unfinished.message}.`),
       damage.length > 0 && element("strong", { class: "damage" }, ` Damaged: ${damage.join("; ")}.`),
+      notices.length > 0 && element("strong", { class: "damage" }, ` Note: ${notices.join("; ")}.`),
     );
     this.showAlerts(run, divergence, hidesHandled);
     const whose = isCompared ? " in A" : "";
