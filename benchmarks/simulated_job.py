@@ -227,6 +227,11 @@ class Job:
             keys.store.wait([key])
             return True
 
+        def regroup(network, view):
+            """On the rank's own thread, which is how a request is known to be that rank's."""
+            network.model, network.data = network.connect(view, network._store)
+            network.view = view
+
         def for_others(owner, name, theirs):
             real = getattr(owner, name)
             return mock.patch.object(
@@ -236,6 +241,7 @@ class Job:
         with (
             mock.patch.object(handshake, "propose", start_others),
             mock.patch.object(gatherer.Gatherer, "_gather", share_step),
+            mock.patch.object(Network, "regroup", regroup),
             mock.patch.object(channel, "GlooGroup", SimulatedGroup),
             mock.patch.object(SimulatedGroup, "meetings", {}),
             for_others(records, "unpack_ranks", functools.cache(records.unpack_ranks)),

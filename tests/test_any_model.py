@@ -257,7 +257,6 @@ def test_unusual_tensors_are_measured(one_step, name):
 
 UNMEASURABLE = {
     "meta": lambda model: model(torch.ones(2, device="meta")),
-    "complex": lambda model: model(torch.ones(2, dtype=torch.complex64)),
     "nested": lambda model: model(torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)),
     "vmap": lambda model: torch.vmap(model)(torch.ones(2, 2)),
 }

@@ -91,7 +91,7 @@ def test_equal_shared_values_travel_once_and_become_one_object():
         (b'["weight","w",true,0]', RowKey, "RowKey.stage is True"),
         (b'["weight","w"]', RowKey, "RowKey does not have the fields kind, name, stage, call"),
         (b'["weight"', RowKey, "RowKey is not JSON"),
-        (b'["split",1,false,[]]', PlacementHint, "PlacementHint.placement does not fit: 'split'"),
+        (b'["split",1,[]]', PlacementHint, "PlacementHint.placement does not fit: 'split'"),
         (b'[1,1,1,1,"1:AAAA"]', RankGrid, "RankGrid.grid does not fit"),
     ],
 )

@@ -142,7 +142,7 @@ def test_a_fall_to_zero_shows_in_a_cell_of_many_steps(tmp_path, stat):
 
 def test_a_layer_that_lacks_a_weight_is_not_shown_as_whole(tmp_path):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
-    model[0].phase = nn.Parameter(torch.ones(2, dtype=torch.complex64))
+    model[0].phase = nn.Parameter(torch.ones(2, device="meta"))
     with shardscope.watch(model, logdir=tmp_path) as monitor:
         model(torch.ones(2))
         monitor.step()

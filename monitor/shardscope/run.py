@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -112,8 +114,9 @@ def load(
             f"stats={stats!r} names no statistic; leave it out, or choose from"
             f" {', '.join(STATISTICS)}"
         )
-    store = Store.open(logdir, attempt, verify=steps is None)
-    rows = select_rows(store, patterns, of_kinds)
+    with _garbage_collector_paused():
+        store = Store.open(logdir, attempt, verify=steps is None)
+        rows = select_rows(store, patterns, of_kinds)
     wanted = None if steps is None else _step_numbers(steps)
     loaded = _read(store, select_steps(store, wanted), rows, select_stats(store, asked_for))
     routers = {store.rows[row].name: row for row in rows if store.rows[row].kind == EXPERT_LOAD}
@@ -134,6 +137,18 @@ def load(
         dict(zip(routers, loads, strict=True)),
         loaded.of_model,
     )
+
+
+@contextlib.contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """Each row is a few objects that stay alive, and collecting would go over them many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Loaded(NamedTuple):

@@ -121,6 +121,7 @@ class PassEvidence(NamedTuple):
     """What a rank needs the others for, to be sure that it has counted the right passes."""
 
     microbatches: int = 0
+    was_backpropagated: bool = False
     has_seen_gradients: bool = False
     """Whether the rank holds any. A frozen stage does not, and has only guessed what counts."""
     last_edit: Floats | None = None

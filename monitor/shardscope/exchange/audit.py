@@ -48,7 +48,8 @@ class Audit:
             step.withhold(kinds.OF_TOKENS, Withheld.UNCLEAR_PASSES)
 
         counts_others = pair.trained_microbatches not in (0, step.passes.microbatches)
-        if counts_others and not step.passes.has_seen_gradients:
+        is_trained = grid.pp > 1 or step.passes.was_backpropagated
+        if counts_others and is_trained and not step.passes.has_seen_gradients:
             step.withhold(kinds.OF_TOKENS, Withheld.OTHER_MICROBATCHES)
 
         if pair.has_reduction_samples and self.adds_gradients is None and grid.data_size > 1:

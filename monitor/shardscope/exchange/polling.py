@@ -9,7 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardscope.core.waiting import wait_until
+from shardscope.core.waiting import Backoff, wait_until
+
+_BACKOFF = Backoff(shortest=0.005, share=0.5, longest=0.25)  # Thousands of ranks may poll at once.
 
 
 class PollingStore(dist.Store):
@@ -33,5 +35,5 @@ class PollingStore(dist.Store):
         return int(self._store.add(key, value))
 
     def wait(self, keys: Sequence[str], timeout: datetime.timedelta | None = None) -> None:
-        if not wait_until(lambda: self._store.check(keys), self._timeout, stop=self.given_up):
+        if not wait_until(lambda: self._store.check(keys), self._timeout, _BACKOFF, self.given_up):
             raise RuntimeError("a rank has not joined the group")

@@ -7,6 +7,7 @@ row's predecessor, so that a new row changes only itself and the one after it.
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -79,9 +80,27 @@ class RowList:
         self._after: Ints = np.zeros(0, np.int64)
         self._since: Ints = np.zeros(0, np.int64)
         self._numbering = format1.RowNumbering()
+        self._records: dict[bytes, tuple[int, Ints]] = {}
+        """A number for each distinct record and the ids of its rows, by its digest."""
+        self._set_by: Ints = np.zeros(0, np.int64)
+        """The number of the record that has last set each row."""
 
-    def take(self, step: int, body: memoryview) -> Ints:
-        """Apply one record of the list, and return the ids of its rows."""
+    def take(self, step: int, body: bytes) -> Ints:
+        """Apply one record of the list, and return the ids of its rows.
+
+        Records are written again and again, and parsing them is most of the time to open a run. So
+        one that would change nothing is not parsed.
+        """
+        digest = hashlib.blake2b(body).digest()
+        number, ids = self._records.get(digest, (len(self._records), None))
+        if ids is None or (self._set_by[ids] != number).any():
+            ids = self._apply(step, body)
+            self._set_by = grown(self._set_by, len(self.by_id), -1)
+            self._set_by[ids] = number
+            self._records[digest] = number, ids
+        return ids
+
+    def _apply(self, step: int, body: bytes) -> Ints:
         content = stored.unpack_json(body)
         limits.require_at_most(len(content["rows"]), limits.MAX_ROWS, "rows")
         columns: dict[str, tuple[Any, ...]] = dict.fromkeys(content["fields"], ())
@@ -97,6 +116,7 @@ class RowList:
         else:
             ids, after, since = self._numbering.number(rows, step)
             self._after[:] = stored.UNLISTED_ROW  # Such a list replaces all earlier ones.
+            self._set_by[:] = -1
         if (ids < 0).any():
             raise ValueError("it has a negative id")
         count = int(ids.max(initial=-1)) + 1

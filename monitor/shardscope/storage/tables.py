@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import hashlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -63,10 +62,6 @@ class TableReader:
     def __init__(self, catalog: Catalog, known_rows: dict[Row, Row]) -> None:
         self._catalog = catalog
         self.rows = RowList(known_rows)
-        self._digests: dict[bytes, Ints] = {}
-        """The ids of each distinct row list, by its digest. Lists are stored twice."""
-        self._latest: tuple[bytes, Ints] | None = None
-        """The last list's body and ids. The whole list that ends an attempt is often the same."""
         self._lists: dict[Place, Ints | None] = {}
         """The ids of each stored row list, or None for a damaged one."""
 
@@ -116,14 +111,8 @@ class TableReader:
     def _take_list(self, step: int, place: Place, body: bytes | None) -> Ints | None:
         if body is None:
             return None
-        if self._latest is not None and body == self._latest[0]:
-            return self._latest[1]
-        digest = hashlib.blake2b(step.to_bytes(8, "little", signed=True) + body).digest()
-        if digest not in self._digests:
-            try:
-                self._digests[digest] = self.rows.take(step, memoryview(body))
-            except stored.PARSE_ERRORS as error:
-                self._catalog.damage.skip_record(self._catalog.name_of(place[0]), place[1], error)
-                return None
-            self._latest = body, self._digests[digest]
-        return self._digests[digest]
+        try:
+            return self.rows.take(step, body)
+        except stored.PARSE_ERRORS as error:
+            self._catalog.damage.skip_record(self._catalog.name_of(place[0]), place[1], error)
+            return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,6 +83,7 @@ class OtherOptimizerWarning(Extension):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._given = weakref.WeakSet(adapter.optimizer for adapter in context.optimizers)
         self._other_updates = 0
         """The steps that other optimizers have taken since the monitor's latest."""
 
@@ -93,8 +95,7 @@ class OtherOptimizerWarning(Extension):
 
     def _after_step(self, optimizer: Any) -> None:
         context, step = self.context, self.context.steps.open_step
-        given = [adapter.optimizer for adapter in context.optimizers]
-        if any(optimizer is other for other in given) or (step is not None and step.updating):
+        if optimizer in self._given or (step is not None and step.updating):
             return  # It is one of the monitor's, or is inside one.
         self._other_updates += 1
         is_due = self._other_updates in (_TOO_MANY_UPDATES, _TOO_MANY_OTHER_UPDATES)
