@@ -108,12 +108,7 @@ def load(
         ValueError: It holds no readable run, or the selection matches nothing.
     """
     patterns, of_kinds = _listed("names", names), _listed("kinds", kinds)
-    asked_for = _listed("stats", stats)
-    if not asked_for:
-        raise ValueError(
-            f"stats={stats!r} names no statistic; leave it out, or choose from"
-            f" {', '.join(STATISTICS)}"
-        )
+    asked_for = list_of_strings("stats", stats)
     with _garbage_collector_paused():
         store = Store.open(logdir, attempt, verify=steps is None)
         rows = select_rows(store, patterns, of_kinds)
