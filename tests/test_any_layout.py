@@ -13,7 +13,8 @@ SEEDS = range(int(os.environ.get("LAYOUT_SEEDS", 24)))
 
 def train(logdir, seed):
     rank = layouts.Rank(layouts.Plan(seed))
-    with shardscope.watch(rank.model, rank.optimizer, logdir=logdir, strict=True):
+    options = {"logdir": logdir, "grad_scale": rank.plan.loss_scale, "strict": True}
+    with shardscope.watch(rank.model, rank.optimizer, **options):
         rank.train()
 
 

@@ -7,13 +7,16 @@ import tempfile
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import shardscope
-from support.loops import forward, unit
+from support.loops import RandomStep, divide_gradients, forward, mlp, unit
+from support.reference import read_scalars
 
 
 @dataclasses.dataclass(eq=False)
@@ -166,6 +169,16 @@ class Loop(RuleBasedStateMachine):
         if not set_to_none:
             self.zeroed.add(number)
 
+    @rule(number=OPTIMIZER)
+    def zero_through_data(self, number):
+        """It leaves no trace but the values."""
+        number %= len(self.optimizers)
+        gradient = self.model[number].weight.grad
+        if gradient is not None:
+            gradient.data.zero_()
+            self.expected.zero_grad(number, set_to_none=False)
+            self.zeroed.add(number)
+
     @rule(number=OPTIMIZER, fails=st.sampled_from([False, False, False, True]))
     def step(self, number, fails):
         number %= len(self.optimizers)
@@ -197,3 +210,89 @@ class Loop(RuleBasedStateMachine):
 
 TestLoop = Loop.TestCase
 TestLoop.settings = settings(max_examples=150, stateful_step_count=40, phases=[Phase.generate])
+
+
+# Loops that keep, drop, scale and reduce gradients by hand.
+
+STEPS = range(1, 41)
+
+
+def first_layer(inputs):
+    return float(mlp()[0](torch.cat(inputs)).detach().double().norm())
+
+
+def output_gradient(inputs, replicas=1):
+    """The norm of the output's gradient, without the passes that were masked."""
+    return float((2 * mlp()(torch.cat(inputs)).detach() / 24 / replicas).double().norm())
+
+
+@pytest.mark.parametrize("scale", [None, 1024.0])
+def test_whatever_a_loop_does_with_gradients_the_right_passes_count(watch, reports, scale):
+    model, expected = mlp(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, optimizer, grad_scale=scale, alerts=False):
+        for seed in STEPS:
+            step = RandomStep(seed, scale=scale or 1.0)
+            step.run(model)
+            how = step.draw.choice(["in place", "replaced", "through data"])
+            divide_gradients(model, (scale or 1) * step.draw.choice([1, 3]), how)
+            if step.draw.random() < 0.5:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            total = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+            expected.append((step, float(total)))
+            optimizer.step()
+            optimizer.zero_grad()
+    for report, (step, total) in zip(reports, expected, strict=True):
+        scalars = report.scalars()
+        assert scalars["activation.norm/0"] == pytest.approx(first_layer(step.counted)), step.plan
+        assert scalars["model/weight_grad.norm"] == pytest.approx(total), step.plan
+        if "masked" not in step.plan:
+            norm = scalars["activation_grad.norm/2"]
+            assert norm == pytest.approx(output_gradient(step.counted)), step.plan
+
+
+def habits_of(style):
+    return {"habits": ["plain", "dropped", "masked"]} if style.startswith("fsdp") else {}
+
+
+def on_replicas(logdir, style):
+    model = mlp()
+    if style == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    elif style == "fsdp1":
+        model = FullyShardedDataParallel(model, use_orig_params=True, device_id=torch.device("cpu"))
+    elif style == "fsdp2":
+        fully_shard(model)
+    optimizer, steps = torch.optim.SGD(model.parameters(), 0.0), []
+    with shardscope.watch(model, optimizer, logdir=logdir, strict=True, alerts=False):
+        for seed in STEPS:
+            step = RandomStep(seed, dist.get_rank(), **habits_of(style))
+            step.run(model)
+            for parameter in model.parameters() if style in ("mean", "sum") else ():
+                dist.all_reduce(parameter.grad)
+                parameter.grad /= 2 if style == "mean" else 1
+            if style != "fsdp1":
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+            optimizer.zero_grad()
+            steps.append((step.plan, step.counted))
+    return steps
+
+
+@pytest.mark.parametrize("style", ["ddp", "fsdp1", "fsdp2", "mean", "sum"])
+def test_the_same_on_replicas_or_the_step_is_withheld(ranks, tmp_path, style):
+    first, second = ranks(2, on_replicas, tmp_path, style)
+    logged, withheld = read_scalars(tmp_path), []
+    for number, (plan, ours), (_, theirs) in zip(STEPS, first.value, second.value, strict=True):
+        scalars = logged[number]
+        if "activation.norm/0" not in scalars:
+            withheld.append(plan)
+            continue
+        assert scalars["activation.norm/0"] == pytest.approx(first_layer(ours + theirs)), plan
+        if "masked" not in plan:
+            norm = output_gradient(ours + theirs, replicas=1 if style == "sum" else 2)
+            assert scalars["activation_grad.norm/2"] == pytest.approx(norm), plan
+    # Only a reduction by hand can hide whether what was set aside has come back.
+    assert not withheld or style in ("mean", "sum")
+    assert all("set aside" in plan or "rolled back" in plan for plan in withheld)
+    assert any("set gradients aside" in text for text in first.warnings) == bool(withheld)

@@ -1,5 +1,6 @@
 """Whatever goes wrong with the monitor, training goes on and the user is told."""
 
+import logging
 import math
 import os
 import resource
@@ -18,8 +19,10 @@ from torch import nn
 
 import shardscope
 from shardscope.alerts.spike import Spike
+from shardscope.exchange.network import Network
 from shardscope.merge.merger import Merger
 from shardscope.runtime import worker
+from shardscope.startup import rendezvous
 from shardscope_hooks.kernels.cpu import NumbaKernel
 from shardscope_hooks.recorder import Recorder
 from support.loops import OUTPUT, means, take_step, unit
@@ -375,3 +378,38 @@ def test_a_stalled_rule_holds_up_no_rank_and_costs_only_the_ranks_of_alerts(rank
     [alert] = run.alerts
     assert run.steps.tolist() == [1, 2, 3, 4, 5] and (alert.step, alert.ranks) == (3, ())
     assert "could no longer be asked" in alert.message
+
+
+def watch_late(logdir, late_rank):
+    rendezvous._PATIENCE = 0.2
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: (logdir / "heard").touch()
+    logging.getLogger("shardscope").addHandler(handler)
+    while dist.get_rank() == late_rank and not (logdir / "heard").exists():
+        time.sleep(0.05)
+    shardscope.watch(nn.Identity(), logdir=logdir).close()
+
+
+@pytest.mark.parametrize("late_rank", [0, 1])
+def test_a_rank_says_whom_it_waits_for_and_waits_on(ranks, tmp_path, late_rank):
+    outcomes = ranks(2, watch_late, tmp_path, late_rank)
+    warning = outcomes[1 - late_rank].warnings[0]
+    assert f"for rank {late_rank} to call watch()" in warning and "every rank" in warning
+
+
+def die_while_regrouping(logdir, victim):
+    """The ranks hold shards, which they find out at the first step."""
+    model, optimizer = unit()
+    model.weight.data += dist.get_rank()
+    monitor = shardscope.watch(model, optimizer, logdir=logdir)
+    if dist.get_rank() == victim:
+        Network.connect = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    take_step(model, optimizer)
+    monitor.close()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_death_while_the_ranks_regroup_holds_up_nobody(ranks, tmp_path, victim):
+    survivor = ranks.outcomes(2, die_while_regrouping, tmp_path, victim)[1 - victim]
+    assert (survivor.error, survivor.status) == (None, 0)
+    assert "probably died" in survivor.warnings[0]

@@ -1,5 +1,6 @@
 """Real megatron-core, under every layout, gives the one-process numbers."""
 
+import dataclasses
 import functools
 import re
 from unittest import mock
@@ -307,3 +308,53 @@ def rerun(logdir):
 def test_a_step_that_is_run_twice_counts_once(megatron_ranks, expected, tmp_path):
     megatron_ranks(4, rerun, tmp_path)
     assert_matches(read_scalars(tmp_path), expected(4, {"pp": 2}), noise=1e-7)
+
+
+def with_a_tower(logdir, is_frozen):
+    """The model has sequence parallelism, and its vision tower a configuration without it."""
+    from megatron.core import tensor_parallel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import MegatronModule
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+    config = build(tp=2, sequence_parallel=True).model[0].config
+    model = MegatronModule(config)
+    of_tower = dataclasses.replace(config, sequence_parallel=False)
+    model.vision = TransformerBlock(of_tower, get_gpt_layer_local_spec())
+    model.language = TransformerBlock(config, get_gpt_layer_local_spec())
+    model.vision.requires_grad_(not is_frozen)
+    with shardscope.watch(model, logdir=logdir, kinds="activation", strict=True) as monitor:
+        torch.manual_seed(0)
+        features = model.vision(torch.randn(8, 2, config.hidden_size), None)
+        tokens = tensor_parallel.scatter_to_sequence_parallel_region(features)
+        output = model.language(tokens, None)
+        output.square().sum().backward()
+        monitor.step()
+    return features.norm().item(), output.norm().item()
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_tower_goes_by_its_own_configuration(megatron_ranks, tmp_path, is_frozen):
+    (whole, first), (_, second) = (
+        o.value for o in megatron_ranks(2, with_a_tower, tmp_path, is_frozen)
+    )
+    logged = read_scalars(tmp_path)[1]
+    assert logged["activation.norm/vision"] == pytest.approx(whole, rel=1e-5)
+    assert logged["activation.norm/language"] == pytest.approx((first**2 + second**2) ** 0.5, 1e-5)
+
+
+def clearing_main_grad(logdir):
+    run = build()
+    with shardscope.watch(run.model, run.optimizer, logdir=logdir, stats="count", strict=True):
+        run.train_step()
+        run.forward_backward()
+        for parameter in run.model[0].parameters():
+            parameter.main_grad.zero_()
+        with mock.patch.object(run.model[0], "zero_grad_buffer"):
+            run.train_step()
+
+
+def test_a_batch_that_is_dropped_by_zeroing_main_grad_does_not_count(megatron_ranks, tmp_path):
+    megatron_ranks(1, clearing_main_grad, tmp_path)
+    first, second = shardscope.load(tmp_path, stats="count").series("activation.count/decoder")[1]
+    assert first == second

@@ -94,47 +94,19 @@ def attach_before(module: torch.nn.Module, hook: Hook) -> Attachment:
     return Attachment(handle, *private.forward_pre_hook_tables(module))
 
 
-def wrap_before(module: torch.nn.Module, hook: Hook) -> MethodWrapper:
-    """Wrap ``forward`` to act as :func:`attach_before`, for a module that may have no hook."""
+def attach_to_forward(module: torch.nn.Module, hook: Hook) -> MethodWrapper:
+    """Wrap ``forward`` to act as :func:`attach_before`, for a framework that refuses pre-hooks."""
     return MethodWrapper(module, "forward", _BeforeForward(module, hook))
 
 
-def wrap_after(module: torch.nn.Module, hook: Hook, *, always_call: bool = False) -> MethodWrapper:
-    """Wrap ``forward`` to act as :func:`attach_after`, for a module that may have no hook."""
-    return MethodWrapper(module, "forward", _AfterForward(module, hook, always_call))
-
-
-def is_watched(module: torch.nn.Module) -> bool:
-    """Whether a module has one of the monitor's hooks, or a wrapper in its place."""
-    hooks = [*private.forward_pre_hook_tables(module)[0].values()]
-    hooks += private.forward_hook_tables(module)[0].values()
-    is_wrapped = isinstance(getattr(vars(module).get("forward"), "around", None), _AroundForward)
-    return is_wrapped or any(isinstance(hook, Hook) for hook in hooks)
-
-
-class _AroundForward:
-    def __init__(self, module: torch.nn.Module, hook: Hook, always_call: bool = False) -> None:
-        self.module = weakref.ref(module)
+class _BeforeForward:
+    def __init__(self, module: torch.nn.Module, hook: Hook) -> None:
+        self._module = weakref.ref(module)
         self.hook = hook
-        self.always_call = always_call
 
-
-class _BeforeForward(_AroundForward):
-    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.hook(self.module(), args, kwargs)
+    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.hook(self._module(), args, kwargs)
         return forward(*args, **kwargs)
-
-
-class _AfterForward(_AroundForward):
-    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            output = forward(*args, **kwargs)
-        except Exception:
-            if self.always_call:
-                self.hook(self.module(), args, kwargs, None)
-            raise
-        self.hook(self.module(), args, kwargs, output)
-        return output
 
 
 @contextlib.contextmanager
@@ -212,7 +184,7 @@ class MethodWrapper:
         owner = self._owner()
         return functools.partial(getattr(type(owner), self._name), owner)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.around is None:
             return self.__wrapped__(*args, **kwargs)
         return self.around(self.__wrapped__, *args, **kwargs)
@@ -231,13 +203,10 @@ class MethodWrapper:
                 attributes[self._name] = restored
 
     def __reduce__(self) -> tuple[Any, ...]:
-        shadowed = self._shadowed
-        while isinstance(shadowed, MethodWrapper):
-            shadowed = shadowed._shadowed
-        if shadowed is not None:
-            return functools.partial, (shadowed,)
-        # The copy has no attributes yet when this is called, so it gives the class's method.
-        return getattr, (self._owner(), self._name)
+        if self._shadowed is not None:
+            return functools.partial, (self._shadowed,)
+        owner = self._owner()
+        return functools.partial, (getattr(type(owner), self._name), owner)
 
 
 class OutermostWrapper:

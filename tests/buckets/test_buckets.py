@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pathlib
 import shutil
 import subprocess
 import sys
@@ -102,6 +103,20 @@ def test_a_slash_at_the_end_of_the_url_makes_no_difference(logdir):
     write_run(logdir, range(41, 81), start_step=40)
     assert series(logdir) == series(f"{logdir}/") == counting(1, 80)
     assert main(["index", f"{logdir}/"]) == 0
+
+
+def test_a_url_that_pathlib_has_collapsed_reaches_the_bucket(logdir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_run(pathlib.Path(logdir) / "run", [1, 2])
+    assert series(f"{logdir}/run") == counting(1, 2) and not os.listdir(tmp_path)
+
+
+def test_a_mistyped_bucket_is_not_created(bucket):
+    protocol, filesystem, _ = bucket
+    with pytest.raises(OSError, match="cannot be written"):
+        write_run(f"{protocol}://mistyped/run", [1])
+    filesystem.invalidate_cache()
+    assert not filesystem.exists("mistyped")
 
 
 def test_steps_are_held_through_an_outage(logdir, monkeypatch, caplog):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from support.loops import CLEARINGS, divide_gradients
 from support.models import Split, share
 from support.reference import Reference
 
@@ -47,6 +48,10 @@ class Plan:
         self.sums_the_output = draw.random() < 0.3
         self.frozen_block = draw.choice([None, None, 0, 1])
         self.calls_forward = not self.uses_ddp and draw.random() < 0.2
+        self.rolls_out = draw.random() < 0.3
+        self.drops_with = draw.choice([None, *sorted(CLEARINGS)]) if draw.random() < 0.5 else None
+        self.adds_gradients = not self.uses_ddp and draw.random() < 0.4
+        self.loss_scale = draw.choice([None, None, 256.0])
 
     def name(self, role):
         return "".join(random.Random(f"{self.seed}{role}").choices(string.ascii_lowercase, k=5))
@@ -260,11 +265,19 @@ class Rank:
         plan = self.plan
         for step in range(1, STEPS + 1):
             self.optimizer.zero_grad()
+            if plan.rolls_out and step > 1:
+                with torch.no_grad():
+                    self._microbatch(plan.tokens(step, 50 + self.replica))
+            if plan.drops_with and step == 2:
+                self._microbatch(plan.tokens(step, 70 + self.replica))
+                CLEARINGS[plan.drops_with](self.net)
             for index in range(plan.microbatches):
                 self._microbatch(plan.tokens(step, self.replica * plan.microbatches + index))
             for parameter in self.trained if self.model is self.net else ():
                 dist.all_reduce(parameter.grad, group=self.dp_group)
-                parameter.grad /= plan.dp
+                parameter.grad /= 1 if plan.adds_gradients else plan.dp
+            if plan.loss_scale:
+                divide_gradients(self.net, plan.loss_scale)
             self.optimizer.step()
 
     def _microbatch(self, x):
@@ -272,10 +285,14 @@ class Rank:
         if self.stage:
             x = self._receive(self.stage - 1).requires_grad_()
         y = self.model.forward(x) if plan.calls_forward else self.model(x)
-        if is_last:
-            (plan.loss(y) / plan.microbatches).backward()
-        else:
+        if not is_last:
             dist.send(y.detach(), self.line[self.stage + 1])
+        if not torch.is_grad_enabled():
+            return
+        if is_last:
+            share = plan.microbatches * (plan.dp if plan.adds_gradients else 1)
+            (plan.loss(y) * (plan.loss_scale or 1) / share).backward()
+        else:
             y.backward(self._receive(self.stage + 1))
         if self.stage:
             dist.send(x.grad, self.line[self.stage - 1])

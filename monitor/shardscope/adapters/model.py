@@ -14,7 +14,8 @@ from torch import nn
 
 from shardscope.adapters import private
 from shardscope.core.patterns import ROOT
-from shardscope_hooks.attachments import is_watched
+from shardscope_hooks.attachments import Hook
+from shardscope_hooks.hookless import is_wrapped
 
 _FREED = nn.Module()
 """The placeholder for a module that has been freed, such as a container made for ``watch``."""
@@ -144,7 +145,8 @@ class ModelReader:
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
-        if is_watched(module):
+        hooks = private.forward_hooks(module)
+        if is_wrapped(module) or any(isinstance(hook, Hook) for hook in hooks):
             raise ValueError(f"the module {name} is already watched; close() its monitor first")
         node = Node(weakref.ref(module), name, parent, chunk)
         chunk.nodes.append(node)

@@ -31,9 +31,9 @@ from shardscope_hooks.attachments import (
     Removable,
     attach_after,
     attach_before,
-    wrap_after,
-    wrap_before,
+    attach_to_forward,
 )
+from shardscope_hooks.hookless import wrap_after, wrap_before
 from shardscope_hooks.lineage import Role
 from shardscope_hooks.outputs import Found, first_input, output_tensors
 
@@ -127,8 +127,10 @@ class ModuleHooks(Extension):
 
 def attach_pre_hook(context: Context, node: Node, hook: Hook) -> Removable:
     """Call a hook before a module runs, in the way that its framework allows."""
-    if node in context.model.without_pre_hooks or node in context.model.without_hooks:
+    if node in context.model.without_hooks:
         return wrap_before(node.module, hook)
+    if node in context.model.without_pre_hooks:
+        return attach_to_forward(node.module, hook)
     return attach_before(node.module, hook)
 
 
