@@ -361,3 +361,22 @@ def train_fsdp1(logdir, strategy, clearing, is_between):
 def test_fsdp1_shows_a_dropped_batch(ranks, tmp_path, strategy, clearing, is_between):
     ranks(2, train_fsdp1, tmp_path, strategy, clearing, is_between)
     assert not absent_rows(tmp_path, whole_run(mlp()))
+
+
+def train_with_frozen_ties(logdir):
+    """Both stages hold the frozen table, the last one as its head."""
+    rank, whole = dist.get_rank(), mlp()
+    model = nn.ModuleDict({["embed", "head"][rank]: whole[0].requires_grad_(False)})
+    model[f"own{rank}"] = nn.Linear(8, 1 + rank)
+
+    def loss_of(step):
+        return sum(layer(data(step)).square().mean() for layer in model.values())
+
+    train(logdir, model, loss_of, group=ProcessGroup(pp_degree=2))
+
+
+def test_a_frozen_weight_that_may_be_tied_does_not_count_twice(ranks, tmp_path):
+    [warning] = ranks(2, train_with_frozen_ties, tmp_path)[0].warnings
+    logged = read_scalars(tmp_path)[STEPS]
+    assert "weight.norm/embed.weight" in logged and "model/weight_grad.norm" in logged
+    assert "model/weight.norm" not in logged and "head.weight" in warning

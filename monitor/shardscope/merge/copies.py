@@ -27,6 +27,10 @@ _NEVER_EQUAL = (
     "the data-parallel replicas have held different values of its weight from the start; if those"
     " are different experts, give them their global names"
 )
+_MAY_BE_TIED = (
+    "it equals a weight of an earlier stage, and no gradient shows whether the two are tied; if"
+    " they are, give them one name, or pass this one to exclude="
+)
 _MAY_SPLIT_SEQUENCE = (
     "it is the same on ranks that communicate in the forward pass. If they split the sequence, pass"
     " group=shardscope.ProcessGroup(cp_degree=...), and if they are replicas, dp_degree=..."
@@ -105,7 +109,8 @@ class TieFinder:
     """The search for weights that several pipeline stages hold a copy of.
 
     Equal values are not enough, since stages are often built from the same seed. Copies of one
-    weight also get equal gradients. Without gradients, it takes equal values and the same name.
+    weight also get equal gradients. Without gradients, it takes equal values and the same name,
+    and a weight that is equal under another name is left out.
     """
 
     def __init__(self) -> None:
@@ -113,6 +118,8 @@ class TieFinder:
         """The row of each copy's original, which is the first weight that it is tied to."""
         self.unused: set[int] = set()
         """The rows of weights that a stage has built, and that only another stage uses."""
+        self.doubts: dict[int, str] = {}
+        """The weights that may or may not be copies, each with that as its reason."""
         self.version = 0
         """A counter that grows whenever ``original_of`` or ``unused`` changes."""
         self._rows_version = -1
@@ -186,6 +193,7 @@ class TieFinder:
         """The candidate that a weight is a copy of. If unsure, the next step decides anew."""
         original = None
         is_certain = True
+        self.doubts.pop(number, None)
         for other in candidates:
             is_equal = table.at(number).is_close(table.at(other), _EQUAL)
             if index[other].stage == index[number].stage or not is_equal:
@@ -196,8 +204,11 @@ class TieFinder:
             if is_tied is None:  # For example, after an overflow.
                 is_tied = index[number].name == index[other].name
                 is_certain = False
+                if not is_tied and table.at(number).is_varied():
+                    self.doubts[number] = _MAY_BE_TIED
             if is_tied:
                 original = other
+                self.doubts.pop(number, None)
                 break
         if is_certain:
             self._undecided.remove(number)

@@ -120,7 +120,7 @@ class Merger:
         self._ties.review(step.rows, parts.scalars)
 
         reasons = self._replicas.review(step.rows, step.shards.scalars)
-        reasons |= self._sequences.review(step, parts.scalars) | self._withheld
+        reasons |= self._sequences.review(step, parts.scalars) | self._ties.doubts | self._withheld
         for number in np.flatnonzero(parts.scalars.is_missed()).tolist():
             # A doubt about the layout comes first, since other doubts follow from it.
             if step.layout.doubt is None or number not in reasons:

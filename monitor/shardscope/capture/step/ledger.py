@@ -152,6 +152,7 @@ class GradientLedger:
 
     def note_cleared(self, optimizers: Sequence[OptimizerAdapter]) -> None:
         """Note a clearing that a framework reports itself."""
+        self.has_seen_gradients |= not self._is_visible  # It would report the next one too.
         accounts = [self._accounts[optimizer] for optimizer in optimizers]
         with_passes = [account for account in accounts if account.changes]
         for account in with_passes:
