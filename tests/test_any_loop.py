@@ -295,4 +295,4 @@ def test_the_same_on_replicas_or_the_step_is_withheld(ranks, tmp_path, style):
     # Only a reduction by hand can hide whether what was set aside has come back.
     assert not withheld or style in ("mean", "sum")
     assert all("set aside" in plan or "rolled back" in plan for plan in withheld)
-    assert any("set gradients aside" in text for text in first.warnings) == bool(withheld)
+    assert any("set aside some gradients" in text for text in first.warnings) == bool(withheld)

@@ -18,7 +18,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import shardscope
 from shardscope.capture import late_names
 from shardscope.cli import main
-from support.loops import divide_gradients, mlp, series
+from support.loops import divide_gradients, forward, mlp, series, unit
 
 
 def warnings_in(caplog):
@@ -98,6 +98,53 @@ def test_an_average_or_a_clipping_by_hand_is_no_loss_scale(watch, reports, caplo
     assert logged == pytest.approx([1024 * norm for norm in of_output]) and not warnings_in(caplog)
 
 
+@pytest.mark.parametrize("how", ["hook", "accumulation hook", "autograd.grad", "sparse"])
+def test_a_scale_that_may_be_divided_out_unseen_withholds_the_weights(watch, reports, caplog, how):
+    model = nn.Embedding(9, 8, sparse=how == "sparse")
+    optimizer, weight = sgd(model), model.weight
+    if how == "hook":
+        weight.register_hook(lambda gradient: gradient / 1024)
+    elif how == "accumulation hook":
+        weight.register_post_accumulate_grad_hook(lambda _: divide_gradients(model, 1024))
+    with watch(model, optimizer, grad_scale=1024):
+        loss = model(torch.arange(4)).sum() * 1024
+        if how == "autograd.grad":
+            weight.grad = torch.autograd.grad(loss, weight)[0] / 1024
+        else:
+            loss.backward()
+            divide_gradients(model, 1024 if how == "sparse" else 1)
+        optimizer.step()
+    assert series(reports, "activation_grad.max/(root)") == [1]
+    assert series(reports, "weight_grad.max/weight") == [None]
+    assert "capture_grads()" in warnings_in(caplog)[0]
+
+
+def test_a_scale_is_the_one_that_the_backward_pass_had(watch, reports):
+    (model, optimizer), scale = unit(), torch.tensor(1024.0)
+    with watch(model, optimizer, grad_scale=lambda: scale):
+        for _ in range(3):
+            optimizer.zero_grad()
+            (forward(model, 3) * scale.item()).backward()
+            divide_gradients(model, scale)
+            scale *= 2
+            optimizer.step()
+    assert series(reports, "activation_grad.max/(root)") == [1] * 3
+    assert series(reports, "model/weight_grad.norm") == [3] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("passes", [2, 3])
+def test_an_average_of_equal_microbatches_is_no_rollback(watch, reports, dtype, passes):
+    model, x = mlp().to(dtype), torch.randn(4, 8, dtype=dtype)
+    optimizer = sgd(model)
+    with watch(model, optimizer):
+        for _ in range(passes):
+            (output := model(x)).square().mean().backward()
+        divide_gradients(model, passes)
+        optimizer.step()
+    assert series(reports, "activation.norm/2") == pytest.approx([norm_of([output] * passes)])
+
+
 # Several optimizers.
 
 
@@ -145,6 +192,15 @@ def test_a_new_optimizer_is_named(watch, caplog, takes):
             step(model, optimizer)
         texts = [text for text in warnings_in(caplog) if "start_step=5" in text]
     assert len(texts) == (takes != "another model")
+
+
+def test_an_inner_optimizer_that_steps_at_every_turn_has_not_taken_over(watch, caplog):
+    model = mlp()
+    outer, inner = sgd(model), sgd(model)
+    with watch(model, outer):
+        for optimizer in [inner, inner, inner, outer] * 3:
+            step(model, optimizer)
+    assert not [text for text in warnings_in(caplog) if "start_step" in text]
 
 
 def test_state_that_an_optimizer_keeps_in_another_shape_has_a_reason(watch, tmp_path):
@@ -215,9 +271,11 @@ def test_an_idle_lazy_layer_costs_nothing(watch, reports):
     assert series(reports, "model/weight_grad.norm") == pytest.approx(expected)
 
 
-def test_a_torchscript_block_has_its_weights_logged(watch, reports):
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_torchscript_block_has_its_weights_logged(watch, reports, is_traced):
     model = mlp()
-    model[2] = torch.jit.script(nn.Sequential(model[2]))
+    block = nn.Sequential(model[2])
+    model[2] = torch.jit.trace(block, torch.ones(12)) if is_traced else torch.jit.script(block)
     optimizer = sgd(model)
     with watch(model, optimizer):
         step(model, optimizer)
@@ -230,7 +288,7 @@ class Spectral(nn.Module):
         self.modes = nn.Parameter(torch.randn(5, dtype=torch.complex64))
 
     def forward(self, x):
-        return torch.fft.rfft(x) * self.modes.conj()
+        return (torch.fft.rfft(x) * self.modes).conj()
 
 
 def test_complex_tensors_are_measured_by_their_magnitudes(watch, reports):
@@ -332,6 +390,23 @@ def test_copies_of_a_watched_encoder_have_nothing_of_the_monitor(watch, reports)
         monitor.step()
     assert b"shardscope" not in saved.getvalue() and "forward" not in vars(layer)
     assert not [tag for tag in reports[0].scalars() if tag.startswith("activation")]
+
+
+def test_parametrized_copies_and_replicas_of_an_encoder_run_their_own_weights(watch, reports):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, 0.0), torch.randn(3, 2, 8)
+    nn.utils.parametrizations.weight_norm(layer.linear1)
+    with watch(layer) as monitor:
+        twin, replica = copy.deepcopy(layer), layer.norm1._replicate_for_data_parallel()
+        replica.weight = replica.bias = torch.zeros(8)
+        for parameter in twin.linear1.parametrizations.weight.original0, twin.linear1.bias:
+            nn.init.zeros_(parameter)
+        assert not twin.linear1(x).any() and not replica(x).any()
+        monitor.step()
+    assert not [tag for tag in reports[0].scalars() if tag.startswith("activation")]
+    with watch(twin) as monitor:
+        twin(x)
+        monitor.step()
+    assert reports[1].scalars()["activation.norm/linear1"] == 0
 
 
 # Input.

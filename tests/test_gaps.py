@@ -100,6 +100,12 @@ def test_two_monitors_in_one_folder_hide_neither_ones_alerts(tmp_path, capsys, b
         assert [alert.step for alert in shardscope.load(tmp_path).alerts] == [3]
     assert not shardscope.load(tmp_path, attempt=2 - bad).alerts
 
+    resumed = Job(tmp_path, start_step=5)
+    resumed.train(values(6, 7))
+    resumed.monitor.close()
+    with pytest.warns(UserWarning, match="at the same time"):
+        assert [alert.step for alert in shardscope.load(tmp_path).alerts] == [3]
+
 
 def train(logdir, model, steps, **options):
     optimizer, reports = torch.optim.SGD(model.parameters(), 0.05), []

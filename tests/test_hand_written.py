@@ -254,6 +254,8 @@ def train_reduced(logdir, how, **options):
             parameter.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad))
 
     def reduce():
+        if how == "norm logged first":
+            nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
         for parameter in model.parameters() if how != "summed in hooks" else ():
             dist.all_reduce(parameter.grad)
         if how == "clipped":
@@ -262,6 +264,8 @@ def train_reduced(logdir, how, **options):
             nn.utils.clip_grad_value_(model.parameters(), 0.001)
         elif how == "clipped by hand":
             divide_gradients(model, 7.3)
+        elif how == "clipped to about a half":
+            divide_gradients(model, 2.004)
 
     def loss_of(step):
         return model(share(data(step), 0, dist.group.WORLD)).square().sum() / 48
@@ -275,7 +279,9 @@ def train_reduced(logdir, how, **options):
         ("clipped", {}, True),
         ("clamped", {}, True),
         ("summed in hooks", {}, True),
+        ("norm logged first", {}, True),
         ("clipped by hand", {}, False),
+        ("clipped to about a half", {}, False),
         ("clipped by hand", {"grad_reduction": "sum"}, True),
     ],
     ids=str,

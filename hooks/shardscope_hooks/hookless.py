@@ -6,6 +6,7 @@ there it leaves its fused path, which computes other values.
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable
@@ -29,7 +30,19 @@ class _WrappedForward:
         self.before: list[Hook] = []
         self.after: list[Hook] = []
         self.after_error: list[Hook] = []
-        vars(module).update(forward=self.forward, __getstate__=self._state_for_copies)
+        vars(module).update(
+            forward=self.forward,
+            __getstate__=self._state_for_copies,
+            _replicate_for_data_parallel=self._replica,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _WrappedForward:
+        """A parametrized module copies its attributes, and so gets a wrapper with no hooks."""
+        copied = memo[id(self)] = object.__new__(_WrappedForward)
+        copied._module = weakref.ref(memo[id(self._module())])
+        copied._shadowed = copy.deepcopy(self._shadowed, memo)
+        copied.before, copied.after, copied.after_error = [], [], []
+        return copied
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
@@ -53,12 +66,21 @@ class _WrappedForward:
 
     def _state_for_copies(self) -> dict[str, Any]:
         module: Any = self._module()
-        state: dict[str, Any] = dict(type(module).__getstate__(module))
+        module_class: Any = type(module)
+        state = dict(module_class.__getstate__(module))
         self._restore(state)
         return state
 
+    def _replica(self) -> Any:
+        """``nn.DataParallel``'s copy for another device, which has to run its own weights."""
+        module: Any = self._module()
+        replica = type(module)._replicate_for_data_parallel(module)
+        self._restore(vars(replica))
+        return replica
+
     def _restore(self, attributes: dict[str, Any]) -> None:
         attributes.pop("__getstate__", None)
+        attributes.pop("_replicate_for_data_parallel", None)
         if attributes.get("forward") == self.forward:
             del attributes["forward"]
             if self._shadowed is not None:
@@ -71,7 +93,8 @@ def _wrapper_of(module: torch.nn.Module) -> _WrappedForward | None:
 
 
 def is_wrapped(module: torch.nn.Module) -> bool:
-    return _wrapper_of(module) is not None
+    wrapper = _wrapper_of(module)
+    return wrapper is not None and bool(wrapper.before or wrapper.after)
 
 
 def wrap_before(module: torch.nn.Module, hook: Hook) -> Removable:

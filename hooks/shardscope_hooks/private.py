@@ -117,6 +117,13 @@ def hook_leaf_first(leaf: torch.Tensor, hook: Callable[..., None]) -> RemovableH
     return handle
 
 
+def has_users_hooks(leaf: torch.Tensor) -> bool:
+    """Whether a hook may edit a leaf's gradient. The monitor's own are marked as not to save."""
+    tables: Any = (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)
+    hooks = [hook for table in tables if table for hook in table.values()]
+    return not all(hasattr(hook, "__torch_unserializable__") for hook in hooks)
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base

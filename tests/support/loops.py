@@ -1,5 +1,6 @@
 """The smallest model, whose numbers can be told at a glance, and ways to train and read it."""
 
+import math
 import random
 
 import torch
@@ -93,7 +94,8 @@ class RandomStep:
             if habit == "rolled back":
                 self.counted.append(self.backward(model))
                 saved = [p.grad.clone() for p in model.parameters()]
-                self.backward(model)
+                for _ in range(draw.choice([1, 1, 6])):
+                    self.backward(model, weight=draw.choice([1.0, 1.0, 1e-3, math.nan]))
                 for p, gradient in zip(model.parameters(), saved, strict=True):
                     p.grad.data.copy_(gradient)
                 continue

@@ -38,8 +38,9 @@ class Node:
     @property
     def is_callable(self) -> bool:
         """Whether the module has a ``forward``, which containers such as ``ModuleList`` lack."""
-        is_on_instance = "forward" in vars(self.module)
-        return is_on_instance or type(self.module).forward is not nn.Module.forward
+        if "forward" in vars(self.module) or isinstance(self.module, torch.jit.ScriptModule):
+            return hasattr(self.module, "forward")
+        return type(self.module).forward is not nn.Module.forward
 
     @property
     def can_be_hooked(self) -> bool:

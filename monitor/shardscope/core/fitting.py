@@ -13,6 +13,8 @@ SAMPLE_LENGTH = 32
 """The most gradients in a sample, and the most elements of each."""
 TOLERANCE = 1e-4
 TOLERANCE_IN_16_BITS = 1e-2
+ROUNDING = 1e-6
+"""A misfit that float32's rounding explains."""
 
 
 def is_near(values: Floats, other: Floats, tolerance: float) -> bool:
@@ -26,6 +28,15 @@ def factor_between(values: Floats, original: Floats, tolerance: float) -> float 
         return None
     factor = float(values.dot(original) / squares)
     return factor if is_near(values, factor * original, tolerance) else None
+
+
+def misfit(values: Floats, original: Floats) -> float:
+    """The share of ``values`` that no multiple of ``original`` explains, from 0 to 1."""
+    squares = original.dot(original)
+    if not 0 < squares < np.inf:
+        return 1.0
+    closest = original * (values.dot(original) / squares)
+    return float(np.linalg.norm(values - closest) / np.linalg.norm(values))
 
 
 def terms_in(values: Floats, terms: Sequence[Floats], tolerance: float) -> list[int] | None:

@@ -111,8 +111,9 @@ class ReductionSamples(NamedTuple):
 
     delivered: Floats
     """The sum of what the backward passes that count have produced."""
+    unclipped: Floats
     received: Floats
-    """What that had become when it was clipped, or else when the optimizer stepped."""
+    """What that had become when it was first clipped, and when the optimizer stepped."""
     passes: int
     has_ddp: bool
 

@@ -32,15 +32,15 @@ _REASONS = {
     ),
     Withheld.UNCLEAR_UNSCALING: (
         "nothing shows whether the loop has divided grad_scale out of it; call"
-        " monitor.capture_grads() just before the loop does that, or pass a GradScaler"
+        " monitor.capture_grads() while .grad still has the scale, or pass a GradScaler"
     ),
     Withheld.OTHER_MICROBATCHES: (
         "a rank that has no gradients, such as a frozen pipeline stage, ran other microbatches than"
         " the rest trained on; run passes that are not trained on in eval mode and under no_grad"
     ),
     Withheld.UNCLEAR_PASSES: (
-        "the loop has set gradients aside and then edited them, so it is not known which backward"
-        " passes the update came from; accumulate with backward() alone, or call"
+        "the loop has cleared or set aside some gradients and edited later ones, so it is not known"
+        " which backward passes the update came from; accumulate with backward() alone, or call"
         " monitor.capture_grads() before the edit"
     ),
 }

@@ -21,7 +21,6 @@ from shardscope.core.withheld import Withheld
 from shardscope.exchange.network import Network
 from shardscope.exchange.pairing import Pair
 
-_SAME_FACTOR = 0.005
 _SAMPLES_SHAPE = (fitting.SAMPLED_GRADIENTS, fitting.SAMPLE_LENGTH)
 
 
@@ -41,6 +40,7 @@ class Audit:
         self._network = network
         self.adds_gradients: bool | None = None
         """Whether the replicas' gradients are added. None until a step has shown it."""
+        self._latest = _Reduction.NOT_SHOWN
 
     def review(self, step: LocalStep, pair: Pair) -> LocalStep:
         grid = self._network.view.grid
@@ -53,7 +53,10 @@ class Audit:
             step.withhold(kinds.OF_TOKENS, Withheld.OTHER_MICROBATCHES)
 
         if pair.has_reduction_samples and self.adds_gradients is None and grid.data_size > 1:
-            found = self._find_reduction(step.reduction)
+            before, found = self._latest, self._find_reduction(step.reduction)
+            self._latest = found
+            if found is _Reduction.MEAN and before is _Reduction.UNKNOWN:
+                found = before  # A sum that is clipped by hand may look like a mean for one step.
             if found >= _Reduction.MEAN:
                 self.adds_gradients = found is _Reduction.SUM
             elif found is _Reduction.UNKNOWN and step.replicas is not None:
@@ -71,10 +74,13 @@ class Audit:
         return fitting.factor_between(after[is_telling], before[is_telling], tolerance) is not None
 
     def _find_reduction(self, samples: ReductionSamples | None) -> _Reduction:
-        data, local = self._network.data, np.zeros((2, *_SAMPLES_SHAPE))
+        data, local = self._network.data, np.zeros((3, *_SAMPLES_SHAPE))
         if samples is not None:
-            local = np.stack([samples.delivered, samples.received])
-        delivered, received = data.total(local)
+            local = np.stack([samples.delivered, samples.unclipped, samples.received])
+        delivered, unclipped, received = data.total(local)
+        # Gradients that the replicas clip while they still differ are reduced only afterwards.
+        if fitting.is_near(unclipped, data.size * local[1], fitting.TOLERANCE_IN_16_BITS):
+            received = unclipped
 
         # Each sampled weight has a vote.
         votes: collections.Counter[_Reduction] = collections.Counter()
@@ -97,9 +103,10 @@ def _reduction_of(
     its microbatches. Any other edit, such as clipping by hand, only makes gradients smaller.
     """
     factor = fitting.factor_between(received, produced, fitting.TOLERANCE_IN_16_BITS)
+    rounding = 2 * fitting.misfit(received, produced) + fitting.ROUNDING
 
     def is_about(number: float) -> bool:
-        return factor is not None and math.isclose(factor, number, rel_tol=_SAME_FACTOR)
+        return factor is not None and math.isclose(factor, number, rel_tol=rounding)
 
     if is_about(replicas):
         return _Reduction.SUM

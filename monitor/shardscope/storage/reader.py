@@ -264,15 +264,17 @@ class Store:
             elif len(tables):
                 parts.append((attempt, reader, tables))
             self.layout = reader.rows.layout or self.layout or attempt.notes_layout
-        if shown is not None and self._chosen is None:
-            self._add_other_monitors(shown)
+        if self._chosen is None:
+            self._add_other_monitors(history)
         self.alerts.sort(key=lambda alert: alert.step)
         self._join(parts)
 
-    def _add_other_monitors(self, shown: StoredAttempt) -> None:
+    def _add_other_monitors(self, history: Sequence[StoredAttempt]) -> None:
         """No monitor's alerts may be hidden only because another one wrote last."""
-        for other in self._attempts.alongside(shown):
-            number = self._attempts.all.index(other) + 1
+        others = [other for attempt in history for other in self._attempts.alongside(attempt)]
+        for number, other in enumerate(self._attempts.all, start=1):
+            if other not in others or other in history:
+                continue
             self.other_monitors.append(number)
             for alert in other.alerts_before(math.inf):
                 message = f"in attempt {number}, which ran at the same time: {alert.message}"

@@ -86,24 +86,27 @@ class OtherOptimizerWarning(Extension):
         self._given = weakref.WeakSet(adapter.optimizer for adapter in context.optimizers)
         self._other_updates = 0
         """The steps that other optimizers have taken since the monitor's latest."""
+        self._usual = 0
+        """How many of those the latest step had. They are part of the loop."""
 
     def attach(self) -> Iterator[Removable]:
         yield patches.after_any_optimizer_step(self._after_step)
 
     def post_step(self, step: Step) -> None:
-        self._other_updates = 0
+        self._usual, self._other_updates = self._other_updates, 0
 
     def _after_step(self, optimizer: Any) -> None:
         context, step = self.context, self.context.steps.open_step
         if optimizer in self._given or (step is not None and step.updating):
             return  # It is one of the monitor's, or is inside one.
         self._other_updates += 1
-        is_due = self._other_updates in (_TOO_MANY_UPDATES, _TOO_MANY_OTHER_UPDATES)
+        extra = self._other_updates - self._usual
+        is_due = extra in (_TOO_MANY_UPDATES, _TOO_MANY_OTHER_UPDATES)
         if is_due and context.steps.counter.has_stepped:
             with context.messages.guard("a hook failed"):
-                self._warn_if_it_has_taken_over(optimizer)
+                self._warn_if_it_has_taken_over(optimizer, extra)
 
-    def _warn_if_it_has_taken_over(self, optimizer: Any) -> None:
+    def _warn_if_it_has_taken_over(self, optimizer: Any, extra_updates: int) -> None:
         context = self.context
         trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         if trained.isdisjoint(map(id, context.frameworks.parameters())):
@@ -112,7 +115,7 @@ class OtherOptimizerWarning(Extension):
             adapter.optimizer is None or not trained.isdisjoint(map(id, adapter.parameters()))
             for adapter in context.optimizers
         )
-        if has_replaced_one or self._other_updates == _TOO_MANY_OTHER_UPDATES:
+        if has_replaced_one or extra_updates == _TOO_MANY_OTHER_UPDATES:
             number = context.steps.counter.next_number(context.steps.feedback.calibration) - 1
             context.messages.warn_for_run(
                 f"no step has been logged since step {number}: an optimizer that watch() was not"

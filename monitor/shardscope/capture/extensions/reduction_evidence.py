@@ -8,20 +8,35 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.capture.context import Closing, Context, Extension
-from shardscope.capture.step.deferred import Divisor
+from shardscope.capture.step.deferred import Divisor, in_flight
 from shardscope.capture.step.samples import NO_GRADIENTS, Snapshot
 from shardscope.capture.step.state import Step, Update
 from shardscope.capture.weights.scaling import assumes_mean
 from shardscope.core import fitting, kinds
 from shardscope.core.rows import is_of_expert
 from shardscope.core.steps import ReductionSamples
+from shardscope.core.table import Floats
 from shardscope_hooks import private
+
+
+class _Reduced(NamedTuple):
+    """The gradients at a moment when the loop may have reduced them, and their loss scale."""
+
+    snapshot: Snapshot = NO_GRADIENTS
+    scale: Divisor = Divisor()
+
+    def is_ready(self) -> bool:
+        return self.snapshot.is_ready() and self.scale.is_ready()
+
+    def values(self) -> Floats:
+        return self.snapshot.values() / self.scale.value()
 
 
 class _PendingSamples:
@@ -31,13 +46,14 @@ class _PendingSamples:
         self._has_ddp = has_ddp
         self.delivered: list[tuple[int, Snapshot]] = []
         """One weight's gradient from one backward pass, with the origin of that pass."""
-        self.received = NO_GRADIENTS
-        self.delivered_scale = self.received_scale = Divisor()
+        self.delivered_scale = Divisor()
+        self.unclipped: _Reduced | None = None
+        self.received = _Reduced()
 
     def is_ready(self) -> bool:
-        snapshots = [self.received, *(snapshot for _, snapshot in self.delivered)]
-        are_scales_ready = self.delivered_scale.is_ready() and self.received_scale.is_ready()
-        return are_scales_ready and all(snapshot.is_ready() for snapshot in snapshots)
+        parts = in_flight(self.delivered_scale, self.unclipped, self.received)
+        parts += [snapshot for _, snapshot in self.delivered]
+        return all(part.is_ready() for part in parts)
 
     def result(self, counted: Collection[int]) -> ReductionSamples:
         delivered, passes = NO_GRADIENTS.values(), set()
@@ -46,8 +62,8 @@ class _PendingSamples:
                 if origin in counted:
                     delivered += snapshot.values() / self.delivered_scale.value()
                     passes.add(origin)
-            received = self.received.values() / self.received_scale.value()
-        return ReductionSamples(delivered, received, len(passes), self._has_ddp)
+            unclipped, received = (self.unclipped or self.received).values(), self.received.values()
+        return ReductionSamples(delivered, unclipped, received, len(passes), self._has_ddp)
 
 
 class ReductionEvidence(Extension):
@@ -61,11 +77,11 @@ class ReductionEvidence(Extension):
         self._sampled: list[int] = []
         """The numbers of the weights that are hooked at this step."""
         self._pending: _PendingSamples | None = None
-        self._has_received = False
 
     def pre_backward(self, step: Step, is_full: bool) -> None:
         """Hook the weights, which this pass has not reached yet."""
-        self._has_received &= bool(step.updated)
+        if self._pending is not None and not step.updated:
+            self._pending.unclipped = None
         if self._pending is not None or not step.is_measured:
             return
         self._pending = _PendingSamples(has_ddp=bool(self.context.model.data_groups))
@@ -75,16 +91,20 @@ class ReductionEvidence(Extension):
             step.interval.leaf_hooks.append(private.hook_leaf_first(parameter, hook))
 
     def pre_clip(self, step: Step) -> None:
-        self._take_received(None)
+        if self._pending is not None and self._pending.unclipped is None and not step.updated:
+            self._pending.unclipped = self._sample(None)
 
     def post_gradients(self, step: Step, update: Update) -> None:
-        self._take_received(update.optimizer)
+        if self._pending is not None and not step.updated:
+            self._pending.received = self._sample(update.optimizer)
+            scale = self.context.scaling.loss_factors(update.optimizer)
+            self._pending.delivered_scale = Divisor(scale)
 
     def pre_seal(self, step: Step) -> None:
         step.reduction_evidence = self._pending
 
     def post_step(self, step: Step) -> None:
-        self._pending, self._has_received = None, False
+        self._pending = None
         feedback = self.context.steps.feedback
         has_no_replicas = self.context.scaling.replicas == 1 and not self.context.layout.is_open
         if feedback.adds_gradients is not None or has_no_replicas:
@@ -108,17 +128,12 @@ class ReductionEvidence(Extension):
                     matrices.append(number)
         return _spread(matrices or trained, fitting.SAMPLED_GRADIENTS)
 
-    def _take_received(self, stepping: OptimizerAdapter | None) -> None:
-        """Sample the gradients once they are reduced, and before they are clipped."""
-        pending, scaling = self._pending, self.context.scaling
-        if pending is None or self._has_received:
-            return
-        self._has_received = True
+    def _sample(self, stepping: OptimizerAdapter | None) -> _Reduced:
+        scaling = self.context.scaling
         parameters = [parameter for _, parameter in self.context.weights.parameters(self._sampled)]
-        pending.received = Snapshot(list(map(OptimizerAdapter().gradient, parameters)))
-        pending.delivered_scale = Divisor(scaling.loss_factors(stepping))
         is_unscaled = not scaling.unscaled.isdisjoint(map(id, parameters))
-        pending.received_scale = Divisor([] if is_unscaled else scaling.weight_factors(stepping))
+        scale = Divisor([] if is_unscaled else scaling.weight_factors(stepping))
+        return _Reduced(Snapshot(list(map(OptimizerAdapter().gradient, parameters))), scale)
 
 
 def _spread(numbers: Sequence[int], count: int) -> list[int]:

@@ -27,6 +27,7 @@ from shardscope.capture.step.samples import (
     Snapshot,
 )
 from shardscope.capture.step.sources import Change, Contributions, untouched_runs
+from shardscope_hooks.private import has_users_hooks
 
 
 class _Account:
@@ -119,12 +120,14 @@ class GradientLedger:
     def end_backward(self) -> None:
         origin, self._running = self._running, None
         self._sample_identities()
+        has_written_any = any(account.latest for account in self._accounts.values())
         for account in self._accounts.values():
             # An optimizer that has stepped during the pass has no such change.
             if account.changes and account.changes[-1].origin == origin:
                 change = account.changes[-1]
                 change.after = account.snapshot() if self.is_measured else NO_GRADIENTS
-                if self.has_seen_gradients and not account.latest:
+                change.has_hooks = self.is_measured and any(map(has_users_hooks, account.sampled))
+                if has_written_any and not account.latest:
                     # The pass has trained only other optimizers' weights.
                     account.changes.append(Change(change.after, change.after, were_kept=CLEARED))
 

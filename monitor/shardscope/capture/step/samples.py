@@ -48,6 +48,7 @@ class Snapshot:
             if pieces:
                 with contextlib.suppress(tensors.Unmeasurable):  # A CUDA graph is being captured.
                     self._copy = HostCopy(torch.cat(pieces))
+        self.is_readable = bool(pieces) or not self.has_gradients
 
     @property
     def has_elements(self) -> bool:

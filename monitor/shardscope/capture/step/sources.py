@@ -14,7 +14,6 @@ taken before and after each. Any difference from one *change* to the next is the
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import math
@@ -28,8 +27,8 @@ from shardscope.capture.step.samples import KEPT, NO_GRADIENTS, KeptFlag, Snapsh
 from shardscope.core import fitting
 from shardscope.core.table import Floats, Mask
 
-_LONGEST_ROLLBACK = 4
-"""How many changes back a gradient is looked for."""
+_LARGEST_AVERAGE = 0.51
+"""The largest factor by which averaging over microbatches multiplies a gradient."""
 
 
 @dataclass(slots=True)
@@ -41,6 +40,8 @@ class Change:
     """The gradients afterwards. None if the change has raised, or its end cannot be seen."""
     origin: int | None = None
     """The origin of a backward pass."""
+    has_hooks: bool = False
+    """Whether the user's hooks may have edited the gradients within that pass."""
     were_replaced: bool = False
     """Whether the loop has put new tensors in ``.grad`` since the latest backward pass."""
     is_capture: bool = False
@@ -65,7 +66,7 @@ class Sources:
 
     def __init__(self, changes: Sequence[Change]) -> None:
         self._held = _Held(NO_GRADIENTS.values().ravel())
-        self._earlier: collections.deque[_Held] = collections.deque(maxlen=_LONGEST_ROLLBACK)
+        self._earlier: list[_Held] = []
         self._set_aside: list[_Held] = []
         self._tolerance = max(change.before.tolerance for change in changes)
         self.is_captured = False
@@ -79,6 +80,8 @@ class Sources:
         """What the loop has divided the gradients by since the last pass. NaN if nothing shows."""
         self.is_divisor_exact = True
         """Whether the loop has done nothing else. Otherwise the divisor is a ratio of norms."""
+        self.may_hide_divisor = False
+        """Whether the loop could have divided the gradients before any snapshot showed them."""
         with np.errstate(all="ignore"):
             for previous, change in zip([None, *changes], changes, strict=False):
                 if previous is not None:
@@ -102,6 +105,8 @@ class Sources:
             self.is_captured = self.is_guessed = False
             self.last_edit = np.zeros_like(self.last_edit)
             self.divisor, self.is_divisor_exact = 1.0, True
+            is_readable = (change.after or change.before).is_readable
+            self.may_hide_divisor = change.has_hooks or not is_readable
         self.is_captured |= change.is_capture
         self._held = _Held((change.after or change.before).values().ravel(), passes)
 
@@ -125,7 +130,10 @@ class Sources:
             return
 
         # Elements that the loop has zeroed, as it does to freeze a weight, show nothing.
-        is_telling = (values != 0) & np.isfinite(values) & np.isfinite(held.values)
+        is_telling = (values != 0) & np.isfinite(values)
+        if is_telling.any() and not self.is_captured:
+            held = self._held = self._before_rollback(values, is_telling) or held
+        is_telling &= np.isfinite(held.values)
         if not is_telling.any():
             self.divisor = math.nan
             return
@@ -136,8 +144,26 @@ class Sources:
         self._held = _Held(values, held.passes)
         self.last_edit = np.nan_to_num(np.stack([held.values, values]), posinf=0, neginf=0)
         before, after = held.values[is_telling], values[is_telling]
+        self.may_hide_divisor |= not before.any()  # They are assigned, as from autograd.grad.
         self.divisor *= float(np.linalg.norm(before) / np.linalg.norm(after))
         self.is_divisor_exact &= fitting.factor_between(after, before, self._tolerance) is not None
+
+    def _before_rollback(self, values: Floats, is_telling: Mask) -> _Held | None:
+        """The earlier gradient that the loop has put back, if one fits clearly best."""
+        seen, latest = values[is_telling], self._held.values[is_telling]
+
+        def misfit(earlier: _Held) -> float:
+            return fitting.misfit(seen, earlier.values[is_telling])
+
+        closest = min(reversed(self._earlier), key=misfit, default=None)
+        if closest is None or misfit(closest) > self._tolerance:
+            return None
+        # The average of equal microbatches is the first one's gradient too.
+        factor = fitting.factor_between(seen, latest, self._tolerance)
+        if factor is not None and factor < _LARGEST_AVERAGE:
+            return None
+        fits_better = misfit(self._held) > 4 * misfit(closest) + fitting.ROUNDING
+        return closest if fits_better or np.array_equal(values, closest.values) else None
 
     def _explain(self, values: Floats, is_telling: Mask, were_replaced: bool) -> _Held:
         """Find the gradient that the loop has turned into these values."""
@@ -160,9 +186,6 @@ class Sources:
             return held
         if aside and is_multiple(whole):
             return self._added_back(whole, aside)
-        for earlier in reversed(self._earlier):
-            if is_multiple(earlier):
-                return earlier
         if is_redone:
             return held
 

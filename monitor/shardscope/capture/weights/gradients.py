@@ -239,6 +239,7 @@ class _StrayGradients:
         for number, parameter in parameters:
             if parameter.requires_grad:
                 hook = functools.partial(self._accumulated.__setitem__, number)
+                torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-untyped-call]
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
 
     def remove(self) -> None:

@@ -51,6 +51,8 @@ class GradientScaling(Moments):
         self._has_global_loss = False
         self._latest_multiplier: Factor | None = None
         self._fixed: LossScales | None = None
+        self._given_at_backward: Number | None = None
+        """The value of ``grad_scale`` then. A loop may raise it before its optimizer steps."""
         self.replicas = replicas
         """How many replicas there are, as far as the layout is known."""
         self.adds_gradients = False
@@ -74,6 +76,13 @@ class GradientScaling(Moments):
         # A scaler is the model's if the backward pass of a loss that it scaled reaches the model.
         if self.scaler is None:
             self.scaler = self.scaler_in_backward
+        self._given_at_backward = None
+        if self.may_be_divided_by_hand and step.is_measured and self._fixed is None:
+            with private.outside_dispatch_modes():
+                self._given_at_backward = _copy_of(self._given_scale())
+
+    def post_step(self, step: Step) -> None:
+        self._given_at_backward = None
 
     def post_gradients(self, step: Step, update: Update) -> None:
         """Fix the divisor of the activations' gradients, before the loss scale changes."""
@@ -128,6 +137,8 @@ class GradientScaling(Moments):
         return None
 
     def _given_scale(self) -> Number:
+        if self._given_at_backward is not None:
+            return self._given_at_backward
         given = self._given() if callable(self._given) else self._given
         if isinstance(given, torch.Tensor):
             return given
@@ -139,7 +150,7 @@ class GradientScaling(Moments):
         copies: LossScales = {}
         for optimizer in (None, *self._optimizers):
             scale = self.loss_scale(optimizer)
-            copies[optimizer] = scale.clone() if isinstance(scale, torch.Tensor) else scale
+            copies[optimizer] = None if scale is None else _copy_of(scale)
         return collections.defaultdict(lambda: copies[None], copies)
 
     @contextlib.contextmanager
@@ -209,3 +220,7 @@ class GradientScaling(Moments):
         """Keep a prediction that bins have used, so that they are dropped if it proves wrong."""
         with private.outside_dispatch_modes():
             interval.binned_with.append(Divisor(factors, over))
+
+
+def _copy_of(number: Number) -> Number:
+    return number.clone() if isinstance(number, torch.Tensor) else number

@@ -52,17 +52,18 @@ class RemainingScale(LateFactor):
         """Whether the loop has divided the scale out. None if that cannot be told."""
         sources, scale = self._so_far.sources, self._scale.value()
         divisor = sources.divisor
+        may_be_hidden = sources.may_hide_divisor and not sources.is_captured
         if math.isnan(divisor):
-            return self._was_divided
-        if scale < 1:
+            return None if may_be_hidden else self._was_divided
+        if scale < 1 and divisor:
             divisor, scale = 1 / divisor, 1 / scale
         if sources.is_divisor_exact:  # An average or a clipping may come on top.
-            return divisor * _SLACK >= scale and not math.isclose(divisor, 1)
-
-        # A reduction by hand changes a norm too: a mean shrinks it, and a sum makes it grow.
-        most_by_mean = 2 * self._replicas * max(len(sources.passes), 1)
-        may_be_scaled = divisor <= most_by_mean
-        may_be_divided = divisor >= scale / (2 * self._replicas)
+            may_be_divided = divisor * _SLACK >= scale and not math.isclose(divisor, 1)
+            may_be_scaled = not may_be_divided
+        else:  # A reduction by hand changes a norm too: a mean shrinks it, and a sum makes it grow.
+            may_be_scaled = divisor <= 2 * self._replicas * max(len(sources.passes), 1)
+            may_be_divided = divisor >= scale / (2 * self._replicas)
+        may_be_divided |= may_be_hidden
         return None if may_be_scaled == may_be_divided else may_be_divided
 
 
@@ -78,7 +79,8 @@ def looks_unscaled(sources: Sources, replicas: int, has_fp16_gradients: bool) ->
         return False
     if has_fp16_gradients:
         by_reduction = 1 if sources.is_divisor_exact else replicas
-        return per_pass * _SLACK >= _SMALLEST_SCALE_IN_FP16 * by_reduction
+        is_large = per_pass * _SLACK >= _SMALLEST_SCALE_IN_FP16 * by_reduction
+        return is_large or sources.may_hide_divisor
     is_large = per_pass * _SLACK >= _SMALLEST_SCALE
     return is_large and (_is_round(sources.divisor) or _is_round(per_pass))
 
