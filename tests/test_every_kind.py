@@ -75,7 +75,8 @@ def test_a_bad_entry_is_named(watch, every, words):
 def train(logdir, seed, every):
     layouts.STEPS = 6
     rank = layouts.Rank(layouts.Plan(seed))
-    with shardscope.watch(rank.model, rank.optimizer, logdir=logdir, every=every, strict=True):
+    options = {"every": every, "grad_scale": rank.plan.loss_scale, "strict": True}
+    with shardscope.watch(rank.model, rank.optimizer, logdir=logdir, **options):
         rank.train()
 
 

@@ -297,6 +297,28 @@ def test_summed_gradients_are_never_taken_for_averaged(ranks, tmp_path, how, opt
     assert is_known or "grad_reduction=" in warnings[0]
 
 
+def train_averaged_in_bf16(logdir, seed):
+    generator = torch.Generator().manual_seed(2 * seed + dist.get_rank())
+    model = nn.Linear(1, 1, bias=False).bfloat16()
+
+    def average():
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+            parameter.grad /= 2
+
+    def loss_of(step):
+        return model(torch.rand(1, 1, generator=generator).bfloat16()).sum()
+
+    nn.init.ones_(model.weight)
+    train(logdir, model, loss_of, average, rate=0.0, steps=1)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_rounding_of_a_mean_is_not_taken_for_a_sum(ranks, tmp_path, seed):
+    ranks(2, train_averaged_in_bf16, tmp_path, seed)
+    assert shardscope.load(tmp_path).series("activation_grad.max/(root)")[1].tolist() == [0.5]
+
+
 # Ranks that cannot see which passes count.
 
 

@@ -116,6 +116,8 @@ class ReductionSamples(NamedTuple):
     """What that had become when it was first clipped, and when the optimizer stepped."""
     passes: int
     has_ddp: bool
+    tolerance: float
+    """The relative error that the gradients' dtype explains."""
 
 
 class PassEvidence(NamedTuple):

@@ -21,6 +21,7 @@ from shardscope.core.withheld import Withheld
 from shardscope.exchange.network import Network
 from shardscope.exchange.pairing import Pair
 
+_ABOVE_A_MEAN = 1.05
 _SAMPLES_SHAPE = (fitting.SAMPLED_GRADIENTS, fitting.SAMPLE_LENGTH)
 
 
@@ -103,7 +104,8 @@ def _reduction_of(
     its microbatches. Any other edit, such as clipping by hand, only makes gradients smaller.
     """
     factor = fitting.factor_between(received, produced, fitting.TOLERANCE_IN_16_BITS)
-    rounding = 2 * fitting.misfit(received, produced) + fitting.ROUNDING
+    # Gradients in 32 bits may have been reduced in 16, which leaves a misfit.
+    rounding = max(samples.tolerance, 2 * fitting.misfit(received, produced))
 
     def is_about(number: float) -> bool:
         return factor is not None and math.isclose(factor, number, rel_tol=rounding)
@@ -113,7 +115,7 @@ def _reduction_of(
     passes = max(samples.passes, 1)
     if samples.has_ddp or is_about(1) or is_about(1 / passes):
         return _Reduction.MEAN
-    if factor is not None and (1 < factor < replicas or is_about(replicas / passes)):
+    if factor is not None and (_ABOVE_A_MEAN < factor < replicas or is_about(replicas / passes)):
         return _Reduction.SUM
     return _Reduction.UNKNOWN
 

@@ -63,7 +63,10 @@ class _PendingSamples:
                     delivered += snapshot.values() / self.delivered_scale.value()
                     passes.add(origin)
             unclipped, received = (self.unclipped or self.received).values(), self.received.values()
-        return ReductionSamples(delivered, unclipped, received, len(passes), self._has_ddp)
+        tolerance = self.received.snapshot.tolerance
+        return ReductionSamples(
+            delivered, unclipped, received, len(passes), self._has_ddp, tolerance
+        )
 
 
 class ReductionEvidence(Extension):
