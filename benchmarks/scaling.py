@@ -115,6 +115,7 @@ def random_rows(*shape):
     for field in (fields.COUNT, fields.SUM, fields.SQUARES, fields.MAX, fields.NEGMIN):
         table[field] = np.random.default_rng(0).uniform(1, 2, shape)
     table[fields.PREFERENCE] = 0
+    table[fields.IMBALANCE] = 1  # As for activations, which differ between replicas.
     return RowValues.without_vectors(table)
 
 
