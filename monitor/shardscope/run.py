@@ -201,7 +201,7 @@ def _warn_of_what_is_missing(store: Store) -> None:
 
 def _why_no_total(name: str) -> str:
     if name == UNCLIPPED_TOTAL:
-        return "it needs gradients that torch has clipped. Otherwise see 'model/weight_grad.norm'"
+        return "it needs gradients that are logged after torch clips; see 'model/weight_grad.norm'"
     return "it needs that kind of every weight, and `shardscope report` says which are left out"
 
 

@@ -2,12 +2,16 @@
 
 import shutil
 
+import pytest
 from playwright.sync_api import expect
 from torch.utils.tensorboard import SummaryWriter
 
+import shardscope
+from shardscope.storage.files import Folder
+from shardscope.storage.output import DiskFiles
 from support.architectures import train, training
 from support.browser import Tab, usually_on
-from support.stored import write_run
+from support.stored import Job, write_run
 
 
 @usually_on("resnet")
@@ -107,3 +111,20 @@ def test_chosen_attempts_give_way_when_their_runs_are_written_anew(open_tab, tmp
         expect(tab.notice).to_have_text(f"{run} was deleted, and is being written anew.")
         expect(tab.find(".comparison")).to_contain_text(verdict)
     assert "attempt" not in tab.address and tab.address["otherAttempt"] == "1"
+
+
+def test_the_tab_names_the_steps_that_a_full_disk_has_cost(open_tab, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("no space")
+
+    monkeypatch.setattr(DiskFiles, "max_held_bytes", 3000)
+    job = Job(tmp_path / "run", strict=False)
+    with job.monitor:
+        job.train([1.0] * 5)
+        with monkeypatch.context() as full_disk:
+            full_disk.setattr(Folder, "append", refuse)
+            job.train([1.0] * 30)
+        job.train([1.0] * 2)
+    with pytest.warns(UserWarning, match="dropped"):
+        missing = 37 - len(shardscope.load(tmp_path / "run").steps)
+    expect(open_tab().summary).to_contain_text(f"{missing} steps from 6 to {5 + missing}")
