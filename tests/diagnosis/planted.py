@@ -301,7 +301,7 @@ class MegatronBufferNeverCleared(MegatronJob):
         self.chunk.zero_grad_buffer = lambda: None
 
 
-@fault("gradient_mismatch", "embedding.word_embeddings.weight", BOTH, "is not the sum of")
+@fault("gradient_mismatch", "embedding.word_embeddings.weight", BOTH, "loses a microbatch")
 class MegatronKeepsOnlyTheLastMicrobatch(MegatronJob):
     layout = {"distributed_optimizer": True}
 

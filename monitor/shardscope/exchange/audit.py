@@ -54,7 +54,8 @@ class Audit:
             step.withhold(kinds.OF_TOKENS, Withheld.OTHER_MICROBATCHES)
 
         if pair.has_reduction_samples and self.adds_gradients is None and grid.data_size > 1:
-            before, found = self._latest, self._find_reduction(step.reduction)
+            with np.errstate(all="ignore"):  # The gradients may have overflowed.
+                before, found = self._latest, self._find_reduction(step.reduction)
             self._latest = found
             if found is _Reduction.MEAN and before is _Reduction.UNKNOWN:
                 found = before  # A sum that is clipped by hand may look like a mean for one step.
