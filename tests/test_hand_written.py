@@ -201,6 +201,30 @@ def test_a_constant_scale_of_sharded_features_is_a_shard_from_the_start(ranks, t
     assert not shardscope.load(tmp_path).alerts
 
 
+def with_scale_of_heads(heads, is_per_head, group):
+    """A scale of ones that all heads share, as a QK norm's is, or one for each head."""
+    whole, split, width = mlp(), Split(group, False), 12 // heads
+    scale = share(torch.ones(heads, width), 0, group) if is_per_head else torch.ones(width)
+    up = Part(lambda m, x: F.linear(split.enter(x), m.p), p=share(whole[0].weight, 0, group))
+    norm = Part(lambda m, x: x.unflatten(-1, (-1, width)) * m.p, p=scale)
+    weight = share(whole[2].weight, 1, group)
+    down = Part(lambda m, x: split.leave(F.linear(x.flatten(-2), m.p)), p=weight)
+    return nn.Sequential(up, norm, down)
+
+
+def train_with_scale_of_heads(logdir, heads, is_per_head):
+    model = with_scale_of_heads(heads, is_per_head, dist.group.WORLD)
+    train(logdir, model, lambda step: model(data(step)).square().mean(), rate=0.0)
+
+
+@pytest.mark.parametrize("heads", [2, 4])
+@pytest.mark.parametrize("is_per_head", [False, True])
+def test_a_scale_that_all_heads_share_is_a_replica(ranks, tmp_path, heads, is_per_head):
+    ranks(2, train_with_scale_of_heads, tmp_path, heads, is_per_head)
+    expected = whole_run(with_scale_of_heads(heads, is_per_head, None), rate=0.0)
+    assert absent_rows(tmp_path, expected) == (set() if is_per_head else {("weight_grad", "1.p")})
+
+
 # Context parallelism.
 
 

@@ -68,6 +68,7 @@ class RowRegistry:
         spec = spec._replace(
             name=sys.intern(spec.name),
             dtype=dtype_name(tensor),
+            dims=tensor.dim(),
             is_unsplit=sharding.is_unsplit or tensor.dim() == 0,
             has_histogram=is_logged and self._options.has_histogram(spec.kind, spec.name),
             hint=self.hint(spec.kind, spec.name, sharding),

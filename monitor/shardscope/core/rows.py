@@ -77,6 +77,7 @@ class RowSpec(NamedTuple):
     treatment: Treatment = Treatment.PLAIN
     width: int = 0
     """The size of the last dimension of what flows through a module, or ``UNEVEN``."""
+    dims: int = 0
     clues: int = 0
     """The row's :class:`Clue` flags."""
     carried_size: int = 0

@@ -350,8 +350,8 @@ def _unreduced_replica(row: RowFacts) -> ResolvedPlacement:
     if not row.stage.explains_unequal_gradients(row.spec):
         return _unknown(row.ranks, _SHARD_OR_REPLICA)
     # The decision is final: the copies will drift apart, and then look like shards.
-    split = row.stage.split_of_output(row.spec)
-    if row.values.is_varied or split in (Split.NONE, Split.TOKENS):
+    split = row.stage.split_of_output(row.number)
+    if row.values.is_varied or split in (Split.NONE, Split.TOKENS, Split.HEADS):
         return _compared(row.values.classes)
     if split is Split.FEATURES:
         return _sharded_like_its_gradient(row)

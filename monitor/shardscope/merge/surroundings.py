@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -55,6 +56,11 @@ class StageEvidence:
         """Each rank's number of elements, at this step."""
         return self._shards[f.COUNT][:, number]
 
+    @functools.cached_property
+    def usual_dims(self) -> int:
+        """The number of dims of most activations. One that is cut into heads has more."""
+        return statistics.median_low(self.index[number].dims for number in self.forward)
+
     def tokens(self, number: int) -> Floats:
         """Each rank's number of vectors along the last dim. It is NaN if their widths differ."""
         width = self.index[number].width
@@ -84,6 +90,8 @@ class Split(enum.Enum):
 
     NONE = enum.auto()
     TOKENS = enum.auto()
+    HEADS = enum.auto()
+    """Along a dim before the last, and the weight is the same for each head, as a QK norm's is."""
     FEATURES = enum.auto()
     UNCLEAR = enum.auto()
 
@@ -257,14 +265,19 @@ class Surroundings:
         gradient = self._stage.gradient_of(output)
         return gradient is not None and gradient.is_equal and gradient.is_varied
 
-    def split_of_output(self, weight: RowSpec) -> Split:
+    def split_of_output(self, weight: int) -> Split:
         """How the ranks split the output of a weight's module, judged by the number of its tokens.
 
         The tensors next to a collective show how many tokens there are in all.
         """
-        stage, output = self._stage, self._stage.output_of(weight)
+        stage = self._stage
+        output = stage.output_of(stage.index[weight])
         if output is None or not stage.looks_sharded(output):
             return Split.NONE
+        if stage.index[output].dims > stage.usual_dims:
+            is_one_head_wide = stage.counts(weight).max() == stage.index[output].width
+            is_shared = is_one_head_wide and stage.index[weight].dims == 1
+            return Split.HEADS if is_shared else Split.FEATURES
         tokens, wholes = stage.tokens(output), set()
         for number in {row for collective in self.collectives.all for row in collective}:
             if number is not None:
