@@ -74,7 +74,7 @@ def test_a_row_that_is_left_out_says_why(open_tab, tmp_path, model):
     name = f"{model.path[0]}.odd"
     with training(model.build, tmp_path / "run") as job:
         for _ in range(3):
-            job.monitor.observe(name, torch.ones(2, dtype=torch.complex64))
+            job.monitor.observe(name, torch.ones(2, device="meta"))
             job.step()
     [row] = shardscope.load(tmp_path / "run", names=name, kinds="activation").rows
     assert row.reason
