@@ -96,10 +96,9 @@ def _write(file: TextIO, store: Store, lines: _Lines, progress: Callable[[float]
     for part, columns, of_model in blocks_with_totals(store, steps, rows):
         numbers = store.steps[steps[part]].tolist()
         by_stat = [STATISTICS[stat](columns) for stat in stats]
-        values, present = (
-            np.column_stack([_by_line(by_stat, item), *(of_model[name][item] for name in totals)])
-            for item in (0, 1)
-        )
+        by_total = [of_model[name] for name in totals]
+        values = _by_line([value for value, _ in by_stat], [value for value, _ in by_total])
+        present = _by_line([mask for _, mask in by_stat], [mask for _, mask in by_total])
         for place, step in enumerate(numbers):
             exists, start = present[place], f"{step},"
             pairs = zip(labels[exists].tolist(), values[place, exists].tolist(), strict=True)
@@ -107,10 +106,11 @@ def _write(file: TextIO, store: Store, lines: _Lines, progress: Callable[[float]
         progress(min(part.stop / len(steps), 1))
 
 
-def _by_line(by_stat: Sequence[tuple[Any, Any]], item: int) -> Any:
-    """Arrange one of the statistics' two ``[step, row]`` arrays as ``[step, line]``."""
-    stacked = np.stack([arrays[item] for arrays in by_stat], axis=-1)
-    return stacked.reshape(len(stacked), stacked.shape[1] * len(by_stat))
+def _by_line(by_stat: Sequence[Any], by_total: Sequence[Any]) -> Any:
+    """Join each statistic's ``[step, row]`` and each total's ``[step]`` as ``[step, line]``."""
+    stacked = np.stack(by_stat, axis=-1)
+    of_rows = stacked.reshape(len(stacked), stacked.shape[1] * len(by_stat))
+    return np.column_stack([of_rows, *by_total])
 
 
 def _span(text: str | None) -> slice | None:

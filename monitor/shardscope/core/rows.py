@@ -78,6 +78,7 @@ class RowSpec(NamedTuple):
     width: int = 0
     """The size of the last dimension of what flows through a module, or ``UNEVEN``."""
     dims: int = 0
+    """The tensor's number of dimensions."""
     clues: int = 0
     """The row's :class:`Clue` flags."""
     carried_size: int = 0

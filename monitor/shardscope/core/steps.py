@@ -125,8 +125,8 @@ class PassEvidence(NamedTuple):
 
     microbatches: int = 0
     was_backpropagated: bool = False
-    has_seen_gradients: bool = False
-    """Whether the rank holds any. A frozen stage does not, and has only guessed what counts."""
+    holds_gradients: bool = False
+    """False on a frozen stage, which has only guessed which of its passes count."""
     last_edit: Floats | None = None
     """Samples of the gradients before and after the loop's last edit, such as a reduction."""
     is_guessed: bool = False

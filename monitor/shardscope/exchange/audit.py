@@ -22,6 +22,7 @@ from shardscope.exchange.network import Network
 from shardscope.exchange.pairing import Pair
 
 _ABOVE_A_MEAN = 1.05
+"""A factor that rounding cannot give a mean, so that only a sum explains a larger one."""
 _SAMPLES_SHAPE = (fitting.SAMPLED_GRADIENTS, fitting.SAMPLE_LENGTH)
 
 
@@ -50,7 +51,7 @@ class Audit:
 
         counts_others = pair.trained_microbatches not in (0, step.passes.microbatches)
         is_trained = grid.pp > 1 or step.passes.was_backpropagated
-        if counts_others and is_trained and not step.passes.has_seen_gradients:
+        if counts_others and is_trained and not step.passes.holds_gradients:
             step.withhold(kinds.OF_TOKENS, Withheld.OTHER_MICROBATCHES)
 
         if pair.has_reduction_samples and self.adds_gradients is None and grid.data_size > 1:

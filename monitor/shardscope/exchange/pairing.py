@@ -167,7 +167,7 @@ class Pairing:
             has_warnings=has_warnings,
             has_guessed_passes=step.passes.is_guessed,
             has_reduction_samples=step.reduction is not None,
-            trained_microbatches=step.passes.microbatches if step.passes.has_seen_gradients else 0,
+            trained_microbatches=step.passes.microbatches if step.passes.holds_gradients else 0,
         )
 
     def _compare_replicas(self, header: _Header, group: _Range) -> tuple[bool, bool]:

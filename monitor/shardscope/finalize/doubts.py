@@ -24,7 +24,7 @@ def pass_evidence(passes: StepPasses, updates: Sequence[Contributions]) -> PassE
     return PassEvidence(
         microbatches=count_microbatches(passes.forwards, passes.counted),
         was_backpropagated=bool(passes.backwards),
-        has_seen_gradients=any(update.has_seen_values for update in updates),
+        holds_gradients=any(update.has_seen_values for update in updates),
         last_edit=np.sum(edits, axis=0) if edits else None,
         is_guessed=any(_decides_alone(update, updates, passes) for update in guesses),
     )

@@ -88,7 +88,7 @@ class GradientLedger:
         """The partial passes that wrote no gradient."""
         self._clearings: list[KeptFlag] = []
         """One check for each time since the last update that an iteration may have been dropped."""
-        self.has_seen_gradients = False
+        self.can_see_clearing = False
         """Whether a clearing of the latest backward pass's gradients would have shown."""
         self.is_measured = False
         """Whether the gradients' values are looked at. The step's tracker sets this."""
@@ -155,7 +155,7 @@ class GradientLedger:
 
     def note_cleared(self, optimizers: Sequence[OptimizerAdapter]) -> None:
         """Note a clearing that a framework reports itself."""
-        self.has_seen_gradients |= not self._is_visible  # It would report the next one too.
+        self.can_see_clearing |= not self._is_visible  # It would report the next one too.
         accounts = [self._accounts[optimizer] for optimizer in optimizers]
         with_passes = [account for account in accounts if account.changes]
         for account in with_passes:
@@ -228,7 +228,7 @@ class GradientLedger:
         if self._is_visible:
             for optimizer, account in self._accounts.items():
                 account.latest = GradientSamples(optimizer) if account.changes else None
-            self.has_seen_gradients = any(account.latest for account in self._accounts.values())
+            self.can_see_clearing = any(account.latest for account in self._accounts.values())
 
     def _look_at_identities(self) -> None:
         """Count an abandoned iteration if all optimizers' gradients may have been cleared."""

@@ -49,6 +49,7 @@ class Snapshot:
                 with contextlib.suppress(tensors.Unmeasurable):  # A CUDA graph is being captured.
                     self._copy = HostCopy(torch.cat(pieces))
         self.is_readable = bool(pieces) or not self.has_gradients
+        """False if there are gradients and none can be sampled, as when all are sparse."""
 
     @property
     def has_elements(self) -> bool:

@@ -146,7 +146,7 @@ class StepTracker:
         clearings = self._ledger.take_clearings()
         if not step.updated:
             passes = step.intervals[0].backward_count
-            is_unseen = not (passes and self._ledger.has_seen_gradients)
+            is_unseen = not (passes and self._ledger.can_see_clearing)
             step.stamp = self.counter.advance(step.plan, passes, clearings, is_unseen)
         step.commit(optimizer)
         self._ledger.note_update(optimizer)
