@@ -22,7 +22,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import peers
 import shardscope
-from shardscope.capture.extensions.gradient_check import GradientCheck
+from shardscope.capture.checks.gradient_check import GradientCheck
 from shardscope_hooks.kernels import choice
 
 CUDA = torch.cuda.is_available()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Final
+from typing import Any, Final
 
 # A time is one integer below 2**53, so that it survives a float64 column. From the top: the
 # microbatch, forward or backward, the stage in the order of that pass, and the position in it.
@@ -22,7 +22,7 @@ def start_of(microbatch: int) -> int:
     return microbatch << _MICROBATCH_SHIFT
 
 
-def start_of_pass(time: int) -> int:
+def start_of_pass(time: Any) -> Any:
     """The earliest time of the same microbatch's forward or backward pass, through all stages."""
     return time - time % _BACKWARD
 
@@ -47,8 +47,11 @@ class Clock:
     """
 
     def __init__(self, stage: int) -> None:
-        self._stage = stage
+        self.stage = stage
         self.microbatch = 0
+        self.calls: list[int | None] = []
+        """The rows of this microbatch's forward pass, in the order in which they were called."""
+        self._earlier_calls: dict[tuple[int | None, ...], None] = {}
         self._forward_start = stage << _POSITION_BITS
         self._backward_start = 0
         self.position = 0
@@ -90,13 +93,19 @@ class Clock:
         if microbatch != self._in_backward:
             self._in_backward = microbatch
             self._backward_position = 0
-            stage = (_LAST_STAGE - self._stage) << _POSITION_BITS
+            stage = (_LAST_STAGE - self.stage) << _POSITION_BITS
             self._backward_start = start_of(microbatch) | _BACKWARD | stage
         self._has_advanced_since_backward = False
         self._backward_position += 1
         return self._backward_start | self._backward_position
 
+    def call_sequences(self) -> list[tuple[int | None, ...]]:
+        """The distinct values that :attr:`calls` has had for a whole microbatch."""
+        return list({**self._earlier_calls, tuple(self.calls): None})
+
     def _advance(self) -> None:
+        self._earlier_calls[tuple(self.calls)] = None
+        self.calls.clear()
         self.microbatch += 1
         self._forward_start += start_of(1)
         self.position = 0

@@ -76,12 +76,18 @@ REFERENCE = declare("reference", stored=10)
 """The sum of squares of the weight that an update was applied to."""
 UNCLIPPED = declare("unclipped", power=2)
 """A weight gradient's sum of squares before torch clipped it, or 0 if torch has not."""
+REPEAT_SQUARES = declare("repeat_squares", power=2, stored=16)
+"""The part of the sum of squares that is from a module's further calls within one microbatch."""
 PROJECTION = declare("projection", power=1)
 """The fingerprint of :mod:`shardscope_hooks.projection`, or 0 once the ranks are compared."""
 
-FIRST_NAN = declare("first_nan", _MAX, first_time_of=NANS, is_bookkeeping=True)
-FIRST_POSINF = declare("first_posinf", _MAX, first_time_of=POSINFS, is_bookkeeping=True)
-FIRST_NEGINF = declare("first_neginf", _MAX, first_time_of=NEGINFS, is_bookkeeping=True)
+FIRST_CALL = declare("first_call", _MAX, stored=17, is_bookkeeping=True)
+LAST_CALL = declare("last_call", _MAX, stored=18, is_bookkeeping=True)
+"""Where a module's first call comes in the forward pass, and the last of several, counted from 1.
+See :mod:`shardscope.core.call_order`."""
+FIRST_NAN = declare("first_nan", _MAX, first_time_of=NANS, stored=19, is_bookkeeping=True)
+FIRST_POSINF = declare("first_posinf", _MAX, first_time_of=POSINFS, stored=20, is_bookkeeping=True)
+FIRST_NEGINF = declare("first_neginf", _MAX, first_time_of=NEGINFS, stored=21, is_bookkeeping=True)
 NONFINITE_NAMES = {FIRST_NAN: "NaN", FIRST_POSINF: "+inf", FIRST_NEGINF: "-inf"}
 MISSED = declare("missed", stored=9, is_bookkeeping=True)
 """A count of the ranks' failures to measure their parts. A row with any has no value."""
@@ -104,9 +110,10 @@ NEGATED_SMALLEST_RMS = _for_rules("negated_smallest_rms")
 """The extremes of the rms among the data-parallel ranks' own parts."""
 PEAK = _for_rules("peak")
 """The microbatch with the largest rms, and that rms: see :mod:`shardscope.core.peaks`."""
-# For a weight:
+# For a weight or an activation:
 FLAGS = _for_rules("flags")
-"""A weight's :class:`shardscope.core.weight_flags.WeightFlags`."""
+"""The row's :class:`shardscope.core.flags.Flags`."""
+# For a weight:
 LEARNING_RATE = _for_rules("learning_rate")
 PRODUCED = declare("produced", is_bookkeeping=True)
 """The projection of the gradients that the backward passes have produced for it, on all replicas.
@@ -118,6 +125,8 @@ EPSILON = _for_rules("epsilon")
 """The ``eps`` of an optimizer that divides by the gradient's size, as Adam does."""
 CLIPPING_NORM = _for_rules("clipping_norm")
 """The total norm by which the framework has clipped the gradient."""
+CLIPPING_LIMIT = declare("clipping_limit", _MAX, stored=22, is_bookkeeping=True)
+"""The ``max_norm`` of that clipping, whether or not the gradients have reached it."""
 
 PIVOT = declare("pivot", _MAX, power=1, slot=columns.PIVOT, stored=11, is_moment=True)
 """A value near the mean. Raw power sums would cancel when the mean dwarfs the spread."""

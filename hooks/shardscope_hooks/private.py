@@ -47,15 +47,25 @@ def nodes_created() -> int:
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined,unused-ignore]
 
 
+def running_node() -> Any:
+    """The autograd node whose backward is running, or None."""
+    return torch._C._current_autograd_node()  # type: ignore[attr-defined,unused-ignore]
+
+
 def running_node_number() -> int | None:
-    """The sequence number of the autograd node whose backward is running."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined,unused-ignore]
+    node = running_node()
     return None if node is None else node_number(node)
 
 
 def node_number(node: Any) -> int:
     """An autograd node's place in the order of their making. A leaf's is the highest of all."""
     return int(node._sequence_nr())
+
+
+def in_autocast_block() -> bool:
+    """Whether any ``autocast`` is open, even a disabled one. Its cache lives until none is."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -127,6 +127,10 @@ class OptimizerAdapter:
         """The norm by which the step that has just ended clipped, if it computes its own."""
         return None
 
+    def clipping_limit(self) -> float:
+        """The norm that the optimizer's own step clips the gradients to, or 0 if it does not."""
+        return 0.0
+
     def gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         if parameter.grad is not None:
             return parameter.grad

@@ -54,6 +54,8 @@ class _Finding(NamedTuple):
 class AttentionLogit:
     """The rule. Growth is ``factor``-fold within ``window`` steps, to 30% of ``threshold``."""
 
+    runs_on_stored_steps = True
+
     def __init__(self, threshold: float = 100.0, factor: float = 4.0, window: int = 100) -> None:
         if not (threshold > 0 and factor > 1 and operator.index(window) >= 1):
             raise ValueError("threshold must be above 0, factor above 1, and window 1 or more")
@@ -81,7 +83,7 @@ class AttentionLogit:
         return alerts
 
     def _judge(self, step: int, parts: Table, plan: MergePlan) -> list[_Finding]:
-        is_known = ~(plan.is_withheld | parts.is_missed()) & (plan.logged.row_of >= 0)
+        is_known = ~parts.is_missed() & (plan.logged.row_of >= 0)
         numbers = np.flatnonzero(plan.rows.traits["is_attention_logit"] & is_known)
         values, present = STATISTICS["max"](parts.at(numbers))
         findings = []

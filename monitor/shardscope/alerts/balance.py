@@ -67,7 +67,6 @@ def weigh(step: MergedStep, rows: WeightRows, largest_norms: Floats) -> Balance:
         received = gradients[f.RECEIVED] * norms / np.sqrt(gradients[f.SQUARES])
     is_judged = rows.are_known(step) & is_clear & (produced != 0)
     is_judged &= np.isfinite(produced) & np.isfinite(received) & ~gradients.is_missed()
-    is_judged &= ~step.plan.is_withheld[rows.gradients] & (gradients[f.IMBALANCE] == 0)
     is_judged &= step.plan.rows.traits["carried_size"][rows.gradients] == 0
     is_judged &= ~np.isin(rows.values, list(step.plan.tied_to.values()))
     is_judged &= ~(rows.have_noise_for_gradient(gradients) | _were_clamped(gradients))

@@ -11,24 +11,29 @@ import numpy as np
 
 from shardscope.alerts.history import StoredRun
 from shardscope.alerts.weight_rows import WeightRows
+from shardscope.core import call_order
 from shardscope.core.messages import name_ranks
 from shardscope.core.report import Alert, RankValues, Report
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.steps import FetchRankRows
-from shardscope.core.table import Mask, Table
+from shardscope.core.table import Ints, Mask, Table
 from shardscope.merge.merger import MergedStep, MergePlan
 
 T = TypeVar("T")
 
+_SETTLING = 32
+"""The steps after a fault in which its consequences may still begin."""
 _MAX_LAYERS = 4
 """The most layers that one rule names at one step."""
 
 
 class Rule(Protocol):
-    """An alert rule. Two optional class attributes say what it needs beyond the statistics.
+    """An alert rule. Optional class attributes say what it needs beyond the statistics.
 
-    ``evidence`` lists what the hooks must take, by the names that ``capture/extensions`` provides.
+    ``evidence`` lists what the hooks must take, by the names that ``capture/checks`` provides.
     ``reads_stored_runs = True`` asks for :attr:`AlertContext.stored`.
+    ``reads_left_out_rows = True`` asks for what the ranks have of rows that have no value.
+    ``runs_on_stored_steps = True`` says that it needs no live run, so ``check`` can run it.
     """
 
     def check(self, context: AlertContext) -> list[Alert]:
@@ -53,6 +58,8 @@ class RunFacts:
     hosts: Mapping[int, str] = field(default_factory=dict)
     """The host's name of each global rank."""
     watches_everything: bool = True
+    is_live: bool = True
+    """False for a stored run, which has no single ranks' rows and no evidence."""
 
 
 @dataclass
@@ -62,8 +69,14 @@ class Past:
     previous_number: int | None = None
     was_nonfinite: bool = False
     """Whether the previous measured step had a NaN or an infinity that nothing dealt with."""
-    latest_alerts: dict[str, int] = field(default_factory=dict)
-    """The step of each rule's latest alert."""
+    unfolded_at: int | None = None
+    """The latest step at which a reported trend was still moving, or a resume was found bad."""
+    trending_rows: set[int] = field(default_factory=set)
+    """The rows that have moved with the trends that have been reported."""
+
+    def is_unfolding(self, step: int) -> bool:
+        """Whether what begins at a step may be a consequence of that."""
+        return self.unfolded_at is not None and step <= self.unfolded_at + _SETTLING
 
 
 @dataclass
@@ -71,6 +84,7 @@ class AlertContext:
     """One step as the rules see it, with what the earlier rules have found in it."""
 
     step: MergedStep
+    """The step, in which rows that are left out or excluded from this rule count as missed."""
     run: RunFacts
     weights: WeightRows
     past: Past
@@ -84,8 +98,6 @@ class AlertContext:
     """Whether the rule ``nonfinite`` has found something at this step that nothing deals with."""
     alerts: list[Alert] = field(default_factory=list, init=False)
     """What earlier rules have raised at this step."""
-    fallback: Alert | None = field(default=None, init=False)
-    """An alert to raise only if no built-in rule finds anything more specific at this step."""
     rows_by_rank: dict[int, Table] = field(default_factory=dict, init=False)
     """Fetched rows, as ``[model index, data index]``. One that an alert names is stored with it."""
 
@@ -99,10 +111,22 @@ class AlertContext:
         kind, name = plan.kind_of(number), plan.name_of(number)
         return Alert(self.step.number, rule, kind, name, ranks, message)
 
-    def follows_alert_of(self, rule: str, steps: int) -> bool:
-        """Whether a rule has raised an alert at most so many steps ago."""
-        latest = self.past.latest_alerts.get(rule)
-        return latest is not None and self.step.number - latest <= steps
+    def on_ranks(self, ranks: tuple[int, ...]) -> str:
+        """Words for where an alert's cause lies, to follow a clause."""
+        return f", {on_ranks(ranks)}" if self.run.is_live else ""
+
+    def earliest_first(self, numbers: Ints, in_first_call: Mask | bool = True) -> Ints:
+        """Sort rows in this step's order of calls. See :func:`call_order.earliest_first`."""
+        rows = self.step.plan.rows
+        traits, is_first = rows.traits[numbers], np.broadcast_to(in_first_call, len(numbers))
+        order = call_order.earliest_first(
+            self.step.parts.at(numbers),
+            traits["phase"],
+            traits["runs_backward"],
+            rows.position[numbers],
+            is_first,
+        )
+        return numbers[order]
 
     def first_weight(self, chosen: Mask) -> tuple[int, str]:
         """The row of the first of some weights, and its name with a count of the others."""

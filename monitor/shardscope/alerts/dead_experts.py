@@ -159,6 +159,8 @@ def _may_route_nans(context: AlertContext) -> bool:
 
 
 class DeadExperts:
+    runs_on_stored_steps = True
+
     def __init__(self, patience: int = 15) -> None:
         self._patience = require_patience(patience)
         self._layers: dict[str, _Layer] = {}

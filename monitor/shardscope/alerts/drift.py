@@ -10,11 +10,22 @@ import numpy as np
 from shardscope.alerts.context import AlertContext, on_ranks, with_advice
 from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
+from shardscope.core.table import Ints, Mask
 from shardscope.merge.merger import MergedStep
 from shardscope_hooks import fields as f
 
 _MAX_EXAMINED = 8
 """How many of a step's drifting weights get their ranks looked up."""
+_NEAR = 0.05
+_ADVICE = (
+    "its gradient is not reduced over those ranks, they clip or update it differently, or a bit has"
+    " flipped",
+    "the reduction of that gradient, and then those ranks' hardware",
+)
+_FROM_THE_START = (
+    "the copies had drifted apart in the checkpoint, or were initialised from different seeds",
+    "how it is loaded and broadcast, or if it is a shard, say so with placements=",
+)
 
 
 class _Axis(enum.Enum):
@@ -25,6 +36,8 @@ class _Axis(enum.Enum):
 
 class ReplicaDrift:
     evidence = ("replica_checksums",)
+    reads_left_out_rows = True
+    """Copies that differ from the start are left out, since none of them is the model's."""
 
     def __init__(self) -> None:
         self._drifting: set[tuple[int, _Axis]] = set()
@@ -54,12 +67,8 @@ class ReplicaDrift:
             )
             if rest or unexamined:
                 message += f"; {count_of(len(rest) + unexamined, 'more weight')} drifted too"
-            message = with_advice(
-                message,
-                "its gradient is not reduced over those ranks, they clip or update it differently,"
-                " or a bit has flipped",
-                "the reduction of that gradient, and then those ranks' hardware",
-            )
+            advice = _FROM_THE_START if context.step.plan.is_withheld[first] else _ADVICE
+            message = with_advice(message, *advice)
             unexamined = 0
             alerts.append(context.alert("replica_drift", first, ranks, message))
         return alerts
@@ -82,15 +91,38 @@ def _differences(step: MergedStep) -> list[tuple[int, _Axis]]:
     over_data = plan.is_weight & (step.shards[f.IMBALANCE] != 0).any(axis=0)
     checksums = step.shards[f.CHECKSUM]
     over_tp = plan.is_weight & step.shards.has_elements().all(axis=0)
-    over_tp &= (checksums != np.take_along_axis(checksums, plan.classes, axis=0)).any(axis=0)
+    over_tp &= (checksums != np.take_along_axis(checksums, _classes(step), axis=0)).any(axis=0)
 
     found = [(number, _Axis.DATA) for number in np.flatnonzero(over_data).tolist()]
     found += [(number, _Axis.TENSOR) for number in np.flatnonzero(over_tp).tolist()]
     for copy, original in plan.tied_to.items():
         if parts[f.CHECKSUM][copy] != parts[f.CHECKSUM][original]:
             found.append((original, _Axis.TIED))
-    is_unknown = parts.is_missed() | plan.is_withheld
+    is_unknown = parts.is_missed() | (plan.is_withheld & ~_are_unequal_replicas(step))
     return [(number, axis) for number, axis in found if not is_unknown[number]]
+
+
+def _classes(step: MergedStep) -> Ints:
+    """The first rank that should hold the same values, as ``[tensor-parallel rank, row]``."""
+    return np.where(_are_unequal_replicas(step), 0, step.plan.classes)
+
+
+def _are_unequal_replicas(step: MergedStep) -> Mask:
+    """The weights that are left out because they are said to be replicas, and have never been.
+
+    Megatron says so of any weight that it has not marked, so there the copies also have to be
+    closer than two shards would be.
+    """
+    plan, shards = step.plan, step.shards
+    is_unequal = np.zeros(len(step.parts), bool)
+    if step.layout.doubt is not None:
+        return is_unequal
+    for number in np.flatnonzero(plan.is_withheld & plan.is_weight).tolist():
+        resolved, hint = plan.resolved[number], plan.rows.index[number].hint
+        if resolved is not None and resolved.is_unequal_replica and hint is not None:
+            copies = shards.at(slice(None), number)
+            is_unequal[number] = hint.is_declared or copies.is_close(copies.at(0), _NEAR).all()
+    return is_unequal
 
 
 def _odd_ranks(context: AlertContext, number: int) -> tuple[tuple[int, ...], str] | None:
@@ -109,10 +141,11 @@ def _odd_ranks(context: AlertContext, number: int) -> tuple[tuple[int, ...], str
     # Ranks are compared if they hold the same piece as the original's holder in their position.
     is_held = fetched.table.has_elements()
     first_of_stage = plan.rows.pipeline_rank[plan.rows.index[original].stage] * grid.tp
+    classes = _classes(context.step)[:, number]
     holders: dict[int, list[tuple[float, int]]] = {}
     for model_index, data_index, copy in np.argwhere(is_held).tolist():
         place = (model_index, data_index, copy)
-        tp_index = plan.classes[model_index % grid.tp, number]
+        tp_index = classes[model_index % grid.tp]
         counterpart = (first_of_stage + tp_index, data_index, 0)
         piece = fetched.pieces[counterpart if is_held[counterpart] else place]
         rank = grid.grid[model_index][data_index]

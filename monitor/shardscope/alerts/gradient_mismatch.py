@@ -20,15 +20,16 @@ from shardscope.alerts.context import (
 )
 from shardscope.alerts.weight_rows import rows_or_blank
 from shardscope.core import kinds
+from shardscope.core.flags import Flags, has_flag
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, grown
-from shardscope.core.weight_flags import WeightFlags, has_flag
 from shardscope_hooks import fields as f
 
 _LOST_IN_A_ROW = 5
 """The measured steps that have to lose a microbatch. A loop may drop a batch now and then."""
-_SAME_FAULT = 8
-"""Further weights belong to an alert for so many checks after it."""
+_SOUND = 3
+"""A weight that fails before it has passed so many checks after an alert belongs to that alert. It
+may have passed by chance, or not have been used."""
 _MASKED = 0.01
 """A gradient with this share of zeros may have been masked to freeze a part of its weight."""
 _NORM_TOLERANCE = 1e-3
@@ -63,7 +64,8 @@ class GradientMismatch:
         self._is_reported = np.zeros(0, bool)
         self._previous: tuple[Balance, float] | None = None
         """The latest check, and the factor that its gradients shared."""
-        self._checks_since_alert = _SAME_FAULT
+        self._checks_to_pass = np.zeros(0, np.int32)
+        """How many checks each weight has yet to pass to be clear of the latest alert."""
 
     def check(self, context: AlertContext) -> list[Alert]:
         step, rows = context.step, context.weights
@@ -76,7 +78,7 @@ class GradientMismatch:
         self._largest_norms = np.maximum(grown(self._largest_norms, len(rows), 0), norms)
 
         alerts = []
-        has_lost = has_flag(weights, WeightFlags.LOST_MICROBATCH) & (norms > 0)
+        has_lost = has_flag(weights, Flags.LOST_MICROBATCH) & (norms > 0)
         if self._lasts(_Fault.LOST_MICROBATCH, has_lost.any(), _LOST_IN_A_ROW + self._patience - 2):
             alerts.append(_lost_microbatch_alert(context, has_lost))
         unequal_norms = None
@@ -91,7 +93,7 @@ class GradientMismatch:
             alerts.append(_wrong_norm_alert(context, wrong_norm))
 
         was_produced = np.isfinite(weights[f.PRODUCED]) & (weights[f.PRODUCED] != 0)
-        was_produced &= has_flag(weights, WeightFlags.IN_OPTIMIZER)
+        was_produced &= has_flag(weights, Flags.IN_OPTIMIZER)
         if was_produced.any():
             are_all_gone = not (norms.any() or gradients.is_missed().any())
             if self._lasts(_Fault.ALL_CLEARED, are_all_gone, self._patience):
@@ -116,7 +118,7 @@ class GradientMismatch:
             return []
         factor = balance.common_factor(balance.is_judged)
         is_off = balance.is_judged & ~balance.fits(factor)
-        had_gradient = has_flag(rows.values_at(step), WeightFlags.NOT_CLEARED)
+        had_gradient = has_flag(rows.values_at(step), Flags.NOT_CLEARED)
         had_gradient &= balance.is_judged
         not_cleared = had_gradient & ~balance.fits(1.0)  # A first pass may overwrite its buffer.
 
@@ -126,9 +128,9 @@ class GradientMismatch:
         mismatches[balance.is_judged & ~has_failed] = 0
         mismatches += has_failed
         previous, self._previous = self._previous, (balance, factor)
-        self._checks_since_alert += 1
-        if self._checks_since_alert <= _SAME_FAULT:
-            is_reported |= has_failed
+        to_pass = self._checks_to_pass = grown(self._checks_to_pass, len(rows), 0)
+        is_reported |= has_failed & (to_pass > 0)
+        to_pass -= balance.is_judged & (to_pass > 0)
         is_new = has_failed & (mismatches >= self._patience) & ~is_reported
         if not is_new.any():
             return []
@@ -142,7 +144,7 @@ class GradientMismatch:
             if alert is None:
                 return []
             is_reported |= is_off | (2 * is_off.sum() > balance.is_judged.sum())
-        self._checks_since_alert = 0
+        to_pass[:] = _SOUND - (balance.is_judged & ~has_failed)
         return [alert]
 
 
@@ -208,9 +210,10 @@ def _not_cleared_alert(context: AlertContext, chosen: Mask) -> Alert:
         context,
         chosen,
         "is never cleared: it still holds those of earlier steps",
-        "zero_grad() is missing, or clears other parameters",
+        "zero_grad() is missing, clears other parameters, or comes before another network's"
+        " backward pass",
         "that the gradients are cleared between the optimizer's step and the next backward pass",
-        WeightFlags.NOT_CLEARED,
+        Flags.NOT_CLEARED,
     )
 
 
@@ -221,7 +224,7 @@ def _lost_microbatch_alert(context: AlertContext, chosen: Mask) -> Alert:
         "loses a microbatch at every step: it is cleared between two backward passes",
         "zero_grad() is inside the loop over the microbatches",
         "that the gradients are cleared once for each optimizer step",
-        WeightFlags.LOST_MICROBATCH,
+        Flags.LOST_MICROBATCH,
     )
 
 
@@ -243,7 +246,7 @@ def _gradient_alert(
     fault: str,
     cause: str,
     check: str,
-    flag: WeightFlags | None = None,
+    flag: Flags | None = None,
 ) -> Alert:
     """Blame the first of some weights, on the ranks that hold it, or that have set ``flag``."""
     number, subject = context.first_weight(chosen)
@@ -304,13 +307,11 @@ def _find_wrong_norm(context: AlertContext) -> _WrongNorm | None:
     if not (context.run.watches_everything and (norms > 0).any()):
         return None
     # The exact norm needs every gradient.
-    is_unknown = gradients.is_nonfinite() | (gradients[f.IMBALANCE] != 0)
-    logged = row_of[rows.gradients[rows.gradients >= 0]]
-    if is_unknown.any() or step.contents.values.scalars.is_missed()[logged[logged >= 0]].any():
+    if (gradients.is_nonfinite() | gradients.is_missed()).any():
         return None
 
     squares = gradients.unclipped_squares()
-    has_groups = has_flag(rows.values_at(step), WeightFlags.CLIPPED_IN_GROUPS).any()
+    has_groups = has_flag(rows.values_at(step), Flags.CLIPPED_IN_GROUPS).any()
     is_coarse = (rows.rounding > 1e-6) | (gradients[f.COUNT] > _LARGE_TENSOR)
     for used in np.unique(norms[norms > 0]).tolist():
         # Without groups, each rank means its norm for all gradients.
@@ -326,7 +327,7 @@ def _wrong_norm_alert(context: AlertContext, wrong: _WrongNorm) -> Alert:
     step, rows = context.step, context.weights
     seen = f"gradients were clipped by a norm of {wrong.used:.5g}, but the exact one is"
     seen += f" {wrong.exact:.5g}"
-    left_out = has_flag(rows.values_at(step), WeightFlags.LEFT_OUT_OF_NORM) & wrong.covered
+    left_out = has_flag(rows.values_at(step), Flags.LEFT_OUT_OF_NORM) & wrong.covered
     missing = wrong.exact**2 - wrong.used**2
     if not left_out.any():  # One gradient may account for all that is missing.
         errors = np.where(wrong.covered, abs(wrong.squares - missing), np.inf)

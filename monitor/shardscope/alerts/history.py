@@ -54,17 +54,12 @@ class StoredRun:
         """Read a stored step into the rows of the run's index. Rows that it lacks are blank."""
         now, traits = self._step.parts, self._step.plan.rows.traits
         stored = self._store.read(np.array([position]), self._positions)
-        parts = Table.blank(now.fields, len(now))
-        for field in now.fields.fields:
-            if field.stored is not None:
-                parts[field][self._numbers] = stored[field][0]
-
-        # The rules judge unclipped gradients, of which only the total is stored.
         is_gradient = traits["is_weight_grad"]
-        squares, total = parts[f.SQUARES][is_gradient], stored.unclipped_norms[0]
-        if total > 0 and squares.any():
-            parts[f.UNCLIPPED][is_gradient] = squares * (total**2 / squares.sum())
-        elif now[f.UNCLIPPED].any():
+        parts = Table.blank(now.fields, len(now))
+        known = stored.table_at(0, now.fields, is_gradient[self._numbers])
+        parts.values[self._numbers] = known.values
+        # The rules judge unclipped gradients, which clipped ones are no history of.
+        if now[f.UNCLIPPED].any() and not parts[f.UNCLIPPED].any():
             parts.values[is_gradient] = Table.blank(now.fields).values
         return parts
 

@@ -34,6 +34,8 @@ _OWN_SEEDS = "that each shard has its own seed, or is cut out of one whole tenso
 
 class IdenticalRanks:
     evidence = ("replica_checksums", "batch_fingerprints")
+    reads_left_out_rows = True
+    """Shards that are copies are left out for that very reason."""
 
     def __init__(self, patience: int = 5) -> None:
         self._patience = require_patience(patience)

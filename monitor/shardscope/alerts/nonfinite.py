@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.alerts.context import AlertContext, on_ranks, with_advice
+from shardscope.alerts.context import AlertContext, with_advice
 from shardscope.core import kinds
+from shardscope.core.flags import Flags, has_flag
 from shardscope.core.messages import count_of
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, Table, grown
 from shardscope.merge.merger import MergedStep, MergePlan
+from shardscope.postmortem.verdict import update_before
 from shardscope_hooks import fields as f
 from shardscope_hooks.clock import microbatch_of
 
@@ -50,6 +52,11 @@ class NonFinite:
     step.
     """
 
+    evidence = ("nonfinite_weights",)
+    runs_on_stored_steps = True
+    reads_left_out_rows = True
+    """A NaN in one term or copy of a tensor is a NaN in that tensor, whatever its other values."""
+
     def __init__(self) -> None:
         self._was_healthy = np.zeros(0, bool)
         """Whether each row has had values in a healthy step."""
@@ -76,7 +83,7 @@ class NonFinite:
         self._make_room(len(step.parts))
         suspects = self._find_suspects(step)
         was_finite = self._was_finite.copy()
-        self._was_finite |= step.parts.has_elements()
+        self._was_finite |= step.parts.has_elements() | has_flag(step.parts, Flags.WAS_SEARCHED)
         if suspects is None:
             self._cause = None
             self._overflows = self._dropped_in_a_row = 0
@@ -182,19 +189,20 @@ class NonFinite:
         has_gap = previous is not None and step - previous > 1
         if has_gap and kind == kinds.WEIGHT:
             return _between_steps(context, suspects, held, ranks)
-        message = f"{kind} {name} is the first to hold {held}, {on_ranks(ranks)}"
+        message = f"{kind} {name} is the first to hold {held}{context.on_ranks(ranks)}"
         if microbatch is not None:
             message += f", in microbatch {microbatch}"
         if suspects.is_dropped:
             message += ", which the update did not come from"
         if len(suspects.numbers) > 1:
             message += f"; {count_of(len(suspects.numbers) - 1, 'later tensor')} followed"
-        lacks_weights = kinds.WEIGHT not in context.step.measured_kinds
-        if has_gap and lacks_weights and not (microbatch or is_handled):
-            message += (
-                f". It may have arisen between the measured steps {previous} and {step}, and be in"
-                " the weights, which this step has not measured"
-            )
+        if kind == kinds.WEIGHT:
+            message += f". The weight has it from {update_before(step)}"
+        elif kind in kinds.FORWARD and not (microbatch or _has_searched_weights(context.step)):
+            when = update_before(step)
+            if has_gap:
+                when = f"between the measured steps {previous} and {step}"
+            message += f". This step has not measured the weights, which may have it from {when}"
         if is_handled:
             start = "gradient overflow, which the loss scaler handles by skipping the step"
             message = f"{start}: {message}"
@@ -215,7 +223,7 @@ def _between_steps(
     already = f"weight {name} already holds" if name else f"{len(weights):,} weights already hold"
     message = with_advice(
         f"{held} arose between the measured steps {context.past.previous_number} and {step}, so"
-        f" where it began is not known: {already} it, {on_ranks(ranks)}",
+        f" where it began is not known: {already} it{context.on_ranks(ranks)}",
         "a step in between had a non-finite gradient, and its update was not skipped",
         "those steps, by running them again from a checkpoint with every=1",
     )
@@ -230,8 +238,14 @@ def _advice(kind: str) -> tuple[str, str]:
 
 def _share_of_nonfinite(step: MergedStep, trait: str) -> float:
     """The share of a trait's rows that hold NaN or +inf. A weight with -inf may be a mask."""
-    rows = step.parts.at(step.plan.rows.traits[trait] & step.parts.has_elements())
-    return float((rows[f.NANS] + rows[f.POSINFS] > 0).mean()) if len(rows) else 0.0
+    is_seen = step.parts.has_elements() | has_flag(step.parts, Flags.WAS_SEARCHED)
+    rows = step.parts.at(step.plan.rows.traits[trait] & is_seen)
+    return float((_first_times(rows, with_neginf=False) < np.inf).mean()) if len(rows) else 0.0
+
+
+def _has_searched_weights(step: MergedStep) -> bool:
+    is_logged = kinds.WEIGHT in step.measured_kinds
+    return is_logged or bool(has_flag(step.parts, Flags.WAS_SEARCHED).any())
 
 
 def _first_times(table: Table, with_neginf: Mask | bool) -> Floats:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from shardscope.alerts.context import AlertContext, require_patience, with_advice
+from shardscope.alerts.no_gradient import PAUSE, MissingGradients
 from shardscope.alerts.weight_rows import ROUNDING, rows_or_blank
 from shardscope.core import kinds
+from shardscope.core.flags import Flags, has_flag
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, Table, grown
-from shardscope.core.weight_flags import WeightFlags, has_flag
 from shardscope_hooks import fields as f
 
 _BELOW_EPSILON = 0.1
@@ -23,35 +24,39 @@ _UNKNOWN_RATE = 1e-4
 """What an update by hand is at least taken to multiply a gradient by."""
 _SURE_TO_SHOW = 64
 """An update of so many roundings must show. Momentum may keep one far below its estimate."""
-_SAME_FAULT = 10
-"""Weights with the same cause belong to one alert for so many times ``patience``."""
-_AFTER_TREND = 200
-_PAUSE = 5
-"""A weight that has had gradients may go without for so many times ``patience``."""
+_NEAR_EPSILON = 10
+"""A gradient within this factor of eps belongs to the alert of one that has sunk below it."""
 
 
 class _Cause(enum.Enum):
-    NO_GRADIENT = enum.auto()
-    NO_MORE_GRADIENTS = enum.auto()
+    UNUSED = enum.auto()
+    CUT_OFF = enum.auto()
     BELOW_EPSILON = enum.auto()
     NO_OPTIMIZER = enum.auto()
     ROUNDED_AWAY = enum.auto()
     UNCHANGED = enum.auto()
 
 
+_MAY_FOLLOW_TREND = (_Cause.CUT_OFF, _Cause.BELOW_EPSILON, _Cause.ROUNDED_AWAY)
+
+
+class _Suspects(NamedTuple):
+    """The weights that show a cause at this step, and for how many steps each has."""
+
+    places: Mask
+    lengths: npt.NDArray[Any]
+
+
 _STATE = np.dtype(
     [
         ("fingerprint", np.float64, 2),
         ("steps_unchanged", np.int32),
-        ("steps_without_gradient", np.int32),
         ("steps_below_epsilon", np.int32),
         ("gradient_at_first", np.float32),
         ("largest_gradient", np.float64),
         ("is_seen", bool),
         ("rate", np.float64),
         ("highest_rate", np.float64),
-        ("last_gradient_step", np.int64),
-        ("has_had_gradient", bool),
         ("is_reported", bool),
     ]
 )
@@ -67,9 +72,9 @@ class _Readings:
         self.weight_shards = rows_or_blank(step.shards, rows.values)
         self.gradient_shards = rows_or_blank(step.shards, rows.gradients)
         self.is_known = rows.are_known(step)
-        self.is_trainable = self.is_known & has_flag(self.weights, WeightFlags.TRAINABLE)
-        self.is_in_optimizer = has_flag(self.weight_shards, WeightFlags.IN_OPTIMIZER)
-        self.has_master = has_flag(self.weights, WeightFlags.HAS_MASTER)
+        self.is_trainable = self.is_known & has_flag(self.weights, Flags.TRAINABLE)
+        self.is_in_optimizer = has_flag(self.weight_shards, Flags.IN_OPTIMIZER)
+        self.has_master = has_flag(self.weights, Flags.HAS_MASTER)
         self.rates = self.weight_shards[f.LEARNING_RATE]
         """The learning rates, or -inf where they are not known."""
         self.is_16_bit = rows.rounding > ROUNDING["float32"]
@@ -83,6 +88,8 @@ class NotLearning:
     """
 
     evidence = ("checksums", "gradient_projections", "weight_settings")
+    runs_on_stored_steps = True
+    """There it finds only gradients that are all zeros."""
 
     def __init__(self, patience: int = 10) -> None:
         self._patience = require_patience(patience)
@@ -91,7 +98,9 @@ class NotLearning:
         self._previous: int | None = None
         self._has_learned = False
         """Whether any weight has ever changed."""
-        self._last_found: dict[_Cause, int] = {}
+        self._missing = MissingGradients()
+        self._related = dict.fromkeys(_Cause, np.zeros(0, bool))
+        """The weights that belong to a fault of each cause that has been reported."""
 
     def check(self, context: AlertContext) -> list[Alert]:
         number, tp = context.step.number, context.step.grid.tp
@@ -108,39 +117,51 @@ class NotLearning:
         gap = 1 if self._previous is None else number - self._previous
         steps = max(min(gap, math.ceil(self._patience / 3)), 1)
         self._previous = number
-        is_rate_steady = self._follow_rates(now)
-        largest = self._state["largest_gradient"][:, 0]
-        np.maximum(largest, _rms_of_nonzero(now.gradients), out=largest)
-        found = {
-            **self._without_gradient(context, now, steps),
-            _Cause.BELOW_EPSILON: self._below_epsilon(context, now, steps, is_rate_steady),
-            **self._unchanged(context, now, steps, is_rate_steady),
+        lack = self._missing.add(context, steps)
+        suspects = {
+            _Cause.UNUSED: _Suspects(lack.is_unused, lack.steps),
+            _Cause.CUT_OFF: _Suspects(lack.is_cut_off, lack.steps),
         }
+        if context.run.is_live:
+            is_rate_steady = self._follow_rates(now)
+            largest = self._state["largest_gradient"][:, 0]
+            np.maximum(largest, _rms_of_nonzero(now.gradients), out=largest)
+            suspects[_Cause.BELOW_EPSILON] = self._below_epsilon(
+                context, now, steps, is_rate_steady
+            )
+            suspects |= self._unchanged(context, now, steps, is_rate_steady)
+
         alerts = []
-        is_reported = self._state["is_reported"][:, 0]
-        for cause, places in found.items():
-            places = places & ~is_reported
-            if places.any():
-                is_reported |= places.any(axis=0)
-                if self._is_news(context, cause):
-                    alerts.append(_alert(context, now, cause, places, self._state[:, 0]))
-                self._last_found[cause] = number
+        for cause, (places, lengths) in suspects.items():
+            places = np.broadcast_to(places, now.rates.shape) & ~self._state["is_reported"][:, 0]
+            if (places & (lengths >= self._patience)).any():
+                alerts += self._report(context, now, cause, _Suspects(places, lengths))
         return alerts
 
-    def _out_of_patience(self, is_suspect: Mask, steps: npt.NDArray[Any]) -> Mask:
-        """The suspects to report: once one has used up its patience, those at half of it too."""
-        is_new = is_suspect & ~self._state["is_reported"][:, 0]
-        is_any = (is_new & (steps >= self._patience)).any()
-        return np.asarray(is_any & is_suspect & (2 * steps >= self._patience))
+    def _report(
+        self, context: AlertContext, now: _Readings, cause: _Cause, suspects: _Suspects
+    ) -> list[Alert]:
+        """Report a suspect that has used up its patience, together with those at half of it.
 
-    def _is_news(self, context: AlertContext, cause: _Cause) -> bool:
-        is_gradual = cause in (_Cause.BELOW_EPSILON, _Cause.ROUNDED_AWAY)
-        if is_gradual and context.follows_alert_of("trend", _AFTER_TREND):
-            return False
-        if cause not in self._last_found:
-            return True
-        age = context.step.number - self._last_found[cause]
-        return not is_gradual and age > _SAME_FAULT * self._patience
+        The other suspects of that moment belong to the same fault, when their time comes.
+        """
+        state, patience = self._state[:, 0], self._patience
+        is_due = suspects.places & (suspects.lengths >= patience)
+        places = suspects.places & (2 * suspects.lengths >= patience)
+        state["is_reported"] |= places.any(axis=0)
+        related = self._related[cause] = grown(self._related[cause], len(state), False)
+        is_news = (is_due & ~related).any()
+        related |= suspects.places.any(axis=0)
+        if cause is _Cause.ROUNDED_AWAY:
+            related |= True  # The cause is the precision, which they share.
+        elif cause is _Cause.BELOW_EPSILON:
+            related |= _rms_of_nonzero(now.gradients) < _NEAR_EPSILON * now.gradients[f.EPSILON]
+
+        began = context.step.number - patience * (PAUSE if cause is _Cause.CUT_OFF else 1)
+        if not is_news or (cause in _MAY_FOLLOW_TREND and context.past.is_unfolding(began)):
+            return []
+        first = context.weights.first_of(np.asarray(places.any(axis=0)), context.step)
+        return [_alert(context, now, cause, places, self._missing.last_gradient_step(first))]
 
     def _follow_rates(self, now: _Readings) -> Mask:
         """Whether each weight's rate is past its warm-up, and has not decayed far."""
@@ -150,42 +171,9 @@ class NotLearning:
         state["highest_rate"] = np.maximum(state["highest_rate"], rates)
         return np.asarray((rates > 0) & ~is_rising & (2 * rates >= state["highest_rate"]))
 
-    def _without_gradient(
-        self, context: AlertContext, now: _Readings, steps: int
-    ) -> dict[_Cause, Mask]:
-        """Find the weights that get no gradient, although their modules run."""
-        state, rows, step = self._state[:, 0], context.weights, context.step
-        has_gradient = (now.gradients[f.SQUARES] > 0) | now.gradients.is_missed()
-        # A loop may freeze a weight by deleting the gradient that it has got.
-        has_gradient |= abs(now.weights[f.PRODUCED]) > 0
-        state["has_had_gradient"] |= has_gradient
-        state["last_gradient_step"][has_gradient] = step.number
-        state["steps_without_gradient"][has_gradient] = 0
-        has_had_one = state["has_had_gradient"]
-        is_suspect = now.is_trainable & now.is_in_optimizer.any(axis=0) & ~has_gradient
-        if is_suspect.any():
-            is_suspect &= rows_or_blank(step.parts, rows.outputs).has_elements()
-            is_suspect &= now.weights[f.LEARNING_RATE] != 0  # A zero start stays zero meanwhile.
-            output_gradients = rows_or_blank(step.parts, rows.output_gradients)
-            is_cut_off = ~now.gradients.has_elements() & ~has_had_one
-            if kinds.ACTIVATION_GRAD in step.measured_kinds:
-                is_cut_off = ~(output_gradients.has_elements() | output_gradients.is_missed())
-            # An idle expert may be run on all tokens, and then masked out.
-            is_expert = step.plan.rows.traits["is_of_expert"][rows.values]
-            is_unused = (output_gradients[f.SQUARES] > 0) & ~is_expert
-            is_suspect &= np.where(has_had_one, is_cut_off & ~is_expert, is_cut_off | is_unused)
-        count = state["steps_without_gradient"]
-        count += steps * is_suspect
-        never = self._out_of_patience(is_suspect & ~has_had_one, count)
-        no_more = self._out_of_patience(is_suspect & has_had_one, count // _PAUSE)
-        return {
-            _Cause.NO_GRADIENT: np.broadcast_to(never, now.rates.shape),
-            _Cause.NO_MORE_GRADIENTS: np.broadcast_to(no_more, now.rates.shape),
-        }
-
     def _below_epsilon(
         self, context: AlertContext, now: _Readings, steps: int, is_rate_steady: Mask
-    ) -> Mask:
+    ) -> _Suspects:
         state, gradients = self._state[:, 0], now.gradients
         rms, epsilon = _rms_of_nonzero(gradients), gradients[f.EPSILON]
         is_below = (rms > 0) & (rms < _BELOW_EPSILON * epsilon) & (_absmax(gradients) < epsilon)
@@ -197,11 +185,11 @@ class NotLearning:
         count[(rms > 0) & (~is_below | (rms > 2 * state["gradient_at_first"]))] = 0
         state["gradient_at_first"] = np.where(count == 0, rms, state["gradient_at_first"])
         count += steps * (is_below & is_rate_steady)
-        return np.broadcast_to(self._out_of_patience(is_below, count), now.rates.shape)
+        return _Suspects(is_below & (count > 0), count)
 
     def _unchanged(
         self, context: AlertContext, now: _Readings, steps: int, is_rate_steady: Mask
-    ) -> dict[_Cause, Mask]:
+    ) -> dict[_Cause, _Suspects]:
         """Find the weights that do not change. Each tensor-parallel rank's part is judged alone."""
         state, shards = self._state.T, now.weight_shards
         fingerprint = np.stack([shards[f.CHECKSUM], shards[f.SQUARES]], axis=-1)
@@ -233,13 +221,13 @@ class NotLearning:
 
         counts = is_stuck & (has_no_optimizer | must_show | is_lost)
         state["steps_unchanged"] += steps * counts
-        is_found = self._out_of_patience(counts, state["steps_unchanged"])
+        lengths = state["steps_unchanged"]
         is_small = update < 4 * context.weights.rounding * _absmax(now.weights)
         is_rounded = ~has_no_optimizer & is_lost & is_small & ~must_show
         return {
-            _Cause.NO_OPTIMIZER: is_found & has_no_optimizer,
-            _Cause.ROUNDED_AWAY: is_found & is_rounded,
-            _Cause.UNCHANGED: is_found & ~has_no_optimizer & ~is_rounded,
+            _Cause.NO_OPTIMIZER: _Suspects(counts & has_no_optimizer, lengths),
+            _Cause.ROUNDED_AWAY: _Suspects(counts & is_rounded, lengths),
+            _Cause.UNCHANGED: _Suspects(counts & ~has_no_optimizer & ~is_rounded, lengths),
         }
 
 
@@ -270,7 +258,7 @@ def _smallest_trained(weights: Table, gradients: Table) -> Floats:
 
 
 def _alert(
-    context: AlertContext, now: _Readings, cause: _Cause, places: Mask, state: npt.NDArray[Any]
+    context: AlertContext, now: _Readings, cause: _Cause, places: Mask, last_gradient: int | None
 ) -> Alert:
     chosen = np.asarray(places.any(axis=0))
     first = context.weights.first_of(chosen, context.step)
@@ -278,10 +266,16 @@ def _alert(
     subject = f"weight {names}"
     rate, gradient = now.weights[f.LEARNING_RATE][first], now.gradients.at(first)
     dtype = context.step.plan.rows.index[number].dtype
-    if cause in (_Cause.NO_GRADIENT, _Cause.NO_MORE_GRADIENTS):
-        lack = "never gets a gradient"
-        if cause is _Cause.NO_MORE_GRADIENTS:
-            lack = f"has had no gradient since step {state['last_gradient_step'][first]}"
+    since = "from the start" if last_gradient is None else f"since step {last_gradient}"
+    if cause is _Cause.CUT_OFF and gradient.has_elements():
+        message = with_advice(
+            f"{subject} has had no gradient {since}: it is all zeros",
+            "a gate, a mask or dead units have shut it off, or the loss is flat, as when all"
+            " rewards are equal or all labels are masked",
+            "the loss and its mask, the rewards, and what comes after that weight",
+        )
+    elif cause in (_Cause.UNUSED, _Cause.CUT_OFF):
+        lack = "never gets a gradient" if last_gradient is None else f"has had no gradient {since}"
         message = with_advice(
             f"{subject} is trainable and its module runs, but it {lack}",
             "it is cut off from the loss, by detach(), no_grad(), an unused output, an input that"

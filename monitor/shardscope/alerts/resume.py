@@ -9,9 +9,9 @@ import numpy as np
 from shardscope.alerts.context import AlertContext, on_ranks, with_advice
 from shardscope.alerts.history import StoredRun
 from shardscope.alerts.weight_rows import COARSEST_ROUNDING, ROUNDING, rows_or_blank
+from shardscope.core.flags import Flags, has_flag
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, Table
-from shardscope.core.weight_flags import WeightFlags, has_flag
 from shardscope_hooks import fields as f
 
 _PAST_STEPS = 16
@@ -64,12 +64,14 @@ class Resume:
             self._was_trained = _had_gradients(context, context.stored[0])
         if self._is_resumed and not self._has_reported_state:
             alerts += self._check_state(context, has_lost_weights=bool(alerts))
+        if alerts:
+            context.past.unfolded_at = context.step.number
         return alerts
 
     def _check_state(self, context: AlertContext, has_lost_weights: bool) -> list[Alert]:
         step, rows = context.step, context.weights
         has_gradient = rows.gradients_at(step)[f.SQUARES] > 0
-        had_none = has_flag(rows.values_at(step), WeightFlags.HAD_NO_STATE) & has_gradient
+        had_none = has_flag(rows.values_at(step), Flags.HAD_NO_STATE) & has_gradient
         if not had_none.any():
             return []
         # An idle expert, or a part that is unfrozen now, rightly has none.
@@ -102,7 +104,7 @@ class Resume:
         changes = abs(np.diff(past, axis=0))[-_PAST_STEPS:] * np.maximum(ratios, np.sqrt(ratios))
         usual = np.fmax.reduce(changes, axis=0, initial=0.0)
         # An expert may get its first update, and Adam moves no element by much more than the rate.
-        is_trainable = has_flag(weights, WeightFlags.TRAINABLE)
+        is_trainable = has_flag(weights, Flags.TRAINABLE)
         rates = weights[f.LEARNING_RATE]
         first_update = np.where(rates >= 0, rates, np.inf) * gap
         is_unknown = (usual == 0) | (len(changes) < 3)
@@ -171,7 +173,7 @@ def _where_needed(context: AlertContext, had_none: Mask) -> Mask:
     fetched = context.fetch_rank_rows(numbers) if numbers else None
     if fetched is None:
         return had_none
-    had_no_state = has_flag(fetched.table, WeightFlags.HAD_NO_STATE)[..., : len(places)]
+    had_no_state = has_flag(fetched.table, Flags.HAD_NO_STATE)[..., : len(places)]
     has_gradient = fetched.table[f.SQUARES][..., len(places) :] > 0
     needed = had_none.copy()
     needed[places] = (had_no_state & has_gradient).any(axis=(0, 1))
@@ -191,7 +193,7 @@ def _weights_alert(context: AlertContext, found: _Break) -> Alert:
             f"its {_STATISTICS[which]} is {found.now[which, first]:.4g}, and was"
             f" {found.stored[which, first]:.4g} at step {found.stored_step}"
         )
-    if has_flag(rows.values_at(step), WeightFlags.HAD_NO_STATE)[found.chosen].all():
+    if has_flag(rows.values_at(step), Flags.HAD_NO_STATE)[found.chosen].all():
         seen += "; the optimizer's state is empty too"
     message = with_advice(
         seen,
@@ -208,7 +210,7 @@ def _state_alert(context: AlertContext, chosen: Mask) -> Alert:
     fetched = context.fetch_rank_rows(numbers[:: len(numbers) // _FETCHED_ROWS + 1].tolist())
     ranks: tuple[int, ...] = ()
     if fetched is not None:
-        had_none = has_flag(fetched.table, WeightFlags.HAD_NO_STATE)
+        had_none = has_flag(fetched.table, Flags.HAD_NO_STATE)
         ranks = context.ranks_where(np.asarray(had_none.any(axis=-1)))
     message = with_advice(
         f"the run has resumed, but the optimizer's state was empty for weight {names},"

@@ -10,9 +10,16 @@ from shardscope.alerts.attention_logit import AttentionLogit
 from shardscope.alerts.context import AlertContext, Past, Rule, RuleWithHistory, RunFacts
 from shardscope.alerts.dead_experts import DeadExperts
 from shardscope.alerts.drift import ReplicaDrift
+from shardscope.alerts.exclusion import Exclusion
 from shardscope.alerts.gradient_mismatch import GradientMismatch
 from shardscope.alerts.history import StoredRun, stored_runs
 from shardscope.alerts.identical import IdenticalRanks
+from shardscope.alerts.loop_faults import (
+    LeakedGradient,
+    LeftInEval,
+    RecomputeDiffers,
+    StaleAutocast,
+)
 from shardscope.alerts.nonfinite import NonFinite
 from shardscope.alerts.not_learning import NotLearning
 from shardscope.alerts.rank_outlier import RankOutlier
@@ -21,6 +28,7 @@ from shardscope.alerts.spike import Spike
 from shardscope.alerts.trend import Trend
 from shardscope.alerts.weight_rows import WeightRows
 from shardscope.core.messages import Messages
+from shardscope.core.patterns import list_of_strings
 from shardscope.core.report import Alert, Report
 from shardscope.core.steps import FetchRankRows
 from shardscope.merge.merger import MergedStep
@@ -30,6 +38,10 @@ BUILT_IN: dict[str, Callable[..., Rule]] = {
     "replica_drift": ReplicaDrift,
     "nonfinite": NonFinite,
     "resume": Resume,
+    "recompute_differs": RecomputeDiffers,
+    "stale_autocast": StaleAutocast,
+    "left_in_eval": LeftInEval,
+    "leaked_gradient": LeakedGradient,
     "attention_logit": AttentionLogit,
     "dead_experts": DeadExperts,
     "trend": Trend,
@@ -41,6 +53,7 @@ BUILT_IN: dict[str, Callable[..., Rule]] = {
 }
 """The rules in the order in which they run: a cause comes before what it can cause."""
 
+EXCLUDE = "exclude"
 Settings = Mapping[str, Any]
 """The rules that are on, each with a built-in one's thresholds or the user's function."""
 
@@ -67,8 +80,7 @@ def parse(option: object) -> Settings:
         elif value is False:
             del settings[name]
         elif value is not True:
-            _check_thresholds(name, value)
-            settings[name] = dict(value)
+            settings[name] = _checked_thresholds(name, value)
     return settings
 
 
@@ -85,15 +97,27 @@ def evidence_for(settings: Settings) -> frozenset[str]:
     return frozenset(names)
 
 
-def _check_thresholds(name: str, thresholds: Any) -> None:
+def thresholds_of(name: str) -> list[str]:
+    return [*inspect.signature(BUILT_IN[name]).parameters, EXCLUDE]
+
+
+def _checked_thresholds(name: str, given: Any) -> dict[str, Any]:
     try:
-        BUILT_IN[name](**thresholds)
+        thresholds = {**given}
+        if EXCLUDE in thresholds:
+            thresholds[EXCLUDE] = list_of_strings(EXCLUDE, thresholds[EXCLUDE])
+        _build(name, thresholds)
     except (TypeError, ValueError) as error:
-        known = ", ".join(inspect.signature(BUILT_IN[name]).parameters) or "none"
-        text = f"alerts[{name!r}]={thresholds!r} must be False or a dict of its thresholds: {known}"
+        known = ", ".join(thresholds_of(name))
+        text = f"alerts[{name!r}]={given!r} must be False or a dict of its thresholds: {known}"
         if isinstance(error, ValueError):
             text += f" ({error})"
         raise ValueError(text) from None
+    return thresholds
+
+
+def _build(name: str, thresholds: Mapping[str, Any]) -> Rule:
+    return BUILT_IN[name](**{key: value for key, value in thresholds.items() if key != EXCLUDE})
 
 
 class FunctionRule:
@@ -131,11 +155,14 @@ class RuleRunner:
         for name, setting in settings.items():
             if callable(setting):
                 self._user_rules[name] = FunctionRule(name, setting)
+        self._exclusions = {
+            name: Exclusion(settings[name].get(EXCLUDE, ())) for name in built_in(settings)
+        }
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
         settings = self._settings
-        self._rules = {name: BUILT_IN[name](**settings[name]) for name in built_in(settings)}
+        self._rules = {name: _build(name, settings[name]) for name in built_in(settings)}
         self._past = Past()
 
     def check(
@@ -158,13 +185,12 @@ class RuleRunner:
         context = AlertContext(
             step, self._run, self._weights, past, stored, skips_overflows, fetch_rank_rows
         )
-        self._run_all(self._rules, context)
+        self._run_built_in(step, context)
         release_ranks()
-        if context.fallback is not None and not context.alerts:
-            context.alerts.append(context.fallback)
-        past.latest_alerts.update((alert.rule, step.number) for alert in context.alerts)
         past.previous_number, past.was_nonfinite = step.number, context.is_nonfinite
-        self._run_all(self._user_rules, context)
+        for name, rule in self._user_rules.items():
+            with self._messages.guard(f"the alert rule {name!r} raised"):
+                context.alerts += rule.check(context)
         return context.report()
 
     def _recall(self, step: MergedStep) -> list[StoredRun]:
@@ -190,7 +216,14 @@ class RuleRunner:
                 return []
         return stored
 
-    def _run_all(self, rules: Mapping[str, Rule], context: AlertContext) -> None:
-        for name, rule in rules.items():
+    def _run_built_in(self, step: MergedStep, context: AlertContext) -> None:
+        known = step.without(step.is_left_out)
+        for name, rule in self._rules.items():
             with self._messages.guard(f"the alert rule {name!r} raised"):
-                context.alerts += rule.check(context)
+                exclusion = self._exclusions[name]
+                seen = step if getattr(rule, "reads_left_out_rows", False) else known
+                context.step = exclusion.applied_to(seen)
+                for alert in rule.check(context):
+                    if not (alert.name and exclusion.covers(alert.kind, alert.name)):
+                        context.alerts.append(alert)
+        context.step = step

@@ -1,16 +1,17 @@
-"""The sizes of rows, batches and total norms, as the rules that follow them over time see them."""
+"""The sizes of rows and batches, as the rules that follow them over time see them.
+
+A row's *size* is the logarithm of its rms, which does not depend on the batch or the width.
+"""
 
 from __future__ import annotations
 
 import collections
 import math
-import statistics
 from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.core import kinds
-from shardscope.core.table import Floats, Mask, Table, grown
+from shardscope.core.table import Floats, Ints, Mask, Table, grown
 from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
 
@@ -20,18 +21,12 @@ _MANY_ELEMENTS = 1024
 _MASK_DEPTH = 9e3
 _SHORTEST_PART = 32
 """How many times shorter than usual one microbatch of a short step is taken to be."""
-DEVIATIONS = 6.0
-"""The robust standard deviations by which a spike has to lie outside the median."""
-_CLEARANCE = 0.7
-"""The share of the jump that has to lie beyond every step of the window."""
-_RISE = math.log(3)
-_NOISY = 0.2
-_SLACK = 0.05
-"""A norm that is doubled may have been a little below its median."""
+FEW_ELEMENTS = 8
+"""The size of fewer says little. Such a row is a gate or a loss, and may pass through zero."""
+_LEAST_NOISE = 0.005
 
 
 def log_sizes(table: Table) -> Floats:
-    """The logarithm of the rms, which does not depend on the batch or the width."""
     with np.errstate(all="ignore"):
         return np.asarray(np.log(table.unclipped_squares() / table[f.COUNT]) / 2)
 
@@ -90,76 +85,63 @@ class BatchSizes:
         return difference
 
 
-class Jump(NamedTuple):
-    kind: str
-    norm: float
-    usual: float
-    row: int
-    """The row that has added most to the jump."""
+class Moves(NamedTuple):
+    """How far some sizes are from their recent ones. All is in logarithms, and NaN if unknown."""
+
+    usual: Floats
+    """The median."""
+    rise: Floats
+    """How far the size is above the median. It is negative for a fall."""
+    noise: Floats
+    """The robust standard deviation."""
+    clearance: Floats
+    """How far the size lies outside all recent ones but one. A row that drifts has next to none."""
+
+    def are_jumps(self, threshold: Floats | float, deviations: float) -> Mask:
+        """The moves, up or down, that are large, beyond the noise, and abrupt."""
+        distance = abs(self.rise)
+        is_abrupt = self.clearance > np.minimum(distance / 2, math.log(2))
+        return np.asarray(is_abrupt & (distance > np.maximum(threshold, deviations * self.noise)))
 
 
-class TotalNorm:
-    """The total norm of the gradients or of the updates, for the rule ``spike``.
+class RecentSizes:
+    """A ring of the latest sizes of each of many rows."""
 
-    It is far less noisy than any one row, so a small jump means something if it has been steady.
-    """
+    def __init__(self, window: int, warmup: int) -> None:
+        self._ring = np.zeros((0, window), np.float16)
+        self._warmup = warmup
+        self._seen = np.zeros(0, np.int64)
 
-    def __init__(self, kind: str, factor: float, window: int, warmup: int) -> None:
-        self._kind = kind
-        self._threshold = math.log(factor)
-        self._warmup = min(2 * warmup, window)
-        self._history: collections.deque[float] = collections.deque(maxlen=window)
-        self._counts: collections.deque[float] = collections.deque(maxlen=window)
-        self._previous_squares: Floats = np.zeros(0)
-        self._has_just_jumped = False
-        self.is_erratic = False
-        """Whether the norm had jumped about by itself before the latest step."""
-        self._has_had_outlier = False
-        self.has_risen = True
-        """Whether the latest norm stands out from the window's, or that is not known."""
+    def add(self, sizes: Floats) -> None:
+        self._make_room(len(sizes))
+        is_known = np.isfinite(sizes)
+        self._ring[is_known, self._seen[is_known] % self._ring.shape[1]] = sizes[is_known]
+        self._seen[is_known] += 1
 
-    def add(self, parts: Table, plan: MergePlan, allowance: float) -> Jump | None:
-        """Add a step. ``allowance`` is the log of the factor that the batch's size accounts for."""
-        is_of_kind = plan.rows.traits["phase"] == kinds.phase(self._kind)
-        numbers = np.flatnonzero(is_of_kind & (plan.logged.row_of >= 0) & ~plan.is_withheld)
-        rows = parts.at(numbers)
-        squares = rows.unclipped_squares()
-        self.has_risen = True
-        if rows.is_nonfinite().any() or not 0 < squares.sum() < math.inf:
-            return None
-        size, count = math.log(squares.sum()) / 2, float(rows[f.COUNT].sum())
-        previous = self._previous_squares = grown(self._previous_squares, len(parts), 0)
-        increases = squares - previous[numbers]
-        previous[numbers] = squares
+    def are_full(self, numbers: Ints) -> Mask:
+        return self._seen[numbers] >= self._ring.shape[1]
 
-        if self._history:
-            median, deviation = self._median_and_deviation()
-            self.has_risen = size > median + max(_RISE, 2 * DEVIATIONS * deviation)
-            self.is_erratic = self._has_had_outlier or deviation > _NOISY
-            self._has_had_outlier |= size > median + _RISE
+    def latest(self, steps: int, numbers: Ints) -> Floats:
+        """The latest sizes of some rows, as ``[step, row]``."""
+        places = self._seen[numbers] - np.arange(1, steps + 1)[:, None]
+        return self._ring[numbers, places % self._ring.shape[1]].astype(np.float32)
 
-        # More elements mean that a part of the model has been unfrozen.
-        is_comparable = len(self._history) >= self._warmup and count <= max(self._counts)
-        usual = self._usual_size(size, allowance) if is_comparable else None
-        self._counts.append(count)
-        is_new = usual is not None and not self._has_just_jumped
-        self._has_just_jumped = usual is not None
-        # A lone jump stays out of the history, where it would hide the next.
-        if usual is None or not is_new:
-            self._history.append(size)
-            return None
-        return Jump(self._kind, math.exp(size), math.exp(usual), int(numbers[increases.argmax()]))
+    def may_have_jumped(self, sizes: Floats, clearance: float) -> Ints:
+        """A jump lies beyond at least one of any two earlier sizes, which rules out most rows."""
+        self._make_room(len(sizes))
+        has_moved = (abs(sizes - self.latest(2, np.arange(len(sizes)))) > clearance).any(axis=0)
+        return np.flatnonzero(has_moved & (self._seen >= self._warmup))
 
-    def _usual_size(self, size: float, allowance: float) -> float | None:
-        """The usual size, if this one is a jump."""
-        least = self._threshold + allowance
-        if size < max(self._history) + _CLEARANCE * least:
-            return None
-        usual, deviation = self._median_and_deviation()
-        is_steady = DEVIATIONS * deviation < self._threshold
-        return usual if is_steady and size - usual > least - _SLACK else None
+    def moves(self, numbers: Ints, sizes: Floats) -> Moves:
+        """Compare the present ``sizes`` of all rows with the recent ones of some."""
+        self._make_room(len(sizes))
+        seen, now = np.minimum(self._seen[numbers], self._ring.shape[1]), sizes[numbers]
+        ordered = np.sort(self._ring[numbers].astype(np.float32))  # NaNs come last.
+        each = np.arange(len(numbers))
+        usual = np.where(seen >= self._warmup, ordered[each, seen // 2], np.nan)
+        noise = 1.48 * np.sort(abs(ordered - usual[:, None]))[each, seen // 2]
+        clearance = np.maximum(now - ordered[each, seen - 2], ordered[:, 1] - now)
+        return Moves(usual, now - usual, np.maximum(noise, _LEAST_NOISE), clearance)
 
-    def _median_and_deviation(self) -> tuple[float, float]:
-        """The history's median, and its robust standard deviation."""
-        median = statistics.median(self._history)
-        return median, 1.48 * statistics.median(abs(size - median) for size in self._history)
+    def _make_room(self, rows: int) -> None:
+        self._ring, self._seen = grown(self._ring, rows, np.nan), grown(self._seen, rows, 0)

@@ -4,15 +4,19 @@ spike, and an output that has turned to all zeros.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from shardscope.alerts.context import AlertContext, with_advice
-from shardscope.alerts.sizes import have_a_size, log_sizes
+from shardscope.alerts.dead_outputs import DeadOutputs
+from shardscope.alerts.sizes import FEW_ELEMENTS, have_a_size, log_sizes
 from shardscope.core import kinds
 from shardscope.core.messages import count_of
 from shardscope.core.patterns import ROOT, module_of
@@ -32,20 +36,10 @@ _PHASES = kinds.phase(kinds.WEIGHT_GRAD) + 1
 """Optimizer state and updates follow the gradients and the learning rate, and are not judged."""
 _SAMPLE = 4096
 _GRADIENT_NOISE = math.log(1.15)
-_ZERO_STEPS = 5
-"""An output is dead after so many measured steps of zeros in a row. A dropped path's zeros come and
-go, so each earlier such step adds as many.
-"""
-_NONZERO_STEPS_BEFORE = 10
-_ZERO_HISTORY = np.dtype(
-    [
-        ("nonzero_steps", np.int32),
-        ("earlier_zero_steps", np.int32),
-        ("zero_steps_in_a_row", np.int32),
-        ("zero_since", np.int64),
-        ("is_reported", bool),
-    ]
-)
+_TWICE = math.log(2)
+_STILL_MOVING = math.log(1.1)
+_ZEROS_FOLLOW = 10
+"""Outputs that die within so many steps after an earlier one in the pass have followed it."""
 
 _GROWTH = (
     "the run is diverging, from a learning rate that is too high, or a norm or weight decay that is"
@@ -63,7 +57,7 @@ class _Snapshot(NamedTuple):
     sizes: npt.NDArray[np.float16]
     """Each row's latest known size. All sizes here are logarithms."""
     typical: Floats
-    """The ordinary size of each phase of a step: the upper quartile of its rows."""
+    """The ordinary size of each phase of a step. See :func:`_typical`."""
 
 
 class _Trend(NamedTuple):
@@ -77,45 +71,32 @@ class _Trend(NamedTuple):
         return abs(self.size - self.start)
 
 
-class _DeadOutputs:
-    """The outputs that have turned to all zeros, and stay so."""
+@dataclass
+class _Reported:
+    """A trend that has been reported, and the rows that have moved with it."""
 
-    def __init__(self) -> None:
-        self._history = np.zeros(0, _ZERO_HISTORY)
+    row: int
+    direction: int
+    extreme: float
+    """The furthest that the row's size has gone, times the direction."""
+    moved_at: int
+    """The latest step at which it went further."""
+    members: Mask
 
-    def add(self, step: int, is_judged: Mask, is_zero: Mask) -> None:
-        history = self._history = grown(self._history, len(is_zero), 0)
-        in_a_row = history["zero_steps_in_a_row"]
-        is_nonzero = is_judged & ~is_zero
-        history["nonzero_steps"] += is_nonzero
-        history["earlier_zero_steps"] += in_a_row * is_nonzero
-        history["zero_since"][is_zero & (in_a_row == 0)] = step
-        in_a_row[is_nonzero] = 0
-        in_a_row += is_zero
-
-    def newly_dead(self, plan: MergePlan) -> Ints:
-        """Return each dead output once. An expert may be idle for any time."""
-        history, traits = self._history, plan.rows.traits
-        is_dead = history["zero_steps_in_a_row"] >= _ZERO_STEPS * (
-            1 + history["earlier_zero_steps"]
-        )
-        is_dead &= (history["nonzero_steps"] >= _NONZERO_STEPS_BEFORE) & ~history["is_reported"]
-        is_dead &= traits["is_forward"] & ~traits["is_of_expert"]
-        history["is_reported"] |= is_dead
-        return np.flatnonzero(is_dead)
-
-    def have_been_zero(self, numbers: Ints | int) -> Mask:
-        history = self._history[numbers]
-        return np.asarray(history["earlier_zero_steps"] + history["zero_steps_in_a_row"] > 0)
-
-    def zero_since(self, number: int) -> int:
-        return int(self._history["zero_since"][number])
+    def explains(self, number: int, since: int, plan: MergePlan) -> bool:
+        """Whether a row has moved with the trend, or comes after it and began while it went on."""
+        if number < len(self.members) and self.members[number]:
+            return True
+        position = plan.rows.position
+        return bool(position[number] >= position[self.row] and since <= self.moved_at)
 
 
 class Trend:
     """The rule. Healthy tensors grow by orders of magnitude from a small start, until they are
     about as large as the model's others. So growth counts only if it also leaves those behind.
     """
+
+    runs_on_stored_steps = True
 
     def __init__(self, factor: float = 100.0, window: int = 200) -> None:
         if not (factor > 1 and operator.index(window) >= 2 * _RECENT):
@@ -124,10 +105,11 @@ class Trend:
         self._window = window
         self._snapshots: list[_Snapshot] = []
         self._lowest = self._highest = np.zeros(0, np.float32)
-        self._dead_outputs = _DeadOutputs()
+        self._dead_outputs = DeadOutputs()
+        self._counts: Floats = np.zeros(0)
         self._early_steps: list[int] = []
         """The first measured steps of a run that has no stored history."""
-        self._quiet_until = -1
+        self._reported: list[_Reported] = []
 
     def remember(self, number: int, parts: Table, plan: MergePlan) -> None:
         self._add(number, parts, plan)
@@ -139,19 +121,53 @@ class Trend:
         if len(self._early_steps) == len(self._snapshots) < _EARLY_STEPS:
             self._early_steps.append(step.number)
         self._add(step.number, step.parts, plan)
-        is_quiet = step.number <= self._quiet_until
+        self._follow_reported(context)
+
+        alerts = []
         dead = self._dead_outputs.newly_dead(plan)
-        if len(dead) and not is_quiet:
-            self._quiet_until = step.number + 2 * _ZERO_STEPS  # Others may follow it.
-            return [self._zero_alert(context, dead)]
-        if len(self._snapshots) < 2 * _RECENT:
-            return []
-        for direction in (1, -1):
+        dead = self._unexplained(dead, self._dead_outputs.zero_since, plan)
+        if len(dead):
+            alerts.append(self._zero_alert(context, dead))
+        for direction in (1, -1) if len(self._snapshots) >= 2 * _RECENT else ():
             found = self._find(plan, direction)
             if len(found) and not (direction > 0 and self._approaches_target(plan, found)):
-                self._quiet_until = step.number + self._window
-                return [] if is_quiet else [self._alert(context, found, direction)]
-        return []
+                found = self._unexplained(found, functools.partial(self._onset, direction), plan)
+                if len(found):
+                    alerts.append(self._alert(context, found, direction))
+        return alerts
+
+    def _follow_reported(self, context: AlertContext) -> None:
+        """Note which reported trends go on, and forget those that no snapshot shows any more."""
+        now = self._snapshots[-1]
+        self._reported = [old for old in self._reported if old.moved_at > self._snapshots[0].step]
+        if not self._reported:
+            context.past.trending_rows.clear()
+        for trend in self._reported:
+            size = trend.direction * float(now.sizes[trend.row])
+            if size > trend.extreme + _STILL_MOVING:
+                trend.extreme, trend.moved_at = size, now.step
+                context.past.unfolded_at = now.step
+
+    def _unexplained(self, found: Ints, onset_of: Callable[[int], int], plan: MergePlan) -> Ints:
+        """Leave out the rows that belong to a trend that has been reported."""
+        for trend in self._reported:
+            trend.members = grown(trend.members, len(plan.rows.index), False)
+            found = found[~trend.members[found]]
+            for number in found.tolist():
+                trend.members[number] = trend.explains(number, onset_of(number), plan)
+            found = found[~trend.members[found]]
+        return found
+
+    def _note_reported(
+        self, context: AlertContext, number: int, direction: int, since: int, until: int
+    ) -> None:
+        now = self._snapshots[-1].sizes
+        before = next(kept for kept in self._snapshots if kept.step >= since).sizes
+        members = abs(now - grown(before, len(now), np.nan)) > _TWICE
+        extreme = direction * float(now[number])
+        self._reported.append(_Reported(number, direction, extreme, until, members))
+        context.past.unfolded_at = context.step.number
+        context.past.trending_rows.update(np.flatnonzero(members).tolist())
 
     def _add(self, number: int, parts: Table, plan: MergePlan) -> None:
         is_judged = have_a_size(parts, plan) & ~plan.rows.traits["is_loss"]
@@ -159,13 +175,19 @@ class Trend:
         self._dead_outputs.add(number, is_judged, is_judged & (parts[f.SQUARES] == 0))
 
         sizes = log_sizes(parts)
+        self._counts = np.where(is_judged, parts[f.COUNT], grown(self._counts, len(parts), 1))
         is_known = is_judged & np.isfinite(sizes)
         latest = self._snapshots[-1].sizes if self._snapshots else np.zeros(0, np.float16)
         sizes = np.where(is_known, sizes, grown(latest, len(parts), np.nan))
         self._lowest = np.fmin(grown(self._lowest, len(parts), np.nan), sizes, dtype=np.float32)
         self._highest = np.fmax(grown(self._highest, len(parts), np.nan), sizes, dtype=np.float32)
-        self._snapshots.append(_Snapshot(number, sizes.astype(np.float16), _typical(sizes, plan)))
+        typical = _typical(sizes + self._to_norms(plan), plan)
+        self._snapshots.append(_Snapshot(number, sizes.astype(np.float16), typical))
         self._thin_out(number)
+
+    def _to_norms(self, plan: MergePlan) -> Floats:
+        """What turns a gradient's size into that of its norm. A small weight has a large rms."""
+        return np.asarray(plan.rows.traits["runs_backward"] * np.log(self._counts) / 2)
 
     def _thin_out(self, now: int) -> None:
         """Keep the snapshots the further apart, the older they are."""
@@ -195,7 +217,7 @@ class Trend:
         if direction > 0:
             earlier = snapshots[:-2]
             typical = np.array([kept.typical for kept in earlier])[:, traits["phase"][numbers]]
-            lead = now - typical
+            lead = now + self._to_norms(plan)[numbers] - typical
             ages = snapshots[-1].step - np.array([kept.step for kept in earlier])
             is_quick = (ages <= self._window)[:, None] & ~traits["runs_backward"][numbers]
             is_trend = is_large & (lead >= threshold)
@@ -217,7 +239,8 @@ class Trend:
             return np.flatnonzero(latest - self._lowest >= threshold)
         # Gradients may fall by any amount.
         has_shrunk = (self._highest - latest >= threshold) & ~traits["runs_backward"]
-        numbers = np.flatnonzero(has_shrunk & ~traits["is_of_expert"]).tolist()
+        has_shrunk &= ~(traits["is_of_expert"] | (self._counts < FEW_ELEMENTS))
+        numbers = np.flatnonzero(has_shrunk).tolist()
         return np.array([n for n in numbers if not _may_shrink(plan.rows.index[n])], np.int64)
 
     def _approaches_target(self, plan: MergePlan, found: Ints) -> bool:
@@ -252,17 +275,17 @@ class Trend:
         return sizes
 
     def _trend_of(self, number: int, direction: int, not_before: int = 0) -> _Trend:
-        """A row's trend begins at the foot of the slope on which it last left its old level."""
+        """A row's trend begins at its knee, from which the change is both large and quick."""
         steps = np.array([kept.step for kept in self._snapshots])
         sizes = direction * self._sizes_of(np.array([number]))[:, 0]
         is_usable = np.isfinite(sizes) & (steps >= not_before)
         steps, sizes = steps[is_usable], sizes[is_usable]
-        start = np.flatnonzero(sizes <= sizes.min() + 0.1 * (sizes[-1] - sizes.min()))[-1]
-        slope = (sizes[-1] - sizes[start]) / max(steps[-1] - steps[start], 1)
-        is_steep = np.diff(sizes) > slope / 2 * np.diff(steps)
-        while start and is_steep[start - 1]:
-            start -= 1
+        changes = np.maximum(sizes[-1] - sizes, 0)
+        start = int((changes**2 / (steps[-1] - steps + _RECENT)).argmax())
         return _Trend(number, int(steps[start]), direction * sizes[start], direction * sizes[-1])
+
+    def _onset(self, direction: int, number: int) -> int:
+        return self._trend_of(number, direction).since
 
     def _alert(self, context: AlertContext, found: Ints, direction: int) -> Alert:
         """Blame the first row of the pass that has taken a good part in the trend."""
@@ -293,6 +316,7 @@ class Trend:
                 f" from {math.exp(first.start):.3g} to {math.exp(first.size):.3g}"
             )
         message = _message(seen, *(_GROWTH if direction > 0 else _COLLAPSE), since=trend.since)
+        self._note_reported(context, first.number, direction, trend.since, context.step.number)
         return context.alert("trend", trend.number, context.holders_of(trend.number), message)
 
     def _zero_alert(self, context: AlertContext, dead: Ints) -> Alert:
@@ -304,6 +328,7 @@ class Trend:
         if len(dead) > 1:
             seen += f"; {count_of(len(dead) - 1, 'later tensor')} followed"
         message = _message(seen, *_COLLAPSE, since=since)
+        self._note_reported(context, number, -1, context.step.number, since + _ZEROS_FOLLOW)
         return context.alert("trend", number, context.holders_of(number), message)
 
 
@@ -321,18 +346,20 @@ def _may_shrink(spec: RowSpec) -> bool:
 
 
 def _typical(sizes: Floats, plan: MergePlan) -> Floats:
-    """Each phase's ordinary size, from a sample of the rows if they are many."""
-    stride = len(sizes) // _SAMPLE + 1
-    sizes, phases = sizes[::stride], plan.rows.traits["phase"][::stride]
-    is_known = np.isfinite(sizes)
+    """Each phase's ordinary size.
+
+    For values, it is the upper quartile of the rows, and at least 1. For gradients it is the
+    largest norm: behind a projection that starts at zero, all others are rounding noise.
+    """
+    phases, is_known = plan.rows.traits["phase"], np.isfinite(sizes)
     typical = np.full(_PHASES, np.nan)
     for phase in range(_PHASES):
-        ordered = np.sort(sizes[is_known & (phases == phase)])
-        if len(ordered):
-            typical[phase] = ordered[3 * (len(ordered) - 1) // 4]
-    # Values of about 1 are ordinary, even in a model that starts with none.
-    values = [kinds.phase(kinds.WEIGHT), kinds.phase(kinds.ACTIVATION)]
-    typical[values] = np.fmax(typical[values], 0.0)
+        of_phase = sizes[is_known & (phases == phase)]
+        if phase <= kinds.phase(kinds.ACTIVATION):
+            sample = np.sort(of_phase[:: len(of_phase) // _SAMPLE + 1])
+            typical[phase] = max(sample[3 * (len(sample) - 1) // 4], 0) if len(sample) else 0
+        elif len(of_phase):
+            typical[phase] = of_phase.max()
     return typical
 
 

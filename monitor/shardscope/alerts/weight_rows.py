@@ -69,8 +69,8 @@ class WeightRows:
 
     def are_known(self, step: MergedStep) -> Mask:
         """The logged weights that have finite values at this step."""
-        weights, plan = self.values_at(step), step.plan
-        is_logged = (plan.logged.row_of[self.values] >= 0) & ~plan.is_withheld[self.values]
+        weights = self.values_at(step)
+        is_logged = (step.plan.logged.row_of[self.values] >= 0) & ~step.is_left_out[self.values]
         return is_logged & weights.has_elements() & ~(weights.is_missed() | weights.is_nonfinite())
 
     def have_noise_for_gradient(self, gradients: Table) -> Mask:

@@ -17,6 +17,10 @@ _HEADLINES = {
     "resume": "the run was not resumed soundly",
     "replica_drift": "replicas have drifted apart",
     "gradient_mismatch": "the optimizer gets wrong gradients",
+    "recompute_differs": "a checkpoint recomputes other values than the forward pass had",
+    "leaked_gradient": "one network's loss leaks into another's gradients",
+    "stale_autocast": "the forward pass uses stale weights",
+    "left_in_eval": "the model is trained in eval mode",
     "identical_ranks": "ranks that should differ are identical",
     "not_learning": "some weights are not learning",
     "attention_logit": "attention logits are growing too large",
@@ -25,13 +29,17 @@ _HEADLINES = {
     "spike": "a value has jumped",
 }
 """The headline of each rule, the gravest first."""
+_HANDLED = {
+    "nonfinite": "overflows that the loss scaler has handled",
+    "spike": "jumps of the gradient that clipping has absorbed",
+}
 _SAMPLED_STEPS = 24
 _LOSS_RISE = 2.0
 
 
 def by_gravity(alerts: Sequence[Alert], store: Store) -> list[Alert]:
     """Sort alerts: first the one that the job stopped at, then the first of each rule (so that many
-    spikes hide nothing), and last those that a GradScaler has handled.
+    spikes hide nothing), and last those that a loss scaler or clipping has handled.
     """
     fatal = None if store.unfinished is None else store.unfinished.alert
     gravity = {rule: place for place, rule in enumerate(_HEADLINES)}
@@ -64,8 +72,10 @@ def verdict(store: Store) -> list[str]:
     lines += store.notices
     if not alerts:
         steps = count_of(len(store.steps), "stored step")
-        handled = ", but for overflows that the loss scaler has handled" if store.alerts else ""
-        lines.append(f"no rule has raised an alert in {steps}{handled}")
+        handled = " and ".join(
+            dict.fromkeys(_HANDLED.get(alert.rule, "handled ones") for alert in store.alerts)
+        )
+        lines.append(f"no rule has raised an alert in {steps}{handled and f', but for {handled}'}")
     return lines
 
 

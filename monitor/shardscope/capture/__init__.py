@@ -11,7 +11,8 @@ has ended goes to ``finalize``, on another thread.
     activations/    the hooks on modules, and ``observe``
     weights/        values, gradients, the loss scale and clipping
     modes/          eager code, compiled code and CUDA graphs
-    extensions/     attention, routers, optimizer state, and evidence for the layout and the rules
+    extensions/     attention, routers, optimizer state, and evidence of the layout
+    checks/         evidence for the alert rules
 
 Nothing here waits for a device, starts a collective or raises into training.
 """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
 
 import torch
 
@@ -132,11 +131,6 @@ class RowRegistry:
     def set_reason(self, row: int, reason: str) -> None:
         """Note why a row may have no value at this step."""
         self.index.add(self.index[row]._replace(reason=reason))
-
-    def set_order(self, rows: Iterable[int | None], order: int) -> None:
-        for row in rows:
-            if row is not None:
-                self.index.set_order(row, order)
 
     def add_clue(self, row: int, clue: Clue) -> None:
         self.index.add(self.index[row]._replace(clues=int(clue)))

@@ -6,13 +6,20 @@ import os
 
 from shardscope.capture.activations.hooks import ModuleHooks
 from shardscope.capture.activations.observe import ObservedTensors
+from shardscope.capture.checks.autocast import StaleCastCheck
+from shardscope.capture.checks.batch_fingerprints import BatchFingerprints
+from shardscope.capture.checks.clipping import ClippingLimits, ClippingNorms
+from shardscope.capture.checks.eval_mode import EvalModeCheck
+from shardscope.capture.checks.gradient_check import GradientCheck
+from shardscope.capture.checks.leaks import LeakCheck
+from shardscope.capture.checks.missing_state import MissingState
+from shardscope.capture.checks.nonfinite_weights import NonFiniteWeights
+from shardscope.capture.checks.recomputation import RecomputationCheck
+from shardscope.capture.checks.weight_settings import WeightSettings
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.extensions.attention import AttentionLogits
-from shardscope.capture.extensions.batch_fingerprints import BatchFingerprints
 from shardscope.capture.extensions.collectives import ForwardGroups, TensorParallelCollectives
-from shardscope.capture.extensions.gradient_check import GradientCheck
 from shardscope.capture.extensions.layout_evidence import LayoutEvidence
-from shardscope.capture.extensions.missing_state import MissingState
 from shardscope.capture.extensions.missing_steps import MissingStepWarning, OtherOptimizerWarning
 from shardscope.capture.extensions.model_changes import ModelChanges
 from shardscope.capture.extensions.observed_attention import ObservedAttention
@@ -20,10 +27,9 @@ from shardscope.capture.extensions.optimizer_state import OptimizerState, Weight
 from shardscope.capture.extensions.reduction_evidence import ReductionEvidence
 from shardscope.capture.extensions.routing import Routers
 from shardscope.capture.extensions.scalars import Scalars
-from shardscope.capture.extensions.weight_settings import WeightSettings
 from shardscope.capture.loop_hooks import LoopHooks
 from shardscope.capture.modes.cuda_graphs import CudaGraphs
-from shardscope.capture.weights.clipping import ClippingNorms, GradientClipping
+from shardscope.capture.weights.clipping import GradientClipping
 from shardscope.capture.weights.grad_scaler import GradScalerHooks
 from shardscope.capture.weights.gradients import WeightGradients
 from shardscope.capture.weights.values import WeightValues
@@ -57,8 +63,14 @@ EXTENSIONS: list[type[Extension]] = [
     WeightSettings,
     GradientCheck,
     ClippingNorms,
+    ClippingLimits,
     MissingState,
     BatchFingerprints,
+    NonFiniteWeights,
+    RecomputationCheck,
+    StaleCastCheck,
+    EvalModeCheck,
+    LeakCheck,
 ]
 """All extensions, in the order in which they attach and hear of each moment."""
 

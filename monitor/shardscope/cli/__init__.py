@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 import shardscope
-from shardscope.cli import compare, doctor, export, index, report, terminal
+from shardscope.cli import check, compare, doctor, export, index, report, terminal
 from shardscope.core.messages import printable
 
 
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=shardscope.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (compare, report, export, index, doctor):
+    for command in (compare, report, check, export, index, doctor):
         summary = (command.__doc__ or "").strip()
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2], help=summary, description=summary

@@ -31,7 +31,11 @@ def divided(peaks: Floats, divisors: Floats) -> Floats:
     return peaks - _level(divisors) * _MICROBATCHES
 
 
-def delayed(peaks: Floats, microbatches: int) -> Floats:
+def microbatches_of(peaks: Floats) -> Floats:
+    return _MICROBATCHES - 1 - peaks % _MICROBATCHES
+
+
+def delayed(peaks: Floats, microbatches: Floats | int) -> Floats:
     return peaks - microbatches
 
 

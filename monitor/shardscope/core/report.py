@@ -37,7 +37,7 @@ class Alert:
     microbatch: int | None = None
     """The microbatch, counted from 0 within the step, where the rule can tell."""
     handled: bool = False
-    """Whether the alert is of a gradient overflow that the loss scaler deals with."""
+    """Whether the loop deals with it: a loss scaler with an overflow, or clipping with a jump."""
 
     def as_dict(self) -> dict[str, Any]:
         """The object that ``alerts.jsonl`` holds."""

@@ -65,7 +65,7 @@ class RowSpec(NamedTuple):
     call: int = 0
     """The number of the call, for a module that is used in several places."""
     order: int = 0
-    """Where the tensor comes in the stage's forward pass, or among the stage's weights."""
+    """Where a weight or a scalar comes among the stage's. Other rows go by the order of calls."""
     dtype: Interned = ""
     is_unsplit: bool = False
     """Whether the tensor's shape shows that it is no shard."""
@@ -140,10 +140,6 @@ class RowIndex:
             self.specs[number] = updated
             self.version += 1
         return number
-
-    def set_order(self, number: int, order: int) -> None:
-        self.specs[number] = self.specs[number]._replace(order=order)
-        self.version += 1
 
     def find(self, key: RowKey) -> int | None:
         return self._numbers.get((key.kind, key.stage, key.call), {}).get(key.name)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shardscope.core import reduction
+from shardscope.core import kinds, reduction
 from shardscope.core.grid import RankView
 from shardscope.core.layout import RankEvidence, RunLayout
 from shardscope.core.placement import Copies
@@ -185,6 +185,10 @@ class LocalStep:
         is_due, is_measured = self.rows_of(due), self.rows_of(self.plan.kinds)
         values = reduction.only_rows(self.values, is_due)
         values.scalars[f.MISSED][is_due & ~is_measured] = 1
+        # A search for NaNs may have gone through weights that are not due.
+        is_weight = self.rows_of([kinds.WEIGHT])
+        for found in (*f.NONFINITE_NAMES, f.FLAGS):
+            values.scalars[found][is_weight] = self.values.scalars[found][is_weight]
         return replace(self, values=values)
 
 

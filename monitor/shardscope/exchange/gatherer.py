@@ -268,6 +268,7 @@ class Gatherer:
         """Pass the step on, and fetch what rules ask for while the other ranks still have it."""
         assert self._receiver is not None and self._layout is not None
         shards, *replicas = aligned
+        self._run_rows.follow_calls(shards.scalars)
         rows = self._run_rows.rows
         whole = GatheredStep(
             self._number,

@@ -6,6 +6,7 @@ row has three numbers: the rank's, the data-parallel group's and the run's.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Sequence
@@ -13,12 +14,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardscope.core import kinds, records
+from shardscope.core.call_order import listing_order
 from shardscope.core.grid import RankGrid
 from shardscope.core.placement import Copies
 from shardscope.core.rows import (
     RowIndex,
     RowSpec,
-    Traits,
     changed_places,
     no_traits,
     updated_traits,
@@ -251,6 +252,8 @@ class RunRowsBuilder:
         self.numbers: list[Ints] = [no_rows] * grid.model_size
         """The run's number for each row of each group."""
         self._has_vectors = np.zeros(0, bool)
+        self._places: Floats = np.zeros(0)
+        """Each row's latest known place in its stage's order of calls."""
 
     def add(self, news: Sequence[Sequence[RowSpec]]) -> None:
         """Take in, for each group, the specs that its ranks have just agreed on."""
@@ -264,11 +267,24 @@ class RunRowsBuilder:
             known, numbers = self.numbers[model_index], np.array(list(group_rows), np.int64)
             self.numbers[model_index] = np.concatenate([known, numbers[~np.isin(numbers, known)]])
         traits = updated_traits(self.rows.traits, index.specs, list(changed))
-        order = _execution_order(traits, self.rows.order)
-        position = np.empty_like(order)
-        position[order] = np.arange(len(order))
-        self.rows = RunRows(index, order, position, pipeline_rank, traits)
+        self._places = grown(self._places, len(index), 0)
+        order = listing_order(traits, self._places)
+        self.rows = RunRows(index, order, np.argsort(order), pipeline_rank, traits)
         self._has_vectors = traits["has_histogram"].copy()
+
+    def follow_calls(self, shards: Table) -> None:
+        """Bring the rows into the order in which a step has called them."""
+        places = shards[f.FIRST_CALL].max(axis=0)
+        places = np.where(places > 0, places, self._places)
+        if np.array_equal(places, self._places):
+            return
+        self._places = places
+        order = listing_order(self.rows.traits, places)
+        if not np.array_equal(order, self.rows.order):
+            index = self.rows.index.copy()
+            index.version += 1
+            position = np.argsort(order)
+            self.rows = dataclasses.replace(self.rows, index=index, order=order, position=position)
 
     def align(self, groups: RowValues) -> RowValues:
         """Rearrange ``[model index, group's row]`` as ``[tensor-parallel rank, run's row]``."""
@@ -281,18 +297,3 @@ class RunRowsBuilder:
             places = np.searchsorted(vector_rows, numbers[self._has_vectors[numbers]])
             vectors.values[tp_index, places] = groups.vectors.values[model_index, : len(places)]
         return RowValues(scalars, vectors, vector_rows)
-
-
-def _execution_order(traits: Traits, old_order: Ints) -> Ints:
-    """The rows' numbers in order of execution.
-
-    A new row goes before the old one whose place in the forward pass it has taken. Gradients
-    mirror that.
-    """
-    new = np.arange(len(old_order), len(traits))
-    is_late = traits["runs_backward"][new]
-    numbers = np.concatenate([new[~is_late], old_order, new[is_late][::-1]])
-    direction = np.where(traits["runs_backward"], -1, 1)
-    keys = [direction * traits["order"], direction * traits["stage"], traits["phase"]]
-    # The sort is stable, and goes by the last key first.
-    return numbers[np.lexsort([key[numbers] for key in keys])]

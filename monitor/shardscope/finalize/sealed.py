@@ -16,16 +16,15 @@ from shardscope.capture.step.deferred import Deferred, InFlight, StepPasses, Ste
 from shardscope.capture.step.passes import BackwardPass, ForwardPass, select_passes
 from shardscope.capture.step.state import Interval, Step, terms_of
 from shardscope.core import kinds, peaks, reduction
+from shardscope.core.call_order import CallOrder, Calls
 from shardscope.core.messages import name_some
 from shardscope.core.steps import LocalStep
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope.core.withheld import Withheld
 from shardscope.finalize import doubts
 from shardscope.finalize.doubts import UnknownScale
-from shardscope_hooks import clock
+from shardscope.finalize.microbatches import joined_entries
 from shardscope_hooks import fields as f
-from shardscope_hooks.buffers import HostBuffer
-from shardscope_hooks.fields import FieldSet
 
 
 class _Origins(NamedTuple):
@@ -47,11 +46,13 @@ class SealedStep:
     a snapshot of all that may change there.
     """
 
-    def __init__(self, step: Step, context: Context) -> None:
+    def __init__(self, step: Step, context: Context, call_order: CallOrder) -> None:
         assert step.stamp is not None
+        self._call_order = call_order
         self.stamp = step.stamp
         self.intervals = step.intervals
         self.batches = step.batches
+        self.searched_weights = step.searched_weights
         self.is_gathered = False
         self.nbytes = sum(interval.nbytes for interval in step.intervals)
         self._plan = step.plan
@@ -116,15 +117,15 @@ class SealedStep:
 
     def _with_values(self, step: LocalStep) -> LocalStep:
         origins = self._sort_origins()
-        scalars, vectors = joined_entries(self.intervals, self._fields)
+        specs = self._rows.specs
+        scalars, vectors = joined_entries(self.intervals, self._fields, specs, origins.divisors)
         kept, uncounted = _split(scalars, origins)
         del scalars  # With many rows, each copy of the table counts.
         table = self._merge(kept, uncounted, origins)
         float64_rows = self._leave_out_unknown(table)
         self._mark_misses(table, origins)
-        result = StepResult(
-            table, self._rows.specs, uncounted, origins.passes, terms_of(self.batches)
-        )
+        self._call_order.write_places(table, self._call_sequences())
+        result = StepResult(table, specs, uncounted, origins.passes, terms_of(self.batches))
         for work in self._all_deferred():
             work.finish(result)
         evidence = self._reduction_evidence
@@ -144,6 +145,10 @@ class SealedStep:
         if any(math.isnan(batch.divisor_value()) for batch in self.batches):
             step.withhold([kinds.WEIGHT_GRAD], Withheld.UNCLEAR_UNSCALING)
         return step
+
+    def _call_sequences(self) -> list[Calls]:
+        clocks = [clock for interval in self.intervals for clock in interval.clocks]
+        return [calls for clock in clocks for calls in clock.call_sequences()]
 
     def _all_deferred(self) -> Iterator[Deferred]:
         for interval in self.intervals:
@@ -254,27 +259,6 @@ def _merge_vectors(entries: Entries, origins: _Origins) -> tuple[Table, Ints]:
     is_kept = _is_among(entries, origins.divisors.keys() - origins.wrongly_binned)
     rows, groups = np.unique(entries.rows[is_kept], return_inverse=True)
     return reduction.merge_groups(entries.table.at(is_kept), groups, len(rows)), rows
-
-
-def joined_entries(
-    intervals: Sequence[Interval], fields: FieldSet, loose: Sequence[HostBuffer] = ()
-) -> tuple[Entries, Entries]:
-    """Join the scalars and the vectors of all intervals, numbering the microbatches on.
-
-    ``loose`` are further measurements of the last interval.
-    """
-    all_scalars, all_vectors = [], []
-    microbatches = 0
-    for interval in intervals:
-        scalars, vectors = interval.accumulator.entries(loose if interval is intervals[-1] else ())
-        for field in fields.fields:
-            if field.first_time_of is not None:
-                scalars.table[field] -= clock.start_of(microbatches)
-        scalars.table[f.PEAK] = peaks.delayed(scalars.table[f.PEAK], microbatches)
-        microbatches += 1 + max(chunk_clock.microbatch for chunk_clock in interval.clocks)
-        all_scalars.append(scalars)
-        all_vectors.append(vectors)
-    return Entries.join(fields, all_scalars), Entries.join(f.vector_fields(), all_vectors)
 
 
 def training_origins(intervals: Sequence[Interval]) -> set[int]:

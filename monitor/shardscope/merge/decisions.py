@@ -91,6 +91,11 @@ class ResolvedPlacement(NamedTuple):
         return self.reason in (_SHARD_OR_REPLICA, _NOTHING_SPLIT)
 
     @property
+    def is_unequal_replica(self) -> bool:
+        """Whether the row is left out because it is claimed to be a replica, and is none."""
+        return self.reason == _UNEQUAL_REPLICAS
+
+    @property
     def description(self) -> str:
         if self.is_partial:
             return Placement.PARTIAL.value if self.reason else "partial, and added up"

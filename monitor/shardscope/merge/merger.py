@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardscope.core import kinds, reduction
+from shardscope.core import call_order, kinds, reduction
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RunLayout
 from shardscope.core.report import ReportContents, Tags
@@ -72,10 +73,21 @@ class MergedStep:
     """The logged rows. One that is left out is empty and marked as missed."""
     measured_kinds: frozenset[str]
     """The kinds that are logged at this step."""
+    is_left_out: Mask
+    """Whether a row has no value at this step, whatever ``shards`` and ``parts`` hold."""
 
     @property
     def grid(self) -> RankGrid:
         return self.layout.grid
+
+    def without(self, rows: Mask) -> MergedStep:
+        """The step in which some rows have no elements, and count as missed."""
+        if not rows.any():
+            return self
+        shards = reduction.without_values(self.shards, rows)
+        parts = reduction.without_values(self.parts, rows)
+        shards[f.MISSED][:, rows] = parts[f.MISSED][rows] = 1
+        return dataclasses.replace(self, shards=shards, parts=parts)
 
     def why_left_out(self, logged_row: int) -> str | None:
         if not self.contents.values.scalars[f.MISSED][logged_row]:
@@ -117,6 +129,8 @@ class Merger:
             self._take_placements(step)
         # Without shards or parts of a sequence, nothing is merged, and a copy would only be kept.
         parts = step.shards.at(0) if grid.tp * grid.cp == 1 else self._merge_shards(step.shards)
+        if step.rows.traits["stage"].any():
+            call_order.join_stages(parts.scalars, step.rows.traits["stage"])
         self._ties.review(step.rows, parts.scalars)
 
         reasons = self._replicas.review(step.rows, step.shards.scalars)
@@ -134,6 +148,7 @@ class Merger:
 
         is_unknown = np.zeros(len(index), bool)
         is_unknown[list(reasons)] = True
+        is_left_out = is_unknown | parts.scalars.is_missed()
         counts, *counts_by_replica = step.expert_counts or [{}] * (1 + len(step.replicas))
         values = self._logged_values(step, parts, counts, plan, is_unknown)
         replicas = []
@@ -146,8 +161,9 @@ class Merger:
         contents = ReportContents(
             step.wall_time, grid, plan.tags, values, replicas, due_steps=step.due_steps
         )
+        tables = (step.shards.scalars, parts.scalars)
         return MergedStep(
-            step.number, step.layout, plan, step.shards.scalars, parts.scalars, contents, step.kinds
+            step.number, step.layout, plan, *tables, contents, step.kinds, is_left_out
         )
 
     def _logged_values(

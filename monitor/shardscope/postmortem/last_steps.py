@@ -15,13 +15,15 @@ import numpy as np
 from shardscope.capture.context import Context
 from shardscope.capture.step.accumulator import Entries
 from shardscope.capture.step.deferred import InFlight
+from shardscope.capture.step.passes import without_rollouts
 from shardscope.capture.step.state import RECEIVED, Interval
 from shardscope.core import kinds
 from shardscope.core.rows import RowSpec
 from shardscope.core.steps import Feedback, FinalPlace
 from shardscope.core.table import Table
 from shardscope.core.waiting import wait_until
-from shardscope.finalize.sealed import SealedStep, joined_entries, training_origins
+from shardscope.finalize.microbatches import joined_entries
+from shardscope.finalize.sealed import SealedStep, training_origins
 from shardscope.layout.relocation import relocated
 from shardscope.postmortem.verdict import FirstNonFinite, RankNote, order_in_run
 from shardscope_hooks import clock
@@ -46,6 +48,8 @@ class LastSteps:
     """The measurements that no interval has collected yet."""
     gradient_origins: Collection[int]
     """The origins of the open step's weight gradients, if they have been measured."""
+    searched_weights: Collection[int]
+    """The origins of its weights, if a NaN has had them searched."""
     finished: Sequence[tuple[int, SealedStep]]
     """The finished steps in order, with their numbers."""
     specs: Sequence[RowSpec]
@@ -66,16 +70,26 @@ class LastSteps:
         search = _Search(self)
         findings = []
         for number, sealed in self.finished:
-            entries, _ = joined_entries(sealed.intervals, self.fields)
+            entries = self._entries(sealed.intervals)
             origins = training_origins(sealed.intervals)
-            origins.update(batch.origin for batch in sealed.batches)
+            origins.update(sealed.searched_weights, (batch.origin for batch in sealed.batches))
             finding = search.first_in(number, entries, origins, is_finished=True)
             if finding is not None:
                 findings.append(dataclasses.replace(finding, is_gathered=sealed.is_gathered))
-        entries, _ = joined_entries(self.intervals, self.fields, self.loose)
-        origins = training_origins(self.intervals) | set(self.gradient_origins)
+        entries = self._entries(self.intervals, self.loose)
+        origins = training_origins(self.intervals)
+        origins.update(self.gradient_origins, self.searched_weights)
         finding = search.first_in(self.number, entries, origins, is_finished=False)
-        return tuple(findings if finding is None else [*findings, finding])
+        if finding is not None:
+            is_in_doubt = finding.kind in kinds.FORWARD and not self.searched_weights
+            findings.append(dataclasses.replace(finding, may_be_in_weights=is_in_doubt))
+        return tuple(findings)
+
+    def _entries(self, intervals: Sequence[Interval], loose: Sequence[HostBuffer] = ()) -> Entries:
+        """Join a step's measurements. All passes but rollouts are taken to count."""
+        forwards = [forward for interval in intervals for forward in interval.forwards]
+        counted = {forward.origin for forward in without_rollouts(forwards)}
+        return joined_entries(intervals, self.fields, self.specs, counted, loose)[0]
 
     def _is_ready(self) -> bool:
         intervals = list(self.intervals)
@@ -111,6 +125,7 @@ def read_last_steps(
         intervals=measured,
         loose=loose,
         gradient_origins=[batch.origin for batch in batches],
+        searched_weights=[] if step is None else list(step.searched_weights),
         finished=[(step.stamp.number(feedback.calibration), step) for step in sealed],
         specs=list(context.rows.index.specs),
         fields=context.meter.fields,

@@ -35,6 +35,8 @@ class FirstNonFinite:
     """Whether the step was finished, with an update that left weights non-finite."""
     is_gathered: bool = False
     """Whether all ranks finished the step and merged it, so that the rules have seen it."""
+    may_be_in_weights: bool = False
+    """Whether it may have come through a weight, since the rank could not search those."""
 
     @property
     def microbatch(self) -> int | None:
@@ -123,6 +125,11 @@ def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None
     return UnfinishedStep(step, message, unheard, None)
 
 
+def update_before(step: int) -> str:
+    """Words for what has set the weights that a step begins with."""
+    return f"the update of step {step - 1}" if step > 1 else "the start"
+
+
 def order_in_run(finding: FirstNonFinite) -> tuple[int, ...]:
     """A sort key for the order in which one process would have come to the findings."""
     if finding.kind not in kinds.FLOWING:
@@ -173,6 +180,10 @@ def _alert(
     message += f" {first.held}{when}"
     if first.has_arrived:
         message += ", but it arrived from something that is not watched"
+    elif first.kind == kinds.WEIGHT:
+        message += f", which it has from {update_before(first.step)}"
+    elif first.may_be_in_weights and not first.microbatch:
+        message += f", unless a weight has it from {update_before(first.step)}"
     message += f"; {circumstances}"
     if has_unheard:
         message += ", and it may have begun there"

@@ -6,6 +6,7 @@ import contextlib
 
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.step.state import Step
+from shardscope.core.call_order import CallOrder
 from shardscope.exchange.gatherer import Gatherer
 from shardscope.finalize.sealed import SealedStep
 from shardscope.postmortem import sigterm
@@ -21,9 +22,11 @@ class Handover(Extension):
         self._gatherer = gatherer
         self._postmortem = postmortem
         self._latest: SealedStep | None = None
+        self._call_order = CallOrder()
+        """Only the gatherer's thread uses this, as it reads each sealed step."""
 
     def pre_seal(self, step: Step) -> None:
-        sealed = self._latest = SealedStep(step, self.context)
+        sealed = self._latest = SealedStep(step, self.context, self._call_order)
         number = sealed.stamp.number(self._gatherer.latest_feedback().calibration)
         is_due = step.plan.logged.is_due(number)
         self._gatherer.offer(sealed, sealed.stamp.progress.step, sealed.nbytes, is_due)

@@ -24,7 +24,7 @@ from shardscope.postmortem.verdict import RankNote, conclude
 from shardscope.storage import limits
 from shardscope_hooks.fields import Field
 
-VERSION: Final = 2
+VERSION: Final = 3
 TAG_PREFIX: Final = "shardscope/"
 MAGIC: Final = b"SSCP"
 ROWS, TABLE, ALERTS, NOTES, ATTEMPT, INDEX, SUMMARY, WARNINGS, RANKS, GAPS = range(1, 11)
@@ -46,8 +46,8 @@ HEADER: Final = struct.Struct("<4sHHqI")
 FIRST_ROW, UNLISTED_ROW = -1, -2
 """The ``after`` of the first row in a row list, and that of a row that is no longer logged."""
 
-COLUMN_COUNT: Final = 16
-"""Each field declares which of these columns it is stored in."""
+COLUMN_COUNTS: Final = {1: 16, 2: 16, 3: 23}
+"""The columns of a table, by version. Each field declares which one it is stored in."""
 _UINT32, _FLOAT32, _FLOAT64, _UINT8, _UINT16 = range(1, 6)
 ENCODINGS: Final[dict[int, np.dtype[Any]]] = {
     _UINT32: np.dtype("<u4"),
@@ -153,13 +153,24 @@ def table_payload(
     gradients were not clipped.
     """
     by_number = {field.stored: column for field, column in by_field.items()}
-    columns = [by_number.get(number) for number in range(COLUMN_COUNT)]
+    columns = [by_number.get(number) for number in range(COLUMN_COUNTS[VERSION])]
     ending = b""
     if loads or not math.isnan(unclipped_norm):
         ending = _NORM.pack(unclipped_norm)
     if loads:
         ending += _pack_loads(loads)
     return payload(TABLE, step, pack_columns(count, columns) + ending)
+
+
+def to_column(field: Field, values: Floats) -> Floats:
+    """A field as it is stored. Times and places are 0 where there is none, which takes no space."""
+    if field.first_time_of is not None:
+        return np.where(values > -np.inf, 1 - values, 0)
+    return np.maximum(values, 0) if field.is_bookkeeping else values
+
+
+def from_column(field: Field, column: Floats) -> Floats:
+    return column if field.first_time_of is None else np.where(column > 0, 1 - column, -np.inf)
 
 
 def unclipped_norm_in(ending: memoryview) -> float:

@@ -72,7 +72,7 @@ class IndexPart(NamedTuple):
     @classmethod
     def unpack(cls, record: bytes) -> IndexPart:
         header, body = stored.split_payload(events.data_of(record))
-        if (header.version, header.type) != (stored.VERSION, stored.INDEX):
+        if header.type != stored.INDEX or header.version not in stored.COLUMN_COUNTS:
             raise ValueError("it is of another format")
         text, _, numbers = limits.decompressed(bytes(body)).partition(b"\n")
         keys = ENTRY.names or ()

@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardscope.core.rows import Row
-from shardscope.core.table import ExpertCounts, Floats, Ints, Mask
+from shardscope.core.table import ExpertCounts, Floats, Ints, Mask, Table
 from shardscope.storage import format as stored
 from shardscope.storage import format1
 from shardscope.storage.attempts import StoredAttempt
 from shardscope.storage.catalog import Catalog, Place
 from shardscope.storage.index import Entries
 from shardscope.storage.row_lists import RowList
-from shardscope_hooks.fields import Field
+from shardscope_hooks import fields as f
+from shardscope_hooks.fields import Field, FieldSet
 
 
 class Selection:
@@ -43,6 +44,21 @@ class Selection:
         view._shape = (self._shape[0], len(np.arange(self._shape[1])[rows]))
         view._columns = {number: column[:, rows] for number, column in self._columns.items()}
         return view
+
+    def table_at(self, step: int, fields: FieldSet, is_weight_grad: Mask) -> Table:
+        """One step as the alert rules saw it, with the fields that are stored."""
+        table = Table.blank(fields, self._shape[1])
+        has_value = self[f.COUNT][step] > 0
+        for field in fields.fields:
+            if field.stored in self._columns or field in (f.MAX, f.NEGMIN):
+                values = stored.from_column(field, self[field][step])
+                table[field] = np.where(has_value | field.is_bookkeeping, values, table[field])
+
+        # Of the gradients before clipping, only the total is stored.
+        squares, total = table[f.SQUARES][is_weight_grad], self.unclipped_norms[step]
+        if total > 0 and squares.any():
+            table[f.UNCLIPPED][is_weight_grad] = squares * (total**2 / squares.sum())
+        return table
 
     def fill(self, step: int, count: int, columns: Sequence[stored.Column], places: Ints) -> None:
         """Fill one step from a table of ``count`` rows. ``places`` has each row's place, or -1."""
@@ -77,7 +93,7 @@ class TableReader:
 
     def read(self, tables: Entries, ids: Ints, into: Selection, steps: Ints) -> None:
         """Fill these steps of a selection. ``ids`` has -1 for a row that the attempt lacks."""
-        unpack = functools.partial(stored.unpack_columns, width=stored.COLUMN_COUNT)
+        unpack = functools.partial(stored.unpack_columns, width=_width_of(tables))
         order = None
         if (tables["version"] == format1.VERSION).any():
             order = format1.TableOrder(self._catalog, self._lists, ids, len(self.rows.by_id))
@@ -101,9 +117,10 @@ class TableReader:
 
     def read_loads(self, tables: Entries) -> Iterator[ExpertCounts]:
         """Yield each table's experts' counts, by row id. A damaged table has none."""
+        width = _width_of(tables)
 
         def unpack(body: memoryview) -> ExpertCounts:
-            return stored.loads_in(stored.unpack_columns(body, stored.COLUMN_COUNT)[2])
+            return stored.loads_in(stored.unpack_columns(body, width)[2])
 
         for loads in self._catalog.fetch(tables, unpack):
             yield loads or {}
@@ -116,3 +133,9 @@ class TableReader:
         except stored.PARSE_ERRORS as error:
             self._catalog.damage.skip_record(self._catalog.name_of(place[0]), place[1], error)
             return None
+
+
+def _width_of(tables: Entries) -> int:
+    """The number of columns of one attempt's tables, which one release has written."""
+    version = int(tables["version"].max(initial=format1.VERSION))
+    return stored.COLUMN_COUNTS.get(version, 0)

@@ -258,7 +258,7 @@ def _columns_by_id(table: Table, tags: Tags) -> dict[f.Field, Floats]:
     for field in table.fields.fields:
         if field.stored is not None:
             column = np.zeros(len(tags.by_id))
-            column[tags.ids] = table[field]
+            column[tags.ids] = stored.to_column(field, table[field])
             columns[field] = column[: limits.MAX_ROWS]
     return columns
 

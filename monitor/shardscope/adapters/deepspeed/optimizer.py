@@ -68,6 +68,12 @@ class DeepSpeedOptimizer(OptimizerAdapter):
     def gradient_start(self, parameter: torch.Tensor) -> int:
         return 0 if zero.group_of(parameter) is None else zero.local_start(parameter)
 
+    def clipping_limit(self) -> float:
+        engine = None if self._engine is None else self._engine()
+        if engine is not None:
+            return float(engine.gradient_clipping())
+        return float(getattr(self.optimizer, "clip_grad", 0))
+
     def clipping_norm(self) -> ClippingNorm | None:
         norm = zero.clipping_norm(self.optimizer)
         return None if norm is None else ClippingNorm(norm, self.parameters())

@@ -80,10 +80,13 @@ class MegatronOptimizer(OptimizerAdapter):
         """Keep the norm from a step's result: success, gradient norm and count of zeros."""
         self._norm = result[1] if isinstance(result, tuple) and len(result) > 1 else None
 
+    def clipping_limit(self) -> float:
+        configs = [getattr(part, "config", None) for part in (self._optimizer, *self._parts)]
+        return max(float(getattr(config, "clip_grad", 0) or 0) for config in configs)
+
     def clipping_norm(self) -> ClippingNorm | None:
         norm, self._norm = self._norm, None
-        configs = [getattr(part, "config", None) for part in (self._optimizer, *self._parts)]
-        if norm is None or not any(getattr(config, "clip_grad", 0) for config in configs):
+        if norm is None or not self.clipping_limit():
             return None
         # Multi-token prediction may have a norm of its own.
         covered = [

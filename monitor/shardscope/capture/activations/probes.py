@@ -75,8 +75,7 @@ class Probe:
             has_gradient = tensor.requires_grad
             rows = self._rows.get((suffix, call))
             if rows is None:
-                order = clock.position + 1
-                rows = self.rows_of(suffix, tensor, call, arguments, has_gradient, order)
+                rows = self.rows_of(suffix, tensor, call, arguments, has_gradient)
             self.record(interval, forward, rows, tensor)
             if has_gradient:
                 self._follow(interval, forward, suffix, tensor, rows, clock.microbatch)
@@ -86,7 +85,9 @@ class Probe:
     ) -> None:
         """Measure one tensor of a forward pass."""
         site = self.site
-        time = interval.clocks[site.chunk].forward_time()
+        clock = interval.clocks[site.chunk]
+        clock.calls += rows
+        time = clock.forward_time()
         if forward.is_root:
             interval.sites_in_roots.add(site)
         row = rows.value
@@ -127,7 +128,6 @@ class Probe:
         call: int,
         arguments: Arguments | None,
         has_gradient: bool,
-        order: int,
     ) -> RowPair:
         """The rows of a tensor, which are added when it is first seen."""
         rows = self._rows.get((suffix, call))
@@ -139,7 +139,6 @@ class Probe:
                 tensor,
                 inputs[0][1] if inputs else None,
                 call=call,
-                order=order,
                 has_gradient=has_gradient,
             )
         return rows
@@ -188,11 +187,12 @@ class Probe:
         if not interval.is_recorded:
             return
         call = self.call_number(found, None)
-        order = interval.clocks[self.site.chunk].position
         microbatch = None if loop.recomputed is None else loop.recomputed.microbatch
         for suffix, tensor in found:
             forward = loop.recomputed or loop.waiting.take_checkpointed(self.site, suffix)
-            rows = self.rows_of(suffix, tensor, call, arguments, tensor.requires_grad, order)
+            rows = self.rows_of(suffix, tensor, call, arguments, tensor.requires_grad)
+            if self.sites.on_recomputed is not None and rows.value is not None:
+                self.sites.on_recomputed(rows.value, tensor)
             if tensor.requires_grad:
                 self._follow(interval, forward, suffix, tensor, rows, microbatch)
 

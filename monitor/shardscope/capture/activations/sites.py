@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -67,6 +68,8 @@ class Sites:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.observers: list[CallObserver] = []
+        self.on_recomputed: Callable[[int, torch.Tensor], None] | None = None
+        """Gets each recomputed tensor with its row, at the steps at which those are checked."""
         # These two tell shards from replicas, and so exist while there may be tensor parallelism.
         self.lineage: Lineage | None = None
         self.places: CallPlaces | None = None
@@ -105,7 +108,6 @@ class Sites:
         first_input: torch.Tensor | None,
         *,
         call: int,
-        order: int,
         has_gradient: bool,
     ) -> RowPair:
         """Add the rows for a tensor that is seen at a site for the first time."""
@@ -120,7 +122,7 @@ class Sites:
         elif isinstance(site.node.module, nn.Identity):
             treatment = Treatment.PLACEHOLDER
         width = 0 if tensor.is_nested or not tensor.dim() else int(tensor.shape[-1])
-        spec = RowSpec(site.kind, name, site.stage, call, order, treatment=treatment, width=width)
+        spec = RowSpec(site.kind, name, site.stage, call, treatment=treatment, width=width)
         hint = rows.hint(site.kind, name, description.sharding)
         needs_value, needs_gradient = self._needs(site, hint)
 

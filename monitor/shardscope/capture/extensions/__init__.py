@@ -4,6 +4,5 @@ An extension derives from ``Extension`` in ``capture/context.py``, and is listed
 ``capture/session.py``. It attaches hooks that emit events to ``context.mode``, or acts at the named
 moments of a step, and leaves arithmetic on the host to the gatherer's thread as a ``Deferred``.
 
-Read ``optimizer_state`` for one that adds a kind, and ``weight_settings`` for one that takes
-evidence for the alert rules.
+Read ``optimizer_state`` for one that adds a kind.
 """

@@ -87,16 +87,17 @@ class DerivedSite:
         sharding: ShardingInfo,
         experts: int = 0,
     ) -> int:
-        """A row of this site, which is added at its first use with the dtype of a tensor."""
+        """Note a use of a row of this site. The first adds the row, with the dtype of a tensor."""
         rows, stage = self.context.rows, self.context.names[self.chunk.index].stage
         row = rows.index.find(RowKey(kind, name, stage))
-        if row is not None:
-            return row
+        if row is None:
+            treatment = Treatment.ADDITIVE if self.node is None else Treatment.PLAIN
+            spec = RowSpec(kind, name, stage, treatment=treatment, experts=experts)
+            row = rows.add(spec, torch.empty(1, device="cpu") if like is None else like, sharding)
         step = self.context.steps.open_step
-        order = 0 if step is None else step.interval.clocks[self.chunk.index].position + 1
-        treatment = Treatment.ADDITIVE if self.node is None else Treatment.PLAIN
-        spec = RowSpec(kind, name, stage, order=order, treatment=treatment, experts=experts)
-        return rows.add(spec, torch.empty(1, device="cpu") if like is None else like, sharding)
+        if step is not None:
+            step.interval.clocks[self.chunk.index].calls.append(row)
+        return row
 
 
 class ObservedSites:

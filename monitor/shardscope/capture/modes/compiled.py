@@ -47,8 +47,7 @@ class CompiledProbe:
         if call.event == compiled.GRADIENT:
             return probe.known_rows(call.name).gradient
         assert isinstance(call.tensor, torch.Tensor)
-        order = len(probe.context.rows.index)
-        return probe.rows_of(call.name, call.tensor, 0, None, call.requires_grad, order).value
+        return probe.rows_of(call.name, call.tensor, 0, None, call.requires_grad).value
 
     def _record(self, call: CompiledCall) -> None:
         context = self._probe.context
@@ -75,8 +74,7 @@ class CompiledProbe:
         if not interval.is_recorded:
             return
         if isinstance(call.tensor, torch.Tensor):
-            order = interval.clocks[site.chunk].position + 1
-            rows = probe.rows_of(call.name, call.tensor, 0, None, call.requires_grad, order)
+            rows = probe.rows_of(call.name, call.tensor, 0, None, call.requires_grad)
         else:
             rows = probe.known_rows(call.name)
         probe.record(interval, forward, rows, call.tensor)

@@ -162,18 +162,16 @@ class GraphTape(Mode):
         state = CallState.now(probe.chunk.is_training(module))
         if not found or state.is_evaluation:
             return
-        index = self._context.rows.index
         is_recomputed = private.in_backward()
         call = probe.call_number(found, None)
         tensors = []
         for suffix, tensor in found:
-            rows_before = len(index)
-            rows = probe.rows_of(suffix, tensor, call, arguments, tensor.requires_grad, order=0)
+            rows = probe.rows_of(suffix, tensor, call, arguments, tensor.requires_grad)
             value = self._launch(None if is_recomputed else rows.value, tensor)
             relay = None
             if tensor.requires_grad and not private.in_functional_transform():
                 relay = _GradientRelay(self._context, tensor, rows.gradient)
-            tensors.append(_CapturedTensor(rows, value, relay, len(index) > rows_before))
+            tensors.append(_CapturedTensor(rows, value, relay))
         self._later(_replay_call, probe, state, is_recomputed, tensors)
 
     # Backward passes.
@@ -320,8 +318,6 @@ class _CapturedTensor:
     rows: RowPair
     value: Captured
     relay: _GradientRelay | None
-    has_new_rows: bool
-    """Whether the capture has added the rows, whose order is known only at the first replay."""
 
 
 def _replay_call(
@@ -349,9 +345,6 @@ def _replay_call(
     for tensor in tensors:
         if forward is not None:
             probe.record(interval, forward, tensor.rows, tensor.value)
-            if tensor.has_new_rows:
-                tensor.has_new_rows = False
-                context.rows.set_order(tensor.rows, clock.position)
         if tensor.relay is not None:
             microbatch = None if forward is None else clock.microbatch
             tensor.relay.marker = probe.marker(interval, forward, tensor.rows, microbatch)

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardscope.core import peaks, reduction
 from shardscope.core.table import Ints, Mask, Table
+from shardscope_hooks import clock
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer
 from shardscope_hooks.fields import FieldSet
@@ -67,6 +68,9 @@ class Accumulator:
         """The scalars and the vectors of the buffers that have been compacted."""
         self.loose_bytes = 0
         self.compacted_bytes = 0
+        self.keeps_earliest = False
+        """Whether the buffers of the first compaction are kept, for :meth:`earliest_entries`."""
+        self._earliest: list[HostBuffer] = []
 
     def add(self, buffers: list[HostBuffer]) -> None:
         self._buffers += buffers
@@ -79,9 +83,27 @@ class Accumulator:
         """The scalars and the vectors that have reached the host."""
         return self._joined([buffer for buffer in (*self._buffers, *more) if buffer.is_ready()])
 
+    def earliest_entries(self) -> Entries:
+        """The scalars of single tensors, from the start until the first compaction."""
+        buffers = self._earliest if self._compacted else self._buffers
+        return self._read_scalars(buffers) if buffers else Entries.join(self._fields, [])
+
+    def rows_with_nans(self, more: Sequence[HostBuffer]) -> set[int]:
+        """The rows in which a NaN or +inf has reached the host since the last compaction."""
+        rows: set[int] = set()
+        for buffer in (*self._buffers, *more):
+            if buffer.is_ready():
+                slots = buffer.slots.numpy()
+                counts = slots[:, f.NANS.slot] + slots[:, f.POSINFS.slot]
+                if counts.any():
+                    rows.update(np.asarray(buffer.labels)[counts > 0, 0].tolist())
+        return rows
+
     def compact(self, same_as: Mapping[int, int]) -> None:
         """Merge what has arrived. ``same_as`` maps origins to others that will share their fate."""
         arrived = list(itertools.takewhile(HostBuffer.is_ready, self._buffers))
+        if self.keeps_earliest and not self.compacted_bytes:
+            self._earliest = arrived
         scalars, vectors = (entries.merged(same_as) for entries in self._joined(arrived))
         self._compacted = [(scalars, vectors)]
         self._buffers = self._buffers[len(arrived) :]
@@ -102,6 +124,7 @@ class Accumulator:
         slots = np.concatenate([buffer.slots.numpy() for buffer in buffers])
         table = Table.from_slots(self._fields, slots, times.astype(float))
         table[f.PEAK] = peaks.encode(table, times)
+        table[f.REPEAT_SQUARES] = np.where(_are_repeats(rows, times), table[f.SQUARES], 0)
         return Entries(rows, origins, table)
 
     def _read_vectors(self, buffers: list[HostBuffer]) -> Entries:
@@ -111,3 +134,11 @@ class Accumulator:
         if bins:
             table[f.HISTOGRAM] = np.concatenate(bins)
         return Entries(rows, origins, table)
+
+
+def _are_repeats(rows: Ints, times: Ints) -> Mask:
+    """The measurements whose row has had an earlier one in the same forward or backward pass."""
+    is_repeat = times > 0  # Weights belong to no pass.
+    _, firsts = np.unique(clock.start_of_pass(times) + rows, return_index=True)
+    is_repeat[firsts] = False
+    return is_repeat

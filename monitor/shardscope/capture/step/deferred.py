@@ -20,9 +20,9 @@ from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.capture.step.accumulator import Entries
 from shardscope.capture.step.passes import BackwardPass, ForwardPass
 from shardscope.core import kinds
+from shardscope.core.flags import Flags
 from shardscope.core.rows import RowSpec
 from shardscope.core.table import Floats, Table
-from shardscope.core.weight_flags import WeightFlags
 from shardscope_hooks import fields as f
 from shardscope_hooks import private
 from shardscope_hooks.buffers import HostCopy
@@ -139,8 +139,8 @@ def set_field(
     return Deferred(in_flight(values, divisor), finish)
 
 
-def add_flags(flags: WeightFlags, rows: Sequence[int], where: HostCopy | float = 1.0) -> Deferred:
-    """Add flags to the rows of some weights: those for which ``where`` is not zero."""
+def add_flags(flags: Flags, rows: Sequence[int], where: HostCopy | float = 1.0) -> Deferred:
+    """Add flags to some rows: those for which ``where`` is not zero."""
 
     def finish(result: StepResult) -> None:
         column, places = result.table[f.FLAGS], list(rows)

@@ -162,7 +162,9 @@ class LoopTracker(Moments):
         if state.is_evaluation:
             return None
         forward = self._begin_forward(site, chunk, state, is_root=False)
-        self._steps.interval().clocks[chunk].enter_module()
+        clock = self._steps.interval().clocks[chunk]
+        clock.enter_module()
+        forward.microbatch = clock.microbatch
         return forward
 
     def _begin_forward(

@@ -201,6 +201,8 @@ class Step:
     """Work that runs after that of the intervals and the batches, in order."""
     early_gradients: dict[OptimizerAdapter, list[WeightBatch]] = field(default_factory=dict)
     """Gradients that were measured ahead of their optimizer's update, as by ``capture_grads``."""
+    searched_weights: list[int] = field(default_factory=list)
+    """The origins of weights that were measured only to find where a NaN has come from."""
     has_loss_scale: bool = False
     """Whether a loss scale was known when an optimizer got its gradients."""
     forward_groups: Sequence[tuple[int, ...]] = ()

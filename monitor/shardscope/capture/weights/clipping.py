@@ -6,6 +6,7 @@ For any other clipping, the gradients are measured once more, before it.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import math
@@ -20,16 +21,12 @@ import torch
 from shardscope import patches
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.adapters.torch.dtensor_placements import is_partial, local_part
-from shardscope.capture.context import Closing, Context, Extension, RuleEvidence
+from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.step.deferred import (
     Deferred,
     Divisor,
     StepResult,
-    add_flags,
     in_flight,
-    read_number,
-    set_field,
-    weight_rows,
 )
 from shardscope.capture.step.moments import Moments
 from shardscope.capture.step.state import Interval, Step, Update, WeightBatch, terms_of
@@ -37,12 +34,13 @@ from shardscope.capture.weights.gradients import WeightGradients, owners_in
 from shardscope.capture.weights.watched import NO_OPTIMIZER
 from shardscope.core import kinds
 from shardscope.core.table import Floats
-from shardscope.core.weight_flags import WeightFlags
 from shardscope_hooks import fields as f
 from shardscope_hooks import private
 from shardscope_hooks.attachments import Removable
 from shardscope_hooks.buffers import HostCopy
 
+_CALLS = 4096
+"""The most clippings whose limits are kept, in a loop that never ends a step."""
 _IN_CUDA_GRAPH = (
     "gradients are clipped inside a CUDA graph, so model/weight_grad.unclipped_norm is not logged;"
     " to log them unclipped, call monitor.capture_grads() before that"
@@ -103,6 +101,8 @@ class GradientClipping(Extension):
         self._of_step: list[Clipping] = []
         self.of_update: dict[OptimizerAdapter, list[Clipping]] = {}
         """How each optimizer's gradients were clipped, in order, once it has them."""
+        self.limits: collections.deque[tuple[float, list[int]]] = collections.deque(maxlen=_CALLS)
+        """The ``max_norm`` of each of this step's clippings, and the numbers of its weights."""
 
     def attach(self) -> list[Removable]:
         return patches.gradient_clipping(
@@ -125,11 +125,16 @@ class GradientClipping(Extension):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        # A partial norm has no value on one rank, and reading it would start a collective.
-        if self._thread.is_accounted_for or is_partial(total_norm):
+        if self._thread.is_accounted_for:
             return function(parameters, max_norm, total_norm, *args, **kwargs)
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if isinstance(max_norm, (int, float)) and not self.context.mode.is_idle():
+            with self.context.messages.guard("a hook failed"):
+                self.limits.append((float(max_norm), self._holders_of(gradients)))
+        # A partial norm has no value on one rank, and reading it would start a collective.
+        if is_partial(total_norm):
+            return function(parameters, max_norm, total_norm, *args, **kwargs)
         sampled = self._announce(gradients)
         with self._accounted_for():
             result = function(parameters, max_norm, total_norm, *args, **kwargs)
@@ -254,6 +259,7 @@ class GradientClipping(Extension):
         self._holders_by_gradient.clear()
         self._of_step = []
         self.of_update.clear()
+        self.limits.clear()
 
     def close(self, closing: Closing) -> None:
         self._pending.clear()
@@ -306,58 +312,3 @@ def _squares_by_row(batches: Sequence[WeightBatch], result: StepResult) -> Float
         scaled = np.bincount(entries.rows[in_batch], entries.table[f.SQUARES][in_batch], count)
         squares += scaled / np.float64(batch.divisor_value()) ** 2
     return squares
-
-
-class ClippingNorms(RuleEvidence):
-    """Records the total norm by which torch or an optimizer has clipped each gradient."""
-
-    name = "clipping_norms"
-
-    def post_gradients(self, step: Step, update: Update) -> None:
-        if update.is_repeated or GradientClipping not in self.context.extensions:
-            return
-        optimizer, weights = update.optimizer, self.context.weights
-        clippings = self.context.extension(GradientClipping).of_update[optimizer]
-
-        # Only a gradient's first clipping is by the norm of what the passes have produced.
-        clipped: set[int] = set()
-        for _, _, norm, scale, rows in clippings:
-            if norm is not None and clipped.isdisjoint(rows):
-                update.deferred.append(set_field(f.CLIPPING_NORM, list(rows), norm, scale))
-            clipped.update(rows)
-        if not clippings or clippings[0].norm is None:
-            return
-        first_norm, scale = clippings[0].norm, clippings[0].norm_scale
-
-        # Flag the optimizer's weights that the norm has left out.
-        left_out = []
-        numbers = weights.owners(step)[optimizer]
-        for number, row, parameter in weights.with_rows(kinds.WEIGHT_GRAD, numbers):
-            gradient = None if row in clipped else optimizer.gradient(parameter)
-            if gradient is not None and gradient.layout is torch.strided:
-                left_out.append(number)
-        gradient_rows = weights.existing_rows(kinds.WEIGHT_GRAD, left_out)
-        update.deferred.append(set_field(f.CLIPPING_NORM, gradient_rows, first_norm, scale))
-        flagged = weights.existing_rows(kinds.WEIGHT, left_out)
-        update.deferred.append(add_flags(WeightFlags.LEFT_OUT_OF_NORM, flagged))
-
-    def post_optim_step(self, step: Step, update: Update) -> None:
-        """Record the norm of an optimizer that clips by itself, as Megatron's does."""
-        clipping = update.optimizer.clipping_norm()
-        norm = None if clipping is None else read_number(clipping.value)
-        if clipping is None or norm is None:
-            return
-        weights, covered = self.context.weights, set(map(id, clipping.parameters))
-        parameters = weights.parameters(weights.owners(step)[update.optimizer])
-        members = [number for number, parameter in parameters if id(parameter) in covered]
-        rows = weights.existing_rows(kinds.WEIGHT_GRAD, members)
-        update.deferred.append(set_field(f.CLIPPING_NORM, rows, norm))
-
-    def pre_seal(self, step: Step) -> None:
-        step.deferred.append(Deferred((), _flag_different_norms))
-
-
-def _flag_different_norms(result: StepResult) -> None:
-    norms = result.table[f.CLIPPING_NORM]
-    if (norms[norms > 0] != norms.max(initial=0)).any():
-        add_flags(WeightFlags.CLIPPED_IN_GROUPS, weight_rows(result)).finish(result)

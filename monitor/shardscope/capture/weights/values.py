@@ -44,6 +44,12 @@ class WeightValues(Extension):
     ) -> list[WeightBatch]:
         if kinds.WEIGHT not in interval.kinds:
             return []
+        return [WeightBatch(self.measure(interval, only, without))]
+
+    def measure(
+        self, interval: Interval, only: Iterable[int] | None = None, without: Collection[int] = ()
+    ) -> int:
+        """Measure some weights, or by default all, under a new origin, and return that."""
         weights, meter = self.context.weights, self.context.meter
         origin, checksum = self.context.steps.new_origin(), meter.kernels.features.checksums
         waiting, unpacked = [], 0
@@ -65,4 +71,4 @@ class WeightValues(Extension):
                 meter.measure_all(interval, origin, waiting, checksum=checksum)
                 waiting, unpacked = [], 0
         meter.measure_all(interval, origin, waiting, checksum=checksum)
-        return [WeightBatch(origin)]
+        return origin

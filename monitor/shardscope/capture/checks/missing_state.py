@@ -13,7 +13,7 @@ from shardscope.capture.context import Context, RuleEvidence
 from shardscope.capture.step.deferred import Deferred, add_flags, copies_by_device
 from shardscope.capture.step.state import Step, Update
 from shardscope.core import kinds
-from shardscope.core.weight_flags import WeightFlags
+from shardscope.core.flags import Flags
 from shardscope_hooks import private, tensors
 
 _MAX_SKIPPED = 48
@@ -64,7 +64,7 @@ class MissingState(RuleEvidence):
                 with private.outside_dispatch_modes():
                     is_zero[row] = ~state.any()
         copies = copies_by_device(is_zero)
-        flags = [add_flags(WeightFlags.HAD_NO_STATE, rows, where) for rows, where in copies]
+        flags = [add_flags(Flags.HAD_NO_STATE, rows, where) for rows, where in copies]
         self._at_start[optimizer] = _StateAtStart(absent, flags)
 
     def post_optim_step(self, step: Step, update: Update) -> None:
@@ -80,7 +80,7 @@ class MissingState(RuleEvidence):
         for _, row, parameter in self.context.weights.with_rows(kinds.WEIGHT, at_start.absent):
             if _first_state(optimizer, parameter, keys) is not None:
                 created.append(row)
-        update.deferred += [*at_start.zero_flags, add_flags(WeightFlags.HAD_NO_STATE, created)]
+        update.deferred += [*at_start.zero_flags, add_flags(Flags.HAD_NO_STATE, created)]
         self._at_start[optimizer] = _StateAtStart([], [], tries_left=0)
 
 

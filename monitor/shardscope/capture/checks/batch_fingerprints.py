@@ -19,7 +19,7 @@ from shardscope.capture.step.deferred import (
 )
 from shardscope.capture.step.passes import ForwardPass
 from shardscope.capture.step.state import Step
-from shardscope.core.weight_flags import WeightFlags
+from shardscope.core.flags import Flags
 from shardscope_hooks import private, projection, tensors
 from shardscope_hooks.buffers import HostCopy
 from shardscope_hooks.outputs import all_tensors
@@ -59,7 +59,7 @@ def _compare_batches(result: StepResult) -> None:
             result.batch = forward.batch.item()
             break
     if _has_lost_microbatch(result.passes):
-        add_flags(WeightFlags.LOST_MICROBATCH, weight_rows(result)).finish(result)
+        add_flags(Flags.LOST_MICROBATCH, weight_rows(result)).finish(result)
 
 
 def _has_lost_microbatch(passes: StepPasses) -> bool:

@@ -31,8 +31,8 @@ from shardscope.capture.step.state import Step, Update
 from shardscope.capture.weights.gradients import WeightGradients
 from shardscope.capture.weights.watched import NO_OPTIMIZER
 from shardscope.core import kinds
+from shardscope.core.flags import Flags
 from shardscope.core.messages import Messages
-from shardscope.core.weight_flags import WeightFlags
 from shardscope_hooks import fields as f
 from shardscope_hooks import private, projection, tensors
 
@@ -99,7 +99,7 @@ class GradientCheck(RuleEvidence):
         forget = functools.partial(_forget_if_cleared, passes, list(totals))
         update.deferred.append(Deferred([passes], forget))
         for rows, values in copies_by_device(had_gradients):
-            update.deferred.append(add_flags(WeightFlags.NOT_CLEARED, rows, values))
+            update.deferred.append(add_flags(Flags.NOT_CLEARED, rows, values))
 
     def post_step(self, step: Step) -> None:
         self._was_complete = len(step.updated) == len(self.context.optimizers)

@@ -11,7 +11,7 @@ from shardscope.capture.step.state import Step, Update
 from shardscope.capture.weights.gradients import owners_in
 from shardscope.capture.weights.watched import NO_OPTIMIZER
 from shardscope.core import kinds
-from shardscope.core.weight_flags import WeightFlags
+from shardscope.core.flags import Flags
 from shardscope_hooks import fields as f
 
 
@@ -27,15 +27,15 @@ class WeightSettings(RuleEvidence):
             update.deferred += self._settings(owner, numbers)
 
     def _flags(self, owner: OptimizerAdapter, numbers: Sequence[int]) -> list[Deferred]:
-        of_owner = WeightFlags(0) if owner is NO_OPTIMIZER else WeightFlags.IN_OPTIMIZER
+        of_owner = Flags(0) if owner is NO_OPTIMIZER else Flags.IN_OPTIMIZER
         if owner.keeps_masters:
-            of_owner |= WeightFlags.HAS_MASTER
+            of_owner |= Flags.HAS_MASTER
         rows, trainable = [], []
         for _, row, parameter in self.context.weights.with_rows(kinds.WEIGHT, numbers):
             rows.append(row)
             if parameter.requires_grad:
                 trainable.append(row)
-        return [add_flags(of_owner, rows), add_flags(WeightFlags.TRAINABLE, trainable)]
+        return [add_flags(of_owner, rows), add_flags(Flags.TRAINABLE, trainable)]
 
     def _settings(self, owner: OptimizerAdapter, numbers: Sequence[int]) -> Iterator[Deferred]:
         weights = self.context.weights

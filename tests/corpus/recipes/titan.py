@@ -1,0 +1,83 @@
+"""torchtitan's ``Trainer``, with the optimizer, schedule and loss of its Llama 3 recipes."""
+
+import dataclasses
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+
+import shardscope
+from conformance import titan
+from corpus.recording import VOCABULARY
+
+STEPS, ROWS, LENGTH, WIDTH = 1200, 8, 64, 64
+
+
+def batches(run, source):
+    positions = torch.arange(LENGTH).repeat(ROWS, 1)
+    while True:
+        tokens = run.text(source, ROWS, LENGTH + 1)
+        inputs = {"input": tokens[:, :-1].contiguous(), "positions": positions}
+        yield inputs, tokens[:, 1:].contiguous()
+
+
+def resized(spec, layers):
+    model, replace = spec.model, dataclasses.replace
+    for layer in layers:  # FlexAttention has no backward pass on a CPU.
+        layer.attention.inner_attention = titan.ScaledDotProductAttention.Config()
+    model = replace(
+        model,
+        dim=WIDTH,
+        vocab_size=VOCABULARY,
+        layers=layers,
+        tok_embeddings=replace(
+            model.tok_embeddings, num_embeddings=VOCABULARY, embedding_dim=WIDTH
+        ),
+        norm=replace(model.norm, normalized_shape=WIDTH),
+        lm_head=replace(model.lm_head, in_features=WIDTH, out_features=VOCABULARY),
+    )
+    return replace(spec, model=model)
+
+
+def train(run, source, spec, rate, schedule):
+    loss = titan.CrossEntropyLoss.Config(global_vocab_size=VOCABULARY)
+    config = titan.Trainer.Config(
+        model_spec=spec,
+        dump_folder=str(run.scratch / "titan"),
+        tokenizer=titan.NoTokenizer.Config(),
+        dataloader=titan.Microbatches.Config(),
+        loss=titan.ChunkedLossWrapper.Config(loss_fn=loss),
+        optimizer=titan.default_adamw(lr=rate),
+        lr_scheduler=schedule,
+        training=titan.TrainingConfig(
+            local_batch_size=ROWS,
+            seq_len=LENGTH,
+            steps=STEPS,
+            mixed_precision_param="float32",
+            disable_cuda_graphs=True,
+        ),
+        parallelism=titan.ParallelismConfig(spmd_backend="partial_dtensor"),
+        activation_checkpoint=titan.SelectiveAC.Config(),
+    )
+    config.debug.seed = 0
+    trainer = titan.Trainer(config)
+    [model] = trainer.model_parts
+    run.plant_nan(model)
+    for module in model.modules():
+        if isinstance(module, FSDPModule):  # gloo has no pre-multiplied sum.
+            module.set_force_sum_reduction_for_comms(True)
+    data = trainer.batch_generator(batches(run, source))
+    with shardscope.watch(trainer.model_parts, trainer.optimizers, **run.options):
+        for _ in range(STEPS):
+            trainer.step += 1
+            trainer.train_step(data)
+            run.end_step()
+
+
+def llama3(run):
+    rope = titan.common.ComplexRoPE.Config(dim=16, max_seq_len=LENGTH)
+    layers = titan.llama3._build_llama3_layers(
+        dim=WIDTH, n_heads=4, n_layers=3, hidden_dim=192, rope=rope, attn_backend="flex"
+    )
+    spec = resized(titan.llama3.model_registry("debugmodel"), layers)
+    schedule = titan.LRSchedulersContainer.Config(warmup_steps=100, decay_ratio=0.8)
+    train(run, "python", spec, 2e-3, schedule)
