@@ -38,7 +38,7 @@ _BACKWARD_MARGIN = math.log(3)
 _MASSIVE_GRADIENTS = math.log(30)
 """When dropout removes a massive value, T5's gradient is a hundred times the usual, and training is
 sound. So a model with such values and a noisy gradient norm gets this much more room."""
-_NOISY = 0.2
+_NOISY = 0.1
 _ROUNDING = math.log(1e-7)
 _STEADY_DEVIATIONS = 20.0
 """A total that stands out by less has to jump by up to the square of its factor."""
@@ -108,8 +108,10 @@ class _TotalNorm:
         self._size = np.full(1, np.nan)
         self.usual = self.noise = math.nan
 
-    def look(self, parts: Table, plan: MergePlan, allowance: float) -> TotalJump | None:
-        """``allowance`` is the logarithm of the factor that is to be expected at this step."""
+    def look(
+        self, parts: Table, plan: MergePlan, allowance: float, room: float = 0.0
+    ) -> TotalJump | None:
+        """Any jump has to exceed the batch's ``allowance``, and a large one some more ``room``."""
         is_of_kind = plan.rows.traits["phase"] == kinds.phase(self._kind)
         numbers = np.flatnonzero(is_of_kind & (plan.logged.row_of >= 0))
         rows = parts.at(numbers)
@@ -129,7 +131,7 @@ class _TotalNorm:
         if has_thawed or not move.rise[0] > 0:
             return None
         large = np.clip(_STEADY_DEVIATIONS * move.noise, self._threshold, 2 * self._threshold)
-        is_large = bool(move.are_jumps(large + allowance - _SLACK, _DEVIATIONS)[0])
+        is_large = bool(move.are_jumps(large + allowance + room - _SLACK, _DEVIATIONS)[0])
         if not (is_large or move.are_jumps(least + allowance, deviations)[0]):
             return None
         largest = int(numbers[increases.argmax()])
@@ -158,16 +160,16 @@ class JumpFinder:
         self._was_massive = grown(self._was_massive, len(parts), False)
         self._is_massive = have_massive_values(parts, plan)
         sizes, traits = self._sizes(parts, plan), plan.rows.traits
-        allowance = of_gradients = self._batches.add(parts, plan)
-        if self._gradient_norm.noise > _NOISY and (self._was_massive & traits["is_forward"]).any():
-            of_gradients += _MASSIVE_GRADIENTS
-        gradient_norm = self._gradient_norm.look(parts, plan, of_gradients)
+        allowance, room = self._batches.add(parts, plan), 0.0
+        if (self._was_massive & traits["is_forward"]).any():
+            room = _MASSIVE_GRADIENTS if self._gradient_norm.noise > _NOISY else MASSIVE_MARGIN
+        gradient_norm = self._gradient_norm.look(parts, plan, allowance, room)
         update_norm = self._update_norm.look(parts, plan, allowance)
 
         numbers = self.recent.may_have_jumped(sizes, min(self._thresholds.of_values / 2, _TWICE))
         numbers = numbers[~plan.is_scalar[numbers]]
         margins = _BACKWARD_MARGIN * traits["is_flowing"][numbers] * (gradient_norm is None)
-        large = self._large_jumps(parts, plan, numbers, sizes, allowance, of_gradients + margins)
+        large = self._large_jumps(parts, plan, numbers, sizes, allowance, room + margins)
         small = self._small_jumps(parts, plan, sizes, allowance)
 
         is_loss = traits["is_loss"][list(small)]
@@ -201,14 +203,14 @@ class JumpFinder:
         numbers: Ints,
         sizes: Floats,
         allowance: float,
-        allowance_of_gradients: Floats,
+        room_of_gradients: Floats,
     ) -> dict[int, float]:
         if not len(numbers):
             return {}
         traits, moves = plan.rows.traits[numbers], self.recent.moves(numbers, sizes)
         is_value = traits["is_forward"] | traits["is_weight"]
         # Gradients, and what an optimizer derives from them, swing most at the start.
-        of_gradient = self._thresholds.of_gradients + allowance_of_gradients
+        of_gradient = self._thresholds.of_gradients + allowance + room_of_gradients
         of_gradient += _TWICE * ~self.recent.are_full(numbers)
         of_value = self._thresholds.of_values + allowance * traits["is_loss"]
         thresholds = np.where(is_value, of_value, of_gradient)

@@ -172,9 +172,7 @@ class Spike:
     def _advice(self, plan: MergePlan, number: int) -> tuple[str, str]:
         for (_, before), (step, rate) in zip(self._rates, list(self._rates)[1:], strict=False):
             if rate > _RATE_JUMP * before > 0:
-                cause = (
-                    f"the learning rate has jumped from {before:.3g} to {rate:.3g} at step {step}"
-                )
+                cause = f"the learning rate went from {before:.3g} to {rate:.3g} at step {step}"
                 return cause, "the schedule, and whether the loss recovers"
         kind = plan.kind_of(number)
         if plan.rows.traits["is_loss"][number]:

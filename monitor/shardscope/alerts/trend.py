@@ -164,6 +164,10 @@ class Trend:
         now = self._snapshots[-1].sizes
         before = next(kept for kept in self._snapshots if kept.step >= since).sizes
         members = abs(now - grown(before, len(now), np.nan)) > _TWICE
+        # Once most weights have left their place, nothing that the model does is a new fault.
+        weights = np.flatnonzero(context.step.plan.is_weight & np.isfinite(now))
+        weights = weights[~self._dead_outputs.have_been_zero(weights)]
+        members |= 2 * members[weights].sum() > len(weights)
         extreme = direction * float(now[number])
         self._reported.append(_Reported(number, direction, extreme, until, members))
         context.past.unfolded_at = context.step.number

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from shardscope.analysis.routing import Experts, Rerouting, rerouted_share
 from shardscope.analysis.tolerances import Limits, Tolerances, find_roles
-from shardscope.core import kinds
+from shardscope.core import call_order, kinds
+from shardscope.core.patterns import Globs
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS, Columns
 from shardscope.core.table import Floats, Ints, Mask
@@ -22,10 +24,38 @@ from shardscope_hooks import fields as f
 # A tensor that is zero on paper, like the gradient of a key bias, is all rounding noise. So a
 # scale counts as at least this share of the median scale of its kind.
 _FLOOR = 1e-2
+# Behind a projection that starts at zero, most gradients are zero. So a gradient's norm also counts
+# as at least this share of the largest.
+_FLOOR_OF_NORM = 1e-4
 
 _SETTING = (kinds.SCALAR, kinds.LEARNING_RATE)
 """The learning rate is no result of a run, so only what it does to the weights is compared."""
 _STATS = ("rms", "max", "min", "mean", "count")
+
+
+class Filters(NamedTuple):
+    """The rows and the steps to compare. An empty choice takes all."""
+
+    kinds: Collection[str] = ()
+    names: Globs | None = None
+    excluded: Globs | None = None
+    steps: slice = slice(0, None)
+
+    def takes_row(self, row: Row) -> bool:
+        if self.kinds and row.kind not in self.kinds:
+            return False
+        is_excluded = self.excluded is not None and row.name in self.excluded
+        return not is_excluded and (self.names is None or row.name in self.names)
+
+    def takes_steps(self, steps: Ints) -> Mask:
+        stop = np.inf if self.steps.stop is None else self.steps.stop
+        return np.asarray((steps >= self.steps.start) & (steps < stop))
+
+    def takes_step(self, step: int) -> bool:
+        return bool(self.takes_steps(np.array(step)))
+
+
+_NO_FILTERS = Filters()
 
 
 class Difference(NamedTuple):
@@ -49,6 +79,8 @@ class Errors(NamedTuple):
     in_one: Mask
     """The points that only one run has. ``in_both`` has those that both have."""
     is_nan_in_one: Mask
+    is_broken: Mask
+    """The points at which both runs hold a NaN or +inf, so that nothing can be compared."""
     is_recounted: Mask
     """The points at which the runs have different numbers of elements."""
 
@@ -80,6 +112,8 @@ class Comparison:
     largest_error: float = 0.0
     unpaired: int = 0
     """Points of common rows and steps that only one run has."""
+    first_broken: tuple[int, Row] | None = None
+    """The first step and row at which both runs hold a NaN or +inf, other than an overflow."""
 
 
 class _Unmasked:
@@ -99,7 +133,9 @@ class _Unmasked:
 class Pair:
     """Two runs, aligned by global name and step."""
 
-    def __init__(self, a: Store, b: Store, tolerance: float | None = None) -> None:
+    def __init__(
+        self, a: Store, b: Store, tolerance: float | None = None, filters: Filters = _NO_FILTERS
+    ) -> None:
         self.a, self.b = a, b
         in_b = {row[:2]: index for index, row in enumerate(b.rows)}
         in_b.pop(_SETTING, None)
@@ -139,6 +175,13 @@ class Pair:
         self.tolerance = self._tolerances.smallest
         self._kinds = np.array([row.kind for row in self.rows], object)
         self._is_load = self._kinds == kinds.EXPERT_LOAD
+        self._is_gradient = np.isin(self._kinds, kinds.GRADIENTS)
+        self.filters = filters
+        self.is_chosen = np.array([filters.takes_row(row) for row in self.rows], bool)
+        """Which of the rows are compared. The others still set the scales and the tolerances."""
+        positions = np.arange(self.shared_steps, len(self.steps))
+        self.positions = positions[filters.takes_steps(self.steps[positions])]
+        """The positions of the steps that are compared."""
 
     @property
     def has_losses(self) -> bool:
@@ -152,8 +195,9 @@ class Pair:
     def only_in(self, run: Store) -> tuple[list[Row], list[int]]:
         """The rows and the steps that the other run lacks."""
         common = {_SETTING, *(row[:2] for row in self.rows)}
-        steps: list[int] = np.setdiff1d(run.steps, self.steps).tolist()
-        return [row for row in run.rows if row[:2] not in common], steps
+        rows = [row for row in run.rows if row[:2] not in common and self.filters.takes_row(row)]
+        steps = np.setdiff1d(run.steps, self.steps)
+        return rows, steps[self.filters.takes_steps(steps)].tolist()
 
     def rows_in(self, run: Store) -> Ints:
         """The positions of the pair's rows among one run's."""
@@ -178,7 +222,7 @@ class Pair:
         with np.errstate(all="ignore"):
             rms = np.fmax(*(np.sqrt(run[f.SQUARES] / run[f.COUNT]) for run in (a, b)))
             rms[~both] = 0
-            size = self._with_floor(rms, rows)
+            size = self._with_floor(rms, np.maximum(a[f.COUNT], 1), rows)
             reach = np.maximum.reduce([size, a[f.MAX], a[f.NEGMIN], b[f.MAX], b[f.NEGMIN]])
             for stat in _STATS[:-1]:
                 one, other = (STATISTICS[stat](_Unmasked(*runs))[0] for runs in ((a, b), (b, a)))
@@ -201,7 +245,8 @@ class Pair:
         logits = self._rms_of_logits(steps)
         limits = self._tolerances.limits(self.steps[steps], rows, elements, rerouting, logits)
         is_nan_in_one = both & ((a[f.NANS] > 0) != (b[f.NANS] > 0))
-        return Errors(errors, limits, both, has_a != has_b, is_nan_in_one, recounted)
+        is_broken = both & (a[f.NANS] + a[f.POSINFS] > 0) & (b[f.NANS] + b[f.POSINFS] > 0)
+        return Errors(errors, limits, both, has_a != has_b, is_nan_in_one, is_broken, recounted)
 
     def _read_loads(self, steps: Ints, rows: Ints) -> Iterator[tuple[Floats, Floats]]:
         """Yield both runs' ``[step, expert]`` loads for each row."""
@@ -224,13 +269,19 @@ class Pair:
         rms: Floats = np.nan_to_num(np.minimum(a, b), posinf=0).max(axis=1, initial=0)
         return rms
 
-    def _with_floor(self, rms: Floats, rows: Ints) -> Floats:
+    def _with_floor(self, rms: Floats, counts: Floats, rows: Ints) -> Floats:
         size = rms.copy()
         for kind in set(self._kinds[rows]) - {*kinds.FORWARD}:
             members = np.flatnonzero(self._kinds[rows] == kind)
             middle = len(members) // 2
             typical = np.partition(rms[:, members], middle, axis=1)[:, middle, None]
             size[:, members] = np.maximum(rms[:, members], _FLOOR * typical)
+            if kind == kinds.WEIGHT_GRAD:
+                roots = np.sqrt(counts[:, members])
+                largest = np.nan_to_num(rms[:, members] * roots, posinf=0).max(
+                    axis=1, keepdims=True
+                )
+                size[:, members] = np.maximum(size[:, members], _FLOOR_OF_NORM * largest / roots)
         return size
 
     def _is_miscounted(self, recounted: Mask, compared: Mask, rows: Ints) -> Mask:
@@ -257,28 +308,61 @@ class Pair:
         ``earlier`` is the result for the steps before, and is added to.
         """
         result, rows = earlier or Comparison(), np.arange(len(self.rows))
+        positions, chosen = self.positions[self.positions >= start], self.is_chosen
         size = max((1 << 16) // len(rows), 1)
-        for first in range(start, len(self.steps), size):
-            steps = np.arange(first, min(first + size, len(self.steps)))
+        for first in range(0, len(positions), size):
+            steps = positions[first : first + size]
             errors = self.errors(steps, rows)
-            differing = errors.is_different()
-            result.compared += int(errors.in_both.sum())
-            result.unpaired += int(errors.in_one.sum())
+            differing = errors.is_different() & chosen
+            result.compared += int((errors.in_both & chosen).sum())
+            result.unpaired += int((errors.in_one & chosen).sum())
             result.different += int(differing.sum())
             result.steps_different += int(differing.any(axis=1).sum())
-            largest = max(float(array.max()) for array in errors.by_stat.values())
-            result.largest_error = max(result.largest_error, largest)
-            if len(result.first_few) < few and differing.any():
-                reported = errors.reported()
-                for place, row in np.argwhere(differing)[: few - len(result.first_few)]:
-                    chosen, error, tolerance = (array.item(place, row) for array in reported)
-                    difference = self._difference(steps[place], row, int(chosen), error, tolerance)
-                    result.first_few.append(difference)
+            for array in errors.by_stat.values():
+                result.largest_error = float(array[:, chosen].max(initial=result.largest_error))
+            result.first_broken = result.first_broken or self._first_broken(steps, errors)
+            for place in np.flatnonzero(differing.any(axis=1)).tolist():
+                if len(result.first_few) >= few:
+                    break
+                found = self._differences(steps[place], errors, place, differing[place])
+                result.first_few += itertools.islice(found, few - len(result.first_few))
             if progress is not None:
-                progress((steps[-1] + 1) / len(self.steps))
+                progress((first + len(steps)) / len(positions))
             if stop_early and result.different:
                 break
         return result
+
+    def _first_broken(self, steps: Ints, errors: Errors) -> tuple[int, Row] | None:
+        """A gradient's overflow does no harm if a loss scaler handles it, or the runs recover."""
+        is_broken = errors.is_broken & self.is_chosen
+        is_handled = any(alert.handled and alert.rule == "nonfinite" for alert in self.a.alerts)
+        may_be_overflow = is_handled | (steps < self.positions[-1])
+        is_broken &= ~(self._is_gradient & may_be_overflow[:, None])
+        if not is_broken.any():
+            return None
+        place, row = np.argwhere(is_broken)[0]
+        return int(self.steps[steps[place]]), self.rows[row]
+
+    def _differences(
+        self, position: int, errors: Errors, place: int, differs: Mask
+    ) -> Iterator[Difference]:
+        """Yield one step's differences in its order of calls. It is at ``place`` in ``errors``."""
+        rows = np.flatnonzero(differs)
+        a, b = self.read(np.array([position]), rows)
+        # A module that is called in several places differs at its first call if that part does.
+        first_a, first_b = (np.sqrt(call_order.first_call_squares(run)[0]) for run in (a, b))
+        limits = errors.limits.of_sums[place, rows]
+        in_first_call = abs(first_a - first_b) > limits * np.maximum(first_a, first_b)
+        in_first_call &= (a[f.LAST_CALL][0] > 0) & (b[f.LAST_CALL][0] > 0)
+        phases = np.array([kinds.phase(kind) for kind in self._kinds[rows]])
+        calls = a if a[f.FIRST_CALL].any() else b
+        order = call_order.earliest_first(
+            calls, phases, self._is_gradient[rows], rows, in_first_call
+        )
+        reported = errors.reported()
+        for row in rows[order].tolist():
+            stat, error, tolerance = (array.item(place, row) for array in reported)
+            yield self._difference(position, row, int(stat), error, tolerance)
 
     def _difference(
         self, position: int, row: int, chosen: int, error: float, tolerance: float

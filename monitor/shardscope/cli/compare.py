@@ -6,13 +6,16 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from shardscope.analysis import comparison_text
-from shardscope.analysis.compare import Comparison, Pair
+from shardscope.analysis.compare import Comparison, Filters, Pair
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
 from shardscope.core.messages import count_of
+from shardscope.core.patterns import Globs, require_match
+from shardscope.storage.reader import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=float,
         help="relative to a tensor's scale (default: what rounding can do)",
+    )
+    terminal.add_filter_options(parser, "repeatable (default: all)")
+    parser.add_argument(
+        "--exclude", action="append", default=[], help="a glob of names to pass over; repeatable"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -51,25 +58,49 @@ def run(options: argparse.Namespace) -> int:
                 f"that would compare attempt {a.attempt} with itself; pass two of those that"
                 " `shardscope report` lists, each with --attempt"
             )
-        pair = Pair(a, b, options.tolerance)
+        pair = Pair(a, b, options.tolerance, _filters(options, a, b))
+        if not pair.is_chosen.any():
+            raise ValueError("--kind, --name and --exclude leave no row that both runs have")
+        if not len(pair.positions):
+            spans = " and ".join(store.describe_steps() for store in (a, b))
+            raise ValueError(
+                f"--steps {options.steps} has no step of both runs; they cover {spans}"
+            )
         with terminal.progress("comparing") as update:
-            result = pair.compare(start=pair.shared_steps, progress=update)
+            result = pair.compare(progress=update)
         pair.require_values(result)
+        doubts = comparison_text.doubts(pair, result)
         with terminal.unless_closed(sys.stdout):  # The exit status is the answer, read or not.
             if options.json:
-                print(json.dumps(_as_json(pair, result), indent=2))
+                print(json.dumps(_as_json(pair, result, doubts), indent=2))
             else:
-                _print(pair, result)
+                _print(pair, result, doubts)
     if result.different:
         return 1
-    return 2 if pair.has_losses else 0
+    return 2 if doubts else 0
 
 
-def _print(pair: Pair, result: Comparison) -> None:
+def _filters(options: argparse.Namespace, a: Store, b: Store) -> Filters:
+    rows = [*a.rows, *b.rows]
+    known = list(dict.fromkeys(row.kind for row in rows))
+    for kind in options.kind:
+        if kind not in known:
+            raise ValueError(f"neither run has the kind {kind!r}; they have {', '.join(known)}")
+    names = dict.fromkeys(row.name for row in rows)
+    for option, patterns in (("--name", options.name), ("--exclude", options.exclude)):
+        for pattern in patterns:
+            if pattern not in names:
+                require_match(option, pattern, names)
+    steps = terminal.span_of_steps(options.steps) or slice(0, None)
+    chosen = Globs(options.name) if options.name else None
+    return Filters(options.kind, chosen, Globs(options.exclude), steps)
+
+
+def _print(pair: Pair, result: Comparison, doubts: Sequence[str]) -> None:
     say("A  " + terminal.describe(pair.a))
     say("B  " + terminal.describe(pair.b))
     say()
-    say(comparison_text.verdict(pair, result))
+    say(comparison_text.verdict(pair, result, doubts))
     if result.first_few:
         say()
         lines = [
@@ -86,11 +117,15 @@ def _print(pair: Pair, result: Comparison) -> None:
         f"The largest error is {result.largest_error:.1e} of a tensor's scale;"
         f" the tolerance starts at {pair.tolerance:.1e}."
     )
-    for line in comparison_text.only_in_one(pair) + comparison_text.unpaired(result):
+    for line in comparison_text.only_in_one(pair) + comparison_text.not_compared(pair, result):
         say(line)
+    if doubts and result.different:
+        say(f"Also, {'; '.join(doubts)}.")
+    elif doubts and not pair.has_losses:
+        say("To compare only the steps before that, pass --steps.")
 
 
-def _as_json(pair: Pair, result: Comparison) -> dict[str, Any]:
+def _as_json(pair: Pair, result: Comparison, doubts: Sequence[str]) -> dict[str, Any]:
     differences = [
         {key: _number(value) for key, value in difference._asdict().items()}
         for difference in result.first_few
@@ -107,6 +142,7 @@ def _as_json(pair: Pair, result: Comparison) -> dict[str, Any]:
         "compared": result.compared,
         "different": result.different,
         "unpaired": result.unpaired,
+        "doubts": doubts,
         "damage": list(pair.a.damage.findings | pair.b.damage.findings),
         **only,
     }

@@ -41,17 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stat", action="append", help="repeatable (default: max, min, mean, norm)"
     )
-    parser.add_argument(
-        "--kind", action="append", default=[], help="repeatable; model is the totals (default: all)"
-    )
-    parser.add_argument("--name", action="append", default=[], help="a glob; repeatable")
-    parser.add_argument(
-        "--steps", metavar="FIRST:LAST", help="both included; either may be left out"
-    )
+    terminal.add_filter_options(parser, "repeatable; model is the totals (default: all)")
 
 
 def run(options: argparse.Namespace) -> int:
-    span = _span(options.steps)
+    span = terminal.span_of_steps(options.steps)
     with contextlib.ExitStack() as stack:
         opened = terminal.open_run(options.logdir, options.attempt, verify=span is None)
         store = stack.enter_context(opened)
@@ -111,14 +105,3 @@ def _by_line(by_stat: Sequence[Any], by_total: Sequence[Any]) -> Any:
     stacked = np.stack(by_stat, axis=-1)
     of_rows = stacked.reshape(len(stacked), stacked.shape[1] * len(by_stat))
     return np.column_stack([of_rows, *by_total])
-
-
-def _span(text: str | None) -> slice | None:
-    if text is None:
-        return None
-    first, colon, last = text.partition(":")
-    last = last if colon else first
-    try:
-        return slice(int(first or 0), int(last) + 1 if last else None)
-    except ValueError:
-        raise ValueError(f"--steps {text} must be like 100:200, 100: or 100") from None

@@ -62,6 +62,25 @@ def add_attempt_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_filter_options(parser: argparse.ArgumentParser, help_on_kinds: str) -> None:
+    parser.add_argument("--kind", action="append", default=[], help=help_on_kinds)
+    parser.add_argument("--name", action="append", default=[], help="a glob; repeatable")
+    parser.add_argument(
+        "--steps", metavar="FIRST:LAST", help="both included; either may be left out"
+    )
+
+
+def span_of_steps(text: str | None) -> slice | None:
+    if text is None:
+        return None
+    first, colon, last = text.partition(":")
+    last = last if colon else first
+    try:
+        return slice(int(first or 0), int(last) + 1 if last else None)
+    except ValueError:
+        raise ValueError(f"--steps {text} must be like 100:200, 100: or 100") from None
+
+
 @contextlib.contextmanager
 def open_run(location: str, attempt: int | None, *, verify: bool = True) -> Iterator[Store]:
     """Open a run, and report its damage at the end, since reading may find more."""

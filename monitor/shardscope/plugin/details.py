@@ -39,28 +39,23 @@ def describe_cell(view: View, query: Query) -> JsonObject:
     position = min(int(np.searchsorted(view.steps, int(query["step"]))), len(view.steps) - 1)
     step = int(view.steps[position])
     beside = _lines_beside(view, line)
-    profile = _profile(view, beside, step)
+    profiles = [_profile(view, store, beside, step) for store in view.stores]
     by_name = {view.name_of(line, part): part for part in line.parts}
     part = by_name.get(query.get("row", ""))
     if part is None:
-        part = line.parts[profile.choices[beside.index(line), 0]]
+        part = line.parts[profiles[0].choices[beside.index(line), 0]]
 
+    by_depth = [_values_by_line(profile) for profile in profiles]
     exact = [_values_at(view, store, part, step) for store in view.stores]
     charts = [_curves(view, store, part, query) for store in view.stores]
-    has_value = profile.steps[:, 0] >= 0
     return {
         "step": step,
         "row": view.name_of(line, part),
         "isExpert": line.expert is not None,
         "exact": {name: [run.get(name) for run in exact] for name in exact[0]},
         "curves": {name: [run.get(name, []) for run in charts] for name in charts[0]},
-        "profile": {
-            "names": [other.name for other in beside],
-            "values": [
-                encoding.number(value) if exists else None
-                for value, exists in zip(profile.values[:, 0].tolist(), has_value, strict=True)
-            ],
-        },
+        "profile": {"names": [other.name for other in beside], "values": by_depth[0]},
+        "otherProfiles": by_depth[1:],
         "withheld": _why_left_out(view, part, step),
         "merging": _merging(view, part),
         "formula": _FORMULAS,
@@ -86,12 +81,17 @@ def _lines_beside(view: View, line: Line) -> list[Line]:
     return [other for other in view.lines if other.expert is not None and other.rows == line.rows]
 
 
-def _profile(view: View, lines: list[Line], step: int) -> pictures.Picture:
-    """One column of the first run's values."""
-    lines = [line._replace(rows=view.rows_in(view.store, line.rows)) for line in lines]
-    [position] = _position(view.store, step).tolist()
+def _profile(view: View, store: Store, lines: list[Line], step: int) -> pictures.Picture:
+    """One column of one run's values."""
+    lines = [line._replace(rows=view.rows_in(store, line.rows)) for line in lines]
+    [position] = _position(store, step).tolist()
     window = range(position, position + 1)
-    return pictures.of_store(view.store, lines, view.stat, window, 1, is_relative=view.is_relative)
+    return pictures.of_store(store, lines, view.stat, window, 1, is_relative=view.is_relative)
+
+
+def _values_by_line(profile: pictures.Picture) -> list[object]:
+    cells = zip(profile.values[:, 0].tolist(), profile.steps[:, 0].tolist(), strict=True)
+    return [encoding.number(value) if step >= 0 else None for value, step in cells]
 
 
 def _known_stats(view: View, store: Store, part: Part) -> list[str]:

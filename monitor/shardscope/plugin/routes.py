@@ -128,8 +128,9 @@ class Routes:
             keys = ("step", "kind", "name", "stat", "a", "b")
             first = {key: encoding.number(getattr(difference, key)) for key in keys}
         else:
-            notes += comparison_text.unpaired(result)
-        verdict = comparison_text.verdict(pair, result)
+            notes += comparison_text.not_compared(pair, result)
+        doubts = comparison_text.doubts(pair, result, may_be_running=True)
+        verdict = comparison_text.verdict(pair, result, doubts)
         return {"first": first, "verdict": verdict, "notes": notes}
 
     def csv(self, query: Query) -> JsonObject:

@@ -15,7 +15,6 @@ from shardscope.core.patterns import is_layer, path_to
 from shardscope.core.rows import Row
 
 _NUMBERED = re.compile(r"([^:]*?)([0-9]+)")
-_ROUTERS = ("router", "gate")
 _SHOWING_ORDER = (kinds.ACTIVATION, kinds.ACTIVATION_GRAD, kinds.INPUT, kinds.INPUT_GRAD)
 
 
@@ -169,6 +168,7 @@ class ExecutionOrder:
     """
 
     def __init__(self, rows: Sequence[Row], kind: str) -> None:
+        self._routers = {row.name for row in rows if row.kind == kinds.EXPERT_LOAD}
         if kinds.belongs_to_weight(kind):
             present = {row.kind for row in rows}
             kind = next((other for other in _SHOWING_ORDER if other in present), "")
@@ -212,11 +212,12 @@ class ExecutionOrder:
         if not prefix.endswith("."):
             return False
         parent, dot, _ = prefix[:-1].rpartition(".")
-        return any(f"{parent}{dot}{router}" in self._times_within for router in _ROUTERS)
+        # A module that is named gate may be anything, unless it is known to route.
+        return f"{parent}{dot}router" in self._times_within or f"{parent}{dot}gate" in self._routers
 
     def _ran_in_turn(self, names: Sequence[str]) -> bool:
-        """Say whether each module ended before the next began. One that first runs in a later pass
-        is stored among the parts of another.
+        """Say whether each module ended before the next began. In formats 1 and 2, one that first
+        runs in a later pass is stored among the parts of another.
         """
         if not all(name in self._times_within for name in names):
             return False

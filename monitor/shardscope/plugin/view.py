@@ -18,6 +18,7 @@ from shardscope.plugin.lines import Line, Lines, Part
 from shardscope.plugin.pictures import Picture
 from shardscope.storage import ranges
 from shardscope.storage.reader import Store
+from shardscope_hooks import fields as f
 
 Query = Mapping[str, str]
 
@@ -76,10 +77,22 @@ class View:
                 columns,
                 is_relative=self.is_relative,
             )
-        # Where rows are left out, or only a few are in view, a gap need not be an unmeasured step.
-        if self.pattern or any(row.reason for row in self.rows if row.kind == self.kind):
-            return picture
-        return picture.without_regular_gaps()
+        widened = picture.without_regular_gaps()
+        return widened if widened is picture or self._are_unmeasured(picture) else picture
+
+    def _are_unmeasured(self, picture: Picture) -> bool:
+        """Whether the empty columns are of steps that lack the whole kind.
+
+        They may also be empty because rows are left out, or because those in view did not run.
+        """
+        empty = picture.edges[:-1][(picture.steps < 0).all(axis=0)]
+        steps = self.steps[empty[:: len(empty) // _PROBED_STEPS + 1]]
+        for store in self.stores:
+            rows = np.flatnonzero([row.kind == self.kind for row in store.rows])
+            columns = store.read(np.searchsorted(store.steps, steps), rows)
+            if not (columns[f.COUNT].any() or columns[f.MISSED].any()):
+                return True
+        return False
 
     def name_of(self, line: Line, part: Part) -> str:
         """A part's name: that of its row if it is a single row, and else that of its line."""

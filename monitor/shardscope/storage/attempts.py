@@ -84,6 +84,11 @@ class StoredAttempt:
         """The bytes that the other attempts had stored when this one began."""
         return self._attempt_records[0].found if self._attempt_records else {}
 
+    @property
+    def may_be_killed(self) -> bool:
+        """Whether the attempt has not been closed. The first format does not say."""
+        return bool(self._attempt_records) and not self._attempt_records[-1].has_ended
+
     @functools.cached_property
     def first_step(self) -> int:
         """The attempt's first step, even if damage took it: no earlier attempt's may stand in."""

@@ -243,6 +243,8 @@ class Store:
         """The number of the attempt that is shown."""
         self.unfinished: UnfinishedStep | None = None if shown is None else shown.unfinished
         """The step that this attempt stopped in, if it left a record."""
+        self.is_open = shown is not None and shown.may_be_killed
+        """Whether the job has not closed its monitor: it is still running, or was killed."""
         self.layout: RankGrid | None = None
         self.alerts: list[Alert] = []
         self.gaps: list[Gap] = []

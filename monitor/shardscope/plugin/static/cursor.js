@@ -42,8 +42,13 @@ export class Cursor {
     this.heatmap.reveal(this.at.line, { inMiddle: true });
     if (takeFocus) this.heatmap.scroller.focus({ preventScroll: true });
     this.mouse = null;
-    this.showsKeyboard = false;
+    this.showsKeyboard = takeFocus && this.hasKeyboard;
     this.draw();
+  }
+
+  /** Whether the picture has the focus, and the keyboard has brought it there. */
+  get hasKeyboard() {
+    return this.heatmap.scroller.matches(":focus-visible");
   }
 
   toggle(line) {
@@ -111,6 +116,12 @@ export class Cursor {
     on(plot, "pointercancel", () => this.endDrag());
     on(plot, "dblclick", () => this.actions.zoom(null));
     on(plot, "pointerleave", () => (this.mouse = null));
+    on(scroller, "focus", () => {
+      this.showsKeyboard = this.hasKeyboard;
+      if (!this.showsKeyboard) return;
+      this.mouse = null;
+      this.heatmap.reveal(this.at.line);
+    });
     on(scroller, "blur", () => (this.showsKeyboard = false));
     on(scroller, "keydown", (event) => this.press(event));
     const redraw = () => this.picture && this.draw();

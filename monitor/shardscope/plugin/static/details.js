@@ -49,11 +49,13 @@ function keysOf(names, styles) {
   return element("p", { class: "keys" }, ...keys);
 }
 
-function profileOf({ profile, step, isExpert }, name, stat, styles) {
-  const points = profile.values.map((value, line) => [line, value]).filter(([, value]) => value != null);
-  const ends = [points[0], points.at(-1)].map((point) => profile.names[point?.[0]]);
+function profileOf({ profile, otherProfiles, step, isExpert }, name, stat, styles) {
+  const pointsOf = (values) => values.map((value, line) => [line, value]).filter(([, value]) => value != null);
+  const series = [profile.values, ...otherProfiles].map(pointsOf);
+  const lines = series.flat().map(([line]) => line).sort((a, b) => a - b);
+  const ends = [lines[0], lines.at(-1)].map((line) => profile.names[line]);
   const label = `${isExpert ? "tokens by expert" : `${stat} by depth`}, at step ${step}`;
-  return [heading(label), chart([points], { height: TALL, styles, at: profile.names.lastIndexOf(name), ends, label })];
+  return [heading(label), chart(series, { height: TALL, styles, at: profile.names.lastIndexOf(name), ends, label })];
 }
 
 function tableOf(exact, runs) {
@@ -80,7 +82,8 @@ function peersOf({ title, named, stat, ranks, values, replicas, hasReplicas }, s
     parts.push(element("p", { class: "hint" }, `The alert names ${title}. No other rank's value is stored with it.`));
   }
   if (replicas.length) {
-    const styles = replicas.map((replica) => ({ colour: replica.isNamed ? odd : usual }));
+    const unused = [{ colour: usual }, { colour: themed("ink"), isDashed: true }, { colour: themed("faint") }, { colour: themed("second") }];
+    const styles = replicas.map((replica) => (replica.isNamed ? { colour: odd } : unused.shift()));
     const label = `${stat} by step, of single replicas`;
     const curves = chart(replicas.map((replica) => replica.curve), { height: TALL, styles, at: step, label });
     parts.push(heading(label), keysOf(replicas.map((replica) => `replica ${replica.number}`), styles), curves);

@@ -139,7 +139,7 @@ export class Heatmap {
   }
 }
 
-/** The lines and columns of the alerts of a kind. What a loss scaler has handled gets none. */
+/** The lines and columns of the alerts of a kind. A handled one gets none. */
 export function alertCells(picture, marks, kind) {
   const [lines, cells] = [new Map(), []];
   for (const mark of marks) {

@@ -44,6 +44,14 @@ export class Page {
     this.notify(`${this.notice.textContent} ${text}`.trim());
   }
 
+  hasNotice(text) {
+    return this.notice.textContent.includes(text);
+  }
+
+  removeNotice(text) {
+    this.notify(this.notice.textContent.replace(text, "").trim());
+  }
+
   /** Scroll to a cell and put the keyboard there, if there is a picture. */
   goTo(name, step, options) {
     if (this.heatmap.picture) this.heatmap.cursor.goTo(name, step, options);

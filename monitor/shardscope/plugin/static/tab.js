@@ -16,7 +16,7 @@ export class Tab {
     this.page = new Page({
       choose: (key, value) => this.choose(key, value),
       select: (cell) => this.change({ name: cell.line.name, row: cell.row ?? "", step: String(cell.step) }),
-      deselect: () => this.change(NO_SELECTION),
+      deselect: () => this.deselect(),
       zoom: (range) => this.change(range ? { first: String(range[0]), last: String(range[1]) } : ALL_STEPS),
       toggle: (name) => this.toggle(name),
       hideHandled: (isHidden) => this.change({ hideHandled: isHidden ? "yes" : "" }),
@@ -57,6 +57,12 @@ export class Tab {
     if (key === "attempt") changes.latest = "";
     if ("other" in changes || (key === "attempt" && other === run)) changes.otherAttempt = "";
     this.change(changes);
+  }
+
+  /** The button that closes the details goes with them, so the focus returns to their cell. */
+  deselect() {
+    this.page.goTo(this.view.name, Number(this.view.step), { takeFocus: true });
+    return this.change(NO_SELECTION);
   }
 
   toggle(name) {
@@ -102,7 +108,9 @@ export class Tab {
   }
 
   async savePicture() {
+    await this.updater.settled(); // Until then, the picture is of the view before.
     const { heatmap } = this.page;
+    if (!heatmap.picture) throw new Error("There is no picture to save.");
     const { firsts, lasts } = heatmap.picture;
     const { kind, other, worst, pattern } = this.view;
     const title = `${this.updater.runNames.join(" against ")}: ${kind}, ${other ? "relative error" : statOf(this.view)}`;
@@ -110,12 +118,14 @@ export class Tab {
     if (pattern.trim()) notes.push(`only names like ${pattern.trim()}`);
     else if (worst) notes.push("closed lines show the worst inside");
     if (other) notes.push("the second run's curves are dashed");
-    download(await pictureOf(heatmap, title, notes.join("; ")), this.fileName("png"));
+    const name = this.fileName("png");
+    download(await pictureOf(heatmap, title, notes.join("; ")), name);
   }
 
   async saveNumbers() {
+    const name = this.fileName("csv");
     const { text } = await ask("csv", { ...pictureQuery(this.view), columns: this.updater.columns });
-    download(new Blob([text], { type: "text/csv" }), this.fileName("csv"));
+    download(new Blob([text], { type: "text/csv" }), name);
   }
 
   fileName(ending) {

@@ -32,6 +32,8 @@ export class Updater {
   isFromAddress = true; // Whether the view is one that a link, a reload or Back has brought.
   turn = 0;
   isUpdating = false;
+  waiting = []; // Those to call once no update is under way.
+  emptyZoom = null; // The steps that were asked for and are not there, and the notice that says so.
 
   constructor(page, view) {
     this.page = page;
@@ -123,8 +125,14 @@ export class Updater {
       if (turn === this.turn) {
         this.isUpdating = false;
         this.page.setBusy(false);
+        for (const resolve of this.waiting.splice(0)) resolve();
       }
     }
+  }
+
+  /** Resolves when the page shows the view. */
+  async settled() {
+    if (this.isUpdating) await new Promise((resolve) => this.waiting.push(resolve));
   }
 
   fail(title, ...body) {
@@ -209,14 +217,24 @@ export class Updater {
   async fetchPicture(current, version) {
     this.columns = this.page.columns;
     const fetch = () => current(this.routes.heatmap.ask({ ...pictureQuery(this.view), columns: this.columns }, version));
+    await this.reviewEmptyZoom(current);
     const picture = await fetch();
     if (picture.hasSteps) return picture;
     const { first, last, other } = this.view;
     const steps = `${other ? "common steps" : "steps"} from ${first || "the start"} to ${last || "the end"}`;
-    this.page.addNotice(`There are no ${steps}, so all are shown.`);
+    this.emptyZoom = { first, last, notice: `There are no ${steps}, so all are shown.` };
+    this.page.addNotice(this.emptyZoom.notice);
     this.correct(ALL_STEPS);
     this.showControls();
     return fetch();
+  }
+
+  /** Take the notice of a zoom without steps away, once the run has reached them. */
+  async reviewEmptyZoom(current) {
+    if (!this.emptyZoom || !this.page.hasNotice(this.emptyZoom.notice)) return;
+    const { first, last, notice } = this.emptyZoom;
+    const { hasSteps } = await current(ask("heatmap", { ...pictureQuery(this.view), first, last, columns: 1 }));
+    if (hasSteps) this.page.removeNotice(notice);
   }
 
   draw(picture) {
