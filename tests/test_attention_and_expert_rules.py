@@ -72,7 +72,7 @@ def test_a_logit_that_is_not_finite_is_reported_once_and_a_mask_never(tmp_path, 
 @pytest.mark.parametrize(
     ("factor", "kind", "name"),
     [
-        (math.nan, "activation", "blocks.1.attention.key"),
+        (math.nan, "weight", "blocks.1.attention.key.weight"),
         (1e30, "attention_logit", "blocks.1.attention"),
     ],
 )
@@ -85,7 +85,8 @@ def test_logits_are_blamed_for_a_nan_only_if_it_began_in_them(watch, tmp_path, f
         model(torch.arange(12).view(2, 6))
         monitor.step()
     [alert] = shardscope.load(tmp_path).alerts
-    assert (alert.rule, alert.kind, alert.name, alert.microbatch) == ("nonfinite", kind, name, 0)
+    assert (alert.rule, alert.kind, alert.name) == ("nonfinite", kind, name)
+    assert alert.microbatch == (None if kind == "weight" else 0)
 
 
 def test_the_worst_layers_are_named_and_the_others_counted(tmp_path):

@@ -1,8 +1,10 @@
 """``shardscope compare`` tells rounding in 16 bits from faults, and says so in its exit status."""
 
+import contextlib
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 
@@ -180,3 +182,105 @@ def test_the_exit_status_survives_a_closed_pipe(tmp_path, unbuffered):
                 stderr=closed,
             )
             assert result.returncode == status
+
+
+# Runs that cannot be called the same.
+
+
+def steps_of(logdir, steps=8, nan_at=None, dies_at=None, inputs=1.0, is_closed=True):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    monitor = shardscope.watch(model, optimizer, logdir=logdir)
+    with contextlib.suppress(MemoryError), monitor:
+        for step in range(1, steps + 1):
+            loss = model(torch.randn(4, 8) * (math.nan if step == nan_at else inputs)).sum()
+            if step == dies_at:
+                raise MemoryError
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if not is_closed:  # The copy is what a killed job leaves.
+            monitor.flush()
+            return shutil.copytree(logdir, f"{logdir}-killed")
+    return str(logdir)
+
+
+@pytest.mark.parametrize(
+    ("of_a", "of_b", "words"),
+    [
+        ({}, {"dies_at": 5}, "B died: step 5 was not finished"),
+        ({"dies_at": 5}, {"dies_at": 5}, "A died"),
+        ({"nan_at": 5}, {"nan_at": 5}, "both runs hold a NaN or an infinity at step 5"),
+        ({"steps": 4}, {"nan_at": 5}, "B holds a NaN at its last step, 8"),
+        ({}, {"steps": 4, "is_closed": False}, "B was killed after step 4"),
+    ],
+    ids=str,
+)
+def test_a_broken_run_is_never_the_same(tmp_path, capsys, of_a, of_b, words):
+    runs = steps_of(tmp_path / "a", **of_a), steps_of(tmp_path / "b", **of_b)
+    assert main(["compare", *runs]) == 2
+    text = capsys.readouterr().out
+    assert "UNKNOWN: " in text and words in text and "SAME" not in text
+    assert main(["compare", *runs, "--json"]) == 2
+    assert words in " ".join(json.loads(capsys.readouterr().out)["doubts"])
+    assert main(["compare", *runs, "--steps", ":4"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], (1, "activation", "0")),
+        (["--exclude", "0"], (1, "activation", "1")),
+        (["--name", "2*", "--kind", "weight_grad"], (1, "weight_grad", "2.weight")),
+        (["--steps", "3:", "--kind", "activation"], (3, "activation", "0")),
+        (["--steps", "1", "--kind", "weight"], None),
+    ],
+    ids=str,
+)
+def test_filters_choose_what_is_compared(tmp_path, capsys, flags, expected):
+    runs = steps_of(tmp_path / "a"), steps_of(tmp_path / "b", inputs=2.0)
+    first = first_difference(capsys, *runs, *flags)
+    assert (first and (first["step"], first["kind"], first["name"])) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--kind", "weights"], "neither run has the kind 'weights'"),
+        (["--exclude", "3.weight"], "matches nothing"),
+        (["--exclude", "*"], "leave no row"),
+        (["--steps", "20:"], "has no step of both runs"),
+    ],
+    ids=str,
+)
+def test_a_filter_that_leaves_nothing_is_refused(tmp_path, capsys, flags, words):
+    logdir = steps_of(tmp_path)
+    assert main(["compare", logdir, logdir, *flags]) == 2
+    assert words in capsys.readouterr().err
+
+
+def behind_a_zero_start(logdir, normalise, gain=1.0):
+    """The gradient of ``keep`` is zero on paper, and most others are zero in fact."""
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(7)))
+    model = nn.ModuleDict({"layers": layers, "head": nn.Linear(32, 64, bias=False)})
+    model.keep = nn.Parameter(torch.tensor([1.1]))
+    nn.init.zeros_(layers[-1].weight)
+    nn.init.normal_(model.head.weight, std=1e-3)
+    layers[-1].weight.register_hook(lambda gradient: gain * gradient)
+    x = torch.randn(256, 32)
+    with shardscope.watch(model, logdir=logdir, grad_scale=1) as monitor:
+        hidden = model.keep * x + layers(x)
+        logits = model.head(normalise(hidden, hidden.square().mean(-1, keepdim=True)))
+        nn.functional.cross_entropy(logits, torch.arange(256) % 64).backward()
+        monitor.step()
+    return str(logdir)
+
+
+def test_rounding_noise_is_no_difference_where_most_gradients_are_zero(tmp_path, capsys):
+    a = behind_a_zero_start(tmp_path / "a", lambda x, squares: x * squares.rsqrt())
+    b = behind_a_zero_start(tmp_path / "b", lambda x, squares: x / squares.sqrt())
+    c = behind_a_zero_start(tmp_path / "c", lambda x, squares: x / squares.sqrt(), gain=1.01)
+    assert first_difference(capsys, a, b) is None
+    assert first_difference(capsys, a, c)["name"] == "layers.6.weight"

@@ -14,6 +14,7 @@ import warnings
 import zlib
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -538,5 +539,7 @@ def test_a_record_with_right_checksums_and_wrong_content_spares_the_others(
     run, has_warned = with_damage_warning(shardscope.load, logdir)
     assert (report.status, export.status) == (0, 0)
     assert export.tells_of_damage == has_warned
-    assert compare.status == (2 if compare.tells_of_damage or not run.present.any() else 0)
+    is_broken = run.unfinished or np.isnan(run.values["mean"][run.present]).any()
+    is_open = compare.tells_of_damage or is_broken or not run.present.any()
+    assert compare.status == (2 if is_open else 0)
     assert tab_of(logdir)[0]["count"] >= len(run.steps)

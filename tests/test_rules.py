@@ -132,11 +132,10 @@ def test_a_steady_gradient_norm_that_doubles_is_a_spike(tmp_path, max_norm):
         run.train(scale=1.5, max_norm=max_norm)
         run.train(40, max_norm=max_norm)
         run.train(3, scale=2.0, max_norm=max_norm)
-    alert = only_alert(tmp_path)
-    assert (alert.step, alert.kind) == (
-        62,
-        "weight_grad",
-    ) and "total gradient norm" in alert.message
+    alerts = shardscope.load(tmp_path).alerts
+    expected = [(62, False)] if max_norm is None else [(62, True), (63, False)]
+    assert [(alert.step, alert.handled) for alert in alerts] == expected
+    assert alerts[0].kind == "weight_grad" and "total gradient norm" in alerts[0].message
 
 
 @pytest.mark.parametrize(("noise", "expected"), [(0.0, [41]), (0.55, [])])

@@ -135,8 +135,8 @@ def test_many_rows_keep_only_the_telling_charts(tmp_path, caplog):
 
 
 def test_compare_finds_the_first_difference_and_lists_what_one_run_lacks(tmp_path, capsys):
-    write_run(tmp_path / "a", [1e-9, 2, 3, math.nan], ["x", "y", "only"])
-    write_run(tmp_path / "b", [-1e-9, 2.00001, 3, math.nan, 5], ["x", "y"])
+    write_run(tmp_path / "a", [1e-9, 2, 3, 4], ["x", "y", "only"])
+    write_run(tmp_path / "b", [-1e-9, 2.00001, 3, 4, 5], ["x", "y"])
     write_run(tmp_path / "c", [0, 2.1, 3.1], ["x", "y"])
     a, b, c = (str(tmp_path / name) for name in "abc")
     assert main(["compare", a, b]) == 0

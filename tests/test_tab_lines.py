@@ -41,7 +41,8 @@ def test_any_kind_of_the_passes_puts_the_weights_in_order(tmp_path, measured):
     [
         ("m.experts.2 m.experts.0 m.experts.10 out", "m.experts.0 m.experts.2 m.experts.10 out"),
         ("m.experts.expert_1 m.experts.expert_0", "m.experts.expert_0 m.experts.expert_1"),
-        ("m.gate m.ffn.1 m.ffn.0", "m.gate m.ffn.0 m.ffn.1"),
+        ("m.router m.ffn.1 m.ffn.0", "m.router m.ffn.0 m.ffn.1"),
+        ("m.gate m.ups.1 m.ups.0", "m.gate m.ups.1 m.ups.0"),
         ("up.2.a up.2 up.1.a up.1 up.0.a up.0", "up.2.a up.2 up.1.a up.1 up.0.a up.0"),
         ("l.2.a l.1.a l.2 l.1", "l.1.a l.1 l.2.a l.2"),  # Layer 1 was dropped in the first pass.
         ("conv.0 norm.0 conv.1 norm.1", "conv.0 norm.0 conv.1 norm.1"),

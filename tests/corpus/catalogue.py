@@ -29,3 +29,18 @@ TUNING = {
     "speedrun": Recipe("speedrun.gpt", "blocks.1.mlp.up"),
 }
 """The set that the rules were tuned on."""
+
+HELD_OUT = {
+    "trl-lora": Recipe("trl.lora", "base_model.model.transformer.h.1.mlp.c_fc", 1e3),
+    "trl-rloo": Recipe("trl.rloo", "model.layers.1.mlp.up_proj", 1e4),
+    "olmo-lion": Recipe("olmo.llama_with_lion", "blocks.1.feed_forward.w1"),
+    "torchtitan-moe": Recipe("titan.qwen3_moe", "layers.1.attention.wo"),
+    "megatron-llama": Recipe("megatron.llama", "decoder.layers.1.mlp.linear_fc1"),
+    "dit": Recipe("vision.dit", "transformer_blocks.1.attn1.to_q"),
+    "convnext": Recipe("vision.convnext", "convnext.encoder.stages.0.layers.1.pwconv1"),
+    "lstm": Recipe("recurrent.lstm", "lstm"),
+}
+"""Other models, recipes and texts, which were first run once the rules were final."""
+
+RECIPES = TUNING | HELD_OUT
+SCENARIOS = ("healthy", "incidents", "high_rate")

@@ -4,12 +4,12 @@ import importlib
 import sys
 
 import shardscope
-from corpus.catalogue import TUNING
+from corpus.catalogue import RECIPES
 from corpus.recording import Finished, Recording
 
 
 def record(folder, name, scenario):
-    recipe = TUNING[name]
+    recipe = RECIPES[name]
     module, function = recipe.function.split(".")
     train = getattr(importlib.import_module(f"corpus.recipes.{module}"), function)
     run = Recording(folder, name, scenario, recipe)

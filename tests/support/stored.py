@@ -8,8 +8,11 @@ import torch
 from torch import nn
 
 import shardscope
+from shardscope.alerts import rules
+from shardscope.alerts.replay import replay
 from shardscope.plugin.routes import Routes
 from shardscope.plugin.runs import Runs
+from shardscope.storage.reader import Store
 
 DATA = pathlib.Path(__file__).parent.parent / "data"
 TAG = "activation.mean/0"
@@ -48,6 +51,11 @@ def series(logdir, **options):
 def counting(first, last):
     """What ``series`` gives if each step's value is its number."""
     return {step: step for step in range(first, last + 1)}
+
+
+def checked(logdir, **alerts):
+    """The alerts that ``shardscope check`` finds."""
+    return replay(Store.open(logdir), rules.parse(alerts))
 
 
 def event_file(logdir):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope.core.patterns import Globs
+from shardscope.core.patterns import Globs, suggestion
 from shardscope.core.table import Mask, Table
 from shardscope.merge.merger import MergedStep, MergePlan
 from shardscope_hooks import fields as f
@@ -37,6 +38,16 @@ class Exclusion:
                 for field in (*f.NONFINITE_NAMES, f.FLAGS):
                     table[field][..., is_excluded] = Table.blank(table.fields)[field]
         return step
+
+    def unmatched(self, plan: MergePlan) -> list[str]:
+        """The patterns that cover no row, each with the nearest names."""
+        rows = [(plan.kind_of(number), plan.name_of(number)) for number in plan.rows.order.tolist()]
+        names = dict.fromkeys(name for _, name in rows)
+        found = []
+        for pattern in self.patterns:
+            if not any(itertools.starmap(Exclusion([pattern]).covers, rows)):
+                found.append(f"{pattern!r} matches no row so far; {suggestion(pattern, names)}")
+        return found
 
     def _rows_of(self, plan: MergePlan) -> Mask:
         if plan is not self._plan:

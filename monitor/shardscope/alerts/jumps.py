@@ -42,6 +42,7 @@ _NOISY = 0.1
 _ROUNDING = math.log(1e-7)
 _STEADY_DEVIATIONS = 20.0
 """A total that stands out by less has to jump by up to the square of its factor."""
+_IN_MOTION = math.log(1.5)
 _SLACK = 0.05
 """A norm that is doubled may have been a little below its median."""
 
@@ -146,19 +147,21 @@ class JumpFinder:
 
     def __init__(self, thresholds: Thresholds, window: int, warmup: int) -> None:
         self._thresholds = thresholds
-        self.recent = RecentSizes(window, warmup)
+        self._recent = RecentSizes(window, warmup)
         self._batches = BatchSizes(window)
         self._gradient_norm = _TotalNorm(kinds.WEIGHT_GRAD, thresholds.of_totals, window, warmup)
         self._update_norm = _TotalNorm(kinds.UPDATE, thresholds.of_totals, window, warmup)
         self._was_massive = np.zeros(0, bool)
         """Whether each row has had massive values at a step that was kept."""
         self._is_massive = np.zeros(0, bool)
+        self._was_zero = self._is_zero = np.zeros(0, bool)
         self._is_signed = np.zeros(0, bool)
         """Whether a loss has ever been zero or less. Its size then means nothing, as in RL."""
 
     def look(self, parts: Table, plan: MergePlan) -> Jumps:
         self._was_massive = grown(self._was_massive, len(parts), False)
         self._is_massive = have_massive_values(parts, plan)
+        self._was_zero, self._is_zero = self._is_zero, parts[f.ZEROS] == parts[f.COUNT].clip(1)
         sizes, traits = self._sizes(parts, plan), plan.rows.traits
         allowance, room = self._batches.add(parts, plan), 0.0
         if (self._was_massive & traits["is_forward"]).any():
@@ -166,7 +169,7 @@ class JumpFinder:
         gradient_norm = self._gradient_norm.look(parts, plan, allowance, room)
         update_norm = self._update_norm.look(parts, plan, allowance)
 
-        numbers = self.recent.may_have_jumped(sizes, min(self._thresholds.of_values / 2, _TWICE))
+        numbers = self._recent.may_have_jumped(sizes, min(self._thresholds.of_values / 2, _TWICE))
         numbers = numbers[~plan.is_scalar[numbers]]
         margins = _BACKWARD_MARGIN * traits["is_flowing"][numbers] * (gradient_norm is None)
         large = self._large_jumps(parts, plan, numbers, sizes, allowance, room + margins)
@@ -180,11 +183,16 @@ class JumpFinder:
 
     def keep(self, jumps: Jumps) -> None:
         """Make the step that has just been looked at one of the recent ones."""
-        self.recent.add(jumps.sizes)
+        self._recent.add(jumps.sizes)
         self._gradient_norm.keep()
         self._update_norm.keep()
         if not jumps.large:
             self._was_massive |= self._is_massive
+
+    def was_in_motion(self, number: int) -> bool:
+        """Whether a row had been changing quickly before this step, or had been all zeros."""
+        has_moved = np.ptp(self._recent.latest(4, np.array([number]))) > _IN_MOTION
+        return bool(has_moved or (number < len(self._was_zero) and self._was_zero[number]))
 
     def _sizes(self, parts: Table, plan: MergePlan) -> Floats:
         """Each row's size, or NaN if it is not judged. Of the scalars, only a loss is followed."""
@@ -207,11 +215,11 @@ class JumpFinder:
     ) -> dict[int, float]:
         if not len(numbers):
             return {}
-        traits, moves = plan.rows.traits[numbers], self.recent.moves(numbers, sizes)
+        traits, moves = plan.rows.traits[numbers], self._recent.moves(numbers, sizes)
         is_value = traits["is_forward"] | traits["is_weight"]
         # Gradients, and what an optimizer derives from them, swing most at the start.
         of_gradient = self._thresholds.of_gradients + allowance + room_of_gradients
-        of_gradient += _TWICE * ~self.recent.are_full(numbers)
+        of_gradient += _TWICE * ~self._recent.are_full(numbers)
         of_value = self._thresholds.of_values + allowance * traits["is_loss"]
         thresholds = np.where(is_value, of_value, of_gradient)
         # Massive values that have come or gone explain a moderate jump.
@@ -223,7 +231,7 @@ class JumpFinder:
             is_jump &= is_value | ~(moves.usual < _rounding_noise(parts, plan, sizes)[numbers])
 
         # A fall that has begun before is a tensor on its way through zero, or behind such a gate.
-        was_usual = abs(self.recent.latest(1, numbers)[0] - moves.usual) < _TWICE
+        was_usual = abs(self._recent.latest(1, numbers)[0] - moves.usual) < _TWICE
         can_fall = is_value & was_usual & ~traits["is_loss"]
         can_fall &= parts[f.COUNT][numbers] >= FEW_ELEMENTS
         found = {}
@@ -244,10 +252,10 @@ class JumpFinder:
         is_steady: Mask = traits["is_forward"] & ~(traits["is_of_expert"] | self._was_massive)
         is_steady &= parts[f.COUNT] >= FEW_ELEMENTS
         telling = np.where(is_steady | traits["is_loss"], sizes, np.nan)
-        numbers = self.recent.may_have_jumped(telling, _OF_ACTIVATION.threshold / 2)
+        numbers = self._recent.may_have_jumped(telling, _OF_ACTIVATION.threshold / 2)
         if not len(numbers):
             return {}
-        moves = self.recent.moves(numbers, sizes)
+        moves = self._recent.moves(numbers, sizes)
         is_loss_jump = moves.are_jumps(_OF_LOSS.threshold + allowance, _OF_LOSS.deviations)
         is_jump = np.where(
             traits["is_loss"][numbers],

@@ -54,6 +54,8 @@ BUILT_IN: dict[str, Callable[..., Rule]] = {
 """The rules in the order in which they run: a cause comes before what it can cause."""
 
 EXCLUDE = "exclude"
+_ROWS_ARE_KNOWN = 8
+"""After so many measured steps, an exclusion that matches no row is taken for a typo."""
 Settings = Mapping[str, Any]
 """The rules that are on, each with a built-in one's thresholds or the user's function."""
 
@@ -151,6 +153,7 @@ class RuleRunner:
         self._run = run
         self._messages = messages
         self._weights = WeightRows()
+        self._steps = 0
         self._user_rules: dict[str, Rule] = {}
         for name, setting in settings.items():
             if callable(setting):
@@ -187,6 +190,9 @@ class RuleRunner:
         )
         self._run_built_in(step, context)
         release_ranks()
+        self._steps += 1
+        if self._steps == _ROWS_ARE_KNOWN:
+            self._warn_of_idle_exclusions(step)
         past.previous_number, past.was_nonfinite = step.number, context.is_nonfinite
         for name, rule in self._user_rules.items():
             with self._messages.guard(f"the alert rule {name!r} raised"):
@@ -215,6 +221,11 @@ class RuleRunner:
                 )
                 return []
         return stored
+
+    def _warn_of_idle_exclusions(self, step: MergedStep) -> None:
+        for name, exclusion in self._exclusions.items():
+            for text in exclusion.unmatched(step.plan) if exclusion.patterns else ():
+                self._messages.warn(f"in alerts[{name!r}], {EXCLUDE}={text}")
 
     def _run_built_in(self, step: MergedStep, context: AlertContext) -> None:
         known = step.without(step.is_left_out)

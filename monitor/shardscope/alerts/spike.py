@@ -23,8 +23,6 @@ _STANDS_OUT = 1.05
 """The factor by which one microbatch's rms has to exceed that of all together."""
 _AFTERMATH = 8
 """For so many measured steps after a spike, the rows that it has set in motion belong to it."""
-_IN_MOTION = math.log(1.5)
-"""How far such a row has moved within the last few steps."""
 _RATE_JUMP = 3.0
 
 _ADVICE = {
@@ -139,7 +137,7 @@ class Spike:
                 return True
         elif self._calm_steps >= _AFTERMATH:
             return False
-        return bool(np.ptp(self._finder.recent.latest(4, np.array([number]))) > _IN_MOTION)
+        return self._finder.was_in_motion(number)
 
     def _alert(self, context: AlertContext, jumps: Jumps, first: int, is_handled: bool) -> Alert:
         plan = context.step.plan

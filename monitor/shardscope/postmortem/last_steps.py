@@ -15,7 +15,6 @@ import numpy as np
 from shardscope.capture.context import Context
 from shardscope.capture.step.accumulator import Entries
 from shardscope.capture.step.deferred import InFlight
-from shardscope.capture.step.passes import without_rollouts
 from shardscope.capture.step.state import RECEIVED, Interval
 from shardscope.core import kinds
 from shardscope.core.rows import RowSpec
@@ -88,7 +87,11 @@ class LastSteps:
     def _entries(self, intervals: Sequence[Interval], loose: Sequence[HostBuffer] = ()) -> Entries:
         """Join a step's measurements. All passes but rollouts are taken to count."""
         forwards = [forward for interval in intervals for forward in interval.forwards]
-        counted = {forward.origin for forward in without_rollouts(forwards)}
+        trained = {forward.chunk for forward in forwards if forward.is_grad_enabled}
+        counted = set()
+        for forward in forwards:
+            if forward.is_grad_enabled or forward.chunk not in trained:
+                counted.add(forward.origin)
         return joined_entries(intervals, self.fields, self.specs, counted, loose)[0]
 
     def _is_ready(self) -> bool:

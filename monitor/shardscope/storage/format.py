@@ -46,8 +46,8 @@ HEADER: Final = struct.Struct("<4sHHqI")
 FIRST_ROW, UNLISTED_ROW = -1, -2
 """The ``after`` of the first row in a row list, and that of a row that is no longer logged."""
 
-COLUMN_COUNTS: Final = {1: 16, 2: 16, 3: 23}
-"""The columns of a table, by version. Each field declares which one it is stored in."""
+_COLUMN_COUNT: Final = 23
+"""Each field declares which of these columns it is stored in."""
 _UINT32, _FLOAT32, _FLOAT64, _UINT8, _UINT16 = range(1, 6)
 ENCODINGS: Final[dict[int, np.dtype[Any]]] = {
     _UINT32: np.dtype("<u4"),
@@ -119,6 +119,10 @@ def require_all(values: Iterable[object], *types: type) -> None:
 # Tables.
 
 
+def column_count(version: int) -> int:
+    return 16 if version < 3 else _COLUMN_COUNT
+
+
 def pack_columns(count: int, columns: Sequence[Column]) -> bytes:
     """Pack the number of rows, each column's encoding, and then the columns one by one."""
     codes, data = bytearray(), []
@@ -153,7 +157,7 @@ def table_payload(
     gradients were not clipped.
     """
     by_number = {field.stored: column for field, column in by_field.items()}
-    columns = [by_number.get(number) for number in range(COLUMN_COUNTS[VERSION])]
+    columns = [by_number.get(number) for number in range(_COLUMN_COUNT)]
     ending = b""
     if loads or not math.isnan(unclipped_norm):
         ending = _NORM.pack(unclipped_norm)

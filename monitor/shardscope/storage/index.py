@@ -72,7 +72,7 @@ class IndexPart(NamedTuple):
     @classmethod
     def unpack(cls, record: bytes) -> IndexPart:
         header, body = stored.split_payload(events.data_of(record))
-        if header.type != stored.INDEX or header.version not in stored.COLUMN_COUNTS:
+        if header.type != stored.INDEX or header.version > stored.VERSION:
             raise ValueError("it is of another format")
         text, _, numbers = limits.decompressed(bytes(body)).partition(b"\n")
         keys = ENTRY.names or ()

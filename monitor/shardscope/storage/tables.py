@@ -137,5 +137,4 @@ class TableReader:
 
 def _width_of(tables: Entries) -> int:
     """The number of columns of one attempt's tables, which one release has written."""
-    version = int(tables["version"].max(initial=format1.VERSION))
-    return stored.COLUMN_COUNTS.get(version, 0)
+    return stored.column_count(int(tables["version"].max(initial=0)))

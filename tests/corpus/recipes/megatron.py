@@ -52,3 +52,16 @@ def pretrain(run, source, flags):
 
 def gpt(run):
     pretrain(run, "python", GPT3)
+
+
+LLAMA = """
+    --normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear
+    --untie-embeddings-and-output-weights --group-query-attention --num-query-groups 2
+    --weight-decay 0.1 --adam-beta2 0.95 --adam-eps 1e-5 --lr 3e-3 --lr-decay-style cosine
+    --lr-warmup-iters 100 --recompute-granularity full --recompute-method uniform
+    --recompute-num-layers 1
+"""
+
+
+def llama(run):
+    pretrain(run, "bible", LLAMA)

@@ -97,3 +97,9 @@ def olmo2(run):
         lr=3e-3, weight_decay=0.1, betas=(0.9, 0.95), group_overrides=[no_decay]
     )
     fit(run, "python", model, optimizer, optim.CosWithWarmup(warmup=100))
+
+
+def llama_with_lion(run):
+    model = TransformerConfig.llama_like(d_model=64, vocab_size=VOCABULARY, n_layers=4, n_heads=2)
+    optimizer = optim.LionConfig(lr=5e-4, weight_decay=0.3)
+    fit(run, "bible", model, optimizer, optim.WSD(warmup=50, decay_fraction=0.2))

@@ -81,3 +81,22 @@ def llama3(run):
     spec = resized(titan.llama3.model_registry("debugmodel"), layers)
     schedule = titan.LRSchedulersContainer.Config(warmup_steps=100, decay_ratio=0.8)
     train(run, "python", spec, 2e-3, schedule)
+
+
+def qwen3_moe(run):
+    layers = titan.qwen3._build_qwen3_moe_layers(
+        dim=WIDTH,
+        n_heads=4,
+        n_kv_heads=2,
+        head_dim=16,
+        n_layers=2,
+        moe_hidden_dim=64,
+        num_experts=4,
+        top_k=2,
+        attn_backend="flex",
+        moe_comm_backend="standard",
+        rope=titan.common.CosSinRoPE.Config(dim=16, max_seq_len=LENGTH),
+    )
+    spec = resized(titan.qwen3.model_registry("debugmodel_moe"), layers)
+    schedule = titan.LRSchedulersContainer.Config(warmup_steps=20, decay_type="cosine")
+    train(run, "fortunes", spec, 3e-3, schedule)

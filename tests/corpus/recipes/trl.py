@@ -125,3 +125,39 @@ def grpo(run):
         processing_class=tokenizer(run.scratch),
     )
     train(run, trainer)
+
+
+def lora(run):
+    """LoRA on the pretrained DistilGPT2, whose steps take too long for a thousand."""
+    import peft
+
+    name = "distilbert/distilgpt2"
+    data = Dataset.from_dict({"text": documents("fortunes")})
+    config = trl.SFTConfig(
+        **settings(run, steps=400),
+        learning_rate=2e-4,
+        lr_scheduler_type="cosine",
+        warmup_steps=20,
+        per_device_train_batch_size=4,
+        max_length=24,
+        gradient_checkpointing=False,
+    )
+    trainer = trl.SFTTrainer(name, config, train_dataset=data, peft_config=peft.LoraConfig())
+    train(run, trainer)
+
+
+def is_short(completions, **unused):
+    """A reward of 0 or 1, for which many groups have no advantage."""
+    return [float(len(text) < 26) for text in completions]
+
+
+def rloo(run):
+    config = trl.RLOOConfig(**settings(run), learning_rate=2e-5, max_completion_length=12)
+    trainer = trl.RLOOTrainer(
+        base_model(run),
+        is_short,
+        config,
+        train_dataset=prompts(),
+        processing_class=tokenizer(run.scratch),
+    )
+    train(run, trainer)

@@ -77,3 +77,53 @@ def resnet(run):
         return F.cross_entropy(model((images - 0.29) / 0.35), labels)
 
     train(run, model, [optimizer], loss_of_batch, 1200, [scheduler])
+
+
+def dit(run):
+    """Flow matching with a constant rate and no clipping. The blocks' gates start at zero."""
+    import diffusers
+
+    model = diffusers.DiTTransformer2DModel(
+        num_attention_heads=2,
+        attention_head_dim=32,
+        in_channels=1,
+        num_layers=3,
+        sample_size=28,
+        patch_size=4,
+        num_embeds_ada_norm=10,
+    )
+    for layer in (model.proj_out_2, *(block.norm1.linear for block in model.transformer_blocks)):
+        nn.init.zeros_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0)
+
+    def loss_of_batch():
+        images, labels = run.images(32)
+        images, noise, times = 2 * images - 1, torch.randn_like(images), torch.randn(32).sigmoid()
+        mixed = torch.lerp(images, noise, times.view(-1, 1, 1, 1))
+        return F.mse_loss(model(mixed, 1000 * times, labels).sample, noise - images)
+
+    train(run, model, [optimizer], loss_of_batch, 1000, [])
+
+
+def convnext(run):
+    """Layer scales that start at 1e-6, stochastic depth, and smoothed labels."""
+    import transformers
+
+    config = transformers.ConvNextConfig(
+        num_channels=1,
+        num_stages=2,
+        hidden_sizes=[32, 64],
+        depths=[2, 2],
+        drop_path_rate=0.1,
+        num_labels=10,
+    )
+    model = transformers.ConvNextForImageClassification(config)
+    optimizer = torch.optim.AdamW(model.parameters(), 4e-3, weight_decay=0.05)
+    scheduler = transformers.get_cosine_schedule_with_warmup(optimizer, 80, 1200)
+
+    def loss_of_batch():
+        images, labels = run.images(64)
+        return F.cross_entropy(model((images - 0.29) / 0.35).logits, labels, label_smoothing=0.1)
+
+    train(run, model, [optimizer], loss_of_batch, 1200, [scheduler])

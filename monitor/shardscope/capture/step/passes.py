@@ -84,7 +84,7 @@ def select_passes(
     if not backpropagated:
         in_training = [forward for forward in forwards if forward.is_training]
         if may_be_stage:
-            in_training = without_rollouts(in_training)
+            in_training = _without_rollouts(in_training)
         return {forward.origin for forward in in_training}
 
     unused = reached - trained_on
@@ -112,7 +112,7 @@ def select_passes(
     return {forward.origin for forward in counted} - unused
 
 
-def without_rollouts(forwards: Sequence[ForwardPass]) -> list[ForwardPass]:
+def _without_rollouts(forwards: Sequence[ForwardPass]) -> list[ForwardPass]:
     """Leave out the calls under ``no_grad`` of each place that is also called with gradients."""
     with_gradients = {forward.site for forward in forwards if forward.is_grad_enabled}
     return [call for call in forwards if call.is_grad_enabled or call.site not in with_gradients]
