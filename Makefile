@@ -14,6 +14,7 @@ STACKS := .venv/stacks
 TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
 BUCKETS := .venv/buckets
+CORPUS := .venv/corpus
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
 	eager_attention.py)
@@ -23,7 +24,7 @@ GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py eager_attention.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
-.PHONY: test-all test-buckets test-diagnosis lint bench gpu
+.PHONY: test-all test-buckets test-diagnosis lint bench gpu score corpus
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -78,6 +79,12 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+score: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m corpus.score $(RECIPES)
+
+corpus: $(CORPUS)/installed $(STACKS)/installed .venv/megatron-0.21.0/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=tests:examples $(CORPUS)/bin/python -m corpus.refresh $(RECIPES)
+
 bench: .venv/dev.installed
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/attention_and_experts.py
@@ -126,12 +133,12 @@ $(STACKS)/installed: .venv/dev.installed requirements-stacks.txt
 
 # An environment that also sees the packages of .venv.
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
-$(BUCKETS)/installed: .venv/dev.installed requirements-buckets.txt
-	$(PYTHON) -m venv --without-pip $(BUCKETS)
+$(BUCKETS)/installed $(CORPUS)/installed: .venv/%/installed: .venv/dev.installed requirements-%.txt
+	$(PYTHON) -m venv --without-pip $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
-		> "$$($(BUCKETS)/bin/python $(SITE_PACKAGES))/dev.pth"
-	$(BUCKETS)/bin/python -m pip install --quiet --disable-pip-version-check \
-		--requirement requirements-buckets.txt
+		> "$$($(@D)/bin/python $(SITE_PACKAGES))/dev.pth"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--requirement requirements-$*.txt
 	@touch $@
 
 $(TRANSFORMERS_4)/installed: .venv/dev.installed

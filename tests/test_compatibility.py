@@ -10,7 +10,7 @@ import pytest
 import shardscope
 from shardscope.cli import main
 from support.loops import OUTPUT, take_step, unit
-from support.stored import DATA, TAG, ask_tab, counting, series, write_run
+from support.stored import DATA, TAG, ask_tab, checked, counting, series, write_run
 
 DEFAULT_STATS = ("max", "min", "mean", "norm")
 # For each function, its positional parameters in order, and the defaults of all optional ones.
@@ -82,6 +82,13 @@ def test_a_run_of_format_1_stays_readable():
         (3, "nonfinite", (0,))
     ]
     assert str(run.layout) == "1 rank"
+
+
+def test_a_run_of_format_3_keeps_its_order_of_calls_and_its_clipping():
+    """A module is called twice. The one between its calls jumps, then a gradient, then a NaN."""
+    expected = [(12, "between", False), (18, "first.weight", True), (20, "between", False)]
+    for alerts in (shardscope.load(DATA / "format-3").alerts, checked(DATA / "format-3")):
+        assert [(alert.step, alert.name, alert.handled) for alert in alerts] == expected
 
 
 def test_stored_expert_loads_stay_readable():

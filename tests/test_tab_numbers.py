@@ -263,3 +263,32 @@ def test_a_gap_that_is_not_an_interval_stays_in_the_picture(tmp_path):
             job.monitor.step()
             job.monitor.flush()
     assert cells(ask_tab(tmp_path, "heatmap"), "steps").tolist() == [[1, 2, 3, -1, *range(5, 11)]]
+
+
+@pytest.mark.parametrize("pattern", ["", "0.w*"])
+def test_a_kind_with_its_own_interval_has_no_stripes(tmp_path, pattern):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    with shardscope.watch(model, logdir=tmp_path, every={"weight": 5}) as monitor:
+        for _ in range(20):
+            model(torch.ones(2))
+            monitor.step()
+    answer = ask_tab(tmp_path, "heatmap", kind="weight", pattern=pattern)
+    assert cells(answer, "steps")[0].tolist() == [1, 5, 10, 15, 20]
+
+
+def test_a_filtered_row_that_runs_at_every_other_step_keeps_its_gaps(tmp_path):
+    job = Job(tmp_path, alerts=False)
+    with job.monitor:
+        for step in range(1, 9):
+            if step % 2:
+                job.monitor.observe("x", torch.ones(1))
+            job.train([1.0])
+    steps = cells(ask_tab(tmp_path, "heatmap", pattern="x"), "steps")
+    assert steps.tolist() == [[1, -1, 3, -1, 5, -1, 7, -1]]
+
+
+def test_the_profile_by_depth_has_both_compared_runs(tmp_path):
+    write_run(tmp_path / "a", [1, 2], ["x", "y"])
+    write_run(tmp_path / "b", [1, 5], ["x", "y"])
+    details = ask_tab(tmp_path, "details", run="a", other="b", stat="mean", name="x", step=2)
+    assert (details["profile"]["values"], details["otherProfiles"]) == ([2, 2], [[5, 5]])

@@ -1,6 +1,9 @@
 """The corpus: which recipes it has, and where their faults are."""
 
+from pathlib import Path
 from typing import NamedTuple
+
+RUNS = Path(__file__).parent / "runs"
 
 JUNK_STEP, RATE_STEP, NAN_STEP = 200, 260, 320
 """The steps of the scenario "incidents": one junk batch, a rate that stays too high, and a NaN."""

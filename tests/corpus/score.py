@@ -1,4 +1,4 @@
-"""Score the alert rules on the corpus: ``make score``, or ``python -m corpus.score [RECIPE ...]``."""
+"""Score the alert rules on the corpus: ``make score``, perhaps with ``RECIPES=``."""
 
 import concurrent.futures
 import sys
@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from corpus import packing
-from corpus.catalogue import HELD_OUT, JUNK_STEP, NAN_STEP, RATE_STEP, RECIPES, TUNING
+from corpus.catalogue import JUNK_STEP, NAN_STEP, RATE_STEP, RECIPES, RUNS
 from shardscope.alerts import replay, rules
 from shardscope.storage.reader import Store
 
-RUNS = Path(__file__).parent / "runs"
 RATE_SHOWS_WITHIN = 10
 """The steps after a change of the rate within which it has to be reported."""
 
@@ -83,4 +82,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*TUNING, *HELD_OUT])
+    main(sys.argv[1:] or list(RECIPES))

@@ -143,6 +143,45 @@ class MasterWeightsNeverCopiedBack(MegatronJob):
         part._copy_main_params_to_model_params = lambda: None
 
 
+@fault("not_learning", "positions.weight", BOTH, "it is all zeros", by_step=60, begins=11)
+class AllLabelsMasked(Job):
+    stack, steps = "fsdp", 65
+
+    def backward(self, loss):
+        super().backward(loss * (self.step <= 10))
+
+
+# Faults of the loop.
+
+
+@fault("recompute_differs", "layers.1.norm2", BOTH, "recomputes", by_step=2)
+class DropoutDrawnAnewInRecomputation(Job):
+    stack, dropout, microbatches = "tp", 0.2, 2
+
+    def prepare(self):
+        layer, settings = self.gpt.layers[1], {"use_reentrant": False, "preserve_rng_state": False}
+        layer.forward = lambda x, run=layer.forward: checkpoint(run, x, **settings)
+
+
+@fault("stale_autocast", "layers.0.qkv.weight", BOTH, "before the latest update", by_step=3)
+class AutocastAroundTheLoop(Job):
+    def train(self, logdir, until):
+        with torch.autocast("cpu"):
+            return super().train(logdir, until)
+
+
+@fault("left_in_eval", "layers.0.act.1", (1,), "now trained in eval mode", by_step=13, begins=11)
+class OneRankValidatesAndStaysInEval(Job):
+    stack = "fsdp"
+
+    def prepare(self):
+        self.gpt.layers[0].act = nn.Sequential(nn.GELU(), nn.Dropout(0.1))
+
+    def before_step(self):
+        if (self.rank, self.step) == (1, 11):
+            self.model.eval()
+
+
 # Ranks that are identical.
 
 

@@ -65,6 +65,12 @@ def test_a_rank_alert_shows_that_rank_against_its_peers(open_tab, ranks, tmp_pat
     peers = tab.find(".peers")
     expect(peers).to_contain_text("rms by rank, at step 12━ rank 2: 10━ the others: 1 to 1.3")
     replicas = "replica 2━ replica 0━ replica 1━ replica 3"
+    colours = (
+        peers.locator(".keys")
+        .last.locator("span")
+        .evaluate_all("keys => keys.map(key => key.style.color)")
+    )
+    assert len(set(colours)) == len(colours) == (4 if per_replica else 2)
     expect(peers).to_contain_text(replicas if per_replica else "With per_replica=True")
     expect(peers.locator("canvas")).to_have_count(1 + per_replica)
 

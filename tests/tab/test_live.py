@@ -128,3 +128,16 @@ def test_the_tab_names_the_steps_that_a_full_disk_has_cost(open_tab, tmp_path, m
     with pytest.warns(UserWarning, match="dropped"):
         missing = 37 - len(shardscope.load(tmp_path / "run").steps)
     expect(open_tab().summary).to_contain_text(f"{missing} steps from 6 to {5 + missing}")
+
+
+def test_the_notice_of_a_range_without_steps_goes_once_it_has_some(open_tab, tmp_path):
+    job = Job(tmp_path / "run")
+    with job.monitor:
+        job.train([1.0] * 3)
+        tab = open_tab(first=6, last=8)
+        expect(tab.notice).to_have_text("There are no steps from 6 to 8, so all are shown.")
+        job.train([1.0])
+        expect(tab.summary).to_contain_text("steps 1 to 4.")
+        expect(tab.notice).to_be_visible()
+        job.train([1.0] * 3)
+        expect(tab.notice).to_be_hidden()

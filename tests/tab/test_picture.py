@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 import shardscope
 from support.architectures import COLLAPSE, EXPERTS, NAN, SPIKE, STEPS
+from support.browser import usually_on
 from support.stored import Job
 
 
@@ -194,3 +195,34 @@ def test_the_view_is_saved_as_a_picture_and_as_numbers(incident, incidents, name
         "learning rate",
         "gradient norm",
     }
+
+
+@usually_on("resnet")
+def test_a_picture_that_is_saved_while_a_view_loads_is_of_that_view(incident):
+    tab, held = incident, []
+    tab.page.route("**/heatmap?*", lambda route: held.append(route))
+    with tab.page.expect_download() as started:
+        tab.find("#kind").select_option("weight")
+        tab.find("#savePicture").click()
+        while not held:
+            tab.page.wait_for_timeout(20)
+        tab.page.unroute("**/heatmap?*")
+    tab.settle()
+    early, late = Image.open(started.value.path()), Image.open(tab.download("#savePicture").path())
+    assert "-weight-" in started.value.suggested_filename and early.tobytes() == late.tobytes()
+
+
+@usually_on("resnet")
+def test_the_keyboard_is_never_lost(incident, model):
+    tab = incident
+    tab.find("#savePicture").focus()
+    while not tab.find(".scroller").evaluate("node => node === document.activeElement"):
+        tab.press("Shift+Tab")
+    expect(tab.find(".cursor")).to_be_visible()
+
+    tab.press("ArrowDown", "ArrowRight", "Enter")
+    tab.details.get_by_label("Close").focus()
+    tab.press("Enter")
+    expect(tab.details).not_to_contain_text("At step")
+    expect(tab.find(".scroller")).to_be_focused()
+    expect(tab.tip).to_contain_text(f"{model.top[1]}step 2:")

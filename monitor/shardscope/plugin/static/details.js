@@ -82,7 +82,7 @@ function peersOf({ title, named, stat, ranks, values, replicas, hasReplicas }, s
     parts.push(element("p", { class: "hint" }, `The alert names ${title}. No other rank's value is stored with it.`));
   }
   if (replicas.length) {
-    const unused = [{ colour: usual }, { colour: themed("ink"), isDashed: true }, { colour: themed("faint") }, { colour: themed("second") }];
+    const unused = [{ colour: usual }, { colour: themed("ink") }, { colour: themed("faint") }, { colour: themed("second") }];
     const styles = replicas.map((replica) => (replica.isNamed ? { colour: odd } : unused.shift()));
     const label = `${stat} by step, of single replicas`;
     const curves = chart(replicas.map((replica) => replica.curve), { height: TALL, styles, at: step, label });
