@@ -325,3 +325,15 @@ def test_a_declared_replica_that_differs_from_the_start(ranks, tmp_path, drift):
     ranks(4, resume_with_drift, tmp_path, drift)
     alerts = [(a.step, a.rule, a.name, a.ranks) for a in shardscope.load(tmp_path).alerts]
     assert alerts == [(1, "replica_drift", "1.weight", (2,))] * bool(drift)
+
+
+def test_a_part_that_is_frozen_by_no_grad_may_be_in_eval_mode(watch, tmp_path):
+    model = nn.Sequential(mlp(nn.Dropout(0.1)), nn.LazyLinear(4))
+    model(torch.randn(1, 16))
+
+    def freeze(step):
+        if step == 20:
+            model[0].eval().forward = torch.no_grad()(model[0].forward)
+
+    train(watch, model, 30, after=freeze, alerts={"spike": False})
+    assert found(tmp_path) == []

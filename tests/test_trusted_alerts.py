@@ -268,3 +268,50 @@ def test_check_reads_every_stored_format(capsys, name):
     assert check(capsys, DATA / name)[0] == 0
     if name == "format-1":
         assert found(checked(DATA / name)) == found(shardscope.load(DATA / name).alerts)
+
+
+def test_a_spike_hides_none_elsewhere_at_the_next_step(tmp_path):
+    gains = {30: {"first": 100}, 31: {"third": 100}}
+    alerts = train(tmp_path, 35, lambda step: gains.get(step, {}))
+    assert alerts == [(30, "spike", "first"), (31, "spike", "third")]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_gradients_that_come_and_go_are_no_alarm(tmp_path, seed):
+    """As in GRPO with a KL term, which is all that is left when no reward stands out."""
+    is_rewarded = torch.rand(101, generator=torch.Generator().manual_seed(seed)) < 0.3
+
+    def scale_at(step):
+        return 1 if is_rewarded[step] else min(1e-9 * (step - 1) ** 4, 1e-4)
+
+    train(tmp_path, 100, scale_at=scale_at, clip=by_norm(1.0))
+    assert [alert for alert in shardscope.load(tmp_path).alerts if not alert.handled] == []
+
+
+def test_gradients_that_stop_again_are_reported_again(tmp_path):
+    alerts = train(tmp_path, 165, scale_at=lambda step: step < 10 or 70 <= step < 110)
+    assert [alert[:2] for alert in alerts] == [(59, "not_learning"), (159, "not_learning")]
+
+
+def test_a_gradient_that_is_used_to_pausing_may_pause_for_longer(tmp_path):
+    assert train(tmp_path, 130, scale_at=lambda step: step in (1, 2, 40, 120)) == []
+
+
+@pytest.mark.parametrize(
+    ("wiped", "first_step", "expected"),
+    [
+        (slice(2, 4), 20, [("not_learning", "second.weight")]),
+        (slice(2, 4), 1, []),
+        (slice(None), 20, [("gradient_mismatch", "first.weight")]),
+    ],
+    ids=["one layer", "frozen so from the start", "all"],
+)
+def test_gradients_that_the_loop_turns_to_zeros(tmp_path, wiped, first_step, expected):
+    steps = iter(range(1, 81))
+
+    def wipe(weights):
+        if next(steps) >= first_step:
+            for weight in list(weights)[wiped]:
+                weight.grad.zero_()
+
+    assert [alert[1:] for alert in train(tmp_path, 80, clip=wipe)] == expected

@@ -154,7 +154,7 @@ class AllLabelsMasked(Job):
 # Faults of the loop.
 
 
-@fault("recompute_differs", "layers.1.norm2", BOTH, "recomputes", by_step=2)
+@fault("recompute_differs", "layers.1.up", BOTH, "recomputes", by_step=2)
 class DropoutDrawnAnewInRecomputation(Job):
     stack, dropout, microbatches = "tp", 0.2, 2
 

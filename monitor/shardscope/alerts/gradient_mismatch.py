@@ -74,7 +74,7 @@ class GradientMismatch:
             return []
         if gradients.is_nonfinite().any() or context.is_nonfinite:
             return []
-        norms = np.sqrt(gradients.unclipped_squares())
+        norms = np.sqrt(np.nan_to_num(gradients.unclipped_squares()))  # Clipping to 0 gives 0 / 0.
         self._largest_norms = np.maximum(grown(self._largest_norms, len(rows), 0), norms)
 
         alerts = []
@@ -235,8 +235,8 @@ def _all_cleared_alert(context: AlertContext, chosen: Mask) -> Alert:
         context.step.plan.name_of(number),
         context.holders_of(number),
         "the backward passes produce gradients, but all are cleared before the optimizer's step",
-        "zero_grad() comes between backward() and step()",
-        "the order of those three calls",
+        "zero_grad() comes between backward() and step(), or they are clipped to a norm of 0",
+        "the order of those three calls, and the limit of clipping",
     )
 
 

@@ -3,6 +3,7 @@
 A *large* jump of one row, or of a total norm, is a spike by itself. A *small* one is only a sign:
 healthy runs have many. But the activations, the loss and the gradient norm seldom make one at the
 same step, unless the batch or the latest update is bad. So two of those signs are a spike too.
+If the model's own result has doubled, that is one more sign.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from shardscope.alerts.sizes import (
 )
 from shardscope.core import kinds
 from shardscope.core.patterns import ROOT, module_of
+from shardscope.core.rows import RowSpec
 from shardscope.core.table import Floats, Ints, Mask, Table, grown
 from shardscope.merge.merger import MergePlan
 from shardscope_hooks import fields as f
@@ -42,6 +44,7 @@ _NOISY = 0.1
 _ROUNDING = math.log(1e-7)
 _STEADY_DEVIATIONS = 20.0
 """A total that stands out by less has to jump by up to the square of its factor."""
+_TO_REST = math.log(30)
 _IN_MOTION = math.log(1.5)
 _SLACK = 0.05
 """A norm that is doubled may have been a little below its median."""
@@ -89,6 +92,8 @@ class Jumps(NamedTuple):
     update_norm: TotalJump | None
     usual_gradient_norm: float
     """NaN while it is not known."""
+    is_gradient_intermittent: bool
+    """Whether the gradient has ever all but stopped, as it does in RL when no reward stands out."""
 
     @property
     def total(self) -> TotalJump | None:
@@ -107,7 +112,10 @@ class _TotalNorm:
         self._counts: collections.deque[float] = collections.deque(maxlen=window)
         self._previous_squares: Floats = np.zeros(0)
         self._size = np.full(1, np.nan)
+        self._calm_size = math.nan
+        """The previous step's size, unless that was a jump."""
         self.usual = self.noise = math.nan
+        self.is_intermittent = False
 
     def look(
         self, parts: Table, plan: MergePlan, allowance: float, room: float = 0.0
@@ -118,9 +126,12 @@ class _TotalNorm:
         rows = parts.at(numbers)
         squares, count = rows.unclipped_squares(), float(rows[f.COUNT].sum())
         self._size[0] = np.nan
+        self.is_intermittent |= count > 0 and not (squares.any() or rows.is_nonfinite().any())
         if rows.is_nonfinite().any() or not 0 < squares.sum() < math.inf:
             return None
         self._size[0] = math.log(squares.sum()) / 2
+        self.is_intermittent |= bool(self._calm_size - self._size[0] > _TO_REST)
+        self._calm_size = self._size[0]
         previous = self._previous_squares = grown(self._previous_squares, len(parts), 0)
         increases, previous[numbers] = squares - previous[numbers], squares
         has_thawed = count > max(self._counts, default=0)
@@ -135,6 +146,7 @@ class _TotalNorm:
         is_large = bool(move.are_jumps(large + allowance + room - _SLACK, _DEVIATIONS)[0])
         if not (is_large or move.are_jumps(least + allowance, deviations)[0]):
             return None
+        self._calm_size = math.nan
         largest = int(numbers[increases.argmax()])
         return TotalJump(self._kind, math.exp(self._size[0]), self.usual, largest, is_large)
 
@@ -177,9 +189,14 @@ class JumpFinder:
 
         is_loss = traits["is_loss"][list(small)]
         signs = int(is_loss.any()) + int(not is_loss.all()) + (gradient_norm is not None)
+        for number, usual in small.items():
+            signs += _is_result(plan.rows.index[number]) and sizes[number] - usual > _TWICE
         if signs < 2 and not large:
             small = {}
-        return Jumps(sizes, large, small, gradient_norm, update_norm, self._gradient_norm.usual)
+        total = self._gradient_norm
+        return Jumps(
+            sizes, large, small, gradient_norm, update_norm, total.usual, total.is_intermittent
+        )
 
     def keep(self, jumps: Jumps) -> None:
         """Make the step that has just been looked at one of the recent ones."""
@@ -239,9 +256,7 @@ class JumpFinder:
             spec, rise = plan.rows.index[numbers[place]], moves.rise[place]
             if "sq" in spec.kind and rise < 2 * thresholds[place]:  # Such as exp_avg_sq.
                 continue
-            # A model may return each token's loss, as Megatron's does.
-            is_result = spec.kind == kinds.ACTIVATION and module_of(spec.name) == ROOT
-            if not (is_result and rise < thresholds[place] + allowance):
+            if not (_is_result(spec) and rise < thresholds[place] + allowance):
                 found[int(numbers[place])] = float(moves.usual[place])
         return found
 
@@ -263,6 +278,11 @@ class JumpFinder:
             moves.are_jumps(_OF_ACTIVATION.threshold + allowance, _OF_ACTIVATION.deviations),
         )
         return dict(zip(numbers[is_jump].tolist(), moves.usual[is_jump].tolist(), strict=True))
+
+
+def _is_result(spec: RowSpec) -> bool:
+    """A model's result may be each token's loss, as in Megatron, or its log-probability."""
+    return spec.kind == kinds.ACTIVATION and module_of(spec.name) == ROOT
 
 
 def _rounding_noise(parts: Table, plan: MergePlan, sizes: Floats) -> Floats:

@@ -14,7 +14,7 @@ from shardscope.core import kinds
 from shardscope.core.flags import Flags, has_flag
 from shardscope.core.patterns import layer_around, parent_of
 from shardscope.core.report import Alert
-from shardscope.core.table import grown
+from shardscope.core.table import Mask, grown
 
 
 class _FlaggedFault:
@@ -39,7 +39,7 @@ class _FlaggedFault:
 
     def check(self, context: AlertContext) -> list[Alert]:
         parts, plan = context.step.parts, context.step.plan
-        is_flagged = has_flag(parts, self.flag) & ~parts.is_missed()
+        is_flagged = self._flagged(context)
         if not (is_flagged.any() or self._streaks.any()):
             return []
         before = grown(self._streaks, len(parts), 0)
@@ -61,6 +61,10 @@ class _FlaggedFault:
             return []
         self._reported_layers.update(layers.values())
         return [self._alert(context, context.earliest_first(np.array(list(layers))).tolist())]
+
+    def _flagged(self, context: AlertContext) -> Mask:
+        parts = context.step.parts
+        return has_flag(parts, self.flag) & ~parts.is_missed()
 
     def _alert(self, context: AlertContext, numbers: list[int]) -> Alert:
         first, plan = numbers[0], context.step.plan
@@ -88,6 +92,7 @@ class RecomputeDiffers(_FlaggedFault):
 
 class StaleAutocast(_FlaggedFault):
     rule, flag, evidence = "stale_autocast", Flags.STALE_CAST, ("stale_casts",)
+    steps_in_a_row = 1
     seen = "the forward pass uses weight {names} as it was before the latest update"
     cause = "a torch.autocast stays open across optimizer.step(), and keeps its copy of each weight"
     advice = "that every autocast block ends before the next step, or pass cache_enabled=False"
@@ -102,6 +107,16 @@ class LeftInEval(_FlaggedFault):
     )
     cause = "a validation has called eval(), and nothing has called train() again"
     advice = "the end of the validation, and any early return from it"
+
+    def _flagged(self, context: AlertContext) -> Mask:
+        """A part that runs under ``no_grad()`` is frozen too, and may well be in eval mode."""
+        step, is_flagged = context.step, super()._flagged(context)
+        for number in np.flatnonzero(is_flagged).tolist():
+            gradient = step.plan.rows.index.gradient_of(number)
+            if gradient is not None and step.plan.kind_of(gradient) in step.measured_kinds:
+                of_gradient = step.parts.at(gradient)
+                is_flagged[number] = of_gradient.has_elements() or of_gradient.is_missed()
+        return is_flagged
 
 
 class LeakedGradient(_FlaggedFault):

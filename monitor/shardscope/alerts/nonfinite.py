@@ -129,7 +129,8 @@ class NonFinite:
     def _follows(self, step: MergedStep, suspects: _Suspects, first_new: int) -> bool:
         """Whether the rows that are new at this step are consequences of the previous step's."""
         bad_weights = _share_of_nonfinite(step, "is_weight")
-        if bad_weights > 0.5 or (bad_weights > 0 and self._was_spreading):
+        may_have_spread = bad_weights > 0 or kinds.WEIGHT not in step.measured_kinds
+        if bad_weights > 0.5 or (may_have_spread and self._was_spreading):
             return True
         return self._had_bad_gradients and first_new != suspects.numbers[0]
 

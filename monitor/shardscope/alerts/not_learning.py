@@ -118,6 +118,8 @@ class NotLearning:
         steps = max(min(gap, math.ceil(self._patience / 3)), 1)
         self._previous = number
         lack = self._missing.add(context, steps)
+        if lack.has_recovered.any():
+            self._forget(lack.has_recovered)
         suspects = {
             _Cause.UNUSED: _Suspects(lack.is_unused, lack.steps),
             _Cause.CUT_OFF: _Suspects(lack.is_cut_off, lack.steps),
@@ -138,6 +140,13 @@ class NotLearning:
                 alerts += self._report(context, now, cause, _Suspects(places, lengths))
         return alerts
 
+    def _forget(self, recovered: Mask) -> None:
+        """Weights whose gradient has come back are reported again when they lose it."""
+        for cause in (_Cause.UNUSED, _Cause.CUT_OFF):
+            related = self._related[cause] = grown(self._related[cause], len(recovered), False)
+            self._state["is_reported"][related & recovered] = False
+            related[recovered] = False
+
     def _report(
         self, context: AlertContext, now: _Readings, cause: _Cause, suspects: _Suspects
     ) -> list[Alert]:
@@ -157,10 +166,12 @@ class NotLearning:
         elif cause is _Cause.BELOW_EPSILON:
             related |= _rms_of_nonzero(now.gradients) < _NEAR_EPSILON * now.gradients[f.EPSILON]
 
-        began = context.step.number - patience * (PAUSE if cause is _Cause.CUT_OFF else 1)
-        if not is_news or (cause in _MAY_FOLLOW_TREND and context.past.is_unfolding(began)):
-            return []
         first = context.weights.first_of(np.asarray(places.any(axis=0)), context.step)
+        began = context.step.number - patience * (PAUSE if cause is _Cause.CUT_OFF else 1)
+        # A trend can shrink a gradient to nothing, but cannot take its weight out of the graph.
+        may_follow = cause in _MAY_FOLLOW_TREND and now.gradients.has_elements()[first]
+        if not is_news or (may_follow and context.past.is_unfolding(began)):
+            return []
         return [_alert(context, now, cause, places, self._missing.last_gradient_step(first))]
 
     def _follow_rates(self, now: _Readings) -> Mask:
@@ -270,8 +281,8 @@ def _alert(
     if cause is _Cause.CUT_OFF and gradient.has_elements():
         message = with_advice(
             f"{subject} has had no gradient {since}: it is all zeros",
-            "a gate, a mask or dead units have shut it off, or the loss is flat, as when all"
-            " rewards are equal or all labels are masked",
+            "a gate, a mask, dead units or a hook have shut it off, or the loss is flat, as when"
+            " all rewards are equal or all labels are masked",
             "the loss and its mask, the rewards, and what comes after that weight",
         )
     elif cause in (_Cause.UNUSED, _Cause.CUT_OFF):

@@ -37,8 +37,10 @@ def replay(store: Store, settings: rules.Settings, progress: Progress | None = N
     settings = {rule: values for rule, values in settings.items() if not needs_live_run(rule)}
     messages = Messages(strict=True)
     runner = rules.RuleRunner(settings, RunFacts(is_live=False), messages)
-    # Nothing else that is stored shows a loss scaler.
-    has_scaler = any(alert.rule == "nonfinite" and alert.handled for alert in store.alerts)
+    # A loss scaler is not stored. Whoever trains in float16 has one, unless an alert says not.
+    overflows = [alert for alert in store.alerts if alert.rule == "nonfinite"]
+    has_scaler = any(alert.handled for alert in overflows)
+    has_scaler |= not overflows and any(row.dtype == "float16" for row in store.rows)
     alerts: list[Alert] = []
     if not len(store.steps):
         return alerts

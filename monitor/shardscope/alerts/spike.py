@@ -24,6 +24,8 @@ _STANDS_OUT = 1.05
 _AFTERMATH = 8
 """For so many measured steps after a spike, the rows that it has set in motion belong to it."""
 _RATE_JUMP = 3.0
+_LONGEST_WINDOW = 10_000
+"""Each row keeps this many sizes."""
 
 _ADVICE = {
     "forward": (
@@ -62,6 +64,8 @@ class Spike:
         are_factors = factor > 1 and gradient_factor > 1 and total_factor > 1
         if not (are_factors and 3 <= operator.index(warmup) <= operator.index(window)):
             raise ValueError("factors must be above 1, and warmup between 3 and window")
+        if window > _LONGEST_WINDOW:
+            raise ValueError(f"window must be at most {_LONGEST_WINDOW:,}")
         thresholds = Thresholds(*map(math.log, (factor, gradient_factor, total_factor)))
         self._finder = JumpFinder(thresholds, window, warmup)
         self._factor = factor
@@ -82,8 +86,9 @@ class Spike:
         first = _first_to_jump(context, jumps)
         alerts, is_handled = [], False
         if first is not None:
-            is_handled = self._previous_first is None and self._is_absorbed(step, jumps)
-            if not self._is_consequence(context, first):
+            is_alone = self._previous_first is None or jumps.is_gradient_intermittent
+            is_handled = is_alone and self._is_absorbed(step, jumps)
+            if not self._is_consequence(context, jumps, first):
                 alerts.append(self._alert(context, jumps, first, is_handled))
 
         # A lone spike stays out of the history, where it would hide the next. One that lasts is
@@ -111,9 +116,10 @@ class Spike:
             bound = math.sqrt(squares.sum())
         else:
             return False
-        return not bound > self._factor * jumps.usual_gradient_norm
+        is_loose = bound > self._factor * jumps.usual_gradient_norm
+        return jumps.is_gradient_intermittent or not is_loose
 
-    def _is_consequence(self, context: AlertContext, number: int) -> bool:
+    def _is_consequence(self, context: AlertContext, jumps: Jumps, number: int) -> bool:
         """Whether a spike follows from something that has been reported."""
         plan, past = context.step.plan, context.past
         kind, position = plan.kind_of(number), plan.rows.position
@@ -126,11 +132,15 @@ class Spike:
             if is_of_step or (alert.kind, alert.name) == (kind, plan.name_of(number)):
                 return True
 
-        # The previous step's spike goes on, unless this one begins earlier in the pass.
+        # The previous step's spike goes on, unless this one begins earlier in the pass, or that
+        # one's activation is back to normal and this one is new.
         previous = self._previous_first
         if previous is not None and not self._was_handled:
             is_later = position[number] >= position[previous] or kind == kinds.WEIGHT
-            if is_later or number in self._previous_jumps:
+            is_forward = plan.rows.traits["is_forward"]
+            has_passed = is_forward[previous] and previous not in {*jumps.large, *jumps.small}
+            is_new = has_passed and is_forward[number] and number in jumps.large
+            if (is_later and not is_new) or number in self._previous_jumps:
                 return True
         if past.is_unfolding(context.step.number):
             if number in past.trending_rows:

@@ -350,21 +350,23 @@ def _may_shrink(spec: RowSpec) -> bool:
 
 
 def _typical(sizes: Floats, plan: MergePlan) -> Floats:
-    """Each phase's ordinary size.
+    """Each phase's ordinary size, which is at least 1.
 
-    For values, it is the upper quartile of the rows, and at least 1. For gradients it is the
-    largest norm: behind a projection that starts at zero, all others are rounding noise.
+    For values, it is the upper quartile of the rows. For gradients it is the largest norm: behind a
+    projection that starts at zero, all others are rounding noise.
     """
     phases, is_known = plan.rows.traits["phase"], np.isfinite(sizes)
-    typical = np.full(_PHASES, np.nan)
+    typical = np.zeros(_PHASES)
     for phase in range(_PHASES):
         of_phase = sizes[is_known & (phases == phase)]
+        if not len(of_phase):
+            continue
         if phase <= kinds.phase(kinds.ACTIVATION):
             sample = np.sort(of_phase[:: len(of_phase) // _SAMPLE + 1])
-            typical[phase] = max(sample[3 * (len(sample) - 1) // 4], 0) if len(sample) else 0
-        elif len(of_phase):
+            typical[phase] = sample[3 * (len(sample) - 1) // 4]
+        else:
             typical[phase] = of_phase.max()
-    return typical
+    return np.maximum(typical, 0)
 
 
 def _smoothed(sizes: Floats) -> Floats:

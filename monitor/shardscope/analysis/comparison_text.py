@@ -40,6 +40,8 @@ def doubts(pair: Pair, result: Comparison, *, may_be_running: bool = False) -> l
             found.append(f"{label} died: {died.message}")
         elif result.first_broken is None and _ends_in_nan(pair, store):
             found.append(f"{label} holds a NaN at its last step, {last}")
+        elif store.has_failed and pair.filters.takes_step(last + 1):
+            found.append(f"{label} died after step {last}, of an exception")
         elif may_be_killed and pair.filters.takes_step(last + 1):
             found.append(f"{label} was killed after step {last}, or is still running")
     return found

@@ -64,6 +64,8 @@ def verdict(store: Store) -> list[str]:
     unfinished = store.unfinished
     if unfinished is not None:
         lines.append(f"the job stopped within step {unfinished.step}")
+    elif store.has_failed:
+        lines.append(f"an exception ended the job after step {store.steps[-1]}")
     rise = _rise_of_loss(store) if len(store.steps) else None
     if rise is not None:
         lines.append(rise)

@@ -6,6 +6,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from shardscope.alerts import replay, rules
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
@@ -99,6 +101,8 @@ def _what_was_not_seen(store: Store) -> list[str]:
     if stored:
         counted = count_of(len(stored), "alert")
         lines.append(f"The run has stored {counted} that may need one; see `shardscope report`.")
+    if len(store.steps) > 1 and np.diff(store.steps).min() > 1:
+        lines.append("Not every step is stored, so the run itself may have seen more.")
     if store.unfinished is not None:
         lines.append(f"The job stopped, and left no table to check: {store.unfinished.message}")
     return lines + store.notices

@@ -143,7 +143,10 @@ class TensorBoardSink(Sink):
                 self._note_gap(end.due_steps, end.last_step)
             self._store_warnings(is_last=True)
             for writer in self._writers:
-                writer.close(None if end is None else end.last_step)
+                if end is None:
+                    writer.close()
+                else:
+                    writer.close(end.last_step, end.is_failing)
         finally:
             if self._other_jobs is not None:
                 self._other_jobs.close()

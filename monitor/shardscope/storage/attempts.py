@@ -89,6 +89,10 @@ class StoredAttempt:
         """Whether the attempt has not been closed. The first format does not say."""
         return bool(self._attempt_records) and not self._attempt_records[-1].has_ended
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._attempt_records) and self._attempt_records[-1].has_failed
+
     @functools.cached_property
     def first_step(self) -> int:
         """The attempt's first step, even if damage took it: no earlier attempt's may stand in."""

@@ -344,6 +344,8 @@ class AttemptRecord(NamedTuple):
     """The bytes that the latest other attempts had stored when this one began. An attempt that has
     not grown since wrote before this one, whatever the hosts' clocks say.
     """
+    has_failed: bool = False
+    """Whether an exception has closed the monitor."""
 
 
 def attempt_payload(step: int, record: AttemptRecord) -> bytes:

@@ -163,7 +163,12 @@ class EventFiles:
         progress = self._progress
         ahead = progress.ahead if progress.has_ended else progress.ahead + self._steps_at_risk()
         attempt = stored.AttemptRecord(
-            self._attempt, progress.first_step, ahead, progress.has_ended, found
+            self._attempt,
+            progress.first_step,
+            ahead,
+            progress.has_ended,
+            found,
+            progress.has_failed,
         )
         return Record.of_payload(time.time(), stored.attempt_payload(step, attempt))
 

@@ -25,7 +25,7 @@ class AttemptProgress:
         self.step: int | None = None
         """The latest step that the job is known to have taken."""
         self.ahead = intervals.measured - 1
-        self.has_ended = False
+        self.has_ended = self.has_failed = False
         self._recorded_step = 0
         self._shortest_gap: int | None = None
 
@@ -48,10 +48,10 @@ class AttemptProgress:
             self._recorded_step = step
         return is_broken
 
-    def end(self, last_step: int) -> None:
+    def end(self, last_step: int, has_failed: bool) -> None:
         """The job has taken its last step, which need not have been measured."""
         self.step = last_step if self.step is None else max(self.step, last_step)
-        self.has_ended = True
+        self.has_ended, self.has_failed = True, has_failed
         # get_step= may count in strides, such as of samples. The next number is a stride away.
         stride = (self._shortest_gap or 1) // self._intervals.measured
         self.ahead = max(stride - 1, 0)

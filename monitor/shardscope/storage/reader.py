@@ -245,6 +245,8 @@ class Store:
         """The step that this attempt stopped in, if it left a record."""
         self.is_open = shown is not None and shown.may_be_killed
         """Whether the job has not closed its monitor: it is still running, or was killed."""
+        self.has_failed = shown is not None and shown.has_failed
+        """Whether an exception has ended the job, within a step or between two."""
         self.layout: RankGrid | None = None
         self.alerts: list[Alert] = []
         self.gaps: list[Gap] = []

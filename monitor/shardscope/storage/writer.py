@@ -184,12 +184,12 @@ class RunWriter:
         if self._folder.is_remote:
             self._write(is_last=False)
 
-    def close(self, last_step: int | None = None) -> None:
+    def close(self, last_step: int | None = None, has_failed: bool = False) -> None:
         """Write all that is left. ``last_step`` is None if the job goes on, or may."""
         if self._step_count:
             self._files.hold(self._last_step, self._list_all_rows(self._last_step))
             if last_step is not None:
-                self._progress.end(last_step)
+                self._progress.end(last_step, has_failed)
             self._files.hold_progress()
         self._write(is_last=True)
 
