@@ -187,7 +187,9 @@ def test_the_exit_status_survives_a_closed_pipe(tmp_path, unbuffered):
 # Runs that cannot be called the same.
 
 
-def steps_of(logdir, steps=8, nan_at=None, dies_at=None, inputs=1.0, is_closed=True):
+def steps_of(
+    logdir, steps=8, nan_at=None, dies_at=None, inputs=1.0, is_closed=True, dies_after=None
+):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -200,6 +202,8 @@ def steps_of(logdir, steps=8, nan_at=None, dies_at=None, inputs=1.0, is_closed=T
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+            if step == dies_after:
+                raise MemoryError
         if not is_closed:  # The copy is what a killed job leaves.
             monitor.flush()
             return shutil.copytree(logdir, f"{logdir}-killed")
@@ -210,6 +214,7 @@ def steps_of(logdir, steps=8, nan_at=None, dies_at=None, inputs=1.0, is_closed=T
     ("of_a", "of_b", "words"),
     [
         ({}, {"dies_at": 5}, "B died: step 5 was not finished"),
+        ({}, {"dies_after": 4}, "B died after step 4, of an exception"),
         ({"dies_at": 5}, {"dies_at": 5}, "A died"),
         ({"nan_at": 5}, {"nan_at": 5}, "both runs hold a NaN or an infinity at step 5"),
         ({"steps": 4}, {"nan_at": 5}, "B holds a NaN at its last step, 8"),
