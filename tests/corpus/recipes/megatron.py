@@ -55,7 +55,7 @@ def gpt(run):
 
 
 LLAMA = """
-    --normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear
+    --normalization RMSNorm --swiglu --disable-bias-linear
     --untie-embeddings-and-output-weights --group-query-attention --num-query-groups 2
     --weight-decay 0.1 --adam-beta2 0.95 --adam-eps 1e-5 --lr 3e-3 --lr-decay-style cosine
     --lr-warmup-iters 100 --recompute-granularity full --recompute-method uniform
@@ -64,4 +64,5 @@ LLAMA = """
 
 
 def llama(run):
+    """Positions are learned, since Megatron's rotary ones need a GPU."""
     pretrain(run, "bible", LLAMA)
