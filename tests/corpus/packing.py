@@ -1,4 +1,4 @@
-"""Keep a stored run in about a thirtieth of its space, with all that the rules need of it.
+"""Keep a stored run in about a fortieth of its space, with all that the rules need of it.
 
 Each value is rounded on a logarithmic scale, the rms to within 0.2%. Unpacking writes an ordinary
 stored run, which every command reads. Its means and extremes are too coarse for any other use.

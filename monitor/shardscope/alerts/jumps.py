@@ -3,7 +3,7 @@
 A *large* jump of one row, or of a total norm, is a spike by itself. A *small* one is only a sign:
 healthy runs have many. But the activations, the loss and the gradient norm seldom make one at the
 same step, unless the batch or the latest update is bad. So two of those signs are a spike too.
-If the model's own result has doubled, that is one more sign.
+A loss or a result of the model that is steady, and then far off, counts as two.
 """
 
 from __future__ import annotations
@@ -59,6 +59,8 @@ class _Sign(NamedTuple):
 
 _OF_ACTIVATION = _Sign(math.log(1.1), 10.0)
 _OF_LOSS = _Sign(math.log(1.25), 5.0)
+_OF_RESULT = _Sign(math.log(1.5), 15.0)
+"""A result that stands out by less has to double."""
 _OF_GRADIENT_NORM = _Sign(math.log(1.5), 4.0)
 
 
@@ -189,8 +191,7 @@ class JumpFinder:
 
         is_loss = traits["is_loss"][list(small)]
         signs = int(is_loss.any()) + int(not is_loss.all()) + (gradient_norm is not None)
-        for number, usual in small.items():
-            signs += _is_result(plan.rows.index[number]) and sizes[number] - usual > _TWICE
+        signs += self._is_result_far_off(plan, list(small), sizes)
         if signs < 2 and not large:
             small = {}
         total = self._gradient_norm
@@ -220,6 +221,15 @@ class JumpFinder:
         scalars = np.flatnonzero(is_loss & plan.is_scalar)
         sizes[scalars] = log_means(parts.at(scalars))
         return np.where(np.isfinite(sizes) & ~self._is_signed, sizes, np.nan)
+
+    def _is_result_far_off(self, plan: MergePlan, jumped: list[int], sizes: Floats) -> bool:
+        is_loss = plan.rows.traits["is_loss"]
+        results = [n for n in jumped if is_loss[n] or _is_result(plan.rows.index[n])]
+        if not results:
+            return False
+        moves = self._recent.moves(np.array(results), sizes)
+        least = np.clip(_OF_RESULT.deviations * moves.noise, _OF_RESULT.threshold, _TWICE)
+        return bool((moves.rise > least).any())
 
     def _large_jumps(
         self,

@@ -127,9 +127,9 @@ class RecentSizes:
         return self._ring[numbers, places % self._ring.shape[1]].astype(np.float32)
 
     def may_have_jumped(self, sizes: Floats, clearance: float) -> Ints:
-        """A jump lies beyond at least one of any two earlier sizes, which rules out most rows."""
+        """A jump is far from the latest size too. That rules out most rows, and steady growth."""
         self._make_room(len(sizes))
-        has_moved = (abs(sizes - self.latest(2, np.arange(len(sizes)))) > clearance).any(axis=0)
+        has_moved = abs(sizes - self.latest(1, np.arange(len(sizes)))[0]) > clearance
         return np.flatnonzero(has_moved & (self._seen >= self._warmup))
 
     def moves(self, numbers: Ints, sizes: Floats) -> Moves:
