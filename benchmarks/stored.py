@@ -69,6 +69,8 @@ def write_run(logdir, rows, steps):
     tags, rng = Tags(rows, np.arange(len(rows)), DEFAULT), np.random.default_rng(0)
     table = Table.blank(f.scalar_fields(moments=False), len(rows))
     table[f.COUNT] = 2**24
+    is_activation = np.array([row.kind == "activation" for row in rows])
+    table[f.FIRST_CALL][is_activation] = 1 + np.arange(is_activation.sum())
     charted = Charts(None).select(tags, table)
     for step in range(1, steps + 1):
         rms = np.linspace(1, 3, len(rows)) * (1 + step / steps) * rng.lognormal(0, 0.05, len(rows))
