@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-RUNS = Path(__file__).parent / "runs"
+RUNS = Path(__file__).parent / "packed"
 
 JUNK_STEP, RATE_STEP, NAN_STEP = 200, 260, 320
 """The steps of the scenario "incidents": one junk batch, a rate that stays too high, and a NaN."""

@@ -31,6 +31,7 @@ def environment_of(name):
 
 
 def main(names):
+    RUNS.mkdir(exist_ok=True)
     for name in names:
         for scenario in SCENARIOS:
             logdir = FOLDER / f"{name}.{scenario}"
