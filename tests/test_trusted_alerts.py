@@ -157,14 +157,14 @@ class ZeroStart(nn.Module):
         return self.head(F.rms_norm(self.keep.mean() * x + self.down(self.up(x).relu()), (32,)))
 
 
-@pytest.mark.parametrize("idle_steps", [0, 20])
+@pytest.mark.parametrize("idle_steps, warmup", [(0, 40), (20, 40), (20, 10)])
 @pytest.mark.parametrize("scalars", [1, 20])
-def test_rounding_noise_is_no_baseline(watch, tmp_path, scalars, idle_steps):
+def test_rounding_noise_is_no_baseline(watch, tmp_path, scalars, idle_steps, warmup):
     model = ZeroStart(scalars)
     optimizer = torch.optim.AdamW(model.parameters())
     with watch(model, optimizer):
         for step in range(100):
-            optimizer.param_groups[0]["lr"] = 3e-3 * min(max(step + 1 - idle_steps, 0) / 40, 1)
+            optimizer.param_groups[0]["lr"] = 3e-3 * min(max(step + 1 - idle_steps, 0) / warmup, 1)
             tokens = torch.randint(64, (256,))
             F.cross_entropy(model(tokens), (tokens + torch.randint(3, (256,))) % 64).backward()
             optimizer.step()
