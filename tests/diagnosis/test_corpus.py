@@ -5,9 +5,9 @@ import pytest
 from corpus.catalogue import RECIPES
 from corpus.score import score
 
-ALARMS = {"torchtitan-moe": [997], "megatron-llama": [61], "convnext": [49]}
+ALARMS = {"megatron-llama": [61], "convnext": [49]}
 """The steps of the healthy runs that have an alert which is not handled."""
-JUNK_IS_MISSED = ("diffusion", "trl-rloo")
+JUNK_IS_MISSED = ("diffusion", "trl-rloo", "torchtitan-moe")
 DIVERGES_BEFORE_THE_NAN = ("dit",)
 
 

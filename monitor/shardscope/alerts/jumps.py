@@ -223,15 +223,15 @@ class JumpFinder:
         return np.where(np.isfinite(sizes) & ~self._is_signed, sizes, np.nan)
 
     def _is_result_far_off(self, plan: MergePlan, jumped: list[int], sizes: Floats) -> bool:
-        """Whether a loss or a result has leapt, within this one step. A warm-up takes several."""
+        """Whether a loss or a result has leapt. In a warm-up, it gets as far in several steps."""
         is_loss = plan.rows.traits["is_loss"]
         results = np.array([n for n in jumped if is_loss[n] or _is_result(plan.rows.index[n])])
         if not len(results):
             return False
         moves = self._recent.moves(results, sizes)
-        leap = np.minimum(moves.rise, sizes[results] - self._recent.latest(1, results)[0])
+        is_sudden = sizes[results] - self._recent.latest(1, results)[0] > _OF_RESULT.threshold
         least = np.clip(_OF_RESULT.deviations * moves.noise, _OF_RESULT.threshold, _TWICE)
-        return bool((leap > least).any())
+        return bool((is_sudden & (moves.rise > least)).any())
 
     def _large_jumps(
         self,
