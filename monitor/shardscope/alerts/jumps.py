@@ -60,7 +60,8 @@ class _Sign(NamedTuple):
 _OF_ACTIVATION = _Sign(math.log(1.1), 10.0)
 _OF_LOSS = _Sign(math.log(1.25), 5.0)
 _OF_RESULT = _Sign(math.log(1.5), 15.0)
-"""A result that stands out by less has to double."""
+"""What a loss or the model's output takes to be a spike by itself. If it is too noisy to rise by so
+many deviations, it is enough that it doubles."""
 _OF_GRADIENT_NORM = _Sign(math.log(1.5), 4.0)
 
 
@@ -223,13 +224,16 @@ class JumpFinder:
         return np.where(np.isfinite(sizes) & ~self._is_signed, sizes, np.nan)
 
     def _is_result_far_off(self, plan: MergePlan, jumped: list[int], sizes: Floats) -> bool:
-        """Whether a loss or a result has leapt. In a warm-up, it gets as far in several steps."""
+        """Whether a loss or the model's output is far above both its usual and its previous size.
+
+        A learning rate's warm-up may take it as far from the usual size, but over several steps.
+        """
         is_loss = plan.rows.traits["is_loss"]
         results = np.array([n for n in jumped if is_loss[n] or _is_result(plan.rows.index[n])])
         if not len(results):
             return False
         moves = self._recent.moves(results, sizes)
-        is_sudden = sizes[results] - self._recent.latest(1, results)[0] > _OF_RESULT.threshold
+        is_sudden = sizes[results] - self._recent.previous(results) > _OF_RESULT.threshold
         least = np.clip(_OF_RESULT.deviations * moves.noise, _OF_RESULT.threshold, _TWICE)
         return bool((is_sudden & (moves.rise > least)).any())
 
@@ -260,7 +264,7 @@ class JumpFinder:
             is_jump &= is_value | ~(moves.usual < _rounding_noise(parts, plan, sizes)[numbers])
 
         # A fall that has begun before is a tensor on its way through zero, or behind such a gate.
-        was_usual = abs(self._recent.latest(1, numbers)[0] - moves.usual) < _TWICE
+        was_usual = abs(self._recent.previous(numbers) - moves.usual) < _TWICE
         can_fall = is_value & was_usual & ~traits["is_loss"]
         can_fall &= parts[f.COUNT][numbers] >= FEW_ELEMENTS
         found = {}

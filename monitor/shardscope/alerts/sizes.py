@@ -126,10 +126,14 @@ class RecentSizes:
         places = self._seen[numbers] - np.arange(1, steps + 1)[:, None]
         return self._ring[numbers, places % self._ring.shape[1]].astype(np.float32)
 
+    def previous(self, numbers: Ints) -> Floats:
+        """The size that each of some rows had when it was last added."""
+        return np.asarray(self.latest(1, numbers)[0])
+
     def may_have_jumped(self, sizes: Floats, clearance: float) -> Ints:
-        """A jump is far from the latest size too. That rules out most rows, and steady growth."""
+        """The rows that are far from their previous size, as one that grows steadily is not."""
         self._make_room(len(sizes))
-        has_moved = abs(sizes - self.latest(1, np.arange(len(sizes)))[0]) > clearance
+        has_moved = abs(sizes - self.previous(np.arange(len(sizes)))) > clearance
         return np.flatnonzero(has_moved & (self._seen >= self._warmup))
 
     def moves(self, numbers: Ints, sizes: Floats) -> Moves:
