@@ -28,9 +28,10 @@ from shardscope_hooks import fields as f
 LAYERS, SPIKE_LAYER = 80, 57
 LONGEST = 500_000
 
-# It prints the bytes that it has read, as Linux counts them.
+# It prints the bytes that it has read, as Linux counts them. NumPy would import `numpy.ma` in the
+# middle of `load`, and those 0.4 MB are no part of the run.
 LOAD_ONE_VALUE = """
-import sys, shardscope.run
+import sys, numpy.ma, shardscope.run
 def bytes_read():
     return int(open("/proc/self/io").read().split()[1])
 before = bytes_read()
