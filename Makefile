@@ -17,7 +17,7 @@ BUCKETS := .venv/buckets
 CORPUS := .venv/corpus
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
-	eager_attention.py)
+	eager_attention.py compiled_steps.py)
 SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_triton.py
 GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_graphs.py expert_load.py)
 # All but the tests of other frameworks, the browser and the GPU kernel.

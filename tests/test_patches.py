@@ -49,6 +49,7 @@ def before():
     [
         ({}, {*CLIPPING, "scale"}),
         ({"grad_scale": 1}, CLIPPING),
+        ({"grad_scale": 1, "every": 2}, {*CLIPPING, "run_start_callbacks", "nnmodule_has_hooks"}),
         ({"kinds": "activation"}, {"scale"}),
         ({"kinds": "activation", "grad_scale": 1}, set()),
     ],

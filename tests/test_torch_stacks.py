@@ -466,13 +466,13 @@ def compiled(logdir, backend, by_block=False, checkpointing=False, parallel=Fals
     ],
     ids=str,
 )
-def test_compiled_models_give_eager_values_from_one_graph(ranks, tmp_path, size, settings):
+def test_compiled_models_give_eager_values_from_graphs_that_blocks_share(
+    ranks, tmp_path, size, settings
+):
     outcome = ranks(size, compiled, tmp_path, every=3, **settings)[0]
     expected = reference(1, gain=False)
     assert_matches(read_scalars(tmp_path), {step: expected[step] for step in (1, 3)})
-    assert (
-        outcome.value == 2
-    )  # One for training and one for evaluation, whatever the block or step.
+    assert outcome.value == 3  # For measured steps, other steps and evaluation, whatever the block.
     assert not outcome.warnings
 
 

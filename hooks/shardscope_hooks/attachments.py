@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -62,8 +61,9 @@ class Attachment:
 
     def remove(self) -> None:
         self._handle.remove()
-        for table in self._tables:
-            vars(table).pop("__reduce_ex__", None)
+        if not any(isinstance(hook, Hook) for hook in self._tables[0].values()):
+            for table in self._tables:
+                vars(table).pop("__reduce_ex__", None)
 
 
 def attach_after(
@@ -109,23 +109,41 @@ class _BeforeForward:
         return forward(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def set_aside(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Take the monitor's hooks off these modules for the block. Their children keep theirs."""
-    taken = []
-    for module in modules:
-        for table, *_ in (
-            private.forward_hook_tables(module),
-            private.forward_pre_hook_tables(module),
-        ):
-            hooks = {key: hook for key, hook in table.items() if isinstance(hook, Hook)}
-            taken.append((table, hooks))
-            for key in hooks:
-                del table[key]
-    try:
-        yield
-    finally:
-        for table, hooks in taken:
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a monitor has attached a hook to the module, even one that is taken off now."""
+    tables = private.forward_hook_tables(module)[0], private.forward_pre_hook_tables(module)[0]
+    return any("__reduce_ex__" in vars(table) for table in tables)
+
+
+def has_only_ours(module: torch.nn.Module) -> bool:
+    """Whether all of a module's forward hooks and pre-hooks are the monitor's."""
+    tables = private.forward_hook_tables(module)[0], private.forward_pre_hook_tables(module)[0]
+    return all(isinstance(hook, Hook) for table in tables for hook in table.values())
+
+
+class TakenOff:
+    """Takes the monitor's hooks off some modules, but not their children, until it is removed.
+
+    A module with other hooks keeps them all. It would be no quicker, and their order matters.
+    """
+
+    def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
+        self._tables: list[tuple[dict[int, Any], dict[int, Any]]] = []
+        for module in filter(has_only_ours, modules):
+            for table in (
+                *private.forward_hook_tables(module),
+                *private.forward_pre_hook_tables(module),
+            ):
+                if table:
+                    self._tables.append((table, dict(table)))
+                    table.clear()
+
+    def remove(self) -> None:
+        """Put the hooks back, ahead of any that were added since."""
+        while self._tables:
+            table, hooks = self._tables.pop()
+            hooks.update(table)
+            table.clear()
             table.update(hooks)
 
 

@@ -1,7 +1,8 @@
 """Hooks inside ``torch.compile``: an opaque operator that calls back when the graph runs.
 
 The operator finds its target through a tensor, which is an input of the graph and not a constant.
-So identical blocks share one graph, and nothing that changes between steps is traced.
+So identical blocks share one graph. At steps that need no hook, they run a second graph, which has
+no operator. The monitor's *switch* says which.
 
 For a model on a GPU that tensor is on the GPU too, and is known by its address. Inductor can then
 capture the operator into its CUDA graphs, which a tensor on the host would split or rule out.
@@ -14,6 +15,7 @@ import inspect
 import itertools
 import logging
 import weakref
+from collections.abc import Collection
 from typing import Any, Final, NamedTuple, Protocol
 
 import torch
@@ -57,12 +59,27 @@ class Target(Protocol):
     def run_compiled(self, call: CompiledCall) -> None: ...
 
 
+class Switch(Protocol):
+    """Decides for one monitor whether compiled code runs its operators."""
+
+    def is_on(self) -> bool:
+        """Dynamo's guard asks this at each call of a compiled function. It must not raise."""
+
+    def note_traced(self, serves: Collection[str], is_root: bool) -> None:
+        """A hook is being traced, whose operators would serve these kinds."""
+
+    def note_rounding(self) -> None:
+        """Operators are being left where they may change what is fused."""
+
+
 class Handle(NamedTuple):
     """The tensors by which compiled code reaches a target."""
 
     on_host: torch.Tensor
     """A tensor that holds the target's number."""
     on_device: torch.Tensor | None
+    switch: str
+    serves: tuple[str, ...]
 
     def for_tensors(self, found: Found) -> torch.Tensor:
         if self.on_device is None:
@@ -77,12 +94,20 @@ class Handle(NamedTuple):
 # are never reused: a graph can outlive the monitor that it was traced with.
 _by_number: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
 _by_address: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
+_switches: weakref.WeakValueDictionary[str, Switch] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _redrawn_tickets: set[int] = set()
 """The addresses of the tickets on a device that a checkpoint's replay has drawn."""
 
 
-def register(target: Target, where: torch.device) -> Handle:
+def register_switch(switch: Switch) -> str:
+    """Give a switch its name. Dynamo would take a number that changes for a variable."""
+    name = f"shardscope monitor {next(_numbers)} is measuring"
+    _switches[name] = switch
+    return name
+
+
+def register(target: Target, where: torch.device, switch: str, serves: tuple[str, ...]) -> Handle:
     """Make the handle by which compiled code on the model's device reaches a target."""
     number = next(_numbers)
     _by_number[number] = target
@@ -92,7 +117,7 @@ def register(target: Target, where: torch.device) -> Handle:
             on_device = device.zeros(1)
             private.mark_static(on_device)
             _by_address[on_device.data_ptr()] = target
-        return Handle(torch.tensor([number], device="cpu"), on_device)
+        return Handle(torch.tensor([number], device="cpu"), on_device, switch, serves)
 
 
 def _run_on_host(
@@ -170,7 +195,7 @@ def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -
     return is_kept
 
 
-_SUPPORTED = _define("", _run_on_host, _ticket_on_host, may_be_captured=False)
+IS_SUPPORTED = _define("", _run_on_host, _ticket_on_host, may_be_captured=False)
 """Whether this torch keeps the operator in a graph. Otherwise compiled modules have no rows."""
 _define("_on_device", _run_on_device, _ticket_on_device, may_be_captured=True)
 
@@ -179,10 +204,32 @@ def _is_on_device(handle: torch.Tensor) -> bool:
     return handle.is_floating_point()
 
 
-def should_trace(is_training: bool) -> bool:
-    """Whether to leave operators in the graph being traced: not in an evaluation or an export."""
+def should_trace(handle: Handle, is_training: bool, *, is_root: bool = False) -> bool:
+    """Whether to leave operators in the graph being traced. Every hook that is traced asks this.
+
+    There are none in an evaluation, an export, or the graph for steps that need no hook.
+    """
     is_wanted = is_training or torch.is_grad_enabled()
-    return is_wanted and _SUPPORTED and not torch.compiler.is_exporting()
+    return bool(_ask_switch(handle.switch, handle.serves, is_wanted, is_root))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _ask_switch(name: str, serves: tuple[str, ...], is_wanted: bool, is_root: bool) -> bool:
+    """Dynamo calls this function, and does not trace it."""
+    switch = _switches.get(name)
+    if switch is None or (IS_SUPPORTED and torch.compiler.is_exporting()):
+        return False
+    switch.note_traced(serves, is_root and is_wanted)
+    if not (is_wanted and IS_SUPPORTED and private.guard_on(functools.partial(_is_on, name), name)):
+        return False
+    if private.may_fuse():
+        switch.note_rounding()
+    return True
+
+
+def _is_on(name: str) -> bool:
+    switch = _switches.get(name)
+    return switch is not None and switch.is_on()
 
 
 def trace_event(handles: Handle, event: int, is_training: bool) -> None:

@@ -218,6 +218,46 @@ def never_compile_alone(function: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def guard_on(question: Callable[[], bool], name: str) -> bool:
+    """Have the graph that is being traced run only while ``question`` gives today's answer.
+
+    Returns that answer. The graphs for each answer get Dynamo's whole recompile limit.
+    """
+    tracing = torch._guards.TracingContext.try_get()
+    if tracing is None:  # No guard can tell the steps apart.
+        return True
+    answers = vars(tracing).setdefault("shardscope_answers", {})
+    if name in answers:
+        return bool(answers[name])
+    answer = answers[name] = question()
+
+    def other_answer() -> object:
+        """Dynamo does not count the graphs of which this gives an object that the frame lacks."""
+        return None if question() == answer else question
+
+    def add_guard(builder: Any, guard: Any) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(
+            [f"question() == {answer}"], [f"{name} == {answer}"], {"question": question}
+        )
+        builder.id_matched_objs[name] = other_answer
+
+    tracing.guards_context.dynamo_guards.add(
+        torch._dynamo.source.GlobalStateSource().make_guard(add_guard)
+    )
+    return answer
+
+
+def may_fuse() -> bool:
+    """Whether the graph that is being traced goes to a backend that may fuse its operations."""
+    try:
+        backend = (
+            torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.compiler_fn
+        )
+    except AttributeError:
+        return True
+    return getattr(backend, "__name__", "") not in ("eager", "aot_eager")
+
+
 def is_compiled(function: object) -> bool:
     """Whether ``torch.compile`` has made this function, or one that it wraps."""
     return hasattr(function, "_torchdynamo_orig_callable")
@@ -241,26 +281,25 @@ def intercept(operator: Any, kernel: Callable[..., Any]) -> Callable[[], None]:
     return undo
 
 
-def tag_compiler_caches(tag: str) -> Callable[[], None]:
-    """Make a text part of the key of every graph that is cached. Returns what undoes this."""
+def tag_compiler_caches(tag: str, is_tagged: bool) -> None:
+    """Add a text to the key of every graph that is cached from now on, or take it out."""
     config = _compiler_config()
-    if not hasattr(config, "cache_key_tag"):
-        return lambda: None
-    config.cache_key_tag += tag
-
-    def undo() -> None:
-        config.cache_key_tag = config.cache_key_tag.replace(tag, "")
-
-    return undo
+    if hasattr(config, "cache_key_tag"):
+        config.cache_key_tag = config.cache_key_tag.replace(tag, "") + (tag if is_tagged else "")
 
 
-def is_compiling_with_tag(tag: str) -> bool:
-    """Whether ``torch.compile``, and no export, is tracing a graph whose key has this tag."""
-    if tag not in getattr(_compiler_config(), "cache_key_tag", ""):
-        return False
-    is_compiling = torch._guards.CompileContext.try_get() is not None
-    has_graph = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
-    return is_compiling and has_graph and not torch.compiler.is_exporting()
+def has_compiler_tag(tag: str) -> bool:
+    return tag in getattr(_compiler_config(), "cache_key_tag", "")
+
+
+def is_in_torch_compile() -> bool:
+    """Whether ``torch.compile``, and no export, is at work."""
+    return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+
+
+def is_recording_operators() -> bool:
+    """Whether AOTAutograd is tracing. Before that, Dynamo runs each operator for its shape."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
 def _compiler_config() -> Any:

@@ -134,6 +134,7 @@ class Monitor:
         self._every = parse_every(every, self._kinds)
         if self._context is not None:
             self._context.steps.counter.every = self._every
+            self._context.switch.follow_interval()
 
     def step(self) -> None:
         """End a step. Call it just before updating the weights, if no optimizer was given."""

@@ -1,11 +1,12 @@
 """Every patch that the monitor makes for the whole process, and the condition for making it.
 
 A patch is the last resort, for code that has no hook and that no object of the user's leads to.
-All are made inside ``watch`` or an integration's start, never later, and are undone by ``close()``.
+All are made by a call of the user's, never within a step, and are undone by ``close()``.
 
     What                                        Only if
     torch's five clipping helpers               a kind of gradient is among the kinds
     torch's hook after every optimizer's step   watch() is given an optimizer
+    Dynamo's start, and its search for hooks    every= is not 1, or is set to that later
     GradScaler.scale                            grad_scale= is not given
     CUDA graphs' methods and builders           the process has an accelerator
     the kernel of scaled_dot_product_attention  an attention kind is asked for
@@ -44,10 +45,13 @@ _HANDLERS = "_shardscope_handlers"
 class _Patch:
     """Routes the calls of a Python module's function, or of a class's method, through a handler.
 
-    The handler's object is not kept alive, and code that is being compiled gets the original.
+    The handler's object is not kept alive. Code that is being compiled gets the original, unless
+    the function is a part of the compiler.
     """
 
-    def __init__(self, owner: object, name: str, handler: Handler) -> None:
+    def __init__(
+        self, owner: object, name: str, handler: Handler, *, is_in_compiler: bool = False
+    ) -> None:
         self._owner = owner
         self._name = name
         original = getattr(owner, name)
@@ -55,7 +59,8 @@ class _Patch:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            method = None if torch.compiler.is_compiling() or not handlers else handlers[0]()
+            is_traced = torch.compiler.is_compiling() and not is_in_compiler
+            method = None if is_traced or not handlers else handlers[0]()
             if method is None:
                 return original(*args, **kwargs)
             return method(original, *args, **kwargs)
@@ -95,6 +100,18 @@ def gradient_clipping(take_norm: Handler, scale: Handler, group: Handler) -> lis
             (utils.clip_grad, "_group_tensors_by_device_and_dtype", group),
         ]
     )
+
+
+def compiler(start: Handler, has_hooks: Handler) -> list[Removable]:
+    """Patch the start of each compilation, whose callbacks ``torch.compiler.reset()`` drops, and
+    the function with which Dynamo asks whether a module has hooks.
+    """
+    callbacks = importlib.import_module("torch._dynamo.callback").CompilationCallbackHandler
+    utils = importlib.import_module("torch._dynamo.utils")
+    return [
+        _Patch(callbacks, "run_start_callbacks", start, is_in_compiler=True),
+        _Patch(utils, "nnmodule_has_hooks", has_hooks, is_in_compiler=True),
+    ]
 
 
 def grad_scaler_scale(handler: Handler) -> Iterator[Removable]:
@@ -161,7 +178,7 @@ def add_attention_listener(listener: operators.Listener) -> None:
     if not _undo_attention:
         operator = torch.ops.aten.scaled_dot_product_attention.default
         _undo_attention.append(private.intercept(operator, operators.kernel))
-        _undo_attention.append(private.tag_compiler_caches(operators.CACHE_TAG))
+        _undo_attention.append(lambda: private.tag_compiler_caches(operators.CACHE_TAG, False))
 
 
 def remove_attention_listener(listener: operators.Listener, *, may_be_in_kernel: bool) -> None:

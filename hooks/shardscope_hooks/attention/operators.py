@@ -37,6 +37,9 @@ class Listener(Protocol):
 
     def see_attention(self, describe: Describe) -> None: ...
 
+    def wants_operator(self) -> bool:
+        """Whether to leave the operator in the graph being traced, which this guards."""
+
 
 class _Thread(threading.local):
     is_in_kernel = False
@@ -102,8 +105,14 @@ def _trace_attention(
     is_causal: bool,
     scale: float | None,
 ) -> None:
-    """Leave the operator in the graph. Nothing here may depend on whether a step is measured."""
-    if not (_IS_KEPT_IN_GRAPHS and private.is_compiling_with_tag(CACHE_TAG)):
+    """Leave the operator in the graph, if that is the one for measured steps."""
+    if not (_IS_KEPT_IN_GRAPHS and private.is_in_torch_compile()):
+        return
+    if not private.is_recording_operators():
+        answers = [listener.wants_operator() for listener in list(listeners)]
+        private.tag_compiler_caches(CACHE_TAG, any(answers))
+        return
+    if not private.has_compiler_tag(CACHE_TAG):
         return
     # As its first argument, this keeps the operator out of Inductor's CUDA graphs.
     on_host = torch.zeros((), device="cpu")

@@ -14,7 +14,7 @@ from torch import nn
 
 from shardscope.adapters import private
 from shardscope.core.patterns import ROOT
-from shardscope_hooks.attachments import Hook
+from shardscope_hooks.attachments import is_hooked
 from shardscope_hooks.hookless import is_wrapped
 
 _FREED = nn.Module()
@@ -146,8 +146,7 @@ class ModelReader:
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
-        hooks = private.forward_hooks(module)
-        if is_wrapped(module) or any(isinstance(hook, Hook) for hook in hooks):
+        if is_wrapped(module) or is_hooked(module):
             raise ValueError(f"the module {name} is already watched; close() its monitor first")
         node = Node(weakref.ref(module), name, parent, chunk)
         chunk.nodes.append(node)

@@ -17,6 +17,7 @@ from shardscope.capture.layout_state import LayoutState
 from shardscope.capture.meter import Meter
 from shardscope.capture.modes.base import Mode
 from shardscope.capture.modes.eager import EagerMode
+from shardscope.capture.modes.switch import HookSwitch
 from shardscope.capture.rows import RowRegistry
 from shardscope.capture.step.counter import StepCounter
 from shardscope.capture.step.ledger import GradientLedger
@@ -92,6 +93,8 @@ class Context:
         )
         self.loop = LoopTracker(self.steps, self.ledger, messages, model.splits_backward)
         self.late_names = LateNames(self.steps, messages)
+        self.switch = HookSwitch(frameworks, self.steps, self.rows, self.device, messages)
+        self.steps.listeners.add(self.switch)
         self.steps.listeners.add(self.loop)
         self.steps.listeners.add(self.scaling)
 

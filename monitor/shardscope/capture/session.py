@@ -103,6 +103,7 @@ class Session:
 
     def attach(self) -> None:
         """Add all hooks and patches. If this raises, :meth:`close` removes those added so far."""
+        self.context.switch.follow_interval()
         for extension in self.context.extensions.values():
             for handle in extension.attach():
                 self._handles.append(handle)
@@ -121,6 +122,7 @@ class Session:
             context.messages.fault("the last step could not be finished", error)
         finally:
             context.steps.drop_open_step()
+            context.switch.remove()
             while self._handles:
                 self._handles.pop().remove()
             context.meter.kernels.close()

@@ -38,6 +38,21 @@ class Messages:
         self._unraised: BaseException | None = None
         self.kept: list[str] = []
         """The first warnings and faults, which are stored with the run. It only grows."""
+        self._start_up_notes: list[str] | None = []
+        """What the start-up line has to say too, until it is said."""
+
+    def add_to_start_up_line(self, note: str) -> None:
+        """Have the logging rank say something in its start-up line, or by itself after that."""
+        if self._is_logging_rank and self._is_new(note):
+            notes = self._start_up_notes
+            if notes is None:
+                self.inform(note)
+            else:
+                notes.append(note)
+
+    def take_start_up_notes(self) -> list[str]:
+        notes, self._start_up_notes = self._start_up_notes, None
+        return notes or []
 
     def inform(self, text: str) -> None:
         """Say something that is no fault, even if the program has not set up logging."""

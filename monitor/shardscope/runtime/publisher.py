@@ -27,7 +27,7 @@ class StartUpLine(NamedTuple):
     assumes_mean: bool
     expert_layout: str
 
-    def text(self, step: MergedStep, adds_gradients: bool | None) -> str:
+    def text(self, step: MergedStep, adds_gradients: bool | None, more_notes: list[str]) -> str:
         logged = step.plan.logged
         assumed = set()
         for resolved, row in zip(step.plan.resolved, logged.row_of.tolist(), strict=True):
@@ -37,7 +37,7 @@ class StartUpLine(NamedTuple):
         if assumed:
             rows += f" ({len(assumed):,} assumed sharded; see explain())"
         charts = describe_choice(self.charts, step.plan.tags, step.contents.values.scalars)
-        notes = [f"{self.kernels} kernel"]
+        notes = [f"{self.kernels} kernel", *more_notes]
         if adds_gradients:
             notes.append("replicas' gradients found to be added")
         elif self.assumes_mean and step.grid.data_size > 1:
@@ -94,7 +94,9 @@ class Publisher:
             )
             with self._messages.guard("a step's rows could not be described"):
                 if is_first:
-                    self._messages.inform(self._start_up_line.text(step, gathered.adds_gradients))
+                    notes = self._messages.take_start_up_notes()
+                    line = self._start_up_line.text(step, gathered.adds_gradients, notes)
+                    self._messages.inform(line)
                 self._warnings.review(step)
             self.sinks.offer(report)
         requests.finish()

@@ -22,9 +22,8 @@ from shardscope.capture.modes.base import Arguments
 from shardscope.capture.modes.compiled import CompiledProbe, CompiledRoot
 from shardscope.capture.step.loop import CallState
 from shardscope.capture.step.passes import ForwardPass
-from shardscope.capture.step.state import Miss, Step
+from shardscope.capture.step.state import Step, withhold_kinds
 from shardscope.core import kinds
-from shardscope_hooks import compiled
 from shardscope_hooks.attachments import (
     Hook,
     MethodHook,
@@ -73,14 +72,11 @@ class ModuleHooks(Extension):
     def pre_seal(self, step: Step) -> None:
         """Withhold the forward kinds if the step has trained on an earlier step's forward pass."""
         start, rows = step.intervals[0].first_origin, self.context.rows
+        forward_kinds = set(kinds.OF_TOKENS).difference(kinds.BACKWARD)
         for interval in step.intervals:
             for backward in interval.backwards.values():
-                if min(backward.reached_first, default=start) >= start:
-                    continue
-                for row, spec in enumerate(rows.index):
-                    if spec.kind in kinds.OF_TOKENS and spec.kind not in kinds.BACKWARD:
-                        rows.set_reason(row, _EARLIER_FORWARD)
-                        interval.misses.add(Miss(row, (backward.origin,)))
+                if min(backward.reached_first, default=start) < start:
+                    withhold_kinds(interval, rows, forward_kinds, _EARLIER_FORWARD, backward.origin)
 
     def post_step(self, step: Step) -> None:
         if self.sites.lineage is not None:
@@ -172,7 +168,7 @@ class _SiteHook(Hook):
         context = self._context = hooks.context
         self._probe = hooks.new_probe(node.chunk, site)
         self._compiled = CompiledProbe(self._probe)
-        self._handle = compiled.register(self._compiled, context.device)
+        self._handle = context.switch.register(self._compiled)
         self._uses: dict[str, Probe] | None = None
         """A probe for each use, if an adapter says that the module's calls are not all alike."""
         if node in context.model.uses or node in context.model.partial_calls:
@@ -211,7 +207,8 @@ class OutputHook(_SiteHook):
         self, module: Any = None, args: Any = None, kwargs: Any = None, output: Any = None, *_: Any
     ) -> None:
         if torch.compiler.is_compiling():
-            self._compiled.trace(self._handle, output_tensors(output), module)
+            if self._compiled.should_trace(self._handle, module):
+                self._compiled.trace(self._handle, output_tensors(output), module)
             return
         mode = self._context.mode
         if output is None or mode.is_idle():
@@ -235,7 +232,8 @@ class InputHook(_SiteHook):
     def __call__(self, module: Any = None, args: Any = None, kwargs: Any = None, *_: Any) -> None:
         arguments = (args or (), kwargs or {})
         if torch.compiler.is_compiling():
-            self._compiled.trace(self._handle, first_input(*arguments), module)
+            if self._compiled.should_trace(self._handle, module):
+                self._compiled.trace(self._handle, first_input(*arguments), module)
         elif not self._context.mode.is_idle():
             try:
                 self._emit(first_input(*arguments), module, arguments, None)
@@ -263,7 +261,7 @@ class _RootHooks:
 
     def leave(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
-            self._compiled.trace_exit(output_tensors(output), module.training)
+            self._compiled.trace_exit(output, module.training)
             return
         try:
             self._context.mode.root_returned(self._root, output_tensors(output))

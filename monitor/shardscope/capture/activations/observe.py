@@ -25,7 +25,7 @@ class ObservedTensors(Extension):
         self._root = self._chunk.nodes[0].reference
         self._module_names = set(map(context.name_of, all_nodes(context.frameworks.chunks)))
         self._probes: dict[str, Probe] = {}
-        self._handle = compiled.register(self, context.device)
+        self._handle = context.switch.register(self)
 
     def observe(self, name: str, tensor: torch.Tensor, placement: Placement | None) -> None:
         if name in self._module_names:
@@ -33,7 +33,7 @@ class ObservedTensors(Extension):
         if torch.compiler.is_compiling():
             root = self._root()
             is_training = root is None or root.training
-            if compiled.should_trace(is_training):
+            if compiled.should_trace(self._handle, is_training):
                 tag = PLACEMENT_TAGS.index(placement)
                 compiled.trace_tensors(self._handle, [(name, tensor)], is_training, tag=tag)
         elif not self.context.mode.is_idle():

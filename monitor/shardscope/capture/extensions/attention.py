@@ -10,6 +10,7 @@ import contextlib
 import functools
 import re
 import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -134,6 +135,12 @@ class AttentionLogits(Extension):
 
     # The attention calls.
 
+    def wants_operator(self) -> bool:
+        self.context.switch.note_traced(kinds.ATTENTION, is_root=False)
+        # Whether a call is an evaluation's shows only in the roots, which this graph may not hold.
+        is_on = functools.partial(_is_training_and_on, weakref.ref(self))
+        return private.guard_on(is_on, f"{self.context.switch.name} attention")
+
     def may_measure(self) -> bool:
         return bool(self._stack.frames) and self.context.mode.may_measure_live(kinds.ATTENTION)
 
@@ -237,6 +244,15 @@ class AttentionLogits(Extension):
             meter.measure(call.interval, call.label(row), values)
 
 
+def _is_training_and_on(reference: weakref.ref[AttentionLogits]) -> bool:
+    extension = reference()
+    if extension is None:
+        return False
+    chunks = extension.context.frameworks.chunks
+    is_training = torch.is_grad_enabled() or any(chunk.is_training(None) for chunk in chunks)
+    return is_training and extension.context.switch.is_on()
+
+
 def refuse(reason: str) -> Attention:
     """Stand in for the description of an attention that cannot be read."""
     raise Unmeasurable(reason)
@@ -262,7 +278,7 @@ class _FollowedModule:
         self.description = context.model.attention.get(node, AttentionModule())
         self.is_root = node.parent is None
         self.is_named_like_attention = _is_named_like_attention(node.module, self.site.name)
-        self._handle = compiled.register(self, context.device)
+        self._handle = context.switch.register(self)
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any, _: None) -> None:
         if torch.compiler.is_compiling():
@@ -297,7 +313,7 @@ class _FollowedModule:
 
     def _trace(self, event: int, module: nn.Module) -> None:
         is_training = self.site.chunk.is_training(module)
-        if compiled.should_trace(is_training):
+        if compiled.should_trace(self._handle, is_training):
             compiled.trace_event(self._handle, event, is_training)
 
     def _is_followed(self) -> bool:

@@ -29,7 +29,7 @@ class ObservedAttention(Extension):
         self._sites = ObservedSites(context)
         self._observed: dict[tuple[str, bool], DerivedSite] = {}
         self._placements: dict[str, Placement | None] = {}
-        self._handle = compiled.register(self, context.device)
+        self._handle = context.switch.register(self)
 
     def observe(
         self,
@@ -71,7 +71,7 @@ class ObservedAttention(Extension):
         else:
             chunk = self.context.frameworks.chunks[-1]
             name, is_training = self._sites.name_of(owner), chunk.is_training(chunk.root)
-        if compiled.should_trace(is_training):
+        if compiled.should_trace(self._handle, is_training):
             placeholder = self._handle.for_tensors([])
             compiled.trace_tensors(self._handle, [(name, placeholder)], is_training)
 

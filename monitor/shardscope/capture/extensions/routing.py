@@ -56,9 +56,11 @@ class Routers(Extension):
         # A router of the user's shows itself only later. The default kinds hook outputs anyway.
         is_asked_for = kinds.EXPERT_LOAD in context.options.asked_for_kinds
         self.needs_module_passes = is_asked_for or bool(self._found)
+        if self._found:
+            context.switch.kinds.update(kinds.ROUTING)
         self._sites = ObservedSites(context)
         self._observed: dict[str, tuple[_RouterProbe, _ObserveSettings]] = {}
-        self._handle = compiled.register(self, context.device)
+        self._handle = context.switch.register(self, kinds.ROUTING)
 
     def attach(self) -> Iterator[Removable]:
         for node, router in self._found.items():
@@ -91,7 +93,7 @@ class Routers(Extension):
             return
         chunk = self.context.frameworks.chunks[-1]
         is_training = chunk.is_training(chunk.root)
-        if compiled.should_trace(is_training):
+        if compiled.should_trace(self._handle, is_training):
             compiled.trace_tensors(self._handle, [(name, choices)], is_training, tag=settings.tag)
             if bias is not None:
                 found = [(name, bias.detach())]
@@ -190,7 +192,7 @@ class _FoundRouter:
         if router.bias is not None:
             owner, attribute = router.bias
             self._bias_name = context.names[node.chunk.index].global_name(owner.path_to(attribute))
-        self._handle = compiled.register(self, context.device)
+        self._handle = context.switch.register(self, kinds.ROUTING)
 
     def see_output(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if output is None:
@@ -220,7 +222,7 @@ class _FoundRouter:
     def _trace(self, module: Any, output: object) -> None:
         """Pass the choices out of the graph, so that they are counted only at measured steps."""
         is_training = self._probe.site.chunk.is_training(module)
-        if not compiled.should_trace(is_training):
+        if not compiled.should_trace(self._handle, is_training):
             return
         scores, choices = self._scores_in(output), self._router.pick(output)
         if scores is None or choices is None:

@@ -36,7 +36,7 @@ class Scalars(Extension):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._given_names: set[str] = set()
-        self._handle = compiled.register(self, context.device)
+        self._handle = context.switch.register(self, [kinds.SCALAR])
 
     def add(self, name: str, value: float | torch.Tensor) -> None:
         """Log a value of the user's."""
@@ -46,7 +46,7 @@ class Scalars(Extension):
         if not torch.compiler.is_compiling():
             self._given_names.add(name)
             self._emit(name, value, is_partial(value))
-        elif compiled.should_trace(is_training=True):
+        elif compiled.should_trace(self._handle, is_training=True):
             # A product, because making a tensor of a number would recompile for each value.
             one = torch.ones((), dtype=torch.float64, device="cpu")
             tensor = value.detach() if isinstance(value, torch.Tensor) else one * value

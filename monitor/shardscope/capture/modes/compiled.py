@@ -1,8 +1,8 @@
 """Follow a model through ``torch.compile``.
 
 While Dynamo traces a hook, the hook leaves an operator in the graph. Each time that the graph runs,
-the operator calls ``run_compiled``, which emits the event. Nothing that is traced may depend on
-whether the step is measured, or the model would recompile.
+the operator calls ``run_compiled``, which emits the event. Only ``should_trace`` may depend on the
+step, so that there are two graphs, whatever the kinds that are due.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from shardscope.capture.step.loop import CallState
 from shardscope.core import kinds
 from shardscope_hooks import compiled, private
 from shardscope_hooks.compiled import CompiledCall
-from shardscope_hooks.outputs import Found
+from shardscope_hooks.outputs import Found, output_tensors
 
 
 class CompiledProbe:
@@ -26,14 +26,16 @@ class CompiledProbe:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
 
+    def should_trace(self, handle: compiled.Handle, module: nn.Module | None) -> bool:
+        is_training = self._probe.chunk.is_training(module)
+        return compiled.should_trace(handle, is_training) and self._probe.site.is_watched
+
     def trace(self, handle: compiled.Handle, found: Found, module: nn.Module | None) -> None:
         """Leave operators for some tensors and their gradients. ``handle`` leads back here."""
-        site = self._probe.site
-        if found and site.is_watched:
+        if found:
             is_training = self._probe.chunk.is_training(module)
-            if compiled.should_trace(is_training):
-                owns_base = type(module) is nn.Linear and site.kind == kinds.ACTIVATION
-                compiled.trace_tensors(handle, found, is_training, owns_base=owns_base)
+            owns_base = type(module) is nn.Linear and self._probe.site.kind == kinds.ACTIVATION
+            compiled.trace_tensors(handle, found, is_training, owns_base=owns_base)
 
     def run_compiled(self, call: CompiledCall) -> None:
         context = self._probe.context
@@ -101,15 +103,15 @@ class CompiledRoot:
 
     def __init__(self, root: RootProbe) -> None:
         self._root = root
-        self._handle = compiled.register(self, root.context.device)
+        self._handle = root.context.switch.register(self)
 
     def trace_entry(self, is_training: bool) -> None:
-        if compiled.should_trace(is_training):
+        if compiled.should_trace(self._handle, is_training, is_root=True):
             compiled.trace_event(self._handle, compiled.ENTRY, is_training)
 
-    def trace_exit(self, found: Found, is_training: bool) -> None:
-        if compiled.should_trace(is_training):
-            compiled.trace_tensors(self._handle, found, is_training)
+    def trace_exit(self, output: object, is_training: bool) -> None:
+        if compiled.should_trace(self._handle, is_training, is_root=True):
+            compiled.trace_tensors(self._handle, output_tensors(output), is_training)
             compiled.trace_event(self._handle, compiled.EXIT, is_training)
 
     def run_compiled(self, call: CompiledCall) -> None:

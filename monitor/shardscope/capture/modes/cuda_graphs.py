@@ -16,7 +16,7 @@ from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.modes.graph_tape import GraphTape
 from shardscope.core import kinds
 from shardscope_hooks import devices, private
-from shardscope_hooks.attachments import Removable, set_aside
+from shardscope_hooks.attachments import Removable, TakenOff
 from shardscope_hooks.graph_buffers import GraphBuffer, GraphMemory
 from shardscope_hooks.kernels.base import Kernel
 
@@ -38,6 +38,7 @@ class CudaGraphs(Extension):
         super().__init__(context)
         self._outside_capture = context.mode
         """The mode that a capture has interrupted."""
+        self._hooks_held = contextlib.ExitStack()
         self._memory: dict[Kernel, GraphMemory] = {}
         self._tapes: weakref.WeakKeyDictionary[object, GraphTape] = weakref.WeakKeyDictionary()
 
@@ -58,15 +59,19 @@ class CudaGraphs(Extension):
     # Building, which runs modules on made-up inputs to warm them up and to capture them.
 
     def _build(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.context.loop.paused():
+        with self.context.loop.paused(), self.context.switch.held_on():
             return build(*args, **kwargs)
 
     def _make_graphed_callables(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # torch refuses a module that has hooks. Put back, they see the graph's inputs and outputs.
         given = args[0] if args else kwargs.get("callables")
         callables = given if isinstance(given, (tuple, list)) else [given]
-        with set_aside([module for module in callables if isinstance(module, nn.Module)]):
+        self.context.switch.put_back()
+        hooks = TakenOff(module for module in callables if isinstance(module, nn.Module))
+        try:
             return self._build(build, *args, **kwargs)
+        finally:
+            hooks.remove()
 
     # Capturing.
 
@@ -75,6 +80,7 @@ class CudaGraphs(Extension):
     ) -> Any:
         if not isinstance(self.context.mode, GraphTape):
             self._outside_capture = self.context.mode
+            self._hooks_held.enter_context(self.context.switch.held_on())
         tape = self.context.mode = GraphTape(self.context)
         with self.context.messages.guard(_FAULT):
             self._tapes.pop(graph, None)
@@ -110,6 +116,7 @@ class CudaGraphs(Extension):
         if not isinstance(tape, GraphTape):
             return
         self.context.mode = self._outside_capture
+        self._hooks_held.close()
         with self.context.messages.guard(_FAULT):
             tape.samples = {}
             if tape.buffer is not None:

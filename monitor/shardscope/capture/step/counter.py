@@ -57,7 +57,7 @@ class StepCounter:
         self._unconfirmed: list[KeptFlag] = []
         self._shadowed = 0
         self._backward_passes: int | None = None
-        """How many backward passes the latest step had."""
+        """How many backward passes the latest step had, of those in which any was seen."""
         self._given = options.start_step
         """The latest number from ``get_step``."""
         self._lag = 0
@@ -82,7 +82,7 @@ class StepCounter:
         """Count an iteration that this rank has sat out under DDP's ``join()``."""
         self._shadowed += 1
 
-    def plan(self, calibration: Calibration) -> StepPlan:
+    def plan(self, calibration: Calibration, *, may_ask: bool = True) -> StepPlan:
         """Fix the settings of the step that is about to begin. In doubt, a kind is measured."""
         logged = self._schedule(self.every if self.has_stepped else 1)
         measured = logged.with_evidence(self.evidence_kinds)
@@ -98,7 +98,7 @@ class StepCounter:
         # The trainer may have jumped ahead, so it is asked now as well as at the end.
         kinds = measured.kinds_at(self.next_number(calibration))
         at_start = None
-        if self.every != 1:
+        if may_ask and self.every != 1:
             with contextlib.suppress(Exception):  # The trainer need not have an answer yet.
                 at_start = self._ask_trainer()
                 kinds |= measured.kinds_at(at_start + self._lag)
@@ -133,7 +133,8 @@ class StepCounter:
             longer=before.longer + is_longer,
             unseen=before.unseen + is_unseen,
         )
-        self._backward_passes = backward_passes
+        # An unmeasured step may run with no hook that would see its passes.
+        self._backward_passes = backward_passes or self._backward_passes
         self.has_stepped = True
         communicated = self._progress.collectives != before.collectives
         return StepStamp(self._progress, tuple(self._unconfirmed), given, communicated)

@@ -1,10 +1,12 @@
 """The named moments of a step, at which extensions do their work.
 
     pre_step
+        pre_interval                                                for each run of passes
         pre_forward, post_forward, pre_backward, post_backward      for each microbatch
         pre_clip, pre_optim_step, post_gradients, post_optim_step   for each optimizer
     pre_seal
     post_step
+    post_update                                                     for each optimizer
 
 With a closure, the passes come between ``pre_optim_step`` and ``post_gradients``.
 """
@@ -15,7 +17,7 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
 from shardscope.capture.step.passes import ForwardPass
-from shardscope.capture.step.state import Step, Update
+from shardscope.capture.step.state import Interval, Step, Update
 from shardscope.core.messages import Messages
 
 P = ParamSpec("P")
@@ -34,6 +36,9 @@ class Moments:
     def pre_step(self, step: Step) -> None:
         """A step has opened, and its settings are fixed."""
 
+    def pre_interval(self, step: Step, interval: Interval) -> None:
+        """An interval has opened, and the kinds that it measures are fixed."""
+
     def pre_forward(self, step: Step, forward: ForwardPass, arguments: object) -> None:
         """A chunk's root is about to run. Compiled code and replays give no ``arguments``."""
 
@@ -45,6 +50,9 @@ class Moments:
 
     def post_step(self, step: Step) -> None:
         """The step has ended, and has been handed over if it was measured."""
+
+    def post_update(self, step: Step) -> None:
+        """An update has been counted, and has ended the step if it was the last."""
 
     # At measured steps.
 
@@ -73,10 +81,12 @@ _FOR_MEASURED_STEPS = frozenset(
 _ALL = (
     *_FOR_MEASURED_STEPS,
     "pre_step",
+    "pre_interval",
     "pre_forward",
     "post_forward",
     "pre_backward",
     "post_step",
+    "post_update",
 )
 
 

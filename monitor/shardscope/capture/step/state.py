@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.capture.rows import RowRegistry
 from shardscope.capture.step.accumulator import Accumulator
 from shardscope.capture.step.counter import StepStamp
 from shardscope.capture.step.deferred import Deferred, Divisor, Factor, InFlight, in_flight
@@ -157,6 +158,16 @@ class Interval:
     def remove_leaf_hooks(self) -> None:
         while self.leaf_hooks:
             self.leaf_hooks.pop().remove()
+
+
+def withhold_kinds(
+    interval: Interval, rows: RowRegistry, kinds: Collection[str], reason: str, *origins: int
+) -> None:
+    """Leave all rows of some kinds without a value, if all of these origins count."""
+    for row, spec in enumerate(rows.index):
+        if spec.kind in kinds:
+            rows.set_reason(row, reason)
+            interval.misses.add(Miss(row, origins))
 
 
 @dataclass

@@ -70,6 +70,7 @@ class StepTracker:
             with self.guard(step):
                 self._meter.collect_all(step.interval)
             step.intervals.append(self._new_interval(may_join=step))
+            self.listeners.announce(Moments.pre_interval, step, step.interval)
         return step.intervals[-1]
 
     def begin_pass(self) -> Interval:
@@ -95,6 +96,13 @@ class StepTracker:
         if not self.is_idle:
             self._meter.send_to_host()
 
+    def expected_kinds(self) -> frozenset[str]:
+        """The kinds that the next passes will be measured for, unless the trainer's count jumps."""
+        kinds = self.counter.plan(self.feedback.calibration, may_ask=False).kinds
+        if self.open_step is not None and self.open_step.is_measured:
+            kinds |= self.open_step.plan.kinds
+        return kinds
+
     def _read_feedback(self) -> None:
         self.feedback = self._get_feedback()
         self._meter.float64_rows.update(self.feedback.float64_rows)
@@ -102,6 +110,7 @@ class StepTracker:
     def _open(self, interval: Interval) -> Step:
         step = self.open_step = Step.beginning_with(interval)
         self.listeners.announce(Moments.pre_step, step)
+        self.listeners.announce(Moments.pre_interval, step, interval)
         return step
 
     def _new_interval(self, may_join: Step | None) -> Interval:
@@ -207,8 +216,11 @@ class StepTracker:
 
     def _end_if_complete(self) -> None:
         step = self.open_step
-        if step is not None and len(step.updated) == len(self._optimizers):
+        if step is None or not step.updated:
+            return
+        if len(step.updated) == len(self._optimizers):
             self._end(step)
+        self.listeners.announce(Moments.post_update, step)
 
     def _end(self, step: Step) -> None:
         """End the step. Passes that have followed its last update begin the next one."""
