@@ -7,7 +7,7 @@ for another.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +26,9 @@ Label = tuple[int, int, int]
 
 Labels = npt.NDArray[np.int64]
 """``[measurement, item of its label]``"""
+
+Identity = Hashable
+"""A mark that tensors share only if they provably have the same values. None proves nothing."""
 
 SLOTS = 2048
 HISTOGRAMS = 256
@@ -106,9 +109,11 @@ class DeviceBuffer(Workspace):
         self.where = device.where
         self.is_on_host = device.pinned is None and self.table.is_cpu
         self.used = 0
-        self._labels: list[int] = []
+        self.labels: list[int] = []
         """The used slots' labels, flat: thousands of tuples would keep the garbage collector busy.
         """
+        self._repeats: list[int] = []
+        """A slot and a further label, flat, for each tensor that had the same values as that."""
         self.histogram_labels: list[Label] = []
         self.stream = device.current_stream()
 
@@ -118,19 +123,23 @@ class DeviceBuffer(Workspace):
         self.stream = self.kernel.device.current_stream()
 
     def finish_slot(self, label: Label) -> None:
-        self._labels += label
+        self.labels += label
         self.used += 1
+
+    def repeat_slot(self, label: Label) -> None:
+        """Give the latest slot a further label."""
+        self._repeats += (self.used - 1, *label)
 
     def is_full(self) -> bool:
         return self.used == SLOTS or len(self.histogram_labels) == HISTOGRAMS
 
     def peek(self) -> HostBuffer | None:
         """Copy the used slots of a buffer that is on the host. Any thread may call this."""
-        labels = self._labels
-        used = as_array(list(labels))
-        slots = HostCopy(self.table[: len(used)])
-        is_intact = self._labels is labels  # Otherwise they have been sent on, and written over.
-        return HostBuffer(slots, used, None, as_array([])) if is_intact and len(used) else None
+        labels = self.labels
+        repeats, used = list(self._repeats), list(labels)
+        slots, all_labels = self._start_copy(used, repeats)
+        is_intact = self.labels is labels  # Otherwise they have been sent on, and written over.
+        return HostBuffer(slots, all_labels, None, as_array([])) if is_intact and used else None
 
     def to_host(self) -> HostBuffer:
         """Start copying the used slots to the host, and make all slots free again."""
@@ -138,11 +147,18 @@ class DeviceBuffer(Workspace):
         with self.kernel.device.on_stream(self.stream):
             if self.histogram_labels:
                 histograms = HostCopy(self.bins[: len(self.histogram_labels)])
-            slots = HostCopy(self.table[: self.used])
-        contents = HostBuffer(
-            slots, as_array(self._labels), histograms, as_array(self.histogram_labels)
-        )
+            slots, labels = self._start_copy(self.labels, self._repeats)
+        contents = HostBuffer(slots, labels, histograms, as_array(self.histogram_labels))
         self.used = 0
-        self._labels = []
+        self.labels, self._repeats = [], []
         self.histogram_labels = []
         return contents
+
+    def _start_copy(self, labels: list[int], repeats: list[int]) -> tuple[HostCopy, Labels]:
+        """Copy the slots that have these labels, with a line for each label."""
+        count = len(labels) // 3
+        if not repeats:
+            return HostCopy(self.table[:count]), as_array(labels)
+        further = np.array(repeats, np.int64).reshape(-1, 4)
+        lines = [*range(count), *repeats[::4]]
+        return HostCopy(self.table[:count], lines), np.vstack([as_array(labels), further[:, 1:]])

@@ -52,7 +52,7 @@ class Clock:
         self.calls: list[int | None] = []
         """The rows of this microbatch's forward pass, in the order in which they were called."""
         self._earlier_calls: dict[tuple[int | None, ...], None] = {}
-        self._forward_start = stage << _POSITION_BITS
+        self.forward_start = stage << _POSITION_BITS
         self._backward_start = 0
         self.position = 0
         """How many tensors of this microbatch's forward pass have been seen."""
@@ -77,10 +77,10 @@ class Clock:
 
     def forward_time(self) -> int:
         self.position += 1
-        return self._forward_start | self.position
+        return self.forward_start | self.position
 
     def latest_forward_time(self) -> int:
-        return self._forward_start | self.position
+        return self.forward_start | self.position
 
     def backward_time(self, microbatch: int | None) -> int:
         """The time of a gradient. Replayed and compiled code cannot name its microbatch, so it
@@ -107,7 +107,7 @@ class Clock:
         self._earlier_calls[tuple(self.calls)] = None
         self.calls.clear()
         self.microbatch += 1
-        self._forward_start += start_of(1)
+        self.forward_start += start_of(1)
         self.position = 0
         self.has_seen_input = False
         self._has_entered_root = False

@@ -14,6 +14,7 @@ import functools
 import inspect
 import itertools
 import logging
+import threading
 import weakref
 from collections.abc import Collection
 from typing import Any, Final, NamedTuple, Protocol
@@ -21,6 +22,7 @@ from typing import Any, Final, NamedTuple, Protocol
 import torch
 
 from shardscope_hooks import devices, private
+from shardscope_hooks.buffers import Identity
 from shardscope_hooks.graph_buffers import Captured
 from shardscope_hooks.outputs import Found
 
@@ -36,7 +38,7 @@ SHARD: Final = 2
 
 
 class CompiledCall(NamedTuple):
-    """What an operator passes on. Only ``tensor`` and ``ticket`` change after tracing."""
+    """What an operator passes on. Only ``tensor``, ``ticket`` and ``identity`` ever change."""
 
     tensor: torch.Tensor | Captured
     """The tensor, or a DTensor's local part, or a stand-in when a CUDA graph is replayed."""
@@ -53,6 +55,8 @@ class CompiledCall(NamedTuple):
     requires_grad: bool
     is_grad_enabled: bool
     is_training: bool
+    identity: Identity
+    """The same object for consecutive calls that Inductor has given one value."""
 
 
 class Target(Protocol):
@@ -120,23 +124,37 @@ def register(target: Target, where: torch.device, switch: str, serves: tuple[str
         return Handle(torch.tensor([number], device="cpu"), on_device, switch, serves)
 
 
+class _LatestValue(threading.local):
+    identity: Identity = None
+
+
+_latest_value = _LatestValue()
+
+
+def _call_of(tensor: torch.Tensor, ticket: int, arguments: tuple[Any, ...]) -> CompiledCall:
+    *settings, is_repeat = arguments
+    if not is_repeat:
+        _latest_value.identity = object()
+    return CompiledCall._make((tensor, ticket, *settings, _latest_value.identity))
+
+
 def _run_on_host(
     handle: torch.Tensor, tensor: torch.Tensor, ticket: torch.Tensor, *rest: Any
 ) -> None:
-    target = _by_number.get(int(handle))
+    call, target = _call_of(tensor, int(ticket), rest), _by_number.get(int(handle))
     if target is not None:
-        target.run_compiled(CompiledCall(tensor, int(ticket), *rest))
+        target.run_compiled(call)
 
 
 def _run_on_device(
     handle: torch.Tensor, tensor: torch.Tensor, ticket: torch.Tensor, *rest: Any
 ) -> None:
-    target = _by_address.get(handle.data_ptr())
+    number = -1 if ticket.data_ptr() in _redrawn_tickets else ticket.data_ptr()
+    call, target = _call_of(tensor, number, rest), _by_address.get(handle.data_ptr())
     if target is None:
         _warn_of_copied_handle()
-        return
-    number = -1 if ticket.data_ptr() in _redrawn_tickets else ticket.data_ptr()
-    target.run_compiled(CompiledCall(tensor, number, *rest))
+    else:
+        target.run_compiled(call)
 
 
 @functools.cache
@@ -165,7 +183,8 @@ def define_observer(name: str, run: Any, schema: str, *, may_be_captured: bool =
     options = _operator_options(may_be_captured)
     observer = torch.library.custom_op(f"shardscope::{name}", run, schema=schema, **options)
     overload = getattr(torch.ops.shardscope, name).default
-    observer.register_fake(lambda *args: private.keep_in_order_in_inductor(overload))
+    marks_repeats = "is_repeat" in schema
+    observer.register_fake(lambda *_: private.teach_inductor(overload, marks_repeats=marks_repeats))
     return private.keep_in_order(observer)
 
 
@@ -183,7 +202,7 @@ def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -
     schema = (
         "(Tensor handle, Tensor tensor, Tensor ticket, int event, str name, int tag,"
         " int[] mesh_sizes, int[] mesh_placements, bool requires_grad, bool is_grad_enabled,"
-        " bool is_training) -> ()"
+        " bool is_training, bool is_repeat) -> ()"
     )
     is_kept = define_observer(f"observe{suffix}", run, schema, may_be_captured=may_be_captured)
     # An operator of its own, since a checkpoint cannot recompute one that has an effect.
@@ -287,7 +306,7 @@ def _emit(
         tensor = tensor.to_local()
     operators = torch.ops.shardscope
     observe = operators.observe_on_device if _is_on_device(handle) else operators.observe
-    observe(handle, tensor, ticket, event, name, tag, sizes, placements, *modes)
+    observe(handle, tensor, ticket, event, name, tag, sizes, placements, *modes, False)
 
 
 def _code_of(placement: Any) -> int:

@@ -97,6 +97,9 @@ class CudaDevice(Device):
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
+    def launches_at_once(self, stream_id: int) -> bool:
+        return private.launches_at_once(self._index, stream_id)
+
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source, non_blocking=True)
 

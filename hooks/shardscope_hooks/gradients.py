@@ -6,6 +6,7 @@ results and breaks in-place operations. Tensor hooks change nothing.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils.hooks import unserializable_hook
 
 from shardscope_hooks import private
 from shardscope_hooks.attachments import Removable
+from shardscope_hooks.buffers import Identity
 from shardscope_hooks.tensors import PLAIN_TYPES
 
 
@@ -28,8 +30,10 @@ class GradientHook:
     """
     is_on_leaf = False
     _view: _View | None = None
+    _followers: tuple[GradientHook, ...] = ()
+    """Later hooks on the same tensor, which this one calls, so that all share one reading."""
 
-    def on_gradient(self, gradient: torch.Tensor) -> None:
+    def on_gradient(self, gradient: torch.Tensor, identity: Identity = None) -> None:
         raise NotImplementedError
 
     def on_error(self, error: Exception) -> None:
@@ -46,7 +50,10 @@ class GradientHook:
             leaf_hooks.append(tensor.register_hook(self))  # type: ignore[no-untyped-call]
             return
         if type(tensor) is torch.Tensor:
-            private.hook_node_of(tensor, node, self)
+            first = private.hook_node_of(tensor, node, self, self.needs_values)
+            if first is not self:
+                first._followers += (self,)
+                return
         else:
             tensor.register_hook(self)  # type: ignore[no-untyped-call]
         # Editing a view in place takes its node out of the graph. Its base's node then has it all.
@@ -55,10 +62,10 @@ class GradientHook:
         if base is None or base.grad_fn is None or isinstance(node, BackwardCFunction):
             return
         if not self.needs_values:
-            base.register_hook(self)  # type: ignore[no-untyped-call]
+            _hook_base(base, self)
         elif _View.can_follow(tensor, base):
             self._view = _View.of(tensor, base)
-            base.register_hook(self._from_base)  # type: ignore[no-untyped-call]
+            _hook_base(base, self._from_base)
 
     def __call__(self, gradient: torch.Tensor | None, is_of_base: bool = False) -> None:
         try:
@@ -69,13 +76,25 @@ class GradientHook:
                 return  # A gradient penalty's inner pass, which does not differentiate the loss.
             if view is not None and is_of_base:
                 gradient = view.part_of(gradient)
-            self.on_gradient(gradient)
+            if not self._followers:
+                self.on_gradient(gradient)
+                return
+            identity = object()
+            for hook in (self, *self._followers):
+                hook.on_gradient(gradient, identity)
         except Exception as error:
             self.on_error(error)
 
     @unserializable_hook  # type: ignore[untyped-decorator]
     def _from_base(self, gradient: torch.Tensor | None) -> None:
         self(gradient, is_of_base=True)
+
+
+def _hook_base(base: torch.Tensor, hook: Callable[..., None]) -> None:
+    if type(base) is torch.Tensor:
+        private.hook_node_of(base, base.grad_fn, hook, may_share=False)
+    else:
+        base.register_hook(hook)  # type: ignore[no-untyped-call]
 
 
 class _View(NamedTuple):

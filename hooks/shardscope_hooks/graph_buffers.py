@@ -80,7 +80,7 @@ class Captured(NamedTuple):
         if self.buffer is None:
             raise Unmeasurable(self.problem)
         for slot in self.slots:
-            self.buffer.labels[slot] = label
+            self.buffer.labels.append((slot, label))
         for histogram in self.histograms:
             self.buffer.histogram_labels[histogram] = label
 
@@ -99,9 +99,9 @@ class GraphBuffer:
         self._bins = memory.free_bins
         self._workspaces: dict[int, Workspace] = {}
         self._slot_count = self._histogram_count = 0
-        self.labels: dict[int, Label] = {}
+        self.labels: list[tuple[int, Label]] = []
+        """The labels of the latest replay, each with its slot. Some may share one."""
         self.histogram_labels: dict[int, Label] = {}
-        """The labels of the latest replay, by slot and by histogram."""
 
     # During the capture.
 
@@ -184,7 +184,7 @@ class GraphBuffer:
 
     def to_host(self) -> HostBuffer | None:
         """Start copying the slots that have been labelled since the last time."""
-        labels, self.labels = self.labels, {}
+        labels, self.labels = self.labels, []
         histogram_labels, self.histogram_labels = self.histogram_labels, {}
         if not labels:
             return None
@@ -192,10 +192,10 @@ class GraphBuffer:
         with private.outside_dispatch_modes():
             if histogram_labels:
                 histograms = HostCopy(self._bins[: self._histogram_count], list(histogram_labels))
-            slots = HostCopy(self._table[: self._slot_count], list(labels))
+            slots = HostCopy(self._table[: self._slot_count], [slot for slot, _ in labels])
         return HostBuffer(
             slots,
-            as_array(list(labels.values())),
+            as_array([label for _, label in labels]),
             histograms,
             as_array(list(histogram_labels.values())),
         )

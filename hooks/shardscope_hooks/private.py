@@ -7,7 +7,8 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 _NOTHING = contextlib.nullcontext()
+_Hook = TypeVar("_Hook", bound=Callable[..., None])
 
 
 running_backward: Callable[[], int] = torch._C._current_graph_task_id
@@ -104,18 +106,26 @@ def version_counter(tensor: torch.Tensor) -> torch.Tensor:
     return counter  # type: ignore[no-any-return]
 
 
-def hook_node_of(tensor: torch.Tensor, node: Any, hook: Callable[..., None]) -> None:
+def hook_node_of(tensor: torch.Tensor, node: Any, hook: _Hook, may_share: bool) -> _Hook:
     """Hook the gradient of a plain tensor that is no leaf, in a hook table of its own.
 
     The tensor's table stays with the first node that it had. A CUDA graph's output is the same
     tensor at each replay, with a new node, so a hook in that table would never fire again.
+
+    With ``may_share``, an earlier such hook on the same gradient is returned in this one's place,
+    unless the tensor has a hook of the user's, which may edit the gradient between the two.
     """
     tensors_table = tensor._backward_hooks
+    if may_share and not tensors_table:
+        first: _Hook = node.metadata.setdefault(tensor.output_nr, hook)
+        if first is not hook:
+            return first
     tensor._backward_hooks = {0: hook}  # type: ignore[assignment,unused-ignore]
     try:
         node._register_hook_dict(tensor)
     finally:
         tensor._backward_hooks = tensors_table
+    return hook
 
 
 def hook_leaf_first(leaf: torch.Tensor, hook: Callable[..., None]) -> RemovableHandle:
@@ -134,9 +144,8 @@ def has_users_hooks(leaf: torch.Tensor) -> bool:
     return not all(hasattr(hook, "__torch_unserializable__") for hook in hooks)
 
 
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that this one is a view of."""
-    return tensor._base
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+"""The tensor that this one is a view of."""
 
 
 def likeness_test(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
@@ -177,21 +186,30 @@ def keep_in_order(custom_op: Any) -> bool:
     return True
 
 
-def keep_in_order_in_inductor(operator: Any) -> None:
-    """Make Inductor honour :func:`keep_in_order`. Call it whenever the operator is traced.
+def teach_inductor(operator: Any, *, marks_repeats: bool) -> None:
+    """Tell Inductor how to treat an operator that only reads. Call it whenever that is traced.
 
-    torch 2.13 notes that order under names which its scheduler never looks up. It would move the
-    operators to save memory, or to have fewer CUDA graphs, and so end a pass before its layers.
+    torch 2.13 notes the order of :func:`keep_in_order` under names which its scheduler never looks
+    up. It would move the operators to save memory, or to have fewer CUDA graphs, and so end a pass
+    before its layers.
+
+    With ``marks_repeats``, the last argument becomes True if the second is the very value that the
+    previous call in the graph was given.
     """
     lowering = sys.modules.get("torch._inductor.lowering")
     if lowering is None or operator in lowering.lowerings:
         return
+    _hide_from_partitioner(operator)
     as_it_is = lowering.fallback_handler(operator, add_to_fallback_set=False)
 
-    def lower(*args: Any, **kwargs: Any) -> Any:
+    def lower(*args: Any) -> Any:
         graph = lowering.V.graph
         known = len(graph.operations)
-        result = as_it_is(*args, **kwargs)
+        if marks_repeats:
+            is_repeat = vars(graph).get("shardscope_latest") is args[1]
+            vars(graph)["shardscope_latest"] = args[1]
+            args = (*args[:-1], is_repeat)
+        result = as_it_is(*args)
         with contextlib.suppress(AttributeError):  # Another torch must still compile the model.
             for earlier in graph.effectful_ops.values():
                 for operation in graph.operations[known:]:
@@ -200,6 +218,22 @@ def keep_in_order_in_inductor(operator: Any) -> None:
         return result
 
     lowering.lowerings[operator] = lower
+
+
+def _hide_from_partitioner(operator: Any) -> None:
+    """Have the choice of what to save for the backward pass treat an operator as fusible.
+
+    The partitioner recomputes nothing across an operator that it cannot fuse. It would save more.
+    """
+    from torch._functorch.partitioners import OpTypes
+
+    is_fusible = OpTypes.is_fusible
+
+    def is_fusible_or_ours(types: Any, node: Any) -> bool:
+        has_effect = node.target is torch.ops.higher_order.with_effects
+        return (has_effect and node.args[1] is operator) or is_fusible(types, node)
+
+    OpTypes.is_fusible = is_fusible_or_ours  # type: ignore[method-assign,assignment,unused-ignore]
 
 
 def mark_static(tensor: torch.Tensor) -> None:
@@ -329,6 +363,14 @@ def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_hooks, *flags
 
 
+def last_child(module: torch.nn.Module) -> torch.nn.Module | None:
+    return next(reversed(module._modules.values()), None)
+
+
+def has_global_forward_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks)
+
+
 def forward_pre_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
 
@@ -340,3 +382,12 @@ def raw_cuda_stream(index: int) -> int:
 
 def current_cuda_device() -> int:
     return torch._C._cuda_getDevice()
+
+
+def launches_at_once(index: int, stream_id: int) -> bool:
+    """Whether this device and stream are current, and no graph is being captured."""
+    cuda = torch._C
+    is_current = (
+        cuda._cuda_getDevice() == index and cuda._cuda_getCurrentRawStream(index) == stream_id
+    )
+    return is_current and not cuda._cuda_isCurrentStreamCapturing()

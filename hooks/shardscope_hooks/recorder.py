@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from shardscope_hooks import buffers, columns, private, projection, tensors
-from shardscope_hooks.buffers import DeviceBuffer, HostBuffer, Label
+from shardscope_hooks.buffers import DeviceBuffer, HostBuffer, Identity, Label
 from shardscope_hooks.fields import PROJECTION, FieldSet
 from shardscope_hooks.kernels.base import Histogram, Kernel, Launch
 from shardscope_hooks.kernels.choice import Kernels
@@ -52,6 +52,8 @@ class Recorder:
         """The shortcut for each row's latest tensor."""
         self._shared_shortcuts: dict[Hashable, _Shortcut] = {}
         self._spares: dict[Kernel, list[DeviceBuffer]] = {}
+        self._latest: tuple[DeviceBuffer, Label, Identity] | None = None
+        """The latest measurement, if it took one slot, which is then the last of that buffer."""
         self.filled: list[HostBuffer] = []
         """What buffers held when they ran out of slots, until it is taken."""
         self.difficult_rows: set[int] = set()
@@ -61,7 +63,7 @@ class Recorder:
             if kernel.device.pinned is not None:
                 self._allocate_ahead(kernel)
 
-    def try_launch(self, label: Label, tensor: torch.Tensor) -> bool:
+    def try_launch(self, label: Label, tensor: torch.Tensor, identity: Identity = None) -> bool:
         """Measure a plain tensor that is like the last of its row. This is the hot path.
 
         Returns False, having done nothing, if the tensor needs :meth:`record`.
@@ -77,20 +79,38 @@ class Recorder:
         if address <= 4 * tensor.storage_offset():
             return False
         with self._lock:
-            if buffer.used == buffers.SLOTS:
+            slot = buffer.used
+            if slot == buffers.SLOTS:
                 return False
-            shortcut.launch(address, buffer, buffer.used)
-            buffer.finish_slot(label)
+            shortcut.launch(address, buffer, slot)
+            buffer.labels += label
+            buffer.used = slot + 1
+            self._latest = buffer, label, identity
         return True
 
-    def record(self, measurement: Measurement) -> None:
+    def try_repeat(self, label: Label, identity: Identity) -> bool:
+        """Give a label the latest measurement, if ``identity`` is its identity or its label."""
+        with self._lock:
+            if self._latest is None or label[0] in self.difficult_rows:
+                return False
+            buffer, *marks = self._latest
+            if not buffer.used or identity not in marks:
+                return False
+            buffer.repeat_slot(label)
+            self._latest = buffer, label, identity
+        return True
+
+    def record(self, measurement: Measurement, identity: Identity = None) -> None:
         """Measure a tensor now, before anything can overwrite or free it.
 
         Raises:
             Unmeasurable: The tensor has no statistics that can be trusted.
         """
         with self._lock, private.outside_dispatch_modes():
-            self._record_one(measurement, checksum=False)
+            self._latest = None
+            written = self._record_one(measurement, checksum=False)
+            if len(written) == 1:
+                self._latest = written[0], measurement.label, identity
 
     def prepare_shortcut(self, row: int, tensor: torch.Tensor) -> None:
         """Let :meth:`try_launch` take a row's next tensors, if they are like this recorded one."""
@@ -118,6 +138,7 @@ class Recorder:
         failures: list[tuple[Label, Exception]] = []
         alike: dict[tuple[torch.device, torch.dtype], list[Measurement]] = {}
         with self._lock, private.outside_dispatch_modes():
+            self._latest = None
             for measurement in measurements:
                 label, tensor, divisor = measurement
                 try:
@@ -198,12 +219,12 @@ class Recorder:
             self.filled.append(buffer.to_host())
         return buffer
 
-    def _record_one(self, measurement: Measurement, checksum: bool) -> None:
+    def _record_one(self, measurement: Measurement, checksum: bool) -> list[DeviceBuffer]:
+        """Measure one tensor, and list the buffer of each slot that it has taken."""
         label, tensor, divisor = measurement
         tensors.require_readable_now(tensor)
         values, omitted_zeros = tensors.stored_values(tensor)
-        if omitted_zeros:
-            self._record_zeros(measurement, omitted_zeros)
+        written = [self._record_zeros(measurement, omitted_zeros)] if omitted_zeros else []
         for piece in tensors.dense_pieces(values) if values.numel() else ():
             buffer = self._buffer_for(piece)
             kernel, histogram = buffer.kernel, None
@@ -215,8 +236,10 @@ class Recorder:
             self._finish_slot(label, piece, buffer)
             if histogram is not None:
                 buffer.histogram_labels.append(label)
+            written.append(buffer)
+        return written
 
-    def _record_zeros(self, measurement: Measurement, count: int) -> None:
+    def _record_zeros(self, measurement: Measurement, count: int) -> DeviceBuffer:
         """Record the zeros that a sparse tensor does not store."""
         buffer = self._buffer_for(measurement.tensor)
         device, slot = buffer.kernel.device, buffer.table[buffer.used]
@@ -229,6 +252,7 @@ class Recorder:
             device.fill(bins, 0.0)
             device.fill(bins[columns.ZERO_BIN], count)
             buffer.histogram_labels.append(measurement.label)
+        return buffer
 
     def _record_batch(self, waiting: list[Measurement], checksum: bool) -> int:
         """Record as many alike dense tensors as there is room for, and return how many."""

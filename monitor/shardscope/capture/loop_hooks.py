@@ -87,6 +87,7 @@ class LoopHooks(Extension):
     def replaying(self, forward_pass: object) -> Iterator[None]:
         loop = self.context.loop
         loop.recomputed = forward_pass if isinstance(forward_pass, ForwardPass) else None
+        loop.calls.usual = None
         try:
             yield
         finally:

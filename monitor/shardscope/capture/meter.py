@@ -14,7 +14,7 @@ from shardscope.capture.step.state import RECEIVED, Interval, Miss
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope_hooks import private, tensors
-from shardscope_hooks.buffers import Label
+from shardscope_hooks.buffers import Identity, Label
 from shardscope_hooks.fields import FieldSet
 from shardscope_hooks.graph_buffers import Captured
 from shardscope_hooks.kernels.choice import Kernels
@@ -46,14 +46,24 @@ class Meter:
         self._messages = messages
 
     def measure(
-        self, interval: Interval, label: Label, tensor: Measurable, divisor: Number = 1.0
+        self,
+        interval: Interval,
+        label: Label,
+        tensor: Measurable,
+        divisor: Number = 1.0,
+        identity: Identity = None,
     ) -> None:
-        """Measure a tensor now. Its histogram, if it has one, is of the tensor over ``divisor``."""
+        """Measure a tensor now. Its histogram, if it has one, is of the tensor over ``divisor``.
+
+        The tensor is not read if the latest measurement has this ``identity``, or this label.
+        """
         try:
             if type(tensor) is Captured:
                 tensor.label(label)
-            elif not self.recorder.try_launch(label, tensor):
-                self._record(label, tensor, divisor)
+            elif identity is not None and self._try_repeat(label, tensor, identity):
+                return
+            elif not self.recorder.try_launch(label, tensor, identity):
+                self._record(label, tensor, divisor, identity)
         except Exception as error:
             self.miss(interval, label, error)
 
@@ -139,9 +149,21 @@ class Meter:
         """Choose a kernel for each device that has been met since the last call."""
         self.kernels.prepare()
 
-    def _record(self, label: Label, tensor: torch.Tensor, divisor: Number) -> None:
+    def may_share_reading(self, row: int, tensor: torch.Tensor) -> bool:
+        """Whether a row needs nothing of a tensor but what another row's reading has found."""
+        is_special = row in self.rows.with_histogram or row in self.rows.unreadable
+        return type(tensor) is torch.Tensor and not is_special
+
+    def _try_repeat(self, label: Label, tensor: torch.Tensor, identity: Identity) -> bool:
+        return self.may_share_reading(label[0], tensor) and self.recorder.try_repeat(
+            label, identity
+        )
+
+    def _record(
+        self, label: Label, tensor: torch.Tensor, divisor: Number, identity: Identity
+    ) -> None:
         row = label[0]
         if row not in self.rows.unreadable:
-            self.recorder.record(self.measurement(label, tensor, divisor))
+            self.recorder.record(self.measurement(label, tensor, divisor), identity)
             if type(tensor) is torch.Tensor and row not in self.rows.with_histogram:
                 self.recorder.prepare_shortcut(row, tensor)

@@ -24,6 +24,7 @@ from shardscope.capture.step.loop import CallState
 from shardscope.capture.step.passes import ForwardPass
 from shardscope.capture.step.state import Step, withhold_kinds
 from shardscope.core import kinds
+from shardscope_hooks import private
 from shardscope_hooks.attachments import (
     Hook,
     MethodHook,
@@ -59,6 +60,7 @@ class ModuleHooks(Extension):
         for chunk in self.context.frameworks.chunks:
             for site in self._sites_to_hook(chunk):
                 yield self._attach_hook(site)
+            self._link_sequentials(chunk)
             if not isinstance(chunk.root, torch.jit.ScriptModule):
                 root = _RootHooks(self.context, chunk.index)
                 node, leave = chunk.nodes[0], MethodHook(root.leave)
@@ -108,6 +110,17 @@ class ModuleHooks(Extension):
                     or (marks_passes and _can_mark_pass(site, node))
                 ):
                     yield site
+
+    def _link_sequentials(self, chunk: Chunk) -> None:
+        """Tell the probe of each ``nn.Sequential`` which other probe has just read its output."""
+        by_module = {}
+        for probe in self._probes:
+            site = probe.site
+            if probe.chunk is chunk and site.kind == kinds.ACTIVATION and site.node is not None:
+                by_module[site.node.module] = probe
+        for module, probe in by_module.items():
+            if type(module).forward is nn.Sequential.forward:
+                probe.last_child = by_module.get(private.last_child(module))
 
     def _is_edge_of_parallel_layer(self, site: Site) -> bool:
         return self.sites.describe(site).role is not Role.UNKNOWN
@@ -210,16 +223,15 @@ class OutputHook(_SiteHook):
             if self._compiled.should_trace(self._handle, module):
                 self._compiled.trace(self._handle, output_tensors(output), module)
             return
-        mode = self._context.mode
-        if output is None or mode.is_idle():
-            return
         try:
-            arguments = (args or (), kwargs or {})
-            # Most modules have one use and return one tensor, and each call saved here counts.
-            if self._uses is None and type(output) is torch.Tensor and output.is_floating_point():
-                mode.tensors_passed(self._probe, [("", output)], module, arguments)
-            else:
-                self._emit(output_tensors(output), module, arguments, output)
+            # Attention modules return their weights too, which are None.
+            is_pair = type(output) is tuple and len(output) == 2 and output[1] is None
+            tensor = output[0] if is_pair else output
+            is_simple = self._uses is None and type(tensor) is torch.Tensor
+            if is_simple and self._probe.try_usual_call(tensor):
+                return
+            if output is not None and not self._context.mode.is_idle():
+                self._emit(output_tensors(output), module, (args or (), kwargs or {}), output)
         except Exception as error:
             self._context.fault(error)
 

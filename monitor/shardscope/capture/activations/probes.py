@@ -11,12 +11,14 @@ from shardscope.capture.context import Context
 from shardscope.capture.meter import Measurable
 from shardscope.capture.modes.base import Arguments
 from shardscope.capture.step.deferred import Number
-from shardscope.capture.step.loop import CallState, LoopTracker
+from shardscope.capture.step.loop import CallState, LoopTracker, UsualPass
 from shardscope.capture.step.passes import ForwardPass
 from shardscope.capture.step.state import Interval, Miss
 from shardscope.core import kinds
 from shardscope.core.patterns import ROOT
 from shardscope_hooks import private
+from shardscope_hooks.attachments import has_only_ours
+from shardscope_hooks.buffers import Identity
 from shardscope_hooks.clock import Clock
 from shardscope_hooks.gradients import GradientHook
 from shardscope_hooks.lineage import Role
@@ -28,7 +30,17 @@ _SEVERAL_PASSES = "several backward passes reached it, and their sum is never fo
 class Probe:
     """Records the tensors that pass one site, and arranges for their gradients."""
 
-    __slots__ = ("_role", "_rows", "chunk", "context", "site", "sites")
+    __slots__ = (
+        "_calls",
+        "_role",
+        "_rows",
+        "_usual_rows",
+        "chunk",
+        "context",
+        "last_child",
+        "site",
+        "sites",
+    )
 
     def __init__(self, sites: Sites, chunk: Chunk, site: Site) -> None:
         self.context = sites.context
@@ -38,6 +50,34 @@ class Probe:
         self._rows: dict[tuple[str, int], RowPair] = {}
         """The rows of each tensor, by its suffix and the number of the call's place."""
         self._role: Role | None = None
+        self.last_child: Probe | None = None
+        """The probe of the module whose output this one returns, if it is an ``nn.Sequential``."""
+        self._calls = self.context.loop.calls
+        self._usual_rows: RowPair | None = None
+        """The two rows of the site's first tensor, once :meth:`try_usual_call` can serve them."""
+
+    def try_usual_call(self, tensor: torch.Tensor) -> bool:
+        """Do what :meth:`see` would, for a call that is like the site's last, in a usual pass.
+
+        This is the hot path, where each Python call counts. If it returns False, it did nothing.
+        """
+        usual, rows = self._calls.usual, self._usual_rows
+        if usual is None or rows is None or private.running_backward() != -1:
+            return False
+        forward, clock = usual.forward, usual.clock
+        value_row, gradient_row = rows
+        assert value_row is not None and gradient_row is not None
+        label = (value_row, forward.origin, clock.forward_start | clock.position + 1)
+        # A tensor under a transform, a trace or a capture is not like the last.
+        if forward.chunk != self.site.chunk or not usual.try_launch(label, tensor):
+            return False
+        clock.position += 1
+        clock.calls += rows
+        usual.interval.sites_in_roots.add(self.site)
+        if tensor.requires_grad:
+            hook = GradientProbe(self, forward, gradient_row, clock.microbatch, usual)
+            hook.attach(tensor, usual.interval.leaf_hooks)
+        return True
 
     def see(self, found: Found, module: nn.Module | None, arguments: Arguments | None) -> None:
         """Handle the tensors of one eager call."""
@@ -76,12 +116,49 @@ class Probe:
             rows = self._rows.get((suffix, call))
             if rows is None:
                 rows = self.rows_of(suffix, tensor, call, arguments, has_gradient)
-            self.record(interval, forward, rows, tensor)
+            identity = (
+                None if self.last_child is None else self._childs_label(forward, clock, suffix)
+            )
+            self.record(interval, forward, rows, tensor, identity)
             if has_gradient:
                 self._follow(interval, forward, suffix, tensor, rows, clock.microbatch)
+        if forward.is_root and forward.chunk == site.chunk:
+            self._allow_usual_calls(interval, forward, clock)
+
+    def _allow_usual_calls(self, interval: Interval, forward: ForwardPass, clock: Clock) -> None:
+        """Open the hot path to this site and this pass, if :meth:`see` has no more to do there."""
+        context, sites, site = self.context, self.sites, self.site
+        if sites.observers or sites.places or sites.lineage or site.kind != kinds.ACTIVATION:
+            return
+        rows = self.known_rows("")
+        is_plain = None not in rows and context.rows.with_histogram.isdisjoint(rows)
+        if is_plain and self.last_child is None and site.name != ROOT:
+            self._usual_rows = rows
+        awaits_input = context.layout.may_have_pp and not clock.has_seen_input
+        is_usual = interval.kinds.issuperset(kinds.OUTPUTS) and not awaits_input
+        if is_usual and self._calls.usual is None:
+            self._calls.usual = UsualPass(
+                interval, forward, clock, context.meter.recorder.try_launch
+            )
+
+    def _childs_label(self, forward: ForwardPass, clock: Clock, suffix: str) -> Identity:
+        """The label of the last child's output, if nothing can have edited that since."""
+        assert self.last_child is not None
+        nodes = self.site.node, self.last_child.site.node
+        module, child = (node.module for node in nodes if node is not None)
+        if suffix or private.last_child(module) is not child or "forward" in vars(module):
+            return None
+        if private.has_global_forward_hooks() or not all(map(has_only_ours, (module, child))):
+            return None
+        return self.last_child.known_rows("").value, forward.origin, clock.latest_forward_time()
 
     def record(
-        self, interval: Interval, forward: ForwardPass, rows: RowPair, tensor: Measurable
+        self,
+        interval: Interval,
+        forward: ForwardPass,
+        rows: RowPair,
+        tensor: Measurable,
+        identity: Identity = None,
     ) -> None:
         """Measure one tensor of a forward pass."""
         site = self.site
@@ -95,7 +172,8 @@ class Probe:
             if self.sites.observers and isinstance(tensor, torch.Tensor):
                 for observer in self.sites.observers:
                     observer.tensor_measured(row, tensor)
-            self.context.meter.measure(interval, (row, forward.origin, time), tensor)
+            label = (row, forward.origin, time)
+            self.context.meter.measure(interval, label, tensor, identity=identity)
 
     def marker(
         self,
@@ -145,6 +223,7 @@ class Probe:
 
     def drop_unneeded_rows(self) -> None:
         """Stop measuring what was measured only as evidence, once that is in."""
+        self._usual_rows = None
         for key, rows in self._rows.items():
             self._rows[key] = self.sites.still_needed(self.site, rows)
 
@@ -260,7 +339,7 @@ class PassMarker(GradientHook):
         self._context = context
         self._forward = forward
 
-    def on_gradient(self, gradient: Measurable) -> None:
+    def on_gradient(self, gradient: Measurable, identity: Identity = None) -> None:
         self._context.loop.backward_pass(self._forward)
 
     def on_error(self, error: Exception) -> None:
@@ -275,23 +354,43 @@ class GradientProbe(PassMarker):
     """The origins of the backward passes that have reached the tensor."""
 
     def __init__(
-        self, probe: Probe, forward: ForwardPass | None, row: int, microbatch: int | None
+        self,
+        probe: Probe,
+        forward: ForwardPass | None,
+        row: int,
+        microbatch: int | None,
+        usual: UsualPass | None = None,
     ) -> None:
         self._context = probe.context
         self._probe = probe
         self._forward = forward
         self._row = row
         self._microbatch = microbatch
+        self._usual = usual
 
-    def on_gradient(self, gradient: Measurable) -> None:
-        context = self._context
+    def on_gradient(self, gradient: Measurable, identity: Identity = None) -> None:
+        context, usual = self._context, self._usual
+        running = context.loop.running_backward
+        if usual is not None and usual.reached_by == running and not self._origins:
+            # The hot path: an earlier gradient of the same two passes has done the bookkeeping.
+            label = (self._row, usual.reached_by, usual.clock.backward_time(self._microbatch))
+            is_plain = identity is None and type(gradient) is torch.Tensor
+            if not (is_plain and usual.try_launch(label, gradient)):  # type: ignore[arg-type]
+                context.meter.measure(usual.interval, label, gradient, identity=identity)
+            self._origins = (usual.reached_by,)
+            return
+
         # A leaf's hook also sees the gradients of later passes, which have hooks of their own.
         is_stale = self._origins and (self.is_on_leaf or context.loop.splits_backward)
         if is_stale or context.steps.is_idle:
             return
-        origin = record_gradient(self._probe, self._row, gradient, self._forward, self._microbatch)
+        origin = record_gradient(
+            self._probe, self._row, gradient, self._forward, self._microbatch, identity
+        )
         if origin is None:
             return
+        if usual is not None and usual.interval is context.steps.interval():
+            usual.reached_by = origin
         for earlier in self._origins:
             context.rows.set_reason(self._row, _SEVERAL_PASSES)
             context.steps.interval().misses.add(Miss(self._row, (earlier, origin)))
@@ -304,6 +403,7 @@ def record_gradient(
     gradient: Measurable,
     forward: ForwardPass | None,
     microbatch: int | None,
+    identity: Identity,
 ) -> int | None:
     """Measure a gradient if its kind is due, and then return the origin of its backward pass."""
     context, site = probe.context, probe.site
@@ -316,7 +416,7 @@ def record_gradient(
     divisor: Number = 1.0
     if row in context.rows.with_histogram and isinstance(gradient, torch.Tensor):
         divisor = context.scaling.histogram_divisor(interval)
-    context.meter.measure(interval, (row, backward.origin, time), gradient, divisor)
+    context.meter.measure(interval, (row, backward.origin, time), gradient, divisor, identity)
     return backward.origin
 
 

@@ -79,7 +79,7 @@ class CompiledProbe:
             rows = probe.rows_of(call.name, call.tensor, 0, None, call.requires_grad)
         else:
             rows = probe.known_rows(call.name)
-        probe.record(interval, forward, rows, call.tensor)
+        probe.record(interval, forward, rows, call.tensor, call.identity)
         self._confirm_mesh(rows.value, call)
 
     def _record_gradient(self, call: CompiledCall) -> None:
@@ -89,7 +89,7 @@ class CompiledProbe:
         if row is None:
             context.loop.backward_pass(forward)
         else:
-            record_gradient(self._probe, row, call.tensor, forward, None)
+            record_gradient(self._probe, row, call.tensor, forward, None, call.identity)
         self._confirm_mesh(row, call)
 
     def _confirm_mesh(self, row: int | None, call: CompiledCall) -> None:

@@ -27,6 +27,7 @@ from shardscope.capture.weights.gradients import FoundGradients, WeightGradients
 from shardscope.capture.weights.watched import NO_OPTIMIZER
 from shardscope_hooks import compiled, private
 from shardscope_hooks.attachments import Removable
+from shardscope_hooks.buffers import Identity
 from shardscope_hooks.compiled import CompiledCall
 from shardscope_hooks.gradients import GradientHook
 from shardscope_hooks.graph_buffers import Captured, GraphBuffer
@@ -61,6 +62,8 @@ class GraphTape(Mode):
         self.has_backward = False
         self.samples: dict[OptimizerAdapter, GradientSamples] = {}
         """The gradients at the start of the capture, or at the end of its latest backward pass."""
+        self._latest: tuple[Identity, Captured] = None, _NOT_MEASURED
+        """The latest launch, and the identity and the kind of its tensor."""
         self._is_in_backward = False
         self._with_gradients: set[OptimizerAdapter] = set()
         """The optimizers whose gradients have been captured since the latest backward pass."""
@@ -81,18 +84,30 @@ class GraphTape(Mode):
     def _later(self, action: Callable[..., None], *args: object) -> None:
         self.actions.append(functools.partial(action, *args))
 
-    def _launch(self, row: int | None, tensor: torch.Tensor, divisor: Number = 1.0) -> Captured:
+    def _launch(
+        self,
+        row: int | None,
+        tensor: torch.Tensor,
+        divisor: Number = 1.0,
+        identity: Identity = None,
+    ) -> Captured:
         """Put a tensor's measurement into the graph. The result stands for it after a replay."""
         meter = self._context.meter
         if row is None:
             return _NOT_MEASURED
         if self.buffer is None or row in meter.rows.unreadable:
             return Captured(problem=_NO_KERNEL)
+        kind = meter.rows.index[row].kind  # Each kind's launches are switched on their own.
+        is_repeat = identity is not None and self._latest[0] == (identity, kind)
+        if is_repeat and meter.may_share_reading(row, tensor):
+            return self._latest[1]._replace(histograms=range(0))
         try:
             _, values, histogram_divisor = meter.measurement((row, 0, 0), tensor, divisor)
-            return self.buffer.measure(meter.rows.index[row].kind, values, histogram_divisor)
+            captured = self.buffer.measure(kind, values, histogram_divisor)
         except Exception as error:
             return Captured(problem=meter.reason_for(error))
+        self._latest = (identity, kind), captured
+        return captured
 
     # Events of any kind.
 
@@ -135,11 +150,11 @@ class GraphTape(Mode):
     ) -> None:
         assert isinstance(call.tensor, torch.Tensor)
         if call.event == compiled.GRADIENT:
-            captured = self.launch_for_gradient(find_row(call), call.tensor)
+            captured = self.launch_for_gradient(find_row(call), call.tensor, call.identity)
         elif private.in_backward():  # A checkpoint's recomputation.
             return
         else:
-            captured = self._launch(find_row(call), call.tensor)
+            captured = self._launch(find_row(call), call.tensor, identity=call.identity)
         self._later(record, call._replace(tensor=captured))
 
     # Forward passes.
@@ -176,12 +191,14 @@ class GraphTape(Mode):
 
     # Backward passes.
 
-    def launch_for_gradient(self, row: int | None, gradient: torch.Tensor) -> Captured:
+    def launch_for_gradient(
+        self, row: int | None, gradient: torch.Tensor, identity: Identity
+    ) -> Captured:
         """Put the measurement of an activation's gradient into the graph."""
         if not self._is_in_backward:
             self._begin_backward()
         if row not in self._context.rows.with_histogram:
-            return self._launch(row, gradient)
+            return self._launch(row, gradient, identity=identity)
         if self._histogram_divisor is None:
             self._histogram_divisor = self._context.scaling.expected_divisor()
             self._later(self._note_histogram_divisor, *self._histogram_divisor)
@@ -297,12 +314,12 @@ class _GradientRelay(GradientHook):
         self._leaf_hooks: list[Removable] = []
         self.attach(tensor, self._leaf_hooks)
 
-    def on_gradient(self, gradient: torch.Tensor) -> None:
+    def on_gradient(self, gradient: torch.Tensor, identity: Identity = None) -> None:
         while self._leaf_hooks:  # A leaf may go on to be the input of other graphs.
             self._leaf_hooks.pop().remove()
         tape = self._context.mode
         if isinstance(tape, GraphTape):
-            captured = tape.launch_for_gradient(self._row, gradient)
+            captured = tape.launch_for_gradient(self._row, gradient, identity)
             tape.emit(functools.partial(self._replay, captured))
 
     def on_error(self, error: Exception) -> None:

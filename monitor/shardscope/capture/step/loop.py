@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import contextlib
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from shardscope.capture.step.state import Interval, Step
 from shardscope.capture.step.tracker import StepTracker
 from shardscope.core.messages import Messages
 from shardscope_hooks import private
+from shardscope_hooks.buffers import Label
+from shardscope_hooks.clock import Clock
 
 
 class CallState(NamedTuple):
@@ -36,12 +39,26 @@ class CallState(NamedTuple):
         return not (self.is_training or self.is_grad_enabled)
 
 
+@dataclass(slots=True)
+class UsualPass:
+    """A root's eager pass in which each output and its gradient only have to be measured."""
+
+    interval: Interval
+    forward: ForwardPass
+    clock: Clock
+    try_launch: Callable[[Label, torch.Tensor], bool]
+    reached_by: int = -1
+    """The origin of the latest backward pass that has been noted to reach this one."""
+
+
 class RootCalls(threading.local):
     """The calls of chunks' roots that are under way on one thread."""
 
     def __init__(self) -> None:
         self.root_pass: ForwardPass | None = None
         """The outermost call's pass. There is none outside the roots, or in an evaluation."""
+        self.usual: UsualPass | None = None
+        """The same pass, from when a probe finds it usual until anything else happens."""
         self.stack: list[tuple[ForwardPass | None, bool]] = []
         """Each call's enclosing pass, and whether it runs another method than ``forward``."""
 
@@ -110,6 +127,7 @@ class LoopTracker(Moments):
     def paused(self) -> Iterator[None]:
         """Ignore the passes of this block, which are for some purpose other than training."""
         was_paused, self.is_paused = self.is_paused, True
+        self.calls.usual = None
         try:
             yield
         finally:
@@ -119,6 +137,9 @@ class LoopTracker(Moments):
         self.waiting.forget_before(self._steps.first_open_origin())
         self.calls.stack.clear()  # An interrupt leaves a root without calling its hooks.
         self.calls.root_pass = None
+
+    def post_update(self, step: Step) -> None:
+        self.calls.usual = None
 
     # Forward passes.
 
@@ -148,7 +169,7 @@ class LoopTracker(Moments):
 
     def leave_root(self) -> ForwardPass | None:
         """Leave a root's call. Returns the pass that has ended, if one has."""
-        ended = self.calls.root_pass
+        ended, self.calls.usual = self.calls.root_pass, None
         self.calls.root_pass = self.calls.stack.pop()[0] if self.calls.stack else None
         if ended is None or self.calls.root_pass is not None:
             return None
