@@ -49,7 +49,7 @@ class HostCopy:
     def __init__(self, tensor: torch.Tensor, lines: list[int] | None = None) -> None:
         """``lines`` picks some along the first dim, on the host."""
         self._lines = lines
-        tensor = tensor.detach()
+        tensor = tensor.detach() if tensor.requires_grad else tensor
         device = devices.of(tensor.device)
         if device.is_capturing():
             raise Unmeasurable(IN_UNKNOWN_GRAPH)

@@ -6,6 +6,7 @@ Merging, unscaling, packing and storing all follow from these declarations.
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -176,4 +177,9 @@ def scalar_fields(*, moments: bool) -> FieldSet:
 
 def vector_fields() -> FieldSet:
     """The fields that only some rows have."""
-    return FieldSet(field for field in DECLARED if field.width > 1)
+    return _vector_fields(len(DECLARED))
+
+
+@functools.cache
+def _vector_fields(declared: int) -> FieldSet:
+    return FieldSet(field for field in DECLARED[:declared] if field.width > 1)

@@ -102,8 +102,14 @@ def version_counter(tensor: torch.Tensor) -> torch.Tensor:
         if hasattr(counter, "_local_tensor"):  # A DTensor.
             counter._local_tensor = torch.empty(0, device="cpu")
         else:
-            counter.data = counter.new_empty(0)
+            counter.data = _no_elements(counter.device, counter.dtype)
     return counter  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _no_elements(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 def hook_node_of(tensor: torch.Tensor, node: Any, hook: _Hook, may_share: bool) -> _Hook:

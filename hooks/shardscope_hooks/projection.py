@@ -28,25 +28,26 @@ def project_piece(piece: torch.Tensor, start: int) -> torch.Tensor:
     It is quicker and coarser than :func:`project`: one pass, summed in float32 or the piece's own
     wider dtype. A non-finite element makes it non-finite.
     """
-    flat = piece.detach().reshape(-1)
-    noise = _noise_twice(flat.device)[start % _PERIOD :][:_PERIOD]
-    whole_periods = len(flat) - len(flat) % _PERIOD
-    rest = flat[whole_periods:].double()
-    total = rest.dot(noise[: len(rest)])
+    flat, offset = _flat(piece), start % _PERIOD
+    count, noise = flat.numel(), _noise_twice(flat.device)
+    whole_periods = count - count % _PERIOD
+    rest = flat[whole_periods:] if whole_periods else flat
+    total = rest.double().dot(noise[offset : offset + count - whole_periods])
     dtype = torch.promote_types(flat.dtype, torch.float32)
     # A CPU would widen the whole tensor before it sums it.
     size = _CPU_CHUNK if flat.is_cpu and flat.dtype is not dtype else max(whole_periods, 1)
     for first in range(0, whole_periods, size):
         periods = flat[first : min(first + size, whole_periods)].view(-1, _PERIOD)
-        total += periods.sum(0, dtype=dtype).double().dot(noise)
+        total += periods.sum(0, dtype=dtype).double().dot(noise[offset : offset + _PERIOD])
     return total
 
 
 def project_sample(tensor: torch.Tensor) -> torch.Tensor:
     """The projection of a few thousand evenly spaced elements, of any real dtype."""
-    flat = tensor.detach().reshape(-1)
-    stride = (len(flat) // _PERIOD + 1) | 1  # An even one may hit the same place of each row.
-    return _project_chunk(flat[::stride].double().nan_to_num(0.0, 0.0, 0.0))
+    flat = _flat(tensor)
+    stride = (flat.numel() // _PERIOD + 1) | 1  # An even one may hit the same place of each row.
+    values = (flat[::stride] if stride > 1 else flat).double()
+    return _project_chunk(values.nan_to_num(0.0, 0.0, 0.0) if flat.is_floating_point() else values)
 
 
 def prepare(device: torch.device) -> None:
@@ -65,11 +66,16 @@ def outline(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([squares.sum().sqrt(), projections.sum(), lowest.min() < highest.max()])
 
 
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Flatten a tensor outside autograd. Each operation that is saved counts at every step."""
+    return (tensor.detach() if tensor.requires_grad else tensor).flatten()
+
+
 def _project_chunk(values: torch.Tensor) -> torch.Tensor:
-    if len(values) > _PERIOD:
+    if values.numel() > _PERIOD:
         padded = torch.nn.functional.pad(values, (0, -len(values) % _PERIOD))
         values = padded.view(-1, _PERIOD).sum(0)
-    return values.dot(_noise(values.device)[: len(values)])
+    return values.dot(_noise(values.device)[: values.numel()])
 
 
 @functools.cache

@@ -256,6 +256,8 @@ def _split(entries: Entries, origins: _Origins) -> tuple[Entries, Entries]:
 
 
 def _merge_vectors(entries: Entries, origins: _Origins) -> tuple[Table, Ints]:
+    if not len(entries.rows):
+        return entries.table, entries.rows
     is_kept = _is_among(entries, origins.divisors.keys() - origins.wrongly_binned)
     rows, groups = np.unique(entries.rows[is_kept], return_inverse=True)
     return reduction.merge_groups(entries.table.at(is_kept), groups, len(rows)), rows
@@ -273,7 +275,9 @@ def training_origins(intervals: Sequence[Interval]) -> set[int]:
 
 
 def _is_among(entries: Entries, origins: Collection[int]) -> Mask:
-    return np.isin(entries.origins, np.fromiter(origins, np.int64, len(origins)))
+    """Do what ``np.isin`` does, which takes several times as long on small arrays."""
+    known = np.array([*sorted(origins), np.iinfo(np.int64).max])
+    return np.asarray(known[np.searchsorted(known, entries.origins)] == entries.origins)
 
 
 def _looked_up(keys: Ints, values: dict[int, float], default: float) -> Floats:

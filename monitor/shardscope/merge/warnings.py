@@ -112,6 +112,8 @@ class RowWarnings:
     def _warn_of_missing_histograms(self, step: MergedStep) -> None:
         values, logged = step.contents.values, step.plan.logged
         wanted = logged.row_of[step.plan.has_histogram]
+        if not len(wanted):
+            return
         missing = np.setdiff1d(wanted[wanted >= 0], values.vector_rows)
         missing = missing[values.scalars[f.COUNT][missing] > 0]
         if len(missing):

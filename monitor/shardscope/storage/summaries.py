@@ -32,6 +32,8 @@ STATS: Final = (
     GRADIENT_NORM,
 )
 """The summarised statistics. The index knows each by its place here, so new ones go last."""
+_HELD_ROWS = 8192
+"""A small model's steps are summarised several at once, which takes hardly longer than one."""
 _FIRST_STEP = struct.Struct("<q")
 
 
@@ -80,13 +82,14 @@ class Extremes(NamedTuple):
         """Stack ranges along a new first axis."""
         return cls._make(map(np.stack, zip(*ranges, strict=True)))
 
-    def add_step(self, values: Floats, present: Mask, step: int) -> None:
-        """Take in a later step."""
+    def add_steps(self, values: Floats, present: Mask, steps: Ints) -> None:
+        """Take in the ``[step, row]`` values of later steps."""
+        if len(steps) > 1:
+            self.add(Extremes.of(values, present, steps))
+            return
         with np.errstate(over="ignore"):
-            sizes = np.where(present, abs(values), 0).astype(np.float32)
-        step_number: Any = np.int64(step)
-        counts: Any = present
-        self.add(Extremes(values, step_number, values, step_number, sizes, counts))
+            sizes = np.where(present[0], abs(values[0]), 0).astype(np.float32)
+        self.add(Extremes(values[0], steps[0], values[0], steps[0], sizes, present[0]))
 
     def add(self, later: Extremes) -> None:
         """Take in a later range of steps."""
@@ -209,6 +212,8 @@ class Summariser:
         self._members = self._starts = self._layer_of
         """The ids of all layers' rows, one layer after the other, and where each layer's begin."""
         self._steps = 0
+        self._held: list[tuple[int, Mapping[Field, Floats], float]] = []
+        """The arguments of :meth:`add` that have not been taken in yet."""
         self._first_steps = [0] * len(SPANS)
         self._rows = self._layers = Extremes.empty(len(self._stats), 0)
         """The extremes since the last summary, as ``[statistic, row or layer]``."""
@@ -217,6 +222,7 @@ class Summariser:
         """
 
     def take_rows(self, by_id: Sequence[Row | None]) -> None:
+        self._take_in_held()
         known = len(self._layer_of)
         self._layer_of = grown(self._layer_of, len(by_id), -1)
         gradients = []
@@ -245,21 +251,31 @@ class Summariser:
             if self._steps % span == 0:
                 self._first_steps[level] = step
         self._steps += 1
-        self._add(self._rows.at(slice(None), slice(len(self._layer_of))), columns, step)
-        if len(self._starts):
-            members = {field: column[None, self._members] for field, column in columns.items()}
-            self._add(self._layers, MergedColumns(members, self._starts), step)
-        gradients = {field: column[None, self._gradients] for field, column in columns.items()}
-        norm, is_known = total_gradient_norm(gradients, np.array([unclipped_norm]))
-        self._gradient_norm.add_step(norm, is_known, step)
-        return [] if self._steps % SPANS[0] else self._finish(step)
+        self._held.append((step, columns, unclipped_norm))
+        is_complete = self._steps % SPANS[0] == 0
+        if is_complete or len(self._held) * len(self._layer_of) >= _HELD_ROWS:
+            self._take_in_held()
+        return self._finish(step) if is_complete else []
 
-    def _add(self, extremes: Extremes, columns: Columns, step: int) -> None:
-        values, present = np.zeros(extremes.steps.shape), np.zeros(extremes.steps.shape, bool)
+    def _take_in_held(self) -> None:
+        if not self._held:
+            return
+        numbers, tables, norms = zip(*self._held, strict=True)
+        self._held = []
+        steps = np.array(numbers)
+        columns = {field: np.stack([table[field] for table in tables]) for field in tables[0]}
+        self._add(self._rows.at(slice(None), slice(len(self._layer_of))), columns, steps)
+        if len(self._starts):
+            members = {field: column[:, self._members] for field, column in columns.items()}
+            self._add(self._layers, MergedColumns(members, self._starts), steps)
+        gradients = {field: column[:, self._gradients] for field, column in columns.items()}
+        norm, is_known = total_gradient_norm(gradients, np.array(norms))
+        self._gradient_norm.add_steps(norm[:, None], is_known[:, None], steps)
+
+    def _add(self, extremes: Extremes, columns: Columns, steps: Ints) -> None:
         for number, name in enumerate(self._stats):
             if not (STATISTICS[name].moments and isinstance(columns, MergedColumns)):
-                values[number], present[number] = STATISTICS[name](columns)
-        extremes.add_step(values, present, step)
+                extremes.at(number).add_steps(*STATISTICS[name](columns), steps)
 
     def _finish(self, step: int) -> list[EncodedSummary]:
         finished = []

@@ -113,13 +113,13 @@ class ModuleHooks(Extension):
 
     def _link_sequentials(self, chunk: Chunk) -> None:
         """Tell the probe of each ``nn.Sequential`` which other probe has just read its output."""
-        by_module = {}
+        by_module: dict[nn.Module | None, Probe] = {}
         for probe in self._probes:
             site = probe.site
             if probe.chunk is chunk and site.kind == kinds.ACTIVATION and site.node is not None:
                 by_module[site.node.module] = probe
         for module, probe in by_module.items():
-            if type(module).forward is nn.Sequential.forward:
+            if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
                 probe.last_child = by_module.get(private.last_child(module))
 
     def _is_edge_of_parallel_layer(self, site: Site) -> bool:

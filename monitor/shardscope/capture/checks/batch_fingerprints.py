@@ -37,7 +37,8 @@ class BatchFingerprints(RuleEvidence):
             return
         total = None
         with private.outside_dispatch_modes():
-            for tensor in itertools.islice(all_tensors(arguments), _MAX_TENSORS):
+            inputs = itertools.islice(all_tensors(arguments), _MAX_TENSORS)
+            for tensor in {id(tensor): tensor for tensor in inputs}.values():
                 forward.input_needs_gradient |= tensor.requires_grad
                 with contextlib.suppress(tensors.Unmeasurable):
                     values = tensors.plain(local_part(tensor))

@@ -36,7 +36,8 @@ from shardscope.core.messages import Messages
 from shardscope_hooks import fields as f
 from shardscope_hooks import private, projection, tensors
 
-_EARLY_STEPS = 128
+_FIRST_STEPS = 4
+_PERIOD = 64
 
 
 class GradientCheck(RuleEvidence):
@@ -136,9 +137,13 @@ class GradientCheck(RuleEvidence):
 
 
 def _is_due(checkable_steps: int) -> bool:
-    """Whether a check is due. A wrong loop shows at once, so later checks are rarer."""
-    period = 8 if checkable_steps < _EARLY_STEPS else 64
-    return checkable_steps < 4 or checkable_steps % period < 2
+    """Whether a check is due. A wrong loop shows at once, so later checks are ever rarer: two in a
+    row from steps 8, 16 and 32 on, and then in every 64.
+    """
+    first_of_two = checkable_steps - checkable_steps % 2
+    return (
+        checkable_steps < _FIRST_STEPS or first_of_two in (8, 16, 32) or first_of_two % _PERIOD == 0
+    )
 
 
 def _forget_if_cleared(passes: Contributions, rows: Sequence[int], result: StepResult) -> None:

@@ -81,7 +81,7 @@ def _some_elements(gradient: torch.Tensor) -> torch.Tensor | None:
             return None
     if gradient.layout is not torch.strided or gradient.element_size() < 2 or gradient.is_meta:
         return None
-    flat = gradient.detach().reshape(-1)
+    flat = (gradient.detach() if gradient.requires_grad else gradient).flatten()
     if flat.is_complex():
         flat = flat.real
     stride = -(-flat.numel() // fitting.SAMPLE_LENGTH)
