@@ -10,6 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 MEGATRON := 0.21.0
+# The Tritons of torch 2.4 and later. `make test-all` takes them all.
+TRITONS := 3.0.0 3.3.1
+ALL_TRITONS := 3.0.0 3.1.0 3.2.0 3.3.1 3.4.0 3.5.1 3.6.0 3.7.1 3.8.0
 STACKS := .venv/stacks
 TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
@@ -18,10 +21,10 @@ CORPUS := .venv/corpus
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
 	eager_attention.py compiled_steps.py)
-SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_triton.py
+SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_triton.py tests/test_triton_releases.py
 GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_graphs.py expert_load.py)
 # All but the tests of other frameworks, the browser and the GPU kernel.
-CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py eager_attention.py triton.py cuda.py),$(wildcard tests/test_*.py))
+CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py eager_attention.py triton%.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
 .PHONY: test-all test-buckets test-diagnosis lint bench gpu score corpus
@@ -41,8 +44,11 @@ test-frameworks: .venv/dev.installed
 test-tab: .venv/dev.installed
 	$(BIN)/pytest -q $(IN_PARALLEL) tests/tab/test_*.py
 
-test-triton: .venv/dev.installed
-	$(BIN)/pytest -q --numprocesses 2 tests/test_triton.py
+test-triton: $(TRITONS:%=.venv/triton-%/installed)
+	$(BIN)/pytest -q --numprocesses 2 tests/test_triton.py tests/test_triton_releases.py
+	for release in $(^D); do \
+		PYTHONPATH=$$release $(BIN)/pytest -q --numprocesses 2 tests/test_triton_releases.py || exit; \
+	done
 
 # glibc would return each large tensor to the system, and faulting it in again takes a sixth of the time.
 test-diagnosis: .venv/dev.installed
@@ -69,9 +75,10 @@ test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) -k "not megatron and not inductor"
 
 test-all: export TAB_MODELS := all
-test-all: test test-frameworks test-diagnosis test-tab test-buckets test-triton test-conformance
+test-all: test test-frameworks test-diagnosis test-tab test-buckets test-conformance
 test-all: test-megatron-lm test-newest
 	$(MAKE) test-megatron-lm MEGATRON=0.19.2
+	$(MAKE) test-triton TRITONS="$(ALL_TRITONS)"
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -144,6 +151,10 @@ $(BUCKETS)/installed $(CORPUS)/installed: .venv/%/installed: .venv/dev.installed
 $(TRANSFORMERS_4)/installed: .venv/dev.installed
 	$(INSTALL) --no-deps --upgrade --target $(TRANSFORMERS_4) \
 		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+	@touch $@
+
+.venv/triton-%/installed: .venv/dev.installed
+	$(INSTALL) --no-deps --upgrade --target $(@D) triton==$*
 	@touch $@
 
 # Wheels of megatron-core have Megatron-LM's training loop from 0.19 on. They ask for Python 3.12,

@@ -50,7 +50,7 @@ def test_any_blocks_window_mask_and_groups(sizes, window, block_size, mask_dims,
                 logits[:, :, query, key] = -math.inf
     sinks = draw(key_heads * group) if has_sinks else None
 
-    logit_edits = [edits.soft_cap(2), edits.hide(is_hidden)]
+    logit_edits = [edits.SoftCap(2), edits.Hide(is_hidden)]
     attention = Attention(Products(queries, keys, 0.7), logit_edits, window, sinks)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reduction, "_ON_CPU", block_size)
@@ -96,7 +96,7 @@ def test_packed_documents_see_neither_each_other_nor_their_padding():
     logits = torch.full_like(scores, -math.inf)
     for document in (slice(0, 2), slice(3, 6)):
         logits[..., document, document] = scores[..., document, document]
-    attention = Attention(Scores(scores), [edits.within_documents(documents, documents)])
+    attention = Attention(Scores(scores), [edits.Documents(documents, documents)])
     assert_reduces_to(attention, logits)
 
 

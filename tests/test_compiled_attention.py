@@ -142,10 +142,37 @@ def test_a_router_that_is_given_as_a_module_in_compiled_code(watch, tmp_path):
     assert (stored["0"].tolist(), stored["1"].tolist()) == ([[0, 5, 0, 0]], [[0, 0, 0, 5]])
 
 
-def test_attention_in_a_cuda_graph_is_left_out_and_eager_steps_keep_theirs(gpu, watch, tmp_path):
+def test_attention_in_a_cuda_graph_is_measured_only_when_it_is_due(gpu, watch, tmp_path):
     model, tokens = Decoder().to(gpu.where), TOKENS[0, 0].to(gpu.where)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    every = {"attention_logit": 3, "attention_entropy": 4, "*": 1}
+    with watch(model, optimizer, kinds=ALL_KINDS, every=every):
+        with side_stream():
+            model(tokens).sum().backward()
+            optimizer.step()
+        optimizer.zero_grad()
+        graph = captured(lambda: model(tokens).sum().backward())
+        with gpu.in_steps():
+            for _ in (2, 3, 4, 5):
+                graph.replay()
+                optimizer.step()
+    logged = read_statistics(tmp_path)
+    for step, kind in {2: None, 3: "attention_logit", 4: "attention_entropy", 5: None}.items():
+        eager = {tag: value for tag, value in logged[1].items() if tag.partition(".")[0] == kind}
+        replayed = {
+            tag: value for tag, value in logged[step].items() if tag.startswith("attention")
+        }
+        assert replayed == pytest.approx(eager, rel=1e-5) and bool(eager) == bool(kind)
+    assert getattr(gpu, "attention_launches", 6) == 6  # Two layers at steps 1, 3 and 4.
+
+
+def test_ready_made_scores_in_a_cuda_graph_are_left_out_and_eager_steps_keep_theirs(
+    gpu, watch, tmp_path
+):
+    model, tokens = Decoder(is_fused=False).to(gpu.where), TOKENS[0, 0].to(gpu.where)
     optimizer = sgd(model)
-    with watch(model, optimizer, kinds=ALL_KINDS):
+    with watch(model, optimizer, kinds=ALL_KINDS) as monitor:
+        report_to(monitor, model)
         with side_stream():
             train(model, optimizer, [[tokens]])
         with side_stream(), gpu.in_steps():
@@ -157,3 +184,18 @@ def test_attention_in_a_cuda_graph_is_left_out_and_eager_steps_keep_theirs(gpu, 
     run = shardscope.load(tmp_path, kinds=ATTENTION)
     assert run.present.tolist() == [[True] * 4, [True] * 4, [False] * 4]
     assert all("CUDA graph" in row.reason for row in run.rows)
+
+
+def test_inductors_graphs_may_hold_the_attention_operator(simulated, watch, tmp_path):
+    model, graphs = Decoder(), []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    optimizer = sgd(model)
+    with watch(model, optimizer, kinds=ATTENTION, stats=STATS):
+        run = torch.compile(model, backend=aot_autograd(fw_compiler=keep), fullgraph=True)
+        train(model, optimizer, forward=run)
+    assert "attention_on_device" in graphs[0].code and "shardscope.attention." not in graphs[0].code
+    assert_matches(read_statistics(tmp_path), expected_steps(Decoder()), stats=STATS)

@@ -14,8 +14,10 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
+import compiled_layer
 import shardscope
 from shardscope.core import kinds
+from shardscope_hooks import compiled
 from support.reference import Reference, assert_matches, read_scalars
 
 WIDTH, STEPS = 16, 7
@@ -302,3 +304,22 @@ def test_the_start_up_line_says_where_rounding_can_change(watch, caplog, backend
         train(run, optimizer, steps=1, dtype=torch.bfloat16)
     [line] = [message for message in caplog.messages if "To view" in message]
     assert ("may round differently at measured steps" in line) == is_said
+
+
+def test_a_torch_that_cannot_keep_the_operators_is_named_as_the_cause(watch, caplog, monkeypatch):
+    monkeypatch.setattr(compiled, "IS_SUPPORTED", False)
+    model, run = arranged("whole", "aot_eager")
+    optimizer = still(model)
+    with watch(model, optimizer):
+        train(run, optimizer, steps=2)
+    [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "have no register_effect" in warning
+
+
+def test_a_measured_step_saves_no_more_and_an_unmeasured_one_moves_no_more():
+    counts = compiled_layer.count_bytes(width=64, tokens=256)
+    bare, measured, unmeasured = counts.values()
+    assert unmeasured == bare
+    tickets_and_handles = 2 * 8 * 12
+    assert measured.saved <= bare.saved + tickets_and_handles
+    assert measured.monitor > 0

@@ -8,6 +8,7 @@ from shardscope.cli import main
 from shardscope_hooks import devices
 from shardscope_hooks.kernels import choice, self_check
 from shardscope_hooks.kernels.portable import NativeKernel
+from support import fused_attention
 from support.graphs import batches, build, eager_steps, loss_of
 from support.kernels import (
     DTYPES,
@@ -38,6 +39,14 @@ def test_it_passes_its_own_check_with_direct_launches_and_through_the_jit(gpu):
     assert [kernel.launches_directly for kernel in kernels] == [True, False]
     for kernel in kernels:
         self_check.check(kernel)
+
+
+def test_the_attention_kernel(gpu):
+    kernel = triton_kernel(gpu)
+    self_check.check_attention(kernel)
+    fused_attention.assert_reduces_any_form(kernel, calls=12)  # Each is compiled on its own.
+    fused_attention.assert_reduces_extreme_logits(kernel)
+    fused_attention.assert_reduces_flex_masks(kernel)
 
 
 def test_its_results_repeat(gpu):

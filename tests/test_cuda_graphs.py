@@ -287,7 +287,8 @@ def test_a_graph_reads_only_what_is_due_and_outlives_the_monitor(simulated, watc
         graph = train_as_one_graph(simulated, step, batches(), optimizer)
         assert launches_of_a_replay() == 9
         monitor.flush()
-        assert [launches_of_a_replay() for _ in (8, 9)] == [0, 9 + 8 + 8]
+        # Three gradients are those of a container and of its last child.
+        assert [launches_of_a_replay() for _ in (8, 9)] == [0, (9 - 3) + 8 + 8]
     del monitor
     gc.collect()
     assert launches_of_a_replay() == 0

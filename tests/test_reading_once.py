@@ -62,14 +62,10 @@ def train(build, logdir, reads=None, wrap=lambda model: model, **options):
         twin(x).square().sum().backward()
         reference.step(twins_optimizer)
         twins_optimizer.zero_grad()
-    logged = read_scalars(logdir)
-    for tags in logged.values():
-        for tag in [tag for tag in tags if "flow" in tag]:
-            del tags[tag]
     expected = {}
     for step, tensors in reference.steps.items():
         expected[step] = {row: values for row, values in tensors.items() if row[0] in FLOWING}
-    assert_matches(logged, expected)
+    assert_matches(read_scalars(logdir), expected)
     return None if reads is None else len(reads)
 
 

@@ -1,5 +1,6 @@
 """The Triton kernel without a GPU: interpreted, compiled, and launched on an idle driver."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -8,7 +9,10 @@ import pytest
 import torch
 
 from shardscope_hooks import columns as c
+from shardscope_hooks.attention import edits, fused
+from shardscope_hooks.attention.logits import Window
 from shardscope_hooks.kernels import self_check
+from support import fused_attention
 from support.kernels import CPU, DTYPES, EVERYTHING, PLAIN, assert_measures, assert_slot, workspace
 
 pytest.importorskip("triton")
@@ -72,6 +76,45 @@ def a_captured_launch_obeys_its_switch():
     assert_slot(out.table[0], x, checksum=False)
 
 
+def attention_of_any_form_is_exact():
+    fused_attention.assert_reduces_any_form(kernel_with(PLAIN), calls=60)
+
+
+def attention_passes_its_own_check_and_has_extreme_logits():
+    self_check.check_attention(kernel_with(PLAIN))
+    fused_attention.assert_reduces_extreme_logits(kernel_with(PLAIN))
+
+
+def a_flex_mask_is_evaluated_in_parts():
+    fused._FLEX_MASK_ELEMENTS = 30_000
+    fused_attention.assert_reduces_flex_masks(kernel_with(PLAIN))
+
+
+def attention_multiplies_only_the_tiles_that_it_may_see():
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    dot, tiles = InterpreterBuilder.create_dot, []
+    InterpreterBuilder.create_dot = lambda *args: tiles.append(1) or dot(*args)
+
+    def tiles_of(call, switches=()):
+        tiles.clear()
+        kernel_with(PLAIN).reduce_attention(call, switches)
+        return len(tiles)
+
+    # There are 8 blocks of queries, each as long as 2 of the 16 tiles of keys.
+    documents = torch.arange(1024)[None] // 256
+    is_same = documents == documents.T
+    call = functools.partial(fused_attention.causal_call, 1024)
+    assert tiles_of(call(window=Window())) == 8 * 16
+    assert tiles_of(call()) == 2 * sum(range(1, 9))
+    assert tiles_of(call(window=Window(64, 0))) == 2 + 7 * 3
+    assert tiles_of(call(changes=[edits.Documents(documents, documents)])) == 4 * (2 + 4)
+    assert tiles_of(call(changes=[edits.Mask(is_same.tril())], window=Window())) == 4 * (2 + 4)
+    off, on = CPU.zeros(), CPU.zeros() + 1
+    assert tiles_of(call(), [off, off]) == tiles_of(call(), [off]) == 0
+    assert tiles_of(call(), [off, on]) == tiles_of(call(), [on]) == tiles_of(call())
+
+
 def a_direct_launch_gives_the_driver_what_the_jit_does():
     import idle_driver
     from shardscope_hooks.kernels import cuda_programs
@@ -104,6 +147,10 @@ def a_direct_launch_gives_the_driver_what_the_jit_does():
         (a_batch_may_need_several_launches, True),
         (tiny_values_need_no_second_pass, True),
         (a_captured_launch_obeys_its_switch, True),
+        (attention_of_any_form_is_exact, True),
+        (attention_passes_its_own_check_and_has_extreme_logits, True),
+        (a_flex_mask_is_evaluated_in_parts, True),
+        (attention_multiplies_only_the_tiles_that_it_may_see, True),
         (a_direct_launch_gives_the_driver_what_the_jit_does, False),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -123,7 +170,7 @@ def test_in_a_process_of_its_own(check, is_interpreted):
 def test_the_machine_code_is_lean_enough_for_memory_bandwidth(dtype):
     import machine_code
 
-    code = machine_code.inspect(dtype, 90)
+    code = machine_code.inspect(dtype)
     assert code.registers <= 64 and not code.spilled_bytes
     assert code.instructions <= 10
     assert code.loads_in_loop == 4
@@ -132,9 +179,9 @@ def test_the_machine_code_is_lean_enough_for_memory_bandwidth(dtype):
 @pytest.mark.parametrize(
     ("dtype", "architecture", "extras"),
     [
-        ("bf16", 90, {"checksum": True}),
-        ("fp8 e4m3", 80, {}),
-        ("bf16", 80, {"checksum": True, "moments": True, "histogram": True}),
+        ("bf16", "sm_90", {"checksum": True}),
+        ("fp8 e4m3", "sm_80", {}),
+        ("bf16", "sm_80", {"checksum": True, "moments": True, "histogram": True}),
     ],
 )
 def test_other_variants_compile_to_wide_loads(dtype, architecture, extras):
@@ -142,3 +189,16 @@ def test_other_variants_compile_to_wide_loads(dtype, architecture, extras):
 
     code = machine_code.inspect(dtype, architecture, **extras)
     assert code.loads_in_loop and code.spilled_bytes <= 16
+
+
+@pytest.mark.parametrize(
+    ("target", "extras", "most_instructions"),
+    [("sm_90", (), 15), ("sm_90", ["documents"], 21), ("sm_90", ["mask"], 23), ("sm_80", (), 18)],
+)
+def test_attention_runs_on_tensor_cores_and_stores_no_logit(target, extras, most_instructions):
+    import machine_code
+
+    code = machine_code.inspect_attention(torch.bfloat16, target, extras=extras)
+    assert not (code.stores_in_loops or code.narrow_loads_in_loops or code.spilled_bytes)
+    assert code.instructions <= most_instructions
+    assert code.shared_bytes < 99 << 10  # The least that a GPU since Ampere has.

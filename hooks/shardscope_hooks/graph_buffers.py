@@ -119,6 +119,10 @@ class GraphBuffer:
         slots = range(first_slot, self._slot_count)
         return Captured(slots, range(first_histogram, self._histogram_count), self)
 
+    def switches(self, kinds: Sequence[str]) -> list[torch.Tensor]:
+        """The words on the device that say whether a replay measures each of these kinds."""
+        return [self._switches[kind] for kind in kinds]
+
     def keep(self, tensor: torch.Tensor) -> torch.Tensor:
         """Capture a copy of a small tensor, to a place where it outlasts a replay."""
         self._require_on_device(tensor)

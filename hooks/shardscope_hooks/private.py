@@ -7,7 +7,6 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -150,8 +149,9 @@ def has_users_hooks(leaf: torch.Tensor) -> bool:
     return not all(hasattr(hook, "__torch_unserializable__") for hook in hooks)
 
 
-view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
-"""The tensor that this one is a view of."""
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
 
 
 def likeness_test(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:

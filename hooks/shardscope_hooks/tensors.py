@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -13,6 +16,9 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 IN_UNKNOWN_GRAPH = "it was computed during the capture of a CUDA graph that is not followed"
 UNDER_TRANSFORM = "it was computed under vmap or another torch.func transform"
+
+WIDENED_BYTES = 32 << 20
+"""Widened copies are measured and freed once they take this much. Up to four such are alive."""
 
 _CPU_PIECE = 1 << 18
 _DEVICE_PIECE = 1 << 24
@@ -32,9 +38,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         raise Unmeasurable("it is not initialised yet")
     if tensor.is_nested:
         raise Unmeasurable("it is a nested tensor")
-    # TransformerEngine's GroupedTensor holds the weights of all experts.
-    members = getattr(tensor, "quantized_tensors", ())
-    if members and all(isinstance(member, torch.Tensor) for member in members):
+    if members := _members(tensor):
         with torch.no_grad():
             return torch.cat([plain(member).reshape(-1) for member in members])
     if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
@@ -48,16 +52,78 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     raise Unmeasurable(f"it is a {cls.__name__}, a tensor subclass with no dequantize()")
 
 
+def parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Split a subclass, without copying, into parts that :func:`plain` can widen one at a time."""
+    cls = type(tensor)
+    if cls in PLAIN_TYPES:
+        return [tensor]
+    if members := _members(tensor):
+        return [part for member in members for part in parts(member)]
+    # This class has one scale, and slices its bytes. Others may lose track of their scales.
+    is_known = cls.__name__ == "Float8Tensor" and cls.__module__.startswith("transformer_engine.")
+    if is_known and widened_bytes(tensor) > WIDENED_BYTES:
+        with torch.no_grad():
+            return slices(tensor, WIDENED_BYTES // tensor.itemsize)
+    return [tensor]
+
+
+def slices(tensor: torch.Tensor, elements: int) -> list[torch.Tensor]:
+    """Cut a tensor along its first dim, into parts of at most so many elements if it can."""
+    if tensor.numel() <= elements:
+        return [tensor]
+    step = max(elements * len(tensor) // tensor.numel(), 1)
+    return [tensor[start : start + step] for start in range(0, len(tensor), step)]
+
+
+def widened_bytes(tensor: torch.Tensor) -> int:
+    """The size of the copy that :func:`plain` makes of a tensor, or 0 if it makes none."""
+    is_quantised = type(tensor).dequantize is not torch.Tensor.dequantize
+    return tensor.numel() * tensor.itemsize if is_quantised else 0
+
+
+def narrow_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a tensor's values. A quantised tensor stays so, if its attributes hold its data.
+
+    Its own ``clone()`` may share the scales, which an update then changes in place.
+    """
+    if widened_bytes(tensor):
+        with contextlib.suppress(Exception):  # It may hold what cannot be copied.
+            twin = tensor.detach()
+            inner = [value for value in vars(twin).values() if isinstance(value, torch.Tensor)]
+            if type(twin) is type(tensor) and twin is not tensor and inner:
+                copies = {id(value): narrow_copy(value) for value in inner}
+                twin.__dict__ = copy.deepcopy(vars(twin), copies)
+                return twin
+    return plain(tensor).detach().clone()
+
+
+def _members(tensor: Any) -> Sequence[torch.Tensor]:
+    """The experts' weights in one of TransformerEngine's grouped tensors, or else nothing."""
+    members = getattr(tensor, "quantized_tensors", None)
+    if not members and hasattr(tensor, "split_into_quantized_tensors"):  # Megatron clears those.
+        sizes = ("first_dims", "last_dims", "tensor_offsets")
+        is_even = all(getattr(tensor, name, None) is None for name in sizes)
+        if is_even or (tensor.tensor_shapes and tensor.offsets):  # Or it would ask the device.
+            members = tensor.split_into_quantized_tensors()
+    if members and all(isinstance(member, torch.Tensor) for member in members):
+        return list(members)
+    return ()
+
+
 def require_floating_point(tensor: torch.Tensor) -> None:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         raise Unmeasurable(f"its dtype is {dtype_name(tensor)}, not a floating-point type")
 
 
-def require_readable_now(tensor: torch.Tensor) -> None:
+def require_values(tensor: torch.Tensor) -> None:
     if private.in_functional_transform():
         raise Unmeasurable(UNDER_TRANSFORM)
     if tensor.is_meta:
         raise Unmeasurable("it is on the meta device")
+
+
+def require_readable_now(tensor: torch.Tensor) -> None:
+    require_values(tensor)
     if devices.of(tensor.device).is_capturing():
         raise Unmeasurable(IN_UNKNOWN_GRAPH)
 

@@ -23,6 +23,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from shardscope_hooks import devices, private
+from shardscope_hooks.attention.edits import SoftCap
+from shardscope_hooks.attention.logits import Attention, PerQuery
+from shardscope_hooks.attention.reduction import reduce_logits
 from shardscope_hooks.devices import PinnedPool
 from shardscope_hooks.kernels import choice
 from shardscope_hooks.kernels.cpu import NumbaKernel
@@ -48,6 +51,7 @@ class SimulatedGpu(devices.Device):
         self.violations, self.streams, self.memory, self.host_memory = [], [], {}, {}
         self.launches = 0
         """Those that have read their tensor."""
+        self.attention_launches = 0
         self.may_synchronise = True
         self.capture = None
         self.stream = Stream(self)
@@ -155,6 +159,7 @@ class SimulatedGpu(devices.Device):
 class LateKernel(NumbaKernel):
     name = "simulated"
     is_capturable = True
+    fuses_attention = True
 
     def measure(self, tensor, out, slot, checksum=False, histogram=None, switch=None):
         gpu = self.device
@@ -183,6 +188,25 @@ class LateKernel(NumbaKernel):
 
     def measure_if(self, switch, tensor, out, slot, histogram):
         self.measure(tensor, out, slot, False, histogram, switch)
+
+    def reduce_attention(self, call, switches=()):
+        """The torch path stands in for the kernel, and runs in order with the model's own work."""
+        gpu, results = self.device, torch.empty(2, *call.logits.shape[:3])
+        edits = [call.cap and SoftCap(call.cap), call.mask, call.documents]
+        attention = Attention(call.logits, list(filter(None, edits)), call.window, call.sinks)
+
+        def launch():
+            if switches:
+                gpu.finish([gpu.stream])
+            if not switches or any(switches):
+                gpu.attention_launches += 1
+                results.copy_(torch.stack(reduce_logits(attention, with_entropies=True)))
+
+        if gpu.is_capturing():
+            gpu.capture.append(launch)
+        else:
+            launch()
+        return PerQuery(*results)
 
 
 class _Recording(TorchDispatchMode):
@@ -286,6 +310,7 @@ def installed(patch):
     patch.setattr(devices, "current_accelerator", lambda: gpu.where)
     patch.setattr(choice, "fused_kernels", lambda *given: [LateKernel(*given)])
     patch.setattr(choice, "check", lambda kernel: None)
+    patch.setattr(choice, "check_attention", lambda kernel: None)
     patch.setattr(private, "_disable_current_modes", outside_modes)
     replacements = {
         "CUDAGraph": _graph_class(gpu),

@@ -17,6 +17,7 @@ from shardscope_hooks.attention.logits import (
     CAUSAL,
     Attention,
     Describe,
+    Edit,
     Products,
     Scores,
 )
@@ -41,16 +42,16 @@ def of_fused_attention(
     if queries.shape[-3] == 1:
         queries = queries.expand(*queries.shape[:-3], keys.shape[-3], -1, -1)
     logits = Products(_with_one_batch_dim(queries, batch), _with_one_batch_dim(keys, batch), scale)
-    masks = []
+    masks: list[Edit] = []
     if mask is not None:
         mask = _with_one_batch_dim(_with_four_dims(readable(mask)), batch)
-        masks.append(edits.apply_mask(mask))
+        masks.append(edits.Mask(mask))
     return Attention(logits, masks, CAUSAL if is_causal else ALL_KEYS)
 
 
 def of_scores(scores: torch.Tensor, mask: torch.Tensor | None = None) -> Attention:
     """Describe scaled logits ``[..., query, key]``, and a mask that is still to be applied."""
-    masks = [] if mask is None else [edits.apply_mask(part_for_scores(mask, scores))]
+    masks = [] if mask is None else [edits.Mask(part_for_scores(mask, scores))]
     local_scores = _with_four_dims(readable(local_parts(scores, None)[0]))
     return Attention(Scores(local_scores.flatten(0, -4)), masks)
 
@@ -77,6 +78,7 @@ def read_multihead_attention(
 
 def _of_multihead_attention(module: nn.MultiheadAttention, call: dict[str, Any]) -> Attention:
     """The module does not show its queries and keys, so they are projected again."""
+    tensors.require_readable_now(call["query"])  # A graph would do that at every replay.
     pre_hooks = private.forward_pre_hook_tables(module)[0].values()
     if "forward" in vars(module) or not all(isinstance(hook, Hook) for hook in pre_hooks):
         raise Unmeasurable(
@@ -111,12 +113,12 @@ def _of_multihead_attention(module: nn.MultiheadAttention, call: dict[str, Any])
         masks.append(mask if mask.dim() == 2 else torch.unflatten(mask, 0, (batch, -1)))
     if call.get("key_padding_mask") is not None:
         masks.append(readable(call["key_padding_mask"]).reshape(batch, 1, 1, -1))
-    mask_edits = []
+    mask_edits: list[Edit] = []
     for mask in masks:
         if keys.shape[1] > given_keys:  # Every query sees the appended keys.
             mask = F.pad(mask, (0, keys.shape[1] - given_keys))
         # In this module's boolean masks, True hides a key.
-        mask_edits.append(edits.hide(mask) if mask.dtype is torch.bool else edits.apply_mask(mask))
+        mask_edits.append(edits.Hide(mask) if mask.dtype is torch.bool else edits.Mask(mask))
 
     heads = (module.num_heads, -1)
     queries, keys = (
@@ -148,7 +150,7 @@ def local_parts(
 def readable(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor as a plain, dense one outside autograd, or raise ``Unmeasurable``."""
     tensor = tensors.plain(tensor)
-    tensors.require_readable_now(tensor)
+    tensors.require_values(tensor)
     if tensor.is_nested:
         raise Unmeasurable("it is a nested tensor")
     return tensor.detach()

@@ -5,7 +5,9 @@ Every mask has to broadcast to ``[batch, head, query, key]``.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,59 +15,99 @@ import torch
 from shardscope_hooks import private
 from shardscope_hooks.attention.logits import MASKED, Block, Edit
 
-_MASK_DEPTH = -9e3
+MASK_DEPTH = -9e3
 """An additive mask hides a key with -10,000 or less, which bfloat16 rounds to -9,984."""
 
 
-def hide(is_hidden: torch.Tensor) -> Edit:
-    def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
-        return logits.masked_fill_(block.part_of(is_hidden), MASKED)
+# The edits that are classes are those that a fused kernel knows too.
 
-    return edit
+
+@dataclass(frozen=True)
+class Hide:
+    """Hides the keys for which a tensor is True."""
+
+    tensor: torch.Tensor
+
+    def __call__(self, logits: torch.Tensor, block: Block) -> torch.Tensor:
+        return logits.masked_fill_(block.part_of(self.tensor), MASKED)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """A mask of ``scaled_dot_product_attention``: True shows a key, and a number is added."""
+
+    tensor: torch.Tensor
+
+    def __call__(self, logits: torch.Tensor, block: Block) -> torch.Tensor:
+        part = block.part_of(self.tensor)
+        if part.dtype is torch.bool:
+            return logits.masked_fill_(~part, MASKED)
+        return logits.add_(part).masked_fill_(part <= MASK_DEPTH, MASKED)
+
+
+@dataclass(frozen=True)
+class SoftCap:
+    cap: float
+
+    def __call__(self, logits: torch.Tensor, block: Block) -> torch.Tensor:
+        return logits.div_(self.cap).tanh_().mul_(self.cap)
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Hides other documents' keys. The tensors number each ``[batch, position]``, padding as -1."""
+
+    of_queries: torch.Tensor
+    of_keys: torch.Tensor
+
+    def __call__(self, logits: torch.Tensor, block: Block) -> torch.Tensor:
+        queries = block.part_of(self.of_queries[:, None, :, None])
+        keys = block.part_of(self.of_keys[:, None, None, :])
+        return logits.masked_fill_((queries != keys) | (keys < 0), MASKED)
+
+
+class FlexMask:
+    """A ``BlockMask``. A key is seen if it is in one of its tiles, and passes its ``mask_mod``."""
+
+    def __init__(self, block_mask: Any) -> None:
+        self._block_mask = block_mask
+
+    def __call__(self, logits: torch.Tensor, block: Block) -> torch.Tensor:
+        return logits.masked_fill_(~self.is_shown(block), MASKED)
+
+    @functools.cached_property
+    def _has_tile(self) -> torch.Tensor:
+        has_tile: torch.Tensor = self._block_mask.to_dense().bool()
+        return has_tile
+
+    def is_shown(self, block: Block) -> torch.Tensor:
+        """Evaluate the mask for a block. A dim that it does not depend on has the size 1."""
+        tile_height, tile_width = self._block_mask.BLOCK_SIZE
+        positions = _positions(block, self._has_tile.device)
+        tiles = block._replace(queries=slice(None), keys=slice(None)).part_of(self._has_tile)
+        is_in_tile = tiles[:, :, positions[2] // tile_height][..., positions[3] // tile_width]
+        passes = _for_each_logit(self._block_mask.mask_mod, positions)
+        distinct = [slice(None) if stride else slice(1) for stride in passes.stride()]
+        return is_in_tile & passes[tuple(distinct)]
+
+
+def without_padding(of_queries: torch.Tensor, of_keys: torch.Tensor) -> Documents:
+    """Hide padding, given where it is as two boolean tensors of ``[batch, position]``."""
+    return Documents(-of_queries.int(), -of_keys.int())
 
 
 def hide_masked(mask: torch.Tensor) -> Edit:
     """Hide the keys that an additive mask hides, in logits to which it has been added already."""
 
     def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
-        return logits.masked_fill_(block.part_of(mask) <= _MASK_DEPTH, MASKED)
+        return logits.masked_fill_(block.part_of(mask) <= MASK_DEPTH, MASKED)
 
     return edit
 
 
 def hide_filled(fill: torch.Tensor, is_kept: torch.Tensor) -> Edit:
     """Hide the keys that ``torch.where(is_kept, logits, fill)`` has masked."""
-    return hide(~is_kept & (fill <= _MASK_DEPTH))
-
-
-def apply_mask(mask: torch.Tensor) -> Edit:
-    """Apply a mask of ``scaled_dot_product_attention``: True shows a key, a number is added."""
-
-    def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
-        part = block.part_of(mask)
-        if part.dtype is torch.bool:
-            return logits.masked_fill_(~part, MASKED)
-        return logits.add_(part).masked_fill_(part <= _MASK_DEPTH, MASKED)
-
-    return edit
-
-
-def soft_cap(cap: float) -> Edit:
-    def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
-        return logits.div_(cap).tanh_().mul_(cap)
-
-    return edit
-
-
-def within_documents(query_documents: torch.Tensor, key_documents: torch.Tensor) -> Edit:
-    """Hide other documents' keys. The tensors number each ``[batch, position]``, padding as -1."""
-
-    def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
-        queries = block.part_of(query_documents[:, None, :, None])
-        keys = block.part_of(key_documents[:, None, None, :])
-        return logits.masked_fill_((queries != keys) | (keys < 0), MASKED)
-
-    return edit
+    return Hide(~is_kept & (fill <= MASK_DEPTH))
 
 
 def documents_of(
@@ -81,11 +123,11 @@ def documents_of(
 
 def flex_edits(score_mod: Callable[..., Any] | None, block_mask: Any) -> list[Edit]:
     """The edits that ``flex_attention`` makes for its arguments of these names."""
-    edits = []
+    edits: list[Edit] = []
     if score_mod is not None:
         edits.append(_score_mod(score_mod))
     if block_mask is not None:
-        edits.append(_block_mask(block_mask))
+        edits.append(FlexMask(block_mask))
     return edits
 
 
@@ -93,21 +135,6 @@ def _score_mod(score_mod: Callable[..., Any]) -> Edit:
     def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
         changed = _for_each_logit(score_mod, _positions(block, logits.device), logits)
         return logits.copy_(changed).masked_fill_(changed <= torch.finfo(changed.dtype).min, MASKED)
-
-    return edit
-
-
-def _block_mask(block_mask: Any) -> Edit:
-    """A key is seen if it is in one of the mask's tiles, and passes its ``mask_mod``."""
-    has_tile = block_mask.to_dense().bool()
-    tile_height, tile_width = block_mask.BLOCK_SIZE
-
-    def edit(logits: torch.Tensor, block: Block) -> torch.Tensor:
-        positions = _positions(block, logits.device)
-        tiles = block._replace(queries=slice(None), keys=slice(None)).part_of(has_tile)
-        is_in_tile = tiles[:, :, positions[2] // tile_height][..., positions[3] // tile_width]
-        logits.masked_fill_(~is_in_tile, MASKED)
-        return logits.masked_fill_(~_for_each_logit(block_mask.mask_mod, positions), MASKED)
 
     return edit
 

@@ -112,6 +112,20 @@ class Attention:
     ``[head]``, or broadcasts to ``[batch, head, query, 1]``."""
     has_unknown_sinks: bool = False
 
+    @property
+    def sinks_by_query(self) -> torch.Tensor | None:
+        """The sinks in a shape that broadcasts to ``[batch, head, query, 1]``."""
+        if self.sinks is not None and self.sinks.dim() == 1:
+            return self.sinks.view(-1, 1, 1)
+        return self.sinks
+
+
+class PerQuery(NamedTuple):
+    """Two tensors of ``[batch, head, query]``. A query that sees no key has -inf in both."""
+
+    largest_logits: torch.Tensor
+    entropies: torch.Tensor | None
+
 
 Describe = Callable[[], Attention]
 """A description that is made only if the step is measured. It may raise ``Unmeasurable``."""

@@ -19,15 +19,15 @@ from typing import Any, Protocol
 
 import torch
 
-from shardscope_hooks import compiled, private
-from shardscope_hooks.attention import arguments
+from shardscope_hooks import compiled, devices, private
+from shardscope_hooks.attention import arguments, fused
 from shardscope_hooks.attention.logits import Attention, Describe
 from shardscope_hooks.tensors import Unmeasurable
 
 CACHE_TAG = "+shardscope-attention"
 """This tag keeps graphs with and without the operator apart in the compiler's caches on disk."""
 _SCHEMA = (
-    "(Tensor on_host, Tensor queries, Tensor keys, Tensor? mask, bool is_causal, float? scale,"
+    "(Tensor place, Tensor queries, Tensor keys, Tensor? mask, bool is_causal, float? scale,"
     " str problem) -> ()"
 )
 
@@ -114,7 +114,7 @@ def _trace_attention(
         return
     if not private.has_compiler_tag(CACHE_TAG):
         return
-    # As its first argument, this keeps the operator out of Inductor's CUDA graphs.
+    # As its first argument, this keeps an operator out of Inductor's CUDA graphs.
     on_host = torch.zeros((), device="cpu")
     problem = ""
     try:
@@ -126,13 +126,17 @@ def _trace_attention(
     if problem:
         queries, keys, mask = on_host, on_host, None
     mask = None if mask is None else mask.detach()
-    torch.ops.shardscope.attention(
-        on_host, queries.detach(), keys.detach(), mask, is_causal, scale, problem
-    )
+    queries, keys = queries.detach(), keys.detach()
+    call = (queries, keys, mask, is_causal, scale, problem)
+    device = devices.KNOWN.get(queries.device)
+    if device is not None and device.pinned is not None and fused.can_multiply(queries, keys):
+        torch.ops.shardscope.attention_on_device(queries, *call)
+    else:
+        torch.ops.shardscope.attention(on_host, *call)
 
 
 def _run_in_graph(
-    on_host: torch.Tensor,
+    place: torch.Tensor,
     queries: torch.Tensor,
     keys: torch.Tensor,
     mask: torch.Tensor | None,
@@ -150,3 +154,4 @@ def _run_in_graph(
 
 
 _IS_KEPT_IN_GRAPHS = compiled.define_observer("attention", _run_in_graph, _SCHEMA)
+compiled.define_observer("attention_on_device", _run_in_graph, _SCHEMA, may_be_captured=True)

@@ -1,4 +1,4 @@
-"""Reduce an attention's logits to two numbers for each query, one block at a time.
+"""Reduce an attention's logits with torch's own operations, one block at a time.
 
 Nothing here waits for the device. A block holds whole rows, so no result has to be merged with
 another. Two blocks are in memory at once, whatever the batch, the heads and the number of queries.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardscope_hooks.attention.logits import MASKED, Attention, Block, Window
+from shardscope_hooks.attention.logits import MASKED, Attention, Block, PerQuery, Window
 
 
 class _BlockSize(NamedTuple):
@@ -25,13 +25,6 @@ _ON_CPU = _BlockSize(1 << 17, 128)  # Two fit into a core's cache.
 _ON_DEVICE = _BlockSize(1 << 24, 256)  # Each block takes a dozen launches.
 
 
-class PerQuery(NamedTuple):
-    """Two tensors of ``[batch, head, query]``. A query that sees no key has -inf in both."""
-
-    largest_logits: torch.Tensor
-    entropies: torch.Tensor | None
-
-
 def reduce_logits(attention: Attention, *, with_entropies: bool) -> PerQuery:
     """Reduce the logits in float32, or in float64 if the model computes in that."""
     source = attention.logits.source
@@ -39,9 +32,7 @@ def reduce_logits(attention: Attention, *, with_entropies: bool) -> PerQuery:
     shape = attention.logits.shape[:3]
     largest = torch.full(shape, MASKED, dtype=dtype, device=source.device)
     entropies = torch.empty_like(largest) if with_entropies else None
-    sinks = attention.sinks
-    if sinks is not None and sinks.dim() == 1:
-        sinks = sinks.view(-1, 1, 1)
+    sinks = attention.sinks_by_query
     with torch.no_grad(), torch.autocast(source.device.type, enabled=False):
         for block in _blocks(attention):
             logits = attention.logits.compute(block, dtype)
@@ -89,7 +80,7 @@ def _blocks(attention: Attention) -> Iterator[Block]:
     head_step = group * _clamped(size.logits // per_key_head, heads // group)
     batch_step = _clamped(size.logits // (per_key_head * heads // group), batch)
 
-    parts = (_slices(batch, batch_step), _slices(heads, head_step), _slices(queries, query_step))
+    parts = (slices(batch, batch_step), slices(heads, head_step), slices(queries, query_step))
     for batch_part, head_part, query_part in itertools.product(*parts):
         key_part = _keys_in_window(query_part, keys, attention.window)
         if key_part.start < key_part.stop:
@@ -100,7 +91,7 @@ def _clamped(count: int, most: int) -> int:
     return max(1, min(count, most))
 
 
-def _slices(length: int, step: int) -> list[slice]:
+def slices(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from shardscope_hooks.attention.fused import FusedCall
+from shardscope_hooks.attention.logits import PerQuery
 from shardscope_hooks.devices import Device
 
 SAFE_MAGNITUDES = (1e-15, 1e15)
@@ -23,6 +25,7 @@ class Features:
     checksums: bool = False
     counts: bool = False
     """Whether NaNs and infinities have to be counted, even where that takes further passes."""
+    attention: bool = False
 
 
 class Workspace:
@@ -65,6 +68,8 @@ class Kernel:
     """The dtypes that the kernel reads through their address, with no torch operation."""
     is_capturable = False
     """Whether the kernel has :meth:`measure_if`, for its fused dtypes."""
+    fuses_attention = False
+    """Whether the kernel has a :meth:`reduce_attention` that has not failed."""
 
     def __init__(self, device: Device, features: Features) -> None:
         self.device = device
@@ -107,6 +112,12 @@ class Kernel:
         histogram: Histogram | None,
     ) -> None:
         """Capture a launch that returns at once while ``switch`` is zero on the device."""
+        raise NotImplementedError
+
+    def reduce_attention(self, call: FusedCall, switches: Sequence[torch.Tensor] = ()) -> PerQuery:
+        """Reduce an attention's logits in one launch, which returns at once while it has some
+        ``switches`` and all are zero on the device.
+        """
         raise NotImplementedError
 
     def close(self) -> None:

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
 from shardscope_hooks import devices
+from shardscope_hooks.attention import fused, reduction
+from shardscope_hooks.attention.logits import Attention, PerQuery
 from shardscope_hooks.devices import Device
 from shardscope_hooks.kernels.base import Features, Kernel
 from shardscope_hooks.kernels.portable import NativeKernel, TorchKernel
-from shardscope_hooks.kernels.self_check import check
+from shardscope_hooks.kernels.self_check import check, check_attention
+from shardscope_hooks.tensors import Unmeasurable
+
+NOT_FUSED = (
+    "it is in a CUDA graph, where only the fused kernel can skip the unmeasured steps, and that"
+    " does not know its form"
+)
 
 
 class Kernels:
@@ -22,6 +30,7 @@ class Kernels:
         self.chosen: dict[torch.device, Kernel] = {}
         self.failures: dict[torch.device, Exception] = {}
         """Why a device's fused kernel is not used."""
+        self.attention_failures: dict[torch.device, Exception] = {}
         self._warn = warn
         self._unprepared: dict[torch.device, Kernel] = {}
 
@@ -39,8 +48,44 @@ class Kernels:
     def prepare(self, places: Iterable[torch.device] = ()) -> None:
         """Choose for these devices, and any met since. This synchronises: no hook may call it."""
         for where in {*places, *self._unprepared} - self.chosen.keys():
-            self.chosen[where] = self._choose(devices.of(where))
+            kernel = self.chosen[where] = self._choose(devices.of(where))
+            if self.features.attention and kernel.fuses_attention:
+                try:
+                    check_attention(kernel)
+                except Exception as error:
+                    self._give_up_attention(kernel, error)
         self._unprepared.clear()
+
+    def reduce_attention(
+        self, attention: Attention, switches: Sequence[torch.Tensor], *, with_entropies: bool
+    ) -> PerQuery:
+        """Reduce an attention in the quickest way. In a CUDA graph, the work gets ``switches``."""
+        kernel = self.of(attention.logits.source.device)
+        result = None
+        if kernel.fuses_attention and (switches or not kernel.device.is_capturing()):
+            try:
+                call = fused.as_fused(attention)
+                if call is not None:
+                    result = kernel.reduce_attention(call, switches)
+                elif not switches:
+                    result = fused.reduce_with_flex_mask(attention, kernel.reduce_attention)
+            except torch.cuda.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self._give_up_attention(kernel, error)
+        if result is not None:
+            return result if with_entropies else result._replace(entropies=None)
+        if switches or kernel.device.is_capturing():
+            raise Unmeasurable(NOT_FUSED)
+        return reduction.reduce_logits(attention, with_entropies=with_entropies)
+
+    def _give_up_attention(self, kernel: Kernel, error: Exception) -> None:
+        kernel.fuses_attention = False
+        self.attention_failures[kernel.device.where] = error.with_traceback(None)
+        self._warn(
+            f"the fused attention kernel for {kernel.device.where} is not used, but the slower"
+            f" torch path: {type(error).__name__}: {error}"
+        )
 
     def close(self) -> None:
         for kernel in self.chosen.values():

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardscope_hooks.attention.fused import FusedCall
+from shardscope_hooks.attention.logits import PerQuery
 from shardscope_hooks.devices import Device
-from shardscope_hooks.kernels import cuda_programs
+from shardscope_hooks.kernels import cuda_attention, cuda_programs
 from shardscope_hooks.kernels.base import Features, Histogram, Launch, Workspace
 from shardscope_hooks.kernels.portable import TorchKernel
 
@@ -48,6 +50,7 @@ class TritonKernel(TorchKernel):
     name = "triton"
     fused_dtypes = frozenset(_ENCODINGS)
     is_capturable = True
+    fuses_attention = True
 
     def __init__(self, device: Device, features: Features, *, launches_directly: bool) -> None:
         """A direct launch skips the JIT's binding and checks, which are most of a launch's cost.
@@ -114,6 +117,10 @@ class TritonKernel(TorchKernel):
             arguments = (0, len(batch), address, out.slot_bytes, out.scratch_address, 0)
             self._launch((dtype, checksum, False), programs, out, arguments + _NO_HISTOGRAM)
             slot += len(batch)
+
+    def reduce_attention(self, call: FusedCall, switches: Sequence[torch.Tensor] = ()) -> PerQuery:
+        with self.device.made_current():
+            return cuda_attention.reduce_logits(call, switches)
 
     def _measure_one(
         self,

@@ -19,8 +19,7 @@ from shardscope_hooks import columns as c
 from shardscope_hooks.kernels.base import SAFE_MAGNITUDES
 
 FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E5M2, FLOAT8_E4M3 = map(tl.constexpr, range(5))
-WARPS = 8
-THREADS = tl.constexpr(32 * WARPS)
+THREADS = tl.constexpr(256)
 BLOCK_BYTES = tl.constexpr(4 * 16 * THREADS.value)
 """Four loads of each thread, which are all in flight at once."""
 MAX_PROGRAMS = tl.constexpr(512)
@@ -35,6 +34,12 @@ PLAN = tl.constexpr(_COUNTS.value + 2 * c.ZERO_BIN + 8)
 PARTIALS = tl.constexpr(PLAN.value + 4 * MAX_TENSORS.value)
 PARTIAL_WIDTH = tl.constexpr(16)
 
+# Triton before 3.4 cannot work these out within a program.
+TO_UINT8, TO_UINT16, TO_UINT32, TO_INT64, TO_FLOAT64 = (
+    tl.constexpr(tl.pointer_type(dtype))
+    for dtype in (tl.uint8, tl.uint16, tl.uint32, tl.int64, tl.float64)
+)
+
 _SMALL, _LARGE = map(tl.constexpr, SAFE_MAGNITUDES)
 _INF = tl.constexpr(float("inf"))
 _FIRST_FACTOR, _FACTOR_STEP = tl.constexpr(c.FIRST_FACTOR), tl.constexpr(c.FACTOR_STEP)
@@ -48,16 +53,22 @@ _FP16_MAX, _E4M3_MAX, _E5M2_MAX = (tl.constexpr(largest) for _, largest in c.FOR
 
 
 def options(checksum: bool, moments: bool, histogram: bool) -> dict[str, Any]:
-    """Choose the compiler's options for one variant."""
-    chosen = {"num_warps": WARPS, "enable_fp_fusion": True}
-    if checksum and not (moments or histogram):
+    """Choose the compiler's options for one variant, on the current device."""
+    target = None if is_interpreted() else triton.runtime.driver.active.get_current_target()
+    threads_per_warp = 32 if target is None else target.warp_size
+    chosen = {"num_warps": THREADS.value // threads_per_warp, "enable_fp_fusion": True}
+    if checksum and not (moments or histogram) and target is not None and target.backend == "cuda":
         chosen["maxnreg"] = 64  # With more, not all of a tensor's programs would run at once.
     return chosen
 
 
+def is_interpreted() -> bool:
+    return not isinstance(measure, triton.JITFunction)
+
+
 @triton.jit
-def _pointer(address: tl.tensor, dtype: tl.constexpr) -> Any:
-    return address.to(tl.int64).to(tl.pointer_type(dtype))
+def _pointer(address: tl.tensor, POINTER: tl.constexpr) -> Any:
+    return address.to(tl.int64).to(POINTER)
 
 
 @triton.jit
@@ -357,9 +368,9 @@ def measure(
     With an ``address`` of 0, it measures the ``count`` tensors of the plan in the scratch memory.
     A ``switch`` other than 0 is the address of a word that has to be non-zero.
     """
-    if tl.load(_pointer(switch, tl.int64), mask=switch != 0, other=1) == 0:
+    if tl.load(_pointer(switch, TO_INT64), mask=switch != 0, other=1) == 0:
         return
-    integers = _pointer(scratch, tl.int64)
+    integers = _pointer(scratch, TO_INT64)
     address, count = address.to(tl.int64), count.to(tl.int64)
     tensor = tl.zeros((), tl.int32)
     first_program = tl.zeros((), tl.int32)
@@ -375,25 +386,23 @@ def measure(
         count = tl.load(entry + 3 * MAX_TENSORS)
 
     # Offsets count from the 16-byte boundary before the tensor, which fills head to stop.
-    WORD: tl.constexpr = (
-        tl.uint32 if ENCODING == FLOAT32 else tl.uint16 if ENCODING <= FLOAT16 else tl.uint8
-    )
-    BYTES: tl.constexpr = WORD.primitive_bitwidth // 8
+    BYTES: tl.constexpr = 4 if ENCODING == FLOAT32 else 2 if ENCODING <= FLOAT16 else 1
+    TO_WORD: tl.constexpr = TO_UINT32 if BYTES == 4 else TO_UINT16 if BYTES == 2 else TO_UINT8
     BLOCK: tl.constexpr = BLOCK_BYTES // BYTES
-    words = tl.multiple_of(_pointer(address & -16, WORD), 16)
+    words = tl.multiple_of(_pointer(address & -16, TO_WORD), 16)
     head = (address & 15) // BYTES
     stop = head + count
     start = (tl.program_id(0) - first_program).to(tl.int64) * BLOCK
     step = programs.to(tl.int64) * BLOCK
 
-    partials = _pointer(scratch, tl.float64) + PARTIALS
+    partials = _pointer(scratch, TO_FLOAT64) + PARTIALS
     partial = partials + tl.program_id(0) * PARTIAL_WIDTH
     pivot = tl.zeros((), tl.float64)
     if MOMENTS:
         pivot = _pivot(words, head, stop, ENCODING)
     divisor = divisor_bits.to(tl.int64).to(tl.float64, bitcast=True)
     if HISTOGRAM:
-        on_device = _pointer(divisor_address, tl.float64)
+        on_device = _pointer(divisor_address, TO_FLOAT64)
         divisor = tl.load(on_device, mask=divisor_address != 0, other=divisor)
 
     only_edges = tl.zeros((), tl.int1)
@@ -412,7 +421,7 @@ def measure(
     tl.debug_barrier()  # The stores are done before the ticket announces them.
     if tl.atomic_add(integers + tensor, 1, sem="acq_rel") == programs - 1:
         partials += first_program * PARTIAL_WIDTH
-        out = _pointer(slot + tensor * slot_bytes, tl.float64)
+        out = _pointer(slot + tensor * slot_bytes, TO_FLOAT64)
         tl.store(out + _COUNT, count.to(tl.float64))
         _finish_slot(partials, programs, out)
         if MOMENTS:
@@ -423,5 +432,5 @@ def measure(
                 tl.store(moments + 1 + power, total)
         if HISTOGRAM:
             zeros = tl.sum(_column(partials, programs, _ZEROS, 0.0))
-            _finish_histogram(integers + _COUNTS, zeros, _pointer(bins, tl.float64))
+            _finish_histogram(integers + _COUNTS, zeros, _pointer(bins, TO_FLOAT64))
         tl.store(integers + tensor, 0)

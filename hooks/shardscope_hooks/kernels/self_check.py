@@ -10,11 +10,16 @@ import torch
 
 from shardscope_hooks import columns as c
 from shardscope_hooks import private
+from shardscope_hooks.attention.edits import Documents
+from shardscope_hooks.attention.fused import as_fused
+from shardscope_hooks.attention.logits import CAUSAL, Attention, Products
+from shardscope_hooks.attention.reduction import reduce_logits
 from shardscope_hooks.kernels.base import Histogram, Kernel, Workspace
 from shardscope_hooks.kernels.portable import TorchKernel
 
 _BYTES = 40_004  # Two of Triton's blocks, and a part of one.
 _DIVISOR = 3.0
+_TOKENS = 333  # Some whole tiles, and a part of one.
 
 
 class _Case(NamedTuple):
@@ -43,6 +48,25 @@ def check(kernel: Kernel) -> None:
             _compare(together.table.cpu(), expected.table.cpu(), dtype)
             if not torch.equal(singly.bins, expected.bins):
                 raise ArithmeticError(f"its histogram is wrong on {dtype}")
+
+
+def check_attention(kernel: Kernel) -> None:
+    """Raise unless the kernel reduces a causal attention over packed documents as torch does."""
+    device = kernel.device
+    with private.outside_dispatch_modes(), device.made_current():
+        wave = torch.arange(3 * _TOKENS * 64, dtype=torch.float32, device="cpu").square().sin()
+        heads = wave.view(1, 3, _TOKENS, 64).half().to(device.where)
+        queries, keys = heads[:, :2], heads[:, 2:]
+        documents = torch.arange(_TOKENS, device=device.where)[None] // 200
+        edits = [Documents(documents, documents)]
+        attention = Attention(Products(queries, keys, 0.5), edits, CAUSAL)
+        call = as_fused(attention)
+        assert call is not None
+        expected = reduce_logits(attention, with_entropies=True)
+        for actual, wanted in zip(kernel.reduce_attention(call), expected, strict=True):
+            assert actual is not None and wanted is not None
+            if not torch.allclose(actual, wanted, rtol=1e-4, atol=1e-4):
+                raise ArithmeticError("it disagrees with the torch path")
 
 
 def _samples(dtype: torch.dtype, where: torch.device) -> list[torch.Tensor]:

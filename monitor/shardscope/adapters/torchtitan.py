@@ -84,7 +84,7 @@ def _describe_packed(
         window = window._replace(before=packing.max_k)
     return Attention(
         Products(queries, keys, options.get("scale")),
-        [edits.within_documents(query_documents, key_documents)],
+        [edits.Documents(query_documents, key_documents)],
         window,
         has_unknown_sinks=options.get("out_transform") is not None,
     )

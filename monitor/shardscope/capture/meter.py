@@ -75,23 +75,41 @@ class Meter:
         divisor: Number = 1.0,
         *,
         checksum: bool = False,
+        are_copies: bool = False,
     ) -> None:
-        """Measure tensors that stay alive, such as weights, in as few launches as possible."""
+        """Measure tensors that nothing overwrites, such as weights, in few launches.
 
-        def measurements() -> Iterable[Measurement]:
+        Quantised ones are widened a few at a time. So are any that ``are_copies``, which the
+        iterable has to make as it goes.
+        """
+        batch: list[Measurement] = []
+        held_bytes = 0
+
+        def launch() -> None:
+            for label, error in self.recorder.record_all(batch, checksum=checksum):
+                self.miss(interval, label, error)
+            batch.clear()
+
+        with private.outside_dispatch_modes():
             for row, tensor in tensors_by_row:
                 if row in self.rows.unreadable:
                     continue
+                label = (row, origin, 0)
                 try:
                     if isinstance(tensor, Captured):
-                        tensor.label((row, origin, 0))
-                    else:
-                        yield self.measurement((row, origin, 0), tensor, divisor)
+                        tensor.label(label)
+                        continue
+                    for part in tensors.parts(self.local(row, tensor)):
+                        size = part.numel() * part.itemsize if are_copies else 0
+                        size = size or tensors.widened_bytes(part)
+                        if held_bytes and held_bytes + size > tensors.WIDENED_BYTES:
+                            launch()
+                            held_bytes = 0
+                        batch.append(self.measurement(label, part, divisor))
+                        held_bytes += size
                 except Exception as error:
-                    self.miss(interval, (row, origin, 0), error)
-
-        for label, error in self.recorder.record_all(measurements(), checksum=checksum):
-            self.miss(interval, label, error)
+                    self.miss(interval, label, error)
+            launch()
 
     def measure_received(self, time: int, tensor: torch.Tensor) -> None:
         """Measure what a pipeline stage has received. No row is lost if that fails."""
@@ -113,18 +131,21 @@ class Meter:
         self._messages.fault("a tensor could not be measured", error)
         return f"measuring it raised {type(error).__name__}"
 
+    def local(self, row: int, tensor: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a tensor, which may still be a subclass. Raises ``Unmeasurable``."""
+        if type(tensor) in tensors.PLAIN_TYPES or not is_dtensor(tensor):
+            return tensor
+        is_flowing = self.rows.index[row].kind in kinds.OF_TOKENS
+        sharding = self.dtensors.describe(tensor, is_flowing)
+        self.rows.check_sharding(row, sharding)
+        if sharding.withheld_because:
+            raise Unmeasurable(sharding.withheld_because)
+        return local_part(tensor)
+
     def plain(self, row: int, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's part of a tensor, as an ordinary one. Raises ``Unmeasurable``."""
-        if type(tensor) in tensors.PLAIN_TYPES:
-            return tensor
-        if is_dtensor(tensor):
-            is_flowing = self.rows.index[row].kind in kinds.OF_TOKENS
-            sharding = self.dtensors.describe(tensor, is_flowing)
-            self.rows.check_sharding(row, sharding)
-            if sharding.withheld_because:
-                raise Unmeasurable(sharding.withheld_because)
         with private.outside_dispatch_modes():
-            return tensors.plain(local_part(tensor))
+            return tensors.plain(self.local(row, tensor))
 
     def measurement(self, label: Label, tensor: torch.Tensor, divisor: Number) -> Measurement:
         """Prepare a tensor for a kernel. Raises ``Unmeasurable``."""

@@ -24,6 +24,12 @@ def _make_printable(record: logging.LogRecord) -> bool:
 
 logger.addFilter(_make_printable)
 
+OLD_TORCH = (
+    "compiled modules have weight rows only: this torch cannot keep the monitor's operators in a"
+    " graph, since its custom operators have no register_effect. Upgrade torch, or run eagerly"
+)
+"""A warning of the training thread's, which explains modules that the logging rank finds silent."""
+
 MAX_KEPT = 100
 _MAX_KEPT_LENGTH = 1000
 
@@ -74,6 +80,9 @@ class Messages:
         """Warn of something that all ranks would, on the logging rank alone."""
         if self._is_logging_rank:
             self.warn(text, key)
+
+    def has_said(self, key: Hashable) -> bool:
+        return key in self._said
 
     def fault(self, what: str, error: BaseException) -> None:
         """Log a failure with its traceback. In strict mode, keep it for :meth:`raise_fault`."""

@@ -76,12 +76,12 @@ def _in_one_line(error: Exception) -> str:
 class KernelChecks:
     def __init__(self, where: torch.device) -> None:
         self._where = where
-        self._kernels = Kernels(Features(checksums=True), warn=lambda text: None)
+        self._kernels = Kernels(Features(checksums=True, attention=True), warn=lambda text: None)
 
     def self_check(self) -> Finding:
         self._kernels.prepare([self._where])
         kernel, is_cpu = self._kernels.of(self._where), self._where.type == "cpu"
-        failure = self._kernels.failures.get(self._where)
+        failure = (self._kernels.attention_failures | self._kernels.failures).get(self._where)
         if failure is not None:
             fix = _NUMBA_FIX if is_cpu else _COMPILER_FIX
             return Finding(FAILED, f"the fused kernel fails: {_in_one_line(failure)}", fix)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardscope.core import kinds
 from shardscope.core.layout import Expected
-from shardscope.core.messages import Messages, count_of, name_some
+from shardscope.core.messages import OLD_TORCH, Messages, count_of, name_some
 from shardscope.core.patterns import module_of
 from shardscope.core.report import TOTALS
 from shardscope.core.rows import is_of_expert
@@ -63,6 +63,8 @@ class RowWarnings:
 
     def _warn_of_bypassed_modules(self, step: MergedStep) -> None:
         silent = self.silent_modules(step)
+        if self._messages.has_said(OLD_TORCH):
+            return
         if silent and len(silent) == len(step.layout.modules):
             self._messages.warn(
                 f"no module's hook has fired, so no activation is logged. {_BYPASSED}"

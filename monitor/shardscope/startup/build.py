@@ -209,6 +209,7 @@ def _prepared_kernels(
         histograms=bool(options.histograms.patterns),
         checksums="checksums" in options.evidence or compares_ranks,
         counts="nan_count" in options.stats or "inf_count" in options.stats,
+        attention=options.has_any_kind(kinds.ATTENTION),
     )
     places = {weight.device for weight in frameworks.parameters()} or {torch.device("cpu")}
     accelerator = devices.current_accelerator()

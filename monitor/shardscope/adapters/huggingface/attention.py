@@ -102,7 +102,7 @@ def _describe_flash(call: dict[str, Any]) -> Attention:
     scale = call.get("softmax_scale")
     logits = _products(call["query_states"], call["key_states"], scale, position_dim=1)
     batch, _, queries, keys = logits.shape
-    logit_edits = [edits.soft_cap(call["softcap"])] if call.get("softcap") else []
+    logit_edits: list[Edit] = [edits.SoftCap(call["softcap"])] if call.get("softcap") else []
     logit_edits += _padding_or_packing(call, batch, queries, keys)
 
     size = call.get("sliding_window")
@@ -124,15 +124,14 @@ def _padding_or_packing(call: dict[str, Any], batch: int, queries: int, keys: in
     mask, positions = call["attention_mask"], call.get("position_ids")
     if mask is not None:
         is_padding = mask[:, :keys] == 0
-        hidden = [is_padding[:, None, None, :]]
         if queries == keys:  # The kernel never gets the queries of padding.
-            hidden.append(is_padding[:, None, :, None])
-        return [edits.hide(is_hidden) for is_hidden in hidden]
+            return [edits.without_padding(is_padding, is_padding)]
+        return [edits.Hide(is_padding[:, None, None, :])]
     if call.get("cu_seq_lens_q") is not None and call.get("max_length_q") is not None:
         query_documents = edits.documents_of(batch * queries, call["cu_seq_lens_q"]).view(batch, -1)
         key_documents = edits.documents_of(batch * keys, call["cu_seq_lens_k"]).view(batch, -1)
-        return [edits.within_documents(query_documents, key_documents)]
+        return [edits.Documents(query_documents, key_documents)]
     if positions is not None and batch == 1 and positions.numel() == queries == keys:
         documents = (positions == positions.min()).view(1, -1).cumsum(dim=1)
-        return [edits.within_documents(documents, documents)]
+        return [edits.Documents(documents, documents)]
     return []

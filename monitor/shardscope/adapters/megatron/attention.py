@@ -78,7 +78,7 @@ def _describe_softmax(softmax: Any, call: dict[str, Any]) -> Attention:
         window = CAUSAL
     return Attention(
         Scores(scores, softmax.scale or 1.0),
-        [] if mask is None else [edits.hide(mask)],
+        [] if mask is None else [edits.Hide(mask)],
         window,
         None if sinks is None else readable(sinks),
     )
@@ -109,18 +109,18 @@ def _describe_transformer_engine(core: Any, call: dict[str, Any]) -> Attention:
     queries, keys = (_heads_first(readable(call[name]), layout) for name in ("query", "key"))
     mask_type = getattr(call.get("attn_mask_type"), "name", core.attn_mask_type)
 
-    logit_edits = []
+    logit_edits: list[Edit] = []
     cap = getattr(core.config, "attn_logit_softcapping", None)
     if cap:
-        logit_edits.append(edits.soft_cap(cap))
+        logit_edits.append(edits.SoftCap(cap))
     if call.get("attention_bias") is not None:
-        logit_edits.append(edits.apply_mask(readable(call["attention_bias"])))
+        logit_edits.append(edits.Mask(readable(call["attention_bias"])))
     if layout == "thd":
         logit_edits.append(_within_packed_documents(packing, queries.shape[2], keys.shape[2]))
     elif "padding" in mask_type:
         logit_edits += _without_padding(call["attention_mask"])
     elif mask_type == "arbitrary":
-        logit_edits.append(edits.hide(call["attention_mask"]))
+        logit_edits.append(edits.Hide(call["attention_mask"]))
 
     sinks = getattr(core, "softmax_offset", None)
     return Attention(
@@ -151,7 +151,7 @@ def _window(size: tuple[int, int], mask_type: str, extra_keys: int) -> Window:
 def _within_packed_documents(packing: Any, queries: int, keys: int) -> Edit:
     query_documents = edits.documents_of(queries, packing.cu_seqlens_q, packing.cu_seqlens_q_padded)
     key_documents = edits.documents_of(keys, packing.cu_seqlens_kv, packing.cu_seqlens_kv_padded)
-    return edits.within_documents(query_documents, key_documents)
+    return edits.Documents(query_documents, key_documents)
 
 
 def _without_padding(mask: Any) -> list[Edit]:
@@ -159,4 +159,4 @@ def _without_padding(mask: Any) -> list[Edit]:
     query_padding, key_padding = mask if isinstance(mask, (tuple, list)) else (mask, mask)
     if key_padding is None or key_padding.shape[1:3] != (1, 1):
         raise Unmeasurable("its padding mask is not of the shape [batch, 1, 1, position]")
-    return [edits.hide(query_padding.transpose(2, 3)), edits.hide(key_padding)]
+    return [edits.without_padding(query_padding[:, 0, 0], key_padding[:, 0, 0])]

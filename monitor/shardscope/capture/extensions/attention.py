@@ -11,9 +11,9 @@ import functools
 import re
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,9 +25,10 @@ from shardscope.adapters.descriptions import AttentionModule
 from shardscope.adapters.model import Node
 from shardscope.capture.activations.hooks import attach_hook, attach_pre_hook, is_torch_leaf
 from shardscope.capture.context import Closing, Context, Extension
-from shardscope.capture.extensions.derived import DerivedSite, RecordedCall
+from shardscope.capture.extensions.derived import DerivedSite
+from shardscope.capture.meter import Measurable
 from shardscope.capture.step.deferred import Deferred, StepResult
-from shardscope.capture.step.state import Step
+from shardscope.capture.step.state import Interval, Step
 from shardscope.core import kinds
 from shardscope.core.placement import ShardingInfo
 from shardscope_hooks import compiled, private
@@ -35,7 +36,6 @@ from shardscope_hooks import fields as f
 from shardscope_hooks.attachments import MethodHook, Removable
 from shardscope_hooks.attention.arguments import SPLIT_SEQUENCE
 from shardscope_hooks.attention.logits import Attention, Describe
-from shardscope_hooks.attention.reduction import reduce_logits
 from shardscope_hooks.attention.unfused import OBSERVE_LINE
 from shardscope_hooks.tensors import Unmeasurable
 
@@ -49,7 +49,6 @@ _NOT_SEEN = (
     f" anywhere, or outside compiled code call {OBSERVE_LINE} before the softmax. A kernel that is"
     " called directly, such as flash_attn_func or flex_attention, is not seen"
 )
-_IN_CUDA_GRAPH = "it is in a CUDA graph, whose replays would compute the logits at every step"
 _UNKNOWN_SINKS = "its softmax has sinks, which are applied after the attention call"
 
 
@@ -64,6 +63,16 @@ class _Frame:
     """Whether the module, or one within it, has made any."""
     is_described: bool = False
     """Whether an adapter has described the attention, so that torch's operators are passed over."""
+
+
+class _Call(NamedTuple):
+    """One attention call, and what its rows are named and split like."""
+
+    site: DerivedSite
+    name: str
+    number: int
+    """Its place among its module's calls."""
+    sharding: ShardingInfo
 
 
 class _Stack(threading.local):
@@ -178,41 +187,67 @@ class AttentionLogits(Extension):
         if frame is not None:
             number = frame.calls
             frame.calls += 1
-        if site.is_recomputed():
+        name = f"{site.name}:{number}" if number else site.name
+        options = self.context.options
+        # include= does not apply to a user's names.
+        is_watched = name not in options.exclude if site.node is None else options.watches(name)
+        if site.is_recomputed() or not is_watched:
             return
-        record = functools.partial(self._record, site, number, sharding)
-        give_reason = functools.partial(record, functools.partial(refuse, _IN_CUDA_GRAPH))
+        call = _Call(site, name, number, sharding)
+        derive = functools.partial(self._reduce, call, describe)
         try:
-            self.context.mode.emit_live(functools.partial(record, describe), on_replay=give_reason)
+            self.context.mode.emit_derived(
+                self._measured_kinds, derive, functools.partial(self._record, call)
+            )
         except Exception as error:
             self.context.fault(error)
 
-    def _record(
-        self, site: DerivedSite, number: int, sharding: ShardingInfo, describe: Describe
-    ) -> None:
-        """Measure the attention call with this number among its module's."""
+    def _reduce(
+        self, call: _Call, describe: Describe, switches: Sequence[torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        """Reduce a call's logits to a tensor for each of its rows that can have a value."""
         context = self.context
-        name = f"{site.name}:{number}" if number else site.name
-        caller, frames = site, self._stack.frames
-        if site.node is None:  # include= does not apply to a user's names.
-            is_watched = name not in context.options.exclude
-            if frames and context.loop.calls.root_pass is None:
-                caller = frames[-1].module.site  # The call counts if that module's pass does.
-        else:
-            is_watched = context.options.watches(name)
-        call = caller.recorded_call(kinds.ATTENTION, name) if is_watched else None
-        if call is None:
+        wanted = self._measured_kinds if switches else self._due_kinds(context.steps.interval())
+        with private.outside_dispatch_modes():
+            attention = describe()
+            self._require_all_keys(attention, call.number)
+            with_entropies = kinds.ATTENTION_ENTROPY in wanted and not attention.has_unknown_sinks
+            results = context.meter.kernels.reduce_attention(
+                attention, switches, with_entropies=with_entropies
+            )
+        by_row = {}
+        for kind, values in zip(kinds.ATTENTION, results, strict=True):
+            if kind in wanted:
+                row = call.site.find_row(kind, call.name, attention.logits.source, call.sharding)
+                context.meter.float64_rows.add(row)  # Masked queries are -inf, and are counted.
+                if values is not None:
+                    by_row[row] = values
+        return by_row
+
+    def _record(self, call: _Call, reduce: Callable[[], Mapping[int, Measurable]]) -> None:
+        context, caller, frames = self.context, call.site, self._stack.frames
+        if caller.node is None and frames and context.loop.calls.root_pass is None:
+            caller = frames[-1].module.site  # The call counts if that module's pass does.
+        recorded = caller.recorded_call(kinds.ATTENTION, call.name)
+        if recorded is None:
             return
-        due = [kind for kind in self._measured_kinds if kind in call.interval.kinds]
+        interval = recorded.interval
+        by_row: Mapping[int, Measurable] = {}
+        problem: Exception = Unmeasurable(_UNKNOWN_SINKS)
         try:
-            with private.outside_dispatch_modes():
-                attention = describe()
-                self._require_all_keys(attention, number)
-                self._measure(site, name, call, due, attention, sharding)
+            by_row = reduce()
         except Exception as error:
-            for kind in due:
-                row = site.row(kind, name, None, sharding)
-                context.meter.miss(call.interval, call.label(row), error)
+            problem = error
+        for kind in self._due_kinds(interval):
+            row = call.site.row(kind, call.name, None, call.sharding)
+            if row in by_row:
+                context.meter.measure(interval, recorded.label(row), by_row[row])
+            else:
+                context.meter.miss(interval, recorded.label(row), problem)
+        del problem  # Its traceback holds this frame, and the model's tensors.
+
+    def _due_kinds(self, interval: Interval) -> list[str]:
+        return [kind for kind in self._measured_kinds if kind in interval.kinds]
 
     def _require_all_keys(self, attention: Attention, number: int) -> None:
         """Context-parallel ranks may gather the keys. Any other way, they attend to parts."""
@@ -220,28 +255,6 @@ class AttentionLogits(Extension):
         cp = self.context.view.grid.cp
         if cp > 1 and (number or keys != cp * queries):
             raise Unmeasurable(SPLIT_SEQUENCE)
-
-    def _measure(
-        self,
-        site: DerivedSite,
-        name: str,
-        call: RecordedCall,
-        due: list[str],
-        attention: Attention,
-        sharding: ShardingInfo,
-    ) -> None:
-        meter = self.context.meter
-        with_entropies = kinds.ATTENTION_ENTROPY in due and not attention.has_unknown_sinks
-        results = reduce_logits(attention, with_entropies=with_entropies)
-        for kind, values in zip(kinds.ATTENTION, results, strict=True):
-            if kind not in due:
-                continue
-            row = site.row(kind, name, attention.logits.source, sharding)
-            if values is None:
-                meter.miss(call.interval, call.label(row), Unmeasurable(_UNKNOWN_SINKS))
-                continue
-            meter.float64_rows.add(row)  # Masked queries are -inf, and have to be counted.
-            meter.measure(call.interval, call.label(row), values)
 
 
 def _is_training_and_on(reference: weakref.ref[AttentionLogits]) -> bool:

@@ -87,16 +87,28 @@ class DerivedSite:
         sharding: ShardingInfo,
         experts: int = 0,
     ) -> int:
-        """Note a use of a row of this site. The first adds the row, with the dtype of a tensor."""
+        """Note a use of a row of this site, and return the row."""
+        row = self.find_row(kind, name, like, sharding, experts)
+        step = self.context.steps.open_step
+        if step is not None:
+            step.interval.clocks[self.chunk.index].calls.append(row)
+        return row
+
+    def find_row(
+        self,
+        kind: str,
+        name: str,
+        like: torch.Tensor | None,
+        sharding: ShardingInfo,
+        experts: int = 0,
+    ) -> int:
+        """Look up a row of this site. The first time, it is added with the dtype of a tensor."""
         rows, stage = self.context.rows, self.context.names[self.chunk.index].stage
         row = rows.index.find(RowKey(kind, name, stage))
         if row is None:
             treatment = Treatment.ADDITIVE if self.node is None else Treatment.PLAIN
             spec = RowSpec(kind, name, stage, treatment=treatment, experts=experts)
             row = rows.add(spec, torch.empty(1, device="cpu") if like is None else like, sharding)
-        step = self.context.steps.open_step
-        if step is not None:
-            step.interval.clocks[self.chunk.index].calls.append(row)
         return row
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ import torch
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.step.state import Interval, Step, Update, WeightBatch
-from shardscope.capture.weights.values import WIDENED_AT_ONCE
 from shardscope.core import kinds
 from shardscope_hooks import private, tensors
 from shardscope_hooks.tensors import Unmeasurable
@@ -24,17 +24,21 @@ class OptimizerState(Extension):
         return bool(context.options.state_kinds)
 
     def post_optim_step(self, step: Step, update: Update) -> None:
-        origin = self.context.steps.new_origin()
-        for kind in self.context.options.state_kinds:
+        context, optimizer = self.context, update.optimizer
+        origin = context.steps.new_origin()
+        for kind in context.options.state_kinds:
             if kind in step.interval.kinds:
-                self._measure(step, origin, kind, update.optimizer)
+                states = self._states(step, origin, kind, optimizer)
+                are_copies = optimizer.widens_state
+                context.meter.measure_all(step.interval, origin, states, are_copies=are_copies)
         update.batches.append(WeightBatch(origin))
         if len(self.context.optimizers) == 1:
             self._warn_of_missing_keys(update.optimizer)
 
-    def _measure(self, step: Step, origin: int, kind: str, optimizer: OptimizerAdapter) -> None:
+    def _states(
+        self, step: Step, origin: int, kind: str, optimizer: OptimizerAdapter
+    ) -> Iterator[tuple[int, torch.Tensor]]:
         weights, meter = self.context.weights, self.context.meter
-        waiting, widened = [], 0
         for number, parameter in weights.parameters(weights.owners(step)[optimizer]):
             try:
                 state = optimizer.state(parameter, kind)
@@ -43,12 +47,7 @@ class OptimizerState(Extension):
                 meter.miss(step.interval, (row, origin, 0), error)
                 continue
             if state is not None:
-                waiting.append((weights.row(kind, number, state, optimizer), state))
-                widened += state.numel() if optimizer.widens_state else 0
-            if widened > WIDENED_AT_ONCE:
-                meter.measure_all(step.interval, origin, waiting)
-                waiting, widened = [], 0
-        meter.measure_all(step.interval, origin, waiting)
+                yield weights.row(kind, number, state, optimizer), state
 
     def _warn_of_missing_keys(self, optimizer: OptimizerAdapter) -> None:
         """Check the kinds now, since an unknown optimizer has no keys before its first step."""
@@ -66,7 +65,7 @@ class _Original(NamedTuple):
 
     row: int
     number: int
-    values: torch.Tensor
+    parts: list[torch.Tensor]
 
 
 class WeightUpdates(Extension):
@@ -84,19 +83,20 @@ class WeightUpdates(Extension):
             return
         context, origin = self.context, self.context.steps.new_origin()
         for number in context.weights.owners(step)[update.optimizer]:
-            for row, values in self._master(step.interval, origin, number, update.optimizer):
+            for row, parts in self._master(step.interval, origin, number, update.optimizer):
                 if row not in context.rows.unreadable:
-                    originals.append(_Original(row, number, values.clone()))
-        by_row = [(original.row, original.values) for original in originals]
+                    with self._missing_on_error(step.interval, row, origin):
+                        copies = [tensors.narrow_copy(part) for part in parts]
+                        originals.append(_Original(row, number, copies))
+        by_row = [(original.row, part) for original in originals for part in original.parts]
         context.meter.measure_all(step.interval, origin, by_row)
         update.batches.append(WeightBatch(origin, is_reference=True))
 
     def post_optim_step(self, step: Step, update: Update) -> None:
         originals = self._originals.pop(update.optimizer, [])
         origin = self.context.steps.new_origin()
-        while originals:
-            changes = self._changes(step.interval, origin, originals, update.optimizer)
-            self.context.meter.measure_all(step.interval, origin, changes)
+        changes = self._changes(step.interval, origin, originals, update.optimizer)
+        self.context.meter.measure_all(step.interval, origin, changes, are_copies=True)
         update.batches.append(WeightBatch(origin))
 
     def post_step(self, step: Step) -> None:
@@ -108,22 +108,19 @@ class WeightUpdates(Extension):
     def _changes(
         self, interval: Interval, origin: int, originals: list[_Original], owner: OptimizerAdapter
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Use up some of the originals, turning each into the new weight minus itself."""
-        widened = 0
-        while originals and widened < WIDENED_AT_ONCE:
-            _, number, before = originals.pop()
-            for row, after in self._master(interval, origin, number, owner):
-                if before.element_size() < 4:  # The difference of two bf16 values is no bf16 value.
-                    before = before.float()
-                    widened += before.numel()
-                # An optimizer that offloads makes its master weights on the host.
-                after = after.to(before.device, non_blocking=not before.is_cpu)
-                yield row, before.neg_().add_(after)
+        """Use up the originals, turning each into the new weight minus itself."""
+        while originals:
+            _, number, copies = originals.pop()
+            for row, parts in self._master(interval, origin, number, owner):
+                with self._missing_on_error(interval, row, origin):
+                    for before, after in zip(copies, parts, strict=True):
+                        for change in _differences(before, after):
+                            yield row, change
 
     def _master(
         self, interval: Interval, origin: int, number: int, owner: OptimizerAdapter
-    ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yield the row and the values of the tensor that the optimizer updates, if any."""
+    ) -> Iterator[tuple[int, list[torch.Tensor]]]:
+        """Yield the row and the parts of the tensor that the optimizer updates, if any."""
         weights, meter = self.context.weights, self.context.meter
         for _, parameter in weights.parameters([number]):
             try:
@@ -132,10 +129,33 @@ class WeightUpdates(Extension):
                     return
                 row = weights.row(kinds.UPDATE, number, master, owner)
                 with private.outside_dispatch_modes():
-                    values = meter.plain(row, master).detach()
-                    tensors.require_floating_point(values)
+                    parts = tensors.parts(meter.local(row, master))
+                if not tensors.widened_bytes(parts[0]):
+                    tensors.require_floating_point(parts[0])
             except Unmeasurable as error:
                 row = weights.row(kinds.UPDATE, number, parameter, owner)
                 meter.miss(interval, (row, origin, 0), error)
                 return
-            yield row, values
+            yield row, parts
+
+    @contextlib.contextmanager
+    def _missing_on_error(self, interval: Interval, row: int, origin: int) -> Iterator[None]:
+        try:
+            with private.outside_dispatch_modes():
+                yield
+        except Unmeasurable as error:
+            self.context.meter.miss(interval, (row, origin, 0), error)
+
+
+def _differences(before: torch.Tensor, after: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Subtract a copy from a weight, in parts of float32. This overwrites the copy."""
+    before, after = tensors.plain(before).detach(), tensors.plain(after).detach()
+    # An optimizer that offloads makes its master weights on the host.
+    after = after.to(before.device, non_blocking=not before.is_cpu)
+    if before.element_size() >= 4:
+        yield before.neg_().add_(after)
+        return
+    # The difference of two bf16 values is no bf16 value.
+    olds, news = (tensors.slices(tensor, tensors.WIDENED_BYTES // 8) for tensor in (before, after))
+    for old, new in zip(olds, news, strict=True):
+        yield old.float().neg_().add_(new)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +24,11 @@ Action = Callable[[], None]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Read = Callable[[], torch.Tensor]
 """A function that gives a small plain tensor, or raises ``Unmeasurable``."""
+
+
+Derive = Callable[[Sequence[torch.Tensor]], Mapping[int, torch.Tensor]]
+"""A function that computes a tensor for each of some rows, or raises ``Unmeasurable``. Any switches
+that it is given are for its launches, which have to return at once while those are zero."""
 
 
 class NotReplayable(Unmeasurable):
@@ -49,8 +54,8 @@ class Mode(abc.ABC):
 
     @abc.abstractmethod
     def emit_live(self, action: Action, on_replay: Action | None = None) -> None:
-        """Run an action only *live*, as it happens, since a replay cannot repeat it. Attention's
-        logits are computed that way. Replays run ``on_replay`` in its place, to give a reason.
+        """Run an action only *live*, as it happens, since a replay cannot repeat it. Replays run
+        ``on_replay`` in its place, to give a reason.
         """
 
     @abc.abstractmethod
@@ -62,6 +67,17 @@ class Mode(abc.ABC):
     ) -> None:
         """Have ``record`` pass a tensor, such as a router's scores, to the meter. ``find_row``
         serves a mode that measures before it records.
+        """
+
+    @abc.abstractmethod
+    def emit_derived(
+        self,
+        kinds: Sequence[str],
+        derive: Derive,
+        record: Callable[[Callable[[], Mapping[int, Measurable]]], None],
+    ) -> None:
+        """Have ``record`` pass tensors to the meter that are costly to compute, as attention's
+        logits are. It calls its argument for them only if one of their ``kinds`` is due.
         """
 
     @abc.abstractmethod

@@ -20,7 +20,7 @@ from shardscope_hooks.attachments import Removable, TakenOff
 from shardscope_hooks.graph_buffers import GraphBuffer, GraphMemory
 from shardscope_hooks.kernels.base import Kernel
 
-_KINDS_IN_GRAPHS = (*kinds.FLOWING, kinds.WEIGHT_GRAD, kinds.EXPERT_LOAD)
+_KINDS_IN_GRAPHS = (*kinds.FLOWING, kinds.WEIGHT_GRAD, kinds.EXPERT_LOAD, *kinds.ATTENTION)
 _FAULT = "a CUDA graph could not be followed"
 
 _written_by: weakref.WeakKeyDictionary[object, list[GraphBuffer]] = weakref.WeakKeyDictionary()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.capture.meter import Measurable
-from shardscope.capture.modes.base import Action, Arguments, Mode, Read
+from shardscope.capture.modes.base import Action, Arguments, Derive, Mode, Read
 from shardscope.capture.step.loop import CallState
 from shardscope.capture.step.tracker import StepTracker
 from shardscope_hooks.compiled import CompiledCall
@@ -47,6 +47,14 @@ class EagerMode(Mode):
         record: Callable[[Measurable], None],
     ) -> None:
         record(tensor)
+
+    def emit_derived(
+        self,
+        kinds: Sequence[str],
+        derive: Derive,
+        record: Callable[[Callable[[], Mapping[int, Measurable]]], None],
+    ) -> None:
+        record(lambda: derive(()))
 
     def emit_copy(self, read: Read, record: Callable[[Read], None]) -> None:
         record(read)

@@ -8,8 +8,9 @@ played back after each replay, which makes a replayed pass a pass like any other
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ from shardscope.capture.activations.probes import PassMarker, Probe, RootProbe
 from shardscope.capture.activations.sites import RowPair
 from shardscope.capture.context import Context
 from shardscope.capture.meter import Measurable
-from shardscope.capture.modes.base import Action, Arguments, Mode, NotReplayable, Read
+from shardscope.capture.modes.base import Action, Arguments, Derive, Mode, NotReplayable, Read
 from shardscope.capture.step.deferred import Factor, Number, divisor_on_device
 from shardscope.capture.step.loop import CallState
 from shardscope.capture.step.samples import GradientSamples
@@ -131,6 +132,21 @@ class GraphTape(Mode):
         record: Callable[[Measurable], None],
     ) -> None:
         self._later(record, self._launch(find_row(tensor), tensor))
+
+    def emit_derived(
+        self,
+        kinds: Sequence[str],
+        derive: Derive,
+        record: Callable[[Callable[[], Mapping[int, Measurable]]], None],
+    ) -> None:
+        try:
+            if self.buffer is None:
+                raise Unmeasurable(_NO_KERNEL)
+            derived = derive(self.buffer.switches(kinds))
+            captured = {row: self._launch(row, tensor) for row, tensor in derived.items()}
+            self._later(record, lambda: captured)
+        except Exception as error:
+            self._later(record, functools.partial(_refuse, self._context.meter.reason_for(error)))
 
     def emit_copy(self, read: Read, record: Callable[[Read], None]) -> None:
         try:
@@ -375,5 +391,5 @@ def _replay_root_return(context: Context, relays: list[_GradientRelay]) -> None:
             relay.marker = PassMarker(context, forward)
 
 
-def _refuse(reason: str) -> torch.Tensor:
+def _refuse(reason: str) -> NoReturn:
     raise NotReplayable(reason)

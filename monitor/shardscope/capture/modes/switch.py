@@ -28,7 +28,7 @@ from shardscope.capture.step.moments import Moments
 from shardscope.capture.step.state import Interval, Step, withhold_kinds
 from shardscope.capture.step.tracker import StepTracker
 from shardscope.core import kinds
-from shardscope.core.messages import Messages
+from shardscope.core.messages import OLD_TORCH, Messages
 from shardscope_hooks import attachments, compiled, private
 from shardscope_hooks.attachments import MethodHook, Removable
 
@@ -182,6 +182,8 @@ class HookSwitch(Moments):
         self._is_traced = True
         self._is_root_traced |= is_root
         self.kinds.update(serves)
+        if not compiled.IS_SUPPORTED:
+            self._messages.warn_for_run(OLD_TORCH)
 
     def note_rounding(self) -> None:
         self._messages.add_to_start_up_line(_ROUNDING)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
 from shardscope.capture.context import Context, Extension
 from shardscope.capture.step.state import Interval, Step, Update, WeightBatch
 from shardscope.core import kinds
-from shardscope_hooks import private
-
-WIDENED_AT_ONCE = 1 << 24
-"""The most elements of narrow tensors that are unpacked, or copied to float32, at a time."""
 
 
 class WeightValues(Extension):
@@ -52,23 +48,24 @@ class WeightValues(Extension):
         """Measure some weights, or by default all, under a new origin, and return that."""
         weights, meter = self.context.weights, self.context.meter
         origin, checksum = self.context.steps.new_origin(), meter.kernels.features.checksums
-        waiting, unpacked = [], 0
-        for number, parameter in weights.parameters(only):
-            if number in without:
-                continue
-            values, reader = parameter, weights.readers.get(number)
-            if reader is not None:
-                try:
-                    with private.outside_dispatch_modes(), torch.no_grad():
-                        values = reader(parameter)
-                except Exception as error:
-                    row = weights.row(kinds.WEIGHT, number, parameter, None)
-                    meter.miss(interval, (row, origin, 0), error)
+
+        def values_by_row() -> Iterator[tuple[int, torch.Tensor]]:
+            for number, parameter in weights.parameters(only):
+                if number in without:
                     continue
-                unpacked += values.numel()
-            waiting.append((weights.row(kinds.WEIGHT, number, values, None), values))
-            if unpacked > WIDENED_AT_ONCE:
-                meter.measure_all(interval, origin, waiting, checksum=checksum)
-                waiting, unpacked = [], 0
-        meter.measure_all(interval, origin, waiting, checksum=checksum)
+                values, reader = parameter, weights.readers.get(number)
+                if reader is not None:
+                    try:
+                        with torch.no_grad():
+                            values = reader(parameter)
+                    except Exception as error:
+                        row = weights.row(kinds.WEIGHT, number, parameter, None)
+                        meter.miss(interval, (row, origin, 0), error)
+                        continue
+                yield weights.row(kinds.WEIGHT, number, values, None), values
+
+        are_copies = bool(weights.readers)
+        meter.measure_all(
+            interval, origin, values_by_row(), checksum=checksum, are_copies=are_copies
+        )
         return origin
