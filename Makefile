@@ -20,9 +20,10 @@ BUCKETS := .venv/buckets
 CORPUS := .venv/corpus
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
-	eager_attention.py compiled_steps.py)
+	eager_attention.py compiled_steps.py gpu_benchmark.py)
 SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_triton.py tests/test_triton_releases.py
-GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_graphs.py expert_load.py)
+GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_graphs.py \
+	expert_load.py unmeasured_steps.py) tests/test_compiled_attention.py::test_attention_in_a_cuda_graph_is_measured_only_when_it_is_due
 # All but the tests of other frameworks, the browser and the GPU kernel.
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py eager_attention.py triton%.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
@@ -97,6 +98,7 @@ bench: .venv/dev.installed
 	$(BIN)/python benchmarks/attention_and_experts.py
 	$(BIN)/python benchmarks/bandwidth.py
 	$(BIN)/python benchmarks/host_time.py
+	$(BIN)/python benchmarks/compiled_layer.py
 	$(BIN)/python benchmarks/machine_code.py
 	$(BIN)/python benchmarks/memory_traffic.py
 	$(BIN)/python benchmarks/scaling.py
@@ -106,11 +108,9 @@ bench: .venv/dev.installed
 
 gpu: .venv/gpu/installed
 	.venv/gpu/bin/python -m shardscope doctor
-	NVIDIA_TF32_OVERRIDE=0 .venv/gpu/bin/python -m pytest -q --numprocesses 4 -m "not simulated" \
+	NVIDIA_TF32_OVERRIDE=0 .venv/gpu/bin/python -m pytest -q --numprocesses 8 -m "not simulated" \
 		$(GPU_TESTS)
-	.venv/gpu/bin/python benchmarks/bandwidth.py
-	.venv/gpu/bin/python benchmarks/overhead.py --rounds 6
-	.venv/gpu/bin/python benchmarks/attention_and_experts.py --rounds 6
+	.venv/gpu/bin/python benchmarks/on_gpu.py
 
 # It takes the torch that the machine has, if any, since that fits the driver.
 .venv/gpu/installed: setup.cfg

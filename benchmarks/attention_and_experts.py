@@ -10,7 +10,7 @@ import statistics
 
 import torch
 
-from overhead import CUDA, DEFAULT_KINDS, DEVICE, DTYPE, SHAPES, gpt, ours, reduce_noise, take_turns
+from overhead import DEFAULT_KINDS, SHAPES, gpt, ours, reduce_noise, take_turns
 
 ATTENTION = ["attention_logit", "attention_entropy"]
 SEQUENCE, INTERVAL = 1024, 10
@@ -24,8 +24,8 @@ def compare(title, contenders, model, tokens, rounds):
     """Prints a table, and returns each contender's median as a share of the baseline's step."""
     baseline = ours(kinds=DEFAULT_KINDS)
     contenders = {"nothing": baseline, **contenders}
-    base, added = take_turns(baseline, contenders, model.to(DEVICE, DTYPE), tokens, rounds)
-    print(f"\n{title}, on {DEVICE}: a watched step takes {1e3 * base:.0f} ms")
+    base, added = take_turns(baseline, contenders, model, tokens, rounds)
+    print(f"\n{title}: a watched step takes {1e3 * base:.0f} ms")
     print(f"{'':36}{'added':>8}{'quartiles':>20}")
     medians = {}
     for name, times in added.items():
@@ -35,8 +35,8 @@ def compare(title, contenders, model, tokens, rounds):
 
 
 def attention(rounds):
-    width, layers, _, _, vocabulary = SHAPES["1b" if CUDA else "small"]
-    tokens = torch.randint(vocabulary, (8 if CUDA else 1, SEQUENCE), device=DEVICE)
+    width, layers, _, _, vocabulary = SHAPES["small"]
+    tokens = torch.randint(vocabulary, (1, SEQUENCE))
     contenders = {
         "attention_logit, measured": with_attention(ATTENTION[:1], 1),
         "both, measured": with_attention(ATTENTION, 1),
@@ -70,7 +70,7 @@ class Mixtral(torch.nn.Module):
 
 def experts(rounds):
     width, layers, batch, sequence, vocabulary = SHAPES["small"]
-    tokens = torch.randint(vocabulary, (batch, sequence), device=DEVICE)
+    tokens = torch.randint(vocabulary, (batch, sequence))
     contenders = {"expert_load": ours(kinds=[*DEFAULT_KINDS, "expert_load"])}
     title = f"A Mixtral of width {width}, {layers} layers and 8 experts"
     compare(title, contenders, Mixtral(width, layers, vocabulary), tokens, rounds)

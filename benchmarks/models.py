@@ -3,6 +3,8 @@
 Both have fixed shapes and no host sync, so that they can be compiled and captured whole.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,7 +12,7 @@ from torch import nn
 
 def rotation_for(tokens, width, like):
     """The cosines and sines of rotary position embeddings."""
-    frequencies = 10_000 ** (-torch.arange(0, width, 2, device=like.device) / width)
+    frequencies = (torch.arange(0, width, 2, device=like.device) * -math.log(1e4) / width).exp()
     angles = torch.arange(tokens, device=like.device)[:, None] * frequencies.repeat(2)
     return angles.cos().to(like.dtype), angles.sin().to(like.dtype)
 

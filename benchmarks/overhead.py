@@ -1,6 +1,6 @@
 """Time added to a training step, against a bare step and other monitors.
 
-On a CPU this is processor time in all threads, writing included. On a GPU it is wall time.
+This is the CPU's processor time in all threads, writing included. ``on_gpu.py`` is for a GPU.
 Contenders take turns step by step, and each step is compared with the bare ones on both sides.
 """
 
@@ -25,13 +25,10 @@ import shardscope
 from shardscope.capture.checks.gradient_check import GradientCheck
 from shardscope_hooks.kernels import choice
 
-CUDA = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if CUDA else "cpu")
-DTYPE = torch.bfloat16 if CUDA else torch.float32
+FIRST_STEPS = 128
 SHAPES = {  # Width, layers, batch, sequence and vocabulary.
     "small": (256, 4, 8, 128, 1024),
     "wide": (1024, 2, 8, 128, 1024),
-    "1b": (2048, 18, 4, 2048, 32000),
 }
 
 
@@ -85,16 +82,8 @@ def ours(fused=True, always_checks=False, **options):
 
 @contextlib.contextmanager
 def textbook(model, optimizer, folder):
-    """Four torch calls, ``.item()`` and ``add_scalar``, on the same tensors."""
-    writer = SummaryWriter(folder)
-
-    def log(kind, name, tensor):
-        tensor = tensor.detach()
-        for stat in ("max", "min", "mean", "norm"):
-            writer.add_scalar(f"{kind}.{stat}/{name}", getattr(tensor, stat)().item())
-
-    with writer:
-        yield peers.hook_everything(model, log), writer.flush
+    with SummaryWriter(folder) as writer:
+        yield peers.hook_everything(model, peers.log_each(writer)), writer.flush
 
 
 CONTENDERS = {
@@ -118,69 +107,55 @@ EXTRAS = {
 }
 
 
-def timed_step(contender, model, tokens, stack):
+def timed_step(contender, model, tokens, stack, warm_up):
     """A function that trains the contender's own copy of the model for a step, and times that."""
     model = copy.deepcopy(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    before, after = stack.enter_context(contender(model, optimizer, folder))
-    clock = time.perf_counter if CUDA else time.process_time
+    before = after = nothing
 
     def step():
-        start = clock()
+        start = time.process_time()
         F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
         before()
         optimizer.step()
         optimizer.zero_grad()
         after()
-        if CUDA:
-            torch.cuda.synchronize()
-        return clock() - start
+        return time.process_time() - start
 
-    for _ in range(3):
+    step()  # The optimizer makes its state.
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    before, after = stack.enter_context(contender(model, optimizer, folder))
+    for _ in range(warm_up):
         step()
     return step
 
 
-def bandwidth_floor(model, tokens):
-    """Seconds to read every distinct tensor once, at the speed of one large ``sum``."""
-    sizes = [2 * parameter.nbytes for parameter in model.parameters()]
-    with contextlib.ExitStack() as stack, torch.no_grad():
-        for module in model.modules():
-            if not isinstance(module, nn.Sequential):
-                hook = module.register_forward_hook(lambda m, a, out: sizes.append(2 * out.nbytes))
-                stack.enter_context(hook)
-        model(tokens)
-    probe, times = torch.ones(1 << 28, device=DEVICE), []
-    for _ in range(5):
-        start = time.perf_counter()
-        probe.sum().item()
-        times.append(time.perf_counter() - start)
-    return sum(sizes) * min(times) / probe.nbytes
-
-
-def take_turns(baseline, contenders, model, tokens, rounds):
+def take_turns(baseline, contenders, model, tokens, rounds, warm_up=3):
     """The baseline's median time for a step, and the times that each contender has added."""
     added, bares = {name: [] for name in contenders}, []
     with contextlib.ExitStack() as stack:
-        bare_step = timed_step(baseline, model, tokens, stack)
-        steps = {name: timed_step(own, model, tokens, stack) for name, own in contenders.items()}
+        bare_step = timed_step(baseline, model, tokens, stack, warm_up)
+        steps = {}
+        for name, contender in contenders.items():
+            steps[name] = timed_step(contender, model, tokens, stack, warm_up)
         bares.append(bare_step())
         for _ in range(rounds):
             for name, step in steps.items():
-                own = step()
+                seconds = step()
                 bares.append(bare_step())
-                added[name].append(own - statistics.mean(bares[-2:]))
+                added[name].append(seconds - statistics.mean(bares[-2:]))
     return statistics.median(bares), added
 
 
-def run(shape, contenders, rounds):
+def model_and_tokens(shape):
     width, layers, batch, sequence, vocabulary = SHAPES[shape]
-    model = gpt(width, layers, vocabulary).to(DEVICE, DTYPE)
-    tokens = torch.randint(vocabulary, (batch, sequence), device=DEVICE)
-    base, added = take_turns(bare, contenders, model, tokens, rounds)
+    return gpt(width, layers, vocabulary), torch.randint(vocabulary, (batch, sequence))
+
+
+def run(shape, contenders, rounds):
+    base, added = take_turns(bare, contenders, *model_and_tokens(shape), rounds)
     usual = statistics.median(added["textbook hooks"])
-    print(f"\nWidth {width}, {layers} layers, on {DEVICE}: a bare step takes {1e3 * base:.0f} ms")
+    print(f"\nThe {shape} model: a bare step takes {1e3 * base:.0f} ms")
     print(f"{'':32}{'added':>8}{'quartiles':>20}{'of textbook':>13}")
     for name, times in added.items():
         low, median, high = (time / base for time in statistics.quantiles(times))
@@ -188,9 +163,17 @@ def run(shape, contenders, rounds):
             f"{name:32}{median:+8.1%}{f'{low:+.1%} to {high:+.1%}':>20}"
             f"{median * base / usual:13.2f}"
         )
-    if CUDA:
-        ratio = statistics.median(added["shardscope"]) / bandwidth_floor(model, tokens)
-        print(f"shardscope adds {ratio:.2f} x (bytes read / memory bandwidth)")
+
+
+def run_first_steps(shape):
+    """What a user who tries the monitor would time: the mean from the very first step on."""
+    contenders = {name: CONTENDERS[name] for name in ("textbook hooks", "shardscope")}
+    base, added = take_turns(bare, contenders, *model_and_tokens(shape), FIRST_STEPS, warm_up=0)
+    usual, mean = map(statistics.mean, added.values())
+    print(
+        f"The first {FIRST_STEPS} steps: {mean / base:+.1%}, against textbook hooks'"
+        f" {usual / base:+.1%}, which is {mean / usual:.2f} of it"
+    )
 
 
 def keep_freed_memory():
@@ -210,7 +193,7 @@ def reduce_noise():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=["1b"] if CUDA else ["small", "wide"])
+    parser.add_argument("shapes", nargs="*", default=["small", "wide"])
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-extras", action="store_true")
     arguments = parser.parse_args()
@@ -219,8 +202,10 @@ def main():
         name: own for name, (module, own) in peers.PEERS.items() if importlib.util.find_spec(module)
     }
     for index, shape in enumerate(arguments.shapes):
-        extras = {} if index or arguments.no_extras or CUDA else EXTRAS
+        extras = {} if index or arguments.no_extras else EXTRAS
         run(shape, CONTENDERS | installed | extras, arguments.rounds)
+        if not index:
+            run_first_steps(shape)
 
 
 if __name__ == "__main__":

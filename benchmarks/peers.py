@@ -10,6 +10,7 @@ import pathlib
 
 from torch.utils.tensorboard import SummaryWriter
 
+STATS = ("max", "min", "mean", "norm")
 NVDLFW_CONFIG = """
 everything:
   enabled: True
@@ -20,6 +21,16 @@ everything:
     stats: [max, min, mean, l2_norm]
     freq: 1
 """
+
+
+def log_each(writer):
+    """Textbook hooks' ``log``: four torch calls, each with ``.item()`` and ``add_scalar``."""
+
+    def log(kind, name, tensor):
+        for stat in STATS:
+            writer.add_scalar(f"{kind}.{stat}/{name}", getattr(tensor.detach(), stat)().item())
+
+    return log
 
 
 def hook_everything(model, log):
@@ -65,7 +76,7 @@ def torch_module_monitor(model, optimizer, folder):
 
     monitor = ModuleMonitor(monitor_step_fn=lambda step: True, logger=logging.getLogger(__name__))
     monitor.set_module(model)
-    for stat in ("max", "min", "mean", "norm"):
+    for stat in STATS:
         for add in (
             monitor.add_activation_metric,
             monitor.add_parameter_metric,

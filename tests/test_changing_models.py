@@ -76,7 +76,7 @@ def test_a_given_scale_is_divided_out_once(watch, reports, caplog, dtype, diviso
     of_output, total = train_scaled(watch, dtype, divisor, is_captured, **options)
     assert series(reports, "activation_grad.norm/2") == pytest.approx(of_output)
     assert series(reports, "model/weight_grad.norm") == pytest.approx(total)
-    assert series(reports, "weight_grad.overflow_fp8_e4m3/2.bias") == [0, 0, 0]
+    assert series(reports, "weight_grad.overflow_unscaled_fp8_e4m3/2.bias") == [0, 0, 0]
     assert not warnings_in(caplog)
 
 

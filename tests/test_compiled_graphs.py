@@ -29,6 +29,10 @@ def train(model, optimizer, data):
         optimizer.step()
 
 
+def measured_steps(every):
+    return {step: rows for step, rows in eager_steps().items() if step == 1 or step % every == 0}
+
+
 def graphed(module, example_inputs):
     """As Inductor does: warm up, capture, replay; and start again for other static inputs."""
     graphs = {}
@@ -70,6 +74,26 @@ def test_graphs_around_compiled_code(simulated, watch, tmp_path, unit):
         with simulated.in_steps():
             train(run, optimizer, batches()[2:])
     assert_matches(read_scalars(tmp_path), eager_steps())
+
+
+@pytest.mark.parametrize("unit", ["model", "blocks"])
+def test_measured_and_unmeasured_steps_each_replay_their_own_graphs(
+    simulated, watch, tmp_path, unit
+):
+    model, optimizer = build()
+    backend = aot_autograd(fw_compiler=graphed, bw_compiler=graphed)
+    with watch(model, optimizer, every=2):
+        run = torch.compile(model, backend=backend, fullgraph=True) if unit == "model" else model
+        for number in (1, 2) if unit == "blocks" else ():
+            model[number].forward = torch.compile(model[number].forward, backend=backend)
+        train(run, optimizer, batches()[:4])
+        simulated.synchronize()
+        launches = simulated.launches
+        train(run, optimizer, batches()[4:5])
+        simulated.synchronize()
+        assert simulated.launches == launches
+        train(run, optimizer, batches()[5:])
+    assert_matches(read_scalars(tmp_path), measured_steps(2))
 
 
 def test_inductor_finds_nothing_that_would_rule_out_its_graphs(simulated, watch, tmp_path):
@@ -133,10 +157,11 @@ def test_inductor_keeps_the_operators_of_the_host_out_of_its_graphs():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
-def test_inductor_on_a_real_gpu(gpu, watch, tmp_path, mode):
+@pytest.mark.parametrize("every", [1, 2])
+def test_inductor_on_a_real_gpu(gpu, watch, tmp_path, mode, every):
     torch._dynamo.utils.counters.clear()
     model, optimizer = build(gpu)
-    with watch(model, optimizer):
+    with watch(model, optimizer, every=every):
         train(torch.compile(model, mode=mode, fullgraph=True), optimizer, batches(gpu))
-    assert_matches(read_scalars(tmp_path), eager_steps())
+    assert_matches(read_scalars(tmp_path), measured_steps(every))
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

@@ -236,7 +236,7 @@ def test_histograms_and_observed_tensors(gpu, watch, reports):
         return reports[-1].scalars()
 
     eager = run(is_graphed=False)
-    assert "activation.mean/loss" in eager and eager["activation_grad.underflow_fp8_e5m2/0"] > 0
+    assert "activation.mean/loss" in eager and eager["activation_grad.underflow_fp16/0"] > 0
     assert run(is_graphed=True) == pytest.approx(eager, rel=1e-4)
 
 

@@ -384,7 +384,7 @@ def test_a_step_that_is_compacted_early_has_the_same_values(watch, reports, monk
         model.optimizer.step()
     assert_covers(reports, ["frozen", "head"], [[x for x in range(601, 1201) if x % 3]])
     beyond = sum(x % 3 > 0 for x in range(601, 1201) if x > 448) / 400
-    assert series(reports, "activation.overflow_fp8_e4m3/head") == [beyond]
+    assert series(reports, "activation.overflow_unscaled_fp8_e4m3/head") == [beyond]
 
 
 def test_a_step_that_outgrows_its_memory_is_dropped_and_the_next_is_logged(

@@ -165,11 +165,40 @@ def test_histograms_merge_exactly_and_give_the_range_of_narrow_formats(ranks, tm
             7e4: 1,
         }
         for name, dtype in formats.items():
-            lost = (x.to(dtype).float() == 0) & (x != 0)
+            scale = (
+                1 if name == "fp16" else 2 ** math.floor(math.log2(torch.finfo(dtype).max / 7e4))
+            )
+            lost = ((x * scale).to(dtype).float() == 0) & (x != 0)
             beyond = x.abs() > torch.finfo(dtype).max
             assert scalars[row.format(f"underflow_{name}")] == pytest.approx(
                 lost.float().mean().item()
             )
-            assert scalars[row.format(f"overflow_{name}")] == pytest.approx(
-                beyond.float().mean().item()
-            )
+            assert scalars[
+                row.format(f"overflow_{name}".replace("fp8", "unscaled_fp8"))
+            ] == pytest.approx(beyond.float().mean().item())
+
+
+@pytest.mark.parametrize("size", [1e-8, 1.0, 3e7])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("fp8_e4m3", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)]
+)
+def test_fp8_underflow_is_what_a_scaled_cast_loses(watch, reports, size, name, dtype):
+    model = torch.nn.Identity()
+    x = size * torch.randn(5000) * 2.0 ** torch.randint(-40, 1, (5000,))
+    with watch(model, histograms="*") as monitor:
+        model(x)
+        monitor.step()
+    scale = 2.0 ** math.floor(math.log2(torch.finfo(dtype).max / x.abs().max()))
+    lost = ((x * scale).to(dtype).float() == 0).float().mean().item()
+    assert 0.1 < lost < 0.9
+    assert reports[0].scalars()[f"activation.underflow_{name}/(root)"] == pytest.approx(lost)
+
+
+def test_fp8_underflow_is_absent_where_the_lowest_bin_hides_it(watch, reports):
+    model = torch.nn.Identity()
+    with watch(model, histograms="*") as monitor:
+        model(torch.tensor([1e-20, 1e-30]))
+        monitor.step()
+    scalars = reports[0].scalars()
+    assert scalars["activation.underflow_fp16/(root)"] == 1
+    assert "activation.underflow_fp8_e4m3/(root)" not in scalars

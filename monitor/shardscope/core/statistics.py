@@ -5,6 +5,7 @@ They follow torch: one NaN makes every value NaN, and infinities show.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Final, Protocol
@@ -177,13 +178,38 @@ def bin_edges() -> Floats:
 
 
 def range_fractions(bins: Floats, row: Table) -> dict[str, float]:
-    """The shares of a row's elements that each narrow format would turn to zero, or not hold."""
+    """The shares of a row's elements that each narrow format would turn to zero, or not hold.
+
+    An FP8 recipe first scales the largest magnitude into the format's range, here by a power of
+    two. Nothing then overflows, so that share is of a cast without a scale, and says so.
+    """
     fractions = {}
     infinities = row[f.POSINFS] + row[f.NEGINFS]
-    for index, (name, (smallest, _)) in enumerate(c.FORMATS.items()):
-        reach = int(np.log2(smallest)) - c.LOWEST_EXPONENT + 1
-        tiny = bins[c.ZERO_BIN - reach : c.ZERO_BIN + reach + 1].sum() - bins[c.ZERO_BIN]
+    absmax = float(max(row[f.MAX], row[f.NEGMIN]))
+    for index, (name, (smallest, largest)) in enumerate(c.FORMATS.items()):
+        is_scaled = name.startswith("fp8")
+        exponent = int(math.log2(smallest))
+        if is_scaled and 0 < absmax < math.inf:
+            exponent += _doublings_to_reach(absmax, largest)
+        tiny = _count_below(bins, exponent)
+        if tiny is not None:
+            fractions[f"underflow_{name}"] = float(tiny / row[f.COUNT])
         huge = bins[c.BIN_COUNT + index] + infinities
-        fractions[f"underflow_{name}"] = float(tiny / row[f.COUNT])
-        fractions[f"overflow_{name}"] = float(huge / row[f.COUNT])
+        overflow = f"overflow_unscaled_{name}" if is_scaled else f"overflow_{name}"
+        fractions[overflow] = float(huge / row[f.COUNT])
     return fractions
+
+
+def _doublings_to_reach(value: float, limit: float) -> int:
+    """The least n, which may be negative, for which value <= limit * 2**n."""
+    (value_digits, value_exponent), (limit_digits, limit_exponent) = map(math.frexp, (value, limit))
+    return value_exponent - limit_exponent + (value_digits > limit_digits)
+
+
+def _count_below(bins: Floats, exponent: int) -> float | None:
+    """Count the elements with 0 < |x| < 2**exponent. None if an open-ended bin may hold some."""
+    by_size = bins[c.ZERO_BIN + 1 : c.BIN_COUNT] + bins[: c.ZERO_BIN][::-1]
+    reach = exponent - c.LOWEST_EXPONENT + 1
+    if (reach < 1 and by_size[0]) or (reach >= len(by_size) and by_size[-1]):
+        return None
+    return float(by_size[: max(reach, 0)].sum())
