@@ -16,7 +16,7 @@ from shardscope_hooks.attention.arguments import of_scores
 
 _IN_COMPILED_CODE = (
     "observe(attention=True) is in compiled code, where reading the scores would stop Inductor from"
-    " fusing them at every step; use scaled_dot_product_attention there"
+    " fusing them; use scaled_dot_product_attention there"
 )
 
 
