@@ -85,6 +85,11 @@ def double_without_a_trace(tensor):
     tensor.data.mul_(2)
 
 
+class Tripled(nn.Linear):
+    def __call__(self, x):
+        return 3 * super().__call__(x)
+
+
 def with_editing_hook():
     model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4)))
     model[1].register_forward_hook(lambda module, args, output: double_without_a_trace(output))
@@ -98,16 +103,26 @@ def with_editing_hook():
         lambda: nn.Sequential(nn.Linear(4, 4), Parent(torch.Tensor.relu_)),
         lambda: nn.Sequential(nn.Linear(4, 4), Parent(lambda x: x.register_hook(torch.neg))),
         with_editing_hook,
+        lambda: nn.Sequential(nn.Linear(4, 4), Tripled(4, 4)),
     ],
-    ids=["an edit through .data", "an edit in place", "a gradient's hook", "a forward hook"],
+    ids=[
+        "an edit through .data",
+        "an edit in place",
+        "a gradient's hook",
+        "a forward hook",
+        "a __call__",
+    ],
 )
 def test_whatever_may_change_a_tensor_between_its_names_gives_each_its_own_value(tmp_path, build):
     train(build, tmp_path)
 
 
-def test_a_row_with_a_histogram_is_read_for_itself(tmp_path):
-    train(lambda: nn.Sequential(nn.Linear(4, 4), Parent()), tmp_path, histograms="1")
-    assert "activation_grad.underflow_fp16/1" in read_scalars(tmp_path)[3]
+def test_a_row_with_a_histogram_is_read_for_itself(watch, reports):
+    model = Parent()
+    with watch(model, histograms="(root)") as monitor:
+        (1e-9 * model(torch.ones(4))).sum().backward()
+        monitor.step()
+    assert reports[0].scalars()["activation_grad.underflow_fp16/(root)"] == 1
 
 
 @pytest.mark.parametrize(("between", "count"), [(lambda x: None, 6), (torch.Tensor.relu_, 8)])
@@ -117,6 +132,40 @@ def test_inductor_reads_one_value_once(tmp_path, reads, between, count):
 
     torch.compiler.reset()
     assert train(build, tmp_path, reads, wrap=torch.compile) == count
+    torch.compiler.reset()
+
+
+@torch.library.custom_op("tests::double_", mutates_args=["x"])
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+class Edit(nn.Module):
+    """Inductor makes each of these edits in its input's own memory."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def forward(self, x):
+        if self.how == "index":
+            return x.index_put((torch.tensor([1]),), torch.tensor(50.0))
+        x = x.clone()
+        if self.how == "mask":
+            x[torch.tensor([True, False])] = 0.0
+        elif self.how == "slice":
+            x[:, :1] = 7.0
+        else:
+            double_(x.detach())
+        return x
+
+
+@pytest.mark.parametrize("how", ["index", "mask", "slice", "operator"])
+def test_inductor_reads_a_buffer_again_once_it_is_edited(tmp_path, how):
+    torch.compiler.reset()
+    train(
+        lambda: nn.Sequential(nn.Linear(4, 4), Edit(how), nn.Tanh()), tmp_path, wrap=torch.compile
+    )
     torch.compiler.reset()
 
 

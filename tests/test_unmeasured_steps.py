@@ -68,19 +68,34 @@ def test_a_step_that_nothing_has_announced_is_measured_whole(watch, tmp_path, ca
     assert_matches(read_scalars(tmp_path), expected)
 
 
+@pytest.mark.parametrize("calls", ["parts root", "root parts", "parts"])
 def test_a_jump_to_a_step_that_calls_modules_in_a_new_way_gives_no_partial_value(
-    watch, tmp_path, caplog
+    watch, tmp_path, caplog, calls
 ):
     (model, optimizer), numbers = build(), [1]
     with watch(model, optimizer, every=10, get_step=lambda: numbers[-1]):
         train(model, optimizer, batches()[:1])
         numbers.append(20)
-        for run in (by_parts(model), model, by_parts(model)):
+        for call in calls.split():
+            run = model if call == "root" else by_parts(model)
             loss_of(run, batches()[0, 0]).backward()
         optimizer.step()
     tags = read_scalars(tmp_path)[20]
     assert "weight.norm/0.weight" in tags and not any("activation" in tag for tag in tags)
     assert "not expected to be measured" in caplog.text
+
+
+def test_setting_every_puts_the_hooks_back_for_a_part_that_is_new(watch, reports):
+    model = nn.Sequential(nn.Identity(), nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, optimizer, every=100) as monitor:
+        model(torch.ones(1)).sum().backward()
+        optimizer.step()
+        monitor.every = 1
+        early = model[0](torch.tensor([3.0], requires_grad=True))
+        (early + model(torch.tensor([4.0]))).sum().backward()
+        optimizer.step()
+    assert reports[-1].scalars()["activation.norm/0"] == 5
 
 
 def test_a_users_hooks_keep_their_order_with_the_monitors(watch, reports):

@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import getitem
 from typing import Any, TypeVar
 
 import torch
@@ -200,7 +201,7 @@ def teach_inductor(operator: Any, *, marks_repeats: bool) -> None:
     before its layers.
 
     With ``marks_repeats``, the last argument becomes True if the second is the very value that the
-    previous call in the graph was given.
+    operator has just been given.
     """
     lowering = sys.modules.get("torch._inductor.lowering")
     if lowering is None or operator in lowering.lowerings:
@@ -212,9 +213,7 @@ def teach_inductor(operator: Any, *, marks_repeats: bool) -> None:
         graph = lowering.V.graph
         known = len(graph.operations)
         if marks_repeats:
-            is_repeat = vars(graph).get("shardscope_latest") is args[1]
-            vars(graph)["shardscope_latest"] = args[1]
-            args = (*args[:-1], is_repeat)
+            args = (*args[:-1], _repeats_previous_call(graph.current_node))
         result = as_it_is(*args)
         with contextlib.suppress(AttributeError):  # Another torch must still compile the model.
             for earlier in graph.effectful_ops.values():
@@ -224,6 +223,19 @@ def teach_inductor(operator: Any, *, marks_repeats: bool) -> None:
         return result
 
     lowering.lowerings[operator] = lower
+
+
+def _repeats_previous_call(node: Any) -> bool:
+    """Whether ``with_effects(token, operator, handle, tensor, ...)`` follows one on that tensor.
+
+    Inductor makes operations work in place, so nothing of the model's may come between the two.
+    """
+    earlier = node.prev
+    while earlier.target is getitem or "shardscope.ticket" in str(earlier.target):
+        earlier = earlier.prev
+    if not (earlier.target is node.target is torch.ops.higher_order.with_effects):
+        return False
+    return earlier.args[1] is node.args[1] and earlier.args[3] is node.args[3]
 
 
 def _hide_from_partitioner(operator: Any) -> None:
@@ -373,8 +385,12 @@ def last_child(module: torch.nn.Module) -> torch.nn.Module | None:
     return next(reversed(module._modules.values()), None)
 
 
-def has_global_forward_hooks() -> bool:
-    return bool(torch.nn.modules.module._global_forward_hooks)
+def returns_what_hooks_see(module: torch.nn.Module) -> bool:
+    """Whether only the module's own hooks can come between its ``forward`` and its caller."""
+    cls, plain = type(module), torch.nn.Module
+    is_overridden = cls.__call__ is not plain.__call__ or cls._call_impl is not plain._call_impl
+    is_wrapped = "forward" in vars(module) or "_call_impl" in vars(module)
+    return not (is_overridden or is_wrapped or torch.nn.modules.module._global_forward_hooks)
 
 
 def forward_pre_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:

@@ -34,6 +34,7 @@ from shardscope.capture.weights.grad_scaler import GradScalerHooks
 from shardscope.capture.weights.gradients import WeightGradients
 from shardscope.capture.weights.values import WeightValues
 from shardscope.postmortem.verdict import CLOSED
+from shardscope_hooks import private
 from shardscope_hooks.attachments import Removable
 
 EXTENSIONS: list[type[Extension]] = [
@@ -115,9 +116,10 @@ class Session:
         self._is_closed = True
         context = self.context
         try:
-            context.steps.close()
-            for extension in context.extensions.values():
-                extension.pre_close(closing)
+            with private.outside_dispatch_modes():  # The collector may interrupt a compilation.
+                context.steps.close()
+                for extension in context.extensions.values():
+                    extension.pre_close(closing)
         except Exception as error:
             context.messages.fault("the last step could not be finished", error)
         finally:

@@ -119,7 +119,7 @@ class ModuleHooks(Extension):
             if probe.chunk is chunk and site.kind == kinds.ACTIVATION and site.node is not None:
                 by_module[site.node.module] = probe
         for module, probe in by_module.items():
-            if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+            if type(module) is nn.Sequential:
                 probe.last_child = by_module.get(private.last_child(module))
 
     def _is_edge_of_parallel_layer(self, site: Site) -> bool:

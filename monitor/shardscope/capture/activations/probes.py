@@ -146,10 +146,11 @@ class Probe:
         assert self.last_child is not None
         nodes = self.site.node, self.last_child.site.node
         module, child = (node.module for node in nodes if node is not None)
-        if suffix or private.last_child(module) is not child or "forward" in vars(module):
+        if suffix or private.last_child(module) is not child:
             return None
-        if private.has_global_forward_hooks() or not all(map(has_only_ours, (module, child))):
-            return None
+        for called in (module, child):
+            if not (private.returns_what_hooks_see(called) and has_only_ours(called)):
+                return None
         return self.last_child.known_rows("").value, forward.origin, clock.latest_forward_time()
 
     def record(

@@ -66,6 +66,8 @@ class HookSwitch(Moments):
         self._holds = 0
         self._patches: list[Removable] = []
         """The patches of Dynamo, without which no hook may come off."""
+        self._first_node = private.nodes_created()
+        """The number of the first autograd node since the latest update."""
 
         # Eager code.
         self._off: list[Removable] = []
@@ -74,17 +76,21 @@ class HookSwitch(Moments):
         """The modules that the loop has called outside the roots."""
         self._late_interval: Interval | None = None
         """The latest interval that needed the hooks, and found them off."""
+        self._usual_lead = 0
+        """How many autograd nodes the loop makes between an update and the next entrance."""
+        self._has_unusual_lead = False
+        """Whether it made others before the late interval. Those may be of a module's call."""
 
         # Compiled code.
         self._is_traced = False
         self._is_root_traced = False
-        self._first_node = private.nodes_created()
         self._earlier: collections.deque[tuple[range, bool]]
         self._earlier = collections.deque(maxlen=_REMEMBERED_INTERVALS)
         """The autograd nodes of each of the latest intervals, and whether the hooks were on."""
 
     def follow_interval(self) -> None:
         """Get ready for the ``every`` that has just been set."""
+        self.put_back()
         if self._steps.counter.every != 1 and not self._patches:
             self._patches = patches.compiler(self._around_compile, self._around_search_for_hooks)
 
@@ -107,26 +113,30 @@ class HookSwitch(Moments):
 
     def pre_interval(self, step: Step, interval: Interval) -> None:
         self._is_on = self._is_needed_for(interval.kinds)
+        lead = private.nodes_created() - self._first_node
         if self._is_on and self._off:
             self._late_interval = interval
+            self._has_unusual_lead = lead not in (0, self._usual_lead)
             self.put_back()
+        elif self._is_on:
+            self._usual_lead = lead
 
     def pre_seal(self, step: Step) -> None:
         passes = [forward for interval in step.intervals for forward in interval.forwards]
         nodes = [getattr(forward.site, "node", None) for forward in passes]
         new_parts = {node for node in nodes if node is not None} - self._parts
         self._parts |= new_parts
-        if self._late_interval in step.intervals and (new_parts or not passes):
+        may_lack_calls = self._has_unusual_lead or new_parts or not passes
+        if self._late_interval in step.intervals and may_lack_calls:
             withhold_kinds(step.interval, self._rows, kinds.OF_TOKENS, _UNFORESEEN)
 
     def post_update(self, step: Step) -> None:
         if self._steps.open_step is None:
             self._late_interval = None
-        if self._is_traced:
-            if not private.in_backward():
-                first_node, self._first_node = self._first_node, private.nodes_created()
-                self._earlier.append((range(first_node, self._first_node), self._is_on))
-        elif self._patches and not self._holds:
+        if not private.in_backward():
+            first_node, self._first_node = self._first_node, private.nodes_created()
+            self._earlier.append((range(first_node, self._first_node), self._is_on))
+        if self._patches and not (self._holds or self._is_traced):
             if self._is_needed_for(self._steps.expected_kinds()):
                 self.put_back()
             elif not self._off:
