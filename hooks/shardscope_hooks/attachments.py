@@ -20,9 +20,10 @@ class Removable(Protocol):
 
 
 class Hook:
-    """A module hook of the monitor's. It returns nothing."""
+    """A module hook of the monitor's. It returns nothing.
 
-    __slots__ = ("__weakref__",)
+    What Dynamo traces has no ``__slots__``, which it cannot follow in torch 2.4.
+    """
 
     def __init_subclass__(cls) -> None:
         if "__call__" in vars(cls):
@@ -35,8 +36,6 @@ class MethodHook(Hook):
     """A hook that calls a method, with the module, its arguments, its keyword arguments and
     its output. Whatever the hook is not given, as a pre-hook has no output, is empty or None.
     """
-
-    __slots__ = ("_method",)
 
     def __init__(self, method: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]) -> None:
         self._method = method

@@ -21,7 +21,7 @@ _FREED = nn.Module()
 """The placeholder for a module that has been freed, such as a container made for ``watch``."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)  # No slots: Dynamo may need a weak reference to it.
 class Node:
     """A module, under its first name."""
 

@@ -25,8 +25,9 @@ def _make_printable(record: logging.LogRecord) -> bool:
 logger.addFilter(_make_printable)
 
 OLD_TORCH = (
-    "compiled modules have weight rows only: this torch cannot keep the monitor's operators in a"
-    " graph, since its custom operators have no register_effect. Upgrade torch, or run eagerly"
+    "compiled modules have weight rows only: this torch is too old to keep the monitor's operators"
+    " in a graph, which takes register_effect and traced gradient hooks. Upgrade to torch 2.12 or"
+    " later, or run eagerly"
 )
 """A warning of the training thread's, which explains modules that the logging rank finds silent."""
 

@@ -73,8 +73,6 @@ class DTensorAdapter(Adapter):
 class _GlobalShapes(Hook):
     """Notes the global shapes of a module's DTensor outputs."""
 
-    __slots__ = ("by_suffix",)
-
     def __init__(self) -> None:
         self.by_suffix: dict[str, torch.Size] = {}
 

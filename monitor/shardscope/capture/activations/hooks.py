@@ -175,8 +175,6 @@ def _can_mark_pass(site: Site, node: Node) -> bool:
 
 
 class _SiteHook(Hook):
-    __slots__ = ("_compiled", "_context", "_handle", "_probe", "_uses")
-
     def __init__(self, hooks: ModuleHooks, node: Node, site: Site) -> None:
         context = self._context = hooks.context
         self._probe = hooks.new_probe(node.chunk, site)
@@ -214,8 +212,6 @@ class _SiteHook(Hook):
 class OutputHook(_SiteHook):
     """A module's forward hook."""
 
-    __slots__ = ()
-
     def __call__(
         self, module: Any = None, args: Any = None, kwargs: Any = None, output: Any = None, *_: Any
     ) -> None:
@@ -238,8 +234,6 @@ class OutputHook(_SiteHook):
 
 class InputHook(_SiteHook):
     """A module's forward pre-hook."""
-
-    __slots__ = ()
 
     def __call__(self, module: Any = None, args: Any = None, kwargs: Any = None, *_: Any) -> None:
         arguments = (args or (), kwargs or {})

@@ -30,18 +30,6 @@ _SEVERAL_PASSES = "several backward passes reached it, and their sum is never fo
 class Probe:
     """Records the tensors that pass one site, and arranges for their gradients."""
 
-    __slots__ = (
-        "_calls",
-        "_role",
-        "_rows",
-        "_usual_rows",
-        "chunk",
-        "context",
-        "last_child",
-        "site",
-        "sites",
-    )
-
     def __init__(self, sites: Sites, chunk: Chunk, site: Site) -> None:
         self.context = sites.context
         self.sites = sites

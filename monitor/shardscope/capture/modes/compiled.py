@@ -21,13 +21,12 @@ from shardscope_hooks.outputs import Found, output_tensors
 class CompiledProbe:
     """A probe's counterpart in compiled code."""
 
-    __slots__ = ("__weakref__", "_probe")
-
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
 
     def should_trace(self, handle: compiled.Handle, module: nn.Module | None) -> bool:
-        is_training = self._probe.chunk.is_training(module)
+        # A torch that is too old for the operators cannot even trace the question.
+        is_training = compiled.IS_SUPPORTED and self._probe.chunk.is_training(module)
         return compiled.should_trace(handle, is_training) and self._probe.site.is_watched
 
     def trace(self, handle: compiled.Handle, found: Found, module: nn.Module | None) -> None:
