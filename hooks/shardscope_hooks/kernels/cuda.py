@@ -59,6 +59,7 @@ class TritonKernel(TorchKernel):
         super().__init__(device, features)
         self.launches_directly = launches_directly
         self._compiled: dict[Variant, _Compiled] = {}
+        self._options: dict[Variant, dict[str, Any]] = {}
 
     def scratch_size(self, *, for_batches: bool) -> int:
         programs = _PROGRAMS_PER_BATCH if for_batches else _MAX_PROGRAMS
@@ -156,7 +157,9 @@ class TritonKernel(TorchKernel):
         constants = (_ENCODINGS[dtype], checksum, self.features.moments, has_histogram)
         with self.device.made_current():
             launch = cuda_programs.measure[(programs,)]
-            kernel = launch(*arguments, *constants, **cuda_programs.options(*constants[1:]))
+            if variant not in self._options:
+                self._options[variant] = cuda_programs.options(*constants[1:])
+            kernel = launch(*arguments, *constants, **self._options[variant])
         if self.launches_directly:
             self._compiled[variant] = _Compiled(
                 kernel.run, kernel.function, kernel.packed_metadata, constants
