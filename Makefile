@@ -10,9 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 MEGATRON := 0.21.0
-# The Tritons of torch 2.4 and later. `make test-all` takes them all.
-TRITONS := 3.0.0 3.3.1
-ALL_TRITONS := 3.0.0 3.1.0 3.2.0 3.3.1 3.4.0 3.5.1 3.6.0 3.7.1 3.8.0
+# The Tritons of torch 2.4 and later, but for the one in requirements-dev.txt.
+TRITONS := 3.0.0 3.1.0 3.2.0 3.3.1 3.4.0 3.5.1 3.6.0 3.7.1 3.8.0
 STACKS := .venv/stacks
 TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
@@ -77,9 +76,8 @@ test-newest: $(NEWEST)/installed
 
 test-all: export TAB_MODELS := all
 test-all: test test-frameworks test-diagnosis test-tab test-buckets test-conformance
-test-all: test-megatron-lm test-newest
+test-all: test-triton test-megatron-lm test-newest
 	$(MAKE) test-megatron-lm MEGATRON=0.19.2
-	$(MAKE) test-triton TRITONS="$(ALL_TRITONS)"
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

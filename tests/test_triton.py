@@ -31,6 +31,7 @@ def every_dtype_is_exact():
 
 def moments_and_histograms_are_exact():
     assert_measures(kernel_with(EVERYTHING), torch.bfloat16, size=9001)
+    assert_measures(kernel_with(EVERYTHING), torch.float8_e4m3fn, size=18_001)
 
 
 def it_passes_its_own_check():

@@ -136,8 +136,7 @@ def _quick_pass(
     low = tl.full((THREADS,), _INF, tl.float32)
     zeros = tl.zeros((THREADS,), tl.int32)
     mixed = tl.zeros((THREADS,), tl.uint32)
-    if start < head:
-        start += step
+    start = tl.where(start < head, start + step, start)
     scale = tl.full((), 1.0, tl.float32)
     if ENCODING == FLOAT32:  # Optimizer state can be tiny throughout.
         offsets = start + tl.arange(0, THREADS)
@@ -375,6 +374,7 @@ def measure(
     tensor = tl.zeros((), tl.int32)
     first_program = tl.zeros((), tl.int32)
     programs = tl.zeros((), tl.int32) + tl.num_programs(0)
+    tl.debug_barrier()  # Triton 3.2 for ROCm would move the branch above the values that it uses.
     if address == 0:
         entries = tl.arange(0, MAX_TENSORS)
         firsts = tl.load(integers + PLAN + entries, mask=entries < count, other=1 << 30)
@@ -412,7 +412,9 @@ def measure(
         )
         tl.debug_barrier()
     # Where it is only a stand-by, it reads short rows, so as not to cost the quick pass registers.
-    ROW: tl.constexpr = 16 // BYTES if MOMENTS or HISTOGRAM else 2
+    # Rows of 16 elements would take minutes to compile for ROCm, on Triton before 3.5.
+    LONG_ROW: tl.constexpr = 4 if BYTES == 4 else 8
+    ROW: tl.constexpr = LONG_ROW if MOMENTS or HISTOGRAM else 2
     _careful_pass(
         words, head, start, step, stop, partial, only_edges, pivot, divisor, integers + _COUNTS,
         BLOCK, ROW, ENCODING, CHECKSUM, MOMENTS, HISTOGRAM,
