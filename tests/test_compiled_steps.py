@@ -203,6 +203,46 @@ def test_there_are_two_graphs_whatever_the_intervals(watch, every, graphs, measu
     assert [step for step, took in with_operators.items() if took] == measured
 
 
+class Losses:
+    pass
+
+
+class Stateful(Net):
+    """Writes to objects before and after its layers run, as models with auxiliary losses do."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses = Losses()
+        self.is_running = False
+
+    def forward(self, x):
+        self.is_running = True
+        self.losses.auxiliary = 0.0
+        self.losses.layers = 0
+        for block in self.blocks:
+            x = block(x)
+            self.losses.auxiliary = self.losses.auxiliary + x.square().mean()
+            self.losses.layers += 1
+        self.is_running = False
+        return self.head(self.norm(x))
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_compiled_model_keeps_what_it_writes_to_attributes(watch, every):
+    def with_auxiliary_loss(model, run):
+        return lambda x: run(x) + model.losses.auxiliary
+
+    model = Stateful()
+    optimizer = still(model)
+    run = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with watch(model, optimizer, every=every):
+        watched = train(with_auxiliary_loss(model, run), optimizer)
+    assert (model.is_running, model.losses.layers) == (False, 2)
+
+    eager = Stateful()
+    torch.testing.assert_close(watched, train(with_auxiliary_loss(eager, eager), still(eager)))
+
+
 def test_each_of_the_two_graphs_has_the_whole_recompile_limit(watch, reports):
     counter, model = CompileCounterWithBackend("eager"), Net()
     run = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)

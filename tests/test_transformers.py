@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.integrations import flash_attention
 from transformers.masking_utils import eager_mask
 
@@ -156,6 +157,18 @@ def test_a_compiled_model_has_one_graph_and_the_same_rows(watch, tmp_path):
     expected = read_statistics(tmp_path / "eager")[1]
     assert {tag.partition(".")[0] for tag in expected} == {*kinds, "router_bias"}
     assert read_statistics(tmp_path / "compiled")[1] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("every", "graphs"), [(1, 1), (3, 2)])
+def test_a_compiled_llama_is_compiled_once_for_each_graph(watch, every, graphs):
+    torch.compiler.reset()
+    model, counter = build("llama", "sdpa"), CompileCounterWithBackend("aot_eager")
+    run = torch.compile(model, backend=counter, fullgraph=True)
+    with watch(model, every=every) as monitor:
+        for _ in range(4):
+            run(input_ids=TOKENS, labels=TOKENS).loss.backward()
+            monitor.step()
+    assert counter.frame_count == graphs
 
 
 def test_a_router_that_returns_only_scores(watch, tmp_path):

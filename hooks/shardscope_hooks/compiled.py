@@ -285,7 +285,7 @@ def _trace_gradient(
     def on_gradient(gradient: torch.Tensor) -> None:
         _emit(handle, gradient, ticket, GRADIENT, name, tag, False)
 
-    tensor.register_hook(on_gradient)  # type: ignore[no-untyped-call]
+    private.trace_gradient_hook(tensor, on_gradient)
 
 
 def _emit(

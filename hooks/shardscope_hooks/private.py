@@ -299,15 +299,44 @@ def guard_on(question: Callable[[], bool], name: str) -> bool:
     return answer
 
 
+def _graph_being_traced() -> Any:
+    """Dynamo's ``OutputGraph``, or None if Dynamo is not tracing."""
+    try:
+        return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    except AttributeError:
+        return None
+
+
 def may_fuse() -> bool:
     """Whether the graph that is being traced goes to a backend that may fuse its operations."""
-    try:
-        backend = (
-            torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.compiler_fn
-        )
-    except AttributeError:
-        return True
+    backend = getattr(_graph_being_traced(), "compiler_fn", None)
     return getattr(backend, "__name__", "") not in ("eager", "aot_eager")
+
+
+def trace_gradient_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+    """Register a hook in the graph being traced. The hook must change no Python object.
+
+    After tracing a hook, Dynamo replaces its table of side effects with an earlier copy. But
+    objects that the model has already used go on writing to the first table, so its later
+    assignments to their attributes would be lost. This puts the first table back.
+    """
+    _remember_side_effects()
+    tensor.register_hook(hook)  # type: ignore[no-untyped-call]
+    _restore_side_effects()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _remember_side_effects() -> None:
+    graph = _graph_being_traced()
+    if graph is not None:
+        graph.shardscope_side_effects = graph.side_effects
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _restore_side_effects() -> None:
+    graph = _graph_being_traced()
+    if graph is not None:
+        graph.side_effects = vars(graph).pop("shardscope_side_effects")
 
 
 def is_compiled(function: object) -> bool:
