@@ -19,7 +19,7 @@ BUCKETS := .venv/buckets
 CORPUS := .venv/corpus
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
-	eager_attention.py compiled_steps.py gpu_benchmark.py)
+	eager_attention.py compiled_steps.py compiled_regions.py gpu_benchmark.py)
 SLOW_TESTS := $(FRAMEWORK_TESTS) tests/test_triton.py tests/test_triton_releases.py
 GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_graphs.py \
 	expert_load.py unmeasured_steps.py) tests/test_compiled_attention.py::test_attention_in_a_cuda_graph_is_measured_only_when_it_is_due

@@ -72,6 +72,9 @@ class Switch(Protocol):
     def note_traced(self, serves: Collection[str], is_root: bool) -> None:
         """A hook is being traced, whose operators would serve these kinds."""
 
+    def note_in_region(self, name: str) -> None:
+        """A call is being traced where no operator can be left."""
+
     def note_rounding(self) -> None:
         """Operators are being left where they may change what is fused."""
 
@@ -84,6 +87,8 @@ class Handle(NamedTuple):
     on_device: torch.Tensor | None
     switch: str
     serves: tuple[str, ...]
+    owner: str
+    """A name for the target's module, which is the same in blocks that share a graph."""
 
     def for_tensors(self, found: Found) -> torch.Tensor:
         if self.on_device is None:
@@ -111,7 +116,9 @@ def register_switch(switch: Switch) -> str:
     return name
 
 
-def register(target: Target, where: torch.device, switch: str, serves: tuple[str, ...]) -> Handle:
+def register(
+    target: Target, where: torch.device, switch: str, serves: tuple[str, ...], owner: str
+) -> Handle:
     """Make the handle by which compiled code on the model's device reaches a target."""
     number = next(_numbers)
     _by_number[number] = target
@@ -121,7 +128,7 @@ def register(target: Target, where: torch.device, switch: str, serves: tuple[str
             on_device = device.zeros(1)
             private.mark_static(on_device)
             _by_address[on_device.data_ptr()] = target
-        return Handle(torch.tensor([number], device="cpu"), on_device, switch, serves)
+        return Handle(torch.tensor([number], device="cpu"), on_device, switch, serves, owner)
 
 
 class _LatestValue(threading.local):
@@ -224,13 +231,27 @@ def _is_on_device(handle: torch.Tensor) -> bool:
     return handle.is_floating_point()
 
 
-def should_trace(handle: Handle, is_training: bool, *, is_root: bool = False) -> bool:
+def should_trace(
+    handle: Handle, is_training: bool, *, is_root: bool = False, name: str = ""
+) -> bool:
     """Whether to leave operators in the graph being traced. Every hook that is traced asks this.
 
-    There are none in an evaluation, an export, or the graph for steps that need no hook.
+    There are none in an evaluation, an export, or the graph for steps that need no hook. Nor
+    can there be any in a region such as a branch of ``torch.cond``. The switch is then told of
+    ``name``, or else of the handle's owner.
     """
     is_wanted = is_training or torch.is_grad_enabled()
-    return bool(_ask_switch(handle.switch, handle.serves, is_wanted, is_root))
+    if not _ask_switch(handle.switch, handle.serves, is_wanted, is_root):
+        return False
+    if private.is_tracing_closed_region():
+        _note_in_region(handle.switch, name or handle.owner)
+        return False
+    return True
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _note_in_region(switch: str, name: str) -> None:
+    _switches[switch].note_in_region(name)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
+_OPEN_REGIONS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "autograd.Function")
 _NOTHING = contextlib.nullcontext()
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
 
@@ -311,6 +312,18 @@ def may_fuse() -> bool:
     """Whether the graph that is being traced goes to a backend that may fuse its operations."""
     backend = getattr(_graph_being_traced(), "compiler_fn", None)
     return getattr(backend, "__name__", "") not in ("eager", "aot_eager")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_tracing_closed_region() -> bool:
+    """Whether Dynamo is in a transform or subgraph that fails on gradient hooks or on effects."""
+    tracer = getattr(_graph_being_traced(), "current_tracer", None)
+    while tracer is not None and tracer.parent is not None:
+        operator = getattr(tracer.source_target, "__name__", tracer.source_target)
+        if operator not in _OPEN_REGIONS:
+            return True
+        tracer = tracer.parent
+    return in_functional_transform()
 
 
 def trace_gradient_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:

@@ -78,7 +78,7 @@ class RowRegistry:
         if spec.kind in kinds.GRADIENTS and tensor.dtype is torch.float16:
             self.has_fp16_gradients = True
         if sharding.withheld_because:
-            self._withhold(row, sharding.withheld_because)
+            self.withhold(row, sharding.withheld_because)
         if sharding.is_unreadable:
             self.unreadable.add(row)
         self._note_if_partial(row)
@@ -118,7 +118,7 @@ class RowRegistry:
         self.index.add(self.index[row]._replace(hint=sharding.hint, data_placement=placement))
         self._note_if_partial(row)
         if sharding.withheld_because:
-            self._withhold(row, sharding.withheld_because)
+            self.withhold(row, sharding.withheld_because)
 
     def check_sharding(self, row: int, sharding: ShardingInfo) -> None:
         """Take in what a tensor says about itself, each time that it is measured."""
@@ -126,7 +126,7 @@ class RowRegistry:
             self._self_described[row] = sharding
             self.update_sharding(row, sharding)
         elif self._self_described[row] != sharding:
-            self._withhold(row, "its placement changes from call to call")
+            self.withhold(row, "its placement changes from call to call")
 
     def set_reason(self, row: int, reason: str) -> None:
         """Note why a row may have no value at this step."""
@@ -155,6 +155,7 @@ class RowRegistry:
         if hint is not None and hint.placement is Placement.PARTIAL and hint.is_declared:
             self.partial.add(row)
 
-    def _withhold(self, row: int, reason: str) -> None:
+    def withhold(self, row: int, reason: str) -> None:
+        """Leave a row without a value from now on."""
         self.withheld.add(row)
         self.set_reason(row, reason)

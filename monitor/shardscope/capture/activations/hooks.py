@@ -179,7 +179,7 @@ class _SiteHook(Hook):
         context = self._context = hooks.context
         self._probe = hooks.new_probe(node.chunk, site)
         self._compiled = CompiledProbe(self._probe)
-        self._handle = context.switch.register(self._compiled)
+        self._handle = context.switch.register(self._compiled, module_name=site.name)
         self._uses: dict[str, Probe] | None = None
         """A probe for each use, if an adapter says that the module's calls are not all alike."""
         if node in context.model.uses or node in context.model.partial_calls:

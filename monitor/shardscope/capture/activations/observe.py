@@ -33,7 +33,7 @@ class ObservedTensors(Extension):
         if torch.compiler.is_compiling():
             root = self._root()
             is_training = root is None or root.training
-            if compiled.should_trace(self._handle, is_training):
+            if compiled.should_trace(self._handle, is_training, name=name):
                 tag = PLACEMENT_TAGS.index(placement)
                 compiled.trace_tensors(self._handle, [(name, tensor)], is_training, tag=tag)
         elif not self.context.mode.is_idle():

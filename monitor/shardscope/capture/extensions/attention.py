@@ -291,7 +291,7 @@ class _FollowedModule:
         self.description = context.model.attention.get(node, AttentionModule())
         self.is_root = node.parent is None
         self.is_named_like_attention = _is_named_like_attention(node.module, self.site.name)
-        self._handle = context.switch.register(self)
+        self._handle = context.switch.register(self, module_name=self.site.name)
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any, _: None) -> None:
         if torch.compiler.is_compiling():

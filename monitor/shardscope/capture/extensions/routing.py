@@ -93,7 +93,7 @@ class Routers(Extension):
             return
         chunk = self.context.frameworks.chunks[-1]
         is_training = chunk.is_training(chunk.root)
-        if compiled.should_trace(self._handle, is_training):
+        if compiled.should_trace(self._handle, is_training, name=name):
             compiled.trace_tensors(self._handle, [(name, choices)], is_training, tag=settings.tag)
             if bias is not None:
                 found = [(name, bias.detach())]
@@ -192,7 +192,7 @@ class _FoundRouter:
         if router.bias is not None:
             owner, attribute = router.bias
             self._bias_name = context.names[node.chunk.index].global_name(owner.path_to(attribute))
-        self._handle = context.switch.register(self, kinds.ROUTING)
+        self._handle = context.switch.register(self, kinds.ROUTING, module_name=site.name)
 
     def see_output(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if output is None:

@@ -46,7 +46,7 @@ class Scalars(Extension):
         if not torch.compiler.is_compiling():
             self._given_names.add(name)
             self._emit(name, value, is_partial(value))
-        elif compiled.should_trace(self._handle, is_training=True):
+        elif compiled.should_trace(self._handle, is_training=True, name=name):
             # A product, because making a tensor of a number would recompile for each value.
             one = torch.ones((), dtype=torch.float64, device="cpu")
             tensor = value.detach() if isinstance(value, torch.Tensor) else one * value

@@ -22,6 +22,7 @@ from shardscope import patches
 from shardscope.adapters.base import all_nodes
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Node
+from shardscope.capture.modes.regions import CallsInRegions, in_any_layer
 from shardscope.capture.rows import RowRegistry
 from shardscope.capture.step.loop import CallState
 from shardscope.capture.step.moments import Moments
@@ -84,6 +85,7 @@ class HookSwitch(Moments):
         # Compiled code.
         self._is_traced = False
         self._is_root_traced = False
+        self._in_regions = CallsInRegions(rows, messages)
         self._earlier: collections.deque[tuple[range, bool]]
         self._earlier = collections.deque(maxlen=_REMEMBERED_INTERVALS)
         """The autograd nodes of each of the latest intervals, and whether the hooks were on."""
@@ -122,6 +124,7 @@ class HookSwitch(Moments):
             self._usual_lead = lead
 
     def pre_seal(self, step: Step) -> None:
+        self._in_regions.withhold_rows()
         passes = [forward for interval in step.intervals for forward in interval.forwards]
         nodes = [getattr(forward.site, "node", None) for forward in passes]
         new_parts = {node for node in nodes if node is not None} - self._parts
@@ -184,9 +187,12 @@ class HookSwitch(Moments):
 
     # Compiled code.
 
-    def register(self, target: compiled.Target, serves: Collection[str] = ()) -> compiled.Handle:
+    def register(
+        self, target: compiled.Target, serves: Collection[str] = (), *, module_name: str = ""
+    ) -> compiled.Handle:
         """Make a target's handle. Once that is traced, the kinds that it ``serves`` need it."""
-        return compiled.register(target, self._device, self.name, tuple(serves))
+        owner = in_any_layer(module_name)
+        return compiled.register(target, self._device, self.name, tuple(serves), owner)
 
     def note_traced(self, serves: Collection[str], is_root: bool) -> None:
         self._is_traced = True
@@ -194,6 +200,10 @@ class HookSwitch(Moments):
         self.kinds.update(serves)
         if not compiled.IS_SUPPORTED:
             self._messages.warn_for_run(OLD_TORCH)
+
+    def note_in_region(self, name: str) -> None:
+        if name:
+            self._in_regions.add(name)
 
     def note_rounding(self) -> None:
         self._messages.add_to_start_up_line(_ROUNDING)
