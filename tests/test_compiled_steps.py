@@ -353,7 +353,7 @@ def test_a_torch_that_cannot_keep_the_operators_is_named_as_the_cause(watch, cap
     with watch(model, optimizer):
         train(run, optimizer, steps=2)
     [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert "register_effect" in warning and "Upgrade to torch 2.12" in warning
+    assert "register_effect" in warning and "Upgrade to torch 2.13" in warning
 
 
 def test_a_measured_step_saves_no_more_and_an_unmeasured_one_moves_no_more():

@@ -223,7 +223,8 @@ def _define(suffix: str, run: Any, draw_ticket: Any, *, may_be_captured: bool) -
 
 IS_SUPPORTED = _define("", _run_on_host, _ticket_on_host, may_be_captured=False)
 """Whether hooks can be compiled. Otherwise compiled modules have no rows."""
-IS_SUPPORTED &= torch.__version__ >= "2.12"  # Before, Dynamo cannot trace all that they do.
+# Torch 2.12 traces gradient hooks too, but moves nodes for them and leaves the graph out of order.
+IS_SUPPORTED &= torch.__version__ >= "2.13"
 _define("_on_device", _run_on_device, _ticket_on_device, may_be_captured=True)
 
 

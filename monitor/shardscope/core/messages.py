@@ -26,7 +26,7 @@ logger.addFilter(_make_printable)
 
 OLD_TORCH = (
     "compiled modules have weight rows only: this torch is too old to keep the monitor's operators"
-    " in a graph, which takes register_effect and traced gradient hooks. Upgrade to torch 2.12 or"
+    " in a graph, which takes register_effect and traced gradient hooks. Upgrade to torch 2.13 or"
     " later, or run eagerly"
 )
 """A warning of the training thread's, which explains modules that the logging rank finds silent."""
