@@ -42,6 +42,13 @@ def _seeded():
 
 
 @pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def reports():
     return []
 

@@ -12,12 +12,7 @@ from support.reference import read_statistics
 
 X = torch.linspace(-1, 2, 24).view(2, 3, 4)
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def in_cond(module, x):

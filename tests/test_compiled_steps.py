@@ -22,12 +22,7 @@ from support.reference import Reference, assert_matches, read_scalars
 
 WIDTH, STEPS = 16, 7
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 class Block(nn.Module):

@@ -160,8 +160,8 @@ def test_a_compiled_model_has_one_graph_and_the_same_rows(watch, tmp_path):
 
 
 @pytest.mark.parametrize(("every", "graphs"), [(1, 1), (3, 2)])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_a_compiled_llama_is_compiled_once_for_each_graph(watch, every, graphs):
-    torch.compiler.reset()
     model, counter = build("llama", "sdpa"), CompileCounterWithBackend("aot_eager")
     run = torch.compile(model, backend=counter, fullgraph=True)
     with watch(model, every=every) as monitor:

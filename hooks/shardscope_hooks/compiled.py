@@ -73,7 +73,7 @@ class Switch(Protocol):
         """A hook is being traced, whose operators would serve these kinds."""
 
     def note_in_region(self, name: str) -> None:
-        """A call is being traced where no operator can be left."""
+        """A call is being traced where no operator can be left. ``name`` is "" if it has none."""
 
     def note_rounding(self) -> None:
         """Operators are being left where they may change what is fused."""
@@ -88,7 +88,7 @@ class Handle(NamedTuple):
     switch: str
     serves: tuple[str, ...]
     owner: str
-    """A name for the target's module, which is the same in blocks that share a graph."""
+    """The name of the target's module, such as ``layers.*.mlp``, or "" if it has no module."""
 
     def for_tensors(self, found: Found) -> torch.Tensor:
         if self.on_device is None:
@@ -244,7 +244,7 @@ def should_trace(
     is_wanted = is_training or torch.is_grad_enabled()
     if not _ask_switch(handle.switch, handle.serves, is_wanted, is_root):
         return False
-    if private.is_tracing_closed_region():
+    if not private.can_trace_hooks_here():
         _note_in_region(handle.switch, name or handle.owner)
         return False
     return True

@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
-_OPEN_REGIONS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "autograd.Function")
+_TAKE_HOOKS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "autograd.Function")
+"""The higher-order operators in whose subgraphs the monitor's hooks can be compiled."""
 _NOTHING = contextlib.nullcontext()
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
 
@@ -315,15 +316,18 @@ def may_fuse() -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def is_tracing_closed_region() -> bool:
-    """Whether Dynamo is in a transform or subgraph that fails on gradient hooks or on effects."""
+def can_trace_hooks_here() -> bool:
+    """Whether gradient hooks and operators with effects compile where Dynamo is now tracing.
+
+    They fail under a ``torch.func`` transform, and in most subgraphs, such as ``torch.cond``'s.
+    """
     tracer = getattr(_graph_being_traced(), "current_tracer", None)
     while tracer is not None and tracer.parent is not None:
         operator = getattr(tracer.source_target, "__name__", tracer.source_target)
-        if operator not in _OPEN_REGIONS:
-            return True
+        if operator not in _TAKE_HOOKS:
+            return False
         tracer = tracer.parent
-    return in_functional_transform()
+    return not in_functional_transform()
 
 
 def trace_gradient_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:

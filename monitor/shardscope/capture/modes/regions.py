@@ -13,12 +13,14 @@ from shardscope.core.patterns import ancestors_of, module_of
 
 _REGION = "torch.cond, scan, vmap, nested_compile_region or the like, where no hook can be compiled"
 _REASON = f"it, or the same part of another layer, is called inside {_REGION}"
-_AROUND = f"its attention may be that of a module within it, which is called inside {_REGION}"
+_ANCESTORS_REASON = (
+    f"its attention may be that of a module within it, which is called inside {_REGION}"
+)
 _KINDS_OF_CALLS = (*kinds.OF_TOKENS, kinds.SCALAR)
 
 
 def in_any_layer(name: str) -> str:
-    """A name without its layer's numbers, since Dynamo traces only one of several like layers."""
+    """Turn ``layers.3.mlp`` into ``layers.*.mlp``. Dynamo traces only one of identical layers."""
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
@@ -35,8 +37,9 @@ class CallsInRegions:
 
     def add(self, name: str) -> None:
         """Note a module, or a name of the user's, that has been traced inside a region."""
-        self._names.add(in_any_layer(name))
-        self._ancestors.update(ancestors_of(in_any_layer(name)))
+        pattern = in_any_layer(name)
+        self._names.add(pattern)
+        self._ancestors.update(ancestors_of(pattern))
         self._rows_checked = 0
         self._messages.warn(
             f"the activations of {name} are not measured, nor those of anything else that is called"
@@ -45,6 +48,7 @@ class CallsInRegions:
         )
 
     def withhold_rows(self) -> None:
+        """Withhold the rows that these calls would make incomplete or give the wrong name."""
         if not self._names:
             return
         for row in range(self._rows_checked, len(self._rows.index)):
@@ -53,5 +57,5 @@ class CallsInRegions:
             if spec.kind in _KINDS_OF_CALLS and owner in self._names:
                 self._rows.withhold(row, _REASON)
             elif spec.kind in kinds.ATTENTION and owner in self._ancestors:
-                self._rows.withhold(row, _AROUND)
+                self._rows.withhold(row, _ANCESTORS_REASON)
         self._rows_checked = len(self._rows.index)
