@@ -99,6 +99,7 @@ def _rank(rank, size, job, folder):
     # After a fork, torch makes its thread pool again at the first use, without a lock. Two threads
     # that get there together fail with "Invalid thread pool", so this is made the first use.
     torch.set_num_threads(1)
+    torch.manual_seed(0)  # As in a test's own process. The worker's seed is a random one.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     warnings.filterwarnings("error", module=OWN_MODULES)
     outcome = Outcome()
