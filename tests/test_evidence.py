@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +11,9 @@ from torch import nn
 import shardscope
 from shardscope import ProcessGroup
 from shardscope.cli import main
+from shardscope.core.table import Table
+from shardscope.merge.comparison import compare_ranks
+from shardscope_hooks import fields
 from support import layouts, models
 from support.models import Net, Split
 from support.reference import Reference, assert_matches, read_scalars, read_statistics
@@ -122,22 +126,48 @@ def test_a_weight_that_is_wrongly_called_replicated_is_left_out(ranks, tmp_path)
     assert shardscope.load(tmp_path).alerts == ()
 
 
+ACTIVATIONS = {
+    "normal": torch.randn,
+    "relu": lambda *shape: torch.randn(*shape).relu(),
+    "tanh": lambda *shape: (3 * torch.randn(*shape)).tanh(),
+    "heavy tails": lambda *shape: torch.randn(*shape) * torch.randn(*shape).exp(),
+}
+
+
+class Branches(nn.ModuleList):
+    def forward(self, inputs):
+        for branch, x in zip(self, inputs, strict=True):
+            branch(x)
+
+
 def with_noisy_replicas(logdir, dtype):
     """A third of rank 1's values are off in the last place, as kernels that do not repeat are."""
-    model = nn.Sequential(nn.Identity())
-    x = torch.randn(4096, generator=torch.Generator().manual_seed(0)).to(dtype)
+    inputs = torch.cat([draw(100, 4096) for draw in ACTIVATIONS.values()]).to(dtype)
     if dist.get_rank():
-        x[::3] = x[::3].nextafter(torch.randn(1366).to(dtype) * math.inf)
+        third = inputs[:, ::3]
+        third.copy_(third.nextafter(torch.randn_like(third).sign() * math.inf))
+    model = Branches(nn.Identity() for _ in inputs)
     with shardscope.watch(model, logdir=logdir, group=ProcessGroup(**TP)) as monitor:
-        model(x)
+        model(inputs)
         monitor.step()
-    return float(x.double().norm())
+    return inputs.double().norm(dim=1).tolist()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_replicas_may_differ_by_rounding(ranks, tmp_path, dtype):
-    norm = ranks(2, with_noisy_replicas, tmp_path, dtype)[0].value
-    assert read_scalars(tmp_path)[1]["activation.norm/0"] == pytest.approx(norm)
+    norms = ranks(2, with_noisy_replicas, tmp_path, dtype)[0].value
+    logged = read_scalars(tmp_path)[1]
+    assert [logged[f"activation.norm/{n}"] for n in range(len(norms))] == pytest.approx(norms)
+
+
+@pytest.mark.parametrize("draw", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_shards_that_are_drawn_alike_seldom_pass_for_replicas_even_without_a_fingerprint(draw):
+    shards = Table.blank(fields.scalar_fields(moments=False), 200)
+    for row, values in enumerate(draw(len(shards), 4096).bfloat16().double().numpy()):
+        shards.put_values(row, values)
+    pairs = shards.at(np.stack(np.triu_indices(len(shards), 1)))
+    evidence = compare_ranks(pairs, ["bfloat16"] * pairs.values.shape[1])
+    assert np.mean([pair.is_equal for pair in evidence]) < 0.003
 
 
 def with_unreduced_gradients(logdir, degrees):

@@ -21,6 +21,7 @@ _SUMMING_ERROR = 1e-6  # Replicas may have been summed by different kernels.
 # Replicas may have been computed by kernels that do not repeat, and differ in the last place.
 _ROUNDING = {"float64": 1e-5, "float32": 1e-5, "float16": 2**-10}
 _ROUNDING_OTHERWISE = 2**-7
+_STANDARD_DEVIATIONS = 4  # Rounding errors add up at random, to more than the usual amount too.
 _NONFINITE_COUNTS = (f.NANS, f.POSINFS, f.NEGINFS)
 
 
@@ -90,16 +91,29 @@ def _are_alike(these: Table, that: Table, rounding: Floats) -> Mask:
     """Whether each of some ranks' rows agrees with one rank's, up to rounding.
 
     Rounding errors cancel in a sum, and so do the differences between two shards that were drawn
-    alike. So sums are held to the spread of the elements, and not to their total size.
+    alike. So three sums are each held to what random rounding errors would add up to: the sum of
+    the elements, their projection, and their squares about the mean. Shards may agree in one of
+    these by chance, but hardly in all.
     """
     alike = these.is_close(that, rounding) & that.has_elements()
     for field in _NONFINITE_COUNTS:
         alike &= these[field] == that[field]
     with np.errstate(all="ignore"):
         squares, total = that[f.SQUARES], that[f.SUM]
-        spread = np.sqrt(np.maximum(squares - total * total / that[f.COUNT], 0))
-        slack = rounding * spread + _SUMMING_ERROR * np.sqrt(squares)
+        centred = _squares_about_mean(that)
+        rounding_slack = _STANDARD_DEVIATIONS * rounding * np.sqrt(centred)
+
+        slack = rounding_slack + _SUMMING_ERROR * np.sqrt(squares)
         alike &= ~(abs(these[f.SUM] - total) > slack + _SUMMING_ERROR * abs(total))
         has_projections = (these[f.PROJECTION] != 0) & (that[f.PROJECTION] != 0)
         alike &= ~(has_projections & (abs(these[f.PROJECTION] - that[f.PROJECTION]) > slack))
+
+        # An element's error changes its square by twice the element times as much.
+        largest = np.maximum(that[f.MAX], that[f.NEGMIN])
+        squares_slack = 2 * largest * rounding_slack + 2 * _ROUNDING["float32"] * squares
+        alike &= ~(abs(_squares_about_mean(these) - centred) > squares_slack)
     return alike
+
+
+def _squares_about_mean(rows: Table) -> Floats:
+    return np.maximum(rows[f.SQUARES] - rows[f.SUM] ** 2 / rows[f.COUNT], 0)
