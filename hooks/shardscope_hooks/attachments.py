@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from shardscope_hooks import private
+from shardscope_hooks import private, private_compiler
 
 
 class Removable(Protocol):
@@ -27,7 +27,7 @@ class Hook:
 
     def __init_subclass__(cls) -> None:
         if "__call__" in vars(cls):
-            private.never_compile_alone(cls.__call__)
+            private_compiler.never_compile_alone(cls.__call__)
 
     __call__: Callable[..., None]
 

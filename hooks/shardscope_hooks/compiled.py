@@ -21,7 +21,7 @@ from typing import Any, Final, NamedTuple, Protocol
 
 import torch
 
-from shardscope_hooks import devices, private
+from shardscope_hooks import devices, private, private_compiler
 from shardscope_hooks.buffers import Identity
 from shardscope_hooks.graph_buffers import Captured
 from shardscope_hooks.outputs import Found
@@ -126,7 +126,7 @@ def register(
     with torch.inference_mode(False), private.outside_dispatch_modes():
         if device.pinned is not None:
             on_device = device.zeros(1)
-            private.mark_static(on_device)
+            private_compiler.mark_static(on_device)
             _by_address[on_device.data_ptr()] = target
         return Handle(torch.tensor([number], device="cpu"), on_device, switch, serves, owner)
 
@@ -191,8 +191,10 @@ def define_observer(name: str, run: Any, schema: str, *, may_be_captured: bool =
     observer = torch.library.custom_op(f"shardscope::{name}", run, schema=schema, **options)
     overload = getattr(torch.ops.shardscope, name).default
     marks_repeats = "is_repeat" in schema
-    observer.register_fake(lambda *_: private.teach_inductor(overload, marks_repeats=marks_repeats))
-    return private.keep_in_order(observer)
+    observer.register_fake(
+        lambda *_: private_compiler.teach_inductor(overload, marks_repeats=marks_repeats)
+    )
+    return private_compiler.keep_in_order(observer)
 
 
 def _operator_options(may_be_captured: bool) -> dict[str, Any]:
@@ -244,7 +246,7 @@ def should_trace(
     is_wanted = is_training or torch.is_grad_enabled()
     if not _ask_switch(handle.switch, handle.serves, is_wanted, is_root):
         return False
-    if not private.can_trace_hooks_here():
+    if not private_compiler.can_trace_hooks_here():
         _note_in_region(handle.switch, name or handle.owner)
         return False
     return True
@@ -262,9 +264,11 @@ def _ask_switch(name: str, serves: tuple[str, ...], is_wanted: bool, is_root: bo
     if switch is None or (IS_SUPPORTED and torch.compiler.is_exporting()):
         return False
     switch.note_traced(serves, is_root and is_wanted)
-    if not (is_wanted and IS_SUPPORTED and private.guard_on(functools.partial(_is_on, name), name)):
+    if not (is_wanted and IS_SUPPORTED):
         return False
-    if private.may_fuse():
+    if not private_compiler.guard_on(functools.partial(_is_on, name), name):
+        return False
+    if private_compiler.may_fuse():
         switch.note_rounding()
     return True
 
@@ -307,7 +311,7 @@ def _trace_gradient(
     def on_gradient(gradient: torch.Tensor) -> None:
         _emit(handle, gradient, ticket, GRADIENT, name, tag, False)
 
-    private.trace_gradient_hook(tensor, on_gradient)
+    private_compiler.trace_gradient_hook(tensor, on_gradient)
 
 
 def _emit(

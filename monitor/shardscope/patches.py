@@ -32,7 +32,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shardscope_hooks import devices, private
+from shardscope_hooks import devices, private_compiler
 from shardscope_hooks.attachments import Removable
 from shardscope_hooks.attention import operators
 
@@ -177,8 +177,10 @@ def add_attention_listener(listener: operators.Listener) -> None:
     operators.listeners.add(listener)
     if not _undo_attention:
         operator = torch.ops.aten.scaled_dot_product_attention.default
-        _undo_attention.append(private.intercept(operator, operators.kernel))
-        _undo_attention.append(lambda: private.tag_compiler_caches(operators.CACHE_TAG, False))
+        _undo_attention.append(private_compiler.intercept(operator, operators.kernel))
+        _undo_attention.append(
+            lambda: private_compiler.tag_compiler_caches(operators.CACHE_TAG, False)
+        )
 
 
 def remove_attention_listener(listener: operators.Listener, *, may_be_in_kernel: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shardscope_hooks import private
+from shardscope_hooks import private_compiler
 from shardscope_hooks.attention.logits import MASKED, Block, Edit
 
 MASK_DEPTH = -9e3
@@ -150,6 +150,6 @@ def _for_each_logit(
     for dim in reversed(range(4)):
         dims = [0 if other == dim else None for other in range(4)]
         function = torch.vmap(function, in_dims=(*[0] * len(logits), *dims))
-    with private.indexing_under_vmap():
+    with private_compiler.indexing_under_vmap():
         result: torch.Tensor = function(*logits, *positions)
     return result

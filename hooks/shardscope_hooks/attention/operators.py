@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 import torch
 
-from shardscope_hooks import compiled, devices, private
+from shardscope_hooks import compiled, devices, private_compiler
 from shardscope_hooks.attention import arguments, fused
 from shardscope_hooks.attention.logits import Attention, Describe
 from shardscope_hooks.tensors import Unmeasurable
@@ -65,7 +65,7 @@ def kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _thread.is_in_kernel = False
 
 
-private.never_compile_alone(kernel)
+private_compiler.never_compile_alone(kernel)
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def _notify_listeners(
     scale: float | None = None,
     **_: Any,
 ) -> None:
-    if private.is_being_traced(queries):
+    if private_compiler.is_being_traced(queries):
         _trace_attention(queries, keys, mask, is_causal, scale)
         return
 
@@ -106,13 +106,13 @@ def _trace_attention(
     scale: float | None,
 ) -> None:
     """Leave the operator in the graph, if that is the one for measured steps."""
-    if not (_IS_KEPT_IN_GRAPHS and private.is_in_torch_compile()):
+    if not (_IS_KEPT_IN_GRAPHS and private_compiler.is_in_torch_compile()):
         return
-    if not private.is_recording_operators():
+    if not private_compiler.is_recording_operators():
         answers = [listener.wants_operator() for listener in list(listeners)]
-        private.tag_compiler_caches(CACHE_TAG, any(answers))
+        private_compiler.tag_compiler_caches(CACHE_TAG, any(answers))
         return
-    if not private.has_compiler_tag(CACHE_TAG):
+    if not private_compiler.has_compiler_tag(CACHE_TAG):
         return
     # As its first argument, this keeps an operator out of Inductor's CUDA graphs.
     on_host = torch.zeros((), device="cpu")
@@ -121,7 +121,7 @@ def _trace_attention(
         queries, keys, mask = arguments.local_parts(queries, keys, mask)
     except Unmeasurable as error:
         problem = str(error)
-    if not all(map(private.is_plain_in_trace, (queries, keys, mask))):
+    if not all(map(private_compiler.is_plain_in_trace, (queries, keys, mask))):
         problem = problem or "it is in compiled code, and its tensors are of a subclass"
     if problem:
         queries, keys, mask = on_host, on_host, None

@@ -15,7 +15,7 @@ from torch import nn
 from shardscope import patches
 from shardscope.adapters.base import AttentionListener, named_arguments
 from shardscope.adapters.torch.dtensor_placements import local_part
-from shardscope_hooks import private
+from shardscope_hooks import private_compiler
 from shardscope_hooks.attention import edits
 from shardscope_hooks.attention.arguments import local_parts, readable
 from shardscope_hooks.attention.logits import Attention, Edit, Products, Window
@@ -50,8 +50,9 @@ class AttentionFunctions:
         for file in {cls.__module__ for module in modules for cls in type(module).__mro__}:
             places.append((file, _FLASH, self._flash))
             for name, value in getattr(sys.modules.get(file), "__dict__", {}).items():
+                is_eager_attention = name.endswith(_EAGER) and callable(value)
                 # Following the operations of a compiled function would compile it again.
-                if name.endswith(_EAGER) and callable(value) and not private.is_compiled(value):
+                if is_eager_attention and not private_compiler.is_compiled(value):
                     places.append((file, name, self._eager))
         self._wrappers = patches.transformers_attention(places)
 

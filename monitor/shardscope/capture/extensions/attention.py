@@ -31,7 +31,7 @@ from shardscope.capture.step.deferred import Deferred, StepResult
 from shardscope.capture.step.state import Interval, Step
 from shardscope.core import kinds
 from shardscope.core.placement import ShardingInfo
-from shardscope_hooks import compiled, private
+from shardscope_hooks import compiled, private, private_compiler
 from shardscope_hooks import fields as f
 from shardscope_hooks.attachments import MethodHook, Removable
 from shardscope_hooks.attention.arguments import SPLIT_SEQUENCE
@@ -148,7 +148,7 @@ class AttentionLogits(Extension):
         self.context.switch.note_traced(kinds.ATTENTION, is_root=False)
         # Whether a call is an evaluation's shows only in the roots, which this graph may not hold.
         is_on = functools.partial(_is_training_and_on, weakref.ref(self))
-        return private.guard_on(is_on, f"{self.context.switch.name} attention")
+        return private_compiler.guard_on(is_on, f"{self.context.switch.name} attention")
 
     def may_measure(self) -> bool:
         return bool(self._stack.frames) and self.context.mode.may_measure_live(kinds.ATTENTION)
