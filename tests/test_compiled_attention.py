@@ -14,11 +14,7 @@ from support.reference import assert_matches, read_statistics
 from test_attention import TOKENS, checkpointed, expected_steps, sgd, train
 from test_expert_load import Layer, Router, loads, route
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def compile_parts(model, unit, backend):

@@ -126,13 +126,12 @@ def test_a_row_with_a_histogram_is_read_for_itself(watch, reports):
 
 
 @pytest.mark.parametrize(("between", "count"), [(lambda x: None, 6), (torch.Tensor.relu_, 8)])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_inductor_reads_one_value_once(tmp_path, reads, between, count):
     def build():
         return nn.Sequential(nn.Linear(4, 4), Parent(between), nn.Tanh())
 
-    torch.compiler.reset()
     assert train(build, tmp_path, reads, wrap=torch.compile) == count
-    torch.compiler.reset()
 
 
 @torch.library.custom_op("tests::double_", mutates_args=["x"])
@@ -161,12 +160,11 @@ class Edit(nn.Module):
 
 
 @pytest.mark.parametrize("how", ["index", "mask", "slice", "operator"])
+@pytest.mark.usefixtures("fresh_compiler")
 def test_inductor_reads_a_buffer_again_once_it_is_edited(tmp_path, how):
-    torch.compiler.reset()
     train(
         lambda: nn.Sequential(nn.Linear(4, 4), Edit(how), nn.Tanh()), tmp_path, wrap=torch.compile
     )
-    torch.compiler.reset()
 
 
 def test_a_cuda_graph_reads_one_gradient_once(simulated, watch, reports):

@@ -87,8 +87,9 @@ class Handle(NamedTuple):
     on_device: torch.Tensor | None
     switch: str
     serves: tuple[str, ...]
-    owner: str
-    """The name of the target's module, such as ``layers.*.mlp``, or "" if it has no module."""
+    module_pattern: str
+    """The target's module without layer numbers, as in ``layers.*.mlp``, or "" if it has none.
+    Identical layers share one graph, so traced code must read nothing that tells them apart."""
 
     def for_tensors(self, found: Found) -> torch.Tensor:
         if self.on_device is None:
@@ -117,7 +118,7 @@ def register_switch(switch: Switch) -> str:
 
 
 def register(
-    target: Target, where: torch.device, switch: str, serves: tuple[str, ...], owner: str
+    target: Target, where: torch.device, switch: str, serves: tuple[str, ...], module_pattern: str
 ) -> Handle:
     """Make the handle by which compiled code on the model's device reaches a target."""
     number = next(_numbers)
@@ -128,7 +129,8 @@ def register(
             on_device = device.zeros(1)
             private_compiler.mark_static(on_device)
             _by_address[on_device.data_ptr()] = target
-        return Handle(torch.tensor([number], device="cpu"), on_device, switch, serves, owner)
+        on_host = torch.tensor([number], device="cpu")
+    return Handle(on_host, on_device, switch, serves, module_pattern)
 
 
 class _LatestValue(threading.local):
@@ -240,14 +242,14 @@ def should_trace(
     """Whether to leave operators in the graph being traced. Every hook that is traced asks this.
 
     There are none in an evaluation, an export, or the graph for steps that need no hook. Nor
-    can there be any in a region such as a branch of ``torch.cond``. The switch is then told of
-    ``name``, or else of the handle's owner.
+    can there be any in a region such as a branch of ``torch.cond``. The switch then withholds
+    the rows of the handle's module, or of ``name`` if that is given, as for ``monitor.observe``.
     """
     is_wanted = is_training or torch.is_grad_enabled()
     if not _ask_switch(handle.switch, handle.serves, is_wanted, is_root):
         return False
     if not private_compiler.can_trace_hooks_here():
-        _note_in_region(handle.switch, name or handle.owner)
+        _note_in_region(handle.switch, name or handle.module_pattern)
         return False
     return True
 

@@ -15,7 +15,11 @@ from torch._subclasses.fake_tensor import is_fake
 
 from shardscope_hooks.private import in_functional_transform
 
-_TAKE_HOOKS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "autograd.Function")
+_OPERATORS_THAT_ALLOW_HOOKS = (
+    "tag_activation_checkpoint",
+    "wrap_activation_checkpoint",
+    "autograd.Function",
+)
 """The higher-order operators in whose subgraphs the monitor's hooks can be compiled."""
 
 
@@ -158,7 +162,7 @@ def can_trace_hooks_here() -> bool:
     tracer = getattr(_graph_being_traced(), "current_tracer", None)
     while tracer is not None and tracer.parent is not None:
         operator = getattr(tracer.source_target, "__name__", tracer.source_target)
-        if operator not in _TAKE_HOOKS:
+        if operator not in _OPERATORS_THAT_ALLOW_HOOKS:
             return False
         tracer = tracer.parent
     return not in_functional_transform()

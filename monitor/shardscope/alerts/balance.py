@@ -94,7 +94,7 @@ def _produced(
 def _were_clamped(gradients: Table) -> Mask:
     """Clipping by value, or of each weight's own norm, leaves gradients at one limit."""
     were_clamped = np.zeros(len(gradients), bool)
-    extremes = np.maximum(np.maximum(gradients[f.MAX], gradients[f.NEGMIN]), 0)
+    extremes = np.maximum(gradients.largest_magnitude(), 0)
     for sizes in (extremes, np.sqrt(gradients[f.SQUARES])):
         limit = sizes.max(initial=0)
         if 0 < limit < np.inf:

@@ -243,7 +243,7 @@ class NotLearning:
 
 
 def _absmax(table: Table) -> Floats:
-    return np.maximum(np.maximum(table[f.MAX], table[f.NEGMIN]), 0)
+    return np.maximum(table.largest_magnitude(), 0)
 
 
 def _rms_of_nonzero(table: Table) -> Floats:

@@ -111,7 +111,7 @@ class Resume:
         usual = np.maximum(usual, np.where(is_unknown & is_trainable, first_update, 0))
         if len(changes) < 3 and not has_same_step:  # SGD's steps have no such bound.
             gradients = rows.gradients_at(step)
-            largest = np.maximum(np.maximum(gradients[f.MAX], gradients[f.NEGMIN]), 1)
+            largest = np.maximum(gradients.largest_magnitude(), 1)
             usual = usual * largest
         with np.errstate(invalid="ignore", divide="ignore"):
             excess = np.nan_to_num(abs(now - stored) / (self._factor * usual + noise))

@@ -47,7 +47,7 @@ def have_massive_values(parts: Table, plan: MergePlan) -> Mask:
     Pretrained models have such rows, whose rms swings as dropout or a token switches that element.
     """
     with np.errstate(over="ignore"):
-        largest = np.maximum(parts[f.MAX], parts[f.NEGMIN]) ** 2
+        largest = parts.largest_magnitude() ** 2
     is_large = plan.rows.traits["is_flowing"] & (parts[f.COUNT] >= _MANY_ELEMENTS)
     return np.asarray(is_large & (10 * largest > parts[f.SQUARES]) & (largest > 0))
 

@@ -92,6 +92,10 @@ class Table:
     def is_nonfinite(self) -> Mask:
         return self.nonfinite_count() > 0
 
+    def largest_magnitude(self) -> Floats:
+        """The largest absolute value among the finite elements, or -inf if there are none."""
+        return np.maximum(self[f.MAX], self[f.NEGMIN])
+
     def unclipped_squares(self) -> Floats:
         """The sum of squares, and for a gradient that has been clipped, that from before."""
         return np.where(self[f.UNCLIPPED] != 0, self[f.UNCLIPPED], self[f.SQUARES])
@@ -103,7 +107,7 @@ class Table:
     def is_close(self, other: Table, tolerance: float | Floats) -> Mask:
         """Whether rows have the same count, and statistics that agree relative to their scale."""
         with np.errstate(all="ignore"):
-            size = np.maximum(other[f.MAX], other[f.NEGMIN])
+            size = other.largest_magnitude()
             scales = {
                 f.SUM: np.sqrt(other[f.SQUARES] * other[f.COUNT]),
                 f.SQUARES: 2 * other[f.SQUARES],

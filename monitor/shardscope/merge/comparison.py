@@ -18,10 +18,12 @@ two ranks share ``(0, 0, 2, 2)``.
 """
 
 _SUMMING_ERROR = 1e-6  # Replicas may have been summed by different kernels.
+_SQUARES_SUMMING_ERROR = 2e-5  # The same for squares about the mean, relative to all the squares.
 # Replicas may have been computed by kernels that do not repeat, and differ in the last place.
 _ROUNDING = {"float64": 1e-5, "float32": 1e-5, "float16": 2**-10}
 _ROUNDING_OTHERWISE = 2**-7
-_STANDARD_DEVIATIONS = 4  # Rounding errors add up at random, to more than the usual amount too.
+# A sum of rounding errors is random, so replicas' sums may differ by several standard deviations.
+_STANDARD_DEVIATIONS = 4
 _NONFINITE_COUNTS = (f.NANS, f.POSINFS, f.NEGINFS)
 
 
@@ -108,9 +110,9 @@ def _are_alike(these: Table, that: Table, rounding: Floats) -> Mask:
         has_projections = (these[f.PROJECTION] != 0) & (that[f.PROJECTION] != 0)
         alike &= ~(has_projections & (abs(these[f.PROJECTION] - that[f.PROJECTION]) > slack))
 
-        # An element's error changes its square by twice the element times as much.
-        largest = np.maximum(that[f.MAX], that[f.NEGMIN])
-        squares_slack = 2 * largest * rounding_slack + 2 * _ROUNDING["float32"] * squares
+        # An error e in an element x changes its square by about 2 * x * e.
+        squares_slack = 2 * that.largest_magnitude() * rounding_slack
+        squares_slack += _SQUARES_SUMMING_ERROR * squares
         alike &= ~(abs(_squares_about_mean(these) - centred) > squares_slack)
     return alike
 

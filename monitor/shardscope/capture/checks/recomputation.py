@@ -114,7 +114,7 @@ def _agree(recomputed: Table, original: Table, leeway: float) -> Mask:
     slack = leeway * 2 * squares * (_NOISE / np.sqrt(count) + _BIAS)
     is_off |= abs(recomputed[f.SQUARES] - squares) > slack
     # A norm's output has the same sums whatever its input.
-    reach = np.maximum(original[f.MAX], original[f.NEGMIN])
+    reach = original.largest_magnitude()
     with np.errstate(invalid="ignore"):
         for extreme in (f.MAX, f.NEGMIN):
             is_off |= abs(recomputed[extreme] - original[extreme]) > leeway * 2 * _NOISE * reach

@@ -53,9 +53,9 @@ class CallsInRegions:
             return
         for row in range(self._rows_checked, len(self._rows.index)):
             spec = self._rows.index[row]
-            owner = in_any_layer(module_of(spec.name))
-            if spec.kind in _KINDS_OF_CALLS and owner in self._names:
+            pattern = in_any_layer(module_of(spec.name))
+            if spec.kind in _KINDS_OF_CALLS and pattern in self._names:
                 self._rows.withhold(row, _REASON)
-            elif spec.kind in kinds.ATTENTION and owner in self._ancestors:
+            elif spec.kind in kinds.ATTENTION and pattern in self._ancestors:
                 self._rows.withhold(row, _ANCESTORS_REASON)
         self._rows_checked = len(self._rows.index)

@@ -191,8 +191,8 @@ class HookSwitch(Moments):
         self, target: compiled.Target, serves: Collection[str] = (), *, module_name: str = ""
     ) -> compiled.Handle:
         """Make a target's handle. Once that is traced, the kinds that it ``serves`` need it."""
-        owner = in_any_layer(module_name)
-        return compiled.register(target, self._device, self.name, tuple(serves), owner)
+        pattern = in_any_layer(module_name)
+        return compiled.register(target, self._device, self.name, tuple(serves), pattern)
 
     def note_traced(self, serves: Collection[str], is_root: bool) -> None:
         self._is_traced = True
