@@ -492,7 +492,8 @@ def test_flush_returns_in_a_forked_child(watch):
 
 def test_an_integration_that_never_watched_says_so_at_exit():
     script = (
-        "import pickle\nfrom shardscope.integrations import NeverWatchedWarning as Warning\n"
+        "import pickle\n"
+        "from shardscope.integrations.base import _NeverWatchedWarning as Warning\n"
         "Warning('idle'); Warning('used').cancel()\n"
         "pickle.loads(pickle.dumps(Warning('sent'))).cancel()"
     )

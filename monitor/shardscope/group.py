@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from shardscope.adapters.groups import axis_named, mesh_axes, ranks_of, world
 from shardscope.core.grid import RankGrid, describe_degrees
+from shardscope.core.layout import UnsupportedLayout
 from shardscope.core.messages import name_ranks
 
 if TYPE_CHECKING:
@@ -161,7 +162,7 @@ def build_grid(group: ProcessGroup, places: Mapping[int, Place]) -> RankGrid:
         numbered_so_far[known] += 1
         is_on_grid = all(index < degrees[axis] for axis, index in zip(AXES, place, strict=True))
         if rank_at.setdefault(place, rank) != rank or not is_on_grid:
-            raise ValueError(
+            raise UnsupportedLayout(
                 f"ranks disagree on the arrangement: rank {rank} is not the only one at tp index"
                 f" {place[0]}, cp index {place[1]}, dp index {place[2]} and pp index {place[3]};"
                 " pass the same group, with the same order, on every rank"
@@ -178,7 +179,7 @@ def from_axes(axes: Mapping[str, tuple[int, ...]], rest: str = "dp") -> ProcessG
     rank, size = world()
     for (one, these), (other, those) in itertools.combinations(axes.items(), 2):
         if len({*these} & {*those}) > 1:
-            raise ValueError(
+            raise UnsupportedLayout(
                 f"the {one} group ({name_ranks(these)}) and the {other} group"
                 f" ({name_ranks(those)}) overlap; two axes may share only this rank"
             )

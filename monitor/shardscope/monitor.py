@@ -26,7 +26,7 @@ from shardscope.capture.loop_hooks import LoopHooks
 from shardscope.capture.weights.gradients import WeightGradients
 from shardscope.core import kinds as kinds_
 from shardscope.core import statistics
-from shardscope.core.report import Report
+from shardscope.core.report import Alert, Report
 from shardscope.group import ProcessGroup
 from shardscope.options import parse_every, parse_placement
 from shardscope.postmortem import verdict
@@ -198,6 +198,16 @@ class Monitor:
         """
         if self._context is not None:
             self._context.extension(Scalars).add(name, value)
+
+    def new_alerts(self) -> list[Alert]:
+        """Return the alerts that it has not returned before, up to two measured steps ago.
+
+        Ranks that call this at the same steps get the same lists, so they can stop or save
+        together. It waits only if the monitor is further behind than those two steps. Once the
+        monitor is closed, it returns all that are left.
+        """
+        due_steps = None if self._context is None else self._context.steps.due_steps
+        return self._threads.new_alerts(due_steps)
 
     def explain(self, pattern: str = "*") -> str:
         """Say how each matching row was merged at the last measured step, on the logging rank."""

@@ -45,7 +45,7 @@ def replay(store: Store, settings: rules.Settings, progress: Progress | None = N
     if not len(store.steps):
         return alerts
     for position, step in enumerate(stored_steps(store), start=1):
-        alerts += runner.check(step, has_scaler, lambda numbers: None, lambda: None).alerts
+        alerts += runner.check(step, has_scaler, lambda numbers: None).alerts
         messages.raise_fault()
         if progress is not None:
             progress(position / len(store.steps))

@@ -140,7 +140,7 @@ class FunctionRule:
         for item in result or ():
             if not isinstance(item, Alert):
                 item = Alert(context.step.number, self._name, "", "", (), str(item))
-            alerts.append(item)
+            alerts.append(item.with_plain_types())  # A bad one fails here, in its own rule.
         before, self._lasting = self._lasting, {(alert.kind, alert.name) for alert in alerts}
         return [alert for alert in alerts if (alert.kind, alert.name) not in before]
 
@@ -169,13 +169,9 @@ class RuleRunner:
         self._past = Past()
 
     def check(
-        self,
-        step: MergedStep,
-        skips_overflows: bool,
-        fetch_rank_rows: FetchRankRows,
-        release_ranks: Callable[[], None],
+        self, step: MergedStep, skips_overflows: bool, fetch_rank_rows: FetchRankRows
     ) -> Report:
-        """Run all rules. ``release_ranks`` is called once no rule will fetch the ranks' rows."""
+        """Run all rules, and return the step's report."""
         previous = self._past.previous_number
         if previous is not None and step.number < previous:  # get_step= has shown a rollback.
             self._begin_attempt()
@@ -189,7 +185,6 @@ class RuleRunner:
             step, self._run, self._weights, past, stored, skips_overflows, fetch_rank_rows
         )
         self._run_built_in(step, context)
-        release_ranks()
         self._steps += 1
         if self._steps == _ROWS_ARE_KNOWN:
             self._warn_of_idle_exclusions(step)

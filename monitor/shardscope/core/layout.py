@@ -92,3 +92,9 @@ class RunLayout:
     """Whether tensor-parallel ranks began with the same weights, but communicate as they run."""
     is_found: bool = False
     """Whether the layout was inferred, so nobody has said that there are tensor-parallel ranks."""
+
+
+class UnsupportedLayout(ValueError):
+    """The model is split in a way that cannot be watched. Unlike a bad option, that is not the
+    user's mistake, so an integration lets the job train on.
+    """

@@ -41,8 +41,17 @@ class Alert:
 
     def as_dict(self) -> dict[str, Any]:
         """The object that ``alerts.jsonl`` holds."""
-        numbers = {"step": int(self.step), "ranks": sorted(map(int, self.ranks))}
-        return {**dataclasses.asdict(self), **numbers}
+        plain = self.with_plain_types()
+        return {**dataclasses.asdict(plain), "ranks": sorted(plain.ranks)}
+
+    def with_plain_types(self) -> Alert:
+        """A copy that can be sent and stored, whatever types a rule has made it of."""
+        rule, kind, name, message = map(str, (self.rule, self.kind, self.name, self.message))
+        ranks = tuple(map(int, self.ranks))
+        microbatch = None if self.microbatch is None else int(self.microbatch)
+        return Alert(
+            int(self.step), rule, kind, name, ranks, message, microbatch, bool(self.handled)
+        )
 
     def __str__(self) -> str:
         return printable(f"step {self.step}, {self.rule}: {self.message}")

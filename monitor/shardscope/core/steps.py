@@ -197,6 +197,8 @@ class PendingStep(Protocol):
 
     is_gathered: bool
     """Whether this rank has done its part in gathering the step. The gatherer sets it."""
+    due_steps: int
+    """As in :class:`LocalStep`."""
 
     def is_ready(self) -> bool: ...
 

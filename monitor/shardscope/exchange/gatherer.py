@@ -6,13 +6,14 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from shardscope.core import kinds, records
 from shardscope.core.layout import RunLayout
 from shardscope.core.messages import Messages, count_of
+from shardscope.core.report import Alert
 from shardscope.core.rows import RowKey
 from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import (
@@ -27,6 +28,7 @@ from shardscope.core.steps import (
 from shardscope.core.table import ExpertCounts, Floats, RowValues, Table
 from shardscope.core.waiting import Backoff, wait_until
 from shardscope.exchange import algorithms, sums, survey
+from shardscope.exchange.alert_feed import AlertFeed
 from shardscope.exchange.audit import Audit
 from shardscope.exchange.channel import ExchangeError
 from shardscope.exchange.network import Abandoned, Network, Notice, WarningRelay
@@ -43,12 +45,25 @@ _DEVICE_BACKOFF = Backoff(shortest=0.001, longest=0.001)
 
 
 class Receiver(Protocol):
-    """The stage that takes gathered steps on the logging rank. Neither method may block."""
+    """The stage that takes gathered steps on the logging rank. None of its methods blocks."""
 
     def offer(self, step: GatheredStep, requests: RankRowRequests) -> bool:
         """Hand over a step. Returns whether there was room for it."""
 
+    def take_alerts(self) -> list[Alert]:
+        """The alerts that the rules have raised since the last call."""
+
     def close(self) -> None: ...
+
+
+class _FromRules(NamedTuple):
+    """What the logging rank sends while its rules look at a step. Without ``rows``, it is the last
+    message of that step. If it has no alerts either, it is sent as an empty message.
+    """
+
+    rows: list[RowKey] | None
+    """The rows that a rule wants from every rank."""
+    alerts: list[Alert]
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,7 @@ class Gatherer:
         self._stranded: list[PendingStep] = []
         """The steps that were waiting when the gatherer stopped."""
         self.worker: Worker[PendingStep] = Worker("the gatherer", self._handle, self._finish)
+        self.alerts = AlertFeed(self.worker, 2 * self._rule_wait, messages)
 
     def offer(self, step: PendingStep, count: int, nbytes: int, is_due: bool) -> None:
         """Queue a finished step. The training thread calls this, and it never blocks."""
@@ -201,9 +217,16 @@ class Gatherer:
         if gathered is not None:
             self._hand_over(step, local, self._align(gathered, terms), counts)
         elif self._serves_rules:
-            # The logging rank sends its rules' requests, and then an empty message.
-            while request := self.network.broadcast_bytes(b""):
-                self._send_local_rows(local.scalars, step.batch, request)
+            self._answer_rules(step, local.scalars)
+
+    def _answer_rules(self, step: LocalStep, local: Table) -> None:
+        """Send the logging rank the rows that its rules ask for, and then get their alerts."""
+        while data := self.network.broadcast_bytes(b""):
+            message = records.decode(data, _FromRules)
+            if message.rows is None:
+                self.alerts.add(step.due_steps, message.alerts)
+                return
+            self._send_local_rows(local, step.batch, message.rows)
 
     def _settle_layout(self, step: LocalStep) -> None:
         """Compare the ranks' evidence, and regroup if they are not where they were assumed."""
@@ -294,17 +317,19 @@ class Gatherer:
         if is_worth_waiting:
             self._overdue = requests
         if self._serves_rules:
-            self.network.broadcast_bytes(b"")
+            alerts = self._receiver.take_alerts()
+            last_message = records.encode(_FromRules(None, alerts), _FromRules) if alerts else b""
+            self.network.broadcast_bytes(last_message)
+            self.alerts.add(step.due_steps, alerts)
 
     def _gather_rows(self, local: Table, batch: float, numbers: Sequence[int]) -> RankRows:
         keys = [self._run_rows.rows.index[number].key for number in numbers]
-        request = self.network.broadcast_bytes(records.encode(keys, list[RowKey]))
-        rows = self._send_local_rows(local, batch, request)
+        self.network.broadcast_bytes(records.encode(_FromRules(keys, []), _FromRules))
+        rows = self._send_local_rows(local, batch, keys)
         assert rows is not None
         return rows
 
-    def _send_local_rows(self, local: Table, batch: float, request: bytes) -> RankRows | None:
-        keys = records.decode(request, list[RowKey])
+    def _send_local_rows(self, local: Table, batch: float, keys: list[RowKey]) -> RankRows | None:
         rows = Table.blank(local.fields, len(keys))
         pieces = np.zeros((len(keys), 1))
         for place, key in enumerate(keys):

@@ -75,7 +75,7 @@ class SealedStep:
             )
         self._messages = context.messages
         self._wall_time = time.time()
-        self._due_steps = context.steps.due_steps
+        self.due_steps = context.steps.due_steps
 
     def is_ready(self) -> bool:
         parts: list[InFlight] = [*self.stamp.unconfirmed, *self._contributions]
@@ -104,7 +104,7 @@ class SealedStep:
             values=RowValues.without_vectors(unread),
             replicas=self._replicas,
             evidence=None if self._layout_evidence is None else self._layout_evidence.result(),
-            due_steps=self._due_steps,
+            due_steps=self.due_steps,
             forward_groups=self._forward_groups,
         )
         try:

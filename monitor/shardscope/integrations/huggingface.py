@@ -11,42 +11,44 @@ import torch
 from transformers import TrainerCallback
 
 from shardscope import patches
-from shardscope.integrations import NeverWatchedWarning, checked
-from shardscope.monitor import Monitor, log_trainers_loss, watch
+from shardscope.core.layout import UnsupportedLayout
+from shardscope.integrations.base import Integration
+from shardscope.monitor import Monitor, log_trainers_loss
 
 
-class ShardscopeCallback(TrainerCallback):
+class ShardscopeCallback(Integration, TrainerCallback):
     """Watches the model while it trains. It takes the options of :func:`shardscope.watch`.
 
     ``logdir``, ``start_step`` and ``grad_scale`` default to the trainer's own.
     """
 
     def __init__(self, **options: Any) -> None:
-        self._options = checked(options)
-        self._never_watched = NeverWatchedWarning(
-            "no train() has used ShardscopeCallback; pass it as Trainer(callbacks=[...])"
+        super().__init__(
+            options, "no train() has used ShardscopeCallback; pass it as Trainer(callbacks=[...])"
         )
         self._clipping: _BeforeClipping | None = None
         self._losses: _Losses | None = None
-        self.monitor: Monitor | None = None
-        """The monitor, once training has begun."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._never_watched.cancel()
         self._stop()  # An earlier train() may have ended in an exception.
         if args.n_gpu > 1:  # Callbacks are given the model without that wrapper.
-            raise ValueError(
+            problem = (
                 f"the trainer runs {args.n_gpu} GPUs with nn.DataParallel, which is not supported;"
                 " launch it with torchrun, or make only one GPU visible"
             )
+            self._train_unwatched(UnsupportedLayout(problem))
+            return
         optimizer = kwargs["optimizer"]
-        defaults = {
-            "logdir": _log_folder(args),
-            "start_step": state.global_step,
-            "grad_scale": getattr(optimizer, "scaler", None),
-        }
-        self.monitor = watch(kwargs["model"], optimizer, **{**defaults, **self._options})
-        self._clipping = _BeforeClipping(kwargs["model"], optimizer, self.monitor)
+        monitor = self._start_monitor(
+            kwargs["model"],
+            optimizer,
+            logdir=_log_folder(args),
+            start_step=state.global_step,
+            grad_scale=getattr(optimizer, "scaler", None),
+        )
+        if monitor is None:
+            return
+        self._clipping = _BeforeClipping(kwargs["model"], optimizer, monitor)
         if not _is_deepspeeds(optimizer):  # It steps before the last microbatch's loss is returned.
             self._losses = _Losses(kwargs["model"])
 
@@ -65,8 +67,7 @@ class ShardscopeCallback(TrainerCallback):
         if self._losses is not None:
             self._losses.remove()
             self._losses = None
-        if self.monitor is not None:
-            self.monitor.close()
+        self._close_monitor()
 
 
 def _log_folder(args: Any) -> str:

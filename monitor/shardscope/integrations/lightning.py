@@ -7,26 +7,22 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 
-from shardscope.integrations import NeverWatchedWarning, checked
-from shardscope.monitor import Monitor, log_trainers_loss, watch
+from shardscope.integrations.base import Integration
+from shardscope.monitor import log_trainers_loss
 
 
-class ShardscopeCallback(Callback):
+class ShardscopeCallback(Integration, Callback):
     """Watches the module while it is fitted. It takes the options of :func:`shardscope.watch`.
 
     ``logdir``, ``start_step`` and ``grad_scale`` default to the trainer's own.
     """
 
     def __init__(self, **options: Any) -> None:
-        self._options = checked(options)
-        self._never_watched = NeverWatchedWarning(
-            "no fit() has used ShardscopeCallback; pass it as Trainer(callbacks=[...])"
+        super().__init__(
+            options, "no fit() has used ShardscopeCallback; pass it as Trainer(callbacks=[...])"
         )
-        self.monitor: Monitor | None = None
-        """The monitor, once training has begun."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._never_watched.cancel()
         defaults = {
             "logdir": trainer.log_dir,  # A broadcast, so every rank has to read it.
             # Lightning counts each optimizer's step; the monitor counts a round of them as one.
@@ -34,7 +30,7 @@ class ShardscopeCallback(Callback):
             "grad_scale": getattr(trainer.precision_plugin, "scaler", None),
         }
         model = trainer.strategy.model or pl_module
-        self.monitor = watch(model, trainer.optimizers, **{**defaults, **self._options})
+        self._start_monitor(model, trainer.optimizers, **defaults)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         def get_loss() -> torch.Tensor:
@@ -54,11 +50,7 @@ class ShardscopeCallback(Callback):
             self.monitor.capture_grads()  # Clipping comes next.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self.monitor is not None:
-            self.monitor.close()
+        self._close_monitor()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "monitor": None}

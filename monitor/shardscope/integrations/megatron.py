@@ -8,8 +8,8 @@ from typing import Any
 
 from shardscope import patches
 from shardscope.adapters.base import named_arguments
-from shardscope.integrations import NeverWatchedWarning, checked
-from shardscope.monitor import Monitor, scalars_after_update, watch
+from shardscope.integrations.base import Integration
+from shardscope.monitor import scalars_after_update
 
 # The functions' signatures cannot be asked for these, since others may have wrapped them.
 _TRAIN_ARGUMENTS = ("forward_step_func", "model", "optimizer")
@@ -29,7 +29,6 @@ def watch_pretrain(**options: Any) -> PretrainWatcher:
         ImportError: Megatron-LM's training loop is not installed.
         TypeError: There is no such option.
     """
-    options = checked(options)
     try:
         training = importlib.import_module("megatron.training.training")
     except ImportError as error:
@@ -43,22 +42,20 @@ def watch_pretrain(**options: Any) -> PretrainWatcher:
     return _installed[0]
 
 
-class PretrainWatcher:
+class PretrainWatcher(Integration):
     """Wraps ``train`` and ``train_step`` in Megatron's module, where ``pretrain`` looks them up."""
 
     def __init__(self, training: Any, options: Mapping[str, Any]) -> None:
+        super().__init__(
+            options,
+            "watch_pretrain() was called, but Megatron-LM's megatron.training.training.train never"
+            " ran. With another loop, such as Megatron-Bridge's, call"
+            " shardscope.watch(model, optimizer)",
+        )
         self._training = training
-        self._options = options
         self._step = 0
         """Megatron's number for the latest iteration that has begun."""
         self._is_training = False
-        self._never_watched = NeverWatchedWarning(
-            "watch_pretrain() was called, but Megatron-LM's megatron.training.training.train never"
-            " ran. With another loop, such as Megatron-Bridge's, call"
-            " shardscope.watch(model, optimizer)"
-        )
-        self.monitor: Monitor | None = None
-        """The monitor, once training has begun. An in-process restart replaces it."""
         self._wrappers = patches.megatron_training_loop(training, self._train, self._train_step)
 
     def _uninstall(self) -> None:
@@ -67,16 +64,15 @@ class PretrainWatcher:
             wrapper.remove()
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._never_watched.cancel()
         given = named_arguments(_TRAIN_ARGUMENTS, args, kwargs)
         logdir, self._step = _folder_and_steps_done(self._training)
         defaults = {"logdir": logdir, "start_step": self._step, "get_step": lambda: self._step}
-        if self.monitor is not None:  # A restart may have interrupted its closing.
-            self.monitor.close()
-        self.monitor = watch(given["model"], given["optimizer"], **{**defaults, **self._options})
+        monitor = self._start_monitor(given["model"], given["optimizer"], **defaults)
+        if monitor is None:
+            return train(*args, **kwargs)
         self._is_training = True
         try:
-            with self.monitor:
+            with monitor:
                 return train(*args, **kwargs)
         finally:
             self._is_training = False

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import shlex
 from typing import NamedTuple
 
 from shardscope.alerts.rules import RuleRunner
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.patterns import Globs
+from shardscope.core.report import Alert
 from shardscope.core.steps import GatheredStep
 from shardscope.exchange.requests import RankRowRequests
 from shardscope.merge.explain import explain
@@ -68,11 +70,15 @@ class Publisher:
         self._start_up_line = start_up_line
         self._messages = messages
         self._latest: MergedStep | None = None
+        self._alerts: collections.deque[Alert] = collections.deque()
         self.worker: Worker[tuple[GatheredStep, RankRowRequests]]
         self.worker = Worker("the rules", self._publish, sinks.close)
 
     def offer(self, step: GatheredStep, requests: RankRowRequests) -> bool:
         return self.worker.offer((step, requests), step.nbytes)
+
+    def take_alerts(self) -> list[Alert]:
+        return [self._alerts.popleft() for _ in range(len(self._alerts))]
 
     def close(self) -> None:
         self.worker.close()
@@ -89,9 +95,9 @@ class Publisher:
         with self._messages.guard("a step could not be merged"):
             step = self._merger.merge(gathered)
             is_first, self._latest = self._latest is None, step
-            report = self._rules.check(
-                step, gathered.skips_overflows, requests.fetch, requests.finish
-            )
+            report = self._rules.check(step, gathered.skips_overflows, requests.fetch)
+            self._alerts.extend(alert.with_plain_types() for alert in report.alerts)
+            requests.finish()
             with self._messages.guard("a step's rows could not be described"):
                 if is_first:
                     notes = self._messages.take_start_up_notes()

@@ -16,6 +16,7 @@ from typing import Any
 from shardscope.capture.context import Closing
 from shardscope.capture.session import Session
 from shardscope.core.messages import Messages, count_of
+from shardscope.core.report import Alert
 from shardscope.exchange.gatherer import Gatherer
 from shardscope.postmortem import sigterm, verdict
 from shardscope.postmortem.last_steps import LastSteps
@@ -83,6 +84,13 @@ class Threads:
     def wait_until_merged(self, timeout: float) -> None:
         """Wait for the gatherer and the publisher, but for no sink."""
         self._wait(self._merging, timeout)
+
+    def new_alerts(self, due_steps: int | None) -> list[Alert]:
+        """The alerts that are due after so many measured steps, or with None all of them."""
+        if self._is_forked:
+            return []
+        feed = self.gatherer.alerts
+        return feed.take_all() if due_steps is None else feed.take(due_steps)
 
     def close(
         self, ending: str = verdict.CLOSED, *, is_failing: bool, is_exiting: bool = False

@@ -89,11 +89,11 @@ class Worker(Generic[T]):
 
     def flush(self, timeout: float) -> None:
         """Wait for the backlog, for at most so many seconds without progress."""
-        with self._changed:
-            while any(entry.is_awaited for entry in self._backlog):
-                has_progressed = functools.partial(self._has_handled_more, self._handled)
-                if not self._changed.wait_for(has_progressed, timeout):
-                    return
+        self._wait_while_any(lambda entry: entry.is_awaited, timeout)
+
+    def wait_for(self, is_wanted: Callable[[T], bool], timeout: float) -> bool:
+        """Wait likewise for some of the items. Returns whether none of them is left."""
+        return self._wait_while_any(lambda entry: is_wanted(entry.item), timeout)  # type: ignore[arg-type]
 
     def close(self) -> None:
         """Take no more items. The thread ends once it has handled those that it has."""
@@ -119,6 +119,14 @@ class Worker(Generic[T]):
             handled = self._handled
             self._thread.join(max(min(timeout, deadline - time.monotonic()), 0))
         return not self._thread.is_alive()
+
+    def _wait_while_any(self, is_wanted: Callable[[_Entry], bool], timeout: float) -> bool:
+        with self._changed:
+            while any(map(is_wanted, self._backlog)):
+                has_progressed = functools.partial(self._has_handled_more, self._handled)
+                if not self._changed.wait_for(has_progressed, timeout):
+                    return False
+        return True
 
     def _has_handled_more(self, handled: int) -> bool:
         return self._handled > handled

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from shardscope.adapters.descriptions import RankDescription
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.groups import Axes, world
+from shardscope.core.layout import UnsupportedLayout
 from shardscope.core.messages import name_ranks
 from shardscope.group import ProcessGroup, coordinates_of, degrees_of, from_axes
 
@@ -46,7 +47,7 @@ def arrange(frameworks: Frameworks, given: object) -> Arrangement:
 
     for description in descriptions:
         if description.problem:
-            raise ValueError(description.problem)
+            raise UnsupportedLayout(description.problem)
     is_complete = math.prod(map(len, axes.values())) >= size
     rest = "dp" if is_complete else _open_axis(axes, size)
     return Arrangement(from_axes(axes, rest), list(axes), False, is_complete, has_layers)
@@ -67,7 +68,7 @@ def _open_axis(axes: Axes, size: int) -> str:
         if axis not in axes and size % math.prod(map(len, axes.values())) == 0:
             return axis
     found = "; ".join(f"{axis} over {name_ranks(ranks)}" for axis, ranks in axes.items())
-    raise ValueError(
+    raise UnsupportedLayout(
         f"the model's groups ({found}) do not account for all {size} ranks; describe them"
         " with group=shardscope.ProcessGroup(tp_degree=..., pp_degree=...), or"
         " ProcessGroup(ranks=...) to watch only some"

@@ -129,7 +129,7 @@ def _build_parts(
 ) -> Parts:
     """Build the stages from the last to the first. Only the logging rank has a ``decision``."""
     options, frameworks = local.options, local.frameworks
-    grid, names, needs_evidence, is_open, logdir, watch_id = assignment
+    grid, names, needs_evidence, is_open, logdir, watch_id, has_rules = assignment
     view = grid.locate(rendezvous.rank)
     network = Network(rendezvous.store, view, options.timeout, local.interface)
     kernels = _prepared_kernels(options, frameworks, messages, has_peers=grid.size > 1)
@@ -147,7 +147,7 @@ def _build_parts(
         publisher,
         messages,
         per_replica=options.per_replica,
-        serves_rules=bool(options.built_in_rules),
+        serves_rules=has_rules,
         timeout=options.timeout,
     )
     undo.callback(gatherer.close)

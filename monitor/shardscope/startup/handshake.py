@@ -19,7 +19,7 @@ from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Chunk
 from shardscope.adapters.private import direct_weight
 from shardscope.core.grid import RankGrid
-from shardscope.core.layout import Expected, RunLayout
+from shardscope.core.layout import Expected, RunLayout, UnsupportedLayout
 from shardscope.core.messages import name_ranks
 from shardscope.core.records import Shared
 from shardscope.core.stages import ChunkNames, Stages
@@ -65,6 +65,8 @@ class Assignment(NamedTuple):
     logdir: str
     """The logging rank's folder."""
     watch_id: str
+    has_rules: bool
+    """Whether the logging rank runs any alert rule. Only it need have the user's own."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,7 @@ def decide(
     for held in set(stages.values()):
         chunks = [names.chunks[stage] for stage in held]
         by_stages[held] = Assignment(
-            grid, chunks, needs_evidence, is_open, folder.location, watch_id
+            grid, chunks, needs_evidence, is_open, folder.location, watch_id, bool(options.alerts)
         )
     assignments = {rank: by_stages[held] for rank, held in stages.items()}
     hosts = {rank: proposal.host for rank, proposal in proposals.items()}
@@ -211,7 +213,7 @@ def _stages(proposals: Mapping[int, Proposal], grid: RankGrid) -> Stages:
         listing = "; ".join(
             f"stages {list(held)} on {name_ranks(ranks)}" for held, ranks in holders.items()
         )
-        raise ValueError(
+        raise UnsupportedLayout(
             f"the chunks do not form a pipeline over {grid}: they would be {listing}. Pass"
             " every rank's chunks, in order, and as many on each"
         )
@@ -226,7 +228,7 @@ def _check_list_of_models(clashes: list[str], is_group_given: bool) -> list[str]
     advice = 'pass separate models as torch.nn.ModuleDict({"generator": ..., "discriminator": ...})'
     if is_group_given:
         return [f"{fact}, so later stages' layers are numbered on from the earlier ones; {advice}"]
-    raise ValueError(
+    raise UnsupportedLayout(
         f"{fact}; {advice}. If they are stages, say so with"
         " group=shardscope.ProcessGroup(pp_degree=1)"
     )

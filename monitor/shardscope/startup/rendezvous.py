@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 import torch.distributed as dist
 
 from shardscope.core import records
+from shardscope.core.layout import UnsupportedLayout
 from shardscope.core.messages import logger, name_ranks
 from shardscope.exchange.keys import Keys
 
@@ -30,7 +31,7 @@ _GRACE = 10.0
 _PATIENCE = 30.0
 """Seconds after which a rank says whom it is waiting for. It then waits on, until the timeout."""
 _ADVICE = "call it on every rank, or pass group=ProcessGroup(ranks=...) with the ranks that do"
-_ERRORS = (TimeoutError, ConnectionError, ValueError, OSError)
+_ERRORS = (TimeoutError, ConnectionError, UnsupportedLayout, ValueError, OSError)
 """The errors that ``watch`` documents. Any other reaches the ranks as a ``RuntimeError``."""
 
 

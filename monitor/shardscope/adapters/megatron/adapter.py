@@ -35,6 +35,7 @@ from shardscope.adapters.megatron.schedule import OverlapSchedule
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.core.grid import RankView
+from shardscope.core.layout import UnsupportedLayout
 from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope_hooks.attachments import MethodWrapper, Removable
 
@@ -63,7 +64,7 @@ class MegatronAdapter(Adapter):
         if not is_a(module, *_WRAPPERS, package="megatron"):
             return None
         if getattr(getattr(module, "ddp_config", None), "use_megatron_fsdp", False):
-            raise ValueError(
+            raise UnsupportedLayout(
                 "Megatron-FSDP (use_megatron_fsdp) is not supported; use the distributed optimizer"
             )
         inner: nn.Module = module.module  # type: ignore[assignment]
@@ -240,7 +241,7 @@ class MegatronAdapter(Adapter):
             fits = len(stages) == 1
             expected = "one chunk"
         if not fits:
-            raise ValueError(
+            raise UnsupportedLayout(
                 f"the chunks do not form a pipeline: they have vp_stage {stages}, but Megatron's"
                 f" configuration describes {expected}; pass the list that Megatron trains"
             )

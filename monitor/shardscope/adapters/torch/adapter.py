@@ -16,6 +16,7 @@ from shardscope.adapters.model import Chunk, Node
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.adapters.torch.optimizer import TorchOptimizer
 from shardscope.core.grid import RankView
+from shardscope.core.layout import UnsupportedLayout
 from shardscope_hooks.attachments import MethodWrapper, Removable
 from shardscope_hooks.attention.arguments import read_multihead_attention
 
@@ -41,7 +42,7 @@ class PyTorchAdapter(Adapter):
     def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
         self._chunks = chunks
         if any(isinstance(node.module, nn.DataParallel) for node in all_nodes(chunks)):
-            raise ValueError(
+            raise UnsupportedLayout(
                 "nn.DataParallel runs copies of the model on several threads, which is not"
                 " supported; use DistributedDataParallel"
             )
