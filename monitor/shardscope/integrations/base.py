@@ -23,7 +23,7 @@ class Integration:
 
     def __init__(self, options: Mapping[str, Any], if_unused: str) -> None:
         """``if_unused`` says what to do, in the warning at exit that training never began."""
-        _check_names(options)
+        check_option_names(options)
         self._options = dict(options)
         self._stop_on = _rules_to_stop_on(self._options.pop("stop_on", None), options)
         self._never_watched = _NeverWatchedWarning(if_unused)
@@ -80,7 +80,7 @@ class Integration:
         return {**vars(self), "monitor": None}  # Trainers send their callbacks to other processes.
 
 
-def _check_names(options: Mapping[str, Any]) -> None:
+def check_option_names(options: Mapping[str, Any]) -> None:
     """Catch a misspelt option where it is written, and not once training starts."""
     parameters = inspect.signature(watch).parameters.values()
     known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]

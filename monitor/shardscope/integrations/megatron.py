@@ -8,7 +8,7 @@ from typing import Any
 
 from shardscope import patches
 from shardscope.adapters.base import named_arguments
-from shardscope.integrations.base import Integration
+from shardscope.integrations.base import Integration, check_option_names
 from shardscope.monitor import scalars_after_update
 
 # The functions' signatures cannot be asked for these, since others may have wrapped them.
@@ -29,6 +29,7 @@ def watch_pretrain(**options: Any) -> PretrainWatcher:
         ImportError: Megatron-LM's training loop is not installed.
         TypeError: There is no such option.
     """
+    check_option_names(options)
     try:
         training = importlib.import_module("megatron.training.training")
     except ImportError as error:
