@@ -17,6 +17,7 @@ TRANSFORMERS_4 := .venv/transformers-4
 NEWEST := .venv/newest
 BUCKETS := .venv/buckets
 CORPUS := .venv/corpus
+LOGGERS := .venv/loggers
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
 	eager_attention.py compiled_steps.py compiled_regions.py gpu_benchmark.py)
@@ -27,7 +28,7 @@ GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py eager_attention.py triton%.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
-.PHONY: test-all test-buckets test-diagnosis lint bench gpu score corpus
+.PHONY: test-all test-buckets test-loggers test-diagnosis lint bench gpu score corpus
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -58,6 +59,9 @@ test-diagnosis: .venv/dev.installed
 test-buckets: $(BUCKETS)/installed
 	$(BUCKETS)/bin/python -m pytest -q --numprocesses 2 tests/buckets/test_*.py
 
+test-loggers: $(LOGGERS)/installed
+	$(LOGGERS)/bin/python -m pytest -q --numprocesses 2 tests/loggers/test_*.py
+
 test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
 	PYTHONPATH=$(abspath $(STACKS)) $(BIN)/pytest -q $(IN_PARALLEL) \
 		$(filter-out %_4.py,$(wildcard tests/conformance/test_*.py))
@@ -76,7 +80,7 @@ test-newest: $(NEWEST)/installed
 
 test-all: export TAB_MODELS := all
 test-all: test test-frameworks test-diagnosis test-tab test-buckets test-conformance
-test-all: test-triton test-megatron-lm test-newest
+test-all: test-loggers test-triton test-megatron-lm test-newest
 	$(MAKE) test-megatron-lm MEGATRON=0.19.2
 
 lint: .venv/dev.installed
@@ -138,7 +142,7 @@ $(STACKS)/installed: .venv/dev.installed requirements-stacks.txt
 
 # An environment that also sees the packages of .venv.
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
-$(BUCKETS)/installed $(CORPUS)/installed: .venv/%/installed: .venv/dev.installed requirements-%.txt
+$(BUCKETS)/installed $(CORPUS)/installed $(LOGGERS)/installed: .venv/%/installed: .venv/dev.installed requirements-%.txt
 	$(PYTHON) -m venv --without-pip $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
 		> "$$($(@D)/bin/python $(SITE_PACKAGES))/dev.pth"

@@ -144,7 +144,7 @@ def merge_time(tp, pp, rows):
     own, run_rows = rows // pp, RunRowsBuilder(grid)
     stages = [model_index // tp for model_index in range(tp * pp)]
     run_rows.add([[RowSpec("activation", f"{s}.{n}", s) for n in range(own)] for s in stages])
-    merger = Merger(["activation"], DEFAULT, watches_everything=True)
+    merger = Merger(DEFAULT)
     tables, layout, times = random_rows(tp * pp, own), RunLayout(grid), []
     kinds = frozenset({"activation"})
     for step in range(9):

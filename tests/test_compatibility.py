@@ -141,9 +141,11 @@ def test_the_public_surface_is_only_this():
     assert members == {
         "capture_grads",
         "close",
+        "configure",
         "every",
         "explain",
         "flush",
+        "new_alerts",
         "observe",
         "scalar",
         "step",

@@ -11,25 +11,29 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from shardscope.capture.activations.observe import ObservedTensors
+from shardscope.capture.configuration import Configuration
 from shardscope.capture.context import Context
 from shardscope.capture.extensions.observed_attention import ObservedAttention
 from shardscope.capture.extensions.routing import Routers
-from shardscope.capture.extensions.scalars import Scalars
+from shardscope.capture.extensions.scalars import Scalars, copy_numbers
 from shardscope.capture.loop_hooks import LoopHooks
 from shardscope.capture.weights.gradients import WeightGradients
+from shardscope.capture.weights.pieces import GradientPieces
 from shardscope.core import kinds as kinds_
 from shardscope.core import statistics
 from shardscope.core.report import Alert, Report
 from shardscope.group import ProcessGroup
-from shardscope.options import parse_every, parse_placement
+from shardscope.options import Options, parse_placement
 from shardscope.postmortem import verdict
+from shardscope.sinks.tensorboard import PendingLog
 from shardscope.startup.build import Parts, build
 from shardscope_hooks.attachments import stand_in
 
@@ -58,6 +62,8 @@ def watch(
     per_replica: bool = False,
     alerts: bool | Mapping[str, Any] = True,
     on_report: Callable[[Report], object] | None = None,
+    log_to: str | Iterable[str] | None = None,
+    notify: str | Literal[False] | None = None,
     timeout: float = 1800,
     strict: bool = False,
 ) -> Monitor:
@@ -91,6 +97,9 @@ def watch(
         per_replica: Also log each data-parallel replica as a run of its own.
         alerts: False for none, or ``{rule: False | {threshold: value} | function}``.
         on_report: Called with each step's report, on a background thread of the logging rank.
+        log_to: ``"wandb"``, ``"mlflow"`` or both. The charts, scalars and alerts also go there.
+        notify: A webhook's URL, which gets a post for each alert that is not handled. By default
+            it is ``SHARDSCOPE_NOTIFY`` from the environment, and False is none.
         timeout: Seconds that the monitor waits for another rank.
         strict: Raise the monitor's own run-time faults instead of logging them.
 
@@ -107,44 +116,72 @@ class Monitor:
     def __init__(self, parts: Parts) -> None:
         self._context: Context | None = parts.context
         """The training thread's side. Closing drops it, so that nothing of the model's is kept."""
-        self._every = parts.context.options.every
-        self._kinds = parts.context.options.kinds
+        self._options = parts.context.options
         self._threads = parts.threads
         self._publisher = parts.publisher
+        self._trainer_logs = parts.trainer_logs
         self._messages = parts.context.messages
         self._logging_rank = parts.context.view.grid.logging_rank
 
     def __setattr__(self, name: str, value: object) -> None:
         if name != "every" and not name.startswith("_"):
             raise AttributeError(
-                f"Monitor.{name} cannot be set; only every can. To change another option, close()"
-                " the monitor and call watch() again with start_step="
+                f"Monitor.{name} cannot be set; only every can. To change another option, call"
+                " configure(), or close() the monitor and call watch() again with start_step="
             )
         super().__setattr__(name, value)
 
     @property
     def every(self) -> int | Mapping[str, int]:
-        """The interval between measured steps, or one for each kind. Set it on all ranks alike. A
-        step that has begun keeps the one that it began with.
+        """The interval between measured steps, or one for each kind. To set it is to call
+        :meth:`configure`.
         """
-        return self._every if isinstance(self._every, int) else types.MappingProxyType(self._every)
+        every = self._latest_options().every
+        return every if isinstance(every, int) else types.MappingProxyType(every)
 
     @every.setter
     def every(self, every: int | Mapping[str, int]) -> None:
-        self._every = parse_every(every, self._kinds)
-        if self._context is not None:
-            self._context.steps.counter.every = self._every
-            self._context.switch.follow_interval()
+        self.configure(every=every)
+
+    def configure(self, **changes: Any) -> None:
+        """Change ``every``, ``kinds``, ``include``, ``exclude`` or ``histograms``, which are as in
+        :func:`watch`, from the next step on. Call it on all ranks at the same step.
+
+        Raises:
+            ValueError: The change is bad, or needs hooks that compiled code or a CUDA graph would
+                not run. Nothing has changed then.
+        """
+        if self._context is None:
+            self._options = self._options.with_changes(changes)
+        else:
+            self._context.extension(Configuration).configure(changes)
+
+    def _latest_options(self) -> Options:
+        if self._context is None:
+            return self._options
+        return self._context.extension(Configuration).latest
 
     def step(self) -> None:
         """End a step. Call it just before updating the weights, if no optimizer was given."""
         if self._context is not None:
             self._context.extension(LoopHooks).manual_step()
 
-    def capture_grads(self) -> None:
-        """Take this step's weight gradients now, for example before they are clipped."""
-        if self._context is not None:
+    def capture_grads(
+        self, parts: Mapping[torch.Tensor, torch.Tensor | None] | None = None
+    ) -> None:
+        """Take this step's weight gradients now, for example before they are clipped.
+
+        Args:
+            parts: For an optimizer that reduces the gradients itself, ``{weight: tensor}`` with the
+                reduced pieces that this rank owns: a shard, all of a gradient, or nothing. They
+                stand in for ``.grad``. Call this on every rank, as often as there are new pieces.
+        """
+        if self._context is None:
+            return
+        if parts is None:
             self._context.mode.gradients_requested(self._context.extension(WeightGradients))
+        else:
+            self._context.extension(GradientPieces).capture(parts)
 
     def observe(
         self,
@@ -229,7 +266,7 @@ class Monitor:
         if self._context is not None:
             ending = verdict.CLOSED if error is None else verdict.raised(error)
             self._threads.close(ending, is_failing=is_failing)
-            self._context = None
+            self._options, self._context = self._latest_options(), None
         if not is_failing:
             self._messages.raise_fault()
 
@@ -241,7 +278,8 @@ class Monitor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model may keep its monitor, to call observe(). Its copies get one that does nothing.
-        return stand_in(["observe", "scalar", "step", "capture_grads", "flush", "close"])
+        methods = ["observe", "scalar", "step", "capture_grads", "configure", "flush", "close"]
+        return stand_in(methods)
 
 
 def _check_attention_options(attention: object, experts: object, bias: object) -> None:
@@ -272,6 +310,21 @@ def log_trainers_loss(monitor: Monitor, get_loss: Callable[[], torch.Tensor]) ->
     """Log an integration's loss as ``model/loss``, unless the user gives a scalar of that name."""
     if monitor._context is not None:
         monitor._context.extension(Scalars).add_unless_given(kinds_.LOSS, get_loss)
+
+
+def store_trainers_log(monitor: Monitor, logged: Mapping[str, object]) -> None:
+    """Store the numbers among what a trainer has logged, under the latest step. Only the logging
+    rank's are kept, and tensors are read without waiting for their device.
+    """
+    context = monitor._context
+    if context is None or monitor._trainer_logs is None:
+        return
+    steps = context.steps
+    with context.messages.guard("the trainer's log could not be read"):
+        values = copy_numbers(logged)
+        if values:
+            step = steps.counter.next_number(steps.feedback.calibration) - 1
+            monitor._trainer_logs.append(PendingLog(step, time.time(), values))
 
 
 @contextlib.contextmanager

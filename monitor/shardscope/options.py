@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -18,6 +19,8 @@ from shardscope.core.patterns import Globs, list_of_strings, module_of, require_
 from shardscope.core.placement import Placement, PlacementHint, Source
 from shardscope.core.report import Report
 from shardscope.core.schedule import OTHERS, Schedule
+from shardscope.core.settings import CHANGEABLE, Settings
+from shardscope.sinks import notify, trainer_runs
 
 _LAYER_NUMBER = re.compile(r"(^|[.*\[])[0-9]")
 _SHORTEST_TIMEOUT = 0.1
@@ -40,8 +43,8 @@ class Options:
     kinds: tuple[str, ...]
     implied_kinds: tuple[str, ...]
     """The kinds that are logged although the user has not named them."""
-    state_kinds: tuple[str, ...]
-    """The kinds that are keys of optimizer state."""
+    known_kinds: Collection[str]
+    """The kinds that are built in or that an extension adds."""
     stats: tuple[str, ...]
     charts: Globs | None
     histograms: Globs
@@ -52,7 +55,45 @@ class Options:
     per_replica: bool
     alerts: rules.Settings
     on_report: Callable[[Report], object] | None
+    log_to: tuple[str, ...]
+    notify: str | None = dataclasses.field(repr=False)
     timeout: float
+    revision: int = 0
+    first_step: int = 0
+    """These two are as in :class:`Settings`."""
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        """The options that can change while the job runs."""
+        return Settings(
+            self.every if isinstance(self.every, dict) else {OTHERS: self.every},
+            tuple(self.asked_for_kinds),
+            None if self.include is None else self.include.patterns,
+            self.exclude.patterns,
+            self.histograms.patterns,
+            self.revision,
+            self.first_step,
+        )
+
+    def with_changes(self, changes: Mapping[str, Any]) -> Options:
+        """The next revision of the options. Raises ``ValueError`` for a bad change."""
+        for option in changes:
+            if option not in CHANGEABLE:
+                raise ValueError(
+                    f"{option}= cannot be changed in a running job; choose from"
+                    f" {', '.join(CHANGEABLE)}, or close() the monitor and call watch() again with"
+                    " start_step="
+                )
+        given = {**self.settings.as_options(), "every": self.every, **changes}
+        if "every" not in changes and isinstance(self.every, dict):
+            gone = set(self.kinds).difference(*_parse_kinds(given["kinds"]))
+            given["every"] = {kind: self.every[kind] for kind in self.every if kind not in gone}
+        return dataclasses.replace(self, revision=self.revision + 1, **_parse_settings(given))
+
+    @functools.cached_property
+    def state_kinds(self) -> tuple[str, ...]:
+        """The kinds that are keys of optimizer state."""
+        return tuple(kind for kind in self.kinds if kind not in self.known_kinds)
 
     @property
     def moments(self) -> bool:
@@ -92,7 +133,16 @@ class Options:
         return any(_LAYER_NUMBER.search(pattern) for pattern in patterns)
 
     def watches(self, name: str) -> bool:
-        return (self.include is None or name in self.include) and name not in self.exclude
+        return self.settings.watches(name)
+
+    def hooks_module(self, name: str) -> bool:
+        """Whether a module is watched, or one of its outputs."""
+        included = self._included_modules
+        return (included is None or name in included) and name not in self.exclude
+
+    @functools.cached_property
+    def _included_modules(self) -> Globs | None:
+        return None if self.include is None else self.include.modules()
 
     def hint(self, kind: str, name: str) -> PlacementHint | None:
         """What ``placements=`` says of a row. A glob without a kind speaks of the tensor itself."""
@@ -131,8 +181,7 @@ class Options:
         for option, glob in globs:
             for pattern in glob.patterns if glob else ():
                 require_match(option, pattern, names)
-        included = self.include.modules() if self.include else names
-        watched = [name for name in names if name in included and name not in self.exclude]
+        watched = list(filter(self.hooks_module, names))
         if not watched:
             raise ValueError(
                 f"exclude={list(self.exclude.patterns)} leaves nothing to watch; narrow it"
@@ -141,7 +190,9 @@ class Options:
             require_match("histograms", module_of(split_kind(pattern, self.kinds)[1]), watched)
 
     def has_histogram(self, kind: str, name: str) -> bool:
-        for pattern in () if kind in kinds_.ROUTING else self.histograms.patterns:
+        if kind in kinds_.ROUTING or kind not in self.kinds:
+            return False
+        for pattern in self.histograms.patterns:
             only, glob = split_kind(pattern, self.kinds)
             if only in (kind, None) and name in Globs([glob]):
                 return True
@@ -153,9 +204,7 @@ def parse(given: Mapping[str, Any], known_kinds: Collection[str], *, logs: bool)
 
     Kinds beyond ``known_kinds`` are keys of optimizer state. ``logs`` is true on the logging rank.
     """
-    named_kinds = _strings("kinds", given["kinds"])
-    implied_kinds = _implied_kinds(named_kinds)
-    kinds = (*named_kinds, *implied_kinds)
+    settings = _parse_settings(given)
     stats = _strings("stats", given["stats"], may_be_empty=True)
     statistics.require_known("stats", stats)
     logdir, on_report = (given["logdir"], given["on_report"]) if logs else (None, None)
@@ -181,34 +230,48 @@ def parse(given: Mapping[str, Any], known_kinds: Collection[str], *, logs: bool)
             f" {_SHORTEST_TIMEOUT:g} to {_LONGEST_TIMEOUT:,} (20 days)"
         )
     flag("strict", given["strict"])
+    start_step = whole_number("start_step", given["start_step"], 0)
     return Options(
         logdir=None if logdir is None else os.fspath(logdir),
-        every=parse_every(given["every"], kinds),
         store_every=whole_number("store_every", given["store_every"], 1),
-        start_step=whole_number("start_step", given["start_step"], 0),
+        start_step=start_step,
+        first_step=start_step + 1,
         get_step=given["get_step"],
-        include=None if given["include"] is None else Globs(_strings("include", given["include"])),
-        exclude=_globs("exclude", given["exclude"]),
-        kinds=kinds,
-        implied_kinds=implied_kinds,
-        state_kinds=tuple(kind for kind in kinds if kind not in known_kinds),
+        known_kinds=known_kinds,
         stats=stats,
         charts=None if given["charts"] is None else _globs("charts", given["charts"]),
-        histograms=_globs("histograms", given["histograms"]),
-        placements=_placements(given["placements"], {*kinds, *kinds_.BUILT_IN}),
+        placements=_placements(given["placements"], {*settings["kinds"], *kinds_.BUILT_IN}),
         grad_scale=scale,
         grad_reduction=given["grad_reduction"],
         per_replica=flag("per_replica", given["per_replica"]),
         alerts=rules.parse(given["alerts"]),
         on_report=on_report,
+        log_to=_loggers(given["log_to"], must_be_installed=logs),
+        notify=notify.parse_url(given["notify"]),
         timeout=float(given["timeout"]),
+        **settings,
     )
 
 
-def _implied_kinds(named: Collection[str]) -> tuple[str, ...]:
-    if set(named) == set(kinds_.DEFAULT) or kinds_.EXPERT_LOAD in named:
-        return tuple(kind for kind in kinds_.ROUTING if kind not in named)
-    return ()
+def _parse_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the options that can change while the job runs, and return their fields."""
+    named_kinds, implied_kinds = _parse_kinds(given["kinds"])
+    kinds = (*named_kinds, *implied_kinds)
+    include = given["include"]
+    return {
+        "every": _parse_every(given["every"], kinds),
+        "kinds": kinds,
+        "implied_kinds": implied_kinds,
+        "include": None if include is None else Globs(_strings("include", include)),
+        "exclude": _globs("exclude", given["exclude"]),
+        "histograms": _globs("histograms", given["histograms"]),
+    }
+
+
+def _parse_kinds(value: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The kinds that the user has named, and those that these imply."""
+    named = _strings("kinds", value)
+    return named, Settings(kinds=named).implied_kinds
 
 
 def without_prefixes(options: Options, prefixes: Sequence[str]) -> Options:
@@ -234,7 +297,7 @@ def without_prefixes(options: Options, prefixes: Sequence[str]) -> Options:
     )
 
 
-def parse_every(value: Any, kinds: Collection[str]) -> int | dict[str, int]:
+def _parse_every(value: Any, kinds: Collection[str]) -> int | dict[str, int]:
     if not isinstance(value, Mapping):
         return whole_number("every", value, 1)
     known = [*kinds, kinds_.SCALAR, OTHERS]
@@ -285,6 +348,17 @@ def _strings(option: str, value: Any, *, may_be_empty: bool = False) -> tuple[st
     if not (items or may_be_empty):
         raise ValueError(f"{option}={value!r} leaves nothing to watch; name at least one")
     return tuple(dict.fromkeys(items))
+
+
+def _loggers(value: Any, *, must_be_installed: bool) -> tuple[str, ...]:
+    names = () if value is None else _strings("log_to", value, may_be_empty=True)
+    loggers = tuple(name for name in names if name != "tensorboard")  # That is always written.
+    for name in loggers:
+        if name not in trainer_runs.LOGGERS:
+            raise ValueError(f"log_to={value!r} must be 'wandb', 'mlflow' or a list of them")
+        if must_be_installed and not trainer_runs.is_installed(name):
+            raise ValueError(f"log_to={name!r} needs that package; run `pip install {name}`")
+    return loggers
 
 
 def _globs(option: str, value: Any) -> Globs:

@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,12 @@ from shardscope.core.patterns import Globs, list_of_strings, require_match, sugg
 from shardscope.core.report import ALL_TOTALS, UNCLIPPED_TOTAL, Alert, tag_of
 from shardscope.core.rows import Row
 from shardscope.core.statistics import STATISTICS
-from shardscope.core.table import Floats, Ints, Mask
+from shardscope.core.table import Floats, Ints, Mask, Table
 from shardscope.postmortem.verdict import UnfinishedStep
 from shardscope.storage.attempts import Attempt
 from shardscope.storage.reader import Store
 from shardscope.storage.totals import blocks_with_totals
+from shardscope_hooks.fields import scalar_fields
 
 TOTAL_TAGS = {f"model/{name}": name for name in ALL_TOTALS}
 
@@ -53,8 +54,8 @@ class Run:
     """The tokens of each ``expert_load`` row as ``[step, expert]``, by the row's name, with NaN
     where the row has no value.
     """
-    _of_model: Mapping[str, tuple[Floats, Mask]] = field(default_factory=dict)
-    """The totals and the loaded scalars by tag, whichever statistics were asked for."""
+    _of_model: Mapping[str, tuple[Ints, Floats]] = field(default_factory=dict)
+    """The series of the totals and the loaded scalars, whichever statistics were asked for."""
 
     def series(self, tag: str) -> tuple[Ints, Floats]:
         """The steps and values of one chart, such as ``activation.norm/layers.3``.
@@ -62,8 +63,8 @@ class Run:
         The totals, such as ``model/weight_grad.norm``, are of the whole model, whatever was loaded.
         """
         if tag in self._of_model:
-            values, present = self._of_model[tag]
-            return self.steps[present], values[present]
+            steps, values = self._of_model[tag]
+            return steps.copy(), values.copy()
         head, _, name = tag.partition("/")
         kind, _, stat = head.rpartition(".")
         for index, row in enumerate(self.rows):
@@ -77,6 +78,22 @@ class Run:
             raise KeyError(f"{tag!r} was not loaded; pass load() stats=[{stat!r}]")
         tags = [*self._of_model, *(tag_of(row, stat) for row in tensors for stat in self.values)]
         raise KeyError(f"{tag!r} was not loaded; {suggestion(tag, tags)}")
+
+    def to_pandas(self) -> Any:
+        """A ``DataFrame`` with a line for each step and row, in the order of ``present.ravel()``.
+
+        Its columns are ``step``, ``kind``, ``name`` and each loaded statistic.
+        """
+        try:
+            import pandas
+        except ImportError as error:
+            raise ImportError("to_pandas() needs pandas; run `pip install pandas`") from error
+        columns: dict[str, Any] = {"step": np.repeat(self.steps, len(self.rows))}
+        columns["kind"] = [row.kind for row in self.rows] * len(self.steps)
+        columns["name"] = [row.name for row in self.rows] * len(self.steps)
+        for stat, values in self.values.items():
+            columns[stat] = values.ravel()
+        return pandas.DataFrame(columns)
 
     def __repr__(self) -> str:
         return f"<Run of {len(self.steps)} steps x {len(self.rows)} rows: {', '.join(self.values)}>"
@@ -114,6 +131,8 @@ def load(
         rows = select_rows(store, patterns, of_kinds)
     wanted = None if steps is None else _step_numbers(steps)
     loaded = _read(store, select_steps(store, wanted), rows, select_stats(store, asked_for))
+    logs = select_logs(store, patterns, of_kinds, wanted)
+    loaded = _with_logs(loaded, store.steps[loaded.positions], logs)
     routers = {store.rows[row].name: row for row in rows if store.rows[row].kind == EXPERT_LOAD}
     loads = store.read_loads(loaded.positions, list(routers.values()))
     attempts = store.attempts  # Reading them may find damage.
@@ -121,7 +140,7 @@ def load(
     assert store.layout is not None and store.attempt is not None
     return Run(
         store.steps[loaded.positions],
-        tuple(store.rows[index] for index in rows.tolist()),
+        (*(store.rows[index] for index in rows.tolist()), *(Row(SCALAR, name) for name in logs)),
         loaded.values,
         loaded.present,
         tuple(alert for alert in store.alerts if wanted is None or alert.step in wanted),
@@ -151,7 +170,7 @@ class _Loaded(NamedTuple):
     """The steps whose tables could be read."""
     values: dict[str, Floats]
     present: Mask
-    of_model: dict[str, tuple[Floats, Mask]]
+    of_model: dict[str, tuple[Ints, Floats]]
 
 
 def _read(store: Store, positions: Ints, rows: Ints, stats: Sequence[str]) -> _Loaded:
@@ -180,13 +199,35 @@ def _read(store: Store, positions: Ints, rows: Ints, stats: Sequence[str]) -> _L
     for tag in TOTAL_TAGS:
         if not of_model[tag][1].any():
             del of_model[tag]
+    series = {}
+    for tag, (value, exists) in of_model.items():
+        series[tag] = store.steps[positions][exists & is_readable], value[exists & is_readable]
     kept = slice(None) if is_readable.all() else is_readable
     return _Loaded(
         positions[kept],
         {name: array[kept] for name, array in values.items()},
         present[kept],
-        {tag: (value[kept], exists[kept]) for tag, (value, exists) in of_model.items()},
+        series,
     )
+
+
+def _with_logs(loaded: _Loaded, steps: Ints, logs: Mapping[str, tuple[Ints, Floats]]) -> _Loaded:
+    """Add a trainer's logs as scalar rows. Their series also have the steps that are not stored."""
+    if not logs:
+        return loaded
+    numbers = np.zeros((len(steps), len(logs)))
+    has_value = np.zeros(numbers.shape, bool)
+    for column, (log_steps, values) in enumerate(logs.values()):
+        _, places, in_log = np.intersect1d(steps, log_steps, return_indices=True)
+        numbers[places, column], has_value[places, column] = values[in_log], True
+    table = Table.of_single_numbers(scalar_fields(moments=True), numbers, has_value)
+    by_stat = {}
+    for stat, of_tensors in loaded.values.items():
+        value, exists = STATISTICS[stat](table)
+        by_stat[stat] = np.hstack([of_tensors, np.where(exists, value, np.nan)])
+    present = np.hstack([loaded.present, has_value])
+    series = {f"model/{name}": log for name, log in logs.items()}
+    return _Loaded(loaded.positions, by_stat, present, loaded.of_model | series)
 
 
 def _warn_of_what_is_missing(store: Store) -> None:
@@ -214,16 +255,33 @@ def select_rows(store: Store, names: Sequence[str], kinds: Sequence[str]) -> Int
     if not len(store.steps) or (names and not patterns):
         return np.zeros(0, np.int64)
     known = list(dict.fromkeys(row.kind for row in store.rows))
+    logged = store.trainer_logs() if not kinds or SCALAR in kinds else {}
+    if logged and SCALAR not in known:
+        known.append(SCALAR)
     for kind in kinds:
         if kind not in known:
             raise ValueError(f"the run has no kind {kind!r}; it has {', '.join(known)}")
     candidates = {i: row.name for i, row in enumerate(store.rows) if row.kind in (kinds or known)}
-    distinct = dict.fromkeys(candidates.values())
+    distinct = dict.fromkeys([*candidates.values(), *logged])
     globs = Globs(patterns or ["*"])
     for pattern in patterns:
         if pattern not in distinct:
             require_match("names", pattern, distinct)
     return np.array([index for index, name in candidates.items() if name in globs], np.int64)
+
+
+def select_logs(
+    store: Store, names: Sequence[str], kinds: Sequence[str], steps: Collection[int] | None
+) -> dict[str, tuple[Ints, Floats]]:
+    """The matching series among those that a trainer has logged. They count as scalars."""
+    if kinds and SCALAR not in kinds:
+        return {}
+    globs, logs = Globs(names or ["*"]), {}
+    for name, (numbers, values) in store.trainer_logs().items():
+        if name in globs:
+            is_wanted = [steps is None or number in steps for number in numbers.tolist()]
+            logs[name] = numbers[is_wanted], values[is_wanted]
+    return logs
 
 
 def select_steps(store: Store, steps: Iterable[int] | slice | None) -> Ints:

@@ -33,6 +33,16 @@ class Kernels:
         self.attention_failures: dict[torch.device, Exception] = {}
         self._warn = warn
         self._unprepared: dict[torch.device, Kernel] = {}
+        self._replaced: list[Kernel] = []
+        """Kernels for earlier features, which a device or a CUDA graph may still be running."""
+
+    def use_features(self, features: Features) -> None:
+        """Choose anew for each device, if the features are others. This synchronises."""
+        if features != self.features:
+            self.features = features
+            earlier, self.chosen = self.chosen, {}
+            self._replaced += earlier.values()
+            self.prepare(earlier)
 
     def of(self, where: torch.device) -> Kernel:
         kernel = self.chosen.get(where) or self._unprepared.get(where)
@@ -88,7 +98,7 @@ class Kernels:
         )
 
     def close(self) -> None:
-        for kernel in self.chosen.values():
+        for kernel in (*self._replaced, *self.chosen.values()):
             kernel.close()
 
     def _choose(self, device: Device) -> Kernel:

@@ -147,6 +147,12 @@ class OptimizerAdapter:
         """
         return None
 
+    def state_piece(
+        self, parameter: torch.Tensor, key: str, shape: torch.Size
+    ) -> torch.Tensor | None:
+        """The state under this key, if it is shaped like this rank's piece of the gradient."""
+        return None
+
     def sharding(
         self, parameter: torch.Tensor, kind: str, weight: WeightDescription, view: RankView
     ) -> ShardingInfo:

@@ -74,3 +74,8 @@ def joined_groups() -> list[dist.ProcessGroup]:
 def collectives_started(group: dist.ProcessGroup) -> int:
     """Read a group's counter on the host, which changes nothing. gloo counts send and recv too."""
     return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined,unused-ignore]
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """Whether ``module.compile()`` has been called."""
+    return getattr(module, "_compiled_call_impl", None) is not None

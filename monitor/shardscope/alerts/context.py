@@ -57,7 +57,6 @@ class RunFacts:
     start_step: int = 0
     hosts: Mapping[int, str] = field(default_factory=dict)
     """The host's name of each global rank."""
-    watches_everything: bool = True
     is_live: bool = True
     """False for a stored run, which has no single ranks' rows and no evidence."""
 

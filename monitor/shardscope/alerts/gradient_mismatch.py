@@ -304,7 +304,7 @@ def _find_wrong_norm(context: AlertContext) -> _WrongNorm | None:
     gradients, row_of = rows.gradients_at(step), step.plan.logged.row_of
     is_logged = row_of[rows.values] >= 0
     norms = np.where(is_logged & gradients.has_elements(), gradients[f.CLIPPING_NORM], -np.inf)
-    if not (context.run.watches_everything and (norms > 0).any()):
+    if not (context.step.contents.settings.watches_everything and (norms > 0).any()):
         return None
     # The exact norm needs every gradient.
     if (gradients.is_nonfinite() | gradients.is_missed()).any():

@@ -55,6 +55,7 @@ def replay(store: Store, settings: rules.Settings, progress: Progress | None = N
 def stored_steps(store: Store) -> Iterator[MergedStep]:
     plan = _plan_of(store)
     traits, positions = plan.rows.traits, np.arange(len(store.steps))
+    changes = store.settings()
     row_kinds = np.array([row.kind for row in store.rows])
     routers = np.flatnonzero(row_kinds == kinds.EXPERT_LOAD).tolist()
     for part, selection in store.blocks(positions, np.arange(len(store.rows))):
@@ -67,13 +68,18 @@ def stored_steps(store: Store) -> Iterator[MergedStep]:
                 if parts[f.COUNT][row]:
                     by_router[row] = counts[place][~np.isnan(counts[place])]
             values = dataclasses.replace(RowValues.without_vectors(parts), loads=by_router)
+            number = int(store.steps[positions[part][place]])
+            earlier = [settings for settings in changes if settings.first_step <= number]
+            contents = ReportContents(0.0, _ONE_RANK.grid, plan.tags, values)
+            if earlier:
+                contents = dataclasses.replace(contents, settings=earlier[-1])
             yield MergedStep(
-                int(store.steps[positions[part][place]]),
+                number,
                 _ONE_RANK,
                 plan,
                 Table(_FIELDS, parts.values[None]),
                 parts,
-                ReportContents(0.0, _ONE_RANK.grid, plan.tags, values),
+                contents,
                 frozenset(np.unique(row_kinds[parts.has_elements() | parts.is_missed()]).tolist()),
                 parts.is_missed(),
             )

@@ -161,12 +161,16 @@ class RuleRunner:
         self._exclusions = {
             name: Exclusion(settings[name].get(EXCLUDE, ())) for name in built_in(settings)
         }
+        self._selection: object = None
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
+        self._forget_history()
+        self._past = Past()
+
+    def _forget_history(self) -> None:
         settings = self._settings
         self._rules = {name: _build(name, settings[name]) for name in built_in(settings)}
-        self._past = Past()
 
     def check(
         self, step: MergedStep, skips_overflows: bool, fetch_rank_rows: FetchRankRows
@@ -175,6 +179,10 @@ class RuleRunner:
         previous = self._past.previous_number
         if previous is not None and step.number < previous:  # get_step= has shown a rollback.
             self._begin_attempt()
+        selection = step.contents.settings.selection
+        if self._selection not in (None, selection):  # The totals are of other tensors now.
+            self._forget_history()
+        self._selection = selection
         past = self._past
         stored: list[StoredRun] = []
         if self._rules:

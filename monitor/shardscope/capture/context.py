@@ -26,6 +26,7 @@ from shardscope.capture.step.moments import Moments
 from shardscope.capture.step.tracker import StepTracker
 from shardscope.capture.weights.scaling import GradientScaling
 from shardscope.capture.weights.watched import WatchedWeights
+from shardscope.core import kinds
 from shardscope.core.grid import RankView
 from shardscope.core.messages import Messages
 from shardscope.core.stages import ChunkNames
@@ -105,6 +106,19 @@ class Context:
         self.session: object = None
         """Through this reference, any hook keeps the session alive."""
 
+    def follow_options(self) -> None:
+        """Bring the means of measuring up to date with new ``options``, between two steps."""
+        options = self.options
+        self.layout.compare_again()  # New rows need the evidence that the first steps' rows had.
+        self.steps.counter.evidence_kinds = self.layout.kinds_needed_for(options.kinds)
+        self.rows.follow_options(options)
+        self.weights.select(options)
+        self.meter.prepare_for(
+            histograms=bool(options.histograms.patterns),
+            attention=options.has_any_kind(kinds.ATTENTION),
+            takes_projections=self.layout.is_comparing,
+        )
+
     def extension(self, cls: type[E]) -> E:
         """Look up the session's extension of a class."""
         extension: E = self.extensions[cls]
@@ -142,6 +156,9 @@ class Extension(Moments):
     """The kinds that the extension adds, if any. It is then made only if ``kinds=`` has one."""
     needs_module_passes = False
     """Whether the extension measures inside modules, whose outputs then have to be hooked."""
+    hooks_modules = False
+    """Whether it hooks the model's modules. It is then attached anew when the options ask for
+    other hooks."""
 
     @classmethod
     def is_needed(cls, context: Context) -> bool:
@@ -154,6 +171,9 @@ class Extension(Moments):
     def attach(self) -> Iterable[Removable]:
         """Add hooks and patches. The session removes them as it closes."""
         return ()
+
+    def follow_options(self) -> None:
+        """``context.options`` has changed, between two steps. Update what was derived from them."""
 
     def pre_close(self, closing: Closing) -> None:
         """The session is closing. The hooks and the unfinished step are still there."""

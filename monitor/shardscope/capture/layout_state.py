@@ -38,6 +38,9 @@ class LayoutState:
     def note_measured_step(self) -> None:
         self._measured_steps += 1
 
+    def compare_again(self) -> None:
+        self._measured_steps = 0
+
     def note_grid(self, grid: RankGrid) -> None:
         self.is_open = False
         self.may_have_tp = grid.tp > 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 
 import torch
@@ -44,6 +45,19 @@ class Meter:
         self.float64_rows = self.recorder.difficult_rows
         """The rows that take the exact float64 path in place of torch's native reductions."""
         self._messages = messages
+
+    def prepare_for(self, *, histograms: bool, attention: bool, takes_projections: bool) -> None:
+        """Get the kernels and buffers that new options need. No measurement may be waiting."""
+        features = self.kernels.features
+        self.kernels.use_features(
+            dataclasses.replace(
+                features,
+                histograms=histograms or features.histograms,
+                attention=attention or features.attention,
+            )
+        )
+        self.recorder = Recorder(self.kernels, self.fields, takes_projections=takes_projections)
+        self.recorder.difficult_rows = self.float64_rows
 
     def measure(
         self,

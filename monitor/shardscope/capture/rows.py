@@ -51,6 +51,15 @@ class RowRegistry:
         self.with_histogram: set[int] = set()
         self.has_fp16_gradients = False
 
+    def follow_options(self, options: Options) -> None:
+        self._options = options
+        self.with_histogram.clear()
+        for row, spec in enumerate(self.index):
+            has_histogram = options.has_histogram(spec.kind, spec.name)
+            self.index.add(spec._replace(has_histogram=has_histogram))
+            if has_histogram:
+                self.with_histogram.add(row)
+
     def hint(self, kind: str, name: str, sharding: ShardingInfo) -> PlacementHint | None:
         """The best hint for a row, given what the adapters say of its tensor."""
         given = self._options.hint(kind, name)
@@ -63,13 +72,12 @@ class RowRegistry:
 
     def add(self, spec: RowSpec, tensor: torch.Tensor, sharding: ShardingInfo) -> int:
         """Add the row of a tensor that is seen for the first time, and return its number."""
-        is_logged = spec.kind in self._options.kinds
         spec = spec._replace(
             name=sys.intern(spec.name),
             dtype=dtype_name(tensor),
             dims=tensor.dim(),
             is_unsplit=sharding.is_unsplit or tensor.dim() == 0,
-            has_histogram=is_logged and self._options.has_histogram(spec.kind, spec.name),
+            has_histogram=self._options.has_histogram(spec.kind, spec.name),
             hint=self.hint(spec.kind, spec.name, sharding),
         )
         row = self._add_spec(spec, sharding.copies)
@@ -85,7 +93,10 @@ class RowRegistry:
         return row
 
     def _add_spec(self, spec: RowSpec, copies: Copies | None = None) -> int:
-        if copies is None:  # By default, replicas share their weights and nothing else.
+        known = self.index.find(spec.key)
+        if known is not None:
+            copies = self._copies[known]
+        elif copies is None:  # By default, replicas share their weights and nothing else.
             copies = self._whole_copy if kinds.belongs_to_weight(spec.kind) else self._unshared
         row = self.index.add(spec._replace(data_placement=copies.placement))
         if row == len(self._copies):
@@ -119,6 +130,12 @@ class RowRegistry:
         self._note_if_partial(row)
         if sharding.withheld_because:
             self.withhold(row, sharding.withheld_because)
+
+    def expect_pieces(self, row: int, whole_size: int) -> None:
+        """Note that each replica holds any part of a row's tensor, which has so many elements."""
+        if self.index[row].whole_size != whole_size:
+            self.index.add(self.index[row]._replace(whole_size=whole_size))
+            self.update_sharding(row, ShardingInfo(copies=self._unshared))
 
     def check_sharding(self, row: int, sharding: ShardingInfo) -> None:
         """Take in what a tensor says about itself, each time that it is measured."""

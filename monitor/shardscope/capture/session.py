@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Collection
 
 from shardscope.capture.activations.hooks import ModuleHooks
 from shardscope.capture.activations.observe import ObservedTensors
@@ -16,6 +17,7 @@ from shardscope.capture.checks.missing_state import MissingState
 from shardscope.capture.checks.nonfinite_weights import NonFiniteWeights
 from shardscope.capture.checks.recomputation import RecomputationCheck
 from shardscope.capture.checks.weight_settings import WeightSettings
+from shardscope.capture.configuration import Configuration
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.extensions.attention import AttentionLogits
 from shardscope.capture.extensions.collectives import ForwardGroups, TensorParallelCollectives
@@ -32,6 +34,7 @@ from shardscope.capture.modes.cuda_graphs import CudaGraphs
 from shardscope.capture.weights.clipping import GradientClipping
 from shardscope.capture.weights.grad_scaler import GradScalerHooks
 from shardscope.capture.weights.gradients import WeightGradients
+from shardscope.capture.weights.pieces import GradientPieces
 from shardscope.capture.weights.values import WeightValues
 from shardscope.postmortem.verdict import CLOSED
 from shardscope_hooks import private
@@ -50,6 +53,7 @@ EXTENSIONS: list[type[Extension]] = [
     WeightValues,
     ModelChanges,
     WeightGradients,
+    GradientPieces,
     GradScalerHooks,
     GradientClipping,
     TensorParallelCollectives,
@@ -90,24 +94,30 @@ class Session:
 
     _is_closed = True  # A constructor that raises leaves nothing to close.
 
-    def __init__(self, context: Context, handover: Extension) -> None:
-        """``handover`` passes each step on, and so comes after all other extensions."""
+    def __init__(
+        self, context: Context, read_names: Callable[[], Collection[str]], handover: Extension
+    ) -> None:
+        """``read_names`` gives all ranks' names of modules and weights. ``handover`` passes each
+        step on, and so comes after all other extensions.
+        """
         self.context = context
         self._pid = os.getpid()
-        self._handles: list[Removable] = []
+        self._handles: dict[Extension, list[Removable]] = {}
         context.session = self
-        for cls in EXTENSIONS:
-            if cls.is_needed(context):
-                self._add(cls(context))
-        self._add(handover)
+        self._last = [Configuration(context, read_names, self._update_extensions), handover]
+        self._make_extensions()
         self._is_closed = False
 
     def attach(self) -> None:
-        """Add all hooks and patches. If this raises, :meth:`close` removes those added so far."""
+        """Add the hooks and patches of each extension that has none yet. If this raises,
+        :meth:`close` removes those added so far.
+        """
         self.context.switch.follow_interval()
         for extension in self.context.extensions.values():
-            for handle in extension.attach():
-                self._handles.append(handle)
+            if extension not in self._handles:
+                handles = self._handles[extension] = []
+                for handle in extension.attach():
+                    handles.append(handle)
 
     def close(self, closing: Closing) -> None:
         """Hand over what is finished, and remove every hook. It does not wait for the threads."""
@@ -125,8 +135,7 @@ class Session:
         finally:
             context.steps.drop_open_step()
             context.switch.remove()
-            while self._handles:
-                self._handles.pop().remove()
+            self._detach(list(self._handles))
             context.meter.kernels.close()
             for extension in context.extensions.values():
                 extension.close(closing)
@@ -134,6 +143,28 @@ class Session:
     def __del__(self) -> None:
         self.close(Closing(CLOSED, is_collected=True))
 
-    def _add(self, extension: Extension) -> None:
-        self.context.extensions[type(extension)] = extension
-        self.context.steps.listeners.add(extension)
+    def _make_extensions(self) -> None:
+        """Make the extensions that the options need and that are missing, each in its place."""
+        context = self.context
+        in_order: list[type[Extension]] = [*EXTENSIONS, *map(type, self._last)]
+        ready = {type(extension): extension for extension in self._last}
+        for place, cls in enumerate(in_order):
+            if cls not in context.extensions and cls.is_needed(context):
+                context.extensions[cls] = ready.get(cls) or cls(context)
+                context.steps.listeners.add(context.extensions[cls], place)
+        made = context.extensions
+        context.extensions = {cls: made[cls] for cls in in_order if cls in made}
+
+    def _update_extensions(self, hooks_anew: bool) -> None:
+        """Follow new options. Hooks on a module have an order, so all are replaced or none."""
+        if hooks_anew:
+            self._detach([extension for extension in self._handles if extension.hooks_modules])
+        for extension in self.context.extensions.values():
+            extension.follow_options()
+        self._make_extensions()
+        self.attach()
+
+    def _detach(self, extensions: list[Extension]) -> None:
+        for extension in reversed(extensions):
+            for handle in reversed(self._handles.pop(extension)):
+                handle.remove()

@@ -11,18 +11,19 @@ import sys
 from collections.abc import Sequence
 
 import shardscope
-from shardscope.cli import check, compare, doctor, export, index, report, terminal
+from shardscope.cli import check, compare, configure, doctor, export, index, report, terminal
 from shardscope.core.messages import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0, 1 for runs that differ or a failed check, or 2 for bad input."""
     parser = argparse.ArgumentParser(
-        prog="shardscope", description="Look into stored runs, or check a machine."
+        prog="shardscope",
+        description="Look into runs, change a running job's settings, or check a machine.",
     )
     parser.add_argument("--version", action="version", version=shardscope.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (compare, report, check, export, index, doctor):
+    for command in (compare, report, check, export, configure, index, doctor):
         summary = (command.__doc__ or "").strip()
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2], help=summary, description=summary

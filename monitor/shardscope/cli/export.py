@@ -5,19 +5,20 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
 from shardscope.cli import terminal
 from shardscope.core import statistics
+from shardscope.core.kinds import SCALAR
 from shardscope.core.messages import printable
 from shardscope.core.report import ALL_TOTALS
 from shardscope.core.spreadsheet import as_text, csv_lines
 from shardscope.core.statistics import STATISTICS
-from shardscope.core.table import Ints
-from shardscope.run import TOTAL_TAGS, select_rows, select_stats, select_steps
+from shardscope.core.table import Floats, Ints
+from shardscope.run import TOTAL_TAGS, select_logs, select_rows, select_stats, select_steps
 from shardscope.storage.reader import Store
 from shardscope.storage.totals import blocks_with_totals
 
@@ -58,6 +59,8 @@ def run(options: argparse.Namespace) -> int:
         if options.output:
             file = stack.enter_context(open(options.output, "w", encoding="utf-8", newline=""))
         _write(file, store, lines, stack.enter_context(terminal.progress("writing")))
+        steps = None if span is None else range(span.start, span.stop or sys.maxsize)
+        _write_logs(file, select_logs(store, options.name, options.kind, steps))
     return 0
 
 
@@ -98,6 +101,14 @@ def _write(file: TextIO, store: Store, lines: _Lines, progress: Callable[[float]
             pairs = zip(labels[exists].tolist(), values[place, exists].tolist(), strict=True)
             file.write("".join([f"{start}{label},{value:.9g}\n" for label, value in pairs]))
         progress(min(part.stop / len(steps), 1))
+
+
+def _write_logs(file: TextIO, logs: Mapping[str, tuple[Ints, Floats]]) -> None:
+    """Write what a trainer has logged, which has steps of its own, after all else."""
+    for name, (steps, values) in logs.items():
+        [label] = csv_lines([(SCALAR, printable(as_text(name)), "mean")])
+        for step, value in zip(steps.tolist(), values.tolist(), strict=True):
+            file.write(f"{step},{label},{value:.9g}\n")
 
 
 def _by_line(by_stat: Sequence[Any], by_total: Sequence[Any]) -> Any:

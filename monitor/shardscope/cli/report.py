@@ -1,4 +1,4 @@
-"""Give a verdict on a run, with its alerts, its loss around them, and its warnings."""
+"""Give a verdict on a run, with its alerts and warnings, or a line on each of several runs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from shardscope.analysis import vitals
 from shardscope.analysis.layers import attention_by_layer, loads_by_layer, trends
 from shardscope.analysis.verdict import by_gravity, verdict
-from shardscope.cli import terminal
+from shardscope.cli import sweep, terminal
 from shardscope.cli.terminal import say
 from shardscope.core import kinds
 from shardscope.core.messages import count_of, name_numbers, name_some
@@ -24,17 +24,22 @@ _ALERTS = 8
 _ALERTS_WITH_VITALS = 2
 _STEPS = 6
 _WARNINGS = 10
+_SETTINGS_CHANGES = 10
 _LAYERS = 2
 _WORST_LAYERS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("logdir", metavar="RUN", help="a run's logdir")
+    parser.add_argument(
+        "logdirs", metavar="RUN", nargs="+", help="a run's logdir; several give a line each"
+    )
     terminal.add_attempt_option(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    with terminal.open_run(options.logdir, options.attempt) as store:
+    if len(options.logdirs) > 1:
+        return sweep.say_table(options.logdirs, options.attempt)
+    with terminal.open_run(options.logdirs[0], options.attempt) as store:
         first, *rest = verdict(store)
         say(f"Verdict: {first}")
         for line in rest:
@@ -48,6 +53,7 @@ def run(options: argparse.Namespace) -> int:
             _say_vitals(store, shown)
             _say_attention(store)
             _say_experts(store)
+        _say_settings_changes(store)
         _say_warnings(store)
         _say_attempts(store)
         if len(store.steps):
@@ -167,6 +173,15 @@ def _span(steps: Ints) -> str:
 
 def _worst_of(layers: int) -> str:
     return f" (the worst {_WORST_LAYERS} of {layers} layers)" if layers > _WORST_LAYERS else ""
+
+
+def _say_settings_changes(store: Store) -> None:
+    changes = store.settings_changes()
+    if changes:
+        say()
+        say(f"Settings changed: {count_of(len(changes), 'time')}")
+    for step, text in changes[-_SETTINGS_CHANGES:]:
+        say(f"  from step {step}: {text}")
 
 
 def _say_warnings(store: Store) -> None:

@@ -13,6 +13,7 @@ from shardscope.core import kinds, reduction, statistics
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import printable
 from shardscope.core.rows import Row
+from shardscope.core.settings import Settings
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope_hooks import fields as f
@@ -123,6 +124,10 @@ class Tags:
         self.row_of = np.concatenate([*numbers, np.full(len(ALL_TOTALS), -1)]).astype(np.int32)
         """The number of each tag's row, or -1 for the model's totals."""
 
+    def scalar_names(self) -> list[str]:
+        _, of_scalars = self._rows_by_stat[-1]
+        return [self.rows[place].name for place in of_scalars.tolist()]
+
     def names(self, wanted: Mask) -> list[str]:
         """The tags where ``wanted``. They are not kept, since they would outweigh the table."""
         names = []
@@ -191,6 +196,7 @@ class ReportContents:
     rank_values: Sequence[RankValues] = ()
     due_steps: int = 0
     """How many steps up to this one were to be logged. A jump shows that some were dropped."""
+    settings: Settings = field(default_factory=Settings)
 
     @property
     def nbytes(self) -> int:

@@ -85,6 +85,8 @@ class RowSpec(NamedTuple):
     """The number of elements of a partial sum whose terms are sent whole and added up."""
     experts: int = 0
     """The number of experts, in a row of the kind ``expert_load``."""
+    whole_size: int = 0
+    """The tensor's number of elements, if replicas hold pieces of it that nothing describes."""
 
     @property
     def key(self) -> RowKey:
@@ -103,6 +105,7 @@ class RowSpec(NamedTuple):
     def updated(self, news: RowSpec) -> RowSpec:
         """This spec, with what another rank says, or this one says later."""
         return self._replace(
+            has_histogram=news.has_histogram,
             hint=strongest(self.hint, news.hint),
             data_placement=news.data_placement,
             reason=news.reason or self.reason,
@@ -110,6 +113,7 @@ class RowSpec(NamedTuple):
             clues=self.clues | news.clues,
             carried_size=max(self.carried_size, news.carried_size),
             experts=max(self.experts, news.experts),
+            whole_size=max(self.whole_size, news.whole_size),
         )
 
 
@@ -250,6 +254,7 @@ _TRAITS: Final = np.dtype(
         ("order", np.int64),
         ("carried_size", np.int32),
         ("experts", np.int32),
+        ("whole_size", np.int64),
     ]
 )
 Traits = npt.NDArray[Any]
@@ -302,4 +307,5 @@ def _traits_of(spec: RowSpec) -> tuple[int, ...]:
         spec.order,
         spec.carried_size,
         spec.experts,
+        spec.whole_size,
     )

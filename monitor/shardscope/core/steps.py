@@ -14,6 +14,7 @@ from shardscope.core.layout import RankEvidence, RunLayout
 from shardscope.core.placement import Copies
 from shardscope.core.rows import RowIndex, RowSpec, Traits
 from shardscope.core.schedule import Schedule
+from shardscope.core.settings import Settings
 from shardscope.core.stages import ChunkNames
 from shardscope.core.table import ExpertCounts, Floats, Ints, Mask, RowValues, Table
 from shardscope.core.withheld import Withheld
@@ -70,6 +71,14 @@ class FinalPlace(NamedTuple):
     """Where the rank's chunks lie, by the stage each was assumed to be. Empty if none has moved."""
 
 
+class SettingsChange(NamedTuple):
+    """New settings that the ranks have agreed on."""
+
+    settings: Settings
+    first_count: int
+    """The step from which they hold, by the run's count of steps and not by ``get_step``."""
+
+
 class Feedback(NamedTuple):
     """Everything that the later stages tell the training thread, which reads it between steps.
 
@@ -83,11 +92,13 @@ class Feedback(NamedTuple):
     """Whether the replicas' gradients are added, once the ranks have seen that or their mean."""
     float64_rows: frozenset[int] = frozenset()
     """The rank's rows that torch's native reductions could not measure in full."""
+    settings: SettingsChange | None = None
 
 
 class StepPlan(NamedTuple):
     """The settings of one step. They are fixed before anything of it is measured."""
 
+    settings: Settings
     logged: Schedule
     """The schedule that ``every=`` asks for. For the first step, every period is 1."""
     measured: Schedule
@@ -152,6 +163,8 @@ class LocalStep:
     """What the activations' gradients were divided by, if that was read off the rank grid."""
     terms: Mapping[int, Floats] = field(default_factory=dict)
     """This rank's term of each small partial sum, by row, and below that the term unclipped."""
+    unreduced_sums: Mapping[int, float] = field(default_factory=dict)
+    """The sum of each ``.grad`` that an optimizer has gone on to reduce itself, by row."""
     evidence: RankEvidence | None = None
     """The rank's evidence of the layout, until the ranks have compared theirs."""
     batch: float = 0.0
@@ -255,6 +268,7 @@ class GatheredStep:
     """As in :class:`Feedback`."""
     due_steps: int = 0
     """As in the logging rank's :class:`LocalStep`."""
+    settings: Settings = field(default_factory=Settings)
 
     @property
     def nbytes(self) -> int:

@@ -63,6 +63,22 @@ class Table:
     def copy(self) -> Table:
         return Table(self.fields, self.values.copy())
 
+    @classmethod
+    def of_single_numbers(cls, fields: f.FieldSet, numbers: Floats, present: Mask) -> Table:
+        """A table whose rows each have one element, or none where it is not ``present``."""
+        table = cls.blank(fields, *numbers.shape)
+        table[f.COUNT], table[f.ZEROS] = present, present & (numbers == 0)
+        table[f.NANS] = present & np.isnan(numbers)
+        table[f.POSINFS] = present & np.isposinf(numbers)
+        table[f.NEGINFS] = present & np.isneginf(numbers)
+        is_finite = present & np.isfinite(numbers)
+        finite = numbers[is_finite]
+        for field in (f.SUM, f.MAX, *([f.PIVOT] if fields.has_moments else [])):
+            table[field][is_finite] = finite
+        with np.errstate(over="ignore"):
+            table[f.SQUARES][is_finite], table[f.NEGMIN][is_finite] = finite**2, -finite
+        return table
+
     def put_values(self, row: int, values: Floats) -> None:
         """Set a row to the fields of a few values on the host. A missed row stays missed."""
         new = Table.blank(self.fields)

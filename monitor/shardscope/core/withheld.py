@@ -15,6 +15,8 @@ class Withheld(enum.IntEnum):
     UNCLEAR_UNSCALING = 3
     OTHER_MICROBATCHES = 4
     UNCLEAR_PASSES = 5
+    PIECES = 6
+    UNEQUAL_COPIES = 7
 
     @property
     def reason(self) -> str:
@@ -42,5 +44,13 @@ _REASONS = {
         "the loop has cleared or set aside some gradients and edited later ones, so it is not known"
         " which backward passes the update came from; accumulate with backward() alone, or call"
         " monitor.capture_grads() before the edit"
+    ),
+    Withheld.PIECES: (
+        "the replicas' pieces do not add up to its weight's size; give capture_grads() every"
+        " element of every trained weight on one rank, without padding, or all of them on each"
+    ),
+    Withheld.UNEQUAL_COPIES: (
+        "several replicas hold all of it, with different values; give capture_grads() the"
+        " gradients once they are reduced, at every step"
     ),
 }

@@ -44,7 +44,8 @@ class Audit:
         """Whether the replicas' gradients are added. None until a step has shown it."""
         self._latest = _Reduction.NOT_SHOWN
 
-    def review(self, step: LocalStep, pair: Pair) -> LocalStep:
+    def review(self, step: LocalStep, pair: Pair, pieces_are_sums: bool) -> LocalStep:
+        """``pieces_are_sums`` says that an optimizer has added up the gradients by itself."""
         grid = self._network.view.grid
         if pair.has_guessed_passes and not self._confirms_passes(step) and step.passes.is_guessed:
             step.withhold(kinds.OF_TOKENS, Withheld.UNCLEAR_PASSES)
@@ -56,7 +57,7 @@ class Audit:
 
         if pair.has_reduction_samples and self.adds_gradients is None and grid.data_size > 1:
             with np.errstate(all="ignore"):  # The gradients may have overflowed.
-                before, found = self._latest, self._find_reduction(step.reduction)
+                before, found = self._latest, self._find_reduction(step.reduction, pieces_are_sums)
             self._latest = found
             if found is _Reduction.MEAN and before is _Reduction.UNKNOWN:
                 found = before  # A sum that is clipped by hand may look like a mean for one step.
@@ -76,7 +77,9 @@ class Audit:
         tolerance = fitting.TOLERANCE_IN_16_BITS  # The reduction may be in 16 bits.
         return fitting.factor_between(after[is_telling], before[is_telling], tolerance) is not None
 
-    def _find_reduction(self, samples: ReductionSamples | None) -> _Reduction:
+    def _find_reduction(
+        self, samples: ReductionSamples | None, pieces_are_sums: bool
+    ) -> _Reduction:
         data, local = self._network.data, np.zeros((3, *_SAMPLES_SHAPE))
         if samples is not None:
             local = np.stack([samples.delivered, samples.unclipped, samples.received])
@@ -94,6 +97,8 @@ class Audit:
         found = max(votes, default=_Reduction.NOT_SHOWN)
         if votes[_Reduction.MEAN] >= max(votes[_Reduction.SUM], 1):
             found = _Reduction.MEAN
+        if pieces_are_sums:
+            found = _Reduction.SUM
         return _Reduction(int(self._network.maximum(np.array([int(found)]))[0]))
 
 

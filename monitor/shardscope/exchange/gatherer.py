@@ -32,9 +32,11 @@ from shardscope.exchange.alert_feed import AlertFeed
 from shardscope.exchange.audit import Audit
 from shardscope.exchange.channel import ExchangeError
 from shardscope.exchange.network import Abandoned, Network, Notice, WarningRelay
-from shardscope.exchange.pairing import Pair, Pairing
+from shardscope.exchange.pairing import News, Pair, Pairing
+from shardscope.exchange.pieces import review_pieces
 from shardscope.exchange.requests import RankRowRequests
 from shardscope.exchange.rows import GroupRows, RunRowsBuilder
+from shardscope.exchange.settings import SettingsAgreement
 from shardscope.layout.relocation import Relocation
 from shardscope.layout.review import LayoutReview
 from shardscope.runtime.worker import Worker
@@ -107,6 +109,7 @@ class Gatherer:
         self._audit = Audit(network)
         self._group_rows = GroupRows(network)
         self._warnings = WarningRelay(network, messages)
+        self.settings = SettingsAgreement(network, messages)
         self._run_rows = RunRowsBuilder(network.view.grid)
         self._overdue: RankRowRequests | None = None
         """The requests of a step that the rules did not finish in time."""
@@ -182,7 +185,8 @@ class Gatherer:
 
         # Wait until all ranks are at this step.
         has_new_rows = self._group_rows.has_news(step.rows)
-        pair = self._pairing.pair(step, has_new_rows, self._warnings.has_news())
+        news = News(has_new_rows, self._warnings.has_news(), self.settings.has_request())
+        pair = self._pairing.pair(step, news)
         self._feedback = self._feedback._replace(calibration=self._pairing.calibration)
         if pair is None:
             self._unpaired += step.plan.logged.is_due(self._number)
@@ -191,7 +195,9 @@ class Gatherer:
         self._account_for_gap(pair)
         if pair.has_warnings:
             self._warnings.send()
-        if pair.is_mixed or not pair.is_due:
+        is_alike = self.settings.review(step, pair, self._pairing.calibration.offset)
+        self._feedback = self._feedback._replace(settings=self.settings.change)
+        if pair.is_mixed or not (pair.is_due and is_alike):
             return
 
         # Bring the rows to their final place and names, and agree on the new ones.
@@ -200,12 +206,16 @@ class Gatherer:
             self._settle_layout(step)
         if self._relocation is not None:
             step = self._relocation.apply(step)
-        step = self._audit.review(step, pair)
-        self._feedback = self._feedback._replace(adds_gradients=self._audit.adds_gradients)
         if pair.has_new_rows:
-            news = self._group_rows.agree(step.rows)
-            if news is not None:
-                self._run_rows.add(news)
+            specs = self._group_rows.agree(step.rows)
+            if specs is not None:
+                self._run_rows.add(specs)
+
+        # Settle what no rank can know alone.
+        in_pieces, sizes = self._group_rows.rows_with_pieces()
+        are_sums = len(sizes) > 0 and review_pieces(self.network.data, step, in_pieces, sizes)
+        step = self._audit.review(step, pair, are_sums)
+        self._feedback = self._feedback._replace(adds_gradients=self._audit.adds_gradients)
 
         # Merge the replicas on the way to the logging rank.
         local = self._group_rows.arrange(step.values, step.forward_groups)
@@ -305,6 +315,7 @@ class Gatherer:
             counts,
             self._audit.adds_gradients,
             step.due_steps,
+            step.plan.settings,
         )
         requests = RankRowRequests()
         is_taken = self._receiver.offer(whole, requests)

@@ -48,6 +48,17 @@ class Pair(NamedTuple):
     has_reduction_samples: bool
     trained_microbatches: int
     """The most microbatches that count on any rank that has gradients."""
+    has_request: bool
+    """Whether the logging rank has been asked for new settings."""
+    has_unequal_settings: bool
+
+
+class News(NamedTuple):
+    """What a rank has to tell the others, beyond its step."""
+
+    has_new_rows: bool
+    has_warnings: bool
+    has_request: bool
 
 
 class _Header(NamedTuple):
@@ -74,6 +85,9 @@ class _Header(NamedTuple):
     has_guessed_passes: int
     has_reduction_samples: int
     trained_microbatches: int
+    has_request: int
+    settings: int
+    """The fingerprint of the step's settings."""
     # What its data-parallel group has concluded:
     is_apart: int = 0
     agreed_step: int = 0
@@ -109,10 +123,10 @@ class Pairing:
         self._highest_step = 0
         self._overtakes = 0
 
-    def pair(self, step: LocalStep, has_new_rows: bool, has_warnings: bool) -> Pair | None:
+    def pair(self, step: LocalStep, news: News) -> Pair | None:
         """Wait until all ranks are at this step. None if some rank has gone past it."""
         since = step.progress.since(self.calibration.progress)
-        header = self._header(step, since, has_new_rows, has_warnings)
+        header = self._header(step, since, news)
         while True:
             self._network.rounds += 1
             group = _reduce(self._network.data, _Range(header, header))
@@ -144,9 +158,7 @@ class Pairing:
                 self._test_evidence(step, group)
                 return self._settle(step, since, run)
 
-    def _header(
-        self, step: LocalStep, since: Progress, has_new_rows: bool, has_warnings: bool
-    ) -> _Header:
+    def _header(self, step: LocalStep, since: Progress, news: News) -> _Header:
         count = step.progress.step + self.calibration.offset
         number, abandoned = count, since.abandoned
         if step.given_number is not None:
@@ -163,11 +175,13 @@ class Pairing:
             is_in_doubt=since.most_steps_missed > 0,
             is_unseen=since.unseen > 0,
             is_due=step.plan.logged.is_due(number),
-            has_new_rows=has_new_rows,
-            has_warnings=has_warnings,
+            has_new_rows=news.has_new_rows,
+            has_warnings=news.has_warnings,
             has_guessed_passes=step.passes.is_guessed,
             has_reduction_samples=step.reduction is not None,
             trained_microbatches=step.passes.microbatches if step.passes.holds_gradients else 0,
+            has_request=news.has_request,
+            settings=step.plan.settings.fingerprint,
         )
 
     def _compare_replicas(self, header: _Header, group: _Range) -> tuple[bool, bool]:
@@ -235,6 +249,8 @@ class Pairing:
             bool(run.high.has_guessed_passes),
             bool(run.high.has_reduction_samples),
             run.high.trained_microbatches,
+            bool(run.high.has_request),
+            run.low.settings != run.high.settings,
         )
 
 

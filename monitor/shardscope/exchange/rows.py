@@ -100,6 +100,10 @@ class GroupRows:
         self._note_local_rms(scalars)
         return RowValues(scalars, vectors, vector_rows)
 
+    def rows_with_pieces(self) -> tuple[Ints, Ints]:
+        """This rank's number, or -1, for each row that has a ``whole_size``, and those sizes."""
+        return self._local_rows_with_pieces, self._whole_sizes
+
     def number_of(self, local_row: int) -> int:
         """The group's number for one of this rank's rows."""
         return int(self._numbers[local_row])
@@ -139,6 +143,11 @@ class GroupRows:
     def _describe_local_rows(self) -> None:
         """Work out, in the group's order, what is needed at every step."""
         self._vector_rows = np.flatnonzero(self._traits["has_histogram"])
+        with_pieces = np.flatnonzero(self._traits["whole_size"])
+        local_numbers = np.full(len(self.index), -1)
+        local_numbers[self._numbers] = np.arange(len(self._numbers))
+        self._local_rows_with_pieces: Ints = local_numbers[with_pieces]
+        self._whole_sizes: Ints = self._traits["whole_size"][with_pieces]
         experts = self._traits["experts"]
         self.expert_rows = {row: int(experts[row]) for row in np.flatnonzero(experts).tolist()}
         copies = np.zeros((self._row_count, len(Copies._fields)), np.int32)

@@ -135,6 +135,7 @@ class SealedStep:
             reduction=None if evidence is None else evidence.result(origins.passes.counted),
             values=RowValues(table, *_merge_vectors(vectors, origins)),
             terms=result.terms,
+            unreduced_sums=result.unreduced_sums,
             batch=result.batch,
             expert_counts=result.expert_counts,
             float64_rows=float64_rows,

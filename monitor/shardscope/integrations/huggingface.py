@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from shardscope import patches
 from shardscope.core.layout import UnsupportedLayout
 from shardscope.integrations.base import Integration
-from shardscope.monitor import Monitor, log_trainers_loss
+from shardscope.monitor import Monitor, log_trainers_loss, store_trainers_log
 
 
 class ShardscopeCallback(Integration, TrainerCallback):
@@ -56,6 +56,14 @@ class ShardscopeCallback(Integration, TrainerCallback):
         losses = [] if self._losses is None else self._losses.take()
         if losses and self.monitor is not None:
             log_trainers_loss(self.monitor, lambda: torch.stack(losses).float().sum())
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._should_stop():
+            control.should_training_stop = True
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.monitor is not None:
+            store_trainers_log(self.monitor, kwargs.get("logs") or {})
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()

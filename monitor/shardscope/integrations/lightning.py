@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback
 
 from shardscope.integrations.base import Integration
-from shardscope.monitor import log_trainers_loss
+from shardscope.monitor import log_trainers_loss, store_trainers_log
 
 
 class ShardscopeCallback(Integration, Callback):
@@ -21,6 +21,9 @@ class ShardscopeCallback(Integration, Callback):
         super().__init__(
             options, "no fit() has used ShardscopeCallback; pass it as Trainer(callbacks=[...])"
         )
+        self._stored: dict[str, object] = {}
+        """The trainer's metrics as they were last stored. It keeps old ones among the new."""
+        self._stored_step = 0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         defaults = {
@@ -31,6 +34,7 @@ class ShardscopeCallback(Integration, Callback):
         }
         model = trainer.strategy.model or pl_module
         self._start_monitor(model, trainer.optimizers, **defaults)
+        self._stored, self._stored_step = dict(trainer.callback_metrics), trainer.global_step
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         def get_loss() -> torch.Tensor:
@@ -49,8 +53,39 @@ class ShardscopeCallback(Integration, Callback):
         if self.monitor is not None:
             self.monitor.capture_grads()  # Clipping comes next.
 
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if trainer.global_step != self._stored_step:  # Otherwise it has only accumulated.
+            self._store_metrics(trainer)
+        if self._should_stop():
+            trainer.should_stop = True
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._store_metrics(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._store_metrics(trainer)  # The last epoch's metrics are complete only now.
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._store_metrics(trainer)
         self._close_monitor()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.on_train_end(trainer, pl_module)
+        self._close_monitor()
+
+    def _store_metrics(self, trainer: Any) -> None:
+        if self.monitor is None:
+            return
+        metrics = dict(trainer.callback_metrics)  # All ranks have to ask: it may be a collective.
+        new = {}
+        for name, value in metrics.items():
+            # An old metric is a view of the tensor that it was, and a new one has its own memory.
+            if not (name in self._stored and _is_view_of(value, self._stored[name])):
+                new[name] = value
+        self._stored, self._stored_step = metrics, trainer.global_step
+        store_trainers_log(self.monitor, new)
+
+
+def _is_view_of(value: object, other: object) -> bool:
+    if isinstance(value, torch.Tensor) and isinstance(other, torch.Tensor):
+        return value.data_ptr() == other.data_ptr()
+    return value is other

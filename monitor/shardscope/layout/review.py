@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,7 +51,6 @@ class LayoutReview:
     has_numbered_patterns: bool
     """Whether an option picks layers by number, which needs their global names from the start."""
     proposed: ProposedNames
-    watched_modules: Callable[[ModelNames], Mapping[str, Expected]]
 
     def decide(self, ranks: Mapping[int, RankEvidence]) -> ReviewResult:
         weigh = self._check_claim if self.is_claimed else self._find_layout
@@ -76,9 +75,9 @@ class LayoutReview:
         if "pp" in self.known_axes:  # The ranks have their global names, and keep them.
             chunks = {stage: ChunkNames(stage) for stage in names.chunks}
             return ReviewResult(
-                RunLayout(found.grid, self.watched_modules(names)), found.stages, chunks
+                RunLayout(found.grid, expected_modules(names)), found.stages, chunks
             )
-        layout = RunLayout(found.grid, self.watched_modules(names), self._doubt(found, names))
+        layout = RunLayout(found.grid, expected_modules(names), self._doubt(found, names))
         return ReviewResult(layout, found.stages, names.chunks)
 
     def _names(self, stages: Stages, ranks: Mapping[int, RankEvidence]) -> ModelNames:
@@ -142,7 +141,7 @@ class LayoutReview:
     def _unchanged(self, doubt: Doubt | None) -> ReviewResult:
         renumbers = self.is_claimed or "pp" in self.known_axes
         names = ModelNames(self.proposed, self.assumed.stages, renumbers=renumbers)
-        layout = RunLayout(self.assumed.grid, self.watched_modules(names), doubt)
+        layout = RunLayout(self.assumed.grid, expected_modules(names), doubt)
         return ReviewResult(layout, self.assumed.stages, {})
 
 
@@ -261,3 +260,13 @@ def _is_in_order(grid: RankGrid, axes: list[tuple[str, int]]) -> bool:
             position, place[axis] = divmod(position, degree)
         groups.setdefault((place["pp"], place["tp"]), set()).add(rank)
     return all(set(grid.grid[pp * grid.tp + tp]) == ranks for (pp, tp), ranks in groups.items())
+
+
+def expected_modules(names: ModelNames) -> dict[str, Expected]:
+    """Say of each module that can be called whether a step is expected to call it."""
+    modules = {}
+    for name in names.whole.callable:
+        modules[name] = Expected.ALWAYS if name in names.whole.heads else Expected.IF_TRAINED
+        if name in names.whole.never_called:
+            modules[name] = Expected.NEVER
+    return modules

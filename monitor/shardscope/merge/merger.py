@@ -98,12 +98,12 @@ class MergedStep:
 class Merger:
     """The merger turns each gathered step into a merged one, and keeps its plan between steps."""
 
-    def __init__(
-        self, logged_kinds: Sequence[str], stats: Sequence[str], *, watches_everything: bool
-    ) -> None:
-        self._logged_kinds = {*logged_kinds, kinds.SCALAR}
-        self._namer = RowNamer(self._logged_kinds, stats)
-        self._watches_everything = watches_everything
+    def __init__(self, stats: Sequence[str]) -> None:
+        self._logged_kinds = frozenset([kinds.SCALAR])
+        """The kinds that have ever been logged. Their rows keep their places in the stored run."""
+        self._namer = RowNamer(stats)
+        self._watches_everything = True
+        """Whether everything has been watched at all steps. Earlier steps' clues still count."""
         self._placements = PlacementResolver()
         self._replicas = ReplicaCheck()
         self._ties = TieFinder()
@@ -121,6 +121,9 @@ class Merger:
 
     def merge(self, step: GatheredStep) -> MergedStep:
         grid, index = step.layout.grid, step.rows.index
+        settings = step.settings
+        self._logged_kinds = self._logged_kinds.union(settings.kinds, settings.implied_kinds)
+        self._watches_everything &= settings.watches_everything
         context = RunContext(
             self._watches_everything, step.layout.starts_equal, step.layout.is_found
         )
@@ -159,7 +162,7 @@ class Merger:
             is_unknown = plan.is_withheld | plan.is_split_among_replicas
             replicas.append(self._logged_values(step, replica, counts, plan, is_unknown))
         contents = ReportContents(
-            step.wall_time, grid, plan.tags, values, replicas, due_steps=step.due_steps
+            step.wall_time, grid, plan.tags, values, replicas, (), step.due_steps, settings
         )
         tables = (step.shards.scalars, parts.scalars)
         return MergedStep(
@@ -178,6 +181,9 @@ class Merger:
         if not step.kinds >= self._logged_kinds:
             is_due = np.array([spec.kind in step.kinds for spec in plan.rows.index], bool)
             parts, is_unknown = reduction.only_rows(parts, is_due), is_unknown & is_due
+        if step.settings.revision and not step.settings.watches_everything:
+            is_kept = ~_is_no_longer_watched(step, parts.scalars, is_unknown)
+            parts, is_unknown = reduction.only_rows(parts, is_kept), is_unknown & is_kept
         return _merge_stages(parts, counts, plan, is_unknown)
 
     def _take_placements(self, step: GatheredStep) -> None:
@@ -223,6 +229,7 @@ class Merger:
             self._ties.version,
             self._reasons_version,
             len(self._sequences.whole_on_each),
+            len(self._logged_kinds),
         )
         if self._plan is not None and versions == self._plan_versions:
             return self._plan
@@ -232,6 +239,7 @@ class Merger:
             dict(self._reasons),
             frozenset(self._ties.unused | tied_to.keys()),
             frozenset(self._sequences.whole_on_each),
+            self._logged_kinds,
         )
         logged = self._namer.name(rows, findings)
         is_withheld = np.zeros(len(rows.index), bool)
@@ -250,6 +258,14 @@ class Merger:
             is_split_among_replicas=rows.traits["is_split_among_replicas"].copy(),
         )
         return self._plan
+
+
+def _is_no_longer_watched(step: GatheredStep, table: Table, is_unknown: Mask) -> Mask:
+    """The rows that have a reason to be left out, and that new settings do not ask for anyway."""
+    is_gone = (is_unknown | table.is_missed()) & ~table.has_elements()
+    for number in np.flatnonzero(is_gone).tolist():
+        is_gone[number] = not step.settings.watches(step.rows.index[number].name)
+    return is_gone
 
 
 def _why_missed(spec: RowSpec, withheld: float) -> str:

@@ -45,13 +45,13 @@ class Findings(NamedTuple):
     reasons: Mapping[int, str] = types.MappingProxyType({})
     tied_copies: frozenset[int] = frozenset()
     whole_over_cp: frozenset[int] = frozenset()
+    logged_kinds: frozenset[str] = frozenset()
 
 
 class RowNamer:
     """The namer builds the logged rows, looking again only at rows that are new or changed."""
 
-    def __init__(self, logged_kinds: Collection[str], stats: Sequence[str]) -> None:
-        self._logged_kinds = logged_kinds
+    def __init__(self, stats: Sequence[str]) -> None:
         self._stats = stats
         self._specs: Sequence[RowSpec] = ()
         self._findings = Findings()
@@ -71,7 +71,7 @@ class RowNamer:
         changed.update(changed_places(before.resolved, findings.resolved))
         changed.update(number for number, _ in findings.reasons.items() - before.reasons.items())
         changed.update(findings.whole_over_cp ^ before.whole_over_cp)
-        changed.update(self._assign_ids(rows, findings.tied_copies))
+        changed.update(self._assign_ids(rows, findings))
         self._specs, self._findings = specs, findings
 
         in_order = rows.order[self._id_of[rows.order] >= 0]
@@ -96,20 +96,21 @@ class RowNamer:
         place_of[ids] = np.arange(len(ids))
         return LoggedRows(self._tags, place_of[self._id_of])
 
-    def _assign_ids(self, rows: RunRows, tied_copies: frozenset[int]) -> Sequence[int]:
+    def _assign_ids(self, rows: RunRows, findings: Findings) -> Sequence[int]:
         """Give ids to the new rows, or to all if an old name may have changed. Return which."""
-        specs = rows.index.specs
+        specs, tied_copies = rows.index.specs, findings.tied_copies
         copies = {(specs[number].name, specs[number].stage) for number in tied_copies}
         numbers = range(len(self._specs), len(specs))
         if tied_copies != self._findings.tied_copies:
             self._last_stages, numbers = {}, range(len(specs))
-        if self._note_stages([specs[number] for number in numbers], copies):
+        has_new_stages = self._note_stages([specs[number] for number in numbers], copies)
+        if has_new_stages or findings.logged_kinds != self._findings.logged_kinds:
             numbers = range(len(specs))
 
         self._id_of = grown(self._id_of, len(specs), -1)
         for number in numbers:
             spec, name = specs[number], None
-            if spec.kind in self._logged_kinds and not _is_of_copy(spec, copies):
+            if spec.kind in findings.logged_kinds and not _is_of_copy(spec, copies):
                 name = _logged_name(spec, self._last_stages)
             self._id_of[number] = -1 if name is None else self._id_for(spec.kind, name)
         return numbers

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 
 from shardscope.core import kinds
@@ -39,33 +37,39 @@ NO_ROWS = {
 class RowWarnings:
     """The warnings about a run's rows, each of which is given once."""
 
-    def __init__(self, asked_for: Collection[str], messages: Messages) -> None:
-        """``asked_for`` are the kinds that the user has named, or the default ones."""
-        self._asked_for = asked_for
-        self._watches_outputs = any(kind in kinds.OUTPUTS for kind in asked_for)
+    def __init__(self, messages: Messages) -> None:
         self._messages = messages
-        self._is_first_step = True
+        self._unchecked: set[str] = set()
+        """The kinds that have not been due since the settings last changed."""
+        self._fingerprint: int | None = None
         self._left_out: set[tuple[str, str]] = set()
 
     def review(self, step: MergedStep) -> None:
-        if self._is_first_step:
-            self._is_first_step = False
+        settings = step.contents.settings
+        if settings.fingerprint != self._fingerprint:
+            self._fingerprint, self._unchecked = settings.fingerprint, set(settings.kinds)
+        first_due = self._unchecked & step.measured_kinds
+        self._unchecked -= first_due
+        if first_due.intersection(kinds.OUTPUTS):
             self._warn_of_bypassed_modules(step)
-            self._warn_of_kinds_without_rows(step)
+        if first_due:
+            self._warn_of_kinds_without_rows(step, first_due)
         self._warn_of_rows_left_out(step)
         self._warn_of_missing_histograms(step)
 
     def silent_modules(self, step: MergedStep) -> list[str]:
         """The watched modules that have given no tensor."""
+        if set(step.contents.settings.kinds).isdisjoint(kinds.OUTPUTS):
+            return []
         index = step.plan.rows.index
         seen = {module_of(spec.name) for spec in index if spec.kind in kinds.FLOWING}
-        return [name for name in step.layout.modules if self._watches_outputs and name not in seen]
+        return [name for name in _watched_modules(step) if name not in seen]
 
     def _warn_of_bypassed_modules(self, step: MergedStep) -> None:
         silent = self.silent_modules(step)
         if self._messages.has_said(OLD_TORCH):
             return
-        if silent and len(silent) == len(step.layout.modules):
+        if silent and len(silent) == len(_watched_modules(step)):
             self._messages.warn(
                 f"no module's hook has fired, so no activation is logged. {_BYPASSED}"
             )
@@ -86,13 +90,14 @@ class RowWarnings:
                 " tensor that no module returns, pass it to monitor.observe()"
             )
 
-    def _warn_of_kinds_without_rows(self, step: MergedStep) -> None:
-        missing = {*self._asked_for} - {spec.kind for spec in step.plan.rows.index}
-        if not any(map(is_of_expert, step.layout.modules)):  # One list may serve dense models too.
+    def _warn_of_kinds_without_rows(self, step: MergedStep, due: set[str]) -> None:
+        missing = due - {spec.kind for spec in step.plan.rows.index}
+        if not any(map(is_of_expert, _watched_modules(step))):  # One list may serve dense models.
             missing.discard(kinds.EXPERT_LOAD)
+        when = f"step {step.number}" if step.contents.settings.revision else "the first step"
         for kind, reason in NO_ROWS.items():
             if kind in missing:
-                self._messages.warn(f"the first step has no row of {kind}: {reason}", key=reason)
+                self._messages.warn(f"{when} has no row of {kind}: {reason}", key=reason)
 
     def _warn_of_rows_left_out(self, step: MergedStep) -> None:
         by_reason: dict[str | None, list[tuple[str, str]]] = {}
@@ -126,3 +131,7 @@ class RowWarnings:
                 " gradient was binned",
                 key="histograms",
             )
+
+
+def _watched_modules(step: MergedStep) -> list[str]:
+    return list(filter(step.contents.settings.watches, step.layout.modules))

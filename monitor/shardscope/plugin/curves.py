@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from shardscope.analysis import vitals
+from shardscope.core import kinds
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.plugin import pictures
@@ -17,6 +19,8 @@ from shardscope.storage.summaries import Extremes
 
 _STRETCHES = 300
 LOSS, LEARNING_RATE, GRADIENT_NORM = "loss", "learning rate", "gradient norm"
+_TELLING = re.compile(r"((eval|val)[_/]?)?loss|(\w+/)?(reward|kl)|rewards/margins", re.IGNORECASE)
+_MAX_USUAL = 3
 
 Curve = list[tuple[int, float]]
 """A curve's steps and values, in order."""
@@ -67,6 +71,35 @@ def context_of(store: Store, window: range) -> dict[str, Curve]:
         if len(rows.gradients):
             found[GRADIENT_NORM] = _summarised_gradient_norm(store, window, level)
     return {title: found[title] for title in context_titles(store)}
+
+
+def other_scalars(store: Store) -> list[str]:
+    """The names of the scalars and of the trainer's logs that the context does not show anyway."""
+    rows = vitals.find_rows(store)
+    names = []
+    for place, row in enumerate(store.rows):
+        if row.kind == kinds.SCALAR and place not in (rows.loss, rows.learning_rate):
+            names.append(row.name)
+    titles = context_titles(store)
+    return [name for name in [*names, *store.trainer_logs()] if name not in titles]
+
+
+def usual_scalars(store: Store) -> list[str]:
+    """Those of them that are shown unasked: a loss, a reward or a KL divergence."""
+    return list(filter(_TELLING.fullmatch, other_scalars(store)))[:_MAX_USUAL]
+
+
+def of_scalars(store: Store, names: Sequence[str], window: range) -> dict[str, Curve]:
+    """The curves of these scalars or logs, over the steps at the positions in ``window``."""
+    found: dict[str, Curve] = {}
+    for place, row in enumerate(store.rows) if window else ():
+        if row.kind == kinds.SCALAR and row.name in names:
+            found[row.name] = of_part(store, Part((place,)), ["mean"], window)["mean"]
+    for name, (steps, values) in store.trainer_logs().items() if window else ():
+        if name in names:
+            in_view = (steps >= store.steps[window[0]]) & (steps <= store.steps[window[-1]])
+            found[name] = _thinned(values, in_view, steps)
+    return found
 
 
 def _summarised_gradient_norm(store: Store, window: range, level: int) -> Curve:

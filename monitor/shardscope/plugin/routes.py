@@ -44,12 +44,23 @@ class Routes:
         """List the runs. ``ours`` leaves out the folders that only another tool has written in."""
         return {"runs": self._runs.names(), "ours": self._runs.our_names()}
 
+    def launch(self, query: Query) -> JsonObject:
+        """Find the run and the attempt of a link that ``notify=`` has posted."""
+        found = self._runs.find_launch(query["launch"], int(query.get("step") or 0))
+        if found is None:
+            raise ValueError(
+                "This link is to a run that is not within TensorBoard's --logdir, or whose files"
+                " have not arrived yet."
+            )
+        return {"run": found[0], "attempt": str(found[1] or "")}
+
     def run(self, query: Query) -> JsonObject:
         """Describe a run. Only this route takes in new steps, so that the others agree with it."""
         store, *others = self._stores(query, refresh=True)
         present = dict.fromkeys(row.kind for row in store.rows)
         ordered = [kind for kind in kinds.BUILT_IN if kind in present]
         unfinished, has_steps = store.unfinished, len(store.steps) > 0
+        changes = store.settings_changes()[-_MAX_WARNINGS:]
         alerts = by_gravity(store.alerts, store)[:_MAX_ALERTS]
         return {
             "layout": str(store.layout),
@@ -62,6 +73,9 @@ class Routes:
             "revision": [run.revision for run in (store, *others)],
             "kinds": {kind: stats_of(store, kind) for kind in [*ordered, *present]},
             "context": curves.context_titles(store),
+            "scalars": curves.other_scalars(store),
+            "usualScalars": curves.usual_scalars(store),
+            "changes": [{"step": step, "text": text} for step, text in changes],
             "alerts": [describe_alert(alert) for alert in alerts],
             "alertCount": len(store.alerts),
             "handledCount": sum(alert.handled for alert in store.alerts),
@@ -82,10 +96,11 @@ class Routes:
         return describe_heatmap(self._view(query), int(query["columns"]))
 
     def context(self, query: Query) -> JsonObject:
-        """The loss, the learning rate and the gradient norm: for each, every run's curve."""
-        by_run = [
-            curves.context_of(run, window_of(run.steps, query)) for run in self._stores(query)
-        ]
+        """The loss, the learning rate, the gradient norm and some ``scalars``: each run's curve."""
+        by_run = []
+        for run in self._stores(query):
+            window, scalars = window_of(run.steps, query), query.get("scalars", "").split("\n")
+            by_run.append(curves.context_of(run, window) | curves.of_scalars(run, scalars, window))
         return {
             title: [encoding.points(found.get(title, [])) for found in by_run]
             for title in by_run[0]

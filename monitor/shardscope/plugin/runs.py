@@ -24,6 +24,8 @@ class Runs:
         self._roots = [("", logdir)] if logdir and not logdir_spec else _parse_spec(logdir_spec)
         self._folders: dict[str, Folder] = {}
         self._ours: list[str] = []
+        self._by_launch: dict[str, str] = {}
+        """The run that each ``watch`` has written to, by its id."""
         self._stores: collections.OrderedDict[str, Store] = collections.OrderedDict()
 
     def names(self) -> list[str]:
@@ -34,8 +36,11 @@ class Runs:
                 root = Folder(location)
                 for path, files in search.event_folders(root):
                     name = posixpath.join(prefix, path)
-                    originals = [file.original for file in map(names.event_file, files) if file]
+                    ours = [file for file in map(names.event_file, files) if file]
+                    originals = [file.original for file in ours]
                     is_replica = names.is_replica_folder(posixpath.basename(path))
+                    for file in () if is_replica else ours:
+                        self._by_launch[file.watch_id] = name
                     folders[name] = root if path == "." else root.child(path)
                     ranking[name] = (bool(originals), not is_replica, max(originals, default=""))
         in_order = sorted(folders, key=ranking.__getitem__, reverse=True)
@@ -65,6 +70,24 @@ class Runs:
             count = len(store.attempts)
             raise RunError(f"{name} has no attempt {attempt}; its attempts are 1 to {count}")
         return store.showing(attempt)
+
+    def find_launch(self, watch_id: str, step: int) -> tuple[str, int | None] | None:
+        """The run that a ``watch`` has written to, and its attempt that got to a step, unless that
+        is the one shown by default. None if there is no such run.
+        """
+        self.names()
+        name = self._by_launch.get(watch_id)
+        if name is None or name not in self._folders:
+            return None
+        store = self.get(name, refresh=True)
+        numbers = []
+        for attempt, key in zip(store.attempts.values(), store.attempt_ids, strict=True):
+            if key.partition("-")[0] == watch_id and (attempt.first_step or 0) <= step:
+                numbers.append(attempt.number)
+        # After a rollback, one launch has several attempts with this step.
+        with_alert = [n for n in numbers if any(a.step == step for a in store.showing(n).alerts)]
+        number = next(iter(with_alert or numbers), None)
+        return name, None if number == store.attempt else number
 
     def find_attempt(self, name: str, attempt_id: str) -> Store | None:
         """Open an attempt by its id. Returns None if there is no such run or attempt."""

@@ -28,9 +28,11 @@ from shardscope.postmortem.verdict import (
     RankNote,
     UnfinishedStep,
     conclude,
+    is_crash,
 )
 from shardscope.runtime.worker import Worker
 from shardscope.sinks.base import End
+from shardscope.sinks.notify import Webhook
 
 # All in seconds. Only a rank that is dead makes the others wait for long.
 _SETTLE = 0.1  # A rank that is asked gets so long to reach where it blocks, or to fail too.
@@ -73,6 +75,7 @@ class Postmortem:
         view: RankView,
         board: NoteBoard | None,
         file: NotesFile,
+        webhook: Webhook | None,
         messages: Messages,
         *,
         raises_alerts: bool,
@@ -86,6 +89,7 @@ class Postmortem:
         self._is_logging_rank = view.rank == view.grid.logging_rank
         self._board = board
         self._file = file
+        self._webhook = webhook
         self._messages = messages
         self._raises_alerts = raises_alerts
         self._users = {"the hooks", "the gatherer"}
@@ -277,6 +281,10 @@ class Postmortem:
             logger.warning("shardscope: %s", alert)
         elif any(note.ending not in ("", *_ORDINARY) for note in notes):
             self._messages.inform(verdict.message)
+        # An interrupt or a preemption without a NaN is no news to anyone.
+        is_news = alert is not None or any(is_crash(note.ending) for note in notes)
+        if self._webhook is not None and is_news:
+            self._webhook.post(str(alert or verdict.message), verdict.step, alert)
 
     def _store(self, write: Callable[[], None]) -> bool:
         """Write, and return whether that worked: a rank on another host may have no such folder."""

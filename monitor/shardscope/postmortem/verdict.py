@@ -93,6 +93,11 @@ def raised(error: BaseException) -> str:
     return f"raised {type(error).__name__} ({text})"
 
 
+def is_crash(ending: str) -> bool:
+    """Whether an exception other than Ctrl-C has stopped a rank."""
+    return ending.startswith("raised ") and ending != raised(KeyboardInterrupt())
+
+
 def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None:
     """The verdict of the notes. None if no step was under way, or one was left over at close()."""
     stopped = sorted((note for note in notes if note.ending), key=lambda note: note.wall_time)

@@ -32,6 +32,8 @@ class Handover(Extension):
         self._gatherer.offer(sealed, sealed.stamp.progress.step, sealed.nbytes, is_due)
 
     def post_step(self, step: Step) -> None:
+        assert step.stamp is not None
+        self._gatherer.settings.steps_taken = step.stamp.progress.step
         if not self.context.steps.is_closed:
             sigterm.check()
 

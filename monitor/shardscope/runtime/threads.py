@@ -50,9 +50,10 @@ class Threads:
         if publisher is not None:
             self._merging.append(publisher.worker)
         self._sink_workers = [] if sinks is None else sinks.workers
-        self._writing = [] if sinks is None else sinks.builtin_workers
+        self._writing = [] if sinks is None else sinks.prompt_workers
         self._workers = [*self._merging, *self._sink_workers]
         """The workers in the order in which a step passes them. Each closes the next one."""
+        self._helpers: list[Worker[Any]] = []
         self._postmortem = postmortem
         self._messages = messages
         self._timeout = timeout
@@ -61,13 +62,18 @@ class Threads:
         # A child that multiprocessing has forked never runs atexit.
         self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
         # If the monitor was dropped and its threads have ended, exit has nothing left to do.
-        self._running = {self._workers[-1], postmortem.worker}
+        self._running = {*self._workers, postmortem.worker}
         for worker in list(self._running):
             worker.when_finished(functools.partial(self._forget_if_collected, worker))
         gatherer.worker.when_finished(postmortem.after_gathering)
         postmortem.start(
             Sources(self._last_steps, self.wait_until_merged, self._flush_writer, self._expect_end)
         )
+
+    def add_helper(self, worker: Worker[Any]) -> None:
+        """Take on a thread that no step passes through. It ends with the gatherer."""
+        self._helpers.append(worker)
+        self.gatherer.worker.when_finished(worker.close)
 
     @property
     def _is_forked(self) -> bool:
@@ -115,13 +121,15 @@ class Threads:
             deadline = max(start + sigterm.MAX_DELAY, time.monotonic() + _LAST_WAIT)
             self._postmortem.worker.join(sigterm.MAX_DELAY, deadline)
             self._postmortem.release_signal()
+            for helper in self._helpers:
+                helper.join(_LAST_WAIT)
 
     def _last_steps(self) -> LastSteps | None:
         session = self._session()
         return None if session is None else session.context.extension(Handover).last_steps()
 
     def _flush_writer(self, timeout: float, is_failing: bool) -> None:
-        """Wait for the log and the writer, but not for on_report."""
+        """Wait for the log, the webhook and the writer, but not for on_report or a logger."""
         self._ask_sinks_to_flush(is_failing=is_failing)
         self._wait(self._writing, timeout)
 
@@ -156,7 +164,8 @@ class Threads:
                 )
 
     def _is_own_thread(self) -> bool:
-        return any(worker.is_current_thread for worker in (*self._workers, self._postmortem.worker))
+        workers = (*self._workers, *self._helpers, self._postmortem.worker)
+        return any(worker.is_current_thread for worker in workers)
 
     def _close_at_exit(self) -> None:
         # An uncaught exception leaves this trace. sys.exit() leaves none, so no exit waits long.

@@ -20,13 +20,29 @@ class End(NamedTuple):
     is_failing: bool
 
 
+class RunName(NamedTuple):
+    """What other services are told a run is."""
+
+    logdir: str
+    """The folder's absolute path, or its URL."""
+    name: str
+    """The folder as the user gave it."""
+    watch_id: str
+
+
 class Sink:
     name = "a sink"
     """The sink's name in messages."""
     holds_reports = False
     """Whether the sink passes reports on later than it gets them, and so needs :meth:`wait`."""
-    runs_user_code = False
+    may_hang = False
     """A job that is stopping does not wait for such a sink to write its last step."""
+    is_branch = False
+    """Whether the later sinks get each report at the same time as this one, and not after it."""
+
+    def wants(self, report: Report) -> bool:
+        """Whether a report is worth waking the sink for. Only a branch may say no."""
+        return True
 
     def write(self, report: Report) -> None:
         """Take the next report. An exception from here is logged, and costs nothing else."""
@@ -60,7 +76,7 @@ class CallbackSink(Sink):
     """The user's ``on_report``."""
 
     name = "on_report"
-    runs_user_code = True
+    may_hang = True
 
     def __init__(self, callback: Callable[[Report], object]) -> None:
         self._callback = callback

@@ -18,15 +18,19 @@ class Flush(NamedTuple):
 
 
 class SinkChain:
-    """The first sink on a thread of its own, followed by a chain of the rest.
+    """The first sink on a thread of its own, followed by the branches and by a chain of the rest.
 
-    So a report is on disk before ``on_report`` sees it, and a callback that stalls loses only its
-    own reports.
+    So a report is on disk before ``on_report`` sees it, and a sink that stalls in a branch or at
+    the end loses only its own reports.
     """
 
     def __init__(self, sinks: Sequence[Sink], messages: Messages) -> None:
-        self._sink = sinks[0]
-        self._rest = SinkChain(sinks[1:], messages) if len(sinks) > 1 else None
+        self._sink, *rest = sinks
+        self._next: list[SinkChain] = []
+        while rest and rest[0].is_branch:
+            self._next.append(SinkChain([rest.pop(0)], messages))
+        if rest:
+            self._next.append(SinkChain(rest, messages))
         self._messages = messages
         idle = self._wait if self._sink.holds_reports else None
         self._worker: Worker[Report | Flush]
@@ -34,16 +38,19 @@ class SinkChain:
 
     @property
     def workers(self) -> list[Worker[Report | Flush]]:
-        return [self._worker] if self._rest is None else [self._worker, *self._rest.workers]
+        """All workers, each before those that it passes reports to."""
+        return [self._worker, *(worker for chain in self._next for worker in chain.workers)]
 
     @property
-    def builtin_workers(self) -> list[Worker[Report | Flush]]:
-        """The workers before the first that runs the user's code, which may never return."""
-        if self._sink.runs_user_code:
+    def prompt_workers(self) -> list[Worker[Report | Flush]]:
+        """The workers that no sink which may hang holds up."""
+        if self._sink.may_hang:
             return []
-        return [self._worker] if self._rest is None else [self._worker, *self._rest.builtin_workers]
+        return [self._worker, *(worker for chain in self._next for worker in chain.prompt_workers)]
 
     def offer(self, report: Report) -> None:
+        if not self._sink.wants(report):
+            return
         nbytes = contents_of(report).nbytes
         if not self._worker.offer(report, nbytes, is_urgent=bool(report.alerts)):
             self._warn_of_drops("has begun to miss steps")
@@ -53,8 +60,8 @@ class SinkChain:
 
     def expect_end(self, end: End) -> None:
         self._sink.expect_end(end)
-        if self._rest is not None:
-            self._rest.expect_end(end)
+        for chain in self._next:
+            chain.expect_end(end)
 
     def close(self) -> None:
         self._worker.close()
@@ -65,8 +72,8 @@ class SinkChain:
             return
         with self._messages.guard(f"{self._sink.name} raised"):
             self._sink.flush(item.is_failing)
-        if self._rest is not None:
-            self._rest.ask_to_flush(item.is_failing)
+        for chain in self._next:
+            chain.ask_to_flush(item.is_failing)
 
     def _wait(self) -> None:
         with self._messages.guard(f"{self._sink.name} raised"):
@@ -75,15 +82,15 @@ class SinkChain:
     def _write(self, report: Report) -> None:
         with self._messages.guard(f"{self._sink.name} raised"):
             self._sink.write(report)
-        if self._rest is not None:
-            self._rest.offer(report)
+        for chain in self._next:
+            chain.offer(report)
 
     def _finish(self) -> None:
         with self._messages.guard(f"closing {self._sink.name} raised"):
             self._sink.close()
         self._warn_of_drops(f"has missed {count_of(self._worker.dropped, 'step')} in all")
-        if self._rest is not None:
-            self._rest.close()
+        for chain in self._next:
+            chain.close()
 
     def _warn_of_drops(self, outcome: str) -> None:
         if self._worker.dropped:

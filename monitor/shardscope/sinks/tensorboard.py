@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
-from typing import NamedTuple
+import time
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from shardscope.core.messages import Messages
 from shardscope.core.patterns import Globs
-from shardscope.core.report import Report, ReportContents, contents_of
+from shardscope.core.report import ALL_TOTALS, Report, ReportContents, contents_of
 from shardscope.sinks.base import End, Sink
 from shardscope.storage import names
 from shardscope.storage.charts import Charts
@@ -17,6 +19,7 @@ from shardscope.storage.files import Folder
 from shardscope.storage.format import Gap
 from shardscope.storage.other_jobs import OtherJobs
 from shardscope.storage.progress import Intervals
+from shardscope.storage.trainer_logs import TrainerLog
 from shardscope.storage.writer import AlertTexts, RunWriter
 
 _MAX_ATTEMPTS = 100
@@ -26,6 +29,8 @@ would make one at every step.
 _AROUND_ALERT = 4
 """Measured steps that are kept on each side of an alert."""
 _HELD_BYTES = 128 << 20
+_LOG_PAUSE = 10.0
+"""The seconds of a trainer's logs that share a record, so that a long run has few to read."""
 
 
 class Thinning:
@@ -60,11 +65,42 @@ class Thinning:
         return before
 
 
+class _Arriving(Protocol):
+    """A number on its way from a device."""
+
+    def is_ready(self) -> bool: ...
+
+    def item(self) -> float: ...
+
+
+class PendingLog(NamedTuple):
+    """What a trainer has logged, as the training thread hands it over."""
+
+    step: int
+    wall_time: float
+    values: Mapping[str, float | _Arriving]
+
+    def is_ready(self) -> bool:
+        return all(isinstance(value, float) or value.is_ready() for value in self.values.values())
+
+    def result(self, without: Collection[str]) -> TrainerLog:
+        numbers = {}
+        for name, value in self.values.items():
+            if name not in without:
+                numbers[name] = value if isinstance(value, float) else value.item()
+        return TrainerLog(self.step, self.wall_time, numbers)
+
+
+TrainerLogs = collections.deque[PendingLog]
+
+
 class StorageOptions(NamedTuple):
     charts: Globs | None
     moments: bool
     store_every: int
     intervals: Intervals
+    trainer_logs: TrainerLogs
+    """The queue that the training thread adds to, and the sink empties."""
 
 
 class TensorBoardSink(Sink):
@@ -91,6 +127,9 @@ class TensorBoardSink(Sink):
         self._has_chart = np.zeros(0, bool)
         self._tags_version = -1
         self._stored_warnings = 0
+        self._own_scalars: set[str] = set(ALL_TOTALS)
+        """The names under ``model/`` that have a value of ours, which a trainer's cannot share."""
+        self._next_logs = 0.0
 
     def write(self, report: Report) -> None:
         if self._other_jobs is None:
@@ -118,6 +157,8 @@ class TensorBoardSink(Sink):
         self.wait()  # Steps that are not stored may come too often for it to be called.
 
     def wait(self) -> None:
+        if time.monotonic() >= self._next_logs:
+            self._store_trainer_logs()
         self._store_warnings()
         for writer in self._writers:
             writer.write_if_due()
@@ -127,6 +168,7 @@ class TensorBoardSink(Sink):
     def flush(self, is_failing: bool) -> None:
         if is_failing:
             self._store_skipped()
+        self._store_trainer_logs()
         self._store_warnings()
         for writer in self._writers:
             writer.flush()
@@ -141,6 +183,7 @@ class TensorBoardSink(Sink):
                 self._store_skipped()
             if end is not None:
                 self._note_gap(end.due_steps, end.last_step)
+            self._store_trainer_logs()
             self._store_warnings(is_last=True)
             for writer in self._writers:
                 if end is None:
@@ -168,6 +211,16 @@ class TensorBoardSink(Sink):
         if texts and self._writers and (is_last or not self._writers[0].is_failing):
             self._stored_warnings += len(texts)
             self._writers[0].add_warnings(texts)
+
+    def _store_trainer_logs(self) -> None:
+        pending, logs = self._options.trainer_logs, []
+        while self._writers and pending and pending[0].is_ready():
+            log = pending.popleft().result(without=self._own_scalars)
+            if log.values:
+                logs.append(log)
+        if logs:
+            self._next_logs = time.monotonic() + _LOG_PAUSE
+            self._writers[0].add_trainer_logs(logs)
 
     def _store_skipped(self) -> None:
         for report in self._thinning.keep_surroundings():
@@ -204,7 +257,10 @@ class TensorBoardSink(Sink):
         if tags.version != self._tags_version:
             self._tags_version = tags.version
             self._has_chart = self._charts.select(tags, contents.values.scalars)
+            self._own_scalars.update(tags.scalar_names())
         step, wall_time = report.step, contents.wall_time
+        for writer in self._writers:
+            writer.note_settings(step, contents.settings)
         whole, *of_replicas = self._writers
         whole.write(
             step,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,14 +15,16 @@ from shardscope.adapters.groups import world
 from shardscope.adapters.optimizers import check_kinds
 from shardscope.alerts.context import RunFacts
 from shardscope.alerts.rules import RuleRunner
+from shardscope.capture.configuration import Configuration
 from shardscope.capture.context import Context
 from shardscope.capture.layout_state import LayoutState
 from shardscope.capture.session import Session, extension_kinds
 from shardscope.capture.weights.scaling import assumes_mean
-from shardscope.core import kinds
+from shardscope.core import kinds, records
 from shardscope.core.messages import Messages
 from shardscope.exchange.gatherer import AssumedLayout, Gatherer
 from shardscope.exchange.interfaces import Interface
+from shardscope.exchange.keys import Keys
 from shardscope.exchange.network import Network, checked_interface
 from shardscope.group import ProcessGroup
 from shardscope.merge.merger import Merger
@@ -33,20 +35,23 @@ from shardscope.postmortem.notes_file import NotesFile
 from shardscope.postmortem.recorder import Postmortem
 from shardscope.runtime.handover import Handover
 from shardscope.runtime.publisher import Publisher, StartUpLine
+from shardscope.runtime.requests import RequestReader
 from shardscope.runtime.threads import Threads
-from shardscope.sinks.base import CallbackSink, LogSink, Sink
+from shardscope.sinks.base import CallbackSink, LogSink, RunName, Sink
 from shardscope.sinks.chain import SinkChain
-from shardscope.sinks.tensorboard import StorageOptions, TensorBoardSink
+from shardscope.sinks.loggers import LoggerOptions, LoggerSink
+from shardscope.sinks.notify import NotifySink, Webhook
+from shardscope.sinks.tensorboard import StorageOptions, TensorBoardSink, TrainerLogs
 from shardscope.startup import handshake
 from shardscope.startup.arrangement import Arrangement, arrange
 from shardscope.startup.rendezvous import Rendezvous
-from shardscope.storage.files import Folder
 from shardscope.storage.progress import Intervals
 from shardscope_hooks import devices
 from shardscope_hooks.kernels.base import Features
 from shardscope_hooks.kernels.choice import Kernels
 
 _DEFAULT_TIMEOUT = 1800.0
+_MAX_TRAINER_LOGS = 100_000  # That wait for a writer which has stalled.
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,17 @@ class Parts:
     context: Context
     threads: Threads
     publisher: Publisher | None
-    """The publisher, which only the logging rank has."""
+    trainer_logs: TrainerLogs | None
+    """Only the logging rank has these two."""
+
+
+class _Outlets(NamedTuple):
+    """What the sinks share with other parts."""
+
+    run: RunName
+    webhook: Webhook | None
+    trainer_logs: TrainerLogs
+    messages: Messages
 
 
 @dataclass(frozen=True)
@@ -129,17 +144,21 @@ def _build_parts(
 ) -> Parts:
     """Build the stages from the last to the first. Only the logging rank has a ``decision``."""
     options, frameworks = local.options, local.frameworks
-    grid, names, needs_evidence, is_open, logdir, watch_id, has_rules = assignment
+    grid, names, needs_evidence, is_open, logdir, run_name, watch_id, has_rules = assignment
     view = grid.locate(rendezvous.rank)
     network = Network(rendezvous.store, view, options.timeout, local.interface)
     kernels = _prepared_kernels(options, frameworks, messages, has_peers=grid.size > 1)
 
-    publisher = run_layout = review = None
+    run = RunName(logdir, run_name, watch_id)
+    webhook = None if options.notify is None else Webhook(options.notify, run, messages)
+    publisher = run_layout = review = trainer_logs = None
     if decision is not None:
         run_layout, review = decision.layout, decision.review
         for warning in decision.warnings:
             messages.warn(warning)
-        publisher = _publisher(local, decision, kernels, watch_id, messages)
+        trainer_logs = TrainerLogs(maxlen=_MAX_TRAINER_LOGS)
+        sinks = _sinks(options, decision, _Outlets(run, webhook, trainer_logs, messages))
+        publisher = _publisher(local, decision, kernels, sinks, messages)
 
     gatherer = Gatherer(
         network,
@@ -157,7 +176,7 @@ def _build_parts(
         board = NoteBoard(rendezvous.store, view.rank, rendezvous.members)
     notes_file = NotesFile(logdir, watch_id, view.rank, may_create=rendezvous.is_leader)
     raises_alerts = "nonfinite" in options.built_in_rules
-    postmortem = Postmortem(view, board, notes_file, messages, raises_alerts=raises_alerts)
+    postmortem = Postmortem(view, board, notes_file, webhook, messages, raises_alerts=raises_alerts)
     undo.callback(postmortem.worker.close)
 
     layout = LayoutState(
@@ -170,19 +189,45 @@ def _build_parts(
     context = Context(
         options, frameworks, names, view, layout, kernels, gatherer.latest_feedback, messages
     )
-    session = Session(context, Handover(context, gatherer, postmortem))
+    read_names = _share_names(decision, rendezvous)
+    session = Session(context, read_names, Handover(context, gatherer, postmortem))
     threads = Threads(session, gatherer, publisher, postmortem, messages, options.timeout)
     undo.callback(threads.close, is_failing=True)
+    if decision is not None:
+        configuration = context.extension(Configuration)
+        reader = RequestReader(
+            decision.folder, watch_id, configuration, gatherer.settings, messages
+        )
+        threads.add_helper(reader.worker)
     session.attach()
-    return Parts(context, threads, publisher)
+    return Parts(context, threads, publisher, trainer_logs)
+
+
+def _share_names(
+    decision: handshake.Decision | None, rendezvous: Rendezvous
+) -> Callable[[], list[str]]:
+    """Return a function that gives all ranks' names, which ``configure`` checks patterns against.
+
+    Only the logging rank has them. Another rank reads them from the store if it ever needs them.
+    """
+    keys = None if rendezvous.store is None else Keys(rendezvous.store, None)
+    if decision is None:
+        assert keys is not None
+        return lambda: records.decode(keys.get_large("names"), list[str])
+    if keys is not None:
+        keys.set_large("names", records.encode(decision.names, list[str]))
+    return decision.names.copy
 
 
 def _publisher(
-    local: _Local, decision: handshake.Decision, kernels: Kernels, watch_id: str, messages: Messages
+    local: _Local,
+    decision: handshake.Decision,
+    kernels: Kernels,
+    sinks: list[Sink],
+    messages: Messages,
 ) -> Publisher:
     options, model, folder = local.options, local.frameworks.model, decision.folder
-    watches_everything = options.include is None and not options.exclude.patterns
-    facts = RunFacts(folder.location, options.start_step, decision.hosts, watches_everything)
+    facts = RunFacts(folder.location, options.start_step, decision.hosts)
     start_up_line = StartUpLine(
         folder.label,
         options.charts,
@@ -191,10 +236,10 @@ def _publisher(
         model.expert_layout,
     )
     return Publisher(
-        Merger(options.kinds, options.stats, watches_everything=watches_everything),
-        RowWarnings(options.asked_for_kinds, messages),
+        Merger(options.stats),
+        RowWarnings(messages),
         RuleRunner(options.alerts, facts, messages),
-        SinkChain(_sinks(options, folder, watch_id, messages), messages),
+        SinkChain(sinks, messages),
         start_up_line,
         messages,
     )
@@ -220,11 +265,20 @@ def _prepared_kernels(
     return kernels
 
 
-def _sinks(options: Options, folder: Folder, watch_id: str, messages: Messages) -> list[Sink]:
+def _sinks(options: Options, decision: handshake.Decision, outlets: _Outlets) -> list[Sink]:
     """Make the sinks that every report goes through, in order."""
+    run, webhook, trainer_logs, messages = outlets
+    sinks: list[Sink] = [LogSink()]
+    if webhook is not None:
+        sinks.append(NotifySink(webhook))
     intervals = Intervals(options.interval(1), options.interval(options.store_every))
-    storage = StorageOptions(options.charts, options.moments, options.store_every, intervals)
-    sinks = [LogSink(), TensorBoardSink(folder, watch_id, storage, messages)]
+    storage = StorageOptions(
+        options.charts, options.moments, options.store_every, intervals, trainer_logs
+    )
+    sinks.append(TensorBoardSink(decision.folder, run.watch_id, storage, messages))
+    for logger, trainer_run in decision.trainer_runs.items():
+        settings = LoggerOptions(options.charts, options.stats, options.store_every, trainer_run)
+        sinks.append(LoggerSink(logger, run, settings, messages))
     if options.on_report is not None:
         sinks.append(CallbackSink(options.on_report))
     return sinks

@@ -5,7 +5,6 @@ Every rank makes a proposal, the logging rank decides, and every rank reads its 
 
 from __future__ import annotations
 
-import functools
 import socket
 import uuid
 from collections.abc import Mapping, Sequence
@@ -19,15 +18,16 @@ from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Chunk
 from shardscope.adapters.private import direct_weight
 from shardscope.core.grid import RankGrid
-from shardscope.core.layout import Expected, RunLayout, UnsupportedLayout
+from shardscope.core.layout import RunLayout, UnsupportedLayout
 from shardscope.core.messages import name_ranks
 from shardscope.core.records import Shared
 from shardscope.core.stages import ChunkNames, Stages
 from shardscope.group import Place, build_grid, degrees_of, place_of
 from shardscope.layout.finder import CandidateLayout
 from shardscope.layout.names import LocalNames, ModelNames
-from shardscope.layout.review import LayoutReview
+from shardscope.layout.review import LayoutReview, expected_modules
 from shardscope.options import Options
+from shardscope.sinks import trainer_runs
 from shardscope.startup.arrangement import Arrangement
 from shardscope.storage.files import Folder
 
@@ -50,6 +50,8 @@ class Proposal(NamedTuple):
     stages: Sequence[int | None]
     """The stage of each chunk, where a framework has numbered it."""
     has_parallel_layers: bool
+    trainer_runs: Mapping[str, Mapping[str, str]]
+    """The run that the trainer has on this rank, in each logger of ``log_to=``."""
     shared: Shared[SharedProposal]
 
 
@@ -64,6 +66,7 @@ class Assignment(NamedTuple):
     """Whether that comparison may move the ranks to another grid."""
     logdir: str
     """The logging rank's folder."""
+    run_name: str
     watch_id: str
     has_rules: bool
     """Whether the logging rank runs any alert rule. Only it need have the user's own."""
@@ -79,6 +82,9 @@ class Decision:
     warnings: list[str]
     folder: Folder
     hosts: dict[int, str]
+    names: list[str]
+    """The modules and weights of all ranks."""
+    trainer_runs: dict[str, Mapping[str, str]]
 
 
 def propose(options: Options, frameworks: Frameworks, arrangement: Arrangement) -> Proposal:
@@ -99,6 +105,7 @@ def propose(options: Options, frameworks: Frameworks, arrangement: Arrangement) 
         host=socket.gethostname(),
         stages=[model.stages.get(chunk) for chunk in frameworks.chunks],
         has_parallel_layers=arrangement.has_parallel_layers,
+        trainer_runs={logger: trainer_runs.find(logger) for logger in options.log_to},
         shared=SharedProposal(options.shared() | degrees, chunks),
     )
 
@@ -125,9 +132,9 @@ def decide(
         clashes = ModelNames(proposed, stages, renumbers=False).clashes()
         warnings += _check_list_of_models(clashes, arrangement.is_given)
     names = ModelNames(proposed, stages, renumbers=not is_open or "pp" in arrangement.known_axes)
-    options.check_patterns(names.whole.modules | names.whole.weights)
+    all_names = list(names.whole.modules | names.whole.weights)
+    options.check_patterns(all_names)
 
-    watched_modules = functools.partial(_watched_modules, options)
     review = None
     if needs_evidence:
         review = LayoutReview(
@@ -139,7 +146,6 @@ def decide(
             ),
             has_numbered_patterns=options.has_numbered_patterns,
             proposed=proposed,
-            watched_modules=watched_modules,
         )
     folder = Folder.for_writing(options.logdir)
     watch_id = uuid.uuid4().hex[:12]
@@ -148,21 +154,23 @@ def decide(
     for held in set(stages.values()):
         chunks = [names.chunks[stage] for stage in held]
         by_stages[held] = Assignment(
-            grid, chunks, needs_evidence, is_open, folder.location, watch_id, bool(options.alerts)
+            grid,
+            chunks,
+            needs_evidence,
+            is_open,
+            folder.location,
+            folder.label,
+            watch_id,
+            bool(options.alerts),
         )
     assignments = {rank: by_stages[held] for rank, held in stages.items()}
     hosts = {rank: proposal.host for rank, proposal in proposals.items()}
-    layout = RunLayout(grid, watched_modules(names))
-    return Decision(assignments, layout, review, warnings, folder, hosts)
-
-
-def _watched_modules(options: Options, names: ModelNames) -> dict[str, Expected]:
-    modules = {}
-    for name in filter(options.watches, names.whole.callable):
-        modules[name] = Expected.ALWAYS if name in names.whole.heads else Expected.IF_TRAINED
-        if name in names.whole.never_called:
-            modules[name] = Expected.NEVER
-    return modules
+    layout = RunLayout(grid, expected_modules(names))
+    runs = {}
+    for logger in options.log_to:
+        found = [proposal.trainer_runs.get(logger, {}) for proposal in proposals.values()]
+        runs[logger] = trainer_runs.choose(found)
+    return Decision(assignments, layout, review, warnings, folder, hosts, all_names, runs)
 
 
 def _heads(chunk: Chunk) -> list[str]:

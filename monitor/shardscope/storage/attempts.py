@@ -13,9 +13,10 @@ import numpy as np
 
 from shardscope.core.grid import RankGrid
 from shardscope.core.report import Alert, RankValues
+from shardscope.core.settings import Settings
 from shardscope.postmortem.verdict import RankNote, UnfinishedStep, conclude
 from shardscope.storage import format as stored
-from shardscope.storage import format1, names
+from shardscope.storage import format1, names, trainer_logs
 from shardscope.storage.catalog import Catalog, RecordGroup
 from shardscope.storage.format import Gap, RunWarning
 from shardscope.storage.index import Entries, join_entries
@@ -157,6 +158,17 @@ class StoredAttempt:
         records = self.records_of_type(stored.RANKS)
         lists = self._catalog.fetch(records[records["step"] == step], stored.parse_ranks)
         return [row for rows in lists for row in rows or ()]
+
+    def settings(self) -> list[Settings]:
+        """The settings that the attempt began with, and each later revision."""
+        records = self.records_of_type(stored.SETTINGS)
+        found = self._catalog.fetch_once(records, stored.parse_settings)
+        return list({settings.revision: settings for settings in found if settings}.values())
+
+    def trainer_logs(self) -> list[trainer_logs.TrainerLog]:
+        records = self.records_of_type(stored.TRAINER_LOGS)
+        lists = self._catalog.fetch_once(records, trainer_logs.parse)
+        return [log for logs in lists for log in logs or ()]
 
     def warnings(self) -> list[RunWarning]:
         records = self.records_of_type(stored.WARNINGS)

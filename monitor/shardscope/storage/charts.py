@@ -17,13 +17,14 @@ LIMIT = 1000
 
 
 class Charts:
-    """Chooses the rows that get charts: those that match ``charts=``, or else up to ``LIMIT``."""
+    """Chooses the rows that get charts: those that match ``charts=``, or else up to a limit."""
 
-    def __init__(self, chosen: Globs | None) -> None:
+    def __init__(self, chosen: Globs | None, limit: int = LIMIT) -> None:
         self._chosen = chosen
+        self._limit = limit
         self._has_chart: Mask = np.zeros(0, bool)
         """The choice for each row, by id."""
-        self._room = LIMIT
+        self._room = limit
         self._has_seen_telling = False
 
     def select(self, tags: Tags, values: Table) -> Mask:
@@ -35,7 +36,7 @@ class Charts:
             is_charted |= np.array([row.name in self._chosen for row in rows], bool)
         else:
             order = list(range(len(rows)))
-            if len(tags.rows) > LIMIT:
+            if len(tags.rows) > self._limit:
                 order = self._most_telling(rows, values[f.COUNT][new])
             is_charted[order[: self._room]] = True
             self._room -= len(order[: self._room])

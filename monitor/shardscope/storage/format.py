@@ -19,6 +19,7 @@ import numpy.typing as npt
 from shardscope.core.grid import RankGrid
 from shardscope.core.records import from_record
 from shardscope.core.report import Alert, RankValues
+from shardscope.core.settings import Settings
 from shardscope.core.table import ExpertCounts, Floats
 from shardscope.postmortem.verdict import RankNote, conclude
 from shardscope.storage import limits
@@ -28,6 +29,7 @@ VERSION: Final = 3
 TAG_PREFIX: Final = "shardscope/"
 MAGIC: Final = b"SSCP"
 ROWS, TABLE, ALERTS, NOTES, ATTEMPT, INDEX, SUMMARY, WARNINGS, RANKS, GAPS = range(1, 11)
+SETTINGS, TRAINER_LOGS = range(11, 13)
 TAGS: Final = {
     ROWS: TAG_PREFIX + "rows",
     TABLE: TAG_PREFIX + "table",
@@ -37,6 +39,8 @@ TAGS: Final = {
     WARNINGS: TAG_PREFIX + "warnings",
     RANKS: TAG_PREFIX + "ranks",
     GAPS: TAG_PREFIX + "gaps",
+    SETTINGS: TAG_PREFIX + "settings",
+    TRAINER_LOGS: TAG_PREFIX + "trainer",
 }
 """The tag of each type of record that goes into event files."""
 
@@ -271,6 +275,14 @@ def parse_warnings(body: memoryview) -> list[RunWarning]:
     require_all([warning.step for warning in warnings], int)
     require_all([warning.text for warning in warnings], str)
     return warnings
+
+
+def settings_payload(step: int, settings: Settings) -> bytes:
+    return payload(SETTINGS, step, json.dumps(dataclasses.asdict(settings)).encode())
+
+
+def parse_settings(body: memoryview) -> Settings:
+    return from_record(Settings, limits.parsed_json(bytes(body)))
 
 
 class Gap(NamedTuple):

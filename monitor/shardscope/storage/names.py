@@ -10,6 +10,7 @@ from typing import Final, NamedTuple
 
 ALERTS_FILE: Final = "alerts.jsonl"
 INDEX_FOLDER: Final = "shardscope-index"
+REQUESTS_FOLDER: Final = "shardscope-requests"
 RESUME_MARK: Final = ".resumed-"
 _REPLICA_PREFIX: Final = "replica_"
 
@@ -31,6 +32,8 @@ class EventFile(NamedTuple):
     attempt: str | None
     """The attempt's id, or None if the name has none, as for notes."""
     has_notes: bool
+    watch_id: str = ""
+    """The ``watch`` that wrote the file, if its name says so."""
 
 
 def replica_folder(number: int) -> str:
@@ -51,7 +54,9 @@ def event_file(name: str) -> EventFile | None:
     if match is None or RESUME_MARK in name:
         return None
     original = match["stem"] + ".shardscope"
-    return EventFile(name, original, match["pid"], match["attempt"], match["notes"] is not None)
+    attempt, notes = match["attempt"], match["notes"]
+    watch_id = (attempt or notes or "").partition("-")[0]
+    return EventFile(name, original, match["pid"], attempt, notes is not None, watch_id)
 
 
 def renamed_file(name: str, started: float) -> EventFile:

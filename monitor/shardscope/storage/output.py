@@ -137,7 +137,7 @@ class EventFiles:
         oldest = self._held.popleft()
         self._held_bytes -= oldest.nbytes
         has_room = self._saved_bytes < _MAX_HELD_ALERT_BYTES
-        if oldest.has(stored.ALERTS, stored.WARNINGS) and has_room:
+        if oldest.has(stored.ALERTS, stored.WARNINGS, stored.SETTINGS) and has_room:
             self._saved.append(oldest)
             self._saved_bytes += oldest.nbytes
         elif oldest.has(stored.TABLE):

@@ -13,13 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardscope.core import kinds
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import count_of, name_numbers
 from shardscope.core.report import Alert, RankValues
 from shardscope.core.rows import Row
+from shardscope.core.settings import Settings
 from shardscope.core.table import Floats, Ints
 from shardscope.postmortem.verdict import UnfinishedStep
-from shardscope.storage import limits, names, search
+from shardscope.storage import limits, names, search, trainer_logs
 from shardscope.storage.attempts import Attempt, Attempts, StoredAttempt
 from shardscope.storage.catalog import Catalog, Progress
 from shardscope.storage.continuity import Continuity
@@ -65,6 +67,7 @@ class Store:
         self.rewrites = 0
         """A counter that rises whenever steps are replaced."""
         self.stretches: list[Stretch] = []
+        self._trainer_logs: dict[str, tuple[Ints, Floats]] | None = None
         self._begin_catalog()
         self._show(Attempts(self.catalog))
 
@@ -170,6 +173,38 @@ class Store:
                 by_text.setdefault(warning.text, warning)
         return list(by_text.values())
 
+    def settings(self) -> list[Settings]:
+        """The settings of the shown steps, in order. Releases before ``configure`` stored none."""
+        shown: list[Settings] = []
+        for stretch in self.stretches:
+            for settings in stretch.attempt.settings():
+                shown = [earlier for earlier in shown if earlier.first_step < settings.first_step]
+                shown.append(settings)
+        return shown
+
+    def settings_changes(self) -> list[tuple[int, str]]:
+        """The steps at which the settings changed, each with what changed, in words."""
+        changes = []
+        for before, after in itertools.pairwise(self.settings()):
+            if text := after.describe_change(before):
+                changes.append((after.first_step, text))
+        return changes
+
+    def trainer_logs(self) -> dict[str, tuple[Ints, Floats]]:
+        """The steps and values of what the trainer has logged, by name. They need not be stored
+        steps. A scalar row of the same name stands in for any of them.
+        """
+        if self._trainer_logs is None:
+            ends = [*(stretch.attempt.first_step for stretch in self.stretches[1:]), math.inf]
+            logs = []
+            for stretch, end in zip(self.stretches, ends, strict=False):
+                logs += [log for log in stretch.attempt.trainer_logs() if log.step < end]
+            self._trainer_logs = trainer_logs.as_series(logs)
+            for row in self.rows if logs else ():
+                if row.kind == kinds.SCALAR:
+                    self._trainer_logs.pop(row.name, None)
+        return self._trainer_logs
+
     def describe_steps(self) -> str:
         return f"{self.steps[0]} to {self.steps[-1]}" if len(self.steps) else "no finished step"
 
@@ -236,6 +271,7 @@ class Store:
 
     def _show(self, attempts: Attempts) -> None:
         self._attempts = attempts
+        self._trainer_logs = None
         shown = attempts.latest()
         if self._chosen is not None:
             shown = dict(enumerate(attempts.all, start=1)).get(self._chosen)

@@ -37,7 +37,7 @@ def event_folders(root: Folder) -> Iterator[tuple[str, list[str]]]:
         if place in searched or path.count("/") + 1 >= limits.MAX_FOLDER_DEPTH:
             continue
         searched.add(place)
-        for name in sorted(set(listing.folders) - {names.INDEX_FOLDER}):
+        for name in sorted(set(listing.folders) - {names.INDEX_FOLDER, names.REQUESTS_FOLDER}):
             child = folder.child(name)
             entry = (posixpath.normpath(f"{path}/{name}"), child)
             if child.is_remote or not os.path.islink(child.location):

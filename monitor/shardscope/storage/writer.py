@@ -13,8 +13,9 @@ import numpy as np
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
 from shardscope.core.report import Alert, RankValues, Tags, range_scalars, tag_of
+from shardscope.core.settings import Settings
 from shardscope.core.table import Floats, Mask, RowValues, Table
-from shardscope.storage import events, limits, names
+from shardscope.storage import events, limits, names, trainer_logs
 from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
 from shardscope.storage.format import Gap, RunError
@@ -98,6 +99,7 @@ class RunWriter:
         self._tags_version = -1
         self._has_chart: Mask = np.zeros(0, bool)
         self._template = events.ScalarTemplate([])
+        self._settings: Settings | None = None
         self._step_count = 0
         self._next_whole_list = _FIRST_WHOLE_LIST
         self._last_step = 0
@@ -165,6 +167,25 @@ class RunWriter:
         payload = stored.warnings_payload(self._last_step, texts)
         self._files.hold(self._last_step, [Record.of_payload(time.time(), payload)])
         self.write_if_due()
+
+    def add_trainer_logs(self, logs: Sequence[trainer_logs.TrainerLog]) -> None:
+        step = self._last_step
+        records = [Record.of_payload(time.time(), trainer_logs.payload(step, logs))]
+        records += [Record(0, step, trainer_logs.charts(log)) for log in logs]
+        self._files.hold(step, records)
+        self.write_if_due()
+
+    def note_settings(self, step: int, settings: Settings) -> None:
+        """Store the settings of the step that is about to be written, if they are new."""
+        before, self._settings = self._settings, settings
+        if settings is before or settings == before:
+            return
+        records = [Record.of_payload(time.time(), stored.settings_payload(step, settings))]
+        change = "" if before is None else settings.describe_change(before)
+        if change:
+            text = events.text("settings", [f"from step {settings.first_step}: {change}"])
+            records.append(Record(0, step, events.summary(time.time(), step, text)))
+        self._files.hold(step, records)
 
     def note_gap(self, gap: Gap) -> None:
         self._files.note_gap(gap)

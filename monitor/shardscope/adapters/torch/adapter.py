@@ -99,6 +99,13 @@ def _may_take_fused_path(node: Node) -> bool:
     return is_inside and not private.forward_hooks(node.module)
 
 
+def has_compiled_part(chunk: Chunk) -> bool:
+    """Whether one of the chunk's modules has been given to ``torch.compile``."""
+    if any(is_a(wrapper, "OptimizedModule") for wrapper in chunk.wrappers):
+        return True
+    return any(private.is_compiled_in_place(node.module) for node in chunk.nodes)
+
+
 def is_redirected(module: nn.Module) -> bool:
     """Whether the module's current call runs a method other than ``forward``. Lightning runs
     ``training_step`` that way, so that it passes through DDP's or DeepSpeed's wrapper.

@@ -24,8 +24,8 @@ from shardscope_hooks.tensors import Unmeasurable
 
 _OTHER_SHAPE = (
     "the optimizer keeps it in another shape than the weight's, as when it shards, stacks or"
-    " factors its state, and nothing says which elements those are; to log it, keep it as a DTensor"
-    " of the weight's shape"
+    " factors its state, and nothing says which elements those are; to log it, pass"
+    " monitor.capture_grads() a piece of the gradient in the state's shape, or keep it as a DTensor"
 )
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -92,6 +92,15 @@ class TorchOptimizer(OptimizerAdapter):
                 other = optimizer.state[parameter].get(key)
                 if stored is None and isinstance(other, torch.Tensor) and other.dim():
                     raise Unmeasurable(_OTHER_SHAPE)
+                return true_state(optimizer, parameter, key, stored)
+        return None
+
+    def state_piece(
+        self, parameter: torch.Tensor, key: str, shape: torch.Size
+    ) -> torch.Tensor | None:
+        for optimizer in self._stateful:
+            stored = optimizer.state.get(parameter, {}).get(key)
+            if isinstance(stored, torch.Tensor) and stored.shape == shape and key != "step":
                 return true_state(optimizer, parameter, key, stored)
         return None
 

@@ -43,6 +43,8 @@ _EARLIER_FORWARD = "some of the step's forward passes ran before the previous st
 class ModuleHooks(Extension):
     """Hooks the inputs and outputs of the watched modules, and the root of each chunk."""
 
+    hooks_modules = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.sites = Sites(context)
@@ -56,7 +58,13 @@ class ModuleHooks(Extension):
         for probe in self._probes:
             probe.drop_unneeded_rows()
 
+    def follow_options(self) -> None:
+        if not self.context.switch.has_captured_graph:  # A replay shows no tensor to find them by.
+            for probe in self._probes:
+                probe.find_rows_again()
+
     def attach(self) -> Iterator[Removable]:
+        self._probes = [probe for probe in self._probes if probe.site.node is None]
         for chunk in self.context.frameworks.chunks:
             for site in self._sites_to_hook(chunk):
                 yield self._attach_hook(site)
@@ -87,7 +95,6 @@ class ModuleHooks(Extension):
     def _sites_to_hook(self, chunk: Chunk) -> Iterator[Site]:
         context, options = self.context, self.context.options
         names = context.names[chunk.index]
-        included = None if options.include is None else options.include.modules()
         logged = []
         for kind in kinds.FORWARD:
             if options.has_any_kind([kind, kinds.GRADIENT_OF[kind]]):
@@ -99,7 +106,7 @@ class ModuleHooks(Extension):
             if not node.can_be_hooked:
                 continue
             name = context.name_of(node)
-            is_selected = (included is None or name in included) and name not in options.exclude
+            is_selected = options.hooks_module(name)
             for kind in kinds.FORWARD:
                 is_later_input = kind == kinds.INPUT and name in names.on_earlier_stages
                 is_watched = is_selected and kind in logged and not is_later_input

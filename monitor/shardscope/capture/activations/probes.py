@@ -210,6 +210,11 @@ class Probe:
             )
         return rows
 
+    def find_rows_again(self) -> None:
+        """Forget which tensors have rows, since the options that decide that have changed."""
+        self._usual_rows = None
+        self._rows.clear()
+
     def drop_unneeded_rows(self) -> None:
         """Stop measuring what was measured only as evidence, once that is in."""
         self._usual_rows = None

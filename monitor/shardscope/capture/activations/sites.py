@@ -80,6 +80,10 @@ class Sites:
             )
             self.places = CallPlaces()
 
+    def add_observer(self, observer: CallObserver) -> None:
+        if observer not in self.observers:
+            self.observers.append(observer)
+
     def describe(
         self,
         site: Site,

@@ -85,16 +85,22 @@ class AttentionLogits(Extension):
 
     kinds = kinds.ATTENTION
     needs_module_passes = True
+    hooks_modules = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._stack = _Stack()
-        # The logits are always measured, since the entropy's placement follows from theirs.
-        self._measured_kinds = [kinds.ATTENTION_LOGIT]
-        if kinds.ATTENTION_ENTROPY in context.options.kinds:
-            self._measured_kinds.append(kinds.ATTENTION_ENTROPY)
+
+    @property
+    def _measured_kinds(self) -> Sequence[str]:
+        """The logits are always measured, since the entropy's placement follows from theirs."""
+        has_entropy = kinds.ATTENTION_ENTROPY in self.context.options.kinds
+        return kinds.ATTENTION if has_entropy else [kinds.ATTENTION_LOGIT]
 
     def attach(self) -> Iterator[Removable]:
+        if not self.is_needed(self.context):  # configure() has turned the kinds off again.
+            patches.remove_attention_listener(self, may_be_in_kernel=False)
+            return
         patches.add_attention_listener(self)
         yield from self.context.frameworks.attach_to_attention(self)
         for node in all_nodes(self.context.frameworks.chunks):

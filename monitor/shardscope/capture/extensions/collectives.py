@@ -54,6 +54,11 @@ class TensorParallelCollectives(Extension, CallObserver):
         self._summed_weights: set[int] = set()
         """The ids of the parameters that go straight into a collective."""
 
+    def follow_options(self) -> None:
+        if self.context.layout.is_comparing:
+            self._sites.add_observer(self)
+            self.context.steps.listeners.add(self)
+
     def tensor_measured(self, row: int, tensor: torch.Tensor) -> None:
         earlier = self._note_collective()
         if earlier is not None:

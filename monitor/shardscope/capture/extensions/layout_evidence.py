@@ -27,6 +27,7 @@ class LayoutEvidence(Extension, CallObserver):
     """Fingerprints the first step, and takes less evidence as the layout becomes known."""
 
     sees_unmeasured_steps = True  # All ranks have to fingerprint the same step.
+    hooks_modules = True
 
     @classmethod
     def is_needed(cls, context: Context) -> bool:
@@ -54,6 +55,10 @@ class LayoutEvidence(Extension, CallObserver):
             elif not isinstance(chunk.root, torch.jit.ScriptModule):
                 yield attach_pre_hook(self.context, chunk.nodes[0], MethodHook(enter))
                 yield attach_hook(self.context, chunk.nodes[0], MethodHook(leave))
+
+    def follow_options(self) -> None:
+        self._hooks.sites.add_observer(self)
+        self.context.steps.listeners.add(self)
 
     # What the hooks show.
 

@@ -25,11 +25,14 @@ class ObservedAttention(Extension):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._attention: AttentionLogits | None = context.extensions.get(AttentionLogits)
         self._sites = ObservedSites(context)
         self._observed: dict[tuple[str, bool], DerivedSite] = {}
         self._placements: dict[str, Placement | None] = {}
         self._handle = context.switch.register(self)
+
+    @property
+    def _attention(self) -> AttentionLogits | None:
+        return self.context.extensions.get(AttentionLogits)
 
     def observe(
         self,

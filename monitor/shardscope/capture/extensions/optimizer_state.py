@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.torch.dtensor_placements import is_dtensor, local_part
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.step.state import Interval, Step, Update, WeightBatch
 from shardscope.core import kinds
@@ -40,20 +41,25 @@ class OptimizerState(Extension):
     ) -> Iterator[tuple[int, torch.Tensor]]:
         weights, meter = self.context.weights, self.context.meter
         for number, parameter in weights.parameters(weights.owners(step)[optimizer]):
+            shape = weights.piece_shapes.get(number)
             try:
-                state = optimizer.state(parameter, kind)
+                piece = None if shape is None else optimizer.state_piece(parameter, kind, shape)
+                state = optimizer.state(parameter, kind) if piece is None else piece
             except Unmeasurable as error:
                 row = weights.row(kind, number, parameter, optimizer)
                 meter.miss(step.interval, (row, origin, 0), error)
                 continue
             if state is not None:
-                yield weights.row(kind, number, state, optimizer), state
+                row = weights.row(kind, number, state, optimizer)
+                if piece is not None and not is_dtensor(piece):
+                    self.context.rows.expect_pieces(row, local_part(parameter).numel())
+                yield row, state
 
     def _warn_of_missing_keys(self, optimizer: OptimizerAdapter) -> None:
         """Check the kinds now, since an unknown optimizer has no keys before its first step."""
         keys = optimizer.existing_keys()
         for kind in self.context.options.state_kinds:
-            if keys and kind not in keys:
+            if keys and kind not in keys and not self.context.weights.has_rows(kind):
                 self.context.messages.warn_for_run(
                     f"kinds has {kind!r}, but the optimizer's per-element state is only"
                     f" {', '.join(sorted(keys))}"

@@ -45,8 +45,17 @@ _NOT_UNDERSTOOD = (
 class Routers(Extension):
     """Hooks the routers that an adapter has found, and takes those that ``observe`` is given."""
 
+    hooks_modules = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._sites = ObservedSites(context)
+        self._observed: dict[str, tuple[_RouterProbe, _ObserveSettings]] = {}
+        self._handle = context.switch.register(self, kinds.ROUTING)
+        self.follow_options()
+
+    def follow_options(self) -> None:
+        context = self.context
         self._is_on = context.options.has_any_kind(kinds.ROUTING)
         self._found: dict[Node, Router] = {}
         for node, router in context.model.routers.items() if self._is_on else ():
@@ -58,9 +67,6 @@ class Routers(Extension):
         self.needs_module_passes = is_asked_for or bool(self._found)
         if self._found:
             context.switch.kinds.update(kinds.ROUTING)
-        self._sites = ObservedSites(context)
-        self._observed: dict[str, tuple[_RouterProbe, _ObserveSettings]] = {}
-        self._handle = context.switch.register(self, kinds.ROUTING)
 
     def attach(self) -> Iterator[Removable]:
         for node, router in self._found.items():

@@ -138,6 +138,18 @@ class Scalars(Extension):
         self.context.messages.warn(f"scalar({name!r}) is left out of a CUDA graph: {reason}")
 
 
+def copy_numbers(logged: Mapping[str, object]) -> dict[str, float | HostCopy]:
+    """Start to copy the single real numbers among some values to the host."""
+    copies = {}
+    for name, value in logged.items():
+        is_tensor = (
+            isinstance(value, torch.Tensor) and not value.is_complex() and value.numel() == 1
+        )
+        if isinstance(value, numbers.Real) or (is_tensor and not is_partial(value)):
+            copies[str(name)] = _start_copy(_plain(value))
+    return copies
+
+
 def _check_scalar(name: object, value: object) -> None:
     if not isinstance(name, str) or not name:
         raise ValueError(f"scalar() needs a name first, such as 'loss', but got {name!r}")

@@ -81,6 +81,7 @@ class CudaGraphs(Extension):
         if not isinstance(self.context.mode, GraphTape):
             self._outside_capture = self.context.mode
             self._hooks_held.enter_context(self.context.switch.held_on())
+        self.context.switch.has_captured_graph = True
         tape = self.context.mode = GraphTape(self.context)
         with self.context.messages.guard(_FAULT):
             self._tapes.pop(graph, None)

@@ -83,7 +83,9 @@ class HookSwitch(Moments):
         """Whether it made others before the late interval. Those may be of a module's call."""
 
         # Compiled code.
-        self._is_traced = False
+        self.is_traced = False
+        self.has_captured_graph = False
+        """Either of these means that some code runs the hooks that it was built with, for good."""
         self._is_root_traced = False
         self._in_regions = CallsInRegions(rows, messages)
         self._earlier: collections.deque[tuple[range, bool]]
@@ -93,7 +95,7 @@ class HookSwitch(Moments):
     def follow_interval(self) -> None:
         """Get ready for the ``every`` that has just been set."""
         self.put_back()
-        if self._steps.counter.every != 1 and not self._patches:
+        if self._steps.counter.options.every != 1 and not self._patches:
             self._patches = patches.compiler(self._around_compile, self._around_search_for_hooks)
 
     def remove(self) -> None:
@@ -139,7 +141,7 @@ class HookSwitch(Moments):
         if not private.in_backward():
             first_node, self._first_node = self._first_node, private.nodes_created()
             self._earlier.append((range(first_node, self._first_node), self._is_on))
-        if self._patches and not (self._holds or self._is_traced):
+        if self._patches and not (self._holds or self.is_traced):
             if self._is_needed_for(self._steps.expected_kinds()):
                 self.put_back()
             elif not self._off:
@@ -195,7 +197,7 @@ class HookSwitch(Moments):
         return compiled.register(target, self._device, self.name, tuple(serves), pattern)
 
     def note_traced(self, serves: Collection[str], is_root: bool) -> None:
-        self._is_traced = True
+        self.is_traced = True
         self._is_root_traced |= is_root
         self.kinds.update(serves)
         if not compiled.IS_SUPPORTED:

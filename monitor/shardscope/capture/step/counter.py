@@ -44,11 +44,10 @@ class StepCounter:
         count_collectives: Callable[[], int],
         messages: Messages,
     ) -> None:
-        self.every = options.every
+        self.options = options
         self.evidence_kinds = evidence_kinds
         """The kinds that have to be measured along with each logged kind."""
         self.has_stepped = False
-        self._schedule = options.schedule
         self._get_step = options.get_step
         self._count_collectives = count_collectives
         self._messages = messages
@@ -67,6 +66,10 @@ class StepCounter:
         """The number that the step under way will probably get."""
         if self._get_step is not None:
             return self._given + 1
+        return self.next_count(calibration)
+
+    def next_count(self, calibration: Calibration) -> int:
+        """That step's number by the ranks' own count, which never falls."""
         return self._progress.step + 1 + calibration.offset
 
     def unfinished_number(self, calibration: Calibration) -> int:
@@ -84,7 +87,8 @@ class StepCounter:
 
     def plan(self, calibration: Calibration, *, may_ask: bool = True) -> StepPlan:
         """Fix the settings of the step that is about to begin. In doubt, a kind is measured."""
-        logged = self._schedule(self.every if self.has_stepped else 1)
+        options, settings = self.options, self.options.settings
+        logged = options.schedule(options.every if self.has_stepped else 1)
         measured = logged.with_evidence(self.evidence_kinds)
         if self._get_step is None:
             at_most = self._progress._replace(
@@ -93,16 +97,16 @@ class StepCounter:
                 shadowed=self._shadowed,
             )
             numbers = calibration.possible_numbers(at_most)
-            return StepPlan(logged, measured, measured.kinds_at(*numbers))
+            return StepPlan(settings, logged, measured, measured.kinds_at(*numbers))
 
         # The trainer may have jumped ahead, so it is asked now as well as at the end.
         kinds = measured.kinds_at(self.next_number(calibration))
         at_start = None
-        if may_ask and self.every != 1:
+        if may_ask and options.every != 1:
             with contextlib.suppress(Exception):  # The trainer need not have an answer yet.
                 at_start = self._ask_trainer()
                 kinds |= measured.kinds_at(at_start + self._lag)
-        return StepPlan(logged, measured, kinds, at_start)
+        return StepPlan(settings, logged, measured, kinds, at_start)
 
     def advance(
         self, plan: StepPlan, backward_passes: int, clearings: list[KeptFlag], is_unseen: bool

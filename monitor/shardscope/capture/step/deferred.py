@@ -111,6 +111,8 @@ class StepResult:
     """This rank's term of each small partial sum, by row."""
     expert_counts: dict[int, Floats] = field(default_factory=dict)
     """The tokens of each expert, by the row of its router."""
+    unreduced_sums: dict[int, float] = field(default_factory=dict)
+    """The sum of each ``.grad`` that an optimizer has gone on to reduce itself, by row."""
     batch: float = 0.0
     """A fingerprint of the inputs of the first pass that counts."""
 

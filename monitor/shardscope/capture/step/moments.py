@@ -91,16 +91,24 @@ _ALL = (
 
 
 class Listeners:
-    """Announces each moment to the listeners that implement it, in the order of their adding."""
+    """Announces each moment to the listeners that implement it, in order."""
 
     def __init__(self, messages: Messages) -> None:
         self._messages = messages
         self._by_moment: dict[str, tuple[Moments, ...]] = dict.fromkeys(_ALL, ())
+        self._places: dict[Moments, int] = {}
 
-    def add(self, listener: Moments) -> None:
+    def add(self, listener: Moments, place: int = -1) -> None:
+        """Call a listener after those with a lower ``place``, and those that were added earlier.
+
+        One that has been added before goes back to its old place.
+        """
+        self.remove(listener)
+        self._places.setdefault(listener, place)
         for name in _ALL:
             if getattr(type(listener), name) is not getattr(Moments, name):
-                self._by_moment[name] += (listener,)
+                listeners = (*self._by_moment[name], listener)
+                self._by_moment[name] = tuple(sorted(listeners, key=self._places.__getitem__))
 
     def remove(self, listener: Moments) -> None:
         """Stop calling a listener whose work is done. It may ask for that within a moment."""

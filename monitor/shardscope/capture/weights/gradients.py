@@ -52,9 +52,14 @@ class WeightGradients(Extension):
         super().__init__(context)
         self.readers: list[GradientReader] = []
         """Extensions that have to see the very gradients that are logged add themselves here."""
-        needed = context.layout.kinds_needed_for(context.options.kinds)
-        self.is_ever_measured = kinds.WEIGHT_GRAD in set(needed).union(*needed.values())
+        self.taken: dict[OptimizerAdapter, list[WeightBatch]] = {}
+        """The measurements that each owner's latest update in the open step has got."""
         self._strays = _StrayGradients()
+
+    @property
+    def is_ever_measured(self) -> bool:
+        needed = self.context.layout.kinds_needed_for(self.context.options.kinds)
+        return kinds.WEIGHT_GRAD in set(needed).union(*needed.values())
 
     def attach(self) -> Iterator[Removable]:
         if not self.context.model.hides_gradients:
@@ -73,11 +78,13 @@ class WeightGradients(Extension):
             return
         for owner in owners_in(step, update):
             if owner in step.early_gradients:
-                update.batches += step.early_gradients[owner]
+                self.taken[owner] = step.early_gradients[owner]
             else:
-                update.batches += self._take(step, owner, update.optimizer)
+                self.taken[owner] = self._take(step, owner, update.optimizer)
+            update.batches += self.taken[owner]
 
     def post_step(self, step: Step) -> None:
+        self.taken.clear()
         self._strays.remove()
 
     def pre_close(self, closing: Closing) -> None:
@@ -114,7 +121,7 @@ class WeightGradients(Extension):
             with steps.guard(step):
                 optimizer = None if owner is NO_OPTIMIZER else owner
                 scale = self.context.scaling.weight_factors(optimizer)
-                step.early_gradients[owner] = self._measure_found(interval, found, scale)
+                step.early_gradients[owner] = self.measure_found(interval, found, scale)
 
     def note_clipped(self) -> None:
         """All gradients have been scaled alike, which is no sign of an unknown optimizer."""
@@ -128,7 +135,7 @@ class WeightGradients(Extension):
         """Measure some weights' gradients, which carry ``scale`` unless a scaler has undone it."""
         if kinds.WEIGHT_GRAD not in interval.kinds:
             return []
-        return self._measure_found(interval, self.find(numbers, owner), scale)
+        return self.measure_found(interval, self.find(numbers, owner), scale)
 
     def find(self, numbers: list[int], owner: OptimizerAdapter) -> FoundGradients:
         weights, unscaled = self.context.weights, self.context.scaling.unscaled
@@ -163,7 +170,7 @@ class WeightGradients(Extension):
             batches.append(WeightBatch(self.context.steps.new_origin(), deferred=deferred))
         return batches
 
-    def _measure_found(
+    def measure_found(
         self, interval: Interval, found: FoundGradients, scale: list[Factor]
     ) -> list[WeightBatch]:
         if kinds.WEIGHT_GRAD not in interval.kinds:

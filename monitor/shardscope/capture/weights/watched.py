@@ -26,7 +26,7 @@ Owners = dict[OptimizerAdapter, list[int]]
 """The numbers of each owner's weights."""
 
 
-class _Watched(NamedTuple):
+class _Named(NamedTuple):
     weight: Weight
     name: str
     stage: int
@@ -46,23 +46,34 @@ class WatchedWeights:
         self._optimizers = optimizers
         self._view = view
         self._registry = rows
-        self._watched: list[_Watched] = []
-        self.readers: dict[int, ValueReader] = {}
-        """How to read each weight whose parameter does not hold its values."""
+        self._weights: list[_Named] = []
+        """All weights, watched or not, so that their numbers survive a change of the options."""
         for chunk, chunk_names in zip(frameworks.chunks, names, strict=True):
             for weight in chunk.weights:
                 name = chunk_names.global_name(weight.name)
-                if not options.watches(name):
-                    continue
-                if weight in frameworks.model.values:
-                    self.readers[len(self._watched)] = frameworks.model.values[weight]
-                self._watched.append(_Watched(weight, name, chunk_names.stage))
+                self._weights.append(_Named(weight, name, chunk_names.stage))
+        self._watched: list[int] = []
+        self.readers: dict[int, ValueReader] = {}
+        """How to read each watched weight whose parameter does not hold its values."""
+        self.piece_shapes: dict[int, torch.Size] = {}
+        """The shape of this rank's piece of each gradient that an optimizer reduces itself."""
         self._rows: dict[str, array.array[int]] = {}
         """Each weight's row of each kind, or -1."""
         self._owners: Owners = {}
         self._owners_as_of = -1
         """The first origin of the step for which ``_owners`` was looked up."""
         self._unowned: list[int] | None = None
+        self.select(options)
+
+    def select(self, options: Options) -> None:
+        """Watch the weights that ``include=`` and ``exclude=`` pick, from the next step on."""
+        readers = self._frameworks.model.values
+        self._watched, self.readers, self._unowned = [], {}, None
+        for number, (weight, name, _) in enumerate(self._weights):
+            if options.watches(name):
+                self._watched.append(number)
+                if weight in readers:
+                    self.readers[number] = readers[weight]
 
     def parameters(
         self, numbers: Iterable[int] | None = None
@@ -71,20 +82,20 @@ class WatchedWeights:
 
         A lazy layer's weights have no elements until its first call, and are passed over.
         """
-        for number in range(len(self._watched)) if numbers is None else numbers:
-            parameter = self._frameworks.parameter_of(self._watched[number].weight)
+        for number in self._watched if numbers is None else numbers:
+            parameter = self._frameworks.parameter_of(self._weights[number].weight)
             if parameter is not None and type(parameter) is not torch.nn.UninitializedParameter:
                 yield number, parameter
 
     def name_of(self, number: int) -> str:
-        return self._watched[number].name
+        return self._weights[number].name
 
     def describe(self, number: int) -> WeightDescription:
-        return self._frameworks.describe_weight(self._watched[number].weight, self._view)
+        return self._frameworks.describe_weight(self._weights[number].weight, self._view)
 
     def route(self, number: int) -> GradientRoute | None:
         """Where autograd delivers a weight's gradient, if that can be told."""
-        weight = self._watched[number].weight
+        weight = self._weights[number].weight
         find_route = self._frameworks.model.gradient_routes.get(weight)
         if find_route is not None:
             return find_route()
@@ -124,10 +135,10 @@ class WatchedWeights:
     ) -> int:
         """A weight's row of one kind, which is added when its tensor is first seen."""
         if kind not in self._rows:
-            self._rows[kind] = array.array("q", [-1] * len(self._watched))
+            self._rows[kind] = array.array("q", [-1] * len(self._weights))
         rows = self._rows[kind]
         if rows[number] < 0:
-            weight, name, stage = self._watched[number]
+            weight, name, stage = self._weights[number]
             description = self.describe(number)
             sharding = description.sharding
             parameter = self._frameworks.parameter_of(weight)
@@ -137,6 +148,9 @@ class WatchedWeights:
             spec = RowSpec(kind, name, stage, order=number, treatment=treatment)
             rows[number] = self._registry.add(spec, tensor, sharding)
         return rows[number]
+
+    def has_rows(self, kind: str) -> bool:
+        return kind in self._rows
 
     def existing_rows(self, kind: str, numbers: Iterable[int]) -> list[int]:
         rows = self._rows.get(kind)

@@ -25,6 +25,8 @@ export const DEFAULT_VIEW = Object.freeze({
   row: "",
   step: "",
   hideHandled: "",
+  scalars: "", // The further curves above the picture, each followed by a line break. Empty for the usual ones.
+  launch: "", // In a posted alert's link, the id of the launch, from which the run is found.
 });
 
 const itemsOfHash = () => page.location.hash.slice(1).split("&").filter(Boolean);
@@ -59,6 +61,12 @@ export function onNavigation(listener) {
 }
 
 export const openLines = (view) => new Set(view.expanded.split("\n").filter(Boolean));
+
+/** The further curves that are shown above the picture, of those that a run has. */
+export function shownScalars(view, run) {
+  if (!view.scalars) return run.usualScalars;
+  return view.scalars.split("\n").filter((name) => run.scalars.includes(name));
+}
 
 export const joinLines = (names) => [...new Set(names)].join("\n");
 

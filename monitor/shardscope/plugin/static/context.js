@@ -1,4 +1,4 @@
-// The loss, the learning rate and the gradient norm, above the picture and on its step axis.
+// The loss, the learning rate, the gradient norm and any chosen scalars, above the picture and on its step axis.
 
 import { drawSeries, stylesOfRuns, ValueAxis } from "./chart.js";
 import { element, format, place, surface, themed } from "./dom.js";

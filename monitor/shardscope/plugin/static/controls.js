@@ -1,12 +1,12 @@
 // The menus above the picture, and the buttons below it.
 
-import { statOf } from "./address.js";
+import { shownScalars, statOf } from "./address.js";
 import { countOf, element } from "./dom.js";
 
 export class Controls {
   inputs = {};
 
-  /** `actions` has choose(key, value), zoom(null), savePicture() and saveNumbers(). */
+  /** `actions` has choose(key, value), toggleScalar(name), zoom(null), savePicture() and saveNumbers(). */
   constructor(actions) {
     const input = (tag, key, attributes) => (this.inputs[key] = element(tag, { id: key, ...attributes }));
     const menu = (key, title) => {
@@ -26,6 +26,7 @@ export class Controls {
       menu("relative", "Colour"),
       menu("all", "Rows"),
       menu("worst", "Closed lines show"),
+      element("label", {}, "Curves", input("select", "scalars", { onchange: (event) => actions.toggleScalar(event.target.value) })),
       element("label", {}, "Only names like", input("input", "pattern", { type: "search", placeholder: "*.mlp", oninput })),
     );
     this.reset = element("button", { id: "reset", hidden: "", onclick: () => actions.zoom(null) }, "Show all steps");
@@ -53,6 +54,10 @@ export class Controls {
     this.offer("relative", view.relative, [["", "by value"], ["yes", "against own history"]]);
     this.offer("all", view.all, [["", "tree"], ["yes", "all"]]);
     this.offer("worst", view.worst, [["", "their own value"], ["yes", "the worst inside"]]);
+    const shown = run ? shownScalars(view, run) : [];
+    const scalars = (run?.scalars ?? []).map((name) => [name, `${shown.includes(name) ? "hide" : "show"} ${name}`]);
+    this.offer("scalars", "", [["", `${shown.length} of ${scalars.length} more`], ...scalars]);
+    this.inputs.scalars.parentNode.hidden = !scalars.length;
 
     const { attempt, otherAttempt, relative, all, worst, pattern } = this.inputs;
     attempt.parentNode.hidden = attempts.length < 2 && !view.attempt;

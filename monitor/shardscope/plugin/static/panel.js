@@ -23,14 +23,15 @@ export class Panel {
     this.list = element("ul", { class: "alerts" });
     this.alerts = element("section", { "aria-label": "Alerts" }, element("h2", {}, this.title, this.handled), this.list);
     this.warnings = element("details", { class: "warnings" });
+    this.changes = element("details", { class: "changes" });
     this.details = element("section", { id: "details", "aria-label": "Details" });
-    this.node = element("aside", {}, this.summary, this.comparison, this.alerts, this.warnings, this.details);
+    this.node = element("aside", {}, this.summary, this.comparison, this.alerts, this.warnings, this.changes, this.details);
     this.clear();
   }
 
   clear() {
     for (const part of [this.summary, this.comparison, this.details]) part.replaceChildren();
-    this.alerts.hidden = this.warnings.hidden = true;
+    this.alerts.hidden = this.warnings.hidden = this.changes.hidden = true;
   }
 
   /** `divergence` is the first difference of a comparison, as an alert. */
@@ -50,6 +51,9 @@ export class Panel {
     this.warnings.hidden = !run.warnings.length;
     const warnings = run.warnings.map(({ step, text }) => element("p", {}, `Around step ${step}: ${text}`));
     refill(this.warnings, element("summary", { "data-key": "warnings" }, countOf(warnings.length, "warning")), ...warnings);
+    this.changes.hidden = !run.changes.length;
+    const changes = run.changes.map(({ step, text }) => element("p", {}, `From step ${step}: ${text}`));
+    refill(this.changes, element("summary", { "data-key": "changes" }, `${countOf(changes.length, "change")} of settings`), ...changes);
   }
 
   showAlerts({ alerts, alertCount, handledCount }, divergence, hidesHandled) {
@@ -93,7 +97,7 @@ export class Panel {
   }
 
   showHint(run) {
-    this.showInPlaceOfDetails(HINT, ...(run.context.includes("loss") ? [] : [NO_LOSS]));
+    this.showInPlaceOfDetails(HINT, ...([...run.context, ...run.scalars].includes("loss") ? [] : [NO_LOSS]));
   }
 
   showInPlaceOfDetails(...texts) {

@@ -1,6 +1,6 @@
 // The tab: it turns what the user does into a new view, or into a file.
 
-import { joinLines, onNavigation, openLines, pictureQuery, readView, runQuery, statOf } from "./address.js";
+import { joinLines, onNavigation, openLines, pictureQuery, readView, runQuery, shownScalars, statOf } from "./address.js";
 import { ask } from "./api.js";
 import { ALL_STEPS, NO_SELECTION } from "./corrections.js";
 import { Page } from "./page.js";
@@ -19,13 +19,14 @@ export class Tab {
       deselect: () => this.deselect(),
       zoom: (range) => this.change(range ? { first: String(range[0]), last: String(range[1]) } : ALL_STEPS),
       toggle: (name) => this.toggle(name),
+      toggleScalar: (name) => this.toggleScalar(name),
       hideHandled: (isHidden) => this.change({ hideHandled: isHidden ? "yes" : "" }),
       follow: (alert) => this.follow(alert).catch(this.report),
       showExperts: (router) => this.showExperts(router).catch(this.report),
       savePicture: () => this.savePicture().catch(this.report),
       saveNumbers: () => this.saveNumbers().catch(this.report),
     });
-    this.updater = new Updater(this.page, readView());
+    this.updater = new Updater(this.page, readView(), (alert) => this.follow(alert).catch(this.report));
   }
 
   start() {
@@ -69,6 +70,12 @@ export class Tab {
     const open = openLines(this.view);
     if (!open.delete(name)) open.add(name);
     this.change({ expanded: joinLines(open) });
+  }
+
+  toggleScalar(name) {
+    const shown = new Set(shownScalars(this.view, this.updater.run));
+    if (!shown.delete(name)) shown.add(name);
+    this.change({ scalars: `${[...shown].join("\n")}\n` });
   }
 
   /** Zoom in on an alert's step, and open the lines down to its tensor. */

@@ -1,6 +1,6 @@
 // Brings the page up to date with the view, and with a run that is still being written.
 
-import { pictureQuery, runQuery, statOf, writeView } from "./address.js";
+import { pictureQuery, runQuery, shownScalars, statOf, writeView } from "./address.js";
 import { ask, CachedRoute } from "./api.js";
 import { ALL_STEPS, correctionsFor } from "./corrections.js";
 import { format } from "./dom.js";
@@ -35,8 +35,10 @@ export class Updater {
   waiting = []; // Those to call once no update is under way.
   emptyZoom = null; // The steps that were asked for and are not there, and the notice that says so.
 
-  constructor(page, view) {
+  /** `follow` shows an alert. */
+  constructor(page, view, follow) {
     this.page = page;
+    this.follow = follow;
     this.view = view;
   }
 
@@ -114,9 +116,11 @@ export class Updater {
     this.isUpdating = true;
     if (!isPoll) this.page.setBusy(true);
     try {
+      const posted = this.view.launch ? await this.findLaunch(current) : null;
       if (isPoll || this.isFromAddress) this.runs = await current(ask("runs"));
       if (this.findRun()) {
         await this.describeRun(current);
+        if (posted) this.followPosted(posted);
         await this.showRun(current, isPoll);
       }
     } catch (error) {
@@ -140,6 +144,20 @@ export class Updater {
     this.showControls();
     this.page.panel.clear();
     this.page.say(title, ...body);
+  }
+
+  /** Turn the link of a posted alert into a view of its run. Returns what the link says of the alert. */
+  async findLaunch(current) {
+    const { launch, kind, name, step } = this.view;
+    const { run, attempt } = await current(ask("launch", { launch, step }));
+    this.correct({ launch: "", run, attempt, name: "", step: "" });
+    return { kind, name, step: Number(step) };
+  }
+
+  async followPosted(posted) {
+    await this.settled();
+    const isPosted = (alert) => Object.keys(posted).every((key) => alert[key] === posted[key]);
+    this.follow(this.run.alerts.find(isPosted) ?? posted);
   }
 
   /** A run that is gone is waited for, and never swapped for another. Returns whether it is there. */
@@ -186,11 +204,13 @@ export class Updater {
     const picture = await this.fetchPicture(current, version);
     const { name, step, first, last, other } = this.view;
     if (picture.lines.length) {
-      page.heatmap.context.reserve(run.context);
+      const scalars = shownScalars(this.view, run);
+      page.heatmap.context.reserve([...run.context, ...scalars]);
       this.draw(picture);
       if (isFromAddress && name) page.goTo(name, Number(step), { takeFocus: false });
       await this.showDetails(current, picture, version);
-      page.heatmap.context.curves = await current(this.routes.context.ask({ ...runQuery(this.view), first, last }, version));
+      const query = { ...runQuery(this.view), first, last, scalars: scalars.join("\n") };
+      page.heatmap.context.curves = await current(this.routes.context.ask(query, version));
       page.heatmap.drawContext();
     } else {
       page.say("Nothing matches", picture.reason);

@@ -1,0 +1,163 @@
+"""Change the options of a running monitor, between two steps."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from shardscope import options as options_
+from shardscope.adapters.base import all_nodes
+from shardscope.adapters.optimizers import check_kinds
+from shardscope.adapters.torch.adapter import has_compiled_part
+from shardscope.capture.context import Context, Extension
+from shardscope.capture.step.state import Step
+from shardscope.core import kinds
+from shardscope.core.steps import SettingsChange
+from shardscope.options import Options
+
+_NEEDS_HOOKS = (
+    "{} cannot be added now: the model has compiled code or CUDA graphs, which run only the hooks"
+    " that they were built with. Name it in watch(), with a long interval as in"
+    " every={{'attention_logit': 10**9, '*': 10}}, and configure only every="
+)
+_FIXED_IN_GRAPHS = (
+    "a CUDA graph has been captured, and measures only what it did then. You can still change"
+    " every=, drop kinds, and add 'weight', 'update' or optimizer state; set the rest in watch()"
+)
+_RENUMBERED = (
+    "a pattern picks layers by number, but the order of the pipeline's stages was not known in"
+    " watch(); pass that group=shardscope.ProcessGroup(pp_degree=...), or use no layer numbers"
+)
+
+
+class Configuration(Extension):
+    """Checks each change of the settings, and makes it once the open step has ended."""
+
+    def __init__(
+        self,
+        context: Context,
+        read_names: Callable[[], Collection[str]],
+        update_extensions: Callable[[bool], None],
+    ) -> None:
+        """``read_names`` gives the names of the modules and weights of all ranks.
+        ``update_extensions`` is the session's, and is told whether to hook the modules anew.
+        """
+        super().__init__(context)
+        self._read_names = read_names
+        self._update_extensions = update_extensions
+        self.latest = context.options
+        """The options with every change so far, even one that waits for the open step to end."""
+        self._hooked = context.options
+        """The options that the hooks on the modules were attached for."""
+        self._seen_change: SettingsChange | None = None
+
+    def configure(self, changes: Mapping[str, Any]) -> None:
+        """Make a change that the program has asked for. Raises ``ValueError`` for a bad one."""
+        self.latest = self.checked(self.latest, changes)
+        # An open step keeps the interval that it began with, but all else has to wait for its end.
+        if self.context.steps.open_step is None or not self._measures_other_things():
+            self._apply()
+
+    def checked(self, base: Options, changes: Mapping[str, Any]) -> Options:
+        """The options after a change, unless it raises ``ValueError``. Any thread may ask."""
+        context = self.context
+        options = base.with_changes(changes)
+        options = options_.without_prefixes(options, context.frameworks.wrapper_prefixes())
+        if "kinds" in changes:
+            check_kinds(options.kinds, options.state_kinds, context.frameworks.optimizers)
+        if changes.keys() - {"every", "kinds"}:
+            options.check_patterns(self._read_names())
+            place = context.steps.feedback.place
+            if options.has_numbered_patterns and place is not None and place.chunks:
+                raise ValueError(_RENUMBERED)
+        unhooked = self._first_unhooked(options) if changes.keys() - {"every"} else None
+        if unhooked is not None and self._has_fixed_hooks():
+            raise ValueError(_NEEDS_HOOKS.format(unhooked))
+        if context.switch.has_captured_graph and not _fits_graphs(options, base):
+            raise ValueError(_FIXED_IN_GRAPHS)
+        return options
+
+    def post_step(self, step: Step) -> None:
+        steps = self.context.steps
+        change = steps.feedback.settings
+        count = steps.counter.next_count(steps.feedback.calibration)
+        if change is not None and change is not self._seen_change and count >= change.first_count:
+            self._seen_change = change
+            self._adopt(change)
+        if self.latest is not self.context.options and not steps.is_closed:
+            self._apply()
+
+    def _adopt(self, change: SettingsChange) -> None:
+        """Take the settings that the ranks have agreed on, unless this rank has them or newer."""
+        agreed, held = change.settings, self.latest.settings
+        if agreed.revision >= held.revision and agreed.fingerprint != held.fingerprint:
+            options = self.latest.with_changes(agreed.as_options())
+            self.latest = dataclasses.replace(options, revision=agreed.revision)
+        elif agreed.fingerprint == held.fingerprint and self.latest is self.context.options:
+            # The other ranks take the evidence for their new rows only now, and need this one's.
+            self.context.follow_options()
+            self._update_extensions(False)
+
+    def _apply(self) -> None:
+        context, steps = self.context, self.context.steps
+        measures_other_things = self._measures_other_things()
+        first_step = steps.counter.next_number(steps.feedback.calibration)
+        if steps.open_step is not None:
+            first_step += 1
+            if measures_other_things:  # Its passes began before the last of several optimizers.
+                steps.drop_measurements()
+        self.latest = dataclasses.replace(self.latest, first_step=first_step)
+        context.options = steps.counter.options = self.latest
+        context.switch.follow_interval()
+        if not measures_other_things:
+            return
+
+        needs_other_hooks = _of_passes(self.latest) != _of_passes(self._hooked)
+        hooks_anew = needs_other_hooks and not self._has_fixed_hooks()
+        unhooked = self._first_unhooked(self.latest)
+        if hooks_anew:
+            self._hooked = self.latest
+        elif unhooked is not None:  # The rank that has checked the change runs no compiled code.
+            context.messages.warn(_NEEDS_HOOKS.format(unhooked))
+        context.follow_options()
+        self._update_extensions(hooks_anew)
+
+    def _measures_other_things(self) -> bool:
+        """Whether the change that waits is of more than the intervals."""
+        new, old = self.latest.settings, self.context.options.settings
+        return new.fingerprint_with(new.kinds) != old.fingerprint_with(old.kinds)
+
+    def _has_fixed_hooks(self) -> bool:
+        context = self.context
+        if context.switch.is_traced or context.switch.has_captured_graph:
+            return True
+        # Code that was compiled while it had none of our hooks has not shown itself.
+        has_run = context.steps.counter.has_stepped
+        return has_run and any(map(has_compiled_part, context.frameworks.chunks))
+
+    def _first_unhooked(self, options: Options) -> str | None:
+        """A kind or a module that these options need a hook for, and that has none."""
+        wanted = [kind for kind in options.asked_for_kinds if not kinds.belongs_to_weight(kind)]
+        for kind in wanted:
+            if kind not in self._hooked.kinds:
+                return f"the kind {kind!r}"
+        for node in all_nodes(self.context.frameworks.chunks) if wanted else ():
+            name = self.context.name_of(node)
+            if options.hooks_module(name) and not self._hooked.hooks_module(name):
+                return f"the module {name!r}"
+        return None
+
+
+def _of_passes(options: Options) -> object:
+    """The part of the options that decides which modules have which hooks."""
+    of_passes = {kind for kind in options.kinds if not kinds.belongs_to_weight(kind)}
+    return of_passes, options.settings.selection
+
+
+def _fits_graphs(new: Options, old: Options) -> bool:
+    """Whether the launches that a CUDA graph has captured can serve the new options."""
+    for kind in set(new.asked_for_kinds).difference(old.kinds):
+        if kind == kinds.WEIGHT_GRAD or not kinds.belongs_to_weight(kind):
+            return False
+    return new.settings.fingerprint_with() == old.settings.fingerprint_with()

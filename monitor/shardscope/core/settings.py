@@ -1,0 +1,81 @@
+"""The options that can change while a job runs, as plain data that is sent and stored."""
+
+from __future__ import annotations
+
+import functools
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardscope.core import kinds as kinds_
+from shardscope.core.patterns import Globs
+from shardscope.core.schedule import OTHERS
+
+CHANGEABLE = ("every", "kinds", "include", "exclude", "histograms")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is measured, and how often. See :func:`shardscope.watch` for what each option means."""
+
+    every: Mapping[str, int] = field(default_factory=lambda: {OTHERS: 1})
+    kinds: tuple[str, ...] = kinds_.DEFAULT
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] = ()
+    histograms: tuple[str, ...] = ()
+    revision: int = 0
+    """How many changes have led to these settings. Where ranks differ, the highest wins."""
+    first_step: int = 0
+    """The step from which the settings hold."""
+
+    @property
+    def implied_kinds(self) -> tuple[str, ...]:
+        """The kinds that are logged although the user has not named them."""
+        if set(self.kinds) == set(kinds_.DEFAULT) or kinds_.EXPERT_LOAD in self.kinds:
+            return tuple(kind for kind in kinds_.ROUTING if kind not in self.kinds)
+        return ()
+
+    @property
+    def selection(self) -> tuple[object, ...]:
+        """A value that changes whenever other modules or weights are watched."""
+        return self.include and sorted(self.include), sorted(self.exclude)
+
+    @property
+    def watches_everything(self) -> bool:
+        return self.include is None and not self.exclude
+
+    def watches(self, name: str) -> bool:
+        include, exclude = self._globs
+        return (include is None or name in include) and name not in exclude
+
+    def as_options(self) -> dict[str, Any]:
+        """The settings as the arguments of ``watch`` that would give them."""
+        return {
+            "every": self.every[OTHERS] if set(self.every) == {OTHERS} else dict(self.every),
+            "kinds": list(self.kinds),
+            "include": None if self.include is None else list(self.include),
+            "exclude": list(self.exclude) or None,
+            "histograms": list(self.histograms) or None,
+        }
+
+    def describe_change(self, before: Settings) -> str:
+        """Say what differs from earlier settings, as in ``every=1 (was 10)``."""
+        old, new = before.as_options(), self.as_options()
+        changed = [option for option in CHANGEABLE if old[option] != new[option]]
+        return "; ".join(f"{option}={new[option]} (was {old[option]})" for option in changed)
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """A number by which ranks see whether they have the same settings."""
+        every = sorted(self.every.items())
+        return self.fingerprint_with(every, sorted(self.kinds), self.revision)
+
+    def fingerprint_with(self, *more: object) -> int:
+        """A hash of which tensors are watched and binned, and of some further values."""
+        return zlib.crc32(json.dumps([self.selection, sorted(self.histograms), more]).encode())
+
+    @functools.cached_property
+    def _globs(self) -> tuple[Globs | None, Globs]:
+        return None if self.include is None else Globs(self.include), Globs(self.exclude)

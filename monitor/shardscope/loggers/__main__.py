@@ -1,0 +1,5 @@
+import sys
+
+from shardscope.loggers.relay import main
+
+main(int(sys.argv[1]))

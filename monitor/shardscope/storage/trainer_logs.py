@@ -1,0 +1,58 @@
+"""Numbers that a trainer logs after a step has ended, such as a reward or an evaluation's loss.
+
+They come too late for that step's table, and at steps that may have none. So they have records of
+their own, each for several steps.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardscope.core.table import Floats, Ints
+from shardscope.storage import events, limits
+from shardscope.storage import format as stored
+
+
+class TrainerLog(NamedTuple):
+    step: int
+    wall_time: float
+    values: Mapping[str, float]
+
+
+def payload(step: int, logs: Sequence[TrainerLog]) -> bytes:
+    content = [(log.step, log.values) for log in logs]
+    return stored.payload(stored.TRAINER_LOGS, step, json.dumps(content).encode())
+
+
+def charts(log: TrainerLog) -> bytes:
+    """The event that shows a log among TensorBoard's scalars."""
+    template = events.ScalarTemplate([f"model/{name}" for name in log.values])
+    values = np.array(list(log.values.values()), np.float64)
+    filled = template.fill(values, np.ones(len(values), bool))
+    return events.summary(log.wall_time, log.step, filled)
+
+
+def parse(body: memoryview) -> list[TrainerLog]:
+    logs = []
+    for step, values in limits.parsed_json(bytes(body)):
+        stored.require_all([step], int)
+        numbers = {name: float(value) for name, value in values.items()}
+        logs.append(TrainerLog(int(np.int64(step)), 0.0, numbers))
+    return logs
+
+
+def as_series(logs: Iterable[TrainerLog]) -> dict[str, tuple[Ints, Floats]]:
+    """Each name's steps and values. Of two values at one step, the later counts."""
+    by_name: dict[str, dict[int, float]] = {}
+    for log in logs:
+        for name, value in log.values.items():
+            by_name.setdefault(name, {})[log.step] = value
+    series = {}
+    for name, by_step in by_name.items():
+        steps = sorted(by_step)
+        series[name] = np.array(steps, np.int64), np.array([by_step[step] for step in steps])
+    return series

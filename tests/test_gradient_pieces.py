@@ -1,0 +1,180 @@
+"""An optimizer that reduces the gradients itself, and shards its state, gets exact rows."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import shardscope
+from support import models
+from support.loops import forward, unit
+from support.models import Net, Split
+from support.reference import FORMULAS, Reference, assert_matches, read_scalars
+
+STEPS = 5
+KINDS = ["activation", "activation_grad", "weight", "weight_grad", "update", "exp_avg"]
+
+
+def piece_of(tensor, how, number, group):
+    """What this rank owns of the reduced gradient of the weight with this number."""
+    rank, size = (0, 1) if group is None else (group.rank(), group.size())
+    if how == "mixed":
+        how = ["rows", "flat", "owner", "copies"][number % 4]
+    if how == "rows":
+        return tensor.tensor_split(size)[rank]
+    if how == "flat":
+        return tensor.flatten().tensor_split(size)[rank]
+    return tensor if how == "copies" or number % size == rank else None
+
+
+class ReducingOptimizer(torch.optim.Optimizer):
+    """Momentum SGD. Its state is of the pieces, though for brevity it also keeps the whole."""
+
+    monitor = None
+
+    def __init__(self, parameters, how, group=None, adds=False, edit=lambda parts: parts):
+        super().__init__(parameters, {"lr": 0.01})
+        self.how, self.group, self.adds, self.edit = how, group, adds, edit
+        self.whole = {}
+
+    def reduce(self):
+        self.reduced, parts = {}, {}
+        for number, weight in enumerate(self.param_groups[0]["params"]):
+            gradient = self.reduced[weight] = weight.grad.clone()
+            if self.group is not None:
+                dist.all_reduce(gradient, group=self.group)
+                gradient /= 1 if self.adds else self.group.size()
+            piece = piece_of(gradient, self.how, number, self.group)
+            if piece is not None:
+                parts[weight] = piece
+        return parts
+
+    @torch.no_grad()
+    def step(self, parts=None):
+        if parts is None:
+            parts = self.reduce()
+            for item in self.edit(parts).items() if self.monitor else ():
+                self.monitor.capture_grads(dict([item]))
+            if self.monitor and not parts:
+                self.monitor.capture_grads({})
+        for weight, piece in parts.items():
+            self.state[weight].setdefault("exp_avg", torch.zeros_like(piece)).lerp_(piece, 0.1)
+        for weight, gradient in self.reduced.items():
+            self.whole.setdefault(weight, torch.zeros_like(gradient)).lerp_(gradient, 0.1)
+            weight -= 0.01 * self.whole[weight]
+
+
+def reference(replicas, adds=False):
+    net = Net(Split())
+    expected, optimizer = Reference(net), ReducingOptimizer(net.parameters(), "copies")
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        for index in range(replicas):
+            (net.loss(net(models.batch(step, index))) / (1 if adds else replicas)).backward()
+        expected.step(optimizer, state=["exp_avg"])
+    return expected.steps
+
+
+EDITS = {
+    "none": lambda parts: parts,
+    "padded": lambda parts: {w: F.pad(piece, (0, 1)) for w, piece in parts.items()},
+    "forgotten": lambda parts: {w: piece for w, piece in parts.items() if w.dim() > 1},
+    "unreduced": lambda parts: {w: w.grad for w in parts},
+}
+
+
+def train(logdir, tp, how, adds=False, is_early=False, edit="none", **options):
+    tp_group, dp_group = models.groups(tp)
+    net = Net(Split(tp_group))
+    optimizer = ReducingOptimizer(net.parameters(), how, dp_group, adds, EDITS[edit])
+    options = {"kinds": KINDS, "strict": True, **options}
+    with shardscope.watch(net, optimizer, logdir=logdir, **options) as optimizer.monitor:
+        for step in range(1, STEPS + 1):
+            optimizer.zero_grad()
+            net.loss(net(models.batch(step, dp_group.rank()))).backward()
+            parts = optimizer.reduce() if is_early else None
+            if is_early:
+                optimizer.monitor.capture_grads(parts)
+            optimizer.step(parts=parts)
+
+
+@pytest.mark.parametrize(
+    ("size", "tp", "how", "settings"),
+    [
+        (1, 1, "flat", {}),
+        (2, 1, "rows", {}),
+        (3, 1, "flat", {}),
+        (3, 1, "owner", {"is_early": True}),
+        (2, 1, "copies", {}),
+        (3, 1, "mixed", {"stats": list(FORMULAS)}),
+        (3, 1, "mixed", {"adds": True}),
+        (2, 1, "rows", {"adds": True, "is_early": True}),
+        (4, 2, "mixed", {}),
+    ],
+)
+def test_pieces_give_the_one_process_numbers(ranks, tmp_path, size, tp, how, settings):
+    outcomes = ranks(size, train, tmp_path, tp, how, **settings)
+    expected = reference(size // tp, settings.get("adds", False))
+    stats = settings.get("stats", ("max", "min", "mean", "norm"))
+    assert_matches(read_scalars(tmp_path), expected, stats=stats, tolerance=1e-3)
+    assert [outcome.warnings for outcome in outcomes] == [[]] * size
+    assert not shardscope.load(tmp_path).alerts
+
+
+def test_a_histogram_counts_each_element_once(ranks, tmp_path):
+    [first, _] = ranks(2, train, tmp_path, 1, "mixed", histograms="weight_grad:*")
+    fractions = [tag for tag in read_scalars(tmp_path)[STEPS] if "underflow_fp16" in tag]
+    assert len(fractions) == len(list(Net(Split()).parameters())) and not first.warnings
+
+
+@pytest.mark.parametrize(
+    ("how", "edit", "reason"),
+    [
+        ("flat", "padded", "without padding"),
+        ("rows", "forgotten", "every element of every trained weight"),
+        ("copies", "unreduced", "once they are reduced"),
+    ],
+)
+def test_pieces_that_do_not_make_up_the_gradient_are_left_out(ranks, tmp_path, how, edit, reason):
+    kinds = ["activation", "activation_grad", "weight", "weight_grad"]
+    first, _ = ranks(2, train, tmp_path, 1, how, edit=edit, kinds=kinds)
+    expected = reference(2)
+    for tensors in expected.values():
+        for key in [key for key in tensors if key[0] not in kinds]:
+            del tensors[key]
+
+    def is_left_out(kind, name):
+        is_vector = name.endswith(("bias", "norm.weight"))
+        return kind == "weight_grad" and (is_vector or edit != "forgotten")
+
+    assert_matches(read_scalars(tmp_path), expected, without=is_left_out)
+    assert reason in first.warnings[0] and "model/weight_grad.norm" in first.warnings[0]
+    assert not shardscope.load(tmp_path).alerts
+
+
+def test_pieces_are_unscaled_also_in_a_compiled_step(fresh_compiler, watch, reports):
+    class Doubling(torch.optim.SGD):
+        def step(self):
+            monitor.capture_grads({model.weight: 2 * model.weight.grad.flatten()})
+
+    model, _ = unit()
+    optimizer = Doubling(model.parameters(), 0.0)
+    step = torch.compile(optimizer.step, backend="eager")
+    with watch(model, optimizer, grad_scale=8) as monitor:
+        for x in (1, 2, 3):
+            optimizer.zero_grad()
+            (8 * forward(model, x)).backward()
+            step()
+    assert [report.scalars()["weight_grad.max/weight"] for report in reports] == [2, 4, 6]
+
+
+def test_bad_parts_are_refused(watch):
+    model, optimizer = unit()
+    with watch(model, optimizer) as monitor:
+        for parts, message in (
+            ([model.weight], "needs a dict"),
+            ({"weight": model.weight}, "parameters as keys, but got a str"),
+            ({model.weight: 1.0}, "a tensor for each weight"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                monitor.capture_grads(parts)
