@@ -1,12 +1,17 @@
 """The callbacks, inside the real trainers."""
 
+import math
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import shardscope
+from shardscope.cli import main
 from support.ranks import Ranks
-from support.reference import Reference, assert_matches, read_scalars
+from support.reference import Reference, assert_matches, read_scalars, without_trainer_logs
 
 CLIP, RATE = 0.01, 0.5
 TOKENS = torch.randint(20, (16, 6), generator=torch.Generator().manual_seed(0))
@@ -41,7 +46,7 @@ def by_hand(model, loss_of):
 
 def assert_logged(logdir, steps, losses):
     logged = read_scalars(logdir)
-    assert_matches(logged, steps)
+    assert_matches(without_trainer_logs(logged), steps)
     assert [logged[step]["model/loss"] for step in steps] == pytest.approx(losses, rel=1e-5)
     assert [logged[step]["model/learning_rate"] for step in steps] == pytest.approx([RATE] * 4)
 
@@ -169,3 +174,182 @@ def misspelt():
 
 def test_a_misspelt_option_is_caught_at_once(trainer_ranks):
     trainer_ranks(1, misspelt)
+
+
+def hugging_face_trainer(folder, model, callback, **settings):
+    from transformers import Trainer, TrainingArguments
+
+    data = [{"input_ids": row, "labels": row} for row in TOKENS]
+    arguments = TrainingArguments(
+        str(folder),
+        max_steps=12,
+        per_device_train_batch_size=2,
+        save_strategy="no",
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        **settings,
+    )
+    return Trainer(
+        model, arguments, train_dataset=data, eval_dataset=data[:2], callbacks=[callback]
+    )
+
+
+def lightning_trainer(folder, callback, **settings):
+    from lightning.pytorch import Trainer
+
+    return Trainer(
+        default_root_dir=folder,
+        accelerator="cpu",
+        callbacks=[callback],
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        **{"logger": False, **settings},
+    )
+
+
+def log_with_hugging_face(folder):
+    from shardscope.integrations.huggingface import ShardscopeCallback
+
+    dist.destroy_process_group()
+    callback = ShardscopeCallback(logdir=folder / "run", every=2, strict=True)
+    settings = {"logging_steps": 4, "eval_strategy": "steps", "eval_steps": 3}
+    trainer = hugging_face_trainer(folder, gpt2(), callback, **settings)
+    trainer.train()
+    logged = {}
+    for line in trainer.state.log_history:
+        for name in line.keys() & {"eval_loss", "grad_norm"}:
+            logged.setdefault(name, {})[line["step"]] = line[name]
+    return logged
+
+
+def log_with_lightning(folder):
+    from lightning.pytorch.loggers import Logger
+
+    from shardscope.integrations.lightning import ShardscopeCallback
+
+    logged = {}
+
+    class Keeper(Logger):
+        name, version = "", 0
+
+        def log_hyperparams(self, *args, **kwargs):
+            pass
+
+        def log_metrics(self, metrics, step):
+            for name in metrics.keys() - {"epoch"}:  # Lightning's loggers count steps from 0.
+                logged.setdefault(name, {})[step + 1] = metrics[name]
+
+    class Module(type(lightning_module())):
+        def training_step(self, tokens, *_):
+            loss = super().training_step(tokens)
+            self.log("reward", -loss.detach())
+            self.log("epoch_loss", loss, on_step=False, on_epoch=True)
+            return loss
+
+        def validation_step(self, tokens, *_):
+            self.log("eval_loss", super().training_step(tokens))
+
+    dist.destroy_process_group()
+    callback = ShardscopeCallback(logdir=folder / "run", every=2, strict=True)
+    settings = {"max_epochs": 3, "val_check_interval": 3, "log_every_n_steps": 1}
+    loader = torch.utils.data.DataLoader(TOKENS, batch_size=4)
+    lightning_trainer(folder, callback, logger=Keeper(), **settings).fit(Module(), loader, loader)
+    return logged
+
+
+@pytest.mark.parametrize("train", [log_with_hugging_face, log_with_lightning])
+def test_what_the_trainer_logs_is_stored_under_its_step(trainer_ranks, tmp_path, capsys, train):
+    [outcome] = trainer_ranks(1, train, tmp_path)
+    run, charted = shardscope.load(tmp_path / "run"), read_scalars(tmp_path / "run")
+    assert len(outcome.value) > 1 and 3 in outcome.value["eval_loss"] and 3 not in run.steps
+    for name, expected in outcome.value.items():
+        tag = f"model/{name}"
+        assert dict(zip(*run.series(tag), strict=True)) == pytest.approx(expected)
+        in_charts = {step: scalars[tag] for step, scalars in charted.items() if tag in scalars}
+        assert in_charts == pytest.approx(expected)
+        column = [row[:2] for row in run.rows].index(("scalar", name))
+        means = zip(run.steps, run.values["mean"][:, column], run.present[:, column], strict=True)
+        assert {step: mean for step, mean, is_present in means if is_present} == pytest.approx(
+            {step: value for step, value in expected.items() if step in run.steps}
+        )
+    assert run.series("model/loss")[0].tolist() == run.steps.tolist() and not outcome.warnings
+
+    assert main(["export", str(tmp_path / "run"), "--name", "eval_loss", "--steps", ":3"]) == 0
+    [line] = capsys.readouterr().out.splitlines()[1:]
+    assert line.startswith("3,scalar,eval_loss,mean,")
+
+
+def fit(trainer, folder, spoil=False, is_supported=True, **options):
+    """Returns how many steps were taken, and whether they were watched."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", LOCAL_WORLD_SIZE=str(size))
+    model, calls = gpt2() if trainer == "Hugging Face" else lightning_module(), []
+
+    def spoil_fourth_call(module, args, output):
+        calls.append(None)
+        return output * math.nan if spoil and len(calls) == 4 and rank == size - 1 else output
+
+    next(m for m in model.modules() if isinstance(m, nn.Embedding)).register_forward_hook(
+        spoil_fourth_call
+    )
+    if not is_supported:
+        model.spare = nn.DataParallel(nn.Identity())
+    if trainer == "Hugging Face":
+        from shardscope.integrations.huggingface import ShardscopeCallback
+
+        callback = ShardscopeCallback(logdir=folder / "run", **options)
+        return hugging_face_trainer(folder, model, callback).train().global_step, bool(
+            callback.monitor
+        )
+
+    from shardscope.integrations.lightning import ShardscopeCallback
+
+    callback = ShardscopeCallback(logdir=folder / "run", **options)
+    settings = {"devices": size, "strategy": "ddp", "max_steps": 12, "limit_val_batches": 0}
+    fitter = lightning_trainer(folder, callback, **settings)
+    fitter.fit(model, torch.utils.data.DataLoader(TOKENS, batch_size=1))
+    return fitter.global_step, bool(callback.monitor)
+
+
+@pytest.mark.parametrize("trainer", ["Hugging Face", "Lightning"])
+class TestEachTrainer:
+    @pytest.mark.parametrize(("stop_on", "steps"), [("nonfinite", 6), (["spike"], 12)])
+    def test_stop_on_stops_all_ranks_at_one_step(
+        self, trainer_ranks, tmp_path, trainer, stop_on, steps
+    ):
+        outcomes = trainer_ranks(2, fit, trainer, tmp_path, spoil=True, stop_on=stop_on)
+        assert [outcome.value for outcome in outcomes] == [(steps, True)] * 2
+        run = shardscope.load(tmp_path / "run")
+        assert (run.steps[-1], run.alerts[0].step, run.unfinished) == (steps, 4, None)
+        assert any("training stops" in text for text in outcomes[0].warnings) == (steps == 6)
+
+    def test_a_handled_alert_stops_nothing(self, trainer_ranks, tmp_path, trainer):
+        options = {"alerts": {"mine": raise_handled_alert}, "stop_on": "mine"}
+        assert trainer_ranks(1, fit, trainer, tmp_path, **options)[0].value == (12, True)
+        assert shardscope.load(tmp_path / "run").alerts
+
+    def test_a_model_that_cannot_be_watched_trains_on(self, trainer_ranks, tmp_path, trainer):
+        first, second = trainer_ranks(
+            2, fit, trainer, tmp_path, is_supported=False, stop_on="spike"
+        )
+        assert first.value == second.value == (12, False) and not second.warnings
+        [warning] = first.warnings
+        assert "nothing is watched, and training goes on: nn.DataParallel" in warning
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ({"include": "typo"}, "matches nothing"),
+            ({"stop_on": "nonfinit"}, "not a rule that is on; choose from"),
+            ({"stop_on": "spike", "alerts": False}, "leave alerts= on"),
+            ({"strict": True, "is_supported": False}, "nn.DataParallel"),
+        ],
+    )
+    def test_a_bad_option_still_raises(self, trainer_ranks, tmp_path, trainer, options, message):
+        assert message in trainer_ranks.outcomes(1, fit, trainer, tmp_path, **options)[0].error
+
+
+def raise_handled_alert(report):
+    return shardscope.Alert(report.step, "mine", "", "", (), "dealt with", handled=True)

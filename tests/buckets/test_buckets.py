@@ -18,6 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import shardscope
 from shardscope.cli import main
+from shardscope.runtime import requests
 from shardscope.storage import output
 from shardscope.storage.files import Folder, Span
 from support.stored import Job, counting, series, write_run
@@ -182,3 +183,20 @@ def test_the_tab_shows_a_run_in_a_bucket_and_follows_it(logdir):
         expect(frame.locator("body")).to_contain_text("its rms is 5e+03")
         job.train([5, 5])
         expect(frame.locator("body")).to_contain_text("steps 1 to 43", timeout=60_000)
+
+
+def test_a_job_in_a_bucket_is_configured_from_a_shell(bucket, logdir, monkeypatch, capsys):
+    monkeypatch.setattr(requests, "_BUCKET_PAUSE", 0.0)
+    job = Job(logdir, every=5)
+    with job.monitor:
+        job.train([1])
+        assert main(["configure", logdir, "--include", "typo", "--wait", "120"]) == 2
+        assert main(["configure", logdir, "--every", "1", "--wait", "0"]) == 0
+        while job.monitor.every != 1:
+            job.train([2])
+            time.sleep(0.05)
+        job.train([3, 4])
+        while "has taken the latest request" not in capsys.readouterr().out:
+            assert main(["configure", logdir]) == 0
+    *_, before, last = series(logdir).items()
+    assert (before[1], last[1], last[0] - before[0]) == (3, 4, 1)

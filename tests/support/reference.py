@@ -142,6 +142,18 @@ def read_statistics(logdir):
     return steps
 
 
+def without_trainer_logs(logged):
+    """Only the statistics, the totals, the loss and the learning rate."""
+
+    def is_kept(tag):
+        return not tag.startswith("model/") or tag.endswith(".norm") or tag in FROM_THE_TRAINER
+
+    return {
+        step: {tag: value for tag, value in scalars.items() if is_kept(tag)}
+        for step, scalars in logged.items()
+    }
+
+
 def assert_matches(logged, steps, *, tolerance=1e-4, stats=DEFAULT_STATS, without=None, noise=1e-9):
     """Every tag of the reference is logged, and no other, within ``tolerance`` of its scale.
 

@@ -53,7 +53,7 @@ export class Tab {
   choose(key, value) {
     const { run, other } = this.view;
     const changes = { [key]: value };
-    if (key === "run") Object.assign(changes, ALL_STEPS, { attempt: "", latest: "" });
+    if (key === "run") Object.assign(changes, ALL_STEPS, { attempt: "", latest: "", launch: "" });
     if (key === "run" && (other === value || other === run)) changes.other = "";
     if (key === "attempt") changes.latest = "";
     if ("other" in changes || (key === "attempt" && other === run)) changes.otherAttempt = "";

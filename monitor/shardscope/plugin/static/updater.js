@@ -116,8 +116,8 @@ export class Updater {
     this.isUpdating = true;
     if (!isPoll) this.page.setBusy(true);
     try {
-      const posted = this.view.launch ? await this.findLaunch(current) : null;
       if (isPoll || this.isFromAddress) this.runs = await current(ask("runs"));
+      const posted = this.view.launch ? await this.findLaunch(current) : null;
       if (this.findRun()) {
         await this.describeRun(current);
         if (posted) this.followPosted(posted);
