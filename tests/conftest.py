@@ -19,6 +19,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+os.environ.pop("SHARDSCOPE_NOTIFY", None)
 
 
 @pytest.fixture(autouse=True)

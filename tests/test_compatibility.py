@@ -150,3 +150,15 @@ def test_the_public_surface_is_only_this():
         "scalar",
         "step",
     }
+
+
+@pytest.mark.parametrize("is_reindexed", [False, True])
+def test_stored_settings_and_trainers_logs_stay_readable(tmp_path, is_reindexed):
+    logdir = shutil.copytree(DATA / "format-3-configured", tmp_path / "run")
+    if is_reindexed:
+        assert main(["index", str(logdir)]) == 0
+    assert series(logdir) == {1: 1, 2: 2, 4: 4, 5: 5}
+    np.testing.assert_equal(
+        shardscope.load(logdir).series("model/reward"), ([1, 2, 3, 4, 5], [1, 2, math.nan, 4, 5])
+    )
+    assert ask_tab(logdir, "run")["changes"] == [{"step": 5, "text": "every=1 (was 2)"}]

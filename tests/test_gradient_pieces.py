@@ -121,6 +121,55 @@ def test_pieces_give_the_one_process_numbers(ranks, tmp_path, size, tp, how, set
     assert not shardscope.load(tmp_path).alerts
 
 
+class StackingOptimizer(torch.optim.Optimizer):
+    """Each rank has the momentum of some weights, as one padded stack under the first weight."""
+
+    def step(self, monitor, copies_pieces):
+        weights, rank = self.param_groups[0]["params"], dist.get_rank()
+        stack = torch.stack([*(weight.grad for weight in weights), torch.zeros(3, 3)])
+        dist.all_reduce(stack)
+        mine = stack[2 * rank : 2 * rank + 2] / 2
+        pieces = [piece.clone() for piece in mine] if copies_pieces else mine
+        monitor.capture_grads(dict(zip(weights[2 * rank : 2 * rank + 2], pieces, strict=False)))
+        self.state[weights[0]].setdefault("momentum_buffer", torch.zeros_like(mine)).add_(mine)
+
+
+def chain():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(*(torch.nn.Linear(3, 3, bias=False) for _ in range(3)))
+
+
+def train_stacked(logdir, copies_pieces):
+    model = chain()
+    optimizer = StackingOptimizer(model.parameters(), {})
+    kinds = ["weight", "weight_grad", "momentum_buffer"]
+    with shardscope.watch(model, optimizer, logdir=logdir, kinds=kinds, strict=True) as monitor:
+        for step in (1, 2):
+            optimizer.zero_grad()
+            model(models.batch(step, dist.get_rank())).square().sum().backward()
+            optimizer.step(monitor, copies_pieces)
+
+
+@pytest.mark.parametrize("copies_pieces", [False, True])
+def test_stacked_state_is_merged_if_the_pieces_show_its_layout(ranks, tmp_path, copies_pieces):
+    first, _ = ranks(2, train_stacked, tmp_path, copies_pieces)
+    model, expected, momentum = chain(), Reference(torch.nn.Module()), {}
+    for step in (1, 2):
+        model.zero_grad()
+        for index in range(2):
+            (model(models.batch(step, index)).square().sum() / 2).backward()
+        for name, weight in model.named_parameters():
+            momentum[name] = momentum.get(name, 0) + weight.grad
+            expected.add("weight", name, weight)
+            expected.add("weight_grad", name, weight.grad)
+            expected.add("momentum_buffer", name, None if copies_pieces else momentum[name])
+        expected.end_step()
+    assert_matches(read_scalars(tmp_path), expected.steps)
+    reasons = [row.reason for row in shardscope.load(tmp_path, kinds="momentum_buffer").rows]
+    assert ["in another shape" in reason for reason in reasons] == [copies_pieces] * 3
+    assert len(first.warnings) == copies_pieces
+
+
 def test_a_histogram_counts_each_element_once(ranks, tmp_path):
     [first, _] = ranks(2, train, tmp_path, 1, "mixed", histograms="weight_grad:*")
     fractions = [tag for tag in read_scalars(tmp_path)[STEPS] if "underflow_fp16" in tag]
@@ -148,7 +197,7 @@ def test_pieces_that_do_not_make_up_the_gradient_are_left_out(ranks, tmp_path, h
         return kind == "weight_grad" and (is_vector or edit != "forgotten")
 
     assert_matches(read_scalars(tmp_path), expected, without=is_left_out)
-    assert reason in first.warnings[0] and "model/weight_grad.norm" in first.warnings[0]
+    assert any(reason in text and "model/weight_grad.norm" in text for text in first.warnings)
     assert not shardscope.load(tmp_path).alerts
 
 

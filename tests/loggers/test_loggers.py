@@ -182,7 +182,7 @@ def test_a_logger_that_stalls_delays_nothing_and_catches_up(watch, reports, fold
 @pytest.mark.parametrize("fault", ["bad store", "killed"])
 def test_a_logger_that_fails_costs_one_warning(watch, folder, monkeypatch, caplog, fault):
     if fault == "bad store":
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://store")
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://me:s3cr3t@store")
     model, optimizer = unit()
     with watch(model, optimizer, logdir="run", log_to="mlflow") as monitor:
         take_step(model, optimizer, 1)
@@ -194,6 +194,7 @@ def test_a_logger_that_fails_costs_one_warning(watch, folder, monkeypatch, caplo
     assert means(folder / "run") == {step: step for step in range(1, 6)}
     [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert "log_to='mlflow' has failed" in warning and ("nonsense" in warning or fault == "killed")
+    assert "s3cr3t" not in warning
 
 
 SCRIPT = """

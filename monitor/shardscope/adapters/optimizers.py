@@ -54,6 +54,15 @@ class ClippingNorm(NamedTuple):
     """The parameters whose gradients the norm should cover."""
 
 
+class Piece(NamedTuple):
+    """The form of this rank's piece of a gradient that an optimizer has reduced itself."""
+
+    shape: torch.Size
+    stack_shape: torch.Size | None
+    """The shape of the stack of several weights' pieces that it is a view of, if it is one."""
+    place_in_stack: int
+
+
 class OptimizerListener(Protocol):
     """Receives the three moments of an optimizer's step, or fewer if the step raises."""
 
@@ -147,10 +156,10 @@ class OptimizerAdapter:
         """
         return None
 
-    def state_piece(
-        self, parameter: torch.Tensor, key: str, shape: torch.Size
-    ) -> torch.Tensor | None:
-        """The state under this key, if it is shaped like this rank's piece of the gradient."""
+    def state_piece(self, parameter: torch.Tensor, key: str, piece: Piece) -> torch.Tensor | None:
+        """The state under this key, if it is laid out like this rank's piece of the gradient. It
+        may raise ``Unmeasurable``.
+        """
         return None
 
     def sharding(

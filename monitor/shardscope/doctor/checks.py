@@ -169,6 +169,7 @@ class _Run:
                 logdir=folder,
                 group=ProcessGroup(dp_degree=ranks) if ranks > 1 else None,
                 on_report=self._reports.append,
+                notify=False,
                 timeout=TIMEOUT,
                 strict=True,
             ),

@@ -52,8 +52,10 @@ def context_titles(store: Store) -> list[str]:
     return [title for title in is_stored if is_stored[title]]
 
 
-def context_of(store: Store, window: range) -> dict[str, Curve]:
-    """The context's curves by title, over the steps at the positions in ``window``."""
+def context_of(store: Store, window: range, scalars: Sequence[str]) -> dict[str, Curve]:
+    """The context's curves by title, and those of some further ``scalars``, over the steps at the
+    positions in ``window``.
+    """
     if not window:
         return {}
     level = ranges.level_for(store, window.start, window.stop)
@@ -70,7 +72,8 @@ def context_of(store: Store, window: range) -> dict[str, Curve]:
                 found[title] = of_part(store, Part((row,)), ["mean"], window)["mean"]
         if len(rows.gradients):
             found[GRADIENT_NORM] = _summarised_gradient_norm(store, window, level)
-    return {title: found[title] for title in context_titles(store)}
+    usual = {title: found[title] for title in context_titles(store)}
+    return usual | _of_scalars(store, scalars, window)
 
 
 def other_scalars(store: Store) -> list[str]:
@@ -89,13 +92,13 @@ def usual_scalars(store: Store) -> list[str]:
     return list(filter(_TELLING.fullmatch, other_scalars(store)))[:_MAX_USUAL]
 
 
-def of_scalars(store: Store, names: Sequence[str], window: range) -> dict[str, Curve]:
+def _of_scalars(store: Store, names: Sequence[str], window: range) -> dict[str, Curve]:
     """The curves of these scalars or logs, over the steps at the positions in ``window``."""
     found: dict[str, Curve] = {}
-    for place, row in enumerate(store.rows) if window else ():
+    for place, row in enumerate(store.rows):
         if row.kind == kinds.SCALAR and row.name in names:
             found[row.name] = of_part(store, Part((place,)), ["mean"], window)["mean"]
-    for name, (steps, values) in store.trainer_logs().items() if window else ():
+    for name, (steps, values) in store.trainer_logs().items():
         if name in names:
             in_view = (steps >= store.steps[window[0]]) & (steps <= store.steps[window[-1]])
             found[name] = _thinned(values, in_view, steps)

@@ -18,7 +18,7 @@ from shardscope.plugin.heatmap import describe_alert, describe_heatmap
 from shardscope.plugin.runs import Runs
 from shardscope.plugin.spreadsheet import as_csv
 from shardscope.plugin.tree import nodes_around, tree_of
-from shardscope.plugin.view import Query, View, stats_of, window_of
+from shardscope.plugin.view import Query, View, scalars_of, stats_of, window_of
 from shardscope.storage.reader import Store
 
 _MAX_ALERTS = 500
@@ -97,10 +97,10 @@ class Routes:
 
     def context(self, query: Query) -> JsonObject:
         """The loss, the learning rate, the gradient norm and some ``scalars``: each run's curve."""
-        by_run = []
-        for run in self._stores(query):
-            window, scalars = window_of(run.steps, query), query.get("scalars", "").split("\n")
-            by_run.append(curves.context_of(run, window) | curves.of_scalars(run, scalars, window))
+        by_run = [
+            curves.context_of(run, window_of(run.steps, query), scalars_of(query))
+            for run in self._stores(query)
+        ]
         return {
             title: [encoding.points(found.get(title, [])) for found in by_run]
             for title in by_run[0]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from shardscope.core.spreadsheet import as_text, csv_lines
 from shardscope.plugin import curves
-from shardscope.plugin.view import Query, View, window_of
+from shardscope.plugin.view import Query, View, scalars_of, window_of
 
 _HEADER = ("step", "kind", "name", "stat", "value", "line", "first_step", "last_step", "tolerance")
 _CsvRow = tuple[object, ...]
@@ -42,7 +42,9 @@ def _picture(view: View, columns: int) -> Iterator[_CsvRow]:
 
 def _context(view: View, query: Query) -> Iterator[_CsvRow]:
     for label, store in zip("AB", view.stores, strict=False):
-        for title, curve in curves.context_of(store, window_of(store.steps, query)).items():
+        found = curves.context_of(store, window_of(store.steps, query), scalars_of(query))
+        for name, curve in found.items():
+            title = as_text(name)
             line = title if view.pair is None else f"{title} of {label}"
             for step, value in curve:
                 yield step, "context", title, "value", f"{value:.9g}", line, step, step, ""

@@ -131,6 +131,11 @@ def window_of(steps: Ints, query: Query) -> range:
     return range(start, max(start, stop))
 
 
+def scalars_of(query: Query) -> list[str]:
+    """The names of the further curves that are shown above the picture."""
+    return query.get("scalars", "").split("\n")
+
+
 def stats_of(store: Store, kind: str) -> list[str]:
     return [
         name

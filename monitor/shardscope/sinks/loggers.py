@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -125,6 +126,7 @@ class LoggerSink(Sink):
         self._budget = KeyBudget(options.charts, len(options.stats), messages)
         self._tags_version = -1
         self._is_sent: Mask = np.zeros(0, bool)
+        self._has_started = False
         self._process: subprocess.Popen[bytes] | None = None
         self._socket: socket.socket | None = None
         """The connection to the process, from the first step until either side gives up."""
@@ -133,7 +135,8 @@ class LoggerSink(Sink):
         self._has_failed = False
 
     def write(self, report: Report) -> None:
-        if self._process is None:
+        if not self._has_started:
+            self._has_started = True
             self._start_process(report.step)
         for kept in self._thinning.select(report):
             self._send_step(kept)
@@ -171,7 +174,7 @@ class LoggerSink(Sink):
         self._disconnect()
 
     def _start_process(self, first_step: int) -> None:
-        self._socket, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "shardscope.loggers", str(theirs.fileno())],
@@ -179,7 +182,7 @@ class LoggerSink(Sink):
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
-        run = self._run
+        self._socket, run = ours, self._run
         # A trainer may have started its run since watch().
         trainer_run = self._options.trainer_run or trainer_runs.find(self._logger)
         self._send(Start(self._logger, run.logdir, run.name, run.watch_id, first_step, trainer_run))
@@ -230,6 +233,7 @@ class LoggerSink(Sink):
         return bool(data)
 
     def _warn(self, cause: str) -> None:
+        cause = re.sub(r"://\S*@", "://", cause)  # A store's address may have a password in it.
         self._messages.warn(
             f"{self.name} has failed, and lacks some steps or all ({cause}); training goes on, and"
             " TensorBoard has every step",

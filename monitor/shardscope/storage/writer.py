@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 import time
 from collections.abc import Sequence
@@ -180,6 +181,8 @@ class RunWriter:
         before, self._settings = self._settings, settings
         if settings is before or settings == before:
             return
+        if settings.first_step > step:  # get_step= has gone back since they were set.
+            settings = dataclasses.replace(settings, first_step=step)
         records = [Record.of_payload(time.time(), stored.settings_payload(step, settings))]
         change = "" if before is None else settings.describe_change(before)
         if change:

@@ -14,6 +14,7 @@ from shardscope.adapters.optimizers import (
     Group,
     OptimizerAdapter,
     OptimizerListener,
+    Piece,
     keys_of_classes,
     may_scale_state,
     per_element,
@@ -95,13 +96,16 @@ class TorchOptimizer(OptimizerAdapter):
                 return true_state(optimizer, parameter, key, stored)
         return None
 
-    def state_piece(
-        self, parameter: torch.Tensor, key: str, shape: torch.Size
-    ) -> torch.Tensor | None:
+    def state_piece(self, parameter: torch.Tensor, key: str, piece: Piece) -> torch.Tensor | None:
         for optimizer in self._stateful:
             stored = optimizer.state.get(parameter, {}).get(key)
-            if isinstance(stored, torch.Tensor) and stored.shape == shape and key != "step":
+            if isinstance(stored, torch.Tensor) and stored.shape == piece.shape and key != "step":
                 return true_state(optimizer, parameter, key, stored)
+            stacks = _stacked_state(optimizer, parameter, key)
+            if len(stacks) == 1 and stacks[0].shape == piece.stack_shape:
+                return true_state(optimizer, parameter, key, stacks[0][piece.place_in_stack])
+            if stacks:
+                raise Unmeasurable(_OTHER_SHAPE)
         return None
 
     def loss_scale(self) -> torch.Tensor | None:
@@ -126,6 +130,20 @@ class TorchOptimizer(OptimizerAdapter):
             if parameter in optimizer.state:
                 return per_element(optimizer.state[parameter], parameter)
         return {}
+
+
+def _stacked_state(optimizer: Any, parameter: torch.Tensor, key: str) -> list[torch.Tensor]:
+    """The state in a weight's parameter group that has a dim more than the weights. An optimizer
+    that updates a stack of weights at once keeps that under one of them.
+    """
+    stacks = []
+    for group in optimizer.param_groups:
+        if any(member is parameter for member in group["params"]):
+            for member in group["params"]:
+                stored = optimizer.state.get(member, {}).get(key)
+                if isinstance(stored, torch.Tensor) and stored.dim() == member.dim() + 1:
+                    stacks.append(stored)
+    return stacks
 
 
 def _is_master(key: object) -> bool:

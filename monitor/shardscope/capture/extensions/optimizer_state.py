@@ -40,14 +40,17 @@ class OptimizerState(Extension):
         self, step: Step, origin: int, kind: str, optimizer: OptimizerAdapter
     ) -> Iterator[tuple[int, torch.Tensor]]:
         weights, meter = self.context.weights, self.context.meter
+        pieces = weights.pieces.get(optimizer)
         for number, parameter in weights.parameters(weights.owners(step)[optimizer]):
-            shape = weights.piece_shapes.get(number)
+            piece = None
             try:
-                piece = None if shape is None else optimizer.state_piece(parameter, kind, shape)
+                if pieces is not None and number in pieces:
+                    piece = optimizer.state_piece(parameter, kind, pieces[number])
                 state = optimizer.state(parameter, kind) if piece is None else piece
             except Unmeasurable as error:
-                row = weights.row(kind, number, parameter, optimizer)
-                meter.miss(step.interval, (row, origin, 0), error)
+                if pieces is None or number in pieces:  # Otherwise it is other weights' state.
+                    row = weights.row(kind, number, parameter, optimizer)
+                    meter.miss(step.interval, (row, origin, 0), error)
                 continue
             if state is not None:
                 row = weights.row(kind, number, state, optimizer)

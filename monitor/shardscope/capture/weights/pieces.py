@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from shardscope.adapters import private
-from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.optimizers import OptimizerAdapter, Piece
 from shardscope.adapters.torch.dtensor_placements import is_dtensor, local_part
 from shardscope.capture.context import Context, Extension
 from shardscope.capture.step.deferred import Deferred, StepResult
@@ -23,6 +23,7 @@ from shardscope.capture.step.state import Step, Update, WeightBatch
 from shardscope.capture.weights.gradients import FoundGradients, WeightGradients
 from shardscope.core import kinds
 from shardscope_hooks import fields as f
+from shardscope_hooks.private import view_base
 
 _PARTIAL = "it is still to be added up over the tensor-parallel ranks, so its pieces say nothing"
 Parts = Mapping[torch.Tensor, torch.Tensor | None]
@@ -74,6 +75,7 @@ class GradientPieces(Extension):
 
     def post_step(self, step: Step) -> None:
         self._batches.clear()
+        self.context.weights.pieces.clear()
 
     def _check(self, parts: Parts) -> None:
         known = set(map(id, self.context.frameworks.parameters()))
@@ -104,6 +106,7 @@ class GradientPieces(Extension):
                     scale = context.scaling.weight_factors(owner if is_stepping else None, owner)
                     batches = gradients.measure_found(interval, found, scale)
                     self._batches.setdefault(owner, []).extend(batches)
+                    context.weights.pieces.setdefault(owner, {})
 
     def _find(
         self, numbers: list[int], owner: OptimizerAdapter, pieces: Mapping[int, torch.Tensor]
@@ -114,7 +117,7 @@ class GradientPieces(Extension):
             piece = pieces.get(id(parameter))
             if piece is None:
                 continue
-            weights.piece_shapes[number] = piece.shape
+            weights.pieces.setdefault(owner, {})[number] = _form_of(piece)
             if kinds.WEIGHT_GRAD not in context.steps.interval().kinds:
                 continue
             row = weights.row(kinds.WEIGHT_GRAD, number, parameter, owner)
@@ -127,6 +130,15 @@ class GradientPieces(Extension):
             else:
                 found.scaled.append((row, piece))
         return found
+
+
+def _form_of(piece: torch.Tensor) -> Piece:
+    stack = None if is_dtensor(piece) or not piece.numel() else view_base(piece)
+    if stack is not None and stack.shape[1:] == piece.shape and stack.is_contiguous():
+        place, rest = divmod(int(piece.storage_offset() - stack.storage_offset()), piece.numel())
+        if piece.is_contiguous() and not rest:
+            return Piece(piece.shape, stack.shape, place)
+    return Piece(piece.shape, None, 0)
 
 
 def _finish(rows: Sequence[int], unreduced: Sequence[WeightBatch], result: StepResult) -> None:

@@ -11,7 +11,7 @@ import torch
 from shardscope.adapters.descriptions import GradientRoute, ValueReader, WeightDescription
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Weight
-from shardscope.adapters.optimizers import OptimizerAdapter
+from shardscope.adapters.optimizers import OptimizerAdapter, Piece
 from shardscope.capture.rows import RowRegistry
 from shardscope.capture.step.state import Step
 from shardscope.core.grid import RankView
@@ -55,8 +55,8 @@ class WatchedWeights:
         self._watched: list[int] = []
         self.readers: dict[int, ValueReader] = {}
         """How to read each watched weight whose parameter does not hold its values."""
-        self.piece_shapes: dict[int, torch.Size] = {}
-        """The shape of this rank's piece of each gradient that an optimizer reduces itself."""
+        self.pieces: dict[OptimizerAdapter, dict[int, Piece]] = {}
+        """This rank's pieces in the open step, of each optimizer that reduces gradients itself."""
         self._rows: dict[str, array.array[int]] = {}
         """Each weight's row of each kind, or -1."""
         self._owners: Owners = {}

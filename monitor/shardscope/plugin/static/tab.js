@@ -131,7 +131,8 @@ export class Tab {
 
   async saveNumbers() {
     const name = this.fileName("csv");
-    const { text } = await ask("csv", { ...pictureQuery(this.view), columns: this.updater.columns });
+    const scalars = shownScalars(this.view, this.updater.run).join("\n");
+    const { text } = await ask("csv", { ...pictureQuery(this.view), scalars, columns: this.updater.columns });
     download(new Blob([text], { type: "text/csv" }), name);
   }
 
