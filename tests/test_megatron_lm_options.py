@@ -1,28 +1,29 @@
 """The options that production runs use give the one-process numbers, under Megatron-LM's loop."""
 
-import importlib.metadata
 import re
 
 import pytest
 import torch
 
-import shardscope
-from support.attention import ATTENTION, assert_same_loads
-from support.frameworks import ALL_KINDS
 from support.pretraining import (
+    DISTRIBUTED,
     EP,
+    GATHER,
     MLA,
     MOE,
+    MUON,
+    MUON_STATE,
     PP,
     ROPE,
     SP,
     TP,
     assert_equals_megatrons_log,
+    assert_like_one_process,
     in_loop,
+    is_0_21,
     own_scalars,
     warnings_of,
 )
-from support.reference import assert_matches
 
 pytestmark = pytest.mark.megatron_lm
 
@@ -30,8 +31,6 @@ SHARED = f"{MOE} --moe-shared-expert-intermediate-size 32"
 BALANCED = f"{MOE} --moe-router-enable-expert-bias --moe-router-score-function sigmoid"
 MTP = f"{ROPE} --mtp-num-layers 2"
 HYBRID = f"{MOE} --spec support.megatron_lm HYBRID_SPEC --num-layers 4 --hybrid-layer-pattern"
-DISTRIBUTED = "--use-distributed-optimizer"
-GATHER = f"{DISTRIBUTED} --overlap-grad-reduce --overlap-param-gather"
 INTERLEAVED = f"{PP} --num-layers-per-virtual-pipeline-stage 1"
 OVERLAP = f"{EP} --overlap-moe-expert-parallel-comm"
 
@@ -49,27 +48,6 @@ CASES = {
     "extra heads, sp": (2, MTP, SP),
     "extra heads, pp": (2, MTP, PP),
 }
-
-
-def assert_like_one_process(pool, logdir, size, model, layout, without=None, **keywords):
-    # Packed documents are attended to one by one, and in bf16 Megatron rounds its logits.
-    attention = not keywords.get("packed") and "--bf16" not in model
-    expected = pool(1, in_loop, "reference", model, attention=attention, **keywords)[0].value
-    kinds = [kind for kind in ALL_KINDS if attention or kind not in ATTENTION]
-    if keywords.pop("inputs", False):
-        kinds += ["input", "input_grad"]
-    state = keywords.pop("state", ())
-    if state:
-        kinds += ["update", *state]
-    options = {"kinds": kinds}
-    outcomes = pool(
-        size, in_loop, "watched", logdir, f"{model} {layout}", options=options, **keywords
-    )
-    assert_matches(own_scalars(logdir), expected, without=without, noise=1e-7)
-    assert_same_loads(logdir, expected)
-    assert_equals_megatrons_log(logdir, list(expected))
-    assert not shardscope.load(logdir).alerts
-    return outcomes
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -91,10 +69,6 @@ def test_extra_heads_that_are_backpropagated_within_the_forward_pass(pretrain_ra
         pytest.skip("Megatron has it from 0.21 on")
     model = f"{MTP} --mtp-loss-early-backward"
     assert not warnings_of(assert_like_one_process(pretrain_ranks, tmp_path, 2, model, TP))
-
-
-def is_0_21():
-    return importlib.metadata.version("megatron-core").startswith("0.21")
 
 
 OVERLAPPED = {
@@ -146,10 +120,6 @@ def test_training_is_bitwise_the_same_with_overlapped_communication(pretrain_ran
         pretrain_ranks(2, in_loop, "watched", tmp_path, flags), bare, strict=True
     ):
         torch.testing.assert_close(one.value, other.value, rtol=0, atol=0)
-
-
-MUON = "--optimizer muon --bf16 --train-iters 1"  # The layer-wise optimizer has no fp32 mode.
-MUON_STATE = ["momentum_buffer", "exp_avg"]
 
 
 def layer_wise(path):

@@ -16,6 +16,8 @@ import pretrain_tiny
 
 pretrain_tiny.enable()
 
+from megatron.core import parallel_state
+from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.hybrid import hybrid_block
@@ -33,7 +35,10 @@ from megatron.core.utils import unwrap_model
 from megatron.training import inprocess_restart, training
 
 import megatron_gpt
+import shardscope
+from shardscope.core.layout import UnsupportedLayout
 from shardscope.integrations.megatron import watch_pretrain
+from support import megatron_sharding
 from support.frameworks import follow_attention, follow_routers
 from support.reference import Reference
 
@@ -124,6 +129,15 @@ def _packed_forward_step(batches, model):
     return output, lambda losses: pretrain_tiny._loss(True, losses[:, cut:])
 
 
+def _split_forward_step(batches, model):
+    """Each context-parallel rank takes its part of every sequence."""
+    group = parallel_state.get_context_parallel_group()
+    positions = megatron_gpt._positions(group.rank(), group.size())
+    batch = {key: value[:, positions] for key, value in next(batches).items()}
+    output = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
+    return output, functools.partial(pretrain_tiny._loss, True)
+
+
 def as_given(flags, logdir=None):
     """With Megatron's own weights. It is watched if there is a ``logdir``."""
     if logdir is not None:
@@ -131,22 +145,34 @@ def as_given(flags, logdir=None):
     os.environ.update(
         RANK=str(dist.get_rank()),
         WORLD_SIZE=str(dist.get_world_size()),
-        CUDA_DEVICE_MAX_CONNECTIONS="1",
+        CUDA_DEVICE_MAX_CONNECTIONS="8" if "fsdp" in flags else "1",
     )
     pretrain_tiny.main([*FLAGS.split(), *flags.split()])
+
+
+def initialise(chunks, optimizer):
+    for chunk in chunks:
+        for name, weight in chunk.named_parameters():
+            size = megatron_sharding.size_before_sharding(weight)
+            values = megatron_gpt.initial_shard(chunk, name, size, chunk.config.init_method_std)
+            megatron_sharding.fill(weight, values)
+    optimizer.reload_model_params()
 
 
 def _train(flags, before_training, packed):
     if packed:
         pretrain_tiny.forward_step = _packed_forward_step
+    if "--context-parallel-size" in flags or "sequence-shards" in flags:
+        megatron_gpt.SEQUENCE = pretrain_tiny.LENGTH
+        LocalSpecProvider.core_attention = lambda provider: megatron_gpt.GatheredAttention
+        pretrain_tiny.forward_step = _split_forward_step
     setup = training.setup_model_and_optimizer
 
     def set_up_alike(*args, **kwargs):
         model, optimizer, scheduler = setup(*args, **kwargs)
-        if not scheduler.num_steps:  # It has loaded no checkpoint.
-            for chunk in unwrap_model(model):
-                megatron_gpt.initialise(chunk, chunk.config.init_method_std)
-            optimizer.reload_model_params()
+        has_loaded_a_checkpoint = scheduler.num_steps > 0
+        if not has_loaded_a_checkpoint and "--use-megatron-fsdp" not in flags:
+            initialise(unwrap_model(model), optimizer)
         before_training(unwrap_model(model), optimizer)
         return model, optimizer, scheduler
 
@@ -198,7 +224,7 @@ def unwatched(flags, *, prepare=None, packed=False):
             prepare(chunks, optimizer)
 
     _train(flags, before_training, packed)
-    return [weight.detach().clone() for weight in weights]
+    return [megatron_sharding.local_copy(weight) for weight in weights]
 
 
 class ReferenceWithHeads(Reference):
@@ -219,28 +245,104 @@ class ReferenceWithHeads(Reference):
         super().observe(name, tensor, kind)
 
 
-def reference(flags, *, inputs=False, state=(), packed=False, attention=False):
+def attach_reference(chunks, optimizer, *, inputs=False, state=(), attention=False):
+    expected, step = ReferenceWithHeads(chunks[0], inputs=inputs), optimizer.step
+    follow_routers(follow_attention(expected) if attention else expected)
+    masters = {n: getattr(p, "main_param", p) for n, p in chunks[0].named_parameters()}
+
+    def measured_step():
+        expected.weights(lambda parameter: parameter.main_grad)
+        before = {name: master.double().clone() for name, master in masters.items()}
+        result = step()
+        for name, master in masters.items() if state else ():
+            expected.add("update", name, master.double() - before[name])
+            for part in optimizer.chained_optimizers:
+                for key in state:
+                    expected.add(key, name, part.optimizer.state.get(master, {}).get(key))
+        expected.end_step()
+        return result
+
+    optimizer.step = measured_step
+    return expected
+
+
+def reference(flags, *, packed=False, **keywords):
     """On one process, without shardscope."""
     made = []
-
-    def attach(chunks, optimizer):
-        expected, step = ReferenceWithHeads(chunks[0], inputs=inputs), optimizer.step
-        made.append(follow_routers(follow_attention(expected) if attention else expected))
-        masters = {n: getattr(p, "main_param", p) for n, p in chunks[0].named_parameters()}
-
-        def measured_step():
-            expected.weights(lambda parameter: parameter.main_grad)
-            before = {name: master.double().clone() for name, master in masters.items()}
-            result = step()
-            for name, master in masters.items() if state else ():
-                expected.add("update", name, master.double() - before[name])
-                for part in optimizer.chained_optimizers:
-                    for key in state:
-                        expected.add(key, name, part.optimizer.state.get(master, {}).get(key))
-            expected.end_step()
-            return result
-
-        optimizer.step = measured_step
-
-    _train(flags, attach, packed)
+    _train(flags, lambda *given: made.append(attach_reference(*given, **keywords)), packed)
     return made[0].steps
+
+
+class PlantedNaN:
+    """Counts this rank's steps. From ``first_step`` on, the first rank's first MLP gives NaNs."""
+
+    def __init__(self, first_step):
+        self.first_step, self.steps_done = first_step, 0
+
+    def __call__(self, chunks, optimizer):
+        def spoil(module, args, output):
+            if self.steps_done + 1 >= self.first_step:
+                return output[0] * torch.nan, output[1]
+
+        def counted_step():
+            self.steps_done += 1
+            return step()
+
+        step, optimizer.step = optimizer.step, counted_step
+        if dist.get_rank() == 0:
+            chunks[0].decoder.layers[0].mlp.register_forward_hook(spoil)
+
+    def run(self, train, *args, **kwargs):
+        """Returns the steps done, and the status with which ``train`` has exited, if it has."""
+        try:
+            train(*args, prepare=self, **kwargs)
+        except SystemExit as ending:
+            return self.steps_done, ending.code
+        return self.steps_done, None
+
+
+def with_nan(first_step, logdir, flags, **options):
+    flags += " --no-check-for-nan-in-loss-and-grad"
+    return PlantedNaN(first_step).run(watched, logdir, flags, options=options)
+
+
+def leniently_watched(logdir, flags, degrees=None):
+    """Without ``strict``, as a user runs it. ``degrees`` are those of a ``group=``."""
+    group = shardscope.ProcessGroup(**degrees) if degrees else None
+    watch_pretrain(logdir=logdir, group=group, stop_on=["nonfinite"])
+    return unwatched(flags)
+
+
+def watched_without_the_optimizer(logdir, flags):
+    with contextlib.ExitStack() as stack:
+
+        def watch(chunks, optimizer):
+            group = shardscope.ProcessGroup(dp_degree=dist.get_world_size())
+            monitor = shardscope.watch(chunks, logdir=logdir, group=group, strict=True)
+            stack.enter_context(monitor)
+
+            def measured_step():
+                monitor.step()
+                return step()
+
+            step, optimizer.step = optimizer.step, measured_step
+
+        unwatched(flags, prepare=watch)
+
+
+def watched_inside_another_module(logdir, flags):
+    """Returns why that is refused. It then trains, watched, with the fix that it was told."""
+    refusals = []
+    with contextlib.ExitStack() as stack:
+
+        def watch(chunks, optimizer):
+            outer = torch.nn.ModuleDict({"gpt": optimizer.model_chunks[0]})
+            try:
+                shardscope.watch(outer, optimizer, logdir=logdir)
+            except UnsupportedLayout as error:
+                refusals.append(str(error))
+            outer.pg_collection = chunks[0].pg_collection
+            stack.enter_context(shardscope.watch(outer, optimizer, logdir=logdir, strict=True))
+
+        unwatched(f"{flags} --tensorboard-dir {logdir}", prepare=watch)
+    return refusals

@@ -1,11 +1,15 @@
 """What the tests of Megatron-LM's loop share, outside their ranks."""
 
 import importlib
+import importlib.metadata
 
 import pytest
+import torch
 
 import shardscope
-from support.reference import read_scalars
+from support.attention import ATTENTION, assert_same_loads
+from support.frameworks import ALL_KINDS
+from support.reference import assert_matches, read_scalars
 
 TP = "--tensor-model-parallel-size 2"
 SP = f"{TP} --sequence-parallel"
@@ -15,6 +19,14 @@ MOE = "--num-experts 4 --disable-bias-linear --moe-token-dispatcher-type alltoal
 ROPE = "--position-embedding-type rope"
 MLA = f"{ROPE} --multi-latent-attention --rope-type rope --qk-layernorm --q-lora-rank 16"
 MLA += " --kv-lora-rank 16 --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 8"
+DISTRIBUTED = "--use-distributed-optimizer"
+GATHER = f"{DISTRIBUTED} --overlap-grad-reduce --overlap-param-gather"
+MUON = "--optimizer muon --bf16 --train-iters 1"  # The layer-wise optimizer has no fp32 mode.
+MUON_STATE = ["momentum_buffer", "exp_avg"]
+
+
+def is_0_21():
+    return importlib.metadata.version("megatron-core").startswith("0.21")
 
 
 def in_loop(function, *args, **kwargs):
@@ -47,3 +59,40 @@ def assert_equals_megatrons_log(logdir, steps):
         assert {step: logged[step].get(f"model/{ours}") for step in steps} == pytest.approx(
             expected, rel=1e-5
         )
+
+
+def assert_like_one_process(pool, logdir, size, model, layout, without=None, **keywords):
+    # Packed documents are attended to one by one, and in bf16 Megatron rounds its logits.
+    attention = not keywords.get("packed") and "--bf16" not in model
+    expected = pool(1, in_loop, "reference", model, attention=attention, **keywords)[0].value
+    kinds = [kind for kind in ALL_KINDS if attention or kind not in ATTENTION]
+    if keywords.pop("inputs", False):
+        kinds += ["input", "input_grad"]
+    state = keywords.pop("state", ())
+    if state:
+        kinds += ["update", *state]
+    options = {"kinds": kinds}
+    outcomes = pool(
+        size, in_loop, "watched", logdir, f"{model} {layout}", options=options, **keywords
+    )
+    assert_matches(own_scalars(logdir), expected, without=without, noise=1e-7)
+    assert_same_loads(logdir, expected)
+    assert_equals_megatrons_log(logdir, list(expected))
+    assert not shardscope.load(logdir).alerts
+    return outcomes
+
+
+def assert_same_weights(outcomes, others):
+    for one, other in zip(outcomes, others, strict=True):
+        torch.testing.assert_close(one.value, other.value, rtol=0, atol=0)
+
+
+def assert_stopped_for_nan(outcomes, logdir, checkpoints):
+    """A NaN began in step 4, and a checkpoint was due at every third step."""
+    assert [outcome.value for outcome in outcomes] == [(6, 0)] * len(outcomes)
+    run = shardscope.load(logdir)
+    assert run.steps.tolist() == [1, 2, 3, 4, 5, 6] and run.unfinished is None
+    [reason] = [text for text in warnings_of(outcomes) if "training stops" in text]
+    assert str(run.alerts[0]) in reason and run.alerts[0].step == 4
+    assert [folder.name for folder in checkpoints.glob("iter_*")] == ["iter_0000003"]
+    assert (checkpoints / "latest_checkpointed_iteration.txt").read_text().strip() == "3"

@@ -2,5 +2,5 @@
 
 ``optimizer`` finds each rank's slice of the gradients and the state. Each of the other files
 handles one feature: attention, routed experts and their routers, multi-token prediction (MTP),
-CUDA graphs, and the schedule that overlaps expert communication.
+weight shards, CUDA graphs, and the schedule that overlaps expert communication.
 """

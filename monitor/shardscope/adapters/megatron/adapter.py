@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,14 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from shardscope.adapters.base import Adapter, LoopListener, all_nodes, all_wrappers, is_a
+from shardscope.adapters.base import (
+    Adapter,
+    LoopListener,
+    all_nodes,
+    all_weights,
+    all_wrappers,
+    is_a,
+)
 from shardscope.adapters.descriptions import (
     ModelDescription,
     ModuleCall,
@@ -17,7 +25,7 @@ from shardscope.adapters.descriptions import (
     TensorDescription,
     WeightDescription,
 )
-from shardscope.adapters.groups import Axes, ranks_of
+from shardscope.adapters.groups import Axes, ranks_of, world
 from shardscope.adapters.layers import tensor_placement
 from shardscope.adapters.megatron.attention import attention_modules
 from shardscope.adapters.megatron.experts import (
@@ -32,6 +40,11 @@ from shardscope.adapters.megatron.mtp import embeds_again, head_namers
 from shardscope.adapters.megatron.optimizer import MegatronOptimizer
 from shardscope.adapters.megatron.routers import MegatronRouters
 from shardscope.adapters.megatron.schedule import OverlapSchedule
+from shardscope.adapters.megatron.weight_shards import (
+    ShardGroups,
+    is_weight_shard,
+    weight_without_padding,
+)
 from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.adapters.optimizers import OptimizerAdapter
 from shardscope.core.grid import RankView
@@ -48,6 +61,7 @@ _GETTERS = {
     "expt_tp": "get_expert_tensor_parallel_group",
     "expt_dp": "get_expert_data_parallel_group",
 }
+_WEIGHT_SHARD_GROUPS = ("gtp_remat", "expt_gtp_remat", "dp_gtp_remat", "dp_cp")
 _WRAPPERS = ("_BaseDataParallel", "DistributedDataParallel", "Float16Module")
 _BLOCKS = ("TransformerBlock", "TransformerLayer", "HybridStack", "MambaStack", "MambaLayer")
 _RESIDUAL_STREAM = (*_BLOCKS, "Attention", "MLP", "MoELayer")
@@ -56,6 +70,7 @@ _LATE_GRADIENTS = ("defer_embedding_wgrad_compute", "delay_wgrad_compute")
 """Settings with which some weight gradients are computed outside autograd."""
 _OUTPUT_WEIGHT = "output_layer.weight"
 _NEEDS_OPTIMIZER = "only the distributed optimizer knows which slice is valid; pass it to watch()"
+_PADDED_SHARD = "a weight shard's gradient is read through Megatron's optimizer; pass it to watch()"
 
 
 class MegatronAdapter(Adapter):
@@ -63,10 +78,6 @@ class MegatronAdapter(Adapter):
     def unwrap(module: nn.Module) -> nn.Module | None:
         if not is_a(module, *_WRAPPERS, package="megatron"):
             return None
-        if getattr(getattr(module, "ddp_config", None), "use_megatron_fsdp", False):
-            raise UnsupportedLayout(
-                "Megatron-FSDP (use_megatron_fsdp) is not supported; use the distributed optimizer"
-            )
         inner: nn.Module = module.module  # type: ignore[assignment]
         return inner
 
@@ -81,15 +92,20 @@ class MegatronAdapter(Adapter):
         return None if number is None or is_nested else str(number - 1)
 
     def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
+        _refuse_megatron_fsdp(chunks)
         self._chunks = chunks
         modules = [node.module for node in all_nodes(chunks)]
         self._is_in_use = any(type(module).__module__.startswith("megatron.") for module in modules)
+        self._groups = _ranks_of_groups(chunks[0].root) if self._is_in_use else {}
         self._configs = list(filter(None, map(_config_of, modules)))
         self._config: Any = next(iter(self._configs), None)
         """The whole model's configuration. A part, such as a vision tower, may have its own."""
         self._ddp: list[Any] = [
             wrapper for wrapper in all_wrappers(chunks) if hasattr(wrapper, "scale_gradients")
         ]
+        weights = all_weights(chunks)
+        self._shards = [weight for weight in weights if is_weight_shard(weight.parameter)]
+        self._check_shards()
         self._is_language_model = all(is_a(chunk.root, "LanguageModule") for chunk in chunks)
         if self._is_language_model:
             self._check_chunks()
@@ -106,6 +122,7 @@ class MegatronAdapter(Adapter):
         return ModelDescription(
             is_pipeline=self._is_language_model or bool(self._ddp),
             weight_names=self._tied_output_names(),
+            values=dict.fromkeys(self._shards, weight_without_padding),
             uses=head_namers(self._chunks),
             partial_calls=partial_calls(self._chunks),
             without_pre_hooks=without_pre_hooks(self._chunks) if self._is_in_use else (),
@@ -114,15 +131,14 @@ class MegatronAdapter(Adapter):
             expert_layout=describe_expert_layout(self._config),
             gradient_divisor=self._gradient_divisor if self._ddp else None,
             hides_gradients=bool(self._ddp),  # It moves each one to main_grad at once.
-            alters_gradients=any(map(_has_late_gradients, self._configs)),
+            # Autograd is given only a placeholder for a weight shard's gradient.
+            alters_gradients=bool(self._shards) or any(map(_has_late_gradients, self._configs)),
         )
 
     def describe_ranks(self) -> RankDescription:
-        axes: Axes = {}
-        for axis in _AXES:
-            group = self._group(axis)
-            if group is not None:
-                axes[axis] = ranks_of(group)
+        axes: Axes = {axis: self._groups[axis] for axis in _AXES if axis in self._groups}
+        if len(self._ranks("gtp_remat")) > 1:
+            axes["dp"] = self._data_ranks_with_shards()
         if "tp" not in axes:
             return RankDescription(axes)
         # Megatron's layers may be used in a pipeline that Megatron knows nothing about.
@@ -172,11 +188,19 @@ class MegatronAdapter(Adapter):
         if is_expert(weight.owner):
             is_replicated = placement is Placement.REPLICATED
             sharding = self._expert_groups(view).weight_sharding(is_replicated) or sharding
-        is_sliced = self._ddp and self._ddp[0].ddp_config.use_distributed_optimizer
+        groups = self._shard_groups(*_sharding_group_names(weight))
+        if len(groups.shard_ranks) > 1:
+            copies = groups.copies(weight.parameter, sharding.copies or view.whole_copy())
+            sharding = dataclasses.replace(sharding, copies=copies)
+        problem = None
+        if self._ddp and self._ddp[0].ddp_config.use_distributed_optimizer:
+            problem = _NEEDS_OPTIMIZER
+        elif is_weight_shard(weight.parameter):
+            problem = _PADDED_SHARD
         return WeightDescription(
             sharding,
             is_tied_copy=self._is_in_use and _is_shared_copy(weight),
-            gradient_problem=_NEEDS_OPTIMIZER if is_sliced else None,
+            gradient_problem=problem,
         )
 
     def _weight_placement(self, weight: Weight) -> Placement | None:
@@ -214,22 +238,33 @@ class MegatronAdapter(Adapter):
     def _gradient_divisor(self, replicas: int) -> float:
         return 1 if self._config.calculate_per_token_loss else replicas
 
-    def _group(self, name: str) -> dist.ProcessGroup | None:
-        if not self._is_in_use:
-            return None
-        collection = getattr(self._chunks[0].root, "pg_collection", None)
-        group = getattr(collection, name, None)
-        state = sys.modules.get("megatron.core.parallel_state")
-        if group is None and state is not None and state.is_initialized():
-            group = getattr(state, _GETTERS[name])()
-        return group if isinstance(group, dist.ProcessGroup) else None
+    def _ranks(self, group: str) -> tuple[int, ...]:
+        return self._groups.get(group, (world()[0],))
+
+    def _shard_groups(self, shards: str, replicas: str) -> ShardGroups:
+        return ShardGroups(world()[0], self._ranks(shards), self._ranks(replicas))
+
+    def _data_ranks_with_shards(self) -> tuple[int, ...]:
+        """The whole dp axis. Megatron's dp group omits the ranks that share out a weight."""
+        if "dp_gtp_remat" in self._groups:  # From megatron-core 0.21 on.
+            return self._ranks("dp_gtp_remat")
+        return self._shard_groups("gtp_remat", "dp").all_ranks()
 
     def _expert_groups(self, view: RankView) -> ExpertGroups:
-        def ranks(name: str) -> tuple[int, ...]:
-            group = self._group(name)
-            return (view.rank,) if group is None else ranks_of(group)
+        data_ranks = self._shard_groups("expt_gtp_remat", "expt_dp").all_ranks()
+        return ExpertGroups(view, self._ranks("expt_tp"), data_ranks)
 
-        return ExpertGroups(view, ranks("expt_tp"), ranks("expt_dp"))
+    def _check_shards(self) -> None:
+        for weight in self._shards:
+            shards, replicas = _sharding_group_names(weight)
+            parameter: Any = weight.parameter
+            if ranks_of(parameter.group) != self._ranks(shards) or replicas not in self._groups:
+                raise UnsupportedLayout(
+                    f"{weight.name} is a weight shard (--tensor-parallel-num-weight-shards), but"
+                    f" the model's pg_collection lacks its {shards} and {replicas} groups. All"
+                    " layers have to be built with one ProcessGroupCollection; set that as the"
+                    " outermost module's pg_collection"
+                )
 
     def _check_chunks(self) -> None:
         stages = [getattr(chunk.root, "vp_stage", None) for chunk in self._chunks]
@@ -245,6 +280,38 @@ class MegatronAdapter(Adapter):
                 f"the chunks do not form a pipeline: they have vp_stage {stages}, but Megatron's"
                 f" configuration describes {expected}; pass the list that Megatron trains"
             )
+
+
+def _ranks_of_groups(root: nn.Module) -> dict[str, tuple[int, ...]]:
+    """The ranks of each process group, by Megatron's name. The model's own are preferred."""
+    collection = getattr(root, "pg_collection", None)
+    state = sys.modules.get("megatron.core.parallel_state")
+    found = {}
+    for name in (*_GETTERS, *_WEIGHT_SHARD_GROUPS):
+        group = getattr(collection, name, None)
+        if group is None and name in _GETTERS and state is not None and state.is_initialized():
+            group = getattr(state, _GETTERS[name])()
+        if isinstance(group, dist.ProcessGroup):
+            found[name] = ranks_of(group)
+    return found
+
+
+def _refuse_megatron_fsdp(chunks: Sequence[Chunk]) -> None:
+    # Megatron-FSDP's first version marks the weights, and its second the modules that hold them.
+    weights, nodes = all_weights(chunks), all_nodes(chunks)
+    is_first = any(hasattr(weight.parameter, "__fsdp_param__") for weight in weights)
+    is_second = any(is_a(node.module, "FsdpModule", package="megatron") for node in nodes)
+    if is_first or is_second:
+        raise UnsupportedLayout(
+            "Megatron-FSDP (use_megatron_fsdp, MegatronFSDP or its fully_shard) is not supported."
+            " To watch this model, train it with --use-distributed-optimizer, --use-torch-fsdp2 or"
+            " torch.distributed.fsdp.fully_shard instead"
+        )
+
+
+def _sharding_group_names(weight: Weight) -> tuple[str, str]:
+    """Megatron's names for the group that may split a weight, and for that of its replicas."""
+    return ("expt_gtp_remat", "expt_dp") if is_expert(weight.owner) else ("gtp_remat", "dp_cp")
 
 
 def _config_of(module: nn.Module) -> Any:

@@ -11,6 +11,7 @@ import torch
 
 from shardscope.adapters.descriptions import WeightDescription
 from shardscope.adapters.groups import ranks_of
+from shardscope.adapters.megatron.weight_shards import is_weight_shard, without_padding
 from shardscope.adapters.optimizers import (
     MASTER,
     ClippingNorm,
@@ -100,23 +101,26 @@ class MegatronOptimizer(OptimizerAdapter):
             return None
         gradient = getattr(parameter, "main_grad", parameter.grad)
         if gradient is None or not _is_distributed(part):
-            return gradient
+            return self._unpadded(parameter, gradient)
         if parameter not in part.model_param_gbuf_map:
             return None
         # The rest of the buffer looks plausible, but was never reduced.
         valid = part._get_model_param_range_map(parameter)["param"]
-        return gradient.view(-1)[valid.start : valid.end]
+        return self._unpadded(parameter, gradient.view(-1)[valid.start : valid.end])
 
     def master(self, parameter: torch.Tensor) -> torch.Tensor | None:
         master = self.state(parameter, MASTER)  # It is made by the first step.
-        return self._inner_parameter(parameter) if master is None else master
+        if master is not None:
+            return master
+        return self._unpadded(parameter, self._inner_parameter(parameter))
 
     def state(self, parameter: torch.Tensor, key: str) -> torch.Tensor | None:
         inner = self._inner_parameter(parameter)
         if inner is None:
             return None
         stored = self._state(parameter).get(key)
-        return true_state(self._part_of[parameter].optimizer, inner, key, stored)
+        state = true_state(self._part_of[parameter].optimizer, inner, key, stored)
+        return self._unpadded(parameter, state)
 
     def sharding(
         self, parameter: torch.Tensor, kind: str, weight: WeightDescription, view: RankView
@@ -141,6 +145,12 @@ class MegatronOptimizer(OptimizerAdapter):
 
     def existing_keys(self) -> set[str]:
         return {key for parameter in self.parameters() for key in self._state(parameter)}
+
+    def _unpadded(self, parameter: torch.Tensor, piece: torch.Tensor | None) -> torch.Tensor | None:
+        """This rank's piece of a weight's gradient, master or state, without a shard's padding."""
+        if piece is None or not is_weight_shard(parameter):
+            return piece
+        return without_padding(parameter, piece, self.gradient_start(parameter))
 
     def _inner_parameter(self, parameter: torch.Tensor) -> torch.Tensor | None:
         """The tensor that the inner optimizer updates, or None if this rank has no slice."""
