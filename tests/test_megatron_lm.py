@@ -18,6 +18,7 @@ from support.pretraining import (
     SP,
     TP,
     assert_equals_megatrons_log,
+    assert_stopped_for_nan,
     in_loop,
     own_scalars,
     warnings_of,
@@ -96,6 +97,27 @@ def test_an_in_process_restart_gets_a_new_monitor_and_one_curve(pretrain_ranks, 
     assert_equals_megatrons_log(tmp_path / "run", [1, 2, 3, 4, 5])
     assert any("step 4 was not finished" in text for _, text in outcomes[0].log)
     assert not warnings_of(outcomes) and shardscope.load(tmp_path / "run").unfinished is None
+
+
+@pytest.mark.parametrize(("size", "layout"), [(1, ""), (4, f"{PP} --use-distributed-optimizer")])
+def test_stop_on_ends_all_ranks_at_one_step_without_a_checkpoint(
+    pretrain_ranks, tmp_path, size, layout
+):
+    logdir, checkpoints = tmp_path / "run", tmp_path / "checkpoints"
+    flags = f"{layout} --train-iters 20 --save {checkpoints} --save-interval 3"
+    outcomes = pretrain_ranks(size, in_loop, "with_nan", 4, logdir, flags, stop_on=["nonfinite"])
+    assert_stopped_for_nan(outcomes, logdir, checkpoints)
+
+
+def test_an_alert_of_another_rule_leaves_checkpoints_and_the_exit_to_megatron(
+    pretrain_ranks, tmp_path
+):
+    logdir, checkpoints = tmp_path / "run", tmp_path / "checkpoints"
+    flags = f"--train-iters 20 --exit-interval 7 --save {checkpoints} --save-interval 6"
+    [outcome] = pretrain_ranks(1, in_loop, "with_nan", 4, logdir, flags, stop_on=["dead_experts"])
+    assert outcome.value == (7, 0) and shardscope.load(logdir).alerts[0].rule == "nonfinite"
+    saved = sorted(folder.name for folder in checkpoints.glob("iter_*"))
+    assert saved == ["iter_0000006", "iter_0000007"]
 
 
 PLANTED = """

@@ -16,6 +16,7 @@ All are made by a call of the user's, never within a step, and are undone by ``c
     Trainer.training_step                       ShardscopeCallback is used with transformers
     Accelerate's or DeepSpeed's clipping        the same
     Megatron's train and train_step             watch_pretrain() is called
+    Megatron's checkpoint_and_decide_exit       stop_on= is given to that, or to Bridge's callback
 
 The only other process-wide change is the SIGTERM handler, in ``postmortem/sigterm.py``.
 """
@@ -230,3 +231,8 @@ def megatron_token_dropping(handler: Handler) -> Removable:
 def megatron_training_loop(training: object, train: Handler, step: Handler) -> list[Removable]:
     """Patch the two functions in ``megatron.training.training``, where ``pretrain`` finds them."""
     return [_Patch(training, "train", train), _Patch(training, "train_step", step)]
+
+
+def megatron_exit_decision(loop: object, handler: Handler) -> Removable:
+    """Patch the function that ends each iteration, in Megatron-LM's or Megatron-Bridge's loop."""
+    return _Patch(loop, "checkpoint_and_decide_exit", handler)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardscope import patches
 from shardscope.adapters.base import named_arguments
+from shardscope.core.messages import logger
 from shardscope.integrations.base import Integration, check_option_names
-from shardscope.monitor import scalars_after_update
+from shardscope.monitor import Monitor, scalars_after_update
+from shardscope_hooks.attachments import Removable
 
 # The functions' signatures cannot be asked for these, since others may have wrapped them.
 _TRAIN_ARGUMENTS = ("forward_step_func", "model", "optimizer")
@@ -23,7 +26,8 @@ def watch_pretrain(**options: Any) -> PretrainWatcher:
     """Watch the coming ``pretrain()``, with the options of ``watch``. Call this on every rank.
 
     ``logdir`` and the steps' numbers default to Megatron's own. Its loss and learning rate are
-    logged as ``model/loss`` and ``model/learning_rate``. A second call replaces the first.
+    logged as ``model/loss`` and ``model/learning_rate``. ``stop_on`` lists the rules whose alerts
+    end the job, without a new checkpoint. A second call replaces the first.
 
     Raises:
         ImportError: Megatron-LM's training loop is not installed.
@@ -43,21 +47,56 @@ def watch_pretrain(**options: Any) -> PretrainWatcher:
     return _installed[0]
 
 
-class PretrainWatcher(Integration):
+class MegatronIntegration(Integration):
+    """What the loops of Megatron-LM and Megatron-Bridge share: step numbers, and how they stop."""
+
+    def __init__(self, options: Mapping[str, Any], if_unused: str) -> None:
+        super().__init__(options, if_unused)
+        self._step = 0
+        """Megatron's number for the latest iteration that has begun."""
+        atexit.register(_let_warnings_through)  # It runs before the warning that says if_unused.
+
+    def _watch_loop(
+        self, model: Any, optimizer: Any, logdir: str | None, steps_done: int
+    ) -> Monitor | None:
+        _let_warnings_through()
+        self._step = steps_done
+        defaults = {"logdir": logdir, "start_step": steps_done, "get_step": lambda: self._step}
+        return self._start_monitor(model, optimizer, **defaults)
+
+    def _patch_exit(self, loop: Any) -> list[Removable]:
+        """Have the ``train`` of this Python module ask after each step whether to stop."""
+        if not self._stop_on:
+            return []
+        return [patches.megatron_exit_decision(loop, self._decide_exit)]
+
+    def _decide_exit(self, save_and_decide: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Return True to stop, in place of the function that would save this step's checkpoint.
+
+        The loop then waits for asynchronous saves, closes its loggers and calls ``sys.exit``.
+        """
+        if not self._should_stop():
+            return save_and_decide(*args, **kwargs)
+        self._close_monitor()  # During the exit, it would wait only briefly for its writers.
+        return True
+
+
+class PretrainWatcher(MegatronIntegration):
     """Wraps ``train`` and ``train_step`` in Megatron's module, where ``pretrain`` looks them up."""
 
     def __init__(self, training: Any, options: Mapping[str, Any]) -> None:
         super().__init__(
             options,
             "watch_pretrain() was called, but Megatron-LM's megatron.training.training.train never"
-            " ran. With another loop, such as Megatron-Bridge's, call"
+            " ran. With Megatron-Bridge, pass"
+            " shardscope.integrations.megatron_bridge.ShardscopeCallback() in"
+            " pretrain(callbacks=[...]). In a loop of your own, call"
             " shardscope.watch(model, optimizer)",
         )
         self._training = training
-        self._step = 0
-        """Megatron's number for the latest iteration that has begun."""
         self._is_training = False
         self._wrappers = patches.megatron_training_loop(training, self._train, self._train_step)
+        self._wrappers += self._patch_exit(training)
 
     def _uninstall(self) -> None:
         self._never_watched.cancel()
@@ -66,9 +105,8 @@ class PretrainWatcher(Integration):
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = named_arguments(_TRAIN_ARGUMENTS, args, kwargs)
-        logdir, self._step = _folder_and_steps_done(self._training)
-        defaults = {"logdir": logdir, "start_step": self._step, "get_step": lambda: self._step}
-        monitor = self._start_monitor(given["model"], given["optimizer"], **defaults)
+        logdir, steps_done = _folder_and_steps_done(self._training)
+        monitor = self._watch_loop(given["model"], given["optimizer"], logdir, steps_done)
         if monitor is None:
             return train(*args, **kwargs)
         self._is_training = True
@@ -89,9 +127,19 @@ class PretrainWatcher(Integration):
         # Megatron averages the loss over all tokens only after the optimizer has stepped.
         with scalars_after_update(self.monitor) as scalars:
             results = train_step(*args, **kwargs)
-            scalars["loss"] = lambda: _main_loss(results[0])
+            scalars["loss"] = lambda: main_loss(results[0])
             scalars["learning_rate"] = lambda: _learning_rate(self._training, given["optimizer"])
         return results
+
+
+def _let_warnings_through() -> None:
+    """Take Megatron-Bridge's filter off shardscope's logger. By default Bridge gives every logger
+    one that drops all warnings, and with them every alert.
+    """
+    for log_filter in list(logger.filters):
+        is_megatrons = getattr(log_filter, "__module__", "").startswith("megatron.")
+        if is_megatrons and getattr(log_filter, "__name__", None) == "warning_filter":
+            logger.removeFilter(log_filter)
 
 
 def _folder_and_steps_done(training: Any) -> tuple[str | None, int]:
@@ -102,7 +150,7 @@ def _folder_and_steps_done(training: Any) -> tuple[str | None, int]:
     return settings.tensorboard_dir or None, settings.iteration
 
 
-def _main_loss(losses: Mapping[str, Any]) -> Any:
+def main_loss(losses: Mapping[str, Any]) -> Any:
     """The language-model loss, or else the first. Only the last pipeline stage has any."""
     if _MAIN_LOSS in losses:
         return losses[_MAIN_LOSS]
