@@ -18,6 +18,7 @@ NEWEST := .venv/newest
 BUCKETS := .venv/buckets
 CORPUS := .venv/corpus
 LOGGERS := .venv/loggers
+BRIDGE := .venv/bridge
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
 	eager_attention.py compiled_steps.py compiled_regions.py gpu_benchmark.py)
@@ -28,7 +29,8 @@ GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py eager_attention.py triton%.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
-.PHONY: test-all test-buckets test-loggers test-diagnosis lint bench gpu score corpus
+.PHONY: test-all test-buckets test-loggers test-diagnosis test-megatron-bridge
+.PHONY: lint bench gpu score corpus
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -72,6 +74,10 @@ test-megatron-lm: .venv/megatron-$(MEGATRON)/installed
 	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q --numprocesses 2 -m megatron_lm \
 		tests/test_megatron_lm*.py
 
+test-megatron-bridge: $(BRIDGE)/installed .venv/megatron-0.21.0/installed
+	PYTHONPATH=$(abspath $(BRIDGE)):$(abspath .venv/megatron-0.21.0) $(BIN)/pytest -q \
+		--numprocesses 2 -m megatron_lm tests/test_megatron_bridge.py
+
 # One suite runs with torch's thread pool.
 test-newest: export OMP_NUM_THREADS := 2
 test-newest: $(NEWEST)/installed
@@ -80,7 +86,7 @@ test-newest: $(NEWEST)/installed
 
 test-all: export TAB_MODELS := all
 test-all: test test-frameworks test-diagnosis test-tab test-buckets test-conformance
-test-all: test-loggers test-triton test-megatron-lm test-newest
+test-all: test-loggers test-triton test-megatron-lm test-megatron-bridge test-newest
 	$(MAKE) test-megatron-lm MEGATRON=0.19.2
 
 lint: .venv/dev.installed
@@ -164,6 +170,13 @@ $(TRANSFORMERS_4)/installed: .venv/dev.installed
 .venv/megatron-%/installed: .venv/dev.installed
 	$(INSTALL) --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
 		--upgrade --target $(@D) megatron-core==$* emerging-optimizers==0.3.0
+	@touch $@
+
+# These ask for Python 3.12 and a newer glibc. The tests use none of their compiled code.
+$(BRIDGE)/installed: .venv/dev.installed requirements-bridge.txt
+	$(INSTALL) --no-deps --ignore-requires-python --python-version 3.12 --only-binary :all: \
+		--platform manylinux_2_39_x86_64 --upgrade --target $(@D) \
+		--requirement requirements-bridge.txt
 	@touch $@
 
 # The newest torch that conda-forge has for a CPU, on the newest Python that it is built for.
