@@ -45,22 +45,25 @@ CASES = {
     "four shards": (4, PADDED, f"{SHARDS} 4"),
     "shards, distributed optimizer": (4, PADDED, f"{SHARDS} 2 {GATHER}"),
     "shards, sp": (4, PADDED, f"{SP} {SHARDS} 4"),
+    "torch's FSDP2, experts": (2, f"{UNTIED} {MOE} {EVALUATING}", TORCH_FSDP),
+    "torch's FSDP2, tp": (4, UNTIED, f"{TORCH_FSDP} {TP}"),
+}
+FROM_0_21 = {
     "shards, tied across stages": (4, TIED, f"{PP} {SHARDS} 2"),
     "shards, recomputed": (2, PADDED, f"{SHARDS} 2 {RECOMPUTED} --calculate-per-token-loss"),
     "shards, extra head": (2, f"{PADDED} {ROPE} --mtp-num-layers 1", f"{SHARDS} 2"),
     "shards, whole experts": (4, f"{PADDED} {MOE}", f"{SHARDS} 2 {EP} {DISTRIBUTED}"),
     "shards, of experts too": (4, f"{PADDED} {MOE}", f"{SHARDS} 4 {EXPERT_SHARDS} 2 {EP}"),
     "shards, of experts alone": (4, f"{PADDED} {MOE}", f"{EXPERT_SHARDS} 2 {DISTRIBUTED}"),
-    "torch's FSDP2, experts": (2, f"{UNTIED} {MOE} {EVALUATING}", TORCH_FSDP),
-    "torch's FSDP2, tp": (4, UNTIED, f"{TORCH_FSDP} {TP}"),
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | FROM_0_21)
 def test_every_row_equals_the_one_process_value(pretrain_ranks, tmp_path, case):
-    if case in ("shards, tied across stages", "shards, of experts alone") and not is_0_21():
+    if case in FROM_0_21 and not is_0_21():
         pytest.skip("Megatron trains it correctly from 0.21 on")
-    outcomes = assert_like_one_process(pretrain_ranks, tmp_path, *CASES[case], state=["exp_avg"])
+    settings = (CASES | FROM_0_21)[case]
+    outcomes = assert_like_one_process(pretrain_ranks, tmp_path, *settings, state=["exp_avg"])
     assert not warnings_of(outcomes)
 
 
