@@ -10,6 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 MEGATRON := 0.21.0
+MEGATRON_TESTS := megatron_lm and not exhaustive
 # The Tritons of torch 2.4 and later, but for the one in requirements-dev.txt.
 TRITONS := 3.0.0 3.1.0 3.2.0 3.3.1 3.4.0 3.5.1 3.6.0 3.7.1 3.8.0
 STACKS := .venv/stacks
@@ -71,7 +72,7 @@ test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
 		tests/conformance/test_transformers_4.py
 
 test-megatron-lm: .venv/megatron-$(MEGATRON)/installed
-	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q --numprocesses 2 -m megatron_lm \
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q --numprocesses 2 -m "$(MEGATRON_TESTS)" \
 		tests/test_megatron_lm*.py
 
 test-megatron-bridge: $(BRIDGE)/installed .venv/megatron-0.21.0/installed
@@ -85,9 +86,10 @@ test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -m pytest -q $(IN_PARALLEL) $(CORE_TESTS) -k "not megatron and not inductor"
 
 test-all: export TAB_MODELS := all
+test-all: MEGATRON_TESTS := megatron_lm
 test-all: test test-frameworks test-diagnosis test-tab test-buckets test-conformance
 test-all: test-loggers test-triton test-megatron-lm test-megatron-bridge test-newest
-	$(MAKE) test-megatron-lm MEGATRON=0.19.2
+	$(MAKE) test-megatron-lm MEGATRON=0.19.2 MEGATRON_TESTS=megatron_lm
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -56,9 +56,16 @@ FROM_0_21 = {
     "shards, of experts too": (4, f"{PADDED} {MOE}", f"{SHARDS} 4 {EXPERT_SHARDS} 2 {EP}"),
     "shards, of experts alone": (4, f"{PADDED} {MOE}", f"{EXPERT_SHARDS} 2 {DISTRIBUTED}"),
 }
+ALWAYS_RUN = ("shards, distributed optimizer", "shards, of experts too", "torch's FSDP2, experts")
 
 
-@pytest.mark.parametrize("case", CASES | FROM_0_21)
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    "case", [case if case in ALWAYS_RUN else exhaustive(case) for case in CASES | FROM_0_21]
+)
 def test_every_row_equals_the_one_process_value(pretrain_ranks, tmp_path, case):
     if case in FROM_0_21 and not is_0_21():
         pytest.skip("Megatron trains it correctly from 0.21 on")
@@ -70,9 +77,9 @@ def test_every_row_equals_the_one_process_value(pretrain_ranks, tmp_path, case):
 @pytest.mark.parametrize(
     "layout",
     [
-        f"{SHARDS} 2 {CP} {DISTRIBUTED}",
+        exhaustive(f"{SHARDS} 2 {CP} {DISTRIBUTED}"),
         f"{SHARDS} 2 --tensor-parallel-num-sequence-shards 2 {DISTRIBUTED}",
-        f"{TORCH_FSDP} {CP}",
+        exhaustive(f"{TORCH_FSDP} {CP}"),
     ],
 )
 def test_with_sequences_that_are_split_among_ranks(pretrain_ranks, tmp_path, layout):
@@ -88,6 +95,7 @@ def test_with_sequences_that_are_split_among_ranks(pretrain_ranks, tmp_path, lay
     assert not warnings_of(outcomes)
 
 
+@pytest.mark.exhaustive
 def test_torchs_fsdp2_in_bf16(pretrain_ranks, tmp_path):
     """It adds gradients up in bf16, so only one microbatch on one rank rounds as one process."""
     model = f"{UNTIED} --bf16 --train-iters 1"
@@ -98,6 +106,7 @@ def test_torchs_fsdp2_in_bf16(pretrain_ranks, tmp_path):
     assert not warnings_of(outcomes)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", ["duplicated", "layer_sharded"])
 def test_shards_under_muons_layer_wise_optimizer(pretrain_ranks, tmp_path, mode):
     if not is_0_21():
@@ -108,7 +117,7 @@ def test_shards_under_muons_layer_wise_optimizer(pretrain_ranks, tmp_path, mode)
     assert not warnings_of(outcomes)
 
 
-@pytest.mark.parametrize("layout", [f"{SHARDS} 2", TORCH_FSDP])
+@pytest.mark.parametrize("layout", [f"{SHARDS} 2", exhaustive(TORCH_FSDP)])
 def test_a_given_group_is_accepted_and_training_is_bitwise_the_same(
     pretrain_ranks, tmp_path, layout
 ):
@@ -143,7 +152,9 @@ def test_shards_whose_groups_the_model_does_not_show_are_refused(pretrain_ranks,
     assert logged["model/weight_grad.norm"] == pytest.approx(logged["grad-norm"], rel=1e-5)
 
 
-@pytest.mark.parametrize(("version", "degrees"), [(1, None), (1, {"dp_degree": 2}), (2, None)])
+@pytest.mark.parametrize(
+    ("version", "degrees"), [exhaustive(1, None), (1, {"dp_degree": 2}), (2, None)]
+)
 def test_megatron_fsdp_costs_the_charts_and_not_the_job(pretrain_ranks, tmp_path, version, degrees):
     if version == 2 and not is_0_21():
         pytest.skip("Megatron has it from 0.21 on")
