@@ -69,9 +69,20 @@ class RecomputationCheck(OccasionalCheck):
             return  # The forward pass's tensors are no longer kept apart.
         if context.loop.recomputed is None and not _in_checkpoint():
             return
+        if _is_placeholder(tensor):
+            return
         if self._origin is None:
             self._origin = context.steps.new_origin()
         context.meter.measure(context.steps.interval(), (row, self._origin, 0), tensor)
+
+
+def _is_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether a tensor refuses to be read. ``torch_remat`` returns such a one for what it skips."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _in_checkpoint() -> bool:
