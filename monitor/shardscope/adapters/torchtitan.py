@@ -1,4 +1,6 @@
-"""torchtitan's routers, and its attention modules that torch's dispatcher does not show."""
+"""torchtitan's routers, its attention modules that torch's dispatcher does not show, and the
+layouts that its modules declare with ``spmd_types``.
+"""
 
 from __future__ import annotations
 
@@ -8,34 +10,73 @@ from typing import Any
 
 import torch
 
-from shardscope.adapters.base import Adapter, all_nodes, is_a
-from shardscope.adapters.descriptions import AttentionModule, ModelDescription, Router, find_bias
-from shardscope.adapters.model import Chunk
+from shardscope.adapters.base import Adapter, all_nodes, all_weights, is_a
+from shardscope.adapters.descriptions import (
+    AttentionModule,
+    ModelDescription,
+    ModuleCall,
+    RouteFinder,
+    Router,
+    TensorDescription,
+    find_bias,
+)
+from shardscope.adapters.model import Chunk, Weight
+from shardscope.core.grid import RankView
+from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope_hooks.attention import edits
-from shardscope_hooks.attention.arguments import local_parts, readable
+from shardscope_hooks.attention.arguments import SPLIT_SEQUENCE, local_parts, readable
 from shardscope_hooks.attention.logits import Attention, Describe, Products, Window
 from shardscope_hooks.tensors import Unmeasurable
 
 _ROUTER_PACKAGES = ("torchtitan", "deepspeed")
 """DeepSpeed's AutoEP has a router like torchtitan's."""
 _Describer = Callable[[Any, torch.Tensor, torch.Tensor, dict[str, Any]], Attention]
+"""A function of a module, its queries and keys as ``[batch, position, head, width]``, and its other
+arguments.
+"""
 
 
 class TorchTitanAdapter(Adapter):
     def __init__(self, chunks: Sequence[Chunk], given: Sequence[object]) -> None:
         self._nodes = all_nodes(chunks)
+        self._weights = all_weights(chunks)
 
     def describe_model(self) -> ModelDescription:
         attention, routers = {}, {}
         for node in self._nodes:
             module: Any = node.module
-            if is_a(module, "FlexAttention", package="torchtitan"):
+            if is_a(module, "FlexAttention", "FlexInnerAttention", package="torchtitan"):
                 attention[node] = AttentionModule(functools.partial(_read, _describe_flex))
-            elif is_a(module, "VarlenAttention", package="torchtitan"):
+            elif is_a(module, "VarlenAttention", "VarlenInnerAttention", package="torchtitan"):
                 attention[node] = AttentionModule(functools.partial(_read, _describe_packed))
             elif _is_router(module):
                 routers[node] = Router(module.num_experts, _chosen_experts, bias=find_bias(node))
-        return ModelDescription(attention=attention, routers=routers)
+        routes: dict[Weight, RouteFinder] = {}
+        for weight in self._weights:
+            # Such a layer hands autograd the sum so far, in place of one pass's gradient.
+            if vars(weight.owner.module).get("inplace_wgrad_accum"):
+                routes[weight] = lambda: None
+        return ModelDescription(attention=attention, routers=routers, gradient_routes=routes)
+
+    def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
+        """Under ``spmd_types`` an output is a plain tensor. The last layer's shards would be taken
+        for partial sums, because the final norm gathers them within its own call.
+        """
+        if call.is_input or call.suffix or not _returns_share_of_tokens(call.node.module):
+            return TensorDescription()
+        return TensorDescription.of(ShardingInfo.of(Placement.SHARDED, Source.STRUCTURE))
+
+
+def _returns_share_of_tokens(module: Any) -> bool:
+    """Whether a module declares that the tensor-parallel ranks split its output's first dim."""
+    config: Any = vars(module).get("_sharding_config")
+    if not is_a(config, "ShardingConfig", package="torchtitan"):
+        return False
+    layout = config.out_dst_shardings or config.out_src_shardings
+    if not (is_a(layout, "SpmdType") and layout.partition_spec):
+        return False
+    token_axes = layout.partition_spec[0]
+    return isinstance(token_axes, tuple) and "tp" in token_axes
 
 
 def _is_router(module: object) -> bool:
@@ -51,10 +92,15 @@ def _read(
     describe: _Describer, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Describe:
     def describe_call() -> Attention:
-        if len(args) < 2 or "attention_masks" not in kwargs:
-            raise Unmeasurable("its arguments are not those of torchtitan 0.3")
-        queries, keys, _ = local_parts(args[0], args[1], position_dim=1)
-        return describe(module, readable(queries), readable(keys), kwargs)
+        if is_a(module, "CPInnerAttention", package="torchtitan"):
+            raise Unmeasurable(SPLIT_SEQUENCE)  # It exchanges its arguments with other ranks first.
+        if len(args) >= 2 and "attention_metadata" in kwargs:  # 0.4, which has no batch dim.
+            return describe(module, readable(args[0])[None], readable(args[1])[None], kwargs)
+        if len(args) >= 2 and "attention_masks" in kwargs:  # 0.3.
+            queries, keys, _ = local_parts(args[0], args[1], position_dim=1)
+            options = {**kwargs, "attention_metadata": kwargs["attention_masks"]}
+            return describe(module, readable(queries), readable(keys), options)
+        raise Unmeasurable("its arguments are not those of torchtitan 0.3 or 0.4")
 
     return describe_call
 
@@ -62,10 +108,9 @@ def _read(
 def _describe_flex(
     module: Any, queries: torch.Tensor, keys: torch.Tensor, options: dict[str, Any]
 ) -> Attention:
-    """The tensors are ``[batch, position, head, width]``."""
     return Attention(
         Products(queries.transpose(1, 2), keys.transpose(1, 2), options.get("scale")),
-        edits.flex_edits(options.get("score_mod"), options["attention_masks"]),
+        edits.flex_edits(options.get("score_mod"), options["attention_metadata"]),
         has_unknown_sinks=options.get("out_transform") is not None,
     )
 
@@ -73,10 +118,12 @@ def _describe_flex(
 def _describe_packed(
     module: Any, queries: torch.Tensor, keys: torch.Tensor, options: dict[str, Any]
 ) -> Attention:
-    """The whole batch is one row of documents, and is rounded to bfloat16."""
-    queries = queries.flatten(0, 1).transpose(0, 1)[None].bfloat16()
-    keys = keys.flatten(0, 1).transpose(0, 1)[None].bfloat16()
-    packing = options["attention_masks"]
+    """The whole batch is one row of documents, and is rounded to 16 bits."""
+    keeps_float16 = queries.dtype is torch.float16 and is_a(module, "VarlenInnerAttention")
+    dtype = torch.float16 if keeps_float16 else torch.bfloat16
+    queries = queries.flatten(0, 1).transpose(0, 1)[None].to(dtype)
+    keys = keys.flatten(0, 1).transpose(0, 1)[None].to(dtype)
+    packing = options["attention_metadata"]
     query_documents = edits.documents_of(queries.shape[2], packing.cu_seq_q)
     key_documents = edits.documents_of(keys.shape[2], packing.cu_seq_k)
     window = Window.of_flash_attention(module.window_size)
