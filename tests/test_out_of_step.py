@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate import replicate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -29,6 +30,15 @@ def replicas(style):
     if style == "ddp":
         model = DistributedDataParallel(model)
         return model, optimizer, model.no_sync
+    if style == "replicate":
+        replicate(model, device_mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    if style == "replicate, already called":
+        forward(replicate(model), 100).backward()
+        model.zero_grad()
+    if style == "replicate, with no mesh":
+        replicate(model)
+    if style == "fsdp2":
+        fully_shard(model)
     if style == "fsdp1":
         model = FullyShardedDataParallel(model, use_orig_params=True, device_id=torch.device("cpu"))
     if style == "hsdp":
@@ -175,6 +185,30 @@ def send_metrics_to_rank_0(logdir, first):
 def test_counters_that_differ_for_another_reason_pair_nothing_wrongly(ranks, tmp_path, first):
     ranks(3, send_metrics_to_rank_0, tmp_path, first)
     assert means(tmp_path) == right(range(1, 31))
+
+
+def save_in_the_background(logdir, style):
+    """A dry run, and a checkpoint's collectives, which one rank starts later than the other."""
+    model, optimizer, _ = replicas(style)
+    group = dist.new_group()
+    with shardscope.watch(model, optimizer, logdir=logdir, strict=True):
+        forward(model, 100).backward()
+        optimizer.zero_grad()
+        for iteration in ITERATIONS:
+            if dist.get_rank() == 0:
+                saving = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            take_step(model, optimizer, iteration)
+            if dist.get_rank() == 1:
+                saving = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            saving.wait()
+
+
+@pytest.mark.parametrize(
+    "style", ["ddp", "fsdp2", "replicate", "replicate, already called", "replicate, with no mesh"]
+)
+def test_collectives_of_an_asynchronous_checkpoint_cost_no_step(ranks, tmp_path, style):
+    ranks(2, save_in_the_background, tmp_path, style)
+    assert means(tmp_path) == right(ITERATIONS)
 
 
 def two_stages(logdir, quirk):

@@ -69,12 +69,16 @@ class CollectiveCounter:
     """Counts the collectives that the run itself starts among data-parallel replicas."""
 
     def __init__(self, data_ranks: Sequence[int], known: Sequence[dist.ProcessGroup]) -> None:
-        """The ``known`` groups are counted, and any other that has exactly the ``data_ranks``."""
+        """The ``known`` groups are counted, or else all that have exactly the ``data_ranks``.
+
+        Any other may belong to a thread, such as a checkpoint's, that keeps no step with training.
+        """
+        known = [group for group in known if group.size() > 1]
         self._groups: list[weakref.ref[dist.ProcessGroup]] = []
         self._start = 0
         for group in private.joined_groups() if len(data_ranks) > 1 else ():
             with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
-                if group in known or set(ranks_of(group)) == set(data_ranks):
+                if group in known or (not known and set(ranks_of(group)) == set(data_ranks)):
                     self._start += private.collectives_started(group)
                     self._groups.append(weakref.ref(group))
 

@@ -60,6 +60,21 @@ def compresses_gradients(ddp: Any) -> bool:
     return not {"allreduce_hook", "fp16_compress_hook", "bf16_compress_hook"}.issuperset(names)
 
 
+def replicate_group(module: torch.nn.Module) -> dist.ProcessGroup:
+    """The group of a module under ``replicate()``, which builds its DDP only at the first call."""
+    from torch.distributed._composable.replicate import replicate
+
+    state = replicate.state(module)  # type: ignore[attr-defined,unused-ignore]
+    group: Any
+    if state.has_initialized:
+        group = state._ddp.process_group
+    elif state._init_kwargs.get("device_mesh") is not None:
+        group = state._init_kwargs["device_mesh"].get_group(0)
+    else:
+        group = state._init_kwargs.get("process_group") or dist.group.WORLD
+    return group  # type: ignore[no-any-return]
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep a compiled ``optimizer.step`` from tracing its hooks."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return,no-untyped-call]

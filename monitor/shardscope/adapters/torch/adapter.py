@@ -61,6 +61,9 @@ class PyTorchAdapter(Adapter):
             if isinstance(node.module, nn.MultiheadAttention):
                 attention[node] = AttentionModule(read_multihead_attention)
         groups = [ddp.process_group for ddp in self._ddp_wrappers()]
+        for chunk in self._chunks:
+            if is_a(chunk.root, "DDP", package="torch.distributed._composable.replicate"):
+                groups.append(private.replicate_group(chunk.root))
         compresses = any(map(private.compresses_gradients, self._ddp_wrappers()))
         return ModelDescription(
             never_called=never_called,
