@@ -34,6 +34,20 @@ NO_ROWS = {
 """Why a kind may have no row at all."""
 
 
+def _heads_without_values(step: MergedStep) -> list[str]:
+    """Find the heads that only other passes than training's have called, such as generation."""
+    if kinds.ACTIVATION not in step.measured_kinds:
+        return []
+    has_value = step.parts.has_elements() | step.parts.is_missed()
+    called, trained = set(), set()
+    for number, spec in enumerate(step.plan.rows.index):
+        if spec.kind == kinds.ACTIVATION and step.layout.modules.get(spec.name) is Expected.ALWAYS:
+            called.add(spec.name)
+            if has_value[number] or spec.reason:
+                trained.add(spec.name)
+    return sorted(called - trained)
+
+
 class RowWarnings:
     """The warnings about a run's rows, each of which is given once."""
 
@@ -78,7 +92,7 @@ class RowWarnings:
         for spec, squares in zip(step.plan.rows.index, step.parts[f.SQUARES], strict=True):
             if spec.kind == kinds.WEIGHT_GRAD and squares:
                 trained.add(spec.name.rpartition(".")[0])
-        missing = []
+        missing = _heads_without_values(step)
         for name in silent:
             expected = step.layout.modules[name]
             if expected is Expected.ALWAYS or (expected is Expected.IF_TRAINED and name in trained):
