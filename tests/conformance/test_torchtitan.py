@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from trainers import assert_same_losses
 
 from support.conformance import assert_conforms, assert_long_run_is_quiet, long_text
 from support.ranks import Ranks
@@ -113,7 +114,7 @@ def assert_same_weights(outcomes, expected):
 @pytest.mark.parametrize("name", CASES)
 def test_the_one_call_logs_what_one_process_would(titan_ranks, tmp_path, name):
     case, logdir = CASES[name], tmp_path / "logs"
-    expected, norms, weights = titan_ranks(1, train_unsharded, case)[0].value
+    expected, norms, _, weights = titan_ranks(1, train_unsharded, case)[0].value
     for norm in norms.values():
         assert 2 * LOW_NORM < norm < UNREACHED_NORM
 
@@ -155,3 +156,21 @@ def test_a_long_healthy_run_raises_no_alert(titan_ranks, tmp_path):
     case = Case(MOE, fsdp=2, ep=2, checkpointing=False, chunked_loss=False, max_norm=1.0)
     titan_ranks(case.world_size, train_for_long, case, tmp_path / "outputs", tmp_path / "logs")
     assert_long_run_is_quiet(tmp_path / "logs")
+
+
+def train_under_watch_trainer(*args):
+    import titan
+
+    return titan.train_under_watch_trainer(*args)
+
+
+@pytest.mark.parametrize("name", ["full_dtensor with FSDP and TP", "V-shaped PP", "FSDP"])
+def test_watch_trainer_adds_the_loss(titan_ranks, tmp_path, name):
+    case, logdir = CASES[name], tmp_path / "tb" / "shardscope"
+    expected, norms, losses, weights = titan_ranks(1, train_unsharded, case)[0].value
+
+    outcomes = titan_ranks(case.world_size, train_under_watch_trainer, case, tmp_path)
+
+    assert_same_weights(outcomes, weights)
+    assert_same_losses(logdir, losses)
+    assert_conforms("torchtitan", case.line, logdir, expected, outcomes, unclipped=norms)

@@ -5,6 +5,7 @@ Importing this patches torchtitan for good, so only the ranks' processes import 
 
 import dataclasses
 import sys
+import time
 from unittest import mock
 
 import torch
@@ -15,6 +16,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torchtitan.tools import utils
 
 import shardscope
+from shardscope.integrations.torchtitan import watch_trainer
 from support.attention import ATTENTION, add_attention, causal, products
 from support.frameworks import ALL_KINDS, follow_attention, follow_routers
 from support.reference import Reference
@@ -160,26 +162,28 @@ def unsharded_model(case):
 
 
 def train_unsharded(case):
-    """The reference's steps, its gradient norms before clipping, and its final weights."""
+    """The reference's steps, its gradient norms before clipping, its losses and its weights."""
     model = unsharded_model(case)
     # Under the chunked loss the model returns its hidden states, and the loss calls the head.
     model._skip_lm_head = case.chunked_loss
     reference = follow_attention(follow_routers(Reference(model)))
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    norms = {}
+    norms, losses = {}, {}
     for step, microbatches in enumerate(TOKENS, start=1):
         optimizer.zero_grad()
+        losses[step] = 0.0
         for tokens in microbatches:
             inputs, positions, labels = split(tokens)
             output = model(inputs, positions=positions)
             logits = model.lm_head(output) if case.chunked_loss else output
             loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
             (loss / MICROBATCHES).backward()
+            losses[step] += loss.item() / MICROBATCHES
         norms[step] = float(torch.nn.utils.clip_grad_norm_(model.parameters(), case.max_norm))
         reference.step(optimizer, state=case.state)
         balance_experts(model)
     weights = {name: weight.detach() for name, weight in model.named_parameters()}
-    return reference.steps, norms, weights
+    return reference.steps, norms, losses, weights
 
 
 def balance_experts(model):
@@ -288,6 +292,19 @@ def train_watched(case, folder, logdir):
         for _ in range(STEPS):
             trainer.step += 1
             trainer.train_step(batches)
+    return {name: weight.detach().full_tensor() for name, weight in sharded_weights(trainer)}
+
+
+def train_under_watch_trainer(case, folder):
+    """The same through ``train()``."""
+    trainer = build_trainer(case, folder)
+    watch_trainer(trainer, strict=True, kinds=ALL_KINDS)
+    # Its timeouts need a GPU, and it would sleep at the end.
+    with (
+        mock.patch("torchtitan.distributed.utils.set_pg_timeouts"),
+        mock.patch("torchtitan.trainer.time", wraps=time, sleep=lambda seconds: None),
+    ):
+        trainer.train()
     return {name: weight.detach().full_tensor() for name, weight in sharded_weights(trainer)}
 
 

@@ -1,0 +1,76 @@
+"""Make torchtitan 0.4 run on a CPU. Import this first, and only in the ranks' processes."""
+
+import functools
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.nn.attention.flex_attention import AuxOutput, create_block_mask, create_mask
+from torchtitan.tools import utils
+
+# torchtitan's other modules copy the device when they are imported.
+utils.device_type = "cpu"
+utils.device_module = mock.Mock(wraps=torch.cpu, empty_cache=lambda: None, current_device=lambda: 0)
+utils.get_peak_flops = lambda device_name: 1.0
+utils.get_local_device = lambda: torch.device("cpu")
+
+# Its trainer imports these for a data loader and a tokenizer that are not used here.
+for name in (
+    "datasets",
+    "datasets.distributed",
+    "grain",
+    "grain.python",
+    "renderers",
+    "renderers.configs",
+    "tokenizers",
+):
+    sys.modules[name] = mock.MagicMock()
+
+from torchtitan import trainer, training_engine  # noqa: E402
+from torchtitan.models.common import moe  # noqa: E402
+from torchtitan.models.common.attention import attention  # noqa: E402
+from torchtitan.observability.metrics import DeviceMemStats  # noqa: E402
+
+
+def no_memory_monitor():
+    """Stands in for the monitor of a GPU's memory."""
+    monitor = mock.Mock(device_name="cpu")
+    monitor.get_peak_stats.return_value = DeviceMemStats(0, 0, 0, 0, 0, 0)
+    return monitor
+
+
+def dense_attention(queries, keys, values, *, block_mask, scale, **unused):
+    """Stands in for FlexAttention's kernel, which has no backward pass on a CPU."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    logits = queries @ keys.mT * (scale or queries.shape[-1] ** -0.5)
+    is_seen = create_mask(block_mask.mask_mod, 1, 1, *logits.shape[-2:], device="cpu")
+    return logits.masked_fill(~is_seen, -torch.inf).softmax(dim=-1) @ values, AuxOutput()
+
+
+def in_float32(forward):
+    """The experts cast to bfloat16, whose rounding would hide errors."""
+
+    @functools.wraps(forward)
+    def without_casts(*args, **kwargs):
+        with mock.patch.object(torch.Tensor, "bfloat16", lambda tensor: tensor):
+            return forward(*args, **kwargs)
+
+    return without_casts
+
+
+def uneven_all_to_all(outputs, inputs, group):
+    """gloo exchanges pieces of different sizes only as parts of one tensor."""
+    sizes, joined = [len(output) for output in outputs], torch.cat(outputs)
+    dist.all_to_all_single(joined, torch.cat(inputs), sizes, list(map(len, inputs)), group)
+    for output, piece in zip(outputs, joined.split(sizes), strict=True):
+        output.copy_(piece)
+
+
+dist.all_to_all = uneven_all_to_all
+training_engine.build_device_memory_monitor = no_memory_monitor
+trainer.time = mock.Mock(wraps=trainer.time, sleep=lambda seconds: None)
+attention.FlexInnerAttention.compiled_flex_attn = staticmethod(dense_attention)
+attention._compiled_create_block_mask = create_block_mask
+moe.RoutedExperts.forward = in_float32(moe.RoutedExperts.forward)
