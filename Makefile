@@ -20,6 +20,11 @@ BUCKETS := .venv/buckets
 CORPUS := .venv/corpus
 LOGGERS := .venv/loggers
 BRIDGE := .venv/bridge
+TRAINERS := .venv/trainers
+TITAN := .venv/titan
+TRAINER_TESTS := $(addprefix tests/conformance/test_,olmo_core.py trl.py)
+# The trainers' slowest cases are left to `make test-all`.
+TRAINER_CASES := -k "not longer and not HSDP and not Interleaved"
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
 	eager_attention.py compiled_steps.py compiled_regions.py gpu_benchmark.py)
@@ -30,8 +35,8 @@ GPU_TESTS := $(addprefix tests/test_,cuda.py streams.py cuda_graphs.py compiled_
 CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py transformers.py eager_attention.py triton%.py triton.py cuda.py),$(wildcard tests/test_*.py))
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
-.PHONY: test-all test-buckets test-loggers test-diagnosis test-megatron-bridge
-.PHONY: lint bench gpu score corpus
+.PHONY: test-all test-buckets test-loggers test-diagnosis test-megatron-bridge test-olmo-and-trl
+.PHONY: test-torchtitan lint bench gpu score corpus
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -67,9 +72,16 @@ test-loggers: $(LOGGERS)/installed
 
 test-conformance: $(STACKS)/installed $(TRANSFORMERS_4)/installed
 	PYTHONPATH=$(abspath $(STACKS)) $(BIN)/pytest -q $(IN_PARALLEL) \
-		$(filter-out %_4.py,$(wildcard tests/conformance/test_*.py))
+		$(filter-out %_4.py $(TRAINER_TESTS),$(wildcard tests/conformance/test_*.py))
 	PYTHONPATH=$(abspath $(TRANSFORMERS_4)) $(BIN)/pytest -q -p no:huggingface_hub \
 		tests/conformance/test_transformers_4.py
+
+test-olmo-and-trl: $(TRAINERS)/installed
+	PYTHONPATH=$(abspath $(TRAINERS)) $(BIN)/pytest -q $(IN_PARALLEL) $(TRAINER_CASES) $(TRAINER_TESTS)
+
+test-torchtitan: $(TITAN)/installed
+	PYTHONPATH=$(abspath monitor):$(abspath hooks) $(TITAN)/bin/python -m pytest -q \
+		$(TRAINER_CASES) tests/conformance/test_torchtitan_4.py
 
 test-megatron-lm: .venv/megatron-$(MEGATRON)/installed
 	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q --numprocesses 2 -m "$(MEGATRON_TESTS)" \
@@ -87,7 +99,9 @@ test-newest: $(NEWEST)/installed
 
 test-all: export TAB_MODELS := all
 test-all: MEGATRON_TESTS := megatron_lm
+test-all: TRAINER_CASES :=
 test-all: test test-frameworks test-diagnosis test-tab test-buckets test-conformance
+test-all: test-olmo-and-trl test-torchtitan
 test-all: test-loggers test-triton test-megatron-lm test-megatron-bridge test-newest
 	$(MAKE) test-megatron-lm MEGATRON=0.19.2 MEGATRON_TESTS=megatron_lm
 
@@ -146,6 +160,19 @@ gpu: .venv/gpu/installed
 $(STACKS)/installed: .venv/dev.installed requirements-stacks.txt
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(INSTALL) --no-deps --no-build-isolation --upgrade \
 		--target $(STACKS) --requirement requirements-stacks.txt
+	@touch $@
+
+$(TRAINERS)/installed: .venv/dev.installed requirements-trainers.txt
+	$(INSTALL) --no-deps --no-compile --upgrade --target $(TRAINERS) \
+		--requirement requirements-trainers.txt
+	@touch $@
+
+$(TITAN)/installed: requirements-titan.txt
+	$(PYTHON) -m venv $(TITAN)
+	$(TITAN)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--requirement requirements-titan.txt
+	$(TITAN)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps \
+		torchtitan==0.4.0
 	@touch $@
 
 # An environment that also sees the packages of .venv.
