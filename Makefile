@@ -24,7 +24,7 @@ TRAINERS := .venv/trainers
 TITAN := .venv/titan
 TRAINER_TESTS := $(addprefix tests/conformance/test_,olmo_core.py trl.py)
 # The trainers' slowest cases are left to `make test-all`.
-TRAINER_CASES := -k "not longer and not HSDP and not Interleaved"
+TRAINER_CASES := -k "not longer and not HSDP and not Interleaved and not DeepSeek"
 FRAMEWORK_TESTS := $(addprefix tests/test_,torch_stacks.py compiled_graphs.py megatron.py \
 	megatron_graphs.py megatron_attention.py trainers.py transformers.py compiled_attention.py \
 	eager_attention.py compiled_steps.py compiled_regions.py gpu_benchmark.py)

@@ -8,6 +8,7 @@ from olmo_core import optim, train
 from olmo_core.data import DataCollator
 from olmo_core.data.data_loader import TextDataLoaderBase
 from olmo_core.data.utils import get_labels
+from olmo_core.distributed.parallel import PipelineScheduleType
 from olmo_core.nn.transformer import TransformerConfig
 from olmo_core.train import train_module
 from olmo_core.train.callbacks import CheckpointerCallback
@@ -59,11 +60,11 @@ class OwnOptimizer:
         self.step, self.zero_grad = optimizer.step, optimizer.zero_grad
 
 
-def new_model():
+def new_model(layers=2):
     config = TransformerConfig.llama_like(
         d_model=16,
         vocab_size=VOCABULARY,
-        n_layers=2,
+        n_layers=layers,
         n_heads=4,
         hidden_size_multiple_of=8,
         block_name="reordered_norm",
@@ -125,6 +126,13 @@ def build_module(case):
         config.tp_config = train_module.TransformerTensorParallelConfig(degree=case.tp)
     if case.cp > 1:
         config.cp_config = train_module.TransformerContextParallelConfig.ulysses(degree=case.cp)
+    if case.pp > 1:
+        config.pp_config = train_module.TransformerPipelineParallelConfig(
+            degree=case.pp,
+            schedule=PipelineScheduleType.custom_interleaved_1F1B,
+            use_custom_stage_implementation=True,
+        )
+        return config.build(new_model(layers=2 * case.pp), torch.device("cpu"))
     module = config.build(new_model(), torch.device("cpu"))
     initial = dict(unsharded_model().named_parameters())
     with torch.no_grad():

@@ -28,6 +28,7 @@ class Case:
     data_parallel: str = "fsdp"
     tp: int = 1
     cp: int = 1
+    pp: int = 1
     skips_steps: bool = False
     """Whether the optimizer is ``SkipStepAdamW``, for which the trainer reduces the loss early."""
     steps: int = 3
@@ -37,7 +38,7 @@ class Case:
 
     @property
     def world_size(self):
-        return self.replicas * self.tp * self.cp
+        return self.replicas * self.tp * self.cp * self.pp
 
     @property
     def line(self):
@@ -170,6 +171,28 @@ def test_an_optimizer_that_cannot_be_watched_trains_on(olmo_ranks, tmp_path):
     assert [outcome.value for outcome in outcomes] == [(6, False)] * 2
     [warning] = [text for outcome in outcomes for text in outcome.warnings]
     assert "nothing is watched, and training goes on" in warning
+
+
+def begin_with_a_pipeline(folder):
+    """OLMo-core's pipeline schedules need a GPU, so this only calls the callback as fit() would."""
+    import olmo
+
+    from shardscope.integrations.olmo_core import ShardscopeCallback
+
+    case, callback = Case(replicas=1, pp=2), ShardscopeCallback(**STOPPING)
+    trainer = olmo.build_trainer(case, olmo.trainer_config(case, folder))
+    trainer.add_callback("shardscope", callback)
+    for event in (callback.pre_train, callback.pre_optim_step, callback.post_step, callback.close):
+        event()
+    return callback.monitor
+
+
+def test_a_pipeline_is_not_watched_and_nothing_raises(olmo_ranks, tmp_path):
+    outcomes = olmo_ranks(2, begin_with_a_pipeline, tmp_path)
+
+    assert [outcome.value for outcome in outcomes] == [None] * 2
+    [warning] = [text for outcome in outcomes for text in outcome.warnings]
+    assert "TransformerPipelineTrainModule is not supported" in warning
 
 
 def test_a_bucket_that_fsspec_lacks_moves_the_run_to_the_work_folder(olmo_ranks, tmp_path):

@@ -56,6 +56,8 @@ class Case:
         """Its line in the table of stacks."""
         if self.cp > 1:
             return "CP"
+        if self.model == "deepseek_v3":
+            return "DeepSeek V3 under TP" + ("" if self.sequence_parallel else " without SP")
         if self.tp == 1:
             return "FSDP, HSDP, PP and EP"
         return "TP with the chunked loss" if self.chunked_loss else "TP with the plain loss"
@@ -76,6 +78,10 @@ CASES = {
     "EP": Case(MOE, fsdp=2, ep=2, max_norm=LOW_NORM),
     "TP with EP": Case(MOE, tp=2, ep=2),
     "FSDP and TP with EP": Case(MOE, fsdp=2, tp=2, ep=2, remat="full"),
+    "DeepSeek": Case("deepseek_v3", tp=2, ep=2),
+    "DeepSeek without sequence parallelism": Case(
+        "deepseek_v3", tp=2, ep=2, sequence_parallel=False
+    ),
 }
 
 
@@ -174,22 +180,26 @@ def test_stop_on_stops_all_ranks_at_one_step_and_saves_nothing(titan_ranks, tmp_
     assert not (tmp_path / "replaced").exists()
 
 
-def train_with_unsupported_module(case, folder):
+def train_unsupported(case, folder, what):
     import titan_4
 
     trainer = titan_4.build_trainer(case, folder)
-    trainer.engine.model_parts[0].spare = torch.nn.DataParallel(torch.nn.Identity())
+    if what == "DataParallel":
+        trainer.engine.model_parts[0].spare = torch.nn.DataParallel(torch.nn.Identity())
+    else:
+        trainer.config.debug.spmd_typechecking = True
     watcher = watch_trainer(trainer, **STOPPING)
     trainer.train()
     return trainer.engine.num_completed_steps, watcher.monitor
 
 
-def test_a_model_that_cannot_be_watched_trains_on(titan_ranks, tmp_path):
-    outcomes = titan_ranks(2, train_with_unsupported_module, Case(fsdp=2, steps=6), tmp_path)
+@pytest.mark.parametrize("what", ["DataParallel", "spmd_typechecking"])
+def test_a_model_that_cannot_be_watched_trains_on(titan_ranks, tmp_path, what):
+    outcomes = titan_ranks(2, train_unsupported, Case(tp=2, steps=5), tmp_path, what)
 
-    assert [outcome.value for outcome in outcomes] == [(6, None)] * 2
+    assert [outcome.value for outcome in outcomes] == [(5, None)] * 2
     [warning] = [text for outcome in outcomes for text in outcome.warnings]
-    assert "nothing is watched, and training goes on" in warning
+    assert "nothing is watched, and training goes on" in warning and what in warning
 
 
 def pass_the_config(folder):

@@ -17,7 +17,8 @@ from torchtitan.config import Configurable, TrainingConfig
 from torchtitan.config.parallelism import ParallelismConfig
 from torchtitan.config.transform import ContextParallelTransform
 from torchtitan.distributed import activation_remat
-from torchtitan.models import common, llama3, qwen3
+from torchtitan.models import common, deepseek_v3, llama3, qwen3
+from torchtitan.models.common.activation import Sigmoid
 from torchtitan.models.common.attention import attention, cp_attention
 from torchtitan.models.common.moe.moe import MicrobatchWiseLoadBalanceLoss
 from torchtitan.trainer import Trainer
@@ -104,7 +105,7 @@ def parallelism_config(case):
 
 
 def model_config(case):
-    """torchtitan's "llama3" or "qwen3_moe", made tiny."""
+    """torchtitan's "llama3", "deepseek_v3" or "qwen3_moe", made tiny."""
     parallelism = parallelism_config(case)
     sizes = {"dim": WIDTH, "n_heads": HEADS, "n_kv_heads": KEY_HEADS, "n_layers": 2}
     sizes.update(attn_backend="flex", enable_sp=case.sequence_parallel)
@@ -112,6 +113,31 @@ def model_config(case):
         model = llama3.build_model_config("debugmodel", parallelism=parallelism, seq_len=LENGTH)
         rope = common.ComplexRoPE.Config(dim=HEAD_WIDTH, max_context_length=LENGTH)
         layers = llama3.flavors._build_llama3_layers(**sizes, hidden_dim=24, rope=rope)
+    elif case.model == "deepseek_v3":
+        model = deepseek_v3.build_model_config(
+            "debugmodel", parallelism=parallelism, seq_len=LENGTH
+        )
+        del sizes["n_kv_heads"]
+        layers = deepseek_v3.flavors._build_dsv3_layers(
+            **sizes,
+            n_dense_layers=1,
+            q_lora_rank=0,
+            kv_lora_rank=8,
+            qk_nope_head_dim=HEAD_WIDTH,
+            qk_rope_head_dim=HEAD_WIDTH,
+            v_head_dim=HEAD_WIDTH,
+            mscale=1.0,
+            dense_hidden_dim=24,
+            moe_hidden_dim=24,
+            num_experts=4,
+            num_shared_experts=1,
+            router_top_k=2,
+            router_score_func=Sigmoid.Config(),
+            router_route_norm=True,
+            aux_loss_coeff=0.01,
+            enable_ep=case.ep > 1,
+            rope=common.ComplexRoPE.Config(dim=HEAD_WIDTH, max_context_length=LENGTH),
+        )
     else:
         model = qwen3.build_model_config("debugmodel_moe", parallelism=parallelism, seq_len=LENGTH)
         layers = qwen3.flavors._build_qwen3_moe_layers(
@@ -125,8 +151,6 @@ def model_config(case):
         )
         for layer in layers:  # Its own balancing loss depends on the number of replicas.
             layer.feed_forward.router.aux_loss = MicrobatchWiseLoadBalanceLoss.Config(coeff=0.01)
-    for layer in layers:
-        layer.attention.inner_attention.block_size = 8
     replace = dataclasses.replace
     model = replace(
         model,
@@ -141,6 +165,8 @@ def model_config(case):
         local_compile_regions=[],
     )
     if case.cp > 1:
+        for layer in layers:  # Each rank needs whole blocks.
+            layer.attention.inner_attention.block_size = 8
         gathering = {attention.FlexInnerAttention: cp_attention.AllGatherKVFlexInnerAttention}
         ContextParallelTransform(inner_attention_map=gathering).transform(model)
     return model
@@ -173,7 +199,7 @@ def follow_attention(reference):
             logits = logits_within_documents(*args[:2], DOCUMENTS, kwargs["scale"])
             add_attention(reference, name, logits)
 
-        if name.endswith("inner_attention"):
+        if isinstance(module, attention.FlexInnerAttention):
             module.register_forward_pre_hook(note, with_kwargs=True)
     return reference
 

@@ -4,6 +4,7 @@ import functools
 import sys
 from unittest import mock
 
+import spmd_types as spmd
 import torch
 import torch.distributed as dist
 from torch.nn.attention.flex_attention import AuxOutput, create_block_mask, create_mask
@@ -40,13 +41,21 @@ def no_memory_monitor():
     return monitor
 
 
-def dense_attention(queries, keys, values, *, block_mask, scale, **unused):
+def dense_attention(queries, keys, values, **options):
     """Stands in for FlexAttention's kernel, which has no backward pass on a CPU."""
+    with spmd.no_typecheck():
+        output = attend(queries, keys, values, **options)
+    if spmd.is_type_checking():
+        spmd.assert_type(output, spmd.get_local_type(queries), spmd.get_partition_spec(queries))
+    return output, AuxOutput()
+
+
+def attend(queries, keys, values, *, block_mask, scale, **unused):
     group = queries.shape[1] // keys.shape[1]
     keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
     logits = queries @ keys.mT * (scale or queries.shape[-1] ** -0.5)
     is_seen = create_mask(block_mask.mask_mod, 1, 1, *logits.shape[-2:], device="cpu")
-    return logits.masked_fill(~is_seen, -torch.inf).softmax(dim=-1) @ values, AuxOutput()
+    return logits.masked_fill(~is_seen, -torch.inf).softmax(dim=-1) @ values
 
 
 def in_float32(forward):

@@ -10,6 +10,7 @@ import torch
 
 from shardscope.adapters.base import is_a
 from shardscope.adapters.torch.dtensor_placements import local_part
+from shardscope.core.layout import UnsupportedLayout
 from shardscope.integrations.base import Integration, check_option_names
 from shardscope.monitor import log_trainers_loss
 from shardscope_hooks.attachments import MethodWrapper
@@ -83,6 +84,10 @@ class TrainerWatcher(Integration):
 
     def _start(self) -> None:
         engine, config = self._engine, self._trainer.config
+        if config.debug.spmd_typechecking:
+            problem = "debug.spmd_typechecking refuses the monitor's own operations; switch it off"
+            self._train_unwatched(UnsupportedLayout(problem))
+            return
         self._start_monitor(
             # Only its schedule knows the order of a pipeline's stages.
             engine.pp_schedule if self._parallelism().pp_enabled else engine.model_parts,
