@@ -303,6 +303,8 @@ def test_a_request_changes_all_ranks_at_one_step(ranks, tmp_path, capsys, size, 
     assert_matches(read_scalars(tmp_path), wanted, tolerance=1e-3)
     assert [outcome.warnings for outcome in outcomes] == [[]] * size
     assert configure(tmp_path) == 0
+    [change] = ask_tab(tmp_path, "run")["changes"]
+    assert change == {"step": last + 1, "text": "every=1 (was 10); adds update"}
     assert f"from step {last + 1} on, until the job ended" in capsys.readouterr().out
 
 

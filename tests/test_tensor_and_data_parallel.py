@@ -8,6 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import shardscope
+from shardscope.capture.meter import Meter
+from shardscope_hooks.tensors import Unmeasurable
 from support import models
 from support.models import Net, Split
 from support.reference import FORMULAS, Reference, assert_matches, read_scalars
@@ -339,3 +341,29 @@ def test_a_shared_module_is_judged_by_where_it_is_called_from(ranks, tmp_path):
         net(step).square().sum().backward()
         expected.step(optimizer)
     assert_matches(read_scalars(tmp_path), expected.steps)
+
+
+def lose_activations(logdir):
+    """The norm's output is a replica whose gradient is still to be summed over the ranks."""
+    measure = Meter.measure
+
+    def measure_only_gradients(meter, interval, label, *args, **kwargs):
+        if meter.rows.index[label[0]].kind == "activation":
+            meter.miss(interval, label, Unmeasurable("it refuses to be read"))
+        else:
+            measure(meter, interval, label, *args, **kwargs)
+
+    Meter.measure = measure_only_gradients
+    model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 2))
+    torch.manual_seed(dist.get_rank())
+    model[1].reset_parameters()
+    group = shardscope.ProcessGroup(tp_degree=2)
+    with shardscope.watch(model, logdir=logdir, group=group, kinds="activation_grad") as monitor:
+        model(torch.arange(8.0).view(2, 4) ** 2).square().sum().backward()
+        monitor.step()
+
+
+def test_a_gradient_is_not_taken_for_a_shard_when_its_tensor_cannot_be_read(ranks, tmp_path):
+    ranks(2, lose_activations, tmp_path)
+    run = shardscope.load(tmp_path, names="0")
+    assert not run.present.any() and "has no values that would show" in run.rows[0].reason

@@ -7,6 +7,7 @@ import pytest
 from one_process import assert_same_weights, whole_weights
 from trainers import assert_bitwise_equal, assert_same_losses
 
+import shardscope
 from support.conformance import assert_conforms
 from support.ranks import Ranks
 
@@ -22,6 +23,7 @@ class Case:
         return 1 if self.method == "GRPO" else 2
 
 
+LOGGED = {"SFT": ["grad_norm"], "DPO": ["rewards/margins"], "GRPO": ["reward", "entropy"]}
 CASES = {
     "SFT": Case("SFT", lora=False),
     "SFT with LoRA": Case("SFT", lora=True),
@@ -73,4 +75,9 @@ def test_the_callback_logs_what_one_process_would_and_changes_nothing(trl_ranks,
     assert re.search(r"activations are missing: (base_model\.model\.)?lm_head\. ", warning)
     outcomes[0].log.clear()
     assert_same_losses(logdir, {step: entry["loss"] for step, entry in logs.items()})
+    run = shardscope.load(logdir)
+    for key in LOGGED[case.method]:
+        stored = dict(zip(*run.series(f"model/{key}"), strict=True))
+        in_one_process = {step: entry[key] for step, entry in logs.items()}
+        assert stored == pytest.approx(in_one_process, rel=1e-3, abs=1e-5)
     assert_conforms("trl", "SFT, DPO and GRPO, full and LoRA", logdir, expected.steps, outcomes)

@@ -8,7 +8,7 @@ import re
 import shardscope
 from support.attention import assert_same_loads
 from support.jobs import draw_text
-from support.reference import assert_matches, read_scalars
+from support.reference import assert_matches, read_scalars, without_trainer_logs
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "stacks.md"
 LONG_RUN = 300
@@ -47,7 +47,7 @@ def assert_conforms(package, case, logdir, expected, outcomes, *, unclipped=None
     def is_left_out(kind, name):
         return any(fnmatch.fnmatchcase(f"{kind}:{name}", glob) for glob in globs or ())
 
-    logged = read_scalars(logdir)
+    logged = without_trainer_logs(read_scalars(logdir))
     norms = {
         step: scalars.pop(UNCLIPPED) for step, scalars in logged.items() if UNCLIPPED in scalars
     }

@@ -146,7 +146,11 @@ def without_trainer_logs(logged):
     """Only the statistics, the totals, the loss and the learning rate."""
 
     def is_kept(tag):
-        return not tag.startswith("model/") or tag.endswith(".norm") or tag in FROM_THE_TRAINER
+        return (
+            not tag.startswith("model/")
+            or tag.startswith(("model/weight.", "model/weight_grad."))
+            or tag in FROM_THE_TRAINER
+        )
 
     return {
         step: {tag: value for tag, value in scalars.items() if is_kept(tag)}

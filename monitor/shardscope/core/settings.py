@@ -61,10 +61,17 @@ class Settings:
         }
 
     def describe_change(self, before: Settings) -> str:
-        """Say what differs from earlier settings, as in ``every=1 (was 10)``."""
+        """Say what differs from earlier settings, as in ``every=1 (was 10); adds update``."""
         old, new = before.as_options(), self.as_options()
-        changed = [option for option in CHANGEABLE if old[option] != new[option]]
-        return "; ".join(f"{option}={new[option]} (was {old[option]})" for option in changed)
+        parts = []
+        for option in CHANGEABLE:
+            if option != "kinds" and old[option] != new[option]:
+                parts.append(f"{option}={new[option]} (was {old[option]})")
+        for verb, these, those in (("adds", self, before), ("drops", before, self)):
+            others = (*those.kinds, *those.implied_kinds)
+            if kinds := [kind for kind in these.kinds if kind not in others]:
+                parts.append(f"{verb} {', '.join(kinds)}")
+        return "; ".join(parts)
 
     @functools.cached_property
     def fingerprint(self) -> int:

@@ -52,6 +52,10 @@ _SHARD_OR_PARTIAL = (
     "it differs between tensor-parallel ranks, and nothing shows whether it is a shard or a partial"
     " sum; say which with placements="
 )
+_UNSEEN_TENSOR = (
+    "it differs between tensor-parallel ranks, and the tensor that it is the gradient of has no"
+    " values that would show whether it is a shard or a partial sum; say which with placements="
+)
 _SHARD_OR_REPLICA = (
     "it is equal on the tensor-parallel ranks, but may be a shard that started equal, as it does"
     " when ranks share a seed; say which with placements="
@@ -366,6 +370,13 @@ def _unreduced_replica(row: RowFacts) -> ResolvedPlacement:
 # Cases of different values.
 
 
+def _gradient_of_unseen_tensor(row: RowFacts) -> ResolvedPlacement | None:
+    """A gradient inherits its placement, so one that is here has a tensor without values. Alone,
+    a shard's gradient looks just like that of a replica which is still to be reduced.
+    """
+    return _unknown(row.ranks, _UNSEEN_TENSOR) if row.spec.kind in kinds.GRADIENTS else None
+
+
 def _certain_partial_sum(row: RowFacts) -> ResolvedPlacement | None:
     """The shape, or a sum that follows at once, decides even if a mask makes gradients differ."""
     if row.spec.is_unsplit:
@@ -461,6 +472,7 @@ _CASES_OF_EQUAL_VALUES: _Cases = (
 )
 _CASES_OF_DIFFERENT_VALUES: _Cases = (
     *_CASES_OF_ANY_VALUES,
+    _gradient_of_unseen_tensor,
     _certain_partial_sum,
     _shard,
     # The gradients are equal, or cannot tell.
