@@ -81,15 +81,17 @@ class Configuration(Extension):
     def post_step(self, step: Step) -> None:
         steps = self.context.steps
         change = steps.feedback.settings
-        count = steps.counter.next_count(steps.feedback.calibration)
-        if change is not None and change is not self._seen_change and count >= change.first_count:
-            self._seen_change = change
-            self._adopt(change)
+        if change is not None and change is not self._seen_change:
+            self._adopt_if_due(change)
         if self.latest is not self.context.options and not steps.is_closed:
             self._apply()
 
-    def _adopt(self, change: SettingsChange) -> None:
+    def _adopt_if_due(self, change: SettingsChange) -> None:
         """Take the settings that the ranks have agreed on, unless this rank has them or newer."""
+        steps = self.context.steps
+        if steps.counter.next_count(steps.feedback.calibration) < change.first_count:
+            return
+        self._seen_change = change
         agreed, held = change.settings, self.latest.settings
         if agreed.revision >= held.revision and agreed.fingerprint != held.fingerprint:
             options = self.latest.with_changes(agreed.as_options())

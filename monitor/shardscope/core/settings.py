@@ -30,14 +30,14 @@ class Settings:
     first_step: int = 0
     """The step from which the settings hold."""
 
-    @property
+    @functools.cached_property
     def implied_kinds(self) -> tuple[str, ...]:
         """The kinds that are logged although the user has not named them."""
         if set(self.kinds) == set(kinds_.DEFAULT) or kinds_.EXPERT_LOAD in self.kinds:
             return tuple(kind for kind in kinds_.ROUTING if kind not in self.kinds)
         return ()
 
-    @property
+    @functools.cached_property
     def selection(self) -> tuple[object, ...]:
         """A value that changes whenever other modules or weights are watched."""
         return self.include and sorted(self.include), sorted(self.exclude)
