@@ -346,6 +346,11 @@ def test_the_command_shows_the_settings_and_how_far_a_request_is(job, tmp_path, 
     assert ["every", "1", "update=5"] in lines and ["kinds", "weight", "update"] in lines
     assert ["histograms", "weight"] in lines and job.every == {"*": 1, "update": 5}
 
+    assert configure(tmp_path, "--every", "4") == 0
+    wait_for_output(capsys, tmp_path, "has not taken the latest request yet")
+    wait_for_output(capsys, tmp_path, "has taken the latest request", job._take_steps)
+    assert job.every == 4
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -401,3 +406,31 @@ def test_a_later_launch_ignores_an_old_request(job, watch, tmp_path, capsys):
             capsys, tmp_path, "has taken the latest", lambda: take_step(model, optimizer)
         )
         assert monitor.every == 1 and ["every", "1"] in map(str.split, output.splitlines())
+
+
+def test_a_request_holds_although_the_program_keeps_configuring(job, tmp_path, capsys):
+    def take_steps():
+        for every in (1, 3, 3):
+            job.every = every
+            job._take_steps()
+
+    assert configure(tmp_path, "--add-kinds", "update") == 0
+    wait_for_output(capsys, tmp_path, "has taken the latest request", take_steps)
+    take_steps()
+    *_, last = read_scalars(tmp_path).values()
+    assert "update.max/weight" in last
+    changes = [change["text"] for change in ask_tab(tmp_path, "run")["changes"]]
+    assert sum("adds update" in text for text in changes) == 1
+
+
+def test_a_step_that_began_under_other_settings_is_not_logged(watch, tmp_path):
+    """The second optimizer never steps, so a step ends only when the next one's passes have run."""
+    model = nn.Sequential(unit()[0], unit()[0])
+    optimizers = [torch.optim.SGD(layer.parameters(), 0.0) for layer in model]
+    with watch(model, optimizers, include="0", kinds="activation") as monitor:
+        for step in range(1, 6):
+            take_step(model, optimizers[0], step)
+            if step == 2:
+                monitor.configure(include="1")
+    assert means(tmp_path, "activation.mean/0") == {1: 1, 2: 2, 4: None, 5: None}
+    assert means(tmp_path, "activation.mean/1") == {1: None, 2: None, 4: 4, 5: 5}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardscope import options as options_
 from shardscope.adapters.base import all_nodes
@@ -13,6 +13,7 @@ from shardscope.adapters.torch.adapter import has_compiled_part
 from shardscope.capture.context import Context, Extension
 from shardscope.capture.step.state import Step
 from shardscope.core import kinds
+from shardscope.core.settings import Settings
 from shardscope.core.steps import SettingsChange
 from shardscope.options import Options
 
@@ -29,6 +30,12 @@ _RENUMBERED = (
     "a pattern picks layers by number, but the order of the pipeline's stages was not known in"
     " watch(); pass that group=shardscope.ProcessGroup(pp_degree=...), or use no layer numbers"
 )
+
+
+class TakenRequest(NamedTuple):
+    revision: int
+    """The revision that the request was made as. The program may have made others meanwhile."""
+    settings: Settings
 
 
 class Configuration(Extension):
@@ -48,13 +55,17 @@ class Configuration(Extension):
         self._update_extensions = update_extensions
         self.latest = context.options
         """The options with every change so far, even one that waits for the open step to end."""
+        self.taken_request: TakenRequest | None = None
         self._hooked = context.options
         """The options that the hooks on the modules were attached for."""
         self._seen_change: SettingsChange | None = None
 
     def configure(self, changes: Mapping[str, Any]) -> None:
         """Make a change that the program has asked for. Raises ``ValueError`` for a bad one."""
-        self.latest = self.checked(self.latest, changes)
+        options = self.checked(self.latest, changes)
+        if options.settings.as_options() == self.latest.settings.as_options():
+            return  # A loop may set the same interval at every step.
+        self.latest = options
         # An open step keeps the interval that it began with, but all else has to wait for its end.
         if self.context.steps.open_step is None or not self._measures_other_things():
             self._apply()
@@ -80,26 +91,34 @@ class Configuration(Extension):
 
     def post_step(self, step: Step) -> None:
         steps = self.context.steps
+        if steps.is_closed:
+            return
         change = steps.feedback.settings
         if change is not None and change is not self._seen_change:
             self._adopt_if_due(change)
-        if self.latest is not self.context.options and not steps.is_closed:
+        if self.latest is not self.context.options:
             self._apply()
 
     def _adopt_if_due(self, change: SettingsChange) -> None:
-        """Take the settings that the ranks have agreed on, unless this rank has them or newer."""
+        """Take the settings that the ranks have agreed on, unless this rank has newer ones."""
         steps = self.context.steps
         if steps.counter.next_count(steps.feedback.calibration) < change.first_count:
             return
         self._seen_change = change
         agreed, held = change.settings, self.latest.settings
-        if agreed.revision >= held.revision and agreed.fingerprint != held.fingerprint:
-            options = self.latest.with_changes(agreed.as_options())
-            self.latest = dataclasses.replace(options, revision=agreed.revision)
-        elif agreed.fingerprint == held.fingerprint and self.latest is self.context.options:
+        if change.is_request:
+            self._replace_latest(agreed, max(agreed.revision, held.revision + 1))
+            self._apply()
+            self.taken_request = TakenRequest(agreed.revision, self.latest.settings)
+        elif agreed.fingerprint == held.fingerprint:
             # The other ranks take the evidence for their new rows only now, and need this one's.
-            self.context.follow_options()
-            self._update_extensions(False)
+            self._follow_options(hooks_anew=False)
+        elif agreed.revision >= held.revision:
+            self._replace_latest(agreed, agreed.revision)
+
+    def _replace_latest(self, settings: Settings, revision: int) -> None:
+        options = self.latest.with_changes(settings.as_options())
+        self.latest = dataclasses.replace(options, revision=revision)
 
     def _apply(self) -> None:
         context, steps = self.context, self.context.steps
@@ -107,8 +126,6 @@ class Configuration(Extension):
         first_step = steps.counter.next_number(steps.feedback.calibration)
         if steps.open_step is not None:
             first_step += 1
-            if measures_other_things:  # Its passes began before the last of several optimizers.
-                steps.drop_measurements()
         self.latest = dataclasses.replace(self.latest, first_step=first_step)
         context.options = steps.counter.options = self.latest
         context.switch.follow_interval()
@@ -122,7 +139,13 @@ class Configuration(Extension):
             self._hooked = self.latest
         elif unhooked is not None:  # The rank that has checked the change runs no compiled code.
             context.messages.warn(_NEEDS_HOOKS.format(unhooked))
-        context.follow_options()
+        self._follow_options(hooks_anew)
+
+    def _follow_options(self, hooks_anew: bool) -> None:
+        # With several optimizers, a step's first passes may have run before the last one ended.
+        if self.context.steps.open_step is not None:
+            self.context.steps.drop_measurements()
+        self.context.follow_options()
         self._update_extensions(hooks_anew)
 
     def _measures_other_things(self) -> bool:

@@ -77,6 +77,8 @@ class SettingsChange(NamedTuple):
     settings: Settings
     first_count: int
     """The step from which they hold, by the run's count of steps and not by ``get_step``."""
+    is_request: bool
+    """Whether a shell has asked for them. Otherwise they are those of the rank that is ahead."""
 
 
 class Feedback(NamedTuple):

@@ -2,8 +2,9 @@
 
 Usually every rank calls ``configure`` at the same step, and there is nothing to do. But a request
 from a shell reaches only the logging rank, and a program may configure only one rank. Then the
-ranks pick the newest settings, and a step so far ahead that no training thread will have begun it
-before it hears of them. A step that ranks have measured differently all the same is not logged.
+ranks share that request or the newest settings, and pick a step so far ahead that no training
+thread will have begun it before it hears of them. A step that ranks have measured differently all
+the same is not logged.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ class SettingsAgreement:
         """
         self._note_pace(step)
         if pair.has_request or pair.has_unequal_settings:
-            self._agree(step.plan.settings, offset)
+            self._agree(step.plan.settings, pair.has_request, offset)
         if not pair.has_unequal_settings:
             return True
         due = sorted(step.plan.logged.kinds_at(pair.number))
@@ -77,21 +78,24 @@ class SettingsAgreement:
             self._steps_per_second = (step.progress.step - count) / seconds
         self._previous_step = step.progress.step, step.wall_time
 
-    def _agree(self, current: Settings, offset: int) -> None:
+    def _agree(self, current: Settings, is_request: bool, offset: int) -> None:
         network = self._network
-        self._announced = self._requested
-        agreed = None if self.change is None else self.change.settings
-        known = [settings for settings in (self._announced, agreed, current) if settings]
-        message = records.encode(_newest(known), Settings)
+        if is_request:
+            self._announced = self._requested
+            message = b"" if self._announced is None else records.encode(self._announced, Settings)
+        else:
+            known = [current] if self.change is None else [self.change.settings, current]
+            message = records.encode(_newest(known), Settings)
         for channel in (network.data, network.model):
             message = channel.merge_bytes(message, _merge)
         newest = records.decode(message, Settings)
-        if agreed is not None and newest.fingerprint == agreed.fingerprint:
+        is_repeat = self.change is not None and newest == self.change.settings
+        if is_repeat and not is_request:
             return  # This step is from before that change has taken effect.
         first = self.steps_taken + offset + 1
         if network.view.grid.size > 1:
             first += 1 + math.ceil(self._steps_per_second * _LEAD_SECONDS)
-        self.change = SettingsChange(newest, int(network.maximum(np.array([first]))[0]))
+        self.change = SettingsChange(newest, int(network.maximum(np.array([first]))[0]), is_request)
 
 
 def _newest(candidates: Sequence[Settings]) -> Settings:

@@ -6,7 +6,7 @@ import time
 import weakref
 from typing import Any
 
-from shardscope.capture.configuration import Configuration
+from shardscope.capture.configuration import Configuration, TakenRequest
 from shardscope.core import kinds
 from shardscope.core.messages import Messages
 from shardscope.exchange.settings import SettingsAgreement
@@ -48,7 +48,7 @@ class RequestReader:
         if configuration is None:
             return
         with self._messages.guard("a request for new settings could not be handled"):
-            self._note_taken(configuration.context.options)
+            self._note_taken(configuration.taken_request)
             try:
                 if time.monotonic() >= self._next_look:
                     self._next_look = time.monotonic() + self._pause
@@ -74,14 +74,14 @@ class RequestReader:
             self._unwritten[name] = Answer()
         self._seen.add(name)
 
-    def _note_taken(self, current: Options) -> None:
-        """Answer the requests that the training thread has taken, or has overtaken."""
+    def _note_taken(self, taken: TakenRequest | None) -> None:
+        """Answer the requests that the training thread has taken. Each includes those before it."""
         for name, options in list(self._accepted.items()):
-            if self._agreement.has_request() or current.revision < options.revision:
-                continue
-            del self._accepted[name]
-            self._unwritten[name] = Answer(settings=current.settings)
-            self._messages.inform(f"new settings, from step {current.first_step} on, by request")
+            if taken is not None and options.revision <= taken.revision:
+                del self._accepted[name]
+                self._unwritten[name] = Answer(settings=taken.settings)
+                step = taken.settings.first_step
+                self._messages.inform(f"new settings hold from step {step} on, as requested")
 
 
 def _changes_of(request: Request, base: Options) -> dict[str, Any]:

@@ -157,7 +157,7 @@ class Threads:
         deadline = max(deadline, time.monotonic() + _LAST_WAIT)
         for worker in self._workers[1:]:
             worker.close()
-            if not worker.join(timeout, deadline):
+            if not worker.join(max(timeout, worker.patience), deadline):
                 steps = 1 + worker.abandon()
                 self._messages.warn(
                     f"gave up waiting for {worker.name}, with {count_of(steps, 'step')} left to do"

@@ -39,6 +39,8 @@ class Worker(Generic[T]):
         """``idle`` is called about once a second while there is no item."""
         self.name = name
         """What messages call the worker."""
+        self.patience = 0.0
+        """The seconds that a job which ends well should wait for the worker, at the least."""
         self.dropped = 0
         """How many items that someone would have waited for found no room."""
         self._handle = handle

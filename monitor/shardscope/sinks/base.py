@@ -37,6 +37,8 @@ class Sink:
     """Whether the sink passes reports on later than it gets them, and so needs :meth:`wait`."""
     may_hang = False
     """A job that is stopping does not wait for such a sink to write its last step."""
+    patience = 0.0
+    """The seconds that the sink may need to close, which even an exit without ``close`` grants."""
     is_branch = False
     """Whether the later sinks get each report at the same time as this one, and not after it."""
 

@@ -35,6 +35,7 @@ class SinkChain:
         idle = self._wait if self._sink.holds_reports else None
         self._worker: Worker[Report | Flush]
         self._worker = Worker(self._sink.name, self._handle, self._finish, idle)
+        self._worker.patience = self._sink.patience
 
     @property
     def workers(self) -> list[Worker[Report | Flush]]:

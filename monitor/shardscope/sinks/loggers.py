@@ -118,6 +118,7 @@ class LoggerSink(Sink):
         self, logger: str, run: RunName, options: LoggerOptions, messages: Messages
     ) -> None:
         self.name = f"log_to={logger!r}"
+        self.patience = _PATIENCE + 1
         self._logger = logger
         self._run = run
         self._options = options
