@@ -18,6 +18,7 @@ from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
 from shardscope.core.report import Tags
 from shardscope.core.rows import Row
+from shardscope.core.settings import Settings
 from shardscope.core.statistics import DEFAULT
 from shardscope.core.table import RowValues, Table
 from shardscope.storage.charts import Charts
@@ -72,7 +73,7 @@ def write_run(logdir, rows, steps):
     table[f.COUNT] = 2**24
     is_activation = np.array([row.kind == "activation" for row in rows])
     table[f.FIRST_CALL][is_activation] = 1 + np.arange(is_activation.sum())
-    charted = Charts(None).select(tags, table)
+    charted = Charts(None).select(tags, table, Settings())
     for step in range(1, steps + 1):
         rms = np.linspace(1, 3, len(rows)) * (1 + step / steps) * rng.lognormal(0, 0.05, len(rows))
         if step == steps * 2 // 3:

@@ -1,5 +1,7 @@
 """Settings change in a running job: from the program, or from a shell."""
 
+import collections
+import copy
 import fnmatch
 import json
 import random
@@ -360,7 +362,7 @@ def test_the_command_shows_the_settings_and_how_far_a_request_is(job, tmp_path, 
         (["--every", "weight=3"], "needs a number for all other kinds"),
         (["--kinds", "weight", "--add-kinds", "update"], "leave out --add-kinds"),
         (["--every", "1", "--add-kinds", "updat"], "changed nothing: kinds has no 'updat'"),
-        (["--every", "1", "--drop-kinds", "update"], "'update' is not measured"),
+        (["--every", "1", "--drop-kinds", "update"], "'update' is not among the kinds"),
         (["--every", "1", "--include", "__import__('os')"], "matches nothing"),
     ],
 )
@@ -434,3 +436,75 @@ def test_a_step_that_began_under_other_settings_is_not_logged(watch, tmp_path):
                 monitor.configure(include="1")
     assert means(tmp_path, "activation.mean/0") == {1: 1, 2: 2, 4: None, 5: None}
     assert means(tmp_path, "activation.mean/1") == {1: None, 2: None, 4: 4, 5: 5}
+
+
+def test_a_request_leaves_what_the_program_has_changed_meanwhile(ranks, tmp_path):
+    assert [outcome.value for outcome in ranks(2, change_both_ways, tmp_path)] == [1, 1]
+    assert "update.max/head.bias" in list(read_scalars(tmp_path).values())[-1]
+
+
+def change_both_ways(logdir):
+    net = Net(Split(models.groups(2)[0]))
+    optimizer = adam(net)
+    with shardscope.watch(net, optimizer, logdir=logdir, every=1000, strict=True) as monitor:
+        models.train(net, optimizer, 1)
+        monitor.flush()
+        if dist.get_rank() == 0:
+            assert configure(logdir, "--add-kinds", "update") == 0
+            while not list(logdir.glob("*/*.answer.json")):
+                time.sleep(0.05)
+        monitor.configure(every=1)
+        models.train(net, optimizer, 25, between=lambda _: (monitor.flush(), time.sleep(0.1)))
+        return monitor.every
+
+
+def look_closer_from_on_report(logdir, tp):
+    def on_report(report):
+        monitor.configure(kinds=ALL_KINDS if report.step % 6 < 3 else ["weight"])
+
+    net = Net(Split(models.groups(tp)[0]))
+    optimizer = adam(net)
+    options = {"kinds": "weight", "on_report": on_report, "strict": True}
+    with shardscope.watch(net, optimizer, logdir=logdir, **options) as monitor:
+        models.train(net, optimizer, 30, between=lambda _: (monitor.flush(), time.sleep(0.05)))
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_change_from_on_report_waits_for_the_end_of_a_step(ranks, tmp_path, tp):
+    ranks(tp, look_closer_from_on_report, tmp_path, tp)
+    logged = read_scalars(tmp_path)
+    changes = {
+        step: {"kinds": ALL_KINDS if OUTPUT in scalars else ["weight"]}
+        for step, scalars in logged.items()
+    }
+    wanted = selected(reference(30), changes)
+    assert_matches(logged, {step: wanted[step] for step in logged}, tolerance=1e-3)
+    assert len(logged) > 20 and {len(change["kinds"]) for change in changes.values()} == {1, 8}
+
+
+def test_a_closer_look_at_a_large_model_gets_charts_and_no_warning(watch, tmp_path, caplog):
+    layers = {str(number): nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for number in range(400)}
+    model = nn.Sequential(collections.OrderedDict(**layers, head=nn.Linear(2, 2)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, optimizer, alerts=False) as monitor:
+        for change in ({}, {"kinds": [*DEFAULT, "update"]}, {"include": "7.*"}):
+            monitor.configure(**change)
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    first, wider, closer = (
+        {tag for tag in scalars if ".norm/" in tag} for scalars in read_scalars(tmp_path).values()
+    )
+    assert len(first) == len(wider) == 1000 and "activation.norm/7.1" not in first
+    assert sum(tag.startswith("update.") for tag in wider) == 500
+    assert {"activation.norm/7.1", "update.norm/7.0.bias"} <= closer and len(closer) == 10
+    assert "WARNING" not in caplog.text
+
+
+def test_a_change_is_recorded_even_if_no_step_is_stored_under_it(watch, tmp_path):
+    model, optimizer = unit()
+    with watch(model, optimizer, store_every=100) as monitor:
+        for every in (1, 1, 2, 2, 1):
+            monitor.every = every
+            take_step(model, optimizer)
+    assert [change["step"] for change in ask_tab(tmp_path, "run")["changes"]] == [3, 5]
+    assert copy.deepcopy(monitor).new_alerts() == []

@@ -227,3 +227,15 @@ def test_bad_parts_are_refused(watch):
         ):
             with pytest.raises(ValueError, match=message):
                 monitor.capture_grads(parts)
+
+
+def test_no_pieces_leave_another_optimizers_gradients_alone(watch, reports):
+    model = torch.nn.Sequential(unit()[0], unit()[0])
+    optimizers = [torch.optim.SGD(layer.parameters(), 0.0) for layer in model]
+    with watch(model, optimizers) as monitor:
+        forward(model, 3).backward()
+        monitor.capture_grads({})
+        monitor.capture_grads({model[0].weight: torch.tensor([5.0])})
+        for optimizer in optimizers:
+            optimizer.step()
+    assert [reports[0].scalars()[f"weight_grad.max/{n}.weight"] for n in (0, 1)] == [5, 3]

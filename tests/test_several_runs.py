@@ -89,6 +89,15 @@ def test_an_overflow_hides_no_peak(watch, tmp_path, capsys, monkeypatch, is_summ
     assert table_of(capsys.readouterr().out)[1][4] == "50"
 
 
+def test_a_run_of_some_weights_is_marked(watch, tmp_path, capsys):
+    model, optimizer = unit()
+    with watch(model, optimizer, include="weight"):
+        take_step(model, optimizer)
+    assert main(["report", str(tmp_path), str(DATA / "format-1")]) == 0
+    names = [line[0] for line in table_of(capsys.readouterr().out)[1:]]
+    assert names == [f"{tmp_path} (part of the model)", str(DATA / "format-1")]
+
+
 def test_a_folder_that_is_no_run_costs_only_its_line(tmp_path, capsys):
     assert main(["report", str(tmp_path / "gone"), str(DATA / "format-1")]) == 2
     output = capsys.readouterr()

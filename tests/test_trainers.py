@@ -353,3 +353,24 @@ class TestEachTrainer:
 
 def raise_handled_alert(report):
     return shardscope.Alert(report.step, "mine", "", "", (), "dealt with", handled=True)
+
+
+def validate_within_an_accumulation(folder):
+    from shardscope.integrations.lightning import ShardscopeCallback
+
+    class Module(type(lightning_module())):
+        def training_step(self, tokens, *_):
+            self.log("number", self.global_step + 1.0)
+            return super().training_step(tokens)
+
+    dist.destroy_process_group()
+    settings = {"max_epochs": 1, "val_check_interval": 3, "accumulate_grad_batches": 2}
+    loader = torch.utils.data.DataLoader(TOKENS, batch_size=2)
+    callback = ShardscopeCallback(logdir=folder / "run", strict=True)
+    lightning_trainer(folder, callback, **settings).fit(Module(), loader, loader)
+
+
+def test_a_microbatchs_metric_is_not_stored_under_the_step_before(trainer_ranks, tmp_path):
+    trainer_ranks(1, validate_within_an_accumulation, tmp_path)
+    steps, numbers = shardscope.load(tmp_path / "run").series("model/number")
+    assert steps.tolist() == numbers.tolist() == [1, 2, 3, 4]

@@ -145,7 +145,8 @@ class Monitor:
 
     def configure(self, **changes: Any) -> None:
         """Change ``every``, ``kinds``, ``include``, ``exclude`` or ``histograms``, which are as in
-        :func:`watch`, from the next step on. Call it on all ranks at the same step.
+        :func:`watch`, from the next step on. Call it on all ranks at the same step. Called from
+        another thread, such as ``on_report``'s, it changes all ranks a little later.
 
         Raises:
             ValueError: The change is bad, or needs hooks that compiled code or a CUDA graph would
@@ -279,7 +280,8 @@ class Monitor:
     def __reduce__(self) -> tuple[Any, ...]:
         # A model may keep its monitor, to call observe(). Its copies get one that does nothing.
         methods = ["observe", "scalar", "step", "capture_grads", "configure", "flush", "close"]
-        return stand_in(methods)
+        cls, arguments, attributes = stand_in(methods)
+        return cls, arguments, {**attributes, "new_alerts": list}
 
 
 def _check_attention_options(attention: object, experts: object, bias: object) -> None:

@@ -154,6 +154,20 @@ def test_a_large_model_stays_within_the_budget_of_keys(watch, folder, caplog, ch
     assert charts or "activation.norm/149" in run.keys
 
 
+def test_a_closer_look_reaches_the_logger_within_the_budget(watch, folder):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(150)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, optimizer, logdir="run", log_to="wandb", alerts=False) as monitor:
+        for change in ({}, {"kinds": ["activation", "weight", "update"]}, {"include": "149*"}):
+            monitor.configure(**change)
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    [run] = stores.in_wandb(folder)
+    assert all(len(values) <= 1000 for values in run.steps.values())
+    assert "update.norm/0.weight" in run.steps[2]
+    assert run.steps[3].keys() == read_scalars(folder / "run")[3].keys()
+
+
 def relay_process():
     while True:
         for child in psutil.Process().children():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -13,8 +15,7 @@ from shardscope.adapters.torch.adapter import has_compiled_part
 from shardscope.capture.context import Context, Extension
 from shardscope.capture.step.state import Step
 from shardscope.core import kinds
-from shardscope.core.settings import Settings
-from shardscope.core.steps import SettingsChange
+from shardscope.core.settings import Request, Settings
 from shardscope.options import Options
 
 _NEEDS_HOOKS = (
@@ -28,47 +29,57 @@ _FIXED_IN_GRAPHS = (
 )
 _RENUMBERED = (
     "a pattern picks layers by number, but the order of the pipeline's stages was not known in"
-    " watch(); pass that group=shardscope.ProcessGroup(pp_degree=...), or use no layer numbers"
+    " watch(); give watch() group=shardscope.ProcessGroup(pp_degree=...), or use no layer numbers"
 )
 
 
-class TakenRequest(NamedTuple):
-    revision: int
-    """The revision that the request was made as. The program may have made others meanwhile."""
-    settings: Settings
+class Peers(NamedTuple):
+    """How a change of the settings reaches beyond this rank."""
+
+    read_names: Callable[[], Collection[str]]
+    """Gives the names of the modules and weights of all ranks."""
+    send: Callable[[Request], None]
+    """Has all ranks take a request at one step."""
 
 
 class Configuration(Extension):
     """Checks each change of the settings, and makes it once the open step has ended."""
 
     def __init__(
-        self,
-        context: Context,
-        read_names: Callable[[], Collection[str]],
-        update_extensions: Callable[[bool], None],
+        self, context: Context, peers: Peers, update_extensions: Callable[[bool], None]
     ) -> None:
-        """``read_names`` gives the names of the modules and weights of all ranks.
-        ``update_extensions`` is the session's, and is told whether to hook the modules anew.
-        """
+        """``update_extensions`` is the session's, and is told whether to hook the modules anew."""
         super().__init__(context)
-        self._read_names = read_names
+        self._peers = peers
         self._update_extensions = update_extensions
+        self._training_thread = threading.get_ident()
         self.latest = context.options
         """The options with every change so far, even one that waits for the open step to end."""
-        self.taken_request: TakenRequest | None = None
+        self.outcomes: dict[str, Settings | str] = {}
+        """What each named request has led to, or why it has changed nothing after all."""
         self._hooked = context.options
         """The options that the hooks on the modules were attached for."""
-        self._seen_change: SettingsChange | None = None
+        self._due: collections.deque[Request | Settings] = collections.deque()
+        self._changes_seen = 0
 
     def configure(self, changes: Mapping[str, Any]) -> None:
         """Make a change that the program has asked for. Raises ``ValueError`` for a bad one."""
         options = self.checked(self.latest, changes)
-        if options.settings.as_options() == self.latest.settings.as_options():
-            return  # A loop may set the same interval at every step.
-        self.latest = options
-        # An open step keeps the interval that it began with, but all else has to wait for its end.
-        if self.context.steps.open_step is None or not self._measures_other_things():
-            self._apply()
+        if threading.get_ident() != self._training_thread:  # Such as that of on_report.
+            plain = options.settings.as_options()
+            self.request(Request("", {option: plain[option] for option in changes}))
+        elif options.settings.as_options() != self.latest.settings.as_options():
+            self.latest = options
+            # An open step keeps the interval that it began with, but all else waits for its end.
+            if self.context.steps.open_step is None or not self._measures_other_things():
+                self._apply()
+
+    def request(self, request: Request) -> None:
+        """Have a checked change made on all ranks, between two steps. Any thread may ask."""
+        if self.context.view.grid.size == 1:
+            self._due.append(request)
+        else:
+            self._peers.send(request)
 
     def checked(self, base: Options, changes: Mapping[str, Any]) -> Options:
         """The options after a change, unless it raises ``ValueError``. Any thread may ask."""
@@ -78,7 +89,7 @@ class Configuration(Extension):
         if "kinds" in changes:
             check_kinds(options.kinds, options.state_kinds, context.frameworks.optimizers)
         if changes.keys() - {"every", "kinds"}:
-            options.check_patterns(self._read_names())
+            options.check_patterns(self._peers.read_names())
             place = context.steps.feedback.place
             if options.has_numbered_patterns and place is not None and place.chunks:
                 raise ValueError(_RENUMBERED)
@@ -93,32 +104,40 @@ class Configuration(Extension):
         steps = self.context.steps
         if steps.is_closed:
             return
-        change = steps.feedback.settings
-        if change is not None and change is not self._seen_change:
-            self._adopt_if_due(change)
+        for change in steps.feedback.settings_changes[self._changes_seen :]:
+            if change.first_count > steps.counter.next_count(steps.feedback.calibration):
+                break
+            self._changes_seen += 1
+            self._due.append(change.what)
+        while self._due:
+            what = self._due.popleft()
+            if isinstance(what, Request):
+                self._take_request(what)
+            else:
+                self._catch_up(what)
         if self.latest is not self.context.options:
             self._apply()
 
-    def _adopt_if_due(self, change: SettingsChange) -> None:
-        """Take the settings that the ranks have agreed on, unless this rank has newer ones."""
-        steps = self.context.steps
-        if steps.counter.next_count(steps.feedback.calibration) < change.first_count:
+    def _take_request(self, request: Request) -> None:
+        try:
+            options = self.latest.with_changes(request.changes_to(self.latest.settings))
+        except ValueError as error:  # The program has changed the kinds since it was checked.
+            self.outcomes[request.name] = str(error)
+            self.context.messages.warn_for_run(f"a change of the settings is not made: {error}")
             return
-        self._seen_change = change
-        agreed, held = change.settings, self.latest.settings
-        if change.is_request:
-            self._replace_latest(agreed, max(agreed.revision, held.revision + 1))
-            self._apply()
-            self.taken_request = TakenRequest(agreed.revision, self.latest.settings)
-        elif agreed.fingerprint == held.fingerprint:
+        self.latest = options_.without_prefixes(options, self.context.frameworks.wrapper_prefixes())
+        self._apply()
+        self.outcomes[request.name] = self.latest.settings
+
+    def _catch_up(self, newest: Settings) -> None:
+        """Take the settings of the rank that was ahead, unless this rank has newer ones by now."""
+        held = self.latest.settings
+        if newest.fingerprint == held.fingerprint:
             # The other ranks take the evidence for their new rows only now, and need this one's.
             self._follow_options(hooks_anew=False)
-        elif agreed.revision >= held.revision:
-            self._replace_latest(agreed, agreed.revision)
-
-    def _replace_latest(self, settings: Settings, revision: int) -> None:
-        options = self.latest.with_changes(settings.as_options())
-        self.latest = dataclasses.replace(options, revision=revision)
+        elif newest.revision >= held.revision:
+            options = self.latest.with_changes(newest.as_options())
+            self.latest = dataclasses.replace(options, revision=newest.revision)
 
     def _apply(self) -> None:
         context, steps = self.context, self.context.steps

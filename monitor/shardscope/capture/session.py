@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
 
 from shardscope.capture.activations.hooks import ModuleHooks
 from shardscope.capture.activations.observe import ObservedTensors
@@ -17,7 +16,7 @@ from shardscope.capture.checks.missing_state import MissingState
 from shardscope.capture.checks.nonfinite_weights import NonFiniteWeights
 from shardscope.capture.checks.recomputation import RecomputationCheck
 from shardscope.capture.checks.weight_settings import WeightSettings
-from shardscope.capture.configuration import Configuration
+from shardscope.capture.configuration import Configuration, Peers
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.extensions.attention import AttentionLogits
 from shardscope.capture.extensions.collectives import ForwardGroups, TensorParallelCollectives
@@ -94,17 +93,13 @@ class Session:
 
     _is_closed = True  # A constructor that raises leaves nothing to close.
 
-    def __init__(
-        self, context: Context, read_names: Callable[[], Collection[str]], handover: Extension
-    ) -> None:
-        """``read_names`` gives all ranks' names of modules and weights. ``handover`` passes each
-        step on, and so comes after all other extensions.
-        """
+    def __init__(self, context: Context, peers: Peers, handover: Extension) -> None:
+        """``handover`` passes each step on, and so comes after all other extensions."""
         self.context = context
         self._pid = os.getpid()
         self._handles: dict[Extension, list[Removable]] = {}
         context.session = self
-        self._last = [Configuration(context, read_names, self._update_extensions), handover]
+        self._last = [Configuration(context, peers, self._update_extensions), handover]
         self._make_extensions()
         self._is_closed = False
 

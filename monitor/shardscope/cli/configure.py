@@ -11,10 +11,10 @@ from typing import Any
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
 from shardscope.core.schedule import OTHERS
-from shardscope.core.settings import Settings
+from shardscope.core.settings import Request, Settings
 from shardscope.core.waiting import Backoff, wait_until
 from shardscope.storage.reader import Store
-from shardscope.storage.requests import Answer, Request, RequestFiles
+from shardscope.storage.requests import Answer, RequestFiles
 
 _PATTERN_OPTIONS = {
     "include": "watch only these; with no glob, everything",
@@ -123,7 +123,8 @@ def _request_of(options: argparse.Namespace) -> Request:
         patterns = getattr(options, option)
         if patterns is not None:
             changes[option] = [pattern for pattern in patterns if pattern] or None
-    return Request(changes, _words(options.add_kinds or []), _words(options.drop_kinds or []))
+    added, dropped = _words(options.add_kinds or []), _words(options.drop_kinds or [])
+    return Request("", changes, tuple(added), tuple(dropped))
 
 
 def _words(arguments: Sequence[str]) -> list[str]:

@@ -17,6 +17,7 @@ _TITLES = (
     "peak logit",
     "update ratio",
 )
+_OF_A_PART = " (part of the model)"
 _LEGEND = (
     '- is not stored: it takes monitor.scalar("loss", loss), or the kind weight_grad,'
     " attention_logit or update."
@@ -49,6 +50,8 @@ def _line(logdir: str, attempt: int | None) -> list[str]:
         last_step = str(store.steps[-1]) if len(store.steps) else "none"
         if store.unfinished is not None or store.has_failed:
             last_step += " (stopped)"
+        if not all(settings.watches_everything for settings in store.settings()):
+            logdir += _OF_A_PART
     first_alert = "none" if alert is None else f"{alert.rule} at {alert.step}"
     cells = [logdir, last_step, _number(loss), first_alert, *map(_number, peaks)]
     return list(map(printable, cells))

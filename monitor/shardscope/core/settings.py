@@ -7,13 +7,37 @@ import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardscope.core import kinds as kinds_
 from shardscope.core.patterns import Globs
 from shardscope.core.schedule import OTHERS
 
 CHANGEABLE = ("every", "kinds", "include", "exclude", "histograms")
+
+
+class Request(NamedTuple):
+    """A change that reaches one rank, from a shell or another thread, and is meant for all."""
+
+    name: str
+    changes: Mapping[str, Any]
+    """New values of options, as plain data that ``Monitor.configure`` would take."""
+    add_kinds: tuple[str, ...] = ()
+    drop_kinds: tuple[str, ...] = ()
+
+    def changes_to(self, settings: Settings) -> dict[str, Any]:
+        """The arguments of ``configure`` that do what is asked, given the current settings."""
+        changes = dict(self.changes)
+        if self.add_kinds or self.drop_kinds:
+            current = list(settings.kinds)
+            if kinds_.EXPERT_LOAD in settings.implied_kinds:  # Only the default kinds imply it.
+                current.append(kinds_.EXPERT_LOAD)
+            for kind in self.drop_kinds:
+                if kind not in current:
+                    raise ValueError(f"{kind!r} is not among the kinds, {', '.join(current)}")
+            kept = [kind for kind in current if kind not in self.drop_kinds]
+            changes["kinds"] = [*kept, *self.add_kinds]
+        return changes
 
 
 @dataclass(frozen=True)

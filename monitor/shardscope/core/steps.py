@@ -14,7 +14,7 @@ from shardscope.core.layout import RankEvidence, RunLayout
 from shardscope.core.placement import Copies
 from shardscope.core.rows import RowIndex, RowSpec, Traits
 from shardscope.core.schedule import Schedule
-from shardscope.core.settings import Settings
+from shardscope.core.settings import Request, Settings
 from shardscope.core.stages import ChunkNames
 from shardscope.core.table import ExpertCounts, Floats, Ints, Mask, RowValues, Table
 from shardscope.core.withheld import Withheld
@@ -72,13 +72,12 @@ class FinalPlace(NamedTuple):
 
 
 class SettingsChange(NamedTuple):
-    """New settings that the ranks have agreed on."""
+    """A change that the ranks have agreed on."""
 
-    settings: Settings
     first_count: int
-    """The step from which they hold, by the run's count of steps and not by ``get_step``."""
-    is_request: bool
-    """Whether a shell has asked for them. Otherwise they are those of the rank that is ahead."""
+    """The step from which it holds, by the run's count of steps and not by ``get_step``."""
+    what: Request | Settings
+    """A request, or the settings of a rank that is ahead of the others."""
 
 
 class Feedback(NamedTuple):
@@ -94,7 +93,8 @@ class Feedback(NamedTuple):
     """Whether the replicas' gradients are added, once the ranks have seen that or their mean."""
     float64_rows: frozenset[int] = frozenset()
     """The rank's rows that torch's native reductions could not measure in full."""
-    settings: SettingsChange | None = None
+    settings_changes: tuple[SettingsChange, ...] = ()
+    """All so far, in order."""
 
 
 class StepPlan(NamedTuple):

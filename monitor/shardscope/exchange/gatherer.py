@@ -196,7 +196,7 @@ class Gatherer:
         if pair.has_warnings:
             self._warnings.send()
         is_alike = self.settings.review(step, pair, self._pairing.calibration.offset)
-        self._feedback = self._feedback._replace(settings=self.settings.change)
+        self._feedback = self._feedback._replace(settings_changes=self.settings.changes)
         if pair.is_mixed or not (pair.is_due and is_alike):
             return
 

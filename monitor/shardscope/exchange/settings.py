@@ -9,14 +9,15 @@ the same is not logged.
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from shardscope.core import records
 from shardscope.core.messages import Messages
-from shardscope.core.settings import Settings
+from shardscope.core.settings import Request, Settings
 from shardscope.core.steps import LocalStep, SettingsChange
 from shardscope.exchange.network import Network
 from shardscope.exchange.pairing import Pair
@@ -33,20 +34,21 @@ class SettingsAgreement:
         self._messages = messages
         self.steps_taken = 0
         """The rank's own count of its steps, which its training thread keeps up to date."""
-        self.change: SettingsChange | None = None
-        """The latest change that the ranks have agreed on."""
-        self._requested: Settings | None = None
-        self._announced: Settings | None = None
+        self.changes: tuple[SettingsChange, ...] = ()
+        """The changes that the ranks have agreed on."""
+        self._requests: collections.deque[Request] = collections.deque()
+        self._newest: Settings | None = None
+        """The newest settings of any rank, as of the last time that ranks differed."""
         self._previous_step: tuple[int, float] | None = None
         """The count and the time of the previous step that was gathered."""
         self._steps_per_second = 0.0
 
-    def request(self, settings: Settings) -> None:
-        """Ask for new settings on all ranks, at the next measured step. Any thread may ask."""
-        self._requested = settings
+    def request(self, request: Request) -> None:
+        """Pass a request to all ranks, at the next measured step. Any thread may ask."""
+        self._requests.append(request)
 
     def has_request(self) -> bool:
-        return self._requested is not self._announced
+        return bool(self._requests)
 
     def review(self, step: LocalStep, pair: Pair, offset: int) -> bool:
         """Agree on new settings if need be, and return whether all ranks measured the step alike.
@@ -54,10 +56,15 @@ class SettingsAgreement:
         ``offset`` turns this rank's count of steps into the run's.
         """
         self._note_pace(step)
-        if pair.has_request or pair.has_unequal_settings:
-            self._agree(step.plan.settings, pair.has_request, offset)
+        if pair.has_request:
+            self._schedule(self._share_requests(), offset)
         if not pair.has_unequal_settings:
             return True
+        newest = self._share_newest(step.plan.settings)
+        if newest != self._newest:  # Otherwise this step is from before that has taken effect.
+            self._newest = newest
+            self._schedule([newest], offset)
+
         due = sorted(step.plan.logged.kinds_at(pair.number))
         fingerprint = step.plan.settings.fingerprint_with(due)
         highest, negated_lowest = self._network.maximum(np.array([fingerprint, -fingerprint]))
@@ -78,29 +85,30 @@ class SettingsAgreement:
             self._steps_per_second = (step.progress.step - count) / seconds
         self._previous_step = step.progress.step, step.wall_time
 
-    def _agree(self, current: Settings, is_request: bool, offset: int) -> None:
-        network = self._network
-        if is_request:
-            self._announced = self._requested
-            message = b"" if self._announced is None else records.encode(self._announced, Settings)
-        else:
-            known = [current] if self.change is None else [self.change.settings, current]
-            message = records.encode(_newest(known), Settings)
-        for channel in (network.data, network.model):
-            message = channel.merge_bytes(message, _merge)
-        newest = records.decode(message, Settings)
-        is_repeat = self.change is not None and newest == self.change.settings
-        if is_repeat and not is_request:
-            return  # This step is from before that change has taken effect.
-        first = self.steps_taken + offset + 1
-        if network.view.grid.size > 1:
-            first += 1 + math.ceil(self._steps_per_second * _LEAD_SECONDS)
-        self.change = SettingsChange(newest, int(network.maximum(np.array([first]))[0]), is_request)
+    def _share_requests(self) -> list[Request]:
+        local = [self._requests.popleft() for _ in range(len(self._requests))]
+        message = records.encode(local, list[Request]) if local else b""
+        return records.decode(self._merged(message, _join_requests), list[Request])
+
+    def _share_newest(self, current: Settings) -> Settings:
+        message = self._merged(records.encode(current, Settings), _pick_newest)
+        return records.decode(message, Settings)
+
+    def _merged(self, message: bytes, merge: Callable[[list[bytes]], bytes]) -> bytes:
+        of_group = self._network.data.merge_bytes(message, merge)
+        return self._network.model.merge_bytes(of_group, merge)
+
+    def _schedule(self, changes: Sequence[Request | Settings], offset: int) -> None:
+        first = self.steps_taken + offset + 2 + math.ceil(self._steps_per_second * _LEAD_SECONDS)
+        first = int(self._network.maximum(np.array([first]))[0])
+        self.changes += tuple(SettingsChange(first, change) for change in changes)
 
 
-def _newest(candidates: Sequence[Settings]) -> Settings:
-    return max(candidates, key=lambda settings: settings.revision)
+def _join_requests(messages: list[bytes]) -> bytes:
+    lists = [records.decode(message, list[Request]) for message in messages]
+    return records.encode([request for requests in lists for request in requests], list[Request])
 
 
-def _merge(messages: list[bytes]) -> bytes:
-    return records.encode(_newest(records.decode_all(messages, Settings)), Settings)
+def _pick_newest(messages: list[bytes]) -> bytes:
+    candidates = records.decode_all(messages, Settings)
+    return records.encode(max(candidates, key=lambda settings: settings.revision), Settings)

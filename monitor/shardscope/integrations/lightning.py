@@ -54,8 +54,10 @@ class ShardscopeCallback(Integration, Callback):
             self.monitor.capture_grads()  # Clipping comes next.
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        if trainer.global_step != self._stored_step:  # Otherwise it has only accumulated.
+        if trainer.global_step != self._stored_step:
             self._store_metrics(trainer)
+        else:  # It has only accumulated, and these are of the step to come.
+            self._stored = dict(trainer.callback_metrics)
         if self._should_stop():
             trainer.should_stop = True
 

@@ -92,7 +92,7 @@ class RowWarnings:
         for spec, squares in zip(step.plan.rows.index, step.parts[f.SQUARES], strict=True):
             if spec.kind == kinds.WEIGHT_GRAD and squares:
                 trained.add(spec.name.rpartition(".")[0])
-        missing = _heads_without_values(step)
+        missing = list(filter(step.contents.settings.watches, _heads_without_values(step)))
         for name in silent:
             expected = step.layout.modules[name]
             if expected is Expected.ALWAYS or (expected is Expected.IF_TRAINED and name in trained):

@@ -38,7 +38,7 @@ class StartUpLine(NamedTuple):
         rows = count_of(len(logged.rows), "row")
         if assumed:
             rows += f" ({len(assumed):,} assumed sharded; see explain())"
-        charts = describe_choice(self.charts, step.plan.tags, step.contents.values.scalars)
+        charts = describe_choice(self.charts, step.contents)
         notes = [f"{self.kernels} kernel", *more_notes]
         if adds_gradients:
             notes.append("replicas' gradients found to be added")

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import time
 import weakref
-from typing import Any
 
-from shardscope.capture.configuration import Configuration, TakenRequest
-from shardscope.core import kinds
+from shardscope.capture.configuration import Configuration
 from shardscope.core.messages import Messages
-from shardscope.exchange.settings import SettingsAgreement
 from shardscope.options import Options
 from shardscope.runtime.worker import Worker
 from shardscope.storage.files import Folder
-from shardscope.storage.requests import Answer, Request, RequestFiles
+from shardscope.storage.requests import Answer, RequestFiles
 
 _BUCKET_PAUSE = 10.0  # Seconds between two listings. A disk is listed once a second.
 
@@ -22,18 +19,12 @@ class RequestReader:
     """Checks each request at once, passes a good one on to the ranks, and answers in a file."""
 
     def __init__(
-        self,
-        folder: Folder,
-        watch_id: str,
-        configuration: Configuration,
-        agreement: SettingsAgreement,
-        messages: Messages,
+        self, folder: Folder, watch_id: str, configuration: Configuration, messages: Messages
     ) -> None:
         self._files = RequestFiles(folder, watch_id)
         self._pause = _BUCKET_PAUSE if folder.is_remote else 0.0
         self._next_look = time.monotonic() + self._pause
         self._configuration = weakref.ref(configuration)  # It would keep the session alive.
-        self._agreement = agreement
         self._messages = messages
         self._seen: set[str] = set()
         self._accepted: dict[str, Options] = {}
@@ -48,7 +39,7 @@ class RequestReader:
         if configuration is None:
             return
         with self._messages.guard("a request for new settings could not be handled"):
-            self._note_taken(configuration.taken_request)
+            self._note_outcomes(configuration)
             try:
                 if time.monotonic() >= self._next_look:
                     self._next_look = time.monotonic() + self._pause
@@ -62,36 +53,25 @@ class RequestReader:
                 pass  # The writer warns of a folder that fails, and this tries again.
 
     def _take(self, name: str, configuration: Configuration) -> None:
-        candidates = [configuration.latest, *self._accepted.values()]
-        base = max(candidates, key=lambda options: options.revision)
+        base = next(reversed(self._accepted.values()), configuration.latest)
         try:
-            changes = _changes_of(self._files.read_request(name), base)
-            options = self._accepted[name] = configuration.checked(base, changes)
+            request = self._files.read_request(name)
+            self._accepted[name] = configuration.checked(base, request.changes_to(base.settings))
         except (ValueError, TypeError) as error:
             self._unwritten[name] = Answer(refusal=str(error))
         else:
-            self._agreement.request(options.settings)
+            configuration.request(request)
             self._unwritten[name] = Answer()
         self._seen.add(name)
 
-    def _note_taken(self, taken: TakenRequest | None) -> None:
-        """Answer the requests that the training thread has taken. Each includes those before it."""
-        for name, options in list(self._accepted.items()):
-            if taken is not None and options.revision <= taken.revision:
-                del self._accepted[name]
-                self._unwritten[name] = Answer(settings=taken.settings)
-                step = taken.settings.first_step
+    def _note_outcomes(self, configuration: Configuration) -> None:
+        for name in list(self._accepted):
+            outcome = configuration.outcomes.pop(name, None)
+            if isinstance(outcome, str):
+                self._unwritten[name] = Answer(refusal=outcome)
+            elif outcome is not None:
+                self._unwritten[name] = Answer(settings=outcome)
+                step = outcome.first_step
                 self._messages.inform(f"new settings hold from step {step} on, as requested")
-
-
-def _changes_of(request: Request, base: Options) -> dict[str, Any]:
-    changes = dict(request.changes)
-    if request.add_kinds or request.drop_kinds:
-        # Only the default kinds imply the experts' load, so any other list has to name it.
-        current = [kind for kind in base.kinds if kind != kinds.ROUTER_BIAS]
-        for kind in request.drop_kinds:
-            if kind not in current:
-                raise ValueError(f"{kind!r} is not measured; the kinds are {', '.join(current)}")
-        kept = [kind for kind in current if kind not in request.drop_kinds]
-        changes["kinds"] = [*kept, *request.add_kinds]
-    return changes
+            if outcome is not None:
+                del self._accepted[name]

@@ -30,8 +30,7 @@ from shardscope.sinks.base import End, RunName, Sink
 from shardscope.sinks.tensorboard import Thinning
 from shardscope.storage.charts import Charts
 
-MAX_KEYS = 1000
-"""The most keys of one run. W&B advises at most 100,000 values a minute."""
+# A step has at most 1,000 keys, since W&B advises at most 100,000 values a minute.
 _KEYS_OF_TENSORS = 900
 _KEYS_OF_MODEL = 90
 """For scalars and totals. The few that are left are for the step, the alerts and the picture."""
@@ -79,12 +78,14 @@ class KeyBudget:
         self._of_model: set[str] = set()
 
     def select(self, contents: ReportContents) -> Mask:
-        """Say which of a step's tags are sent. A tag that has been given room keeps it."""
+        """Say which of a step's tags are sent. A tag keeps its room while it is charted."""
         tags = contents.tags
-        is_charted = self._charts.select(tags, contents.values.scalars)
+        is_charted = self._charts.select(tags, contents.values.scalars, contents.settings)
         is_sent = np.append(is_charted, True)[tags.row_of]
         places = np.flatnonzero(is_sent).tolist()
-        for place, tag in zip(places, tags.names(is_sent), strict=True):
+        charted = tags.names(is_sent)
+        self._of_tensors.intersection_update(charted)  # New settings may have freed some room.
+        for place, tag in zip(places, charted, strict=True):
             row = tags.row_of[place]
             is_of_model = row < 0 or tags.rows[row].kind == kinds.SCALAR
             keys = self._of_model if is_of_model else self._of_tensors
@@ -125,7 +126,8 @@ class LoggerSink(Sink):
         self._messages = messages
         self._thinning = Thinning(options.store_every)
         self._budget = KeyBudget(options.charts, len(options.stats), messages)
-        self._tags_version = -1
+        self._versions = (-1, -1)
+        """Those of the tags and the settings that the keys were chosen for."""
         self._is_sent: Mask = np.zeros(0, bool)
         self._has_started = False
         self._process: subprocess.Popen[bytes] | None = None
@@ -190,8 +192,8 @@ class LoggerSink(Sink):
 
     def _send_step(self, report: Report) -> None:
         contents, keys = contents_of(report), None
-        if contents.tags.version != self._tags_version:
-            self._tags_version = contents.tags.version
+        if (contents.tags.version, contents.settings.revision) != self._versions:
+            self._versions = contents.tags.version, contents.settings.revision
             self._is_sent = self._budget.select(contents)
             keys = contents.tags.names(self._is_sent)
         values, present = contents.tags.values(contents.values.scalars)

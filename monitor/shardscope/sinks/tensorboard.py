@@ -125,7 +125,8 @@ class TensorBoardSink(Sink):
         self._end: End | None = None
         self._charts = Charts(options.charts)
         self._has_chart = np.zeros(0, bool)
-        self._tags_version = -1
+        self._versions = (-1, -1)
+        """Those of the tags and the settings that the charts were chosen for."""
         self._stored_warnings = 0
         self._own_scalars: set[str] = set(ALL_TOTALS)
         """The names under ``model/`` that have a value of ours, which a trainer's cannot share."""
@@ -148,6 +149,8 @@ class TensorBoardSink(Sink):
         if self._last_step is None or report.step <= self._last_step:
             self._begin_attempt(contents_of(report))  # get_step= can show a rollback.
         self._last_step = report.step
+        for writer in self._writers:
+            writer.note_settings(report.step, contents_of(report).settings)
         selected = self._thinning.select(report)
         for kept in selected:
             self._store(kept)
@@ -254,13 +257,11 @@ class TensorBoardSink(Sink):
     def _store(self, report: Report) -> None:
         contents = contents_of(report)
         tags = contents.tags
-        if tags.version != self._tags_version:
-            self._tags_version = tags.version
-            self._has_chart = self._charts.select(tags, contents.values.scalars)
+        if (tags.version, contents.settings.revision) != self._versions:
+            self._versions = tags.version, contents.settings.revision
+            self._has_chart = self._charts.select(tags, contents.values.scalars, contents.settings)
             self._own_scalars.update(tags.scalar_names())
         step, wall_time = report.step, contents.wall_time
-        for writer in self._writers:
-            writer.note_settings(step, contents.settings)
         whole, *of_replicas = self._writers
         whole.write(
             step,

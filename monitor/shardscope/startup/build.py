@@ -15,7 +15,7 @@ from shardscope.adapters.groups import world
 from shardscope.adapters.optimizers import check_kinds
 from shardscope.alerts.context import RunFacts
 from shardscope.alerts.rules import RuleRunner
-from shardscope.capture.configuration import Configuration
+from shardscope.capture.configuration import Configuration, Peers
 from shardscope.capture.context import Context
 from shardscope.capture.layout_state import LayoutState
 from shardscope.capture.session import Session, extension_kinds
@@ -189,15 +189,13 @@ def _build_parts(
     context = Context(
         options, frameworks, names, view, layout, kernels, gatherer.latest_feedback, messages
     )
-    read_names = _share_names(decision, rendezvous)
-    session = Session(context, read_names, Handover(context, gatherer, postmortem))
+    peers = Peers(_share_names(decision, rendezvous), gatherer.settings.request)
+    session = Session(context, peers, Handover(context, gatherer, postmortem))
     threads = Threads(session, gatherer, publisher, postmortem, messages, options.timeout)
     undo.callback(threads.close, is_failing=True)
     if decision is not None:
         configuration = context.extension(Configuration)
-        reader = RequestReader(
-            decision.folder, watch_id, configuration, gatherer.settings, messages
-        )
+        reader = RequestReader(decision.folder, watch_id, configuration, messages)
         threads.add_helper(reader.worker)
     session.attach()
     return Parts(context, threads, publisher, trainer_logs)

@@ -11,23 +11,15 @@ import json
 import time
 import uuid
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from shardscope.core.records import from_record
-from shardscope.core.settings import Settings
+from shardscope.core.settings import Request, Settings
 from shardscope.storage import names
 from shardscope.storage.files import Folder, Span
 from shardscope.storage.format import PARSE_ERRORS
 
 MAX_BYTES = 1 << 20
 _REQUEST, _ANSWER = ".request.json", ".answer.json"
-
-
-class Request(NamedTuple):
-    changes: dict[str, Any]
-    """New values of options, as ``Monitor.configure`` takes them."""
-    add_kinds: list[str]
-    drop_kinds: list[str]
 
 
 @dataclass(frozen=True)
@@ -50,7 +42,9 @@ class RequestFiles:
         return sorted(name.removesuffix(_REQUEST) for name in files if name.endswith(_REQUEST))
 
     def write_request(self, request: Request) -> str:
-        data = json.dumps(request._asdict()).encode()
+        """Write a request, and return the name that it is given."""
+        content = {key: getattr(request, key) for key in ("changes", "add_kinds", "drop_kinds")}
+        data = json.dumps(content).encode()
         if len(data) > MAX_BYTES:
             raise ValueError(f"the request has over {MAX_BYTES:,} bytes; use fewer patterns")
         name = f"{self._prefix}{time.time_ns()}.{uuid.uuid4().hex[:8]}"
@@ -62,8 +56,7 @@ class RequestFiles:
         """Raises ``ValueError`` unless the file is a request. Its values are yet to be checked."""
         try:
             content = json.loads(self._read(name + _REQUEST))
-            kinds = [list(content[key]) for key in ("add_kinds", "drop_kinds")]
-            return Request({**content["changes"]}, *kinds)
+            return from_record(Request, {**content, "name": name})
         except PARSE_ERRORS as error:
             raise ValueError(
                 f"{name}{_REQUEST} is no request ({error}); make one with `shardscope configure`"

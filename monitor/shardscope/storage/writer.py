@@ -98,6 +98,7 @@ class RunWriter:
         files = BucketFiles if folder.is_remote else DiskFiles
         self._files = files(folder, attempt, self._progress, self._index, self._list_all_rows)
         self._tags_version = -1
+        self._charted_rows: Mask = np.zeros(0, bool)
         self._has_chart: Mask = np.zeros(0, bool)
         self._template = events.ScalarTemplate([])
         self._settings: Settings | None = None
@@ -124,7 +125,7 @@ class RunWriter:
         records = []
         while self._repeats and self._repeats[0][0] <= self._step_count:
             records.append(self._repeats.popleft()[1])
-        if tags.version != self._tags_version:
+        if tags.version != self._tags_version or not np.array_equal(charted, self._charted_rows):
             records += self._take_rows(step, wall_time, tags, charted)
         has_whole_list = self._step_count == self._next_whole_list
         if has_whole_list:
@@ -177,7 +178,7 @@ class RunWriter:
         self.write_if_due()
 
     def note_settings(self, step: int, settings: Settings) -> None:
-        """Store the settings of the step that is about to be written, if they are new."""
+        """Store the settings of a measured step, if they are new."""
         before, self._settings = self._settings, settings
         if settings is before or settings == before:
             return
@@ -188,7 +189,7 @@ class RunWriter:
         if change:
             text = events.text("settings", [f"from step {settings.first_step}: {change}"])
             records.append(Record(0, step, events.summary(time.time(), step, text)))
-        self._files.hold(step, records)
+        self._files.hold(self._last_step if self._step_count else step, records)
 
     def note_gap(self, gap: Gap) -> None:
         self._files.note_gap(gap)
@@ -257,7 +258,7 @@ class RunWriter:
             self._messages.warn(f"{text}; training goes on, and {outcome}", key=("write", what))
 
     def _take_rows(self, step: int, wall_time: float, tags: Tags, charted: Mask) -> list[Record]:
-        self._tags_version = tags.version
+        self._tags_version, self._charted_rows = tags.version, charted
         self._has_chart = np.append(charted, True)[tags.row_of]
         self._template = events.ScalarTemplate(tags.names(self._has_chart))
         if len(tags.by_id) > limits.MAX_ROWS:

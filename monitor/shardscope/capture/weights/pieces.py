@@ -100,9 +100,9 @@ class GradientPieces(Extension):
         with steps.guard(step):
             for owner in context.optimizers:
                 found = self._find(context.weights.owners(step)[owner], owner, pieces)
-                # A rank may own no piece. Within a step, it is clear which optimizer that is of.
+                # A rank may own no piece, if it is clear which optimizer the call is about.
                 is_stepping = owner in step.updating
-                if any(found) or is_stepping or not (pieces or step.updating):
+                if any(found) or is_stepping or len(context.optimizers) == 1:
                     scale = context.scaling.weight_factors(owner if is_stepping else None, owner)
                     batches = gradients.measure_found(interval, found, scale)
                     self._batches.setdefault(owner, []).extend(batches)
