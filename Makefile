@@ -213,5 +213,5 @@ $(NEWEST)/installed: setup.cfg requirements-dev.txt
 	micromamba create --yes --quiet --prefix $(abspath $(NEWEST)) --override-channels \
 		--channel conda-forge "pytorch-cpu>=2.14" "python>=3.13" pip
 	$(NEWEST)/bin/python -m pip install --quiet --disable-pip-version-check \
-		--editable ".[cpu,remote]" hypothesis pytest pytest-timeout pytest-xdist
+		--editable ".[cpu,pandas,remote]" hypothesis pytest pytest-timeout pytest-xdist
 	@touch $@

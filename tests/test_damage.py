@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import shardscope
@@ -490,12 +490,13 @@ def tables_by_file(name):
 
 @settings(max_examples=200)
 @given(
-    st.sampled_from(["format-1", "format-1-unfinished", "format-2-resumed"]),
+    st.sampled_from(["format-1", "format-1-unfinished", "format-2-resumed", "format-3-configured"]),
     st.integers(0, 10**6),
     st.lists(st.integers(0, 30), min_size=3, max_size=6),
     st.integers(0, 6),
     JSON,
 )
+@example(name="format-1-unfinished", which=2, path=[2, 0, 0], depth=1, value=[])  # No notes.
 def test_a_record_with_right_checksums_and_wrong_content_spares_the_others(
     tmp_path_factory, name, which, path, depth, value
 ):
@@ -529,7 +530,10 @@ def test_a_record_with_right_checksums_and_wrong_content_spares_the_others(
 
     spared = set()
     for file_name, tables in tables_by_file(name).items():
-        if file_name != file.name or kind not in (stored.ROWS, stored.TABLE):
+        if kind == stored.TRAINER_LOGS:  # Its values are rows of the steps that it names.
+            steps = {step for step, _ in json.loads(bytes(record.body))}
+            spared |= {table for table in tables if table[0] not in steps}
+        elif file_name != file.name or kind not in (stored.ROWS, stored.TABLE):
             spared |= tables
         elif kind == stored.TABLE:
             spared |= {table for table in tables if table[0] != 1}

@@ -337,6 +337,8 @@ def parse_notes(body: memoryview) -> Notes:
     notes = [from_record(RankNote, note) for note in content["notes"]]
     layout = parse_layout(content["layout"])
     require_all([content["watch"]], str)
+    if not notes:
+        raise ValueError("no notes")
     conclude(notes, layout)  # Notes that give no verdict must fail here, as damage.
     return Notes(content["watch"], layout, notes)
 
