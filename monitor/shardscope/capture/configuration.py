@@ -134,7 +134,7 @@ class Configuration(Extension):
         held = self.latest.settings
         if newest.fingerprint == held.fingerprint:
             # The other ranks take the evidence for their new rows only now, and need this one's.
-            self._follow_options(hooks_anew=False)
+            self._follow_options(replace_hooks=False)
         elif newest.revision >= held.revision:
             options = self.latest.with_changes(newest.as_options())
             self.latest = dataclasses.replace(options, revision=newest.revision)
@@ -151,21 +151,21 @@ class Configuration(Extension):
         if not measures_other_things:
             return
 
-        needs_other_hooks = _of_passes(self.latest) != _of_passes(self._hooked)
-        hooks_anew = needs_other_hooks and not self._has_fixed_hooks()
+        needs_other_hooks = _module_hooks_key(self.latest) != _module_hooks_key(self._hooked)
+        replace_hooks = needs_other_hooks and not self._has_fixed_hooks()
         unhooked = self._first_unhooked(self.latest)
-        if hooks_anew:
+        if replace_hooks:
             self._hooked = self.latest
         elif unhooked is not None:  # The rank that has checked the change runs no compiled code.
             context.messages.warn(_NEEDS_HOOKS.format(unhooked))
-        self._follow_options(hooks_anew)
+        self._follow_options(replace_hooks)
 
-    def _follow_options(self, hooks_anew: bool) -> None:
+    def _follow_options(self, replace_hooks: bool) -> None:
         # With several optimizers, a step's first passes may have run before the last one ended.
         if self.context.steps.open_step is not None:
             self.context.steps.drop_measurements()
         self.context.follow_options()
-        self._update_extensions(hooks_anew)
+        self._update_extensions(replace_hooks)
 
     def _measures_other_things(self) -> bool:
         """Whether the change that waits is of more than the intervals."""
@@ -193,10 +193,10 @@ class Configuration(Extension):
         return None
 
 
-def _of_passes(options: Options) -> object:
+def _module_hooks_key(options: Options) -> object:
     """The part of the options that decides which modules have which hooks."""
-    of_passes = {kind for kind in options.kinds if not kinds.belongs_to_weight(kind)}
-    return of_passes, options.settings.selection
+    hooked_kinds = {kind for kind in options.kinds if not kinds.belongs_to_weight(kind)}
+    return hooked_kinds, options.settings.selection
 
 
 def _fits_graphs(new: Options, old: Options) -> bool:

@@ -150,9 +150,9 @@ class Session:
         made = context.extensions
         context.extensions = {cls: made[cls] for cls in in_order if cls in made}
 
-    def _update_extensions(self, hooks_anew: bool) -> None:
+    def _update_extensions(self, replace_hooks: bool) -> None:
         """Follow new options. Hooks on a module have an order, so all are replaced or none."""
-        if hooks_anew:
+        if replace_hooks:
             self._detach([extension for extension in self._handles if extension.hooks_modules])
         for extension in self.context.extensions.values():
             extension.follow_options()

@@ -13,6 +13,7 @@ from shardscope.cli.terminal import say
 from shardscope.core.schedule import OTHERS
 from shardscope.core.settings import Request, Settings
 from shardscope.core.waiting import Backoff, wait_until
+from shardscope.storage.names import watch_id_of
 from shardscope.storage.reader import Store
 from shardscope.storage.requests import Answer, RequestFiles
 
@@ -55,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
                 f"{store.label} has no settings: it has finished no step, or was written by a"
                 " release that cannot be configured"
             )
-        files = RequestFiles(store.folder, store.stretches[-1].attempt.key.partition("-")[0])
+        files = RequestFiles(store.folder, watch_id_of(store.stretches[-1].attempt.key))
         if any(request):
             _send(request, files, store, options.wait)
         answers = [files.read_answer(name) for name in files.names()]

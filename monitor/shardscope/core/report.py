@@ -199,6 +199,11 @@ class ReportContents:
     settings: Settings = field(default_factory=Settings)
 
     @property
+    def version(self) -> tuple[int, int]:
+        """A value that changes with the tags or the settings, and so with what may be charted."""
+        return self.tags.version, self.settings.revision
+
+    @property
     def nbytes(self) -> int:
         return self.values.nbytes * (1 + len(self.replicas))
 

@@ -49,7 +49,7 @@ class Pair(NamedTuple):
     trained_microbatches: int
     """The most microbatches that count on any rank that has gradients."""
     has_request: bool
-    """Whether the logging rank has been asked for new settings."""
+    """Whether any rank has a request for new settings to pass on."""
     has_unequal_settings: bool
 
 

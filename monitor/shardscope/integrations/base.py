@@ -55,8 +55,7 @@ class Integration:
         self._never_watched.cancel()
         if self._options.get("strict"):
             raise error
-        if world()[0] == 0:
-            logger.warning("shardscope: nothing is watched, and training goes on: %s", error)
+        warn_on_rank_0(f"nothing is watched, and training goes on: {error}")
 
     def _should_stop(self) -> bool:
         """Whether a rule of ``stop_on`` has raised an alert. All ranks ask after each step, and
@@ -67,8 +66,7 @@ class Integration:
         for alert in self.monitor.new_alerts():
             if alert.rule in self._stop_on and not alert.handled:
                 self._is_stopping = True
-                if world()[0] == 0:
-                    logger.warning("shardscope: training stops, as stop_on asks, for %s", alert)
+                warn_on_rank_0(f"training stops, as stop_on asks, for {alert}")
                 break
         return self._is_stopping
 
@@ -78,6 +76,12 @@ class Integration:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "monitor": None}  # Trainers send their callbacks to other processes.
+
+
+def warn_on_rank_0(text: str) -> None:
+    """Give a warning that every rank would give, once for the job."""
+    if world()[0] == 0:
+        logger.warning("shardscope: %s", text)
 
 
 def check_option_names(options: Mapping[str, Any]) -> None:

@@ -10,10 +10,8 @@ import torch
 from olmo_core.train.callbacks import Callback, CheckpointerCallback
 from olmo_core.train.common import TRAIN_CE_LOSS_METRIC
 
-from shardscope.adapters.groups import world
 from shardscope.core.layout import UnsupportedLayout
-from shardscope.core.messages import logger
-from shardscope.integrations.base import Integration
+from shardscope.integrations.base import Integration, warn_on_rank_0
 from shardscope.monitor import log_trainers_loss
 
 
@@ -97,12 +95,9 @@ def _log_folder(trainer: Any) -> str:
             fsspec.get_filesystem_class(protocol)
         except (ImportError, ValueError) as error:
             folder = os.path.join(trainer.work_dir, "shardscope")
-            if world()[0] == 0:
-                logger.warning(
-                    "shardscope: the run is stored in %s, since fsspec cannot write to"
-                    " save_folder (%s); choose another place with logdir=",
-                    folder,
-                    error,
-                )
+            warn_on_rank_0(
+                f"the run is stored in {folder}, since fsspec cannot write to save_folder"
+                f" ({error}); choose another place with logdir="
+            )
             return folder
     return f"{trainer.save_folder}/shardscope"

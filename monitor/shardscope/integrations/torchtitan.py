@@ -11,7 +11,7 @@ import torch
 from shardscope.adapters.base import is_a
 from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.core.layout import UnsupportedLayout
-from shardscope.integrations.base import Integration, check_option_names
+from shardscope.integrations.base import Integration
 from shardscope.monitor import log_trainers_loss
 from shardscope_hooks.attachments import MethodWrapper
 
@@ -25,7 +25,6 @@ def watch_trainer(trainer: Any, **options: Any) -> TrainerWatcher:
     Raises:
         TypeError: There is no such option, or ``trainer`` is not a built ``Trainer``.
     """
-    check_option_names(options)
     if not is_a(trainer, "Trainer", package="torchtitan"):
         raise TypeError(
             "watch_trainer() needs torchtitan's Trainer, as config.build() returns it, but got a"

@@ -30,7 +30,7 @@ class Client:
             self._run = earlier[0].info.run_id
             client.update_run(self._run, status="RUNNING")
         else:
-            name = f"{trainer.get('name', start.run_name)} (shardscope)"
+            name = f"{trainer.get('name', start.run.name)} (shardscope)"
             run = client.create_run(experiment, tags={_ID_TAG: run_id}, run_name=name)
             self._run = run.info.run_id
         self._step = start.first_step

@@ -17,6 +17,7 @@ from shardscope.core.report import Alert
 from shardscope.loggers import picture
 from shardscope.sinks.loggers import DONE, Finish, Flush, LoggedStep, Start
 from shardscope.storage.format import RunError
+from shardscope.storage.names import watch_id_of
 from shardscope.storage.reader import Store
 
 _MAX_WAITING = 20_000
@@ -68,7 +69,7 @@ class _Relay:
     def __init__(self, start: Start, connection: socket.socket) -> None:
         self._start = start
         self._connection = connection
-        self._store = Store(start.logdir)
+        self._store = Store(start.run.logdir)
         self._keys: list[str] = []
         self._next_picture = time.monotonic() + _FIRST_PICTURE
         self._has_reported_error = False
@@ -110,10 +111,10 @@ class _Relay:
             store.refresh()
             for number in store.attempts_with_checkpoint(self._start.first_step - 1):
                 for stretch in store.showing(number).stretches:
-                    watch_id = stretch.attempt.key.partition("-")[0]
+                    watch_id = watch_id_of(stretch.attempt.key)
                     if watch_id.isalnum():  # An attempt of the first format has a file's name.
                         return watch_id
-        return self._start.watch_id
+        return self._start.run.watch_id
 
     def _draw(self) -> Any:
         self._next_picture = time.monotonic() + _PICTURE_PAUSE

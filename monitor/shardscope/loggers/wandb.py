@@ -30,7 +30,7 @@ class Client:
         for name in _OF_THE_TRAINERS_RUN:
             os.environ.pop(name, None)
         trainer = dict(start.trainer_run)
-        name = trainer.pop("name", start.run_name)
+        name = trainer.pop("name", start.run.name)
         folder = trainer.pop("dir", os.environ.get("WANDB_DIR", "."))
         if os.path.exists(os.path.join(folder, "wandb", "wandb-resume.json")):
             # Any run that ends in this folder deletes the file by which the trainer's resumes.
@@ -48,14 +48,13 @@ class Client:
             x_save_requirements=False,
             **trainer,
         )
+        is_offline = trainer.get("mode", os.environ.get("WANDB_MODE")) == "offline"
         self._run = wandb.init(
             id=f"shardscope-{run_id}",
             name=f"{name} (shardscope)",
             job_type="shardscope",
             dir=folder,
-            resume=None
-            if trainer.get("mode", os.environ.get("WANDB_MODE")) == "offline"
-            else "allow",
+            resume=None if is_offline else "allow",
             settings=settings,
         )
         # W&B's own step can only rise, and a resumed job repeats steps. So charts go by this one.

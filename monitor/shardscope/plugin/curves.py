@@ -87,9 +87,9 @@ def other_scalars(store: Store) -> list[str]:
     return [name for name in [*names, *store.trainer_logs()] if name not in titles]
 
 
-def usual_scalars(store: Store) -> list[str]:
-    """Those of them that are shown unasked: a loss, a reward or a KL divergence."""
-    return list(filter(_TELLING.fullmatch, other_scalars(store)))[:_MAX_USUAL]
+def usual_scalars(names: Sequence[str]) -> list[str]:
+    """The scalars that are shown by default: a loss, a reward or a KL divergence."""
+    return list(filter(_TELLING.fullmatch, names))[:_MAX_USUAL]
 
 
 def _of_scalars(store: Store, names: Sequence[str], window: range) -> dict[str, Curve]:

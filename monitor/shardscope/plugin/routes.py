@@ -61,6 +61,7 @@ class Routes:
         ordered = [kind for kind in kinds.BUILT_IN if kind in present]
         unfinished, has_steps = store.unfinished, len(store.steps) > 0
         changes = store.settings_changes()[-_MAX_WARNINGS:]
+        scalars = curves.other_scalars(store)
         alerts = by_gravity(store.alerts, store)[:_MAX_ALERTS]
         return {
             "layout": str(store.layout),
@@ -73,8 +74,8 @@ class Routes:
             "revision": [run.revision for run in (store, *others)],
             "kinds": {kind: stats_of(store, kind) for kind in [*ordered, *present]},
             "context": curves.context_titles(store),
-            "scalars": curves.other_scalars(store),
-            "usualScalars": curves.usual_scalars(store),
+            "scalars": scalars,
+            "usualScalars": curves.usual_scalars(scalars),
             "changes": [{"step": step, "text": text} for step, text in changes],
             "alerts": [describe_alert(alert) for alert in alerts],
             "alertCount": len(store.alerts),

@@ -82,7 +82,7 @@ class Runs:
         store = self.get(name, refresh=True)
         numbers = []
         for attempt, key in zip(store.attempts.values(), store.attempt_ids, strict=True):
-            if key.partition("-")[0] == watch_id and (attempt.first_step or 0) <= step:
+            if names.watch_id_of(key) == watch_id and (attempt.first_step or 0) <= step:
                 numbers.append(attempt.number)
         # After a rollback, one launch has several attempts with this step.
         with_alert = [n for n in numbers if any(a.step == step for a in store.showing(n).alerts)]

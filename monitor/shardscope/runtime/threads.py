@@ -50,7 +50,7 @@ class Threads:
         if publisher is not None:
             self._merging.append(publisher.worker)
         self._sink_workers = [] if sinks is None else sinks.workers
-        self._writing = [] if sinks is None else sinks.prompt_workers
+        self._writing = [] if sinks is None else sinks.workers_that_cannot_hang
         self._workers = [*self._merging, *self._sink_workers]
         """The workers in the order in which a step passes them. Each closes the next one."""
         self._helpers: list[Worker[Any]] = []

@@ -20,8 +20,8 @@ class End(NamedTuple):
     is_failing: bool
 
 
-class RunName(NamedTuple):
-    """What other services are told a run is."""
+class RunIdentity(NamedTuple):
+    """How a post or a logger names a run, and finds its folder."""
 
     logdir: str
     """The folder's absolute path, or its URL."""

@@ -43,11 +43,12 @@ class SinkChain:
         return [self._worker, *(worker for chain in self._next for worker in chain.workers)]
 
     @property
-    def prompt_workers(self) -> list[Worker[Report | Flush]]:
-        """The workers that no sink which may hang holds up."""
+    def workers_that_cannot_hang(self) -> list[Worker[Report | Flush]]:
+        """The workers that are neither of a sink that may hang, nor behind one."""
         if self._sink.may_hang:
             return []
-        return [self._worker, *(worker for chain in self._next for worker in chain.prompt_workers)]
+        later = [worker for chain in self._next for worker in chain.workers_that_cannot_hang]
+        return [self._worker, *later]
 
     def offer(self, report: Report) -> None:
         if not self._sink.wants(report):

@@ -26,7 +26,7 @@ from shardscope.core.patterns import Globs
 from shardscope.core.report import Alert, Report, ReportContents, contents_of
 from shardscope.core.table import Floats, Mask
 from shardscope.sinks import trainer_runs
-from shardscope.sinks.base import End, RunName, Sink
+from shardscope.sinks.base import End, RunIdentity, Sink
 from shardscope.sinks.tensorboard import Thinning
 from shardscope.storage.charts import Charts
 
@@ -42,9 +42,7 @@ DONE: Final = ""
 
 class Start(NamedTuple):
     logger: str
-    logdir: str
-    run_name: str
-    watch_id: str
+    run: RunIdentity
     first_step: int
     trainer_run: Mapping[str, str]
 
@@ -116,7 +114,7 @@ class LoggerSink(Sink):
     is_branch = True
 
     def __init__(
-        self, logger: str, run: RunName, options: LoggerOptions, messages: Messages
+        self, logger: str, run: RunIdentity, options: LoggerOptions, messages: Messages
     ) -> None:
         self.name = f"log_to={logger!r}"
         self.patience = _PATIENCE + 1
@@ -126,8 +124,8 @@ class LoggerSink(Sink):
         self._messages = messages
         self._thinning = Thinning(options.store_every)
         self._budget = KeyBudget(options.charts, len(options.stats), messages)
-        self._versions = (-1, -1)
-        """Those of the tags and the settings that the keys were chosen for."""
+        self._version = (-1, -1)
+        """The ``ReportContents.version`` that the keys were chosen for."""
         self._is_sent: Mask = np.zeros(0, bool)
         self._has_started = False
         self._process: subprocess.Popen[bytes] | None = None
@@ -185,15 +183,15 @@ class LoggerSink(Sink):
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
-        self._socket, run = ours, self._run
+        self._socket = ours
         # A trainer may have started its run since watch().
         trainer_run = self._options.trainer_run or trainer_runs.find(self._logger)
-        self._send(Start(self._logger, run.logdir, run.name, run.watch_id, first_step, trainer_run))
+        self._send(Start(self._logger, self._run, first_step, trainer_run))
 
     def _send_step(self, report: Report) -> None:
         contents, keys = contents_of(report), None
-        if (contents.tags.version, contents.settings.revision) != self._versions:
-            self._versions = contents.tags.version, contents.settings.revision
+        if contents.version != self._version:
+            self._version = contents.version
             self._is_sent = self._budget.select(contents)
             keys = contents.tags.names(self._is_sent)
         values, present = contents.tags.values(contents.values.scalars)

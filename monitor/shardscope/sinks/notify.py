@@ -19,7 +19,7 @@ from typing import Any
 
 from shardscope.core.messages import Messages, count_of, printable
 from shardscope.core.report import Alert, Report
-from shardscope.sinks.base import RunName, Sink
+from shardscope.sinks.base import RunIdentity, Sink
 
 URL_VARIABLE = "SHARDSCOPE_NOTIFY"
 TENSORBOARD_VARIABLE = "SHARDSCOPE_TENSORBOARD_URL"
@@ -63,7 +63,7 @@ def as_chat_text(text: str) -> str:
 class Webhook:
     """One run's posts. Any rank may have to tell of the step that the job has died in."""
 
-    def __init__(self, url: str, run: RunName, messages: Messages) -> None:
+    def __init__(self, url: str, run: RunIdentity, messages: Messages) -> None:
         parts = urllib.parse.urlsplit(url)
         user, _, host = parts.netloc.rpartition("@")
         self._url = parts._replace(netloc=host).geturl()
@@ -84,11 +84,11 @@ class Webhook:
             "link": link,
             "alert": None if alert is None else alert.as_dict(),
         }
-        problem, may_pass = self._try(content)
+        problem, is_temporary = self._try(content)
         for pause in _RETRY_PAUSES if may_retry else ():
-            if problem and may_pass:
+            if problem and is_temporary:
                 time.sleep(pause)
-                problem, may_pass = self._try(content)
+                problem, is_temporary = self._try(content)
         if problem:
             self._messages.warn(
                 f"notify: the webhook {problem}, so alerts may not reach it; training goes on, and"
@@ -98,7 +98,7 @@ class Webhook:
         return not problem
 
     def _try(self, content: dict[str, Any]) -> tuple[str, bool]:
-        """Post once. Returns what went wrong, if anything, and whether that may pass."""
+        """Post once. Returns what went wrong, if anything, and whether a retry may help."""
         try:
             request = urllib.request.Request(self._url, json.dumps(content).encode(), self._headers)
             urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT).close()

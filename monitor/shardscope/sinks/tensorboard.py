@@ -125,8 +125,8 @@ class TensorBoardSink(Sink):
         self._end: End | None = None
         self._charts = Charts(options.charts)
         self._has_chart = np.zeros(0, bool)
-        self._versions = (-1, -1)
-        """Those of the tags and the settings that the charts were chosen for."""
+        self._version = (-1, -1)
+        """The ``ReportContents.version`` that the charts were chosen for."""
         self._stored_warnings = 0
         self._own_scalars: set[str] = set(ALL_TOTALS)
         """The names under ``model/`` that have a value of ours, which a trainer's cannot share."""
@@ -257,8 +257,8 @@ class TensorBoardSink(Sink):
     def _store(self, report: Report) -> None:
         contents = contents_of(report)
         tags = contents.tags
-        if (tags.version, contents.settings.revision) != self._versions:
-            self._versions = tags.version, contents.settings.revision
+        if contents.version != self._version:
+            self._version = contents.version
             self._has_chart = self._charts.select(tags, contents.values.scalars, contents.settings)
             self._own_scalars.update(tags.scalar_names())
         step, wall_time = report.step, contents.wall_time

@@ -37,7 +37,7 @@ from shardscope.runtime.handover import Handover
 from shardscope.runtime.publisher import Publisher, StartUpLine
 from shardscope.runtime.requests import RequestReader
 from shardscope.runtime.threads import Threads
-from shardscope.sinks.base import CallbackSink, LogSink, RunName, Sink
+from shardscope.sinks.base import CallbackSink, LogSink, RunIdentity, Sink
 from shardscope.sinks.chain import SinkChain
 from shardscope.sinks.loggers import LoggerOptions, LoggerSink
 from shardscope.sinks.notify import NotifySink, Webhook
@@ -66,7 +66,7 @@ class Parts:
 class _Outlets(NamedTuple):
     """What the sinks share with other parts."""
 
-    run: RunName
+    run: RunIdentity
     webhook: Webhook | None
     trainer_logs: TrainerLogs
     messages: Messages
@@ -149,7 +149,7 @@ def _build_parts(
     network = Network(rendezvous.store, view, options.timeout, local.interface)
     kernels = _prepared_kernels(options, frameworks, messages, has_peers=grid.size > 1)
 
-    run = RunName(logdir, run_name, watch_id)
+    run = RunIdentity(logdir, run_name, watch_id)
     webhook = None if options.notify is None else Webhook(options.notify, run, messages)
     publisher = run_layout = review = trainer_logs = None
     if decision is not None:

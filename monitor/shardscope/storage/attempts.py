@@ -223,8 +223,8 @@ class Attempts:
         history, place = self.history_of(attempt), self.all.index(attempt)
         others = [other for other in self.all[:place] if was_still_writing(other, attempt)]
         others += [other for other in self.all[place + 1 :] if was_still_writing(attempt, other)]
-        watch = attempt.key.partition("-")[0]
-        others = [other for other in others if other.key.partition("-")[0] != watch]
+        watch = names.watch_id_of(attempt.key)
+        others = [other for other in others if names.watch_id_of(other.key) != watch]
         return [other for other in others if other not in history]
 
     def with_checkpoint(self, step: int) -> list[StoredAttempt]:
@@ -328,7 +328,7 @@ def _add_notes(
         if record is None:
             continue
         watch = record.watch_id
-        of_watch = [group for key, group in groups.items() if key.partition("-")[0] == watch]
+        of_watch = [group for key, group in groups.items() if names.watch_id_of(key) == watch]
         if of_watch:
             group = of_watch[-1]
         elif latest is not None and format1.notes_belong_to(latest, record, entry["version"]):

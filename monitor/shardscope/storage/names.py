@@ -36,6 +36,11 @@ class EventFile(NamedTuple):
     """The ``watch`` that wrote the file, if its name says so."""
 
 
+def watch_id_of(attempt_id: str) -> str:
+    """The id of the ``watch`` call that an attempt belongs to. A rollback begins a further one."""
+    return attempt_id.partition("-")[0]
+
+
 def replica_folder(number: int) -> str:
     """The subfolder of a run that ``per_replica=True`` gives to a replica."""
     return f"{_REPLICA_PREFIX}{number}"
@@ -55,7 +60,7 @@ def event_file(name: str) -> EventFile | None:
         return None
     original = match["stem"] + ".shardscope"
     attempt, notes = match["attempt"], match["notes"]
-    watch_id = (attempt or notes or "").partition("-")[0]
+    watch_id = watch_id_of(attempt or notes or "")
     return EventFile(name, original, match["pid"], attempt, notes is not None, watch_id)
 
 
