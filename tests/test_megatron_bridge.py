@@ -10,13 +10,12 @@ from support.frameworks import ALL_KINDS
 from support.pretraining import PP as PP_FLAG
 from support.pretraining import (
     assert_equals_megatrons_log,
-    assert_same_weights,
     assert_stopped_for_nan,
     own_scalars,
     warnings_of,
 )
 from support.ranks import Ranks
-from support.reference import assert_matches
+from support.reference import assert_bitwise_equal, assert_matches
 
 pytestmark = pytest.mark.megatron_lm
 
@@ -86,14 +85,14 @@ def test_training_is_bitwise_the_same(bridge_ranks, tmp_path):
     settings = {**GATHER, "model.hidden_dropout": 0.1, "train.train_iters": 4}
     bare = bridge_ranks(2, in_bridge, "unwatched", settings)
     watched = bridge_ranks(2, in_bridge, "watched", tmp_path, settings, stop_on=["nonfinite"])
-    assert_same_weights(watched, bare)
+    assert_bitwise_equal(watched, bare)
 
 
 def test_megatron_fsdp_costs_the_charts_and_not_the_job(bridge_ranks, tmp_path):
     bare = bridge_ranks(2, in_bridge, "unwatched", MEGATRON_FSDP)
     options = {"strict": False, "stop_on": ["nonfinite"]}
     watched = bridge_ranks(2, in_bridge, "watched", tmp_path, MEGATRON_FSDP, **options)
-    assert_same_weights(watched, bare)
+    assert_bitwise_equal(watched, bare)
     [warning] = warnings_of(watched)
     assert "training goes on: Megatron-FSDP" in warning and not own_scalars(tmp_path)
 

@@ -18,13 +18,12 @@ from support.pretraining import (
     TP,
     assert_equals_megatrons_log,
     assert_like_one_process,
-    assert_same_weights,
     in_loop,
     is_0_21,
     own_scalars,
     warnings_of,
 )
-from support.reference import assert_matches, read_scalars
+from support.reference import assert_bitwise_equal, assert_matches, read_scalars
 
 pytestmark = pytest.mark.megatron_lm
 
@@ -123,7 +122,7 @@ def test_a_given_group_is_accepted_and_training_is_bitwise_the_same(
 ):
     flags = f"{PADDED} {layout}"
     watched = pretrain_ranks(2, in_loop, "leniently_watched", tmp_path, flags, {"dp_degree": 2})
-    assert_same_weights(watched, pretrain_ranks(2, in_loop, "unwatched", flags))
+    assert_bitwise_equal(watched, pretrain_ranks(2, in_loop, "unwatched", flags))
     expected = pretrain_ranks(1, in_loop, "reference", PADDED)[0].value
     assert_matches(own_scalars(tmp_path), expected, noise=1e-7)
     assert not warnings_of(watched)
@@ -160,7 +159,7 @@ def test_megatron_fsdp_costs_the_charts_and_not_the_job(pretrain_ranks, tmp_path
         pytest.skip("Megatron has it from 0.21 on")
     flags = MEGATRON_FSDP if version == 1 else f"{MEGATRON_FSDP} --megatron-fsdp-version 2"
     watched = pretrain_ranks(2, in_loop, "leniently_watched", tmp_path, flags, degrees)
-    assert_same_weights(watched, pretrain_ranks(2, in_loop, "unwatched", flags))
+    assert_bitwise_equal(watched, pretrain_ranks(2, in_loop, "unwatched", flags))
     [warning] = warnings_of(watched)
     assert "training goes on: Megatron-FSDP" in warning and "group=" not in warning
     assert not list(tmp_path.iterdir())

@@ -11,7 +11,6 @@ from trainers import (
     LONGER_RUN,
     STOP_STEP,
     STOPPING,
-    assert_bitwise_equal,
     assert_is_quiet,
     assert_same_losses,
 )
@@ -20,6 +19,7 @@ import shardscope
 from support.conformance import assert_conforms
 from support.frameworks import ALL_KINDS
 from support.ranks import Ranks
+from support.reference import assert_bitwise_equal
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import dataclasses
 
 import pytest
-import torch
-from trainers import assert_same_losses
+from trainers import assert_same_losses, assert_same_stages
 
 from support.conformance import assert_conforms, assert_long_run_is_quiet, long_text
 from support.ranks import Ranks
@@ -101,16 +100,6 @@ def train_watched(case, folder, logdir):
     return titan.train_watched(case, folder, logdir)
 
 
-def assert_same_weights(outcomes, expected):
-    """The ranks trained what the reference did, so torchtitan's faults are not taken for ours."""
-    trained = set()
-    for outcome in outcomes:
-        its_stages = {name: expected[name] for name in outcome.value}
-        torch.testing.assert_close(outcome.value, its_stages, rtol=1e-5, atol=1e-6)
-        trained.update(outcome.value)
-    assert trained == expected.keys()
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_the_one_call_logs_what_one_process_would(titan_ranks, tmp_path, name):
     case, logdir = CASES[name], tmp_path / "logs"
@@ -120,7 +109,7 @@ def test_the_one_call_logs_what_one_process_would(titan_ranks, tmp_path, name):
 
     outcomes = titan_ranks(case.world_size, train_watched, case, tmp_path / "outputs", logdir)
 
-    assert_same_weights(outcomes, weights)
+    assert_same_stages(outcomes, weights)
     # The trainer calls torch's clipping at every step, whether or not the norm is above the limit.
     assert_conforms("torchtitan", case.line, logdir, expected, outcomes, unclipped=norms)
 
@@ -171,6 +160,6 @@ def test_watch_trainer_adds_the_loss(titan_ranks, tmp_path, name):
 
     outcomes = titan_ranks(case.world_size, train_under_watch_trainer, case, tmp_path)
 
-    assert_same_weights(outcomes, weights)
+    assert_same_stages(outcomes, weights)
     assert_same_losses(logdir, losses)
     assert_conforms("torchtitan", case.line, logdir, expected, outcomes, unclipped=norms)

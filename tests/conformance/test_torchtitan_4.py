@@ -8,9 +8,9 @@ from trainers import (
     LONGER_RUN,
     STOP_STEP,
     STOPPING,
-    assert_bitwise_equal,
     assert_is_quiet,
     assert_same_losses,
+    assert_same_stages,
 )
 
 import shardscope
@@ -18,7 +18,7 @@ from shardscope.integrations.torchtitan import watch_trainer
 from support.conformance import assert_conforms
 from support.frameworks import ALL_KINDS
 from support.ranks import Ranks
-from support.reference import assert_matches, read_statistics
+from support.reference import assert_bitwise_equal, assert_matches, read_statistics
 
 LOW_NORM, UNREACHED_NORM = 0.1, 1000.0
 ADAM_STATE = ("exp_avg", "exp_avg_sq")
@@ -111,16 +111,6 @@ def train(case, folder, is_watched=True):
     return titan_4.whole_weights(trainer)
 
 
-def assert_same_weights(outcomes, expected):
-    """The ranks trained what the reference did, so torchtitan's faults are not taken for ours."""
-    trained = set()
-    for outcome in outcomes:
-        its_stages = {name: expected[name] for name in outcome.value}
-        torch.testing.assert_close(outcome.value, its_stages, rtol=1e-5, atol=1e-6)
-        trained.update(outcome.value)
-    assert trained == expected.keys()
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_the_one_line_logs_what_one_process_would(titan_ranks, tmp_path, name):
     case, logdir = CASES[name], tmp_path / "tb" / "shardscope"
@@ -130,7 +120,7 @@ def test_the_one_line_logs_what_one_process_would(titan_ranks, tmp_path, name):
 
     outcomes = titan_ranks(case.world_size, train, case, tmp_path)
 
-    assert_same_weights(outcomes, weights)
+    assert_same_stages(outcomes, weights)
     assert_same_losses(logdir, losses)
     assert_conforms("torchtitan", case.line, logdir, expected, outcomes, unclipped=norms)
 
@@ -152,7 +142,7 @@ def test_a_resumed_run_goes_on_with_the_trainers_numbers(titan_ranks, tmp_path):
 
     for step in (1, 2):
         del expected[step], norms[step], losses[step]
-    assert_same_weights(outcomes, weights)
+    assert_same_stages(outcomes, weights)
     assert_same_losses(logdir, losses)
     assert_conforms("torchtitan", case.line, logdir, expected, outcomes, unclipped=norms)
 

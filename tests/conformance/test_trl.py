@@ -5,11 +5,12 @@ import re
 
 import pytest
 from one_process import assert_same_weights, whole_weights
-from trainers import assert_bitwise_equal, assert_same_losses
+from trainers import assert_same_losses
 
 import shardscope
 from support.conformance import assert_conforms
 from support.ranks import Ranks
+from support.reference import assert_bitwise_equal
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import create_block_mask
 from torchtitan.tools import utils
 
@@ -20,6 +19,15 @@ from shardscope.integrations.torchtitan import watch_trainer
 from support.attention import ATTENTION, add_attention, causal, products
 from support.frameworks import ALL_KINDS, follow_attention, follow_routers
 from support.reference import Reference
+from support.titan import (
+    ADAMW,
+    load_shards,
+    no_memory_monitor,
+    nudge_router,
+    reduce_by_plain_sums,
+    resized,
+    seeded_model,
+)
 
 # torchtitan's other modules copy the device when they are imported. Its trainer also imports
 # Hugging Face's ``datasets``, for a data loader that is not used here.
@@ -41,8 +49,6 @@ from torchtitan.trainer import Trainer  # noqa: E402
 
 VOCABULARY, WIDTH, HEADS, KEY_HEADS, HEAD_WIDTH = 32, 16, 4, 2, 4
 STEPS, MICROBATCHES, MICROBATCH_SIZE, LENGTH = 3, 4, 2, 16
-# A large epsilon keeps Adam from blowing up the rounding errors of gradients near zero.
-ADAMW = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-4, "weight_decay": 0.1}
 TOKENS = torch.randint(
     VOCABULARY,
     (STEPS, MICROBATCHES, MICROBATCH_SIZE, LENGTH + 1),
@@ -63,15 +69,8 @@ def experts_in_float32(self, tokens, tokens_per_expert):
     return project(hidden, self.w2_EDF)
 
 
-def no_memory_monitor():
-    """Stands in for the monitor of a GPU's memory."""
-    monitor = mock.Mock(device_name="cpu")
-    monitor.get_peak_stats.return_value = metrics.DeviceMemStats(0, 0, 0, 0, 0, 0)
-    return monitor
-
-
 GroupedExperts.forward = experts_in_float32
-metrics.build_device_memory_monitor = no_memory_monitor
+metrics.build_device_memory_monitor = lambda: no_memory_monitor(metrics.DeviceMemStats)
 utils.get_peak_flops = lambda device_name: 1.0
 utils.get_local_device = lambda: torch.device("cpu")
 
@@ -132,33 +131,11 @@ def model_spec(case):
         if layer.moe is not None and case.pp > 1:
             # Load balancing would count the tokens of the pipeline's shape inference too.
             layer.moe.load_balance_coeff = None
-    model, replace = spec.model, dataclasses.replace
-    model = replace(
-        model,
-        dim=WIDTH,
-        vocab_size=VOCABULARY,
-        layers=layers,
-        tok_embeddings=replace(
-            model.tok_embeddings, num_embeddings=VOCABULARY, embedding_dim=WIDTH
-        ),
-        norm=replace(model.norm, normalized_shape=WIDTH),
-        lm_head=replace(model.lm_head, in_features=WIDTH, out_features=VOCABULARY),
-    )
-    return replace(spec, model=model)
+    return dataclasses.replace(spec, model=resized(spec.model, layers, WIDTH, VOCABULARY))
 
 
 def unsharded_model(case):
-    """The same weights at every call. No two shards of a weight are equal, norms included."""
-    model = model_spec(case).model.build()
-    with torch.no_grad():
-        model.init_weights(buffer_device=None)
-        torch.manual_seed(0)
-        for weight in model.parameters():
-            if weight.dim() == 1:
-                weight.normal_(mean=1, std=0.1)
-            else:
-                weight.normal_(std=WIDTH**-0.5)
-    return model
+    return seeded_model(model_spec(case).model)
 
 
 def train_unsharded(case):
@@ -187,13 +164,9 @@ def train_unsharded(case):
 
 
 def balance_experts(model):
-    """Nudge the routers toward their less used experts, as torchtitan does at each step."""
     for layer in model.layers.values():
         if hasattr(layer, "moe") and layer.moe.load_balance_coeff is not None:
-            counts = layer.moe.tokens_per_expert_E
-            nudge = layer.moe.load_balance_coeff * torch.sign(counts.mean() - counts)
-            layer.moe.expert_bias_E += nudge - nudge.mean()
-            counts.zero_()
+            nudge_router(layer.moe, layer.moe.tokens_per_expert_E)
 
 
 def trainer_config(case, folder):
@@ -262,21 +235,15 @@ def accept_microbatches(schedule):
 
 def build_trainer(case, folder):
     """A trainer that starts from the reference's weights."""
-    initial = dict(unsharded_model(case).named_parameters())
+    initial = unsharded_model(case)
     trainer = Trainer(trainer_config(case, folder))
     if case.pp > 1:
         accept_microbatches(trainer.pp_schedule)
         # The pipeline infers its shapes by running the model and the loss on uninitialised
         # memory. This fills such memory with NaN, so that measuring it fails every time.
         torch.use_deterministic_algorithms(True)
-    with torch.no_grad():
-        for name, weight in sharded_weights(trainer):
-            weight.copy_(distribute_tensor(initial[name], weight.device_mesh, weight.placements))
-    for part in trainer.model_parts:
-        for module in part.modules():
-            if isinstance(module, FSDPModule):
-                # gloo has no pre-multiplied sum, which FSDP would use otherwise.
-                module.set_force_sum_reduction_for_comms(True)
+    load_shards(sharded_weights(trainer), initial)
+    reduce_by_plain_sums(trainer.model_parts)
     return trainer
 
 

@@ -6,8 +6,6 @@ import dataclasses
 
 import torch
 import torch.nn.functional as F
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import distribute_tensor
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data.loader import BaseDataLoader
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
@@ -27,11 +25,17 @@ import shardscope
 from support.attention import ATTENTION, add_attention, causal, products
 from support.frameworks import follow_routers
 from support.reference import Reference
+from support.titan import (
+    ADAMW,
+    load_shards,
+    nudge_router,
+    reduce_by_plain_sums,
+    resized,
+    seeded_model,
+)
 
 VOCABULARY, WIDTH, HEADS, KEY_HEADS, HEAD_WIDTH = 32, 16, 4, 2, 4
 MICROBATCHES, LENGTH, IGNORED = 4, 32, -100
-# A large epsilon keeps Adam from blowing up the rounding errors of gradients near zero.
-ADAMW = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-4, "weight_decay": 0.1}
 DOCUMENTS = torch.tensor([0] * 12 + [1] * 20)
 POSITIONS = torch.cat([torch.arange(12), torch.arange(20)])
 REMAT = {
@@ -151,19 +155,7 @@ def model_config(case):
         )
         for layer in layers:  # Its own balancing loss depends on the number of replicas.
             layer.feed_forward.router.aux_loss = MicrobatchWiseLoadBalanceLoss.Config(coeff=0.01)
-    replace = dataclasses.replace
-    model = replace(
-        model,
-        dim=WIDTH,
-        vocab_size=VOCABULARY,
-        layers=layers,
-        tok_embeddings=replace(
-            model.tok_embeddings, num_embeddings=VOCABULARY, embedding_dim=WIDTH
-        ),
-        norm=replace(model.norm, normalized_shape=WIDTH),
-        lm_head=replace(model.lm_head, in_features=WIDTH, out_features=VOCABULARY),
-        local_compile_regions=[],
-    )
+    model = dataclasses.replace(resized(model, layers, WIDTH, VOCABULARY), local_compile_regions=[])
     if case.cp > 1:
         for layer in layers:  # Each rank needs whole blocks.
             layer.attention.inner_attention.block_size = 8
@@ -173,17 +165,7 @@ def model_config(case):
 
 
 def unsharded_model(case):
-    """The same weights at every call. No two shards of a weight are equal, norms included."""
-    model = model_config(dataclasses.replace(case, ep=1, cp=1)).build()
-    with torch.no_grad():
-        model.init_weights(buffer_device=None)
-        torch.manual_seed(0)
-        for weight in model.parameters():
-            if weight.dim() == 1:
-                weight.normal_(mean=1, std=0.1)
-            else:
-                weight.normal_(std=WIDTH**-0.5)
-    return model
+    return seeded_model(model_config(dataclasses.replace(case, ep=1, cp=1)))
 
 
 def logits_within_documents(queries, keys, documents, scale):
@@ -235,14 +217,10 @@ def train_unsharded(case):
 
 
 def balance_experts(model):
-    """Nudge the routers toward their less used experts, as torchtitan does at each step."""
     for layer in model.layers.values():
         moe = layer.feed_forward
         if getattr(moe, "load_balance_coeff", None) is not None:
-            counts = moe.router.tokens_per_expert_E
-            nudge = moe.load_balance_coeff * torch.sign(counts.mean() - counts)
-            moe.expert_bias_E += nudge - nudge.mean()
-            counts.zero_()
+            nudge_router(moe, moe.router.tokens_per_expert_E)
 
 
 def trainer_config(case, folder):
@@ -290,16 +268,10 @@ def whole_weights(trainer):
 
 def build_trainer(case, folder):
     """A trainer that starts from the reference's weights."""
-    initial = dict(unsharded_model(case).named_parameters())
+    initial = unsharded_model(case)
     trainer = trainer_config(case, folder).build()
-    with torch.no_grad():
-        for name, weight in sharded_weights(trainer):
-            weight.copy_(distribute_tensor(initial[name], weight.device_mesh, weight.placements))
-    for part in trainer.engine.model_parts:
-        for module in part.modules():
-            if isinstance(module, FSDPModule):
-                # gloo has no pre-multiplied sum, which FSDP would use otherwise.
-                module.set_force_sum_reduction_for_comms(True)
+    load_shards(sharded_weights(trainer), initial)
+    reduce_by_plain_sums(trainer.engine.model_parts)
     return trainer
 
 

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch.nn.attention.flex_attention import AuxOutput, create_block_mask, create_mask
 from torchtitan.tools import utils
 
+from support.titan import no_memory_monitor
+
 # torchtitan's other modules copy the device when they are imported.
 utils.device_type = "cpu"
 utils.device_module = mock.Mock(wraps=torch.cpu, empty_cache=lambda: None, current_device=lambda: 0)
@@ -32,13 +34,6 @@ from torchtitan import trainer, training_engine  # noqa: E402
 from torchtitan.models.common import moe  # noqa: E402
 from torchtitan.models.common.attention import attention  # noqa: E402
 from torchtitan.observability.metrics import DeviceMemStats  # noqa: E402
-
-
-def no_memory_monitor():
-    """Stands in for the monitor of a GPU's memory."""
-    monitor = mock.Mock(device_name="cpu")
-    monitor.get_peak_stats.return_value = DeviceMemStats(0, 0, 0, 0, 0, 0)
-    return monitor
 
 
 def dense_attention(queries, keys, values, **options):
@@ -78,7 +73,7 @@ def uneven_all_to_all(outputs, inputs, group):
 
 
 dist.all_to_all = uneven_all_to_all
-training_engine.build_device_memory_monitor = no_memory_monitor
+training_engine.build_device_memory_monitor = lambda: no_memory_monitor(DeviceMemStats)
 trainer.time = mock.Mock(wraps=trainer.time, sleep=lambda seconds: None)
 attention.FlexInnerAttention.compiled_flex_attn = staticmethod(dense_attention)
 attention._compiled_create_block_mask = create_block_mask

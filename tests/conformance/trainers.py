@@ -26,11 +26,14 @@ def assert_same_losses(logdir, losses):
     assert logged == pytest.approx(losses, rel=1e-5)
 
 
-def assert_bitwise_equal(outcomes, others):
-    """Each rank returned the same weights in both runs."""
-    for outcome, other in zip(outcomes, others, strict=True):
-        assert outcome.value
-        torch.testing.assert_close(outcome.value, other.value, rtol=0, atol=0)
+def assert_same_stages(outcomes, expected):
+    """The ranks trained what the reference did, so torchtitan's faults are not taken for ours."""
+    trained = set()
+    for outcome in outcomes:
+        its_stages = {name: expected[name] for name in outcome.value}
+        torch.testing.assert_close(outcome.value, its_stages, rtol=1e-5, atol=1e-6)
+        trained.update(outcome.value)
+    assert trained == expected.keys()
 
 
 def assert_is_quiet(logdir):

@@ -4,7 +4,6 @@ import importlib
 import importlib.metadata
 
 import pytest
-import torch
 
 import shardscope
 from support.attention import ATTENTION, assert_same_loads
@@ -80,11 +79,6 @@ def assert_like_one_process(pool, logdir, size, model, layout, without=None, **k
     assert_equals_megatrons_log(logdir, list(expected))
     assert not shardscope.load(logdir).alerts
     return outcomes
-
-
-def assert_same_weights(outcomes, others):
-    for one, other in zip(outcomes, others, strict=True):
-        torch.testing.assert_close(one.value, other.value, rtol=0, atol=0)
 
 
 def assert_stopped_for_nan(outcomes, logdir, checkpoints):

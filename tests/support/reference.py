@@ -196,3 +196,10 @@ def assert_matches(logged, steps, *, tolerance=1e-4, stats=DEFAULT_STATS, withou
             if not (abs(got[tag] - value) <= slack or repr(got[tag]) == repr(value))
         ]
         assert not wrong, f"step {step}: {len(wrong)} wrong: " + "; ".join(wrong[:9])
+
+
+def assert_bitwise_equal(outcomes, others):
+    """Each rank returned the same weights in both runs."""
+    for outcome, other in zip(outcomes, others, strict=True):
+        assert outcome.value
+        torch.testing.assert_close(outcome.value, other.value, rtol=0, atol=0)

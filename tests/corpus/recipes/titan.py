@@ -3,11 +3,11 @@
 import dataclasses
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 import shardscope
 from conformance import titan
 from corpus.recording import VOCABULARY
+from support.titan import reduce_by_plain_sums, resized
 
 STEPS, ROWS, LENGTH, WIDTH = 1200, 8, 64, 64
 
@@ -20,22 +20,10 @@ def batches(run, source):
         yield inputs, tokens[:, 1:].contiguous()
 
 
-def resized(spec, layers):
-    model, replace = spec.model, dataclasses.replace
+def with_layers(spec, layers):
     for layer in layers:  # FlexAttention has no backward pass on a CPU.
         layer.attention.inner_attention = titan.ScaledDotProductAttention.Config()
-    model = replace(
-        model,
-        dim=WIDTH,
-        vocab_size=VOCABULARY,
-        layers=layers,
-        tok_embeddings=replace(
-            model.tok_embeddings, num_embeddings=VOCABULARY, embedding_dim=WIDTH
-        ),
-        norm=replace(model.norm, normalized_shape=WIDTH),
-        lm_head=replace(model.lm_head, in_features=WIDTH, out_features=VOCABULARY),
-    )
-    return replace(spec, model=model)
+    return dataclasses.replace(spec, model=resized(spec.model, layers, WIDTH, VOCABULARY))
 
 
 def train(run, source, spec, rate, schedule):
@@ -62,9 +50,7 @@ def train(run, source, spec, rate, schedule):
     trainer = titan.Trainer(config)
     [model] = trainer.model_parts
     run.plant_nan(model)
-    for module in model.modules():
-        if isinstance(module, FSDPModule):  # gloo has no pre-multiplied sum.
-            module.set_force_sum_reduction_for_comms(True)
+    reduce_by_plain_sums([model])
     data = trainer.batch_generator(batches(run, source))
     with shardscope.watch(trainer.model_parts, trainer.optimizers, **run.options):
         for _ in range(STEPS):
@@ -78,7 +64,7 @@ def llama3(run):
     layers = titan.llama3._build_llama3_layers(
         dim=WIDTH, n_heads=4, n_layers=3, hidden_dim=192, rope=rope, attn_backend="flex"
     )
-    spec = resized(titan.llama3.model_registry("debugmodel"), layers)
+    spec = with_layers(titan.llama3.model_registry("debugmodel"), layers)
     schedule = titan.LRSchedulersContainer.Config(warmup_steps=100, decay_ratio=0.8)
     train(run, "python", spec, 2e-3, schedule)
 
@@ -97,6 +83,6 @@ def qwen3_moe(run):
         moe_comm_backend="standard",
         rope=titan.common.CosSinRoPE.Config(dim=16, max_seq_len=LENGTH),
     )
-    spec = resized(titan.qwen3.model_registry("debugmodel_moe"), layers)
+    spec = with_layers(titan.qwen3.model_registry("debugmodel_moe"), layers)
     schedule = titan.LRSchedulersContainer.Config(warmup_steps=20, decay_type="cosine")
     train(run, "fortunes", spec, 3e-3, schedule)
