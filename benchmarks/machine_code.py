@@ -50,7 +50,7 @@ def compiled(dtype, target, checksum=False, moments=False, histogram=False):
     idle_driver.activate(target=TARGETS[target])
     constants = (list(ELEMENT_BYTES).index(dtype), checksum, moments, histogram)
     options = programs.options(checksum, moments, histogram)
-    return programs.measure.run(*[0] * 9, *constants, **options, grid=(1,), warmup=True)
+    return programs.measure.run(*[0] * 18, *constants, **options, grid=(1,), warmup=True)
 
 
 def compiled_attention(dtype, target, width=128, extras=()):

@@ -21,7 +21,7 @@ from shardscope.core.layout import RunLayout
 from shardscope.core.rows import RowSpec
 from shardscope.core.statistics import DEFAULT
 from shardscope.core.steps import GatheredStep
-from shardscope.core.table import RowValues, Table
+from shardscope.core.table import MEMBER_FIELDS, Table
 from shardscope.exchange import algorithms, channel, interfaces
 from shardscope.exchange.network import Network
 from shardscope.exchange.rows import RunRowsBuilder
@@ -116,7 +116,8 @@ def random_rows(*shape):
         table[field] = np.random.default_rng(0).uniform(1, 2, shape)
     table[fields.PREFERENCE] = 0
     table[fields.IMBALANCE] = 1  # As for activations, which differ between replicas.
-    return RowValues.without_vectors(table)
+    empty = [Table.blank(others, *shape[:-1], 0) for others in (fields.vector_fields(), MEMBER_FIELDS)]
+    return algorithms.GroupTables((table, *empty), (np.arange(shape[-1]), *[np.arange(0)] * 2))
 
 
 def exchange_times(sizes):

@@ -219,7 +219,7 @@ class Job:
 
         def share_step(own_gatherer, step):
             if current_rank() == 0:
-                self._step = step
+                self._step = step.result()
                 self._has_step.set()
             gather(own_gatherer, step)
 
@@ -290,7 +290,8 @@ class Job:
         step, whole = self._step, network.view.whole_copy()
         copies = [whole if copy.is_whole else copy for copy in step.rows.copies]
         rows = step.rows._replace(copies=copies)
-        own_gatherer._gather(dataclasses.replace(step, rows=rows, evidence=self._evidence_of(rank)))
+        step = dataclasses.replace(step, rows=rows, evidence=self._evidence_of(rank))
+        own_gatherer._gather(mock.Mock(result=lambda: step))
         self._seconds[rank] += time.thread_time()
 
     def _evidence_of(self, rank):

@@ -8,7 +8,7 @@ import torch
 from memory_traffic import traffic_of
 from shardscope_hooks import columns as c
 from shardscope_hooks import devices
-from shardscope_hooks.kernels import choice, portable
+from shardscope_hooks.kernels import choice, cpu
 from shardscope_hooks.kernels.base import Histogram
 from shardscope_hooks.kernels.cpu import NumbaKernel
 from shardscope_hooks.kernels.portable import NativeKernel, TorchKernel
@@ -17,9 +17,11 @@ from support.kernels import (
     DTYPES,
     EVERYTHING,
     PLAIN,
+    assert_finds_positions,
     assert_measures,
     assert_slot,
     checksum_of,
+    permuted_samples,
     samples,
     slot_of,
     workspace,
@@ -27,6 +29,11 @@ from support.kernels import (
 from support.loops import series, unit
 
 META = devices.Device(torch.device("meta"))
+
+
+def slot_on_device(kernel, tensor):
+    slot = kernel(CPU, PLAIN)._slot_on_device(tensor)
+    return torch.cat([slot, slot.new_full((2,), c.NOT_READ)])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -38,7 +45,21 @@ def test_cpu_kernels(kernel, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_torch_path_of_other_devices(dtype):
     for tensor in samples(dtype):
-        assert_slot(portable.branchless(tensor), tensor, checksum=False)
+        assert_slot(slot_on_device(TorchKernel, tensor), tensor, checksum=False)
+    for tensor in permuted_samples(dtype):
+        assert_slot(slot_on_device(TorchKernel, tensor), tensor, checksum=False)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kernel", [TorchKernel, NumbaKernel])
+def test_positions_are_found_in_any_memory_order(kernel, dtype):
+    assert_finds_positions(kernel(CPU, PLAIN), dtype)
+
+
+def test_positions_are_found_on_several_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(cpu, "_ELEMENTS_PER_THREAD", 5000)
+    assert_finds_positions(NumbaKernel(CPU, PLAIN), torch.bfloat16)
 
 
 @pytest.mark.parametrize("kernel", [TorchKernel, NativeKernel])
@@ -62,7 +83,10 @@ def large(dtype):
 def test_native_reductions_are_exact_with_a_few_odd_values(dtype, spikes):
     x = large(dtype)
     x[9 : 9 + 50_000 * len(spikes) : 50_000] = torch.tensor(spikes).to(dtype)
-    assert_slot(NativeKernel(CPU, PLAIN)._slot_on_device(x), x, checksum=False)
+    assert_slot(slot_on_device(NativeKernel, x), x, checksum=False)
+    x[-3] = math.inf if not spikes else 0  # It is in none of the whole rows.
+    for tensor in (x, x[:-17].view(-1, 64).T):
+        assert_slot(slot_on_device(NativeKernel, tensor), tensor, checksum=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -72,7 +96,7 @@ def test_native_reductions_read_a_large_tensor_at_most_six_times(dtype):
 
 class NativeOnCpu(NativeKernel):
     def measure(self, tensor, out, slot, checksum=False, histogram=None):
-        out.table[slot, : c.SLOT_WIDTH] = self._slot_on_device(tensor.detach().flatten())
+        out.table[slot, : c.INDEX + 1] = self._slot_on_device(tensor.detach())
 
 
 @pytest.mark.parametrize("factor", [1e25, 1e-30, math.nan])

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import shardscope
 from shardscope.cli import main
-from support.attention import assert_same_loads
+from support.attention import assert_same_loads, assert_same_members
 from support.frameworks import ALL_KINDS, follow_attention, follow_routers
 from support.reference import FORMULAS, Reference, assert_matches, read_scalars
 
@@ -118,6 +118,8 @@ LAYOUTS = [
     (4, {"moe": True, "ep": 2, "tp": 2, **SP}),
     (4, {"moe": True, "ep": 2, "tp": 2, "expert_tp": 1, **SP, **DISTRIBUTED}),
     (4, {"moe": True, "ep": 2, "expert_tp": 2}),
+    (4, {"moe": True, "ep": 2, "expert_tp": 2, "dispatcher": "alltoall"}),
+    (4, {"moe": True, "ep": 2, "tp": 2, **SP, "dispatcher": "alltoall", "recompute": True}),
     (4, {"moe": True, "ep": 2, "pp": 2}),
     (4, {"moe": True, "ep": 4, "idle_expert": True}),
     (8, {"tp": 2, "pp": 2, "vpp": 2, **SP, **DISTRIBUTED}),
@@ -129,8 +131,14 @@ def test_every_row_equals_the_one_process_value(megatron_ranks, expected, tmp_pa
     outcomes = megatron_ranks(size, watched, tmp_path, options={"kinds": ALL_KINDS}, **fields)
     logged, reference = read_scalars(tmp_path), expected(size, fields, attention=True)
     partial = fields.get("moe") and fields.get("expert_tp", fields.get("tp", 1)) > 1
-    assert_matches(logged, reference, without=partial and is_partial_expert_output, noise=1e-7)
+
+    def is_left_out(kind, name):
+        is_unseen = kind == "expert_output" and "dispatcher" not in fields
+        return partial and (is_unseen or is_partial_expert_output(kind, name))
+
+    assert_matches(logged, reference, without=is_left_out, noise=1e-7)
     assert_same_loads(tmp_path, reference)
+    assert_same_members(tmp_path, reference, is_left_out)
     norms, explanation, _ = outcomes[0].value
     assert [step["model/weight_grad.norm"] for step in logged.values()] == pytest.approx(
         norms, rel=1e-5

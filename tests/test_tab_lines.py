@@ -15,7 +15,7 @@ from support.stored import tab_lines
 
 def lines_of(kind="activation", opened=(), **names_by_kind):
     rows = tuple(Row(key, name) for key, names in names_by_kind.items() for name in names.split())
-    return Lines(rows, kind, opened, False, can_merge=lambda _: True, count_experts=None)
+    return Lines(rows, kind, opened, False, can_merge=lambda _: True, member_counts={})
 
 
 def names(lines):

@@ -13,7 +13,16 @@ from shardscope_hooks.attention import edits, fused
 from shardscope_hooks.attention.logits import Window
 from shardscope_hooks.kernels import self_check
 from support import fused_attention
-from support.kernels import CPU, DTYPES, EVERYTHING, PLAIN, assert_measures, assert_slot, workspace
+from support.kernels import (
+    CPU,
+    DTYPES,
+    EVERYTHING,
+    PLAIN,
+    assert_finds_positions,
+    assert_measures,
+    assert_slot,
+    workspace,
+)
 
 pytest.importorskip("triton")
 
@@ -32,6 +41,11 @@ def every_dtype_is_exact():
 def moments_and_histograms_are_exact():
     assert_measures(kernel_with(EVERYTHING), torch.bfloat16, size=9001)
     assert_measures(kernel_with(EVERYTHING), torch.float8_e4m3fn, size=18_001)
+
+
+def positions_are_found_in_any_memory_order():
+    assert_finds_positions(kernel_with(PLAIN), torch.bfloat16)
+    assert_finds_positions(kernel_with(PLAIN), torch.float32)
 
 
 def it_passes_its_own_check():
@@ -129,7 +143,7 @@ def a_direct_launch_gives_the_driver_what_the_jit_does():
     assert len(cuda_programs.measure.device_caches[0][0]) == 1
     cuda_programs.measure = None  # Only the first launch may need it.
     kernel.measure(x, out, 0)
-    kernel.prepared(x.dtype, len(x))(x.data_ptr(), out, 0)
+    kernel.prepared(x)(x.data_ptr(), out, 0)
     by_jit, _, direct, shortest = launches
     assert shortest == direct
     profiler_hooks = slice(8, 11)
@@ -144,6 +158,7 @@ def a_direct_launch_gives_the_driver_what_the_jit_does():
     [
         (every_dtype_is_exact, True),
         (moments_and_histograms_are_exact, True),
+        (positions_are_found_in_any_memory_order, True),
         (it_passes_its_own_check, True),
         (a_batch_may_need_several_launches, True),
         (tiny_values_need_no_second_pass, True),
@@ -172,7 +187,7 @@ def test_the_machine_code_is_lean_enough_for_memory_bandwidth(dtype):
     import machine_code
 
     code = machine_code.inspect(dtype)
-    assert code.registers <= 64 and not code.spilled_bytes
+    assert code.registers <= 48 and not code.spilled_bytes
     assert code.instructions <= 10
     assert code.loads_in_loop == 4
 

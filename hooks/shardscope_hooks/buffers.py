@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +18,7 @@ import torch
 from shardscope_hooks import columns, devices
 from shardscope_hooks.devices import Block
 from shardscope_hooks.kernels.base import Kernel, Workspace
+from shardscope_hooks.pieces import Frame
 from shardscope_hooks.tensors import IN_UNKNOWN_GRAPH, Unmeasurable
 
 Label = tuple[int, int, int]
@@ -32,6 +34,7 @@ Identity = Hashable
 
 SLOTS = 2048
 HISTOGRAMS = 256
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
 def as_array(labels: Sequence[Label] | Sequence[int]) -> Labels:
@@ -67,6 +70,17 @@ class HostCopy:
         values = self._values.to(torch.float64, copy=self._block is not None).numpy()
         return values if self._lines is None else values[self._lines]
 
+    def array(self) -> npt.NDArray[Any]:
+        """Return a copy in the tensor's own dtype, or in float32 where numpy lacks that."""
+        values = self._values.resolve_conj().resolve_neg()
+        if values.is_floating_point() and values.dtype not in _NUMPY_FLOATS:
+            values = values.float()
+        return values.numpy().copy()
+
+    @property
+    def nbytes(self) -> int:
+        return self._values.nbytes
+
     def item(self) -> float:
         return float(self.numpy().item())
 
@@ -81,6 +95,7 @@ class HostBuffer:
 
     slots: HostCopy
     labels: Labels
+    frames: Sequence[Frame]
     histograms: HostCopy | None
     histogram_labels: Labels
 
@@ -112,6 +127,7 @@ class DeviceBuffer(Workspace):
         self.labels: list[int] = []
         """The used slots' labels, flat: thousands of tuples would keep the garbage collector busy.
         """
+        self.frames: list[Frame] = []
         self._repeats: list[int] = []
         """A slot and a further label, flat, for each tensor that had the same values as that."""
         self.histogram_labels: list[Label] = []
@@ -122,7 +138,8 @@ class DeviceBuffer(Workspace):
         self.stream_id = self.kernel.device.stream_id()
         self.stream = self.kernel.device.current_stream()
 
-    def finish_slot(self, label: Label) -> None:
+    def finish_slot(self, label: Label, frame: Frame) -> None:
+        self.frames.append(frame)
         self.labels += label
         self.used += 1
 
@@ -135,11 +152,13 @@ class DeviceBuffer(Workspace):
 
     def peek(self) -> HostBuffer | None:
         """Copy the used slots of a buffer that is on the host. Any thread may call this."""
-        labels = self.labels
+        frames, labels = self.frames, self.labels
         repeats, used = list(self._repeats), list(labels)
-        slots, all_labels = self._start_copy(used, repeats)
+        if len(frames) < len(used) // 3:  # They are being sent on.
+            return None
+        copied = self._start_copy(used, frames, repeats)
         is_intact = self.labels is labels  # Otherwise they have been sent on, and written over.
-        return HostBuffer(slots, all_labels, None, as_array([])) if is_intact and used else None
+        return HostBuffer(*copied, None, as_array([])) if is_intact and used else None
 
     def to_host(self) -> HostBuffer:
         """Start copying the used slots to the host, and make all slots free again."""
@@ -147,18 +166,21 @@ class DeviceBuffer(Workspace):
         with self.kernel.device.on_stream(self.stream):
             if self.histogram_labels:
                 histograms = HostCopy(self.bins[: len(self.histogram_labels)])
-            slots, labels = self._start_copy(self.labels, self._repeats)
-        contents = HostBuffer(slots, labels, histograms, as_array(self.histogram_labels))
+            copied = self._start_copy(self.labels, self.frames, self._repeats)
+        contents = HostBuffer(*copied, histograms, as_array(self.histogram_labels))
         self.used = 0
-        self.labels, self._repeats = [], []
+        self.labels, self.frames, self._repeats = [], [], []
         self.histogram_labels = []
         return contents
 
-    def _start_copy(self, labels: list[int], repeats: list[int]) -> tuple[HostCopy, Labels]:
+    def _start_copy(
+        self, labels: list[int], frames: list[Frame], repeats: list[int]
+    ) -> tuple[HostCopy, Labels, list[Frame]]:
         """Copy the slots that have these labels, with a line for each label."""
         count = len(labels) // 3
         if not repeats:
-            return HostCopy(self.table[:count]), as_array(labels)
+            return HostCopy(self.table[:count]), as_array(labels), frames[:count]
         further = np.array(repeats, np.int64).reshape(-1, 4)
         lines = [*range(count), *repeats[::4]]
-        return HostCopy(self.table[:count], lines), np.vstack([as_array(labels), further[:, 1:]])
+        all_labels = np.vstack([as_array(labels), further[:, 1:]])
+        return HostCopy(self.table[:count], lines), all_labels, [frames[line] for line in lines]

@@ -2,6 +2,9 @@
 
 from typing import Final
 
+import numpy as np
+import numpy.typing as npt
+
 COUNT: Final = 0
 """The number of elements, finite or not."""
 SUM: Final = 1
@@ -15,7 +18,21 @@ CHECKSUM: Final = 7
 MAX: Final = 8
 NEGMIN: Final = 9
 """The negated minimum, so that one MAX reduction serves both extremes."""
-SLOT_WIDTH: Final = 10
+INDEX: Final = 10
+"""The place in ``tensor.flatten()`` of the first non-finite element, or else of the largest in
+magnitude: the first of equals."""
+IN_TOKEN: Final = 11
+IN_CHANNEL: Final = 12
+"""What lies in that element's token, ``tensor[i, j, :]``, and in its channel, ``tensor[..., k]``:
+the number of non-finite elements if the tensor has any, and else the sum of squares. A kernel reads
+a token or a channel only if that could hold ``MOST`` of the tensor's, and else writes 0."""
+SLOT_WIDTH: Final = 13
+
+SUMS: Final = slice(0, MAX)
+EXTREMES: Final = slice(MAX, INDEX)
+MOST: Final = 0.9
+NOT_READ: Final = -1.0
+"""What a kernel that never reads the token and the channel writes for them."""
 
 # Raw power sums cancel when the mean dwarfs the spread. When higher moments are wanted, five more
 # columns come last: a pivot near the mean, and the sums of the first four powers of x - pivot.
@@ -48,3 +65,9 @@ FORMATS: Final = {
 
 # The largest values are not powers of two, so a count of what exceeds each follows the bins.
 HISTOGRAM_WIDTH: Final = BIN_COUNT + len(FORMATS)
+
+
+def sizes_at_index(slots: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+    """The magnitude of the element at each slot's index. It is infinite if that is not finite."""
+    has_nonfinite = slots[:, NANS : NEGINFS + 1].any(axis=1)
+    return np.where(has_nonfinite, np.inf, slots[:, EXTREMES].max(axis=1))

@@ -302,15 +302,22 @@ def trace_tensors(
         # A hook on a view is lost if an in-place operation follows.
         base = private.view_base(tensor) if owns_base and type(tensor) is torch.Tensor else None
         if base is not None and base.requires_grad and base.numel() == tensor.numel():
-            tensor = base
-        if tensor.requires_grad:
-            _trace_gradient(handle, tensor, ticket, name, tag)
+            _trace_gradient(handle, base, tensor.shape, ticket, name, tag)
+        elif tensor.requires_grad:
+            _trace_gradient(handle, tensor, None, ticket, name, tag)
 
 
 def _trace_gradient(
-    handle: torch.Tensor, tensor: torch.Tensor, ticket: torch.Tensor, name: str, tag: int
+    handle: torch.Tensor,
+    tensor: torch.Tensor,
+    shape_of_view: torch.Size | None,
+    ticket: torch.Tensor,
+    name: str,
+    tag: int,
 ) -> None:
     def on_gradient(gradient: torch.Tensor) -> None:
+        if shape_of_view is not None:
+            gradient = gradient.reshape(shape_of_view)
         _emit(handle, gradient, ticket, GRADIENT, name, tag, False)
 
     private_compiler.trace_gradient_hook(tensor, on_gradient)

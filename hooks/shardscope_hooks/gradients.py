@@ -103,7 +103,7 @@ class _View(NamedTuple):
     counter: torch.Tensor
     version: int | None
     geometry: tuple[torch.Size, tuple[int, ...], int] | None
-    """The view's shape, strides and offset in its base, or None if it covers all of the base."""
+    """The view's shape, strides and offset in its base, or None for a DTensor, which has all."""
     base_strides: tuple[int, ...]
 
     @staticmethod
@@ -115,7 +115,7 @@ class _View(NamedTuple):
     @classmethod
     def of(cls, view: torch.Tensor, base: torch.Tensor) -> _View:
         geometry = None
-        if view.numel() != base.numel():
+        if type(view) in PLAIN_TYPES:
             offset = int(view.storage_offset() - base.storage_offset())
             geometry = (view.shape, view.stride(), offset)
         return cls(private.version_counter(view), private.version(view), geometry, base.stride())

@@ -14,15 +14,19 @@ from typing import NamedTuple, final
 
 import torch
 
-from shardscope_hooks import columns, private, tensors
+from shardscope_hooks import columns, pieces, private, tensors
 from shardscope_hooks.buffers import HostBuffer, HostCopy, Label, as_array
 from shardscope_hooks.fields import FieldSet
 from shardscope_hooks.kernels.base import Histogram, Kernel, Workspace
+from shardscope_hooks.pieces import Frame
+from shardscope_hooks.recorder import Measurement
 from shardscope_hooks.tensors import Unmeasurable
 
 SLOTS = 1 << 17
 HISTOGRAMS = 1 << 12
 """The least room that one graph has for slots and for histograms."""
+_SMALL_COPY = 256
+"""Copies that take more slots than this leave half of the room to the measurements."""
 _STREAMS = 8
 _NO_ROOM = "its CUDA graph has too many tensors, histograms or streams; narrow include="
 
@@ -99,21 +103,22 @@ class GraphBuffer:
         self._bins = memory.free_bins
         self._workspaces: dict[int, Workspace] = {}
         self._slot_count = self._histogram_count = 0
+        self._frames: dict[int, Frame] = {}
         self.labels: list[tuple[int, Label]] = []
         """The labels of the latest replay, each with its slot. Some may share one."""
         self.histogram_labels: dict[int, Label] = {}
 
     # During the capture.
 
-    def measure(
-        self, kind: str, tensor: torch.Tensor, divisor: float | torch.Tensor | None
-    ) -> Captured:
-        """Capture the launches for a plain tensor. With a ``divisor``, it gets a histogram."""
+    def measure(self, kind: str, measurement: Measurement) -> Captured:
+        """Capture the launches for a measurement, whose label is given at each replay."""
+        _, tensor, divisor, _, stack = measurement
         self._require_capturable(tensor)
         first_slot, first_histogram = self._slot_count, self._histogram_count
         with private.outside_dispatch_modes():
             values, _ = tensors.stored_values(tensor)
-            for piece in tensors.dense_pieces(values) if values.numel() else ():
+            for piece, frame in pieces.cut(values, measurement.whole_frame(), stack):
+                self._frames[self._slot_count] = frame
                 self._launch(kind, piece, divisor)
         self._used_kinds.add(kind)
         slots = range(first_slot, self._slot_count)
@@ -126,11 +131,14 @@ class GraphBuffer:
     def keep(self, tensor: torch.Tensor) -> torch.Tensor:
         """Capture a copy of a small tensor, to a place where it outlasts a replay."""
         self._require_on_device(tensor)
-        count = math.ceil(tensor.numel() / self._table.shape[1])
+        count = math.ceil(tensor.nbytes / self._table[0].nbytes)
+        if count > _SMALL_COPY and self._slot_count + count > SLOTS // 2:
+            raise Unmeasurable("it is too large to be copied out of a CUDA graph")
         first = self._take_slots(count)
         with private.outside_dispatch_modes():
-            place = self._table[first : first + count].view(-1)[: tensor.numel()]
-            self._kernel.device.copy(place, tensor.detach().reshape(-1))
+            place = self._table[first : first + count].view(-1).view(tensor.dtype)
+            place = place[: tensor.numel()].view(tensor.shape)
+            self._kernel.device.copy(place, tensor.detach())
         return place
 
     def end_capture(self) -> None:
@@ -200,6 +208,7 @@ class GraphBuffer:
         return HostBuffer(
             slots,
             as_array([label for _, label in labels]),
+            [self._frames[slot] for slot, _ in labels],
             histograms,
             as_array(list(histogram_labels.values())),
         )

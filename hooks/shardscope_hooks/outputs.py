@@ -48,6 +48,17 @@ def all_tensors(value: object, depth: int = 0) -> Iterator[torch.Tensor]:
             yield from all_tensors(item, depth + 1)
 
 
+def named_tensors(value: object, path: str = "", depth: int = 0) -> Found:
+    """The tensors of any dtype in a nested value, each with its path, such as ``batch.labels``."""
+    if isinstance(value, torch.Tensor):
+        return [(path[1:], value)]
+    found: Found = []
+    if value is not None and depth < _MAX_DEPTH:
+        for key, item in _items(value):
+            found += named_tensors(item, f"{path}.{key}", depth + 1)
+    return found
+
+
 def _collect(value: object, path: str, depth: int, found: Found) -> None:
     if isinstance(value, torch.Tensor):
         wanted = value.is_floating_point() or value.is_complex()

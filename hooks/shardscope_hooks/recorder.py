@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from shardscope_hooks import buffers, columns, private, projection, tensors
+from shardscope_hooks import buffers, columns, pieces, private, projection, tensors
 from shardscope_hooks.buffers import DeviceBuffer, HostBuffer, Identity, Label
 from shardscope_hooks.fields import PROJECTION, FieldSet
 from shardscope_hooks.kernels.base import Histogram, Kernel, Launch
 from shardscope_hooks.kernels.choice import Kernels
 from shardscope_hooks.kernels.portable import NativeKernel, TorchKernel
+from shardscope_hooks.pieces import UNPLACED, Frame, Stack
 
 _SHARED_SHORTCUTS = 256
 _SPARE_BUFFERS = 4
@@ -27,6 +28,20 @@ class Measurement(NamedTuple):
     """A plain tensor, not a subclass."""
     histogram_divisor: float | torch.Tensor | None = None
     """What the values are divided by before they are binned, or None for no histogram."""
+    frame: Frame | None = None
+    """Where the tensor lies in the row's, if it is only a part of that."""
+    stack: Stack | None = None
+
+    def whole_frame(self) -> Frame:
+        if self.tensor.layout is not torch.strided:
+            return UNPLACED
+        return self.frame or Frame(self.tensor.shape)
+
+
+class _Piece(NamedTuple):
+    label: Label
+    tensor: torch.Tensor
+    frame: Frame
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +51,7 @@ class _Shortcut:
     is_alike: Callable[[torch.Tensor], bool]
     launch: Launch
     buffer: DeviceBuffer
+    frame: Frame
 
 
 class Recorder:
@@ -83,6 +99,7 @@ class Recorder:
             if slot == buffers.SLOTS:
                 return False
             shortcut.launch(address, buffer, slot)
+            buffer.frames.append(shortcut.frame)
             buffer.labels += label
             buffer.used = slot + 1
             self._latest = buffer, label, identity
@@ -122,12 +139,12 @@ class Recorder:
         key = (buffer, tensor.dtype, tensor.shape, tensor.requires_grad)
         shortcut = self._shared_shortcuts.get(key)
         if shortcut is None or not shortcut.is_alike(tensor):
-            launch = buffer.kernel.prepared(tensor.dtype, tensor.numel())
+            launch = buffer.kernel.prepared(tensor)
             if launch is None:
                 return
             if len(self._shared_shortcuts) == _SHARED_SHORTCUTS:
                 self._shared_shortcuts.clear()
-            shortcut = _Shortcut(private.likeness_test(tensor), launch, buffer)
+            shortcut = _Shortcut(private.likeness_test(tensor), launch, buffer, Frame(tensor.shape))
             self._shared_shortcuts[key] = shortcut
         self._shortcuts[row] = shortcut
 
@@ -136,15 +153,20 @@ class Recorder:
     ) -> list[tuple[Label, Exception]]:
         """Measure tensors that stay alive, in as few launches as possible. Returns the failures."""
         failures: list[tuple[Label, Exception]] = []
-        alike: dict[tuple[torch.device, torch.dtype], list[Measurement]] = {}
+        alike: dict[tuple[torch.device, torch.dtype], list[_Piece]] = {}
         with self._lock, private.outside_dispatch_modes():
             self._latest = None
             for measurement in measurements:
-                label, tensor, divisor = measurement
+                label, tensor, divisor, frame, stack = measurement
                 try:
                     is_usual = divisor is None and label[0] not in self.difficult_rows
                     if is_usual and tensors.is_dense(tensor):
-                        alike.setdefault((tensor.device, tensor.dtype), []).append(measurement)
+                        waiting = alike.setdefault((tensor.device, tensor.dtype), [])
+                        frame = frame or Frame(tensor.shape)
+                        if stack is None:
+                            waiting.append(_Piece(label, tensor, frame))
+                        else:
+                            waiting += [_Piece(label, *cut) for cut in stack.cut(tensor, frame)]
                     else:
                         self._record_one(measurement, checksum)
                 except Exception as error:
@@ -154,7 +176,7 @@ class Recorder:
                     while waiting:
                         del waiting[: self._record_batch(waiting, checksum)]
                 except Exception as error:
-                    failures += [(measurement.label, error) for measurement in waiting]
+                    failures += [(piece.label, error) for piece in waiting]
         return failures
 
     def stop_taking_projections(self) -> None:
@@ -221,11 +243,11 @@ class Recorder:
 
     def _record_one(self, measurement: Measurement, checksum: bool) -> list[DeviceBuffer]:
         """Measure one tensor, and list the buffer of each slot that it has taken."""
-        label, tensor, divisor = measurement
+        label, tensor, divisor, _, stack = measurement
         tensors.require_readable_now(tensor)
         values, omitted_zeros = tensors.stored_values(tensor)
         written = [self._record_zeros(measurement, omitted_zeros)] if omitted_zeros else []
-        for piece in tensors.dense_pieces(values) if values.numel() else ():
+        for piece, frame in pieces.cut(values, measurement.whole_frame(), stack):
             buffer = self._buffer_for(piece)
             kernel, histogram = buffer.kernel, None
             if divisor is not None:
@@ -233,7 +255,7 @@ class Recorder:
             if label[0] in self.difficult_rows and isinstance(kernel, NativeKernel):
                 kernel = TorchKernel(kernel.device, kernel.features)
             kernel.measure(piece, buffer, buffer.used, checksum, histogram)
-            self._finish_slot(label, piece, buffer)
+            self._finish_slot(label, piece, frame, buffer)
             if histogram is not None:
                 buffer.histogram_labels.append(label)
             written.append(buffer)
@@ -246,7 +268,7 @@ class Recorder:
         device.fill(slot, 0.0)
         device.fill(slot[columns.COUNT], count)
         device.fill(slot[columns.ZEROS], count)
-        buffer.finish_slot(measurement.label)
+        buffer.finish_slot(measurement.label, UNPLACED)
         if measurement.histogram_divisor is not None:
             bins = buffer.bins[len(buffer.histogram_labels)]
             device.fill(bins, 0.0)
@@ -254,24 +276,27 @@ class Recorder:
             buffer.histogram_labels.append(measurement.label)
         return buffer
 
-    def _record_batch(self, waiting: list[Measurement], checksum: bool) -> int:
+    def _record_batch(self, waiting: list[_Piece], checksum: bool) -> int:
         """Record as many alike dense tensors as there is room for, and return how many."""
         tensors.require_readable_now(waiting[0].tensor)
         tensors.require_floating_point(waiting[0].tensor)
         buffer = self._buffer_for(waiting[0].tensor)
         batch = waiting[: buffers.SLOTS - buffer.used]
-        contents = [measurement.tensor for measurement in batch]
+        contents = [piece.tensor for piece in batch]
         buffer.kernel.measure_many(contents, buffer, buffer.used, checksum)
-        for measurement in batch:
-            self._finish_slot(measurement.label, measurement.tensor, buffer)
+        for label, tensor, frame in batch:
+            self._finish_slot(label, tensor, frame, buffer)
         return len(batch)
 
-    def _finish_slot(self, label: Label, piece: torch.Tensor, buffer: DeviceBuffer) -> None:
+    def _finish_slot(
+        self, label: Label, piece: torch.Tensor, frame: Frame, buffer: DeviceBuffer
+    ) -> None:
         """Add the fields that torch computes to the slot that a kernel has filled, and label it."""
         device, slot, column_of = buffer.kernel.device, buffer.used, self._fields.slot
         if self._takes_projections:
-            device.copy(buffer.table[slot, column_of[PROJECTION]], projection.project(piece))
+            projected = projection.project(pieces.in_memory_order(piece))
+            device.copy(buffer.table[slot, column_of[PROJECTION]], projected)
         for field in self._fields.measured:
             assert field.measure is not None
             device.copy(buffer.table[slot, column_of[field]], field.measure(piece.detach()))
-        buffer.finish_slot(label)
+        buffer.finish_slot(label, frame)

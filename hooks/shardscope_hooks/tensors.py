@@ -1,11 +1,11 @@
-"""Turn any tensor into dense pieces that a kernel can read, or say why it cannot be read."""
+"""Turn any tensor into a plain one that holds its values, or say why it cannot be read."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,9 +19,6 @@ UNDER_TRANSFORM = "it was computed under vmap or another torch.func transform"
 
 WIDENED_BYTES = 32 << 20
 """Widened copies are measured and freed once they take this much. Up to four such are alive."""
-
-_CPU_PIECE = 1 << 18
-_DEVICE_PIECE = 1 << 24
 
 
 class Unmeasurable(Exception):
@@ -170,28 +167,6 @@ def _strided_values(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
             return tensor.detach().clone(), 0
         raise Unmeasurable("its memory has been freed")
     return tensor, 0
-
-
-def dense_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Contiguous tensors that together hold each element once. Any copy is of bounded size."""
-    if not tensor.is_contiguous():
-        by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        tensor = tensor.detach().permute(by_stride)
-    if tensor.is_contiguous():
-        yield tensor
-    else:
-        yield from _copies(tensor, _CPU_PIECE if tensor.is_cpu else _DEVICE_PIECE)
-
-
-def _copies(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
-    per_slice = tensor.numel() // len(tensor)
-    if per_slice > limit:
-        for part in tensor:
-            yield from _copies(part, limit)
-    else:
-        step = limit // per_slice
-        for start in range(0, len(tensor), step):
-            yield tensor[start : start + step].contiguous()
 
 
 def dtype_name(tensor: torch.Tensor) -> str:

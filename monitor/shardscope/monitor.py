@@ -64,6 +64,7 @@ def watch(
     on_report: Callable[[Report], object] | None = None,
     log_to: str | Iterable[str] | None = None,
     notify: str | Literal[False] | None = None,
+    keep_inputs: bool = False,
     timeout: float = 1800,
     strict: bool = False,
 ) -> Monitor:
@@ -98,6 +99,8 @@ def watch(
         alerts: False for none, or ``{rule: False | {threshold: value} | function}``.
         on_report: Called with each step's report, on a background thread of the logging rank.
         log_to: ``"wandb"``, ``"mlflow"`` or both. The charts, scalars and alerts also go there.
+        keep_inputs: Store the model's tensor arguments of each alert's microbatch, for
+            ``Run.inputs`` and ``shardscope report``. It is training data, so this is opt-in.
         notify: A webhook's URL, which gets a post for each alert that is not handled. By default
             it is ``SHARDSCOPE_NOTIFY`` from the environment, and False is none.
         timeout: Seconds that the monitor waits for another rank.

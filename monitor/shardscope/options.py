@@ -53,6 +53,7 @@ class Options:
     grad_scale: Any
     grad_reduction: str | None
     per_replica: bool
+    keep_inputs: bool
     alerts: rules.Settings
     on_report: Callable[[Report], object] | None
     log_to: tuple[str, ...]
@@ -171,6 +172,7 @@ class Options:
             },
             "grad_reduction": self.grad_reduction,
             "per_replica": self.per_replica,
+            "keep_inputs": self.keep_inputs,
             "alerts": self.built_in_rules,
         }
 
@@ -190,7 +192,7 @@ class Options:
             require_match("histograms", module_of(split_kind(pattern, self.kinds)[1]), watched)
 
     def has_histogram(self, kind: str, name: str) -> bool:
-        if kind in kinds_.ROUTING or kind not in self.kinds:
+        if kind in (*kinds_.ROUTING, kinds_.EXPERT_OUTPUT) or kind not in self.kinds:
             return False
         for pattern in self.histograms.patterns:
             only, glob = split_kind(pattern, self.kinds)
@@ -244,6 +246,7 @@ def parse(given: Mapping[str, Any], known_kinds: Collection[str], *, logs: bool)
         grad_scale=scale,
         grad_reduction=given["grad_reduction"],
         per_replica=flag("per_replica", given["per_replica"]),
+        keep_inputs=flag("keep_inputs", given["keep_inputs"]),
         alerts=rules.parse(given["alerts"]),
         on_report=on_report,
         log_to=_loggers(given["log_to"], must_be_installed=logs),

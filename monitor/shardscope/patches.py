@@ -11,6 +11,7 @@ All are made by a call of the user's, never within a step, and are undone by ``c
     CUDA graphs' methods and builders           the process has an accelerator
     the kernel of scaled_dot_product_attention  an attention kind is asked for
     transformers' attention functions           the same, and the model is one of theirs
+    transformers' expert functions              expert_output is asked for, and it has such experts
     Megatron's token dropping                   a router has a capacity limit
     a pipeline stage's start                    bare modules may be run by torch's pipelining
     Trainer.training_step                       ShardscopeCallback is used with transformers
@@ -47,11 +48,17 @@ class _Patch:
     """Routes the calls of a Python module's function, or of a class's method, through a handler.
 
     The handler's object is not kept alive. Code that is being compiled gets the original, unless
-    the function is a part of the compiler.
+    the function is a part of the compiler, or there is a handler for ``when_traced``.
     """
 
     def __init__(
-        self, owner: object, name: str, handler: Handler, *, is_in_compiler: bool = False
+        self,
+        owner: object,
+        name: str,
+        handler: Handler,
+        when_traced: Handler | None = None,
+        *,
+        is_in_compiler: bool = False,
     ) -> None:
         self._owner = owner
         self._name = name
@@ -61,7 +68,9 @@ class _Patch:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             is_traced = torch.compiler.is_compiling() and not is_in_compiler
-            method = None if is_traced or not handlers else handlers[0]()
+            method = when_traced
+            if not is_traced:
+                method = handlers[0]() if handlers else None
             if method is None:
                 return original(*args, **kwargs)
             return method(original, *args, **kwargs)
@@ -208,6 +217,20 @@ def pipeline_stages(start_step: Handler, run_microbatch: Handler) -> list[Remova
 def transformers_attention(places: Iterable[tuple[str, str, Handler]]) -> list[Removable]:
     """Patch attention functions in the Python modules where the models look them up."""
     return _patch_existing((sys.modules.get(file), name, handler) for file, name, handler in places)
+
+
+def transformers_experts(
+    *, look_up: tuple[Handler, Handler], weigh: tuple[Handler, Handler]
+) -> list[Removable]:
+    """Patch the choice of the experts' implementation, and the function that weights their outputs.
+    Each has a handler for eager code and one for compiled code.
+    """
+    moe = sys.modules.get("transformers.integrations.moe")
+    places = [
+        (getattr(moe, "ExpertsInterface", None), "get_interface", look_up),
+        (moe, "_weighted_sum", weigh),
+    ]
+    return [_Patch(owner, name, *both) for owner, name, both in places if hasattr(owner, name)]
 
 
 def trainer_training_step(handler: Handler) -> Removable:

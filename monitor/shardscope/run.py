@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardscope.analysis.members import read_members
 from shardscope.core import statistics
 from shardscope.core.grid import RankGrid
-from shardscope.core.kinds import EXPERT_LOAD, SCALAR
+from shardscope.core.inputs import Arrays, describe_left_out
+from shardscope.core.kinds import ATTENTION, EXPERT_LOAD, SCALAR
 from shardscope.core.messages import printable
 from shardscope.core.patterns import Globs, list_of_strings, require_match, suggestion
 from shardscope.core.report import ALL_TOTALS, UNCLIPPED_TOTAL, Alert, tag_of
@@ -24,6 +26,8 @@ from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask, Table
 from shardscope.postmortem.verdict import UnfinishedStep
 from shardscope.storage.attempts import Attempt
+from shardscope.storage.files import Folder
+from shardscope.storage.inputs import read_inputs
 from shardscope.storage.reader import Store
 from shardscope.storage.totals import blocks_with_totals
 from shardscope_hooks.fields import scalar_fields
@@ -54,8 +58,27 @@ class Run:
     """The tokens of each ``expert_load`` row as ``[step, expert]``, by the row's name, with NaN
     where the row has no value.
     """
+    per_head: Mapping[str, Mapping[str, Floats]] = field(default_factory=dict)
+    """``[step, head]`` by kind and name: each head's largest logit, or its mean entropy."""
+    per_expert: Mapping[str, Mapping[str, Floats]] = field(default_factory=dict)
+    """``[step, expert]`` by kind and name: the rms of each expert's output, weight or gradient.
+    Experts that have a weight each go under one name, with ``*`` for their number.
+    """
     _of_model: Mapping[str, tuple[Ints, Floats]] = field(default_factory=dict)
     """The series of the totals and the loaded scalars, whichever statistics were asked for."""
+    _location: str = ""
+
+    def inputs(self, alert: Alert) -> Arrays:
+        """The model's tensor arguments in an alert's microbatch, as ``{argument: array}``.
+
+        They are stored with ``watch(keep_inputs=True)``. A warning says why any are missing.
+        """
+        if not isinstance(alert, Alert):
+            raise TypeError(f"inputs() needs one of run.alerts, but got a {type(alert).__name__}")
+        kept = read_inputs(Folder(self._location), alert)
+        for text in describe_left_out(kept):
+            warnings.warn(printable(f"for the alert of step {alert.step}, {text}"), stacklevel=2)
+        return kept.arrays
 
     def series(self, tag: str) -> tuple[Ints, Floats]:
         """The steps and values of one chart, such as ``activation.norm/layers.3``.
@@ -133,8 +156,10 @@ def load(
     loaded = _read(store, select_steps(store, wanted), rows, select_stats(store, asked_for))
     logs = select_logs(store, patterns, of_kinds, wanted)
     loaded = _with_logs(loaded, store.steps[loaded.positions], logs)
-    routers = {store.rows[row].name: row for row in rows if store.rows[row].kind == EXPERT_LOAD}
-    loads = store.read_loads(loaded.positions, list(routers.values()))
+    members = read_members(store, loaded.positions, rows.tolist())
+    loads = members.pop(EXPERT_LOAD, {})
+    per_head: dict[str, dict[str, Floats]]
+    per_head = {kind: members.pop(kind) for kind in ATTENTION if kind in members}
     attempts = store.attempts  # Reading them may find damage.
     _warn_of_what_is_missing(store)
     assert store.layout is not None and store.attempt is not None
@@ -148,8 +173,11 @@ def load(
         store.unfinished,
         store.attempt,
         attempts,
-        dict(zip(routers, loads, strict=True)),
+        loads,
+        per_head,
+        members,
         loaded.of_model,
+        store.folder.location,
     )
 
 

@@ -23,7 +23,7 @@ from torchtitan.trainer import Trainer
 
 import shardscope
 from support.attention import ATTENTION, add_attention, causal, products
-from support.frameworks import follow_routers
+from support.frameworks import follow_experts, follow_routers
 from support.reference import Reference
 from support.titan import (
     ADAMW,
@@ -191,7 +191,7 @@ def train_unsharded(case):
     model = unsharded_model(case)
     # Under the chunked loss the model returns its hidden states, and the loss calls the head.
     model._skip_lm_head = case.chunked_loss
-    reference = follow_attention(follow_routers(Reference(model)))
+    reference = follow_attention(follow_experts(follow_routers(Reference(model))))
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
     options = {
         "attention_metadata": model._get_attention_metadata(POSITIONS),

@@ -1,7 +1,9 @@
 """Attention logits and expert loads of an unsharded model, the slow and obvious way."""
 
 import math
+import re
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -11,6 +13,7 @@ from support.reference import Reference
 
 ATTENTION = ("attention_logit", "attention_entropy")
 STATS = ["max", "min", "mean", "norm", "count"]
+_ROUTED_EXPERT = re.compile(r"\.(routed_)?experts\.")
 
 
 def products(queries, keys, scale=None):
@@ -42,6 +45,10 @@ def add_attention(reference, name, logits, sinks=None):
         largest, entropies = per_query(logits, sinks)
         reference.add("attention_logit", name, largest)
         reference.add("attention_entropy", name, entropies)
+        for head in range(logits.shape[1] if logits.dim() == 4 else 0):
+            sink = None if sinks is None else sinks.flatten()[head]
+            for kind, values in zip(ATTENTION, per_query(logits[:, [head]], sink), strict=True):
+                reference.add_member(kind, name, head, values)
 
 
 def one_hot_counts(choices, experts):
@@ -57,6 +64,36 @@ def assert_same_loads(logdir, steps):
                 loads.setdefault(name, []).append(counts.tolist())
     stored = shardscope.load(logdir).expert_loads
     assert {name: counts.tolist() for name, counts in stored.items()} == loads
+
+
+def assert_same_members(logdir, steps, without=None, tolerance=1e-4):
+    """Each head's and each expert's stored values are those of a reference's steps."""
+    run, expected = shardscope.load(logdir), {}
+    for place, tensors in enumerate(steps.values()):
+        members = dict(tensors.members)
+        counts = [len(loads) for (kind, _), loads in tensors.items() if kind == "expert_load"]
+        for (kind, name), x in tensors.items():
+            if kind in ("weight", "weight_grad") and counts and _ROUTED_EXPERT.search(name):
+                _add_experts_of_weight(members, kind, name, x, counts[0])
+        for (kind, name), values in members.items():
+            if not (without and without(kind, name)):
+                shape = (len(steps), len(values))
+                expected.setdefault((kind, name), np.full(shape, np.nan))[place] = values
+    stored = {**run.per_head, **run.per_expert}
+    for (kind, name), values in expected.items():
+        noise = tolerance * np.nanmax(abs(values)) / 100
+        actual = stored.get(kind, {}).get(name)
+        assert actual is not None, f"{kind} {name} has no members"
+        np.testing.assert_allclose(actual, values, rtol=tolerance, atol=noise, err_msg=name)
+
+
+def _add_experts_of_weight(members, kind, name, x, count):
+    numbered = re.fullmatch(r"(.*experts\.)(\d+)(\..*)", name)
+    if numbered is None:
+        members[kind, name] = x.view(count, -1).square().mean(dim=1).sqrt().tolist()
+    else:
+        family = members.setdefault((kind, f"{numbered[1]}*{numbered[3]}"), [math.nan] * count)
+        family[int(numbered[2])] = float(x.square().mean().sqrt())
 
 
 def report_to(monitor, model):

@@ -6,7 +6,7 @@ import pathlib
 import re
 
 import shardscope
-from support.attention import assert_same_loads
+from support.attention import assert_same_loads, assert_same_members
 from support.jobs import draw_text
 from support.reference import assert_matches, read_scalars, without_trainer_logs
 
@@ -53,6 +53,7 @@ def assert_conforms(package, case, logdir, expected, outcomes, *, unclipped=None
     }
     assert_matches(logged, expected, without=is_left_out, **tolerances)
     assert_same_loads(logdir, expected)
+    assert_same_members(logdir, expected, is_left_out, tolerances.get("tolerance", 1e-4))
     assert norms.keys() == (unclipped or {}).keys()
     for step, norm in norms.items():
         assert abs(norm / unclipped[step] - 1) < tolerances.get("tolerance", 1e-4)

@@ -70,8 +70,48 @@ def checksum_of(tensor):
     return (mixed ^ mixed >> c.MIX_SHIFT).sum(dtype=np.uint32)
 
 
+def assert_position(slot, tensor):
+    x, slot = np.atleast_1d(tensor.cpu().double().numpy()), slot.cpu().numpy()
+    is_bad = ~np.isfinite(x)
+    index = is_bad.argmax() if is_bad.any() else np.abs(x).argmax()
+    assert slot[c.INDEX] == index
+    with np.errstate(over="ignore"):
+        weights = is_bad * 1.0 if is_bad.any() else np.square(x)
+    *token, channel = np.unravel_index(index, x.shape)
+    for column, line in (
+        (c.IN_TOKEN, weights[tuple(token)]),
+        (c.IN_CHANNEL, weights[..., channel]),
+    ):
+        is_skipped = slot[column] == 0 and line.sum() < c.MOST * weights.sum() and not is_bad.any()
+        if not (is_skipped or slot[column] == c.NOT_READ):
+            assert slot[column] == pytest.approx(line.sum(), rel=1e-6, abs=0)
+
+
+def permuted_samples(dtype, shape=(6, 5, 7, 96)):
+    """Tensors in several memory orders, with ties, or with a token or a channel that is odd."""
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(shape, generator=generator)
+    values = [noise, noise.clamp(-2, 2), noise.clamp(-3.5, 3.5), noise * 0, noise * 0 - 1]
+    for where in ((4, 2, 3), (..., 50), (3, 1, 6, 95), (slice(2, None),)):
+        values += [noise.clone(), noise.clone()]
+        values[-2][where] *= 100
+        values[-1][where] = math.nan
+    values.append(torch.where(torch.rand(shape, generator=generator) < 1e-3, -math.inf, noise))
+    orders = [(0, 1, 2, 3), (3, 2, 1, 0), (0, 2, 1, 3), (0, 3, 1, 2), (2, 3, 0, 1)]
+    for number, value in enumerate(values):
+        for order in (orders[0], orders[1 + number % 4], orders[1 + (number + 1) % 4]):
+            back = [order.index(dim) for dim in range(4)]
+            yield value.to(dtype).permute(order).contiguous().permute(back)
+
+
+def assert_finds_positions(kernel, dtype, shape=(6, 5, 7, 96)):
+    for tensor in permuted_samples(dtype, shape):
+        assert_slot(slot_of(kernel, tensor.to(kernel.device.where)), tensor, checksum=False)
+
+
 def assert_slot(slot, tensor, checksum=True):
-    x, slot = tensor.cpu().double().numpy(), slot.cpu().numpy()
+    assert_position(slot, tensor)
+    x, slot = tensor.cpu().double().numpy().ravel(), slot.cpu().numpy()
     finite = x[np.isfinite(x)]
     exact = {
         c.COUNT: len(x),

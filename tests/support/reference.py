@@ -26,6 +26,12 @@ FORMULAS = {
 }
 
 
+class ReferenceStep(dict):
+    """Maps (kind, name) to a step's elements. ``members`` has each head's or expert's value."""
+
+    members = {}
+
+
 class Reference:
     """Keeps a float64 copy of every tensor. ``steps[n]`` maps (kind, name) to step n's elements."""
 
@@ -33,6 +39,7 @@ class Reference:
         self.model = model
         self.steps = {}
         self._seen = collections.defaultdict(list)
+        self._members = collections.defaultdict(lambda: collections.defaultdict(list))
         for name, module in model.named_modules():
             name = name or "(root)"
             module.register_forward_hook(lambda m, a, out, name=name: self._output(name, out))
@@ -56,6 +63,11 @@ class Reference:
             [total] = self._seen["expert_load", name] or [0]
             self._seen["expert_load", name] = [total + torch.as_tensor(counts).double()]
 
+    def add_member(self, kind, name, number, tensor):
+        """Add to the elements of one head or expert."""
+        if self.model.training:
+            self._members[kind, name][number].append(tensor.detach().double().flatten())
+
     def observe(self, name, tensor, kind="activation"):
         self.add(kind, name, tensor)
         if tensor.requires_grad:
@@ -71,7 +83,17 @@ class Reference:
         joined = {
             key: torch.cat(v) / (divisors or {}).get(key[0], 1) for key, v in self._seen.items()
         }
-        self.steps[len(self.steps) + 1] = {key: x for key, x in joined.items() if x.numel()}
+        members = {}
+        for (kind, name), by_number in self._members.items():
+            formula = FORMULAS[{"attention_logit": "max", "attention_entropy": "mean"}.get(kind, "rms")]
+            elements = [torch.cat(by_number[number]) for number in sorted(by_number)]
+            values = members[kind, name] = [float(formula(x)) if len(x) else math.nan for x in elements]
+            if kind == "expert_output":
+                joined[kind, name] = torch.tensor([x for x in values if not math.isnan(x)]).double()
+        step = self.steps[len(self.steps) + 1] = ReferenceStep()
+        step.update({key: x for key, x in joined.items() if x.numel()})
+        step.members = members
+        self._members.clear()
         self._seen.clear()
 
     def step(self, optimizer, state=()):

@@ -179,10 +179,12 @@ class LateKernel(NumbaKernel):
         gpu._require(out.stream_id == gpu.stream_id(), "a launch with another stream's memory")
         gpu.submit(prepare)
 
-    def prepared(self, dtype, count):
+    def prepared(self, like):
+        dtype, count, shape = like.dtype, like.numel(), like.shape
+
         def launch(address, out, slot):
             memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
-            self.measure(torch.frombuffer(memory, dtype=dtype), out, slot)
+            self.measure(torch.frombuffer(memory, dtype=dtype).view(shape), out, slot)
 
         return launch
 

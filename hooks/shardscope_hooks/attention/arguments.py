@@ -37,6 +37,7 @@ def of_fused_attention(
     scale: float | None,
 ) -> Attention:
     """Describe ``scaled_dot_product_attention``, which takes any number of batch dims."""
+    knows_heads = queries.dim() in (2, 4)
     queries, keys = _with_four_dims(readable(queries)), _with_four_dims(readable(keys))
     batch = torch.broadcast_shapes(queries.shape[:-3], keys.shape[:-3])  # type: ignore[no-untyped-call,unused-ignore]
     if queries.shape[-3] == 1:
@@ -46,14 +47,14 @@ def of_fused_attention(
     if mask is not None:
         mask = _with_one_batch_dim(_with_four_dims(readable(mask)), batch)
         masks.append(edits.Mask(mask))
-    return Attention(logits, masks, CAUSAL if is_causal else ALL_KEYS)
+    return Attention(logits, masks, CAUSAL if is_causal else ALL_KEYS, knows_heads=knows_heads)
 
 
 def of_scores(scores: torch.Tensor, mask: torch.Tensor | None = None) -> Attention:
     """Describe scaled logits ``[..., query, key]``, and a mask that is still to be applied."""
     masks = [] if mask is None else [edits.Mask(part_for_scores(mask, scores))]
     local_scores = _with_four_dims(readable(local_parts(scores, None)[0]))
-    return Attention(Scores(local_scores.flatten(0, -4)), masks)
+    return Attention(Scores(local_scores.flatten(0, -4)), masks, knows_heads=scores.dim() in (2, 4))
 
 
 def part_for_scores(tensor: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

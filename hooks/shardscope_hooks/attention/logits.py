@@ -111,6 +111,8 @@ class Attention:
     """A sink is a logit that takes part in the softmax and belongs to no key. The shape is
     ``[head]``, or broadcasts to ``[batch, head, query, 1]``."""
     has_unknown_sinks: bool = False
+    knows_heads: bool = True
+    """False if the model's own tensors had 3 dims or over 4, any of which may be the heads."""
 
     @property
     def sinks_by_query(self) -> torch.Tensor | None:

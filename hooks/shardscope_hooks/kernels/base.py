@@ -61,7 +61,7 @@ class Histogram(NamedTuple):
 
 
 class Kernel:
-    """Measures on one device, without synchronising. Tensors are contiguous and not empty."""
+    """Measures on one device, without synchronising. Each tensor is a piece: see ``pieces.py``."""
 
     name: str
     fused_dtypes: Collection[torch.dtype] = ()
@@ -90,16 +90,16 @@ class Kernel:
         """Write a slot's first ``SLOT_WIDTH`` columns, and its moments if they are a feature."""
         raise NotImplementedError
 
-    def prepared(self, dtype: torch.dtype, count: int) -> Launch | None:
-        """Make the launch with the least host work, for tensors of one size that need no checksum
-        and no histogram. None if they have to take :meth:`measure`.
+    def prepared(self, like: torch.Tensor) -> Launch | None:
+        """Make the launch with the least host work, for contiguous tensors of one dtype and shape
+        that need no checksum and no histogram. None if they have to take :meth:`measure`.
         """
         return None
 
     def measure_many(
         self, tensors: Sequence[torch.Tensor], out: Workspace, slot: int, checksum: bool
     ) -> None:
-        """Measure tensors of one dtype into consecutive slots."""
+        """Measure contiguous tensors of one dtype into consecutive slots."""
         for offset, tensor in enumerate(tensors):
             self.measure(tensor, out, slot + offset, checksum)
 

@@ -6,6 +6,7 @@ halves the lanes of a vector; the ``np.int32`` and ``np.uint32`` casts narrow it
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,12 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+import numpy.typing as npt
 import torch
 from numba.extending import intrinsic
 
 from shardscope_hooks import columns as c
+from shardscope_hooks import pieces
 from shardscope_hooks.devices import Device
 from shardscope_hooks.kernels.base import SAFE_MAGNITUDES, Features, Histogram, Launch, Workspace
 from shardscope_hooks.kernels.portable import TorchKernel
@@ -26,6 +29,8 @@ FLOAT32, BFLOAT16, FLOAT16, LOOKUP8 = range(4)
 # A block is summed in float32, spread over vector lanes, and blocks are added up in float64.
 # Twice this size is a little quicker, but a constant tensor's sum is then off by about 1e-6.
 _BLOCK = 1024
+_ORDER_LENGTH = len(pieces.MemoryOrder._fields)
+_NO_INDEX = 1 << 62
 _LARGEST_VALUES = tuple(largest for _, largest in c.FORMATS.values())
 
 _ELEMENTS_PER_THREAD = 1 << 20  # Below this, handing work to a thread costs more than it saves.
@@ -66,27 +71,36 @@ class NumbaKernel(TorchKernel):
             super().measure(tensor, out, slot, checksum, histogram)
             return
         encoding, lookup = decoding
-        address, count = tensor.data_ptr(), tensor.numel()
+        address, count, width = tensor.data_ptr(), tensor.numel(), pieces.width_of(tensor)
+        slot_address = out.table_address + slot * out.slot_bytes
+        order_address = 0
+        if not tensor.is_contiguous():
+            order = _as_array(pieces.memory_order(tensor))
+            order_address = order.ctypes.data
         if count < 2 * _ELEMENTS_PER_THREAD or torch.get_num_threads() < 2:
-            slot_address = out.table_address + slot * out.slot_bytes
-            _measure_loop(address, encoding, lookup, 0, count, checksum, slot_address)
+            self._measure(
+                address, encoding, lookup, order_address, 0, count, width, checksum, slot_address
+            )
         else:
-            merged = self._measure_on_threads((address, encoding, lookup), count, checksum)
-            out.table.numpy()[slot, : c.SLOT_WIDTH] = merged
+            source = (address, encoding, lookup, order_address)
+            merged = self._measure_on_threads(source, count, checksum)
+            out.table.numpy()[slot, : c.INDEX + 1] = merged
+            _write_token_and_channel(*source, width, slot_address)
         if self.features.moments:
             _moments_loop(address, encoding, lookup, count, out.table.numpy()[slot])
         if histogram is not None:
             bins = out.bins.numpy()[histogram.number]
             _histogram_loop(address, encoding, lookup, count, float(histogram.divisor), bins)
 
-    def prepared(self, dtype: torch.dtype, count: int) -> Launch | None:
+    def prepared(self, like: torch.Tensor) -> Launch | None:
+        dtype, count, width = like.dtype, like.numel(), pieces.width_of(like)
         if dtype not in _DECODINGS or count >= 2 * _ELEMENTS_PER_THREAD or self.features.moments:
             return None
         measure, (encoding, lookup) = self._measure, _DECODINGS[dtype]
 
         def launch(address: int, out: Workspace, slot: int) -> None:
             slot_address = out.table_address + slot * out.slot_bytes
-            measure(address, encoding, lookup, 0, count, False, slot_address)
+            measure(address, encoding, lookup, 0, 0, count, width, False, slot_address)
 
         return launch
 
@@ -96,7 +110,7 @@ class NumbaKernel(TorchKernel):
             self._pool = None
 
     def _measure_on_threads(
-        self, source: tuple[int, int, int], count: int, checksum: bool
+        self, source: tuple[int, int, int, int], count: int, checksum: bool
     ) -> list[float]:
         if self._pool is None:
             self._pool = ThreadPoolExecutor(torch.get_num_threads(), "shardscope-kernel")
@@ -104,7 +118,7 @@ class NumbaKernel(TorchKernel):
         parts = np.empty((threads, c.SLOT_WIDTH))
         edges = [count * index // threads for index in range(threads + 1)]
         calls = [
-            (*source, edges[index], edges[index + 1], checksum, parts[index].ctypes.data)
+            (*source, edges[index], edges[index + 1], 0, checksum, parts[index].ctypes.data)
             for index in range(threads)
         ]
         others = [self._pool.submit(_measure_loop, *call) for call in calls[1:]]
@@ -113,9 +127,15 @@ class NumbaKernel(TorchKernel):
         finally:  # They hold raw addresses, so even an interrupt has to wait for them.
             for other in others:
                 other.result()
-        merged = [*parts[:, : c.MAX].sum(0), *parts[:, c.MAX :].max(0)]
+        merged = [*parts[:, c.SUMS].sum(0), *parts[:, c.EXTREMES].max(0)]
         merged[c.CHECKSUM] %= c.CHECKSUM_MODULUS
-        return merged
+        sizes = c.sizes_at_index(parts)
+        return [*merged, parts[sizes == sizes.max(), c.INDEX].min()]
+
+
+@functools.lru_cache(maxsize=256)
+def _as_array(order: pieces.MemoryOrder) -> npt.NDArray[np.int64]:
+    return np.array(order, np.int64)
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -162,8 +182,10 @@ def _ordered(bits: Any) -> Any:
 
 
 @_inlined
-def _quick_block(words: Any, shift: int, out: Any) -> bool:
-    """Add a block of ordinary values to ``out``, or return False and leave it as it was."""
+def _quick_block(words: Any, shift: int, out: Any) -> Any:
+    """Add a block of ordinary values to ``out``, and return its largest magnitude. For any other
+    block, return -1 and leave ``out`` as it was.
+    """
     total = squares = np.float32(0)
     zeros, signed_high = np.int32(0), np.int32(-(2**31))
     high, low = np.uint32(0), np.uint32(2**32 - 1)
@@ -181,18 +203,20 @@ def _quick_block(words: Any, shift: int, out: Any) -> bool:
     smallest = _bitcast(np.uint32(high if high >= 2**31 else low), np.float32)
     size = max(abs(largest), abs(smallest))
     if math.isnan(total) or not (SAFE_MAGNITUDES[0] < size < SAFE_MAGNITUDES[1] or size == 0):
-        return False
+        return np.float32(-1)
     out[c.SUM] += total
     out[c.SQUARES] += squares
     out[c.ZEROS] += zeros
     out[c.MAX] = max(out[c.MAX], largest)
     out[c.NEGMIN] = max(out[c.NEGMIN], -smallest)
-    return True
+    return size
 
 
 @_compiled
-def _careful_block(values: Any, out: Any) -> None:
-    """Add a block with non-finite, huge or tiny values to ``out``, in float64."""
+def _careful_block(values: Any, out: Any) -> Any:
+    """Add a block with non-finite, huge or tiny values to ``out``, in float64. Return its largest
+    magnitude, which is infinite if any value is not finite.
+    """
     total = squares = 0.0
     high, low = np.int32(-(2**31)), np.int32(2**31 - 1)
     nans = posinfs = neginfs = zeros = 0
@@ -214,9 +238,11 @@ def _careful_block(values: Any, out: Any) -> None:
     out[c.POSINFS] += posinfs
     out[c.NEGINFS] += neginfs
     out[c.ZEROS] += zeros
+    largest, smallest = _bitcast(_ordered(high), np.float32), _bitcast(_ordered(low), np.float32)
     if nans + posinfs + neginfs < values.size:
-        out[c.MAX] = max(out[c.MAX], _bitcast(_ordered(high), np.float32))
-        out[c.NEGMIN] = max(out[c.NEGMIN], -_bitcast(_ordered(low), np.float32))
+        out[c.MAX] = max(out[c.MAX], largest)
+        out[c.NEGMIN] = max(out[c.NEGMIN], -smallest)
+    return np.float32(np.inf) if nans + posinfs + neginfs else max(largest, -smallest)
 
 
 @_inlined
@@ -271,41 +297,152 @@ def _block_checksum(address: int, encoding: int, start: int, size: int) -> Any:
     return _mixed_sum(_array(address + 2 * start, size, np.uint16), start)
 
 
+@_inlined
+def _index_at(offset: int, order: Any) -> Any:
+    rest, digit_3 = divmod(offset, order[3])
+    rest, digit_2 = divmod(rest, order[2])
+    digit_0, digit_1 = divmod(rest, order[1])
+    return digit_0 * order[4] + digit_1 * order[5] + digit_2 * order[6] + digit_3 * order[7]
+
+
+@_inlined
+def _offset_of(index: int, count: int, order: Any) -> Any:
+    offset = index // order[4] % (count // (order[1] * order[2] * order[3]))
+    for dim in range(1, 4):
+        offset = offset * order[dim] + index // order[4 + dim] % order[dim]
+    return offset
+
+
+@_inlined
+def _first_at_least(values: Any, size: Any) -> Any:
+    """The place of the first value of this magnitude, or NaN. Without one, it is ``_BLOCK``."""
+    first = np.int32(_BLOCK)
+    for place in range(values.size):  # With no early exit, this vectorises.
+        first = min(first, np.int32(_BLOCK if abs(values[place]) < size else place))
+    return first
+
+
+@_compiled
+def _first_offset(values: Any, start: int, size: Any, order_address: int, best: int) -> int:
+    """Find the block's value of this magnitude that has the lowest index, and return its offset.
+    Return ``best`` if the value at that offset comes earlier still.
+    """
+    if not order_address:
+        return int(start + _first_at_least(values, size))
+    order = _array(order_address, _ORDER_LENGTH, np.int64)
+    lowest = _NO_INDEX if best < 0 else _index_at(best, order)
+    place = 0
+    while place < values.size:
+        if abs(values[place]) < size:
+            place += 1
+            continue
+        index = _index_at(start + place, order)
+        if index < lowest:
+            best, lowest = start + place, index
+        place += order[3] - (start + place) % order[3]  # Along the innermost dim, indices rise.
+    return best
+
+
 @_compiled
 def _measure_loop(
-    address: int, encoding: int, lookup: int, first: int, stop: int, checksum: bool, slot: int
+    address: int,
+    encoding: int,
+    lookup: int,
+    order: int,
+    first: int,
+    stop: int,
+    width: int,
+    checksum: bool,
+    slot: int,
 ) -> None:
-    """Write the slot at address ``slot`` for elements ``first`` to ``stop``."""
+    """Write the slot at address ``slot`` for the elements at the offsets ``first`` to ``stop``.
+
+    ``order`` is the address of a ``MemoryOrder``, or 0. A ``width`` of 0 stands for a part of a
+    tensor, which does not have a token and a channel.
+    """
     out = _array(slot, c.SLOT_WIDTH, np.float64)
     out[: c.MAX] = 0.0
-    out[c.MAX :] = -np.inf
+    out[c.MAX : c.INDEX] = -np.inf
     out[c.COUNT] = stop - first
-    buffer = _array(0, 0, np.float32)  # Ordinary float32 and bfloat16 need none.
-    if encoding > BFLOAT16:
+    buffer = _array(0, 0, np.float32)  # Ordinary float32 needs none.
+    if encoding != FLOAT32:
         buffer = np.empty(_BLOCK, np.float32)
     words = np.uint32(0)
+    largest, block_of_largest, found = np.float32(-1), first, -1
     for start in range(first, stop, _BLOCK):
         size = min(_BLOCK, stop - start)
         if encoding == FLOAT32:
-            done = _quick_block(_array(address + 4 * start, size, np.int32), 0, out)
+            magnitude = _quick_block(_array(address + 4 * start, size, np.int32), 0, out)
         elif encoding == BFLOAT16:
-            done = _quick_block(_array(address + 2 * start, size, np.int16), 16, out)
+            magnitude = _quick_block(_array(address + 2 * start, size, np.int16), 16, out)
         else:
             values = _decoded(address, encoding, lookup, start, size, buffer)
-            done = _quick_block(values.view(np.int32), 0, out)
-        if not done:
-            if not buffer.size:
-                buffer = np.empty(_BLOCK, np.float32)
-            _careful_block(_decoded(address, encoding, lookup, start, size, buffer), out)
+            magnitude = _quick_block(values.view(np.int32), 0, out)
+        if magnitude < 0:
+            values = _decoded(address, encoding, lookup, start, size, buffer)
+            magnitude = _careful_block(values, out)
         if checksum:  # The block is in the first-level cache by now.
             words = np.uint32(words + _block_checksum(address, encoding, start, size))
+        if magnitude > largest:
+            largest, block_of_largest, found = magnitude, start, -1
+        elif order and magnitude == largest and largest:  # A later block may have a lower index.
+            values = _decoded(address, encoding, lookup, start, size, buffer)
+            found = _first_offset(values, start, largest, order, found)
     out[c.CHECKSUM] = words
+
+    size = min(_BLOCK, stop - block_of_largest)
+    values = _decoded(address, encoding, lookup, block_of_largest, size, buffer)
+    found = _first_offset(values, block_of_largest, largest, order, found)
+    out[c.INDEX] = _index_at(found, _array(order, _ORDER_LENGTH, np.int64)) if order else found
+    if width:
+        _write_token_and_channel(address, encoding, lookup, order, width, slot)
+
+
+@_inlined
+def _value_at(address: int, encoding: int, lookup: int, offset: int) -> Any:
+    if encoding == FLOAT32:
+        return _array(address + 4 * offset, 1, np.float32)[0]
+    if encoding == LOOKUP8:
+        return _array(lookup, 1 << 8, np.float32)[_array(address + offset, 1, np.uint8)[0]]
+    half = _array(address + 2 * offset, 1, np.uint16)[0]
+    return _bitcast(np.uint32(half << 16), np.float32) if encoding == BFLOAT16 else _from_half(half)
+
+
+@_compiled
+def _write_token_and_channel(
+    address: int, encoding: int, lookup: int, order_address: int, width: int, slot: int
+) -> None:
+    """Complete a slot that has its index."""
+    out = _array(slot, c.SLOT_WIDTH, np.float64)
+    count, offset, stride = int(out[c.COUNT]), int(out[c.INDEX]), 1
+    channel = offset % width
+    if order_address:
+        order = _array(order_address, _ORDER_LENGTH, np.int64)
+        offset, stride = _offset_of(offset, count, order), order[0]
+    nonfinite = out[c.NANS] + out[c.POSINFS] + out[c.NEGINFS]
+    largest = max(out[c.MAX], out[c.NEGMIN])
+    for column, length in ((c.IN_TOKEN, width), (c.IN_CHANNEL, count // width)):
+        out[column] = 0.0
+        if length == count:
+            out[column] = nonfinite if nonfinite else out[c.SQUARES]
+        elif nonfinite or (largest and largest * largest * length >= c.MOST * out[c.SQUARES]):
+            total = 0.0
+            for place in range(length):
+                if column == c.IN_TOKEN:
+                    at = offset + (place - channel) * stride
+                elif stride == 1:
+                    at = place * width + channel
+                else:
+                    at = (place // stride * width + channel) * stride + place % stride
+                value = np.float64(_value_at(address, encoding, lookup, at))
+                total += (not abs(value) < np.inf) if nonfinite else value * value
+            out[column] = total
 
 
 def _compiled_measure_loop() -> Callable[..., None]:
     """Compile the loop for fixed types, so that numba does not check them at each call."""
     integer, dispatcher = numba.int64, cast(Any, _measure_loop)
-    return cast(Callable[..., None], dispatcher.compile((*[integer] * 5, numba.boolean, integer)))
+    return cast(Callable[..., None], dispatcher.compile((*[integer] * 7, numba.boolean, integer)))
 
 
 @_compiled

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardscope_hooks import pieces
 from shardscope_hooks.attention.fused import FusedCall
 from shardscope_hooks.attention.logits import PerQuery
 from shardscope_hooks.devices import Device
@@ -78,7 +79,8 @@ class TritonKernel(TorchKernel):
         else:
             super().measure(tensor, out, slot, checksum, histogram)
 
-    def prepared(self, dtype: torch.dtype, count: int) -> Launch | None:
+    def prepared(self, like: torch.Tensor) -> Launch | None:
+        dtype, count, width = like.dtype, like.numel(), pieces.width_of(like)
         compiled = self._compiled.get((dtype, False, False))
         if compiled is None:
             return None
@@ -90,6 +92,7 @@ class TritonKernel(TorchKernel):
             run(
                 programs, 1, 1, out.stream_id, function, metadata, None, None, None,
                 address, count, slot_address, out.slot_bytes, out.scratch_address, 0, 0, 0, 0,
+                width, 1, 0, 1, 1, 0, 0, 0, 0,  # It is contiguous.
                 encoding, checksum, moments, histogram,
             )  # fmt: skip
 
@@ -116,7 +119,8 @@ class TritonKernel(TorchKernel):
             programs = self._send_plan(batch, out)
             address = out.table_address + slot * out.slot_bytes
             arguments = (0, len(batch), address, out.slot_bytes, out.scratch_address, 0)
-            self._launch((dtype, checksum, False), programs, out, arguments + _NO_HISTOGRAM)
+            rest = (*_NO_HISTOGRAM, 0, *pieces.CONTIGUOUS)
+            self._launch((dtype, checksum, False), programs, out, arguments + rest)
             slot += len(batch)
 
     def reduce_attention(self, call: FusedCall, switches: Sequence[torch.Tensor] = ()) -> PerQuery:
@@ -140,6 +144,8 @@ class TritonKernel(TorchKernel):
             out.scratch_address,
             switch_address,
             *(_NO_HISTOGRAM if histogram is None else _histogram_arguments(histogram, out)),
+            pieces.width_of(tensor),
+            *pieces.memory_order(tensor),
         )
         variant = (tensor.dtype, checksum, histogram is not None)
         self._launch(variant, _programs(tensor.nbytes), out, arguments)
@@ -168,15 +174,16 @@ class TritonKernel(TorchKernel):
     def _send_plan(self, batch: Sequence[torch.Tensor], out: Workspace) -> int:
         """Tell the device what each program reads. Returns the number of programs.
 
-        A plan is 8 kB, so it is sent each time. No cache would help with gradients, which move.
+        A plan is 10 kB, so it is sent each time. No cache would help with gradients, which move.
         """
         entries = []
         first_program = 0
         for tensor in batch:
             programs = _programs(tensor.nbytes)
-            entries.append((first_program, programs, tensor.data_ptr(), tensor.numel()))
+            width = pieces.width_of(tensor)
+            entries.append((first_program, programs, tensor.data_ptr(), tensor.numel(), width))
             first_program += programs
-        plan = torch.zeros((4, _MAX_TENSORS), dtype=torch.int64, device="cpu")
+        plan = torch.zeros((5, _MAX_TENSORS), dtype=torch.int64, device="cpu")
         plan.numpy().T[: len(batch)] = entries
         start = cuda_programs.PLAN.value
         target = out.scratch[start : start + plan.numel()].view(torch.int64).view(plan.shape)

@@ -7,6 +7,9 @@ results repeat exactly.
 A block is read in tiles of one row for each thread, and a row is one 16-byte load. So a reduction
 along a row stays in its thread, and each thread needs only one accumulator for each column.
 
+For the slot's index, each thread remembers the block in which it saw its largest value. The thread
+that has the program's largest loads its four rows of that block again.
+
 Triton evaluates annotations, which rules out ``from __future__ import annotations`` here.
 """
 
@@ -30,8 +33,8 @@ MAX_TENSORS = tl.constexpr(THREADS.value)
 # The scratch memory, in 8-byte words: tickets, histogram counts, a plan, and partial slots.
 _COUNTS = tl.constexpr(MAX_TENSORS.value)
 PLAN = tl.constexpr(_COUNTS.value + 2 * c.ZERO_BIN + 8)
-"""Four lines with an entry for each tensor: first program, programs, address, elements."""
-PARTIALS = tl.constexpr(PLAN.value + 4 * MAX_TENSORS.value)
+"""Five lines with an entry for each tensor: first program, programs, address, elements, width."""
+PARTIALS = tl.constexpr(PLAN.value + 5 * MAX_TENSORS.value)
 PARTIAL_WIDTH = tl.constexpr(16)
 
 # Triton before 3.4 cannot work these out within a program.
@@ -47,7 +50,10 @@ _MIX_SHIFT = tl.constexpr(c.MIX_SHIFT)
 _COUNT, _SUM, _SQUARES, _ZEROS = map(tl.constexpr, (c.COUNT, c.SUM, c.SQUARES, c.ZEROS))
 _NANS, _POSINFS, _NEGINFS = map(tl.constexpr, (c.NANS, c.POSINFS, c.NEGINFS))
 _CHECKSUM, _MAX, _NEGMIN = map(tl.constexpr, (c.CHECKSUM, c.MAX, c.NEGMIN))
-_POWERS, _PIVOT = tl.constexpr(c.SLOT_WIDTH), tl.constexpr(c.PIVOT)
+_INDEX, _IN_TOKEN, _IN_CHANNEL = map(tl.constexpr, (c.INDEX, c.IN_TOKEN, c.IN_CHANNEL))
+_MOST, _NO_INDEX = tl.constexpr(c.MOST), tl.constexpr(1 << 52)
+_POWERS, _PIVOT = tl.constexpr(c.INDEX + 1), tl.constexpr(c.PIVOT)
+"""Where a partial slot has its powers, and where a slot has its pivot."""
 _ZERO_BIN, _LOWEST_EXPONENT = tl.constexpr(c.ZERO_BIN), tl.constexpr(c.LOWEST_EXPONENT)
 _FP16_MAX, _E4M3_MAX, _E5M2_MAX = (tl.constexpr(largest) for _, largest in c.FORMATS.values())
 
@@ -114,6 +120,37 @@ def _scale_for(values: tl.tensor) -> Any:
 
 
 @triton.jit
+def _magnitudes(values: tl.tensor) -> Any:
+    """The absolute values, with infinity for each that is not finite."""
+    return tl.where(tl.abs(values) < _INF, tl.abs(values), _INF)
+
+
+@triton.jit
+def _index_at(
+    offset: tl.tensor,
+    size_1: tl.tensor,
+    size_2: tl.tensor,
+    size_3: tl.tensor,
+    step_0: tl.tensor,
+    step_1: tl.tensor,
+    step_2: tl.tensor,
+    step_3: tl.tensor,
+) -> Any:
+    """Turn offsets into indices. The other arguments are those of a ``MemoryOrder``."""
+    index = offset
+    if size_1 != 0:
+        rest = offset.to(tl.int32)
+        narrow = rest % size_3.to(tl.int32) * step_3.to(tl.int32)
+        rest = rest // size_3.to(tl.int32)
+        narrow += rest % size_2.to(tl.int32) * step_2.to(tl.int32)
+        rest = rest // size_2.to(tl.int32)
+        narrow += rest % size_1.to(tl.int32) * step_1.to(tl.int32)
+        narrow += rest // size_1.to(tl.int32) * step_0.to(tl.int32)
+        index = narrow.to(tl.int64)
+    return index
+
+
+@triton.jit
 def _quick_pass(
     words: tl.tensor,
     head: tl.tensor,
@@ -127,7 +164,9 @@ def _quick_pass(
 ) -> Any:
     """Write the partial slot of this program's whole blocks, in float32 and with no masks.
 
-    Returns whether the slot is valid, which takes finite values whose squares fit float32.
+    Returns whether the slot is valid, which takes finite values whose squares fit float32, and the
+    largest magnitude. Then each thread's first offset that has it, or ``_NO_INDEX``, and whether
+    any thread has seen it more than once.
     """
     TILE: tl.constexpr = THREADS * ROW
     total = tl.zeros((THREADS,), tl.float64)
@@ -137,6 +176,9 @@ def _quick_pass(
     zeros = tl.zeros((THREADS,), tl.int32)
     mixed = tl.zeros((THREADS,), tl.uint32)
     start = tl.where(start < head, start + step, start)
+    first_start, turn = start, tl.zeros((), tl.int32)
+    # Twice the turn in which a thread's largest magnitude came, plus 1 if it has come again.
+    mark = tl.zeros((THREADS,), tl.int32)
     scale = tl.full((), 1.0, tl.float32)
     if ENCODING == FLOAT32:  # Optimizer state can be tiny throughout.
         offsets = start + tl.arange(0, THREADS)
@@ -148,6 +190,8 @@ def _quick_pass(
         block_total = tl.zeros((THREADS,), tl.float32)
         block_squares = tl.zeros((THREADS,), tl.float32)
         block_zeros = tl.zeros((THREADS,), tl.float32)
+        block_high = tl.full((THREADS,), -_INF, tl.float32)
+        block_low = tl.full((THREADS,), _INF, tl.float32)
         for index in tl.static_range(4):
             raw = tl.load(block + index * TILE)
             values = _decode(raw, ENCODING)
@@ -155,13 +199,17 @@ def _quick_pass(
             block_total += tl.sum(values, 1)
             block_squares += tl.sum(scaled * scaled, 1)
             block_zeros += tl.sum(tl.where(values == 0, 1.0, 0.0), 1)
-            high = tl.maximum(high, tl.max(values, 1))
-            low = tl.minimum(low, tl.min(values, 1))
+            block_high = tl.maximum(block_high, tl.max(values, 1))
+            block_low = tl.minimum(block_low, tl.min(values, 1))
             if CHECKSUM:
                 mixed += _mixed(raw, (start - head + index * TILE).to(tl.int32) + _tile(ROW))
         total += block_total.to(tl.float64)
         squares += block_squares.to(tl.float64)
         zeros += block_zeros.to(tl.int32)
+        before, now = tl.maximum(high, -low), tl.maximum(block_high, -block_low)
+        mark = tl.where(now > before, turn, tl.where(now == before, mark | 1, mark))
+        high, low = tl.maximum(high, block_high), tl.minimum(low, block_low)
+        turn += 2
         start += step
 
     all_total, highest, lowest = tl.sum(total), tl.max(high), tl.min(low)
@@ -174,7 +222,20 @@ def _quick_pass(
     tl.store(partial + _NEGMIN, (-lowest).to(tl.float64))
     size = tl.maximum(highest, -lowest)
     is_in_range = (size <= 0) | ((size * scale > _SMALL) & (size * scale < _LARGE))
-    return is_in_range & (tl.abs(all_total) < _INF)
+    is_valid = is_in_range & (tl.abs(all_total) < _INF)
+
+    has_largest = (tl.maximum(high, -low) == size) & (turn > 0)
+    row = first_start + (mark >> 1) * step + tl.arange(0, THREADS) * ROW
+    first = tl.full((THREADS,), 4 * TILE, tl.int32)
+    seen = mark & 1
+    for index in tl.static_range(4):
+        places = index * TILE + tl.arange(0, ROW)[None, :]
+        rows = words + tl.multiple_of(row, ROW)[:, None] + places
+        values = _decode(tl.load(rows, mask=has_largest[:, None], other=0), ENCODING)
+        first = tl.minimum(first, tl.min(tl.where(tl.abs(values) == size, places, 4 * TILE), 1))
+        seen += _number_of(tl.abs(values) == size)
+    is_repeated = tl.max(tl.where(has_largest, seen, 0)) > 1
+    return is_valid, size, tl.where(has_largest, row + first - head, _NO_INDEX), is_repeated
 
 
 @triton.jit
@@ -315,6 +376,89 @@ def _careful_pass(
 
 
 @triton.jit
+def _search(
+    words: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    step: tl.tensor,
+    stop: tl.tensor,
+    only_edges: tl.tensor,
+    size: tl.tensor,
+    size_1: tl.tensor,
+    size_2: tl.tensor,
+    size_3: tl.tensor,
+    step_0: tl.tensor,
+    step_1: tl.tensor,
+    step_2: tl.tensor,
+    step_3: tl.tensor,
+    BLOCK: tl.constexpr,
+    ENCODING: tl.constexpr,
+) -> Any:
+    """Read this program's blocks again, for the lowest index that has the magnitude ``size``."""
+    ROW: tl.constexpr = 4
+    lowest = tl.full((THREADS,), _NO_INDEX, tl.int64)
+    while start < stop:
+        is_whole = (start >= head) & (start + BLOCK <= stop)
+        end = tl.where(only_edges & is_whole, start, tl.minimum(stop, start + BLOCK))
+        tile = start
+        while tile < end:
+            offsets = tile + _tile(ROW)
+            is_inside = (offsets >= head) & (offsets < end)
+            values = _decode(tl.load(words + offsets, mask=is_inside, other=0), ENCODING)
+            index = _index_at(
+                offsets - head, size_1, size_2, size_3, step_0, step_1, step_2, step_3
+            )
+            index = tl.where(is_inside & (_magnitudes(values) == size), index, _NO_INDEX)
+            lowest = tl.minimum(lowest, tl.min(index, 1))
+            tile += THREADS * ROW
+        start += step
+    return tl.min(lowest)
+
+
+@triton.jit
+def _size_of(partial: tl.tensor, is_used: tl.tensor) -> Any:
+    """The magnitude at the index of one partial slot, or of each of several."""
+    nonfinite = tl.load(partial + _NANS, mask=is_used, other=0.0, volatile=True)
+    nonfinite += tl.load(partial + _POSINFS, mask=is_used, other=0.0, volatile=True)
+    nonfinite += tl.load(partial + _NEGINFS, mask=is_used, other=0.0, volatile=True)
+    high = tl.load(partial + _MAX, mask=is_used, other=-_INF, volatile=True)
+    negated_low = tl.load(partial + _NEGMIN, mask=is_used, other=-_INF, volatile=True)
+    return tl.where(nonfinite > 0, _INF, tl.maximum(high, negated_low).to(tl.float32))
+
+
+@triton.jit
+def _total_along(
+    words: tl.tensor,
+    length: tl.tensor,
+    run: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    total: tl.tensor,
+    ENCODING: tl.constexpr,
+) -> Any:
+    """The non-finite elements, or else the sum of squares, of a token or a channel.
+
+    It has ``length`` elements, in runs of ``run`` that are ``stride`` apart. The whole tensor has
+    ``count`` elements and that ``total``.
+    """
+    wide_size = size.to(tl.float64)
+    could_hold_most = (size > 0) & (wide_size * wide_size * length >= _MOST * total)
+    end = tl.where(could_hold_most & (length < count), length, 0).to(tl.int32)
+    sums = tl.zeros((THREADS,), tl.float64)
+    first = tl.zeros((), tl.int32)
+    while first < end:
+        places = first + _tile(2)
+        offsets = (places // run.to(tl.int32)) * stride + places % run.to(tl.int32)
+        values = _decode(tl.load(words + offsets, mask=places < end, other=0), ENCODING)
+        wide = values.to(tl.float64)
+        is_nonfinite = (_magnitudes(values) == _INF).to(tl.float64)
+        sums += tl.sum(tl.where(size == _INF, is_nonfinite, wide * wide), 1)
+        first += 2 * THREADS
+    return tl.where(length < count, tl.sum(sums), total)
+
+
+@triton.jit
 def _column(
     partials: tl.tensor, programs: tl.tensor, column: tl.constexpr, other: tl.constexpr
 ) -> Any:
@@ -335,6 +479,53 @@ def _finish_slot(partials: tl.tensor, programs: tl.tensor, out: tl.tensor) -> No
 
 
 @triton.jit
+def _finish_index(
+    words: tl.tensor,
+    count: tl.tensor,
+    partials: tl.tensor,
+    programs: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    size_1: tl.tensor,
+    size_2: tl.tensor,
+    size_3: tl.tensor,
+    step_0: tl.tensor,
+    step_1: tl.tensor,
+    step_2: tl.tensor,
+    step_3: tl.tensor,
+    ENCODING: tl.constexpr,
+) -> None:
+    """Write the index, and what its token and its channel hold, to a slot that has its sums."""
+    lanes = tl.arange(0, MAX_PROGRAMS)
+    sizes = _size_of(partials + lanes * PARTIAL_WIDTH, lanes < programs)
+    size = tl.max(sizes)
+    indices = _column(partials, programs, _INDEX, 0.0).to(tl.int64)
+    index = tl.min(tl.where(sizes == size, indices, _NO_INDEX))
+    tl.store(out + _INDEX, index.to(tl.float64))
+
+    offset = index
+    if size_1 != 0:
+        digit = index // step_0 % (count // (size_1 * size_2 * size_3))
+        digit = digit * size_1 + index // step_1 % size_1
+        digit = digit * size_2 + index // step_2 % size_2
+        offset = digit * size_3 + index // step_3 % size_3
+    tl.debug_barrier()
+    total = tl.load(out + _SQUARES, volatile=True)
+    if size == _INF:
+        total = tl.load(out + _NANS, volatile=True) + tl.load(out + _POSINFS, volatile=True)
+        total += tl.load(out + _NEGINFS, volatile=True)
+    stride = stride.to(tl.int64)
+    to_channel, one = index % width * stride, tl.full((), 1, tl.int64)
+    token = words + offset - to_channel
+    tl.store(out + _IN_TOKEN, _total_along(token, width, one, stride, count, size, total, ENCODING))
+    in_channel = _total_along(
+        words + to_channel, count // width, stride, stride * width, count, size, total, ENCODING
+    )
+    tl.store(out + _IN_CHANNEL, in_channel)
+
+
+@triton.jit
 def _finish_histogram(counts: tl.tensor, zeros: tl.tensor, out: tl.tensor) -> None:
     """Move the counts to their bins, which leaves them zero for the next launch."""
     places = tl.arange(0, 4 * _ZERO_BIN)
@@ -346,7 +537,7 @@ def _finish_histogram(counts: tl.tensor, zeros: tl.tensor, out: tl.tensor) -> No
     tl.store(counts + places, 0, mask=is_used)
 
 
-@triton.jit(do_not_specialize=range(9))
+@triton.jit(do_not_specialize=range(18))
 def measure(
     address: tl.int64,
     count: tl.int64,
@@ -357,6 +548,15 @@ def measure(
     bins: tl.int64,
     divisor_bits: tl.int64,
     divisor_address: tl.int64,
+    width: tl.int64,
+    channel_stride: tl.int64,
+    size_1: tl.int64,
+    size_2: tl.int64,
+    size_3: tl.int64,
+    step_0: tl.int64,
+    step_1: tl.int64,
+    step_2: tl.int64,
+    step_3: tl.int64,
     ENCODING: tl.constexpr,
     CHECKSUM: tl.constexpr,
     MOMENTS: tl.constexpr,
@@ -365,12 +565,13 @@ def measure(
     """Measure one tensor or a batch. All arguments are integers, so that nothing recompiles.
 
     With an ``address`` of 0, it measures the ``count`` tensors of the plan in the scratch memory.
-    A ``switch`` other than 0 is the address of a word that has to be non-zero.
+    A ``switch`` other than 0 is the address of a word that has to be non-zero. The arguments
+    after ``width`` are the tensor's ``MemoryOrder``.
     """
     if tl.load(_pointer(switch, TO_INT64), mask=switch != 0, other=1) == 0:
         return
     integers = _pointer(scratch, TO_INT64)
-    address, count = address.to(tl.int64), count.to(tl.int64)
+    address, count, width = address.to(tl.int64), count.to(tl.int64), width.to(tl.int64)
     tensor = tl.zeros((), tl.int32)
     first_program = tl.zeros((), tl.int32)
     programs = tl.zeros((), tl.int32) + tl.num_programs(0)
@@ -384,6 +585,7 @@ def measure(
         programs = tl.load(entry + MAX_TENSORS).to(tl.int32)
         address = tl.load(entry + 2 * MAX_TENSORS)
         count = tl.load(entry + 3 * MAX_TENSORS)
+        width = tl.load(entry + 4 * MAX_TENSORS)
 
     # Offsets count from the 16-byte boundary before the tensor, which fills head to stop.
     BYTES: tl.constexpr = 4 if ENCODING == FLOAT32 else 2 if ENCODING <= FLOAT16 else 1
@@ -406,10 +608,17 @@ def measure(
         divisor = tl.load(on_device, mask=divisor_address != 0, other=divisor)
 
     only_edges = tl.zeros((), tl.int1)
+    quick_size = tl.full((), -1.0, tl.float32)
+    index = tl.full((), _NO_INDEX, tl.int64)
+    has_ties = tl.zeros((), tl.int1)
     if not (MOMENTS or HISTOGRAM):
-        only_edges = _quick_pass(
+        only_edges, quick_size, offsets, is_repeated = _quick_pass(
             words, head, start, step, stop, partial, 16 // BYTES, ENCODING, CHECKSUM
         )
+        indices = _index_at(offsets, size_1, size_2, size_3, step_0, step_1, step_2, step_3)
+        index = tl.min(tl.where(offsets < _NO_INDEX, indices, _NO_INDEX))
+        # Of a permuted tensor's equal values, a later one in memory may have the lower index.
+        has_ties = is_repeated & (size_1 != 0) & (quick_size > 0)
         tl.debug_barrier()
     # Where it is only a stand-by, it reads short rows, so as not to cost the quick pass registers.
     # Rows of 16 elements would take minutes to compile for ROCm, on Triton before 3.5.
@@ -420,12 +629,25 @@ def measure(
         BLOCK, ROW, ENCODING, CHECKSUM, MOMENTS, HISTOGRAM,
     )  # fmt: skip
 
+    tl.debug_barrier()
+    size = _size_of(partial, start < stop)
+    index = tl.where(only_edges & (size == quick_size), index, _NO_INDEX)
+    found = _search(
+        words, head, start, step, stop, only_edges & ~has_ties, size,
+        size_1, size_2, size_3, step_0, step_1, step_2, step_3, BLOCK, ENCODING,
+    )  # fmt: skip
+    tl.store(partial + _INDEX, tl.minimum(index, found).to(tl.float64))
+
     tl.debug_barrier()  # The stores are done before the ticket announces them.
     if tl.atomic_add(integers + tensor, 1, sem="acq_rel") == programs - 1:
         partials += first_program * PARTIAL_WIDTH
         out = _pointer(slot + tensor * slot_bytes, TO_FLOAT64)
         tl.store(out + _COUNT, count.to(tl.float64))
         _finish_slot(partials, programs, out)
+        _finish_index(
+            words + head, count, partials, programs, out, width, channel_stride,
+            size_1, size_2, size_3, step_0, step_1, step_2, step_3, ENCODING,
+        )  # fmt: skip
         if MOMENTS:
             moments = out + slot_bytes // 8 + _PIVOT
             tl.store(moments, pivot)

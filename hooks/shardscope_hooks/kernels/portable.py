@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from shardscope_hooks import columns as c
+from shardscope_hooks import pieces
 from shardscope_hooks.kernels.base import SAFE_MAGNITUDES, Histogram, Kernel, Workspace
 
 # Work is done in chunks, which bounds temporaries, and on a CPU keeps a chunk in the cache.
@@ -39,14 +42,12 @@ class TorchKernel(Kernel):
         checksum: bool = False,
         histogram: Histogram | None = None,
     ) -> None:
-        flat, columns = tensor.detach().reshape(-1), out.table[slot]
+        flat, columns = pieces.in_memory_order(tensor), out.table[slot]
         if flat.is_cpu:
-            parts = np.array([_on_host(chunk) for chunk in _chunks(flat)])
-            with np.errstate(over="ignore", invalid="ignore"):
-                columns.numpy()[: c.MAX] = parts[:, : c.MAX].sum(0)
-                columns.numpy()[c.MAX : c.SLOT_WIDTH] = parts[:, c.MAX :].max(0)
+            _write_slot_on_host(tensor.detach(), columns.numpy())
         else:
-            columns[: c.SLOT_WIDTH].copy_(self._slot_on_device(flat))
+            columns[: c.INDEX + 1].copy_(self._slot_on_device(tensor.detach()))
+            columns[c.IN_TOKEN : c.SLOT_WIDTH].fill_(c.NOT_READ)
         if checksum:
             columns[c.CHECKSUM].copy_(_checksum(flat))
         if self.features.moments:
@@ -54,8 +55,10 @@ class TorchKernel(Kernel):
         if histogram is not None:
             _write_histogram(flat, out.bins[histogram.number], histogram.divisor)
 
-    def _slot_on_device(self, flat: torch.Tensor) -> torch.Tensor:
-        return _merged([branchless(chunk) for chunk in _chunks(flat)])
+    def _slot_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The columns up to the index."""
+        slot = _merged([branchless(chunk) for chunk in _chunks(pieces.in_memory_order(tensor))])
+        return torch.cat([slot, _index_of(tensor)])
 
 
 class NativeKernel(TorchKernel):
@@ -70,11 +73,12 @@ class NativeKernel(TorchKernel):
     - the sum of squares is NaN where float32 could not form it.
     """
 
-    def _slot_on_device(self, flat: torch.Tensor) -> torch.Tensor:
+    def _slot_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        flat = pieces.in_memory_order(tensor)
         row_count = len(flat) // _ROW
         reread_count = min(row_count // _ROWS_FOR_EACH_REREAD, _MOST_REREAD)
         if flat.dtype not in _NATIVE_DTYPES or not reread_count:
-            return super()._slot_on_device(flat)
+            return super()._slot_on_device(tensor)
         rows, tail = flat[: row_count * _ROW].view(row_count, _ROW), flat[row_count * _ROW :]
         low, high = torch.aminmax(rows, dim=1)
         sums = rows.sum(dim=1, dtype=torch.float32)
@@ -90,12 +94,65 @@ class NativeKernel(TorchKernel):
         others = _slot_of_rows((row_count - reread_count) * _ROW, totals, extremes)
         slot = _merged([others, branchless(reread)])
 
-        size = slot[c.MAX :].amax()
+        size = slot[c.EXTREMES].amax()
         has_underflowed = (size > 0) & (size < SAFE_MAGNITUDES[0])
         has_overflowed = ~totals.isfinite().all()
         is_finite = slot[c.NANS : c.NEGINFS + 1].sum() == 0
         slot[c.SQUARES].masked_fill_((has_underflowed | has_overflowed) & is_finite, math.nan)
-        return slot
+        if not tensor.is_contiguous():
+            return torch.cat([slot, _index_of(tensor)])
+        row = _magnitudes(torch.maximum(high, -low)).argmax().view(1)
+        place = _magnitudes(torch.cat([rows.index_select(0, row).view(-1), tail])).argmax()
+        index = place + _ROW * torch.where(place < _ROW, row, row_count - 1)
+        return torch.cat([slot, index.double()])
+
+
+def _magnitudes(values: torch.Tensor) -> torch.Tensor:
+    """The absolute values, with infinity for each that is not finite."""
+    wide = values.float() if values.itemsize == 1 else values
+    return wide.abs().nan_to_num_(math.inf, math.inf)
+
+
+def _index_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The slot's index, as a float64 tensor of one element."""
+    limit = _CPU_CHUNK if tensor.is_cpu else _DEVICE_CHUNK
+    sizes, indices, start = [], [], 0
+    for part in pieces.copies(tensor.view(-1) if tensor.is_contiguous() else tensor, limit):
+        size, place = _magnitudes(part).view(-1).max(dim=0)
+        sizes.append(size)
+        indices.append(place + start)
+        start += part.numel()
+    return torch.stack(indices).index_select(0, torch.stack(sizes).argmax().view(1)).double()
+
+
+def _write_slot_on_host(tensor: torch.Tensor, slot: npt.NDArray[np.float64]) -> None:
+    chunks = list(_chunks(pieces.in_memory_order(tensor)))
+    parts = np.array([_on_host(chunk) for chunk in chunks])
+    with np.errstate(over="ignore", invalid="ignore"):
+        slot[c.SUMS], slot[c.EXTREMES] = parts[:, c.SUMS].sum(0), parts[:, c.EXTREMES].max(0)
+    if tensor.is_contiguous():
+        worst = int(c.sizes_at_index(parts).argmax())
+        slot[c.INDEX] = worst * _CPU_CHUNK + _on_host_magnitudes(chunks[worst]).argmax()
+    else:
+        slot[c.INDEX] = _index_of(tensor).item()
+
+    nonfinite, largest = slot[c.NANS : c.NEGINFS + 1].sum(), slot[c.EXTREMES].max()
+    tensor = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
+    *token, channel = map(int, np.unravel_index(int(slot[c.INDEX]), tensor.shape))
+    for column, line in ((c.IN_TOKEN, tensor[tuple(token)]), (c.IN_CHANNEL, tensor[..., channel])):
+        with np.errstate(over="ignore"):
+            could_hold_most = largest * largest * line.numel() >= c.MOST * slot[c.SQUARES]
+        if line.numel() == tensor.numel():
+            slot[column] = nonfinite or slot[c.SQUARES]
+        elif nonfinite:
+            slot[column] = (~line.double().isfinite()).sum().item()
+        else:
+            slot[column] = line.double().square().sum().item() if could_hold_most else 0.0
+
+
+def _on_host_magnitudes(chunk: torch.Tensor) -> npt.NDArray[Any]:
+    """The magnitudes as an array, whose ``argmax`` is many times quicker than torch's."""
+    return _magnitudes(chunk if chunk.dtype is torch.float64 else chunk.float()).numpy()
 
 
 def _slot_of_rows(count: int, totals: torch.Tensor, extremes: torch.Tensor) -> torch.Tensor:
@@ -113,7 +170,7 @@ def _slot_of_rows(count: int, totals: torch.Tensor, extremes: torch.Tensor) -> t
 def _merged(slots: Sequence[torch.Tensor]) -> torch.Tensor:
     """The slot of a tensor, from those of its parts."""
     stacked = torch.stack(list(slots))
-    return torch.cat([stacked[:, : c.MAX].sum(0), stacked[:, c.MAX :].amax(0)])
+    return torch.cat([stacked[:, c.SUMS].sum(0), stacked[:, c.EXTREMES].amax(0)])
 
 
 def _write_moments(flat: torch.Tensor, slot: torch.Tensor) -> None:

@@ -48,6 +48,17 @@ def check(kernel: Kernel) -> None:
             _compare(together.table.cpu(), expected.table.cpu(), dtype)
             if not torch.equal(singly.bins, expected.bins):
                 raise ArithmeticError(f"its histogram is wrong on {dtype}")
+            _check_transposed(kernel, reference, _samples(dtype, device.where)[1:3])
+
+
+def _check_transposed(kernel: Kernel, reference: Kernel, samples: list[torch.Tensor]) -> None:
+    actual, expected = _workspace(kernel, len(samples)), _workspace(kernel, len(samples))
+    for slot, sample in enumerate(samples):
+        transposed = sample[:10_000].view(10, 25, 40).transpose(0, 2)
+        kernel.measure(transposed, actual, slot)
+        reference.measure(transposed, expected, slot)
+    kernel.device.synchronize()
+    _compare(actual.table.cpu(), expected.table.cpu(), samples[0].dtype)
 
 
 def check_attention(kernel: Kernel) -> None:
@@ -106,7 +117,7 @@ def _workspace(kernel: Kernel, slots: int) -> Workspace:
 def _measure_as_a_hook_does(kernel: Kernel, case: _Case, out: Workspace, slot: int) -> None:
     launch = None
     if not case.checksum and case.histogram is None:
-        launch = kernel.prepared(case.tensor.dtype, case.tensor.numel())
+        launch = kernel.prepared(case.tensor)
     if launch is None:
         kernel.measure(case.tensor, out, slot, case.checksum, case.histogram)
     else:
@@ -114,9 +125,9 @@ def _measure_as_a_hook_does(kernel: Kernel, case: _Case, out: Workspace, slot: i
 
 
 def _compare(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
-    exact = [c.COUNT, *range(c.NANS, c.SLOT_WIDTH)]
+    exact = [c.COUNT, *range(c.NANS, c.INDEX + 1)]
     if not torch.equal(actual[:, exact], expected[:, exact]):
-        raise ArithmeticError(f"its counts, checksum or extremes are wrong on {dtype}")
+        raise ArithmeticError(f"its counts, checksum, extremes or index are wrong on {dtype}")
     if not torch.allclose(_sums(actual), _sums(expected), rtol=1e-5, atol=0):
         raise ArithmeticError(f"it disagrees with the torch path on {dtype}")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardscope.adapters.descriptions import (
+    ExpertParts,
     ModelDescription,
     ModuleCall,
     RankDescription,
@@ -65,6 +66,23 @@ class AttentionListener(Protocol):
         """Whether an attention call of the module that is running may be measured at this step."""
 
 
+class ExpertListener(Protocol):
+    """Receives the parts of an expert layer's call that no tap can pick."""
+
+    @property
+    def trace_parts(self) -> Callable[[ExpertParts, bool], None]:
+        """A function for compiled code, of some parts and of whether a call begins with them. It
+        does not keep the monitor alive.
+        """
+
+    def wants_parts(self) -> bool: ...
+
+    def forget_parts(self) -> None:
+        """A call begins."""
+
+    def see_parts(self, parts: ExpertParts) -> None: ...
+
+
 class Adapter:
     """One framework's knowledge of a model and its optimizer.
 
@@ -103,6 +121,10 @@ class Adapter:
 
     def attach_to_attention(self, listener: AttentionListener) -> list[Removable]:
         """Follow the functions that compute attention, if an attention kind is wanted."""
+        return []
+
+    def attach_to_experts(self, listener: ExpertListener) -> list[Removable]:
+        """Follow the functions that compute experts, if their outputs are wanted."""
         return []
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:

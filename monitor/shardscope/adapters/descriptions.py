@@ -69,6 +69,38 @@ class Router:
     sharding: ShardingInfo = field(default_factory=ShardingInfo)
 
 
+ExpertParts = list[tuple[str, torch.Tensor]]
+"""Tensors of an expert layer's call, each under the value of its ``members.Part``."""
+
+
+@dataclass(frozen=True)
+class ExpertTap:
+    """A module whose call shows some parts of an expert layer's."""
+
+    layer: Node
+    """The module that the row is named after."""
+    experts: int
+    """The layer's number of experts, on all ranks together."""
+    pick: Callable[[tuple[Any, ...], dict[str, Any], Any], ExpertParts]
+    """Picks the parts from the arguments and the output. It has to work under ``torch.compile``."""
+    local_experts: Callable[[int | None], range]
+    """Gives the global numbers of the call's experts, from their count if the parts show that."""
+    why_unseen: str = "its outputs are not where this release of shardscope expects them"
+    is_first: bool = True
+    is_last: bool = True
+    """Whether the call's parts begin with this tap's, and whether they end with them."""
+    sharding: ShardingInfo = field(default_factory=ShardingInfo)
+
+
+class StackedExperts(NamedTuple):
+    """A weight that holds several experts, one after the other."""
+
+    experts: int
+    """The layer's number of experts, on all ranks together."""
+    local: range | None = None
+    """This rank's experts. By default they are along dim 0, of which a DTensor may have a part."""
+
+
 _BIASES = ("expert_bias", "expert_bias_E", "e_score_correction_bias", "balancing_biases")
 
 
@@ -124,6 +156,8 @@ class ModelDescription:
     """Modules that would compute other values if they had any hook."""
     attention: Mapping[Node, AttentionModule] = field(default_factory=dict)
     routers: Mapping[Node, Router] = field(default_factory=dict)
+    expert_taps: Mapping[Node, ExpertTap] = field(default_factory=dict)
+    stacked_experts: Mapping[Weight, StackedExperts] = field(default_factory=dict)
     expert_layout: str = ""
     """How experts are split, such as ``ep=8``. That cuts across the rank grid."""
     is_passive_hook: Callable[[object], bool] | None = None

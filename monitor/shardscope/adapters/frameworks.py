@@ -11,7 +11,13 @@ import torch
 from torch import nn
 
 from shardscope.adapters import private
-from shardscope.adapters.base import Adapter, AttentionListener, LoopListener, all_weights
+from shardscope.adapters.base import (
+    Adapter,
+    AttentionListener,
+    ExpertListener,
+    LoopListener,
+    all_weights,
+)
 from shardscope.adapters.deepspeed.adapter import DeepSpeedAdapter
 from shardscope.adapters.descriptions import (
     ModelDescription,
@@ -20,6 +26,7 @@ from shardscope.adapters.descriptions import (
     TensorDescription,
     WeightDescription,
 )
+from shardscope.adapters.experts import ExpertsAdapter
 from shardscope.adapters.groups import world
 from shardscope.adapters.huggingface.adapter import HuggingFaceAdapter
 from shardscope.adapters.layers import LayersAdapter
@@ -47,6 +54,7 @@ ADAPTERS: list[type[Adapter]] = [
     PyTorchAdapter,
     PackedStorageAdapter,
     LayersAdapter,
+    ExpertsAdapter,
 ]
 
 
@@ -79,6 +87,10 @@ class Frameworks:
     def attach_to_attention(self, listener: AttentionListener) -> Iterator[Removable]:
         for adapter in self._adapters:
             yield from adapter.attach_to_attention(listener)
+
+    def attach_to_experts(self, listener: ExpertListener) -> Iterator[Removable]:
+        for adapter in self._adapters:
+            yield from adapter.attach_to_experts(listener)
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
         descriptions = [adapter.describe_tensor(call, view) for adapter in self._adapters]

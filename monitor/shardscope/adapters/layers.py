@@ -50,6 +50,8 @@ _GLOBAL_GROUPS = {
     "fairscale.nn.model_parallel.initialize": "get_model_parallel_group",
 }
 
+_SPLIT_DIMS: dict[Layer | None, int] = {Layer.COLUMN: 0, Layer.ROW: 1}
+
 
 def layer_of(module: nn.Module) -> Layer | None:
     """Classify a parallel layer. Whatever its class, one whose group has one rank splits nothing.
@@ -128,7 +130,7 @@ class LayersAdapter(Adapter):
             return TensorDescription()
         role = self._role_of(call)
         if role in (Role.COLUMN_OUTPUT, Role.ROW_INPUT):
-            return TensorDescription.of(_structural(Placement.SHARDED), role)
+            return TensorDescription.of(ShardingInfo.split_along(-1, Source.STRUCTURE), role)
         if call.is_input:
             is_shard = self._layer_around(call.node) is Layer.ROW
             sharding = _structural(Placement.SHARDED) if is_shard else ShardingInfo()
@@ -143,6 +145,9 @@ class LayersAdapter(Adapter):
             placement = Placement.REPLICATED if is_replicated else Placement.SHARDED
         if placement is None:
             return WeightDescription()
+        split_dim = _SPLIT_DIMS.get(layer_of(weight.owner.module))
+        if placement is Placement.SHARDED and split_dim is not None:
+            return WeightDescription(ShardingInfo.split_along(split_dim, Source.STRUCTURE))
         return WeightDescription(_structural(placement))
 
     def _role_of(self, call: ModuleCall) -> Role:
@@ -168,7 +173,10 @@ class LayersAdapter(Adapter):
         if weight is None or call.first_input is None:
             return ShardingInfo()
         whole_shape = (*call.first_input.shape[:-1], *weight.shape[:1])
-        return ShardingInfo(is_unsplit=call.tensor.shape == whole_shape)
+        is_scattered = call.tensor.shape[1:] == whole_shape[1:] and call.tensor.shape != whole_shape
+        return ShardingInfo(
+            is_unsplit=call.tensor.shape == whole_shape, split_dim=0 if is_scattered else None
+        )
 
     def _layer_around(self, node: Node) -> Layer | None:
         """The parallel layer that does its work through this plain ``Linear`` or ``Embedding``."""

@@ -94,3 +94,15 @@ def collectives_started(group: dist.ProcessGroup) -> int:
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
     """Whether ``module.compile()`` has been called."""
     return getattr(module, "_compiled_call_impl", None) is not None
+
+
+def corner_of(dtensor: Any) -> tuple[int, ...] | None:
+    """The index in a DTensor of its local part's first element, if its placements tell that."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    try:
+        mesh, placements = dtensor.device_mesh, dtensor.placements
+        shape, corner = compute_local_shape_and_global_offset(dtensor.shape, mesh, placements)
+    except Exception:  # torch refuses placements of other libraries in several ways.
+        return None
+    return tuple(corner) if tuple(shape) == dtensor._local_tensor.shape else None

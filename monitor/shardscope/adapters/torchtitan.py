@@ -1,5 +1,5 @@
-"""torchtitan's routers, its attention modules that torch's dispatcher does not show, and the
-layouts that its modules declare with ``spmd_types``.
+"""torchtitan's routers and experts, its attention modules that torch's dispatcher does not show,
+and the layouts that its modules declare with ``spmd_types``.
 """
 
 from __future__ import annotations
@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 
+from shardscope.adapters import private
 from shardscope.adapters.base import Adapter, all_nodes, all_weights, is_a
 from shardscope.adapters.descriptions import (
     AttentionModule,
+    ExpertParts,
+    ExpertTap,
     ModelDescription,
     ModuleCall,
     RouteFinder,
@@ -20,16 +23,19 @@ from shardscope.adapters.descriptions import (
     TensorDescription,
     find_bias,
 )
-from shardscope.adapters.model import Chunk, Weight
+from shardscope.adapters.experts import experts_of_stack
+from shardscope.adapters.model import Chunk, Node, Weight
 from shardscope.core.grid import RankView
 from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope_hooks.attention import edits
 from shardscope_hooks.attention.arguments import SPLIT_SEQUENCE, local_parts, readable
 from shardscope_hooks.attention.logits import Attention, Describe, Products, Window
+from shardscope_hooks.members import Part
 from shardscope_hooks.tensors import Unmeasurable
 
 _ROUTER_PACKAGES = ("torchtitan", "deepspeed")
 """DeepSpeed's AutoEP has a router like torchtitan's."""
+_UNPADDED_DISPATCHERS = ("LocalTokenDispatcher", "AllToAllTokenDispatcher")
 _Describer = Callable[[Any, torch.Tensor, torch.Tensor, dict[str, Any]], Attention]
 """A function of a module, its queries and keys as ``[batch, position, head, width]``, and its other
 arguments.
@@ -56,7 +62,10 @@ class TorchTitanAdapter(Adapter):
             # Such a layer hands autograd the sum so far, in place of one pass's gradient.
             if vars(weight.owner.module).get("inplace_wgrad_accum"):
                 routes[weight] = lambda: None
-        return ModelDescription(attention=attention, routers=routers, gradient_routes=routes)
+        taps = {node: tap for node in self._nodes if (tap := _expert_tap(node)) is not None}
+        return ModelDescription(
+            attention=attention, routers=routers, expert_taps=taps, gradient_routes=routes
+        )
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
         """Under ``spmd_types`` an output is a plain tensor. The last layer's shards would be taken
@@ -77,6 +86,50 @@ def _returns_share_of_tokens(module: Any) -> bool:
         return False
     token_axes = layout.partition_spec[0]
     return isinstance(token_axes, tuple) and "tp" in token_axes
+
+
+def _expert_tap(node: Node) -> ExpertTap | None:
+    """Tap 0.3's ``GroupedExperts``, or in 0.4 the first and last modules of ``RoutedExperts``."""
+    if node.parent is None:
+        return None
+    module, key, parent = node.module, node.name.rpartition(".")[2], node.parent.module
+    is_within = is_a(parent, "RoutedExperts", package="torchtitan")
+    is_whole = (
+        key == "inner_experts"
+        if is_within
+        else is_a(module, "GroupedExperts", package="torchtitan")
+    )
+    children = private.children(parent)
+    last_key = "w2" if children.get("output_postprocess") is None else "output_postprocess"
+    if not (is_whole or (is_within and key in ("w13", last_key))):
+        return None
+    stack = next((module if is_whole else parent).parameters(), None)
+    if stack is None:
+        return None
+
+    is_first, is_last = is_whole or key == "w13", is_whole or key == last_key
+    picked = {}
+    if is_first:
+        picked[1] = (Part.COUNTS if is_whole else Part.ENDS).value
+        # Other dispatchers add tokens of zeros to each expert's, and count those.
+        if type(getattr(parent, "token_dispatcher", None)).__name__ not in _UNPADDED_DISPATCHERS:
+            picked[0] = Part.INPUTS.value
+    pick = functools.partial(_pick_parts, picked, is_last)
+    layer, total = node.parent if is_within else node, stack.shape[0]
+    local = experts_of_stack(stack, total)
+    return ExpertTap(layer, total, pick, local, is_first=is_first, is_last=is_last)
+
+
+def _pick_parts(
+    by_place: dict[int, str],
+    with_output: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    output: Any,
+) -> ExpertParts:
+    given = (*args, *kwargs.values())
+    parts = [(part, given[place]) for place, part in by_place.items() if place < len(given)]
+    return [*parts, (Part.OUTPUTS.value, output)] if with_output else parts
 
 
 def _is_router(module: object) -> bool:

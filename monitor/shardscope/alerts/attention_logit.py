@@ -77,6 +77,9 @@ class AttentionLogit:
         for finding, others in worst_layers(findings):
             name = step.plan.name_of(finding.number)
             seen = f"the largest attention logit of {name}{others} {finding.seen}"
+            heads = step.contents.values.by_member.get(step.plan.logged.row_of[finding.number])
+            if heads is not None:
+                seen += f". It is in head {np.nanargmax(heads)} of {len(heads)}"
             message = with_advice(seen, _LIKELY_CAUSE, _WHAT_TO_CHECK)
             ranks = _ranks_with_largest(context, finding.number)
             alerts.append(context.alert("attention_logit", finding.number, ranks, message))

@@ -11,13 +11,15 @@ import numpy as np
 
 from shardscope.alerts.history import StoredRun
 from shardscope.alerts.weight_rows import WeightRows
-from shardscope.core import call_order
+from shardscope.core import call_order, kinds, positions, records
 from shardscope.core.messages import name_ranks
+from shardscope.core.positions import Position
 from shardscope.core.report import Alert, RankValues, Report
 from shardscope.core.statistics import STATISTICS
-from shardscope.core.steps import FetchRankRows
+from shardscope.core.steps import AskRank, FetchRankRows, Question
 from shardscope.core.table import Ints, Mask, Table
 from shardscope.merge.merger import MergedStep, MergePlan
+from shardscope_hooks import fields as f
 
 T = TypeVar("T")
 
@@ -59,6 +61,8 @@ class RunFacts:
     """The host's name of each global rank."""
     is_live: bool = True
     """False for a stored run, which has no single ranks' rows and no evidence."""
+    inputs_prefix: str | None = None
+    """What the names of the files of kept inputs begin with, if inputs are kept."""
 
 
 @dataclass
@@ -93,15 +97,20 @@ class AlertContext:
     """Whether a loss scaler is there to skip the update if gradients overflow."""
     fetch_rank_rows: FetchRankRows
     """A fetch costs collectives on all ranks, so do it only rarely, or when something is wrong."""
+    ask_rank: AskRank = lambda question: None
+    """So does a question."""
     is_nonfinite: bool = field(default=False, init=False)
     """Whether the rule ``nonfinite`` has found something at this step that nothing deals with."""
     alerts: list[Alert] = field(default_factory=list, init=False)
     """What earlier rules have raised at this step."""
     rows_by_rank: dict[int, Table] = field(default_factory=dict, init=False)
     """Fetched rows, as ``[model index, data index]``. One that an alert names is stored with it."""
+    input_files: dict[str, bytes] = field(default_factory=dict, init=False)
 
     def report(self) -> Report:
-        contents = dataclasses.replace(self.step.contents, rank_values=self._rank_values())
+        contents = dataclasses.replace(
+            self.step.contents, rank_values=self._rank_values(), input_files=self.input_files
+        )
         return Report(self.step.number, tuple(self.alerts), contents)
 
     def alert(self, rule: str, number: int, ranks: tuple[int, ...], message: str) -> Alert:
@@ -139,6 +148,41 @@ class AlertContext:
             return None
         self.rows_by_rank[number] = fetched.table.at(slice(None), slice(None), 0)
         return self.rows_by_rank[number]
+
+    def locate(
+        self, number: int, ranks: tuple[int, ...], microbatch: int | None, *, is_nonfinite: bool
+    ) -> tuple[Position | None, str]:
+        """Find a row's first non-finite element, or its largest, on the first of some ranks.
+        Also return a sentence on it, to follow another.
+        """
+        spec = self.step.plan.rows.index[number]
+        if not ranks or spec.kind in (*kinds.DERIVED, kinds.SCALAR) or spec.carried_size:
+            return None, ""
+        answer = self.ask_rank(Question(ranks[0], microbatch, spec.key, is_nonfinite))
+        if not answer:
+            return None, ""
+        position, owner = self._in_layout(number, ranks[0], records.decode(answer, Position))
+        if not position.shape:
+            return position, ""
+        has_tokens = spec.kind in kinds.FLOWING
+        return position, ". " + positions.describe(
+            position, is_nonfinite=is_nonfinite, has_tokens=has_tokens, owner=owner
+        )
+
+    def _in_layout(self, number: int, rank: int, position: Position) -> tuple[Position, str]:
+        """Add a position's index in the joined shards, and name the rank's part of the tensor."""
+        plan, grid = self.step.plan, self.step.grid
+        view, shards = grid.locate(rank), len(set(plan.classes[:, number].tolist()))
+        is_shard = shards > 1 and not plan.is_withheld[number]
+        if is_shard and shards == grid.tp and number in self.rows_by_rank:
+            first = view.pipeline_rank * grid.tp
+            counts = self.rows_by_rank[number][f.COUNT][first : first + grid.tp, view.data_index]
+            is_whole_on_replicas = not plan.is_split_among_replicas[number]
+            if counts.min() == counts.max() and is_whole_on_replicas:
+                position = position.as_shard(view.model_index % grid.tp)
+        if is_shard or plan.is_split_among_replicas[number]:
+            return position, f"rank {rank}'s shard"
+        return position, f"rank {rank}'s tensor" if grid.size > 1 else ""
 
     def ranks_where(self, mask: Mask) -> tuple[int, ...]:
         """The global ranks at these places of a fetched row."""

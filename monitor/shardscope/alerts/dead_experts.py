@@ -167,12 +167,13 @@ class DeadExperts:
 
     def check(self, context: AlertContext) -> list[Alert]:
         step = context.step
-        by_row = step.contents.values.loads
+        rows, by_member = step.plan.logged.rows, step.contents.values.by_member
+        by_row = {row: by_member[row] for row in by_member if rows[row].kind == kinds.EXPERT_LOAD}
         if not by_row or _may_route_nans(context):
             return []
         findings = []
         for row, loads in sorted(by_row.items()):
-            name = step.plan.logged.rows[row].name
+            name = rows[row].name
             layer = self._layers.get(name)
             if layer is None or layer.experts != len(loads):
                 layer = self._layers[name] = _Layer(len(loads), self._patience)

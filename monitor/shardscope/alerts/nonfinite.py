@@ -204,6 +204,12 @@ class NonFinite:
             if has_gap:
                 when = f"between the measured steps {previous} and {step}"
             message += f". This step has not measured the weights, which may have it from {when}"
+        position = None
+        if not (
+            self._is_mask[cause] and "-inf" in held
+        ):  # The first may be a mask's, and harmless.
+            position, where = context.locate(cause, ranks, microbatch, is_nonfinite=True)
+            message += where
         if is_handled:
             start = "gradient overflow, which the loss scaler handles by skipping the step"
             message = f"{start}: {message}"
@@ -211,7 +217,8 @@ class NonFinite:
             if self._overflows >= _HOPELESS:
                 message = f"a lower loss scale has not helped in {self._overflows} steps: {message}"
             message = with_advice(message, *_advice(kind))
-        return Alert(step, "nonfinite", kind, name, ranks, message, microbatch, is_handled)
+        alert = Alert(step, "nonfinite", kind, name, ranks, message, microbatch, is_handled)
+        return alert.at(position)
 
 
 def _between_steps(

@@ -57,17 +57,19 @@ def stored_steps(store: Store) -> Iterator[MergedStep]:
     traits, positions = plan.rows.traits, np.arange(len(store.steps))
     changes = store.settings()
     row_kinds = np.array([row.kind for row in store.rows])
-    routers = np.flatnonzero(row_kinds == kinds.EXPERT_LOAD).tolist()
+    with_members = np.flatnonzero(np.isin(row_kinds, kinds.DERIVED)).tolist()
     for part, selection in store.blocks(positions, np.arange(len(store.rows))):
-        loads = store.read_loads(positions[part], routers)
+        members = store.read_members(positions[part], with_members)
         for place in np.flatnonzero(selection.is_readable).tolist():
             parts = selection.table_at(place, _FIELDS, traits["is_weight_grad"])
             _fill_in_times(parts, plan)
-            by_router = {}
-            for row, counts in zip(routers, loads, strict=True):
-                if parts[f.COUNT][row]:
-                    by_router[row] = counts[place][~np.isnan(counts[place])]
-            values = dataclasses.replace(RowValues.without_vectors(parts), loads=by_router)
+            by_member = {}
+            for row, by_step in zip(with_members, members, strict=True):
+                is_known = ~np.isnan(by_step[place])
+                if is_known.any():  # A router's unknown experts are those of another attempt.
+                    is_load = row_kinds[row] == kinds.EXPERT_LOAD
+                    by_member[row] = by_step[place][is_known] if is_load else by_step[place]
+            values = dataclasses.replace(RowValues.without_vectors(parts), by_member=by_member)
             number = int(store.steps[positions[part][place]])
             earlier = [settings for settings in changes if settings.first_step <= number]
             contents = ReportContents(0.0, _ONE_RANK.grid, plan.tags, values)

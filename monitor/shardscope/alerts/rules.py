@@ -11,9 +11,11 @@ from shardscope.alerts.context import AlertContext, Past, Rule, RuleWithHistory,
 from shardscope.alerts.dead_experts import DeadExperts
 from shardscope.alerts.drift import ReplicaDrift
 from shardscope.alerts.exclusion import Exclusion
+from shardscope.alerts.expert_output import ExpertOutput
 from shardscope.alerts.gradient_mismatch import GradientMismatch
 from shardscope.alerts.history import StoredRun, stored_runs
 from shardscope.alerts.identical import IdenticalRanks
+from shardscope.alerts.kept_inputs import InputFetcher
 from shardscope.alerts.loop_faults import (
     LeakedGradient,
     LeftInEval,
@@ -30,7 +32,7 @@ from shardscope.alerts.weight_rows import WeightRows
 from shardscope.core.messages import Messages
 from shardscope.core.patterns import list_of_strings
 from shardscope.core.report import Alert, Report
-from shardscope.core.steps import FetchRankRows
+from shardscope.core.steps import AskRank, FetchRankRows
 from shardscope.merge.merger import MergedStep
 from shardscope.storage.format import RunError
 
@@ -44,6 +46,7 @@ BUILT_IN: dict[str, Callable[..., Rule]] = {
     "leaked_gradient": LeakedGradient,
     "attention_logit": AttentionLogit,
     "dead_experts": DeadExperts,
+    "expert_output": ExpertOutput,
     "trend": Trend,
     "spike": Spike,
     "rank_outlier": RankOutlier,
@@ -153,6 +156,7 @@ class RuleRunner:
         self._run = run
         self._messages = messages
         self._weights = WeightRows()
+        self._inputs = None if run.inputs_prefix is None else InputFetcher(run.inputs_prefix)
         self._steps = 0
         self._user_rules: dict[str, Rule] = {}
         for name, setting in settings.items():
@@ -173,7 +177,11 @@ class RuleRunner:
         self._rules = {name: _build(name, settings[name]) for name in built_in(settings)}
 
     def check(
-        self, step: MergedStep, skips_overflows: bool, fetch_rank_rows: FetchRankRows
+        self,
+        step: MergedStep,
+        skips_overflows: bool,
+        fetch_rank_rows: FetchRankRows,
+        ask_rank: AskRank = lambda question: None,
     ) -> Report:
         """Run all rules, and return the step's report."""
         previous = self._past.previous_number
@@ -190,9 +198,12 @@ class RuleRunner:
             if past.previous_number is None:
                 stored = self._recall(step)
         context = AlertContext(
-            step, self._run, self._weights, past, stored, skips_overflows, fetch_rank_rows
+            step, self._run, self._weights, past, stored, skips_overflows, fetch_rank_rows, ask_rank
         )
         self._run_built_in(step, context)
+        if self._inputs is not None:
+            with self._messages.guard("an alert's inputs could not be fetched"):
+                self._inputs.fetch(context)
         self._steps += 1
         if self._steps == _ROWS_ARE_KNOWN:
             self._warn_of_idle_exclusions(step)

@@ -165,6 +165,9 @@ class Spike:
             seen = _describe_total(context.step, jumps.total)
             seen += f"; {plan.name_of(first)} has added most to it"
             ranks, microbatch = context.holders_of(first), None
+        position, where = context.locate(first, ranks, microbatch, is_nonfinite=False)
+        if jumps.sizes[first] > jumped.get(first, -math.inf):  # The largest says nothing of a fall.
+            seen += where
 
         if is_handled:
             message = f"one step's gradient has jumped, and clipping bounds it: {seen}"
@@ -173,9 +176,8 @@ class Spike:
                 seen += ". The step before had a jump too"
             message = with_advice(seen, *self._advice(plan, first))
         kind, name = plan.kind_of(first), plan.name_of(first)
-        return Alert(
-            context.step.number, "spike", kind, name, ranks, message, microbatch, is_handled
-        )
+        step = context.step.number
+        return Alert(step, "spike", kind, name, ranks, message, microbatch, is_handled).at(position)
 
     def _advice(self, plan: MergePlan, number: int) -> tuple[str, str]:
         for (_, before), (step, rate) in zip(self._rates, list(self._rates)[1:], strict=False):
@@ -221,8 +223,10 @@ def _describe_row(
         if not has_moved.any():
             has_moved = ~np.isnan(sizes)
         ranks = context.ranks_where(has_moved)
-        if kind in kinds.FLOWING:
-            microbatch = _first_microbatch(by_rank.at(has_moved)) if jump > 0 else 0
+        if kind in kinds.FLOWING and ranks:
+            view = context.step.grid.locate(ranks[0])
+            on_first_rank = by_rank.at(view.model_index, view.data_index)
+            microbatch = _largest_microbatch(on_first_rank) if jump > 0 else 0
     seen = (
         f"{kind} {name} is the first to jump: its {'value' if kind == kinds.SCALAR else 'rms'} is"
         f" {math.exp(size):.3g}, or {math.exp(size - usual):.3g} times the usual"
@@ -244,13 +248,12 @@ def _describe_total(step: MergedStep, jump: TotalJump) -> str:
     )
 
 
-def _first_microbatch(holders: Table) -> int | None:
-    """The largest microbatch on the rank where it is largest, or 0 if all have jumped alike."""
-    if not np.isfinite(holders[f.PEAK]).any():
+def _largest_microbatch(row: Table) -> int | None:
+    """The largest microbatch of one rank's row, or 0 if all have jumped alike."""
+    if not np.isfinite(row[f.PEAK]):
         return None
-    largest = holders.at(holders[f.PEAK].argmax())
-    rms, microbatch = peaks.decode(float(largest[f.PEAK]))
-    return microbatch if rms > _STANDS_OUT * math.exp(log_sizes(largest)) else 0
+    rms, microbatch = peaks.decode(float(row[f.PEAK]))
+    return microbatch if rms > _STANDS_OUT * math.exp(log_sizes(row)) else 0
 
 
 def _learning_rate(step: MergedStep) -> float:

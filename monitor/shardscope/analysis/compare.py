@@ -248,10 +248,10 @@ class Pair:
         is_broken = both & (a[f.NANS] + a[f.POSINFS] > 0) & (b[f.NANS] + b[f.POSINFS] > 0)
         return Errors(errors, limits, both, has_a != has_b, is_nan_in_one, is_broken, recounted)
 
-    def _read_loads(self, steps: Ints, rows: Ints) -> Iterator[tuple[Floats, Floats]]:
+    def _read_members(self, steps: Ints, rows: Ints) -> Iterator[tuple[Floats, Floats]]:
         """Yield both runs' ``[step, expert]`` loads for each row."""
         a, b = (
-            run.read_loads(self._steps[side][steps], self._rows[side][rows].tolist())
+            run.read_members(self._steps[side][steps], self._rows[side][rows].tolist())
             for side, run in enumerate((self.a, self.b))
         )
         return zip(a, b, strict=True)
@@ -259,7 +259,7 @@ class Pair:
     def _rerouting(self, steps: Ints) -> Rerouting:
         rerouting = self._experts.rerouting(*self.read(steps, self._experts.flowing))
         rows = np.flatnonzero(self._is_load)
-        for row, loads in zip(rows, self._read_loads(steps, rows), strict=True):
+        for row, loads in zip(rows, self._read_members(steps, rows), strict=True):
             rerouting.of_layer[:, row] = rerouted_share(*loads)
         return rerouting
 
@@ -376,7 +376,7 @@ class Pair:
             stat = "norm"
         in_a, in_b = (float(STATISTICS[stat](run)[0][0, 0]) for run in (a, b))
         if self._is_load[row] and in_a == in_b:  # They have equally many experts.
-            [(loads_a, loads_b)] = self._read_loads(*point)
+            [(loads_a, loads_b)] = self._read_members(*point)
             expert = int(abs(loads_a - loads_b).argmax())
             stat, in_a, in_b = f"expert {expert}", loads_a.item(expert), loads_b.item(expert)
         kind, name = self.rows[row][:2]

@@ -117,7 +117,7 @@ def loads_by_layer(store: Store) -> tuple[Ints, list[LayerLoads]]:
     is_forward = [row.kind in (kinds.ACTIVATION, kinds.ATTENTION_LOGIT) for row in store.rows]
     recent = _recent_positions(store, rows, np.flatnonzero(is_forward))
     layers = []
-    for row, loads in zip(rows, store.read_loads(recent, rows.tolist()), strict=True):
+    for row, loads in zip(rows, store.read_members(recent, rows.tolist()), strict=True):
         totals = np.nansum(loads, axis=0)
         if totals.any():
             layers.append(LayerLoads(store.rows[row].name, totals / totals.sum()))

@@ -28,6 +28,7 @@ class LayoutState:
         self.may_have_tp = grid.tp > 1 or is_open
         self.may_have_pp = grid.pp > 1 or is_open
         self._has_chunks = chunks > 1
+        self._has_peers = grid.size > 1
         self._measured_steps = 0
 
     @property
@@ -55,7 +56,8 @@ class LayoutState:
         """Map each logged kind to the kinds that have to be measured at the same steps.
 
         Placements are inherited from a tensor by its gradient, and from a weight by all that
-        belongs to it. Ties between stages are told by a weight and its gradient.
+        belongs to it. Ties between stages are told by a weight and its gradient. Only the weights
+        show whether ranks mean the same expert by one number.
         """
         needed: dict[str, set[str]] = {kind: set() for kind in logged}
         for kind, others in needed.items():
@@ -64,6 +66,8 @@ class LayoutState:
                 others.add(parent)
             if (self.may_have_pp or self._has_chunks) and kinds.belongs_to_weight(kind):
                 others.update([kinds.WEIGHT, kinds.WEIGHT_GRAD])
+            if self._has_peers and kind == kinds.EXPERT_OUTPUT:
+                others.add(kinds.WEIGHT)
             if self.is_comparing:
                 others.update(logged, kinds.FLOWING, [kinds.WEIGHT, kinds.WEIGHT_GRAD])
         return needed

@@ -19,6 +19,7 @@ from shardscope_hooks.buffers import Identity, Label
 from shardscope_hooks.fields import FieldSet
 from shardscope_hooks.graph_buffers import Captured
 from shardscope_hooks.kernels.choice import Kernels
+from shardscope_hooks.pieces import Frame
 from shardscope_hooks.recorder import Measurement, Recorder
 from shardscope_hooks.tensors import Unmeasurable
 
@@ -113,13 +114,16 @@ class Meter:
                     if isinstance(tensor, Captured):
                         tensor.label(label)
                         continue
-                    for part in tensors.parts(self.local(row, tensor)):
+                    local, start = self.local(row, tensor), 0
+                    for part in tensors.parts(local):
                         size = part.numel() * part.itemsize if are_copies else 0
                         size = size or tensors.widened_bytes(part)
                         if held_bytes and held_bytes + size > tensors.WIDENED_BYTES:
                             launch()
                             held_bytes = 0
-                        batch.append(self.measurement(label, part, divisor))
+                        frame = None if part is local else Frame(local.shape, start)
+                        batch.append(self.measurement(label, part, divisor, frame))
+                        start += part.numel()
                         held_bytes += size
                 except Exception as error:
                     self.miss(interval, label, error)
@@ -161,12 +165,15 @@ class Meter:
         with private.outside_dispatch_modes():
             return tensors.plain(self.local(row, tensor))
 
-    def measurement(self, label: Label, tensor: torch.Tensor, divisor: Number) -> Measurement:
+    def measurement(
+        self, label: Label, tensor: torch.Tensor, divisor: Number, frame: Frame | None = None
+    ) -> Measurement:
         """Prepare a tensor for a kernel. Raises ``Unmeasurable``."""
         row = label[0]
         if type(tensor) not in tensors.PLAIN_TYPES:
             tensor = self.plain(row, tensor)
-        return Measurement(label, tensor, divisor if row in self.rows.with_histogram else None)
+        binned_over = divisor if row in self.rows.with_histogram else None
+        return Measurement(label, tensor, binned_over, frame, self.rows.stacks.get(row))
 
     def send_to_host(self) -> None:
         self.recorder.send_to_host()

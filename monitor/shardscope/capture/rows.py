@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import sys
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -16,14 +19,35 @@ from shardscope.core.placement import (
     Source,
     strongest,
 )
+from shardscope.core.positions import Position
 from shardscope.core.rows import Clue, RowIndex, RowSpec, Treatment
 from shardscope.core.steps import LocalRows
 from shardscope.options import Options
+from shardscope_hooks.pieces import Stack
 from shardscope_hooks.tensors import dtype_name
 
 _MAX_CARRIED_TENSOR = 1 << 16
 _MAX_CARRIED = 1 << 21
 """The most elements of partial sums that a rank sends at a step: of one tensor, and of all."""
+
+
+class ShardPlaces(NamedTuple):
+    """Where this rank's shards of some rows lie in their tensors. Any thread may read it."""
+
+    split_dims: dict[int, int]
+    corners: dict[int, tuple[tuple[int, ...], tuple[int, ...]]]
+    """The index in the whole tensor of a weight shard's first element, and the shard's shape."""
+
+    def place(self, row: int, position: Position | None) -> Position | None:
+        """Add to a position what is known of its row's shard."""
+        if position is None or not position.shape:
+            return position
+        corner, shape = self.corners.get(row, ((), ()))
+        if shape == position.shape:
+            return replace(position, in_whole=tuple(map(operator.add, corner, position.element)))
+        dim = self.split_dims.get(row)
+        is_known = dim is not None and dim < len(position.shape)
+        return replace(position, split_dim=dim) if is_known else position
 
 
 class RowRegistry:
@@ -49,6 +73,9 @@ class RowRegistry:
         self.partial: set[int] = set()
         """The rows that are declared to be partial sums."""
         self.with_histogram: set[int] = set()
+        self.stacks: dict[int, Stack] = {}
+        """The rows whose tensors are measured one expert at a time."""
+        self.shards = ShardPlaces({}, {})
         self.has_fp16_gradients = False
 
     def follow_options(self, options: Options) -> None:
@@ -89,6 +116,8 @@ class RowRegistry:
             self.withhold(row, sharding.withheld_because)
         if sharding.is_unreadable:
             self.unreadable.add(row)
+        if sharding.split_dim is not None:
+            self.shards.split_dims[row] = sharding.split_dim
         self._note_if_partial(row)
         return row
 
@@ -130,6 +159,13 @@ class RowRegistry:
         self._note_if_partial(row)
         if sharding.withheld_because:
             self.withhold(row, sharding.withheld_because)
+        if sharding.split_dim is not None:
+            self.shards.split_dims[row] = sharding.split_dim
+
+    def expect_members(self, row: int, count: int) -> None:
+        """Note that a row has at least so many heads or experts."""
+        if self.index[row].members < count:
+            self.index.add(self.index[row]._replace(members=count))
 
     def expect_pieces(self, row: int, whole_size: int) -> None:
         """Note that each replica holds any part of a row's tensor, which has so many elements."""

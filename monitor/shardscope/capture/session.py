@@ -20,6 +20,8 @@ from shardscope.capture.configuration import Configuration, Peers
 from shardscope.capture.context import Closing, Context, Extension
 from shardscope.capture.extensions.attention import AttentionLogits
 from shardscope.capture.extensions.collectives import ForwardGroups, TensorParallelCollectives
+from shardscope.capture.extensions.expert_outputs import ExpertOutputs
+from shardscope.capture.extensions.kept_inputs import InputKeeper
 from shardscope.capture.extensions.layout_evidence import LayoutEvidence
 from shardscope.capture.extensions.missing_steps import MissingStepWarning, OtherOptimizerWarning
 from shardscope.capture.extensions.model_changes import ModelChanges
@@ -41,8 +43,10 @@ from shardscope_hooks.attachments import Removable
 
 EXTENSIONS: list[type[Extension]] = [
     LoopHooks,
-    # These two come before the roots' hooks, which have to enclose theirs.
+    # These come before the roots' hooks, which have to enclose theirs.
+    InputKeeper,
     Routers,
+    ExpertOutputs,
     AttentionLogits,
     ModuleHooks,
     ObservedTensors,

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardscope.analysis import vitals
 from shardscope.analysis.layers import attention_by_layer, loads_by_layer, trends
+from shardscope.analysis.tokens import describe_inputs
 from shardscope.analysis.verdict import by_gravity, verdict
 from shardscope.cli import sweep, terminal
 from shardscope.cli.terminal import say
@@ -97,6 +98,8 @@ def _say_alerts(store: Store, shown: Sequence[Alert]) -> None:
     say(f"Alerts: {len(store.alerts) or 'none'}")
     for alert in sorted(shown, key=lambda alert: alert.step):
         say(f"  {alert}")
+        for line in describe_inputs(store, alert):
+            say(f"    {line}")
     if len(store.alerts) > len(shown):
         say(f"  and {len(store.alerts) - len(shown):,} more, in alerts.jsonl")
 

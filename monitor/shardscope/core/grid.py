@@ -41,6 +41,11 @@ class RankGrid:
     def logging_rank(self) -> int:
         return min(map(min, self.grid))
 
+    def first_stage_of(self, rank: int) -> int:
+        """The rank at which the pipeline of the given one begins."""
+        view = self.locate(rank)
+        return self.grid[view.model_index % self.tp][view.data_index]
+
     def locate(self, rank: int) -> RankView:
         for model_index, data_ranks in enumerate(self.grid):
             if rank in data_ranks:

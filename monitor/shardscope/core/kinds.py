@@ -12,6 +12,7 @@ UPDATE: Final = "update"
 ATTENTION_LOGIT: Final = "attention_logit"
 ATTENTION_ENTROPY: Final = "attention_entropy"
 EXPERT_LOAD: Final = "expert_load"
+EXPERT_OUTPUT: Final = "expert_output"
 ROUTER_BIAS: Final = "router_bias"
 SCALAR: Final = "scalar"
 """The kind of the values given to ``Monitor.scalar``. ``kinds=`` need not list it."""
@@ -21,7 +22,7 @@ LEARNING_RATE: Final = "learning_rate"
 
 ATTENTION: Final = (ATTENTION_LOGIT, ATTENTION_ENTROPY)
 ROUTING: Final = (EXPERT_LOAD, ROUTER_BIAS)
-DERIVED: Final = (*ATTENTION, *ROUTING)
+DERIVED: Final = (*ATTENTION, *ROUTING, EXPERT_OUTPUT)
 """The kinds that are taken in the forward pass, and that no module takes or returns."""
 
 DEFAULT: Final = (ACTIVATION, ACTIVATION_GRAD, WEIGHT, WEIGHT_GRAD)
@@ -31,7 +32,7 @@ FORWARD: Final = (INPUT, ACTIVATION)
 BACKWARD: Final = (INPUT_GRAD, ACTIVATION_GRAD)
 FLOWING: Final = (*FORWARD, *BACKWARD)
 """The kinds that belong to a call of a module."""
-OF_TOKENS: Final = (*FLOWING, *ATTENTION, EXPERT_LOAD)
+OF_TOKENS: Final = (*FLOWING, *ATTENTION, EXPERT_LOAD, EXPERT_OUTPUT)
 """The kinds of which each replica has its own part."""
 INPUTS: Final = (INPUT, INPUT_GRAD)
 OUTPUTS: Final = (ACTIVATION, ACTIVATION_GRAD)

@@ -118,6 +118,8 @@ class ShardingInfo:
     """Whether the tensor's shape shows that it is no shard. If ranks differ, it is partial."""
     is_unreadable: bool = False
     """Whether some of the tensor's memory holds no values, so it is not even searched for NaNs."""
+    split_dim: int | None = None
+    """The dim along which the tensor-parallel ranks hold its shards, in the order of the ranks."""
 
     @classmethod
     def unreadable(cls, reason: str) -> ShardingInfo:
@@ -127,6 +129,10 @@ class ShardingInfo:
     def of(cls, placement: Placement, source: Source, copies: Copies | None = None) -> ShardingInfo:
         return cls(PlacementHint(placement, source), copies)
 
+    @classmethod
+    def split_along(cls, dim: int, source: Source) -> ShardingInfo:
+        return cls(PlacementHint(Placement.SHARDED, source), split_dim=dim)
+
     def __or__(self, other: ShardingInfo) -> ShardingInfo:
         """What both know together. Where they differ, the left one is believed."""
         return ShardingInfo(
@@ -135,4 +141,5 @@ class ShardingInfo:
             self.withheld_because or other.withheld_because,
             self.is_unsplit or other.is_unsplit,
             self.is_unreadable or other.is_unreadable,
+            other.split_dim if self.split_dim is None else self.split_dim,
         )

@@ -12,6 +12,7 @@ import numpy as np
 from shardscope.core import kinds, reduction, statistics
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import printable
+from shardscope.core.positions import Position
 from shardscope.core.rows import Row
 from shardscope.core.settings import Settings
 from shardscope.core.statistics import STATISTICS
@@ -39,19 +40,44 @@ class Alert:
     """The microbatch, counted from 0 within the step, where the rule can tell."""
     handled: bool = False
     """Whether the loop deals with it: a loss scaler with an overflow, or clipping with a jump."""
+    position: tuple[int, ...] | None = None
+    shape: tuple[int, ...] | None = None
+    """The index of the first non-finite element or else of the largest, and the tensor's shape, as
+    the first of ``ranks`` held it in that microbatch. They are None if they are not known."""
+    global_position: tuple[int, ...] | None = None
+    """That element's index in the joined shards, if the rank held a shard whose place is known."""
+    inputs_file: str | None = None
+    """The file that ``Run.inputs`` reads, with ``keep_inputs=True``."""
+
+    def at(self, position: Position | None) -> Alert:
+        """A copy with a position, if there is one."""
+        if position is None:
+            return self
+        return dataclasses.replace(
+            self, position=position.element, shape=position.shape, global_position=position.in_whole
+        )
 
     def as_dict(self) -> dict[str, Any]:
         """The object that ``alerts.jsonl`` holds."""
         plain = self.with_plain_types()
-        return {**dataclasses.asdict(plain), "ranks": sorted(plain.ranks)}
+        content = dataclasses.asdict(plain)
+        for name, value in content.items():
+            content[name] = list(value) if isinstance(value, tuple) else value
+        return {**content, "ranks": sorted(plain.ranks)}
 
     def with_plain_types(self) -> Alert:
         """A copy that can be sent and stored, whatever types a rule has made it of."""
         rule, kind, name, message = map(str, (self.rule, self.kind, self.name, self.message))
         ranks = tuple(map(int, self.ranks))
         microbatch = None if self.microbatch is None else int(self.microbatch)
+        position, shape, global_position = (
+            None if indices is None else tuple(map(int, indices))
+            for indices in (self.position, self.shape, self.global_position)
+        )
         return Alert(
-            int(self.step), rule, kind, name, ranks, message, microbatch, bool(self.handled)
+            *(int(self.step), rule, kind, name, ranks, message, microbatch, bool(self.handled)),
+            *(position, shape, global_position),
+            None if self.inputs_file is None else str(self.inputs_file),
         )
 
     def __str__(self) -> str:
@@ -197,6 +223,8 @@ class ReportContents:
     due_steps: int = 0
     """How many steps up to this one were to be logged. A jump shows that some were dropped."""
     settings: Settings = field(default_factory=Settings)
+    input_files: Mapping[str, bytes] = field(default_factory=dict)
+    """The kept inputs that the step's alerts refer to, by the name of their file."""
 
     @property
     def version(self) -> tuple[int, int]:
@@ -205,7 +233,8 @@ class ReportContents:
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes * (1 + len(self.replicas))
+        inputs = sum(map(len, self.input_files.values()))
+        return self.values.nbytes * (1 + len(self.replicas)) + inputs
 
 
 def contents_of(report: Report) -> ReportContents:

@@ -83,8 +83,8 @@ class RowSpec(NamedTuple):
     """The row's :class:`Clue` flags."""
     carried_size: int = 0
     """The number of elements of a partial sum whose terms are sent whole and added up."""
-    experts: int = 0
-    """The number of experts, in a row of the kind ``expert_load``."""
+    members: int = 0
+    """The number of the row's experts, or of its heads on one rank."""
     whole_size: int = 0
     """The tensor's number of elements, if replicas hold pieces of it that nothing describes."""
 
@@ -112,7 +112,7 @@ class RowSpec(NamedTuple):
             width=self.width if self.width == news.width else UNEVEN,
             clues=self.clues | news.clues,
             carried_size=max(self.carried_size, news.carried_size),
-            experts=max(self.experts, news.experts),
+            members=max(self.members, news.members),
             whole_size=max(self.whole_size, news.whole_size),
         )
 
@@ -253,7 +253,7 @@ _TRAITS: Final = np.dtype(
         ("stage", np.int32),
         ("order", np.int64),
         ("carried_size", np.int32),
-        ("experts", np.int32),
+        ("members", np.int32),
         ("whole_size", np.int64),
     ]
 )
@@ -306,6 +306,6 @@ def _traits_of(spec: RowSpec) -> tuple[int, ...]:
         spec.stage,
         spec.order,
         spec.carried_size,
-        spec.experts,
+        spec.members,
         spec.whole_size,
     )

@@ -30,7 +30,7 @@ class Request(NamedTuple):
         changes = dict(self.changes)
         if self.add_kinds or self.drop_kinds:
             current = list(settings.kinds)
-            if kinds_.EXPERT_LOAD in settings.implied_kinds:  # Only the default kinds imply it.
+            if kinds_.EXPERT_LOAD in settings.implied_kinds:  # The new kinds may not imply it.
                 current.append(kinds_.EXPERT_LOAD)
             for kind in self.drop_kinds:
                 if kind not in current:
@@ -57,7 +57,8 @@ class Settings:
     @functools.cached_property
     def implied_kinds(self) -> tuple[str, ...]:
         """The kinds that are logged although the user has not named them."""
-        if set(self.kinds) == set(kinds_.DEFAULT) or kinds_.EXPERT_LOAD in self.kinds:
+        has_experts = kinds_.EXPERT_LOAD in self.kinds or kinds_.EXPERT_OUTPUT in self.kinds
+        if has_experts or set(self.kinds) == set(kinds_.DEFAULT):
             return tuple(kind for kind in kinds_.ROUTING if kind not in self.kinds)
         return ()
 

@@ -11,12 +11,14 @@ import numpy as np
 from shardscope.core import kinds, reduction
 from shardscope.core.grid import RankView
 from shardscope.core.layout import RankEvidence, RunLayout
+from shardscope.core.members import Members
 from shardscope.core.placement import Copies
-from shardscope.core.rows import RowIndex, RowSpec, Traits
+from shardscope.core.positions import Position
+from shardscope.core.rows import RowIndex, RowKey, RowSpec, Traits
 from shardscope.core.schedule import Schedule
 from shardscope.core.settings import Request, Settings
 from shardscope.core.stages import ChunkNames
-from shardscope.core.table import ExpertCounts, Floats, Ints, Mask, RowValues, Table
+from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope.core.withheld import Withheld
 from shardscope_hooks import fields as f
 
@@ -171,7 +173,7 @@ class LocalStep:
     """The rank's evidence of the layout, until the ranks have compared theirs."""
     batch: float = 0.0
     """A fingerprint of the inputs of the first pass that counts. It is 0 if there is none."""
-    expert_counts: ExpertCounts = field(default_factory=dict)
+    members: Members = field(default_factory=dict)
     float64_rows: frozenset[int] = frozenset()
     """The rows that this step adds to :attr:`Feedback.float64_rows`."""
     due_steps: int = 0
@@ -204,7 +206,8 @@ class LocalStep:
         is_weight = self.rows_of([kinds.WEIGHT])
         for found in (*f.NONFINITE_NAMES, f.FLAGS):
             values.scalars[found][is_weight] = self.values.scalars[found][is_weight]
-        return replace(self, values=values)
+        members = {row: table for row, table in self.members.items() if is_due[row]}
+        return replace(self, values=values, members=members)
 
 
 class PendingStep(Protocol):
@@ -218,6 +221,12 @@ class PendingStep(Protocol):
     def is_ready(self) -> bool: ...
 
     def result(self) -> LocalStep: ...
+
+    def position_in(self, row: int, microbatch: int | None, is_nonfinite: bool) -> Position | None:
+        """Find the first non-finite element of one of the rank's rows, or the largest."""
+
+    def inputs_of(self, microbatch: int | None) -> bytes:
+        """The file of a microbatch's kept inputs. None stands for the step's only microbatch."""
 
 
 @dataclass(frozen=True)
@@ -248,6 +257,20 @@ FetchRankRows = Callable[[Sequence[int]], RankRows | None]
 """A function that gets some rows from every rank, or None if the ranks have moved on."""
 
 
+class Question(NamedTuple):
+    """What a rule asks of one rank: the position in a row, or else a microbatch's inputs."""
+
+    rank: int
+    microbatch: int | None
+    row: RowKey | None = None
+    is_nonfinite: bool = False
+
+
+AskRank = Callable[[Question], bytes | None]
+"""A function that gets a rank's answer. That is empty if it has none, and None if it has moved on.
+"""
+
+
 @dataclass(frozen=True)
 class GatheredStep:
     """One step of all ranks, merged over the data axes, on the logging rank."""
@@ -263,9 +286,9 @@ class GatheredStep:
     """The values of all replicas together, as ``[tensor-parallel rank, row]``."""
     replicas: Sequence[RowValues]
     """The shards of each data-parallel replica alone, if ``per_replica=`` asks for them."""
-    expert_counts: Sequence[ExpertCounts] = ()
-    """The counts of all replicas and then each one's, as ``[tensor-parallel rank, expert]``. The
-    list is empty if the model has no router."""
+    members: Sequence[Members] = ()
+    """The members of all replicas together and then each one's, as ``[tensor-parallel rank,
+    member]``."""
     adds_gradients: bool | None = None
     """As in :class:`Feedback`."""
     due_steps: int = 0

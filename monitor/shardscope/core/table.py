@@ -16,8 +16,9 @@ from shardscope_hooks.fields import Field, FieldSet
 Floats = npt.NDArray[np.float64]
 Ints = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
-ExpertCounts = Mapping[int, Floats]
-"""Each expert's tokens along the last axis, by the number of the ``expert_load`` row."""
+MemberValues = Mapping[int, Floats]
+"""The value of each head or expert, by the number of its row. See ``core/members.py``."""
+MEMBER_FIELDS = FieldSet([f.COUNT, f.SUM, f.MAX])
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,8 +146,8 @@ class RowValues:
     vectors: Table
     vector_rows: Ints
     """The number in ``scalars`` of each row of ``vectors``."""
-    loads: ExpertCounts = dataclasses.field(default_factory=dict)
-    """The experts' counts. Only the logged rows have them."""
+    by_member: MemberValues = dataclasses.field(default_factory=dict)
+    """Only the logged rows have these values."""
 
     @classmethod
     def without_vectors(cls, scalars: Table) -> RowValues:

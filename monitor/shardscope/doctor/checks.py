@@ -108,7 +108,7 @@ class KernelChecks:
 
     def launch(self) -> Finding:
         tiny, buffer = torch.ones(64, device=self._where), self._buffer()
-        prepared, address = buffer.kernel.prepared(tiny.dtype, len(tiny)), tiny.data_ptr()
+        prepared, address = buffer.kernel.prepared(tiny), tiny.data_ptr()
 
         def launch() -> None:
             if prepared is None:

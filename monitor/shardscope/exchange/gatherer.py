@@ -6,15 +6,12 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-import numpy as np
-
-from shardscope.core import kinds, records
 from shardscope.core.layout import RunLayout
+from shardscope.core.members import Members
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.report import Alert
-from shardscope.core.rows import RowKey
 from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import (
     Calibration,
@@ -23,18 +20,18 @@ from shardscope.core.steps import (
     GatheredStep,
     LocalStep,
     PendingStep,
-    RankRows,
 )
-from shardscope.core.table import ExpertCounts, Floats, RowValues, Table
+from shardscope.core.table import Floats, RowValues
 from shardscope.core.waiting import Backoff, wait_until
 from shardscope.exchange import algorithms, sums, survey
 from shardscope.exchange.alert_feed import AlertFeed
+from shardscope.exchange.algorithms import GroupTables
 from shardscope.exchange.audit import Audit
 from shardscope.exchange.channel import ExchangeError
 from shardscope.exchange.network import Abandoned, Network, Notice, WarningRelay
 from shardscope.exchange.pairing import News, Pair, Pairing
 from shardscope.exchange.pieces import review_pieces
-from shardscope.exchange.requests import RankRowRequests
+from shardscope.exchange.requests import RankRowRequests, RuleService
 from shardscope.exchange.rows import GroupRows, RunRowsBuilder
 from shardscope.exchange.settings import SettingsAgreement
 from shardscope.layout.relocation import Relocation
@@ -56,16 +53,6 @@ class Receiver(Protocol):
         """The alerts that the rules have raised since the last call."""
 
     def close(self) -> None: ...
-
-
-class _FromRules(NamedTuple):
-    """What the logging rank sends while its rules look at a step. Without ``rows``, it is the last
-    message of that step. If it has no alerts either, it is sent as an empty message.
-    """
-
-    rows: list[RowKey] | None
-    """The rows that a rule wants from every rank."""
-    alerts: list[Alert]
 
 
 @dataclass(frozen=True)
@@ -157,7 +144,7 @@ class Gatherer:
 
         try:
             wait_until(is_on_host, math.inf, _DEVICE_BACKOFF)
-            self._gather(pending.result())
+            self._gather(pending)
             pending.is_gathered = True
             self._warn_of_drops(is_final=False)
         except Abandoned:
@@ -171,7 +158,8 @@ class Gatherer:
             self._stop(Notice(f"the monitor failed on rank {self.network.view.rank}: {error!r}"))
             self._messages.fault("the exchange failed, and logging has stopped", error)
 
-    def _gather(self, step: LocalStep) -> None:
+    def _gather(self, pending: PendingStep) -> None:
+        step = pending.result()
         if step.float64_rows:
             rows = self._feedback.float64_rows | step.float64_rows
             self._feedback = self._feedback._replace(float64_rows=rows)
@@ -218,25 +206,19 @@ class Gatherer:
         self._feedback = self._feedback._replace(adds_gradients=self._audit.adds_gradients)
 
         # Merge the replicas on the way to the logging rank.
-        local = self._group_rows.arrange(step.values, step.forward_groups)
+        local = self._group_rows.arrange(step)
         replicas = self.network.view.grid.dp if self._per_replica else 0
         algorithm = algorithms.choose(self.network, local, replicas)
         gathered = algorithm(self.network, local, replicas)
         terms = self._gather_terms(step)
-        counts = self._gather_expert_counts(step, replicas)
+        service = RuleService(
+            self.network, self._group_rows, self._relocation, self._messages, pending, step, local
+        )
         if gathered is not None:
-            self._hand_over(step, local, self._align(gathered, terms), counts)
+            members = [self._run_rows.align_members(tables) for tables in gathered]
+            self._hand_over(step, service, self._align(gathered, terms), members)
         elif self._serves_rules:
-            self._answer_rules(step, local.scalars)
-
-    def _answer_rules(self, step: LocalStep, local: Table) -> None:
-        """Send the logging rank the rows that its rules ask for, and then get their alerts."""
-        while data := self.network.broadcast_bytes(b""):
-            message = records.decode(data, _FromRules)
-            if message.rows is None:
-                self.alerts.add(step.due_steps, message.alerts)
-                return
-            self._send_local_rows(local, step.batch, message.rows)
+            self.alerts.add(step.due_steps, service.serve_until_alerts())
 
     def _settle_layout(self, step: LocalStep) -> None:
         """Compare the ranks' evidence, and regroup if they are not where they were assumed."""
@@ -272,19 +254,7 @@ class Gatherer:
         terms = {rows.number_of(row): term for row, term in step.terms.items()}
         return sums.gather_terms(self.network, rows.index, terms, rows.carried_length)
 
-    def _gather_expert_counts(self, step: LocalStep, replicas: int) -> list[ExpertCounts]:
-        rows, run_rows = self._group_rows, self._run_rows
-        if not (rows.has_experts and kinds.EXPERT_LOAD in step.plan.logged.kinds_at(self._number)):
-            return []
-        local = rows.arrange_counts(step.expert_counts)
-        groups = sums.gather_counts(self.network, rows.expert_rows, local, replicas)
-        if groups is None:
-            return []
-        index, tp = run_rows.rows.index, self.network.view.grid.tp
-        parts = range(1 + replicas)
-        return [sums.align_counts(groups, index, run_rows.numbers, tp, part) for part in parts]
-
-    def _align(self, gathered: list[RowValues], terms: Floats | None) -> list[RowValues]:
+    def _align(self, gathered: list[GroupTables], terms: Floats | None) -> list[RowValues]:
         aligned = [self._run_rows.align(values) for values in gathered]
         if terms is None:
             return aligned
@@ -294,9 +264,9 @@ class Gatherer:
     def _hand_over(
         self,
         step: LocalStep,
-        local: RowValues,
+        service: RuleService,
         aligned: list[RowValues],
-        counts: list[ExpertCounts],
+        members: list[Members],
     ) -> None:
         """Pass the step on, and fetch what rules ask for while the other ranks still have it."""
         assert self._receiver is not None and self._layout is not None
@@ -312,7 +282,7 @@ class Gatherer:
             rows,
             shards,
             replicas,
-            counts,
+            members,
             self._audit.adds_gradients,
             step.due_steps,
             step.plan.settings,
@@ -323,37 +293,14 @@ class Gatherer:
 
         is_stalled = self._overdue is not None and not self._overdue.is_finished
         is_worth_waiting = self._serves_rules and is_taken and not is_stalled
-        gather_rows = functools.partial(self._gather_rows, local.scalars, step.batch)
-        requests.serve(gather_rows, self._rule_wait if is_worth_waiting else 0.0)
+        ask = functools.partial(service.ask, rows.index)
+        requests.serve(ask, self._rule_wait if is_worth_waiting else 0.0)
         if is_worth_waiting:
             self._overdue = requests
         if self._serves_rules:
             alerts = self._receiver.take_alerts()
-            last_message = records.encode(_FromRules(None, alerts), _FromRules) if alerts else b""
-            self.network.broadcast_bytes(last_message)
+            service.end_with(alerts)
             self.alerts.add(step.due_steps, alerts)
-
-    def _gather_rows(self, local: Table, batch: float, numbers: Sequence[int]) -> RankRows:
-        keys = [self._run_rows.rows.index[number].key for number in numbers]
-        self.network.broadcast_bytes(records.encode(_FromRules(keys, []), _FromRules))
-        rows = self._send_local_rows(local, batch, keys)
-        assert rows is not None
-        return rows
-
-    def _send_local_rows(self, local: Table, batch: float, keys: list[RowKey]) -> RankRows | None:
-        rows = Table.blank(local.fields, len(keys))
-        pieces = np.zeros((len(keys), 1))
-        for place, key in enumerate(keys):
-            number = self._group_rows.index.find(key)
-            if number is not None:
-                rows.values[place] = local.values[number]
-                pieces[place] = self._group_rows.piece_of(number)
-        # The piece and the batch travel as two more columns.
-        packed = self.network.gather(np.hstack([rows.values, pieces, np.full_like(pieces, batch)]))
-        if packed is None:
-            return None
-        table = Table(local.fields, packed[..., :-2])
-        return RankRows(table, packed[..., -2].astype(np.int64), packed[:, :, 0, -1])
 
     def _account_for_gap(self, pair: Pair) -> None:
         """Say why the steps before this one found no partner."""

@@ -129,6 +129,12 @@ class Network:
         of_group = self.data.gather(array)
         return None if of_group is None else self.model.gather(of_group)
 
+    def collect_bytes(self, data: bytes) -> bytes:
+        """All ranks' messages one after the other, on the logging rank. Most should be empty."""
+        of_group = self.data.gather_bytes(data)
+        of_run = None if of_group is None else self.model.gather_bytes(b"".join(of_group))
+        return b"".join(of_run or ())
+
     def broadcast_bytes(self, data: bytes) -> bytes:
         """The logging rank's message, on all ranks."""
         if self.leads_data_group:

@@ -16,6 +16,7 @@ import numpy as np
 from shardscope.core import kinds, records
 from shardscope.core.call_order import listing_order
 from shardscope.core.grid import RankGrid
+from shardscope.core.members import Members
 from shardscope.core.placement import Copies
 from shardscope.core.rows import (
     RowIndex,
@@ -24,8 +25,9 @@ from shardscope.core.rows import (
     no_traits,
     updated_traits,
 )
-from shardscope.core.steps import LocalRows, RunRows
-from shardscope.core.table import ExpertCounts, Floats, Ints, RowValues, Table, grown
+from shardscope.core.steps import LocalRows, LocalStep, RunRows
+from shardscope.core.table import MEMBER_FIELDS, Floats, Ints, RowValues, Table, grown
+from shardscope.exchange.algorithms import GroupTables
 from shardscope.exchange.network import Network
 from shardscope_hooks import columns
 from shardscope_hooks import fields as f
@@ -40,14 +42,10 @@ class GroupRows:
         self._agreed = LocalRows(0, (), ())
         """This rank's rows as the others last heard of them."""
         self._row_count = 1
-        self._vector_count = 0
-        """The lengths of the two tables. They are the longest group's, with at least one row."""
+        self._vector_count = self._member_count = 0
+        """The lengths of the tables. They are the longest group's, with at least one row."""
         self.carried_length = 0
         """The most elements that any group's small partial sums have."""
-        self.has_experts = False
-        """Whether any group has a row of the kind ``expert_load``."""
-        self.expert_rows: dict[int, int] = {}
-        """The number of experts of each of this group's ``expert_load`` rows."""
         self._traits = no_traits()
         self._weight_of: Ints = np.zeros(0, np.int64)
         """The weight's row for each weight gradient's row, and -1 for other rows."""
@@ -71,10 +69,9 @@ class GroupRows:
         news = network.data.merge_bytes(_encode(changed), _merge)
         self._add_to_index(decode(news))
         group_counts = [max(len(self.index), 1), self._traits["has_histogram"].sum()]
-        group_counts += [self._traits["carried_size"].sum(), self._traits["experts"].sum()]
+        group_counts += [self._traits["carried_size"].sum(), self._traits["members"].sum()]
         counts = network.model.maximum(np.array(group_counts, np.int64)).tolist()
-        self._row_count, self._vector_count, self.carried_length, experts = counts
-        self.has_experts = experts > 0
+        self._row_count, self._vector_count, self.carried_length, self._member_count = counts
         self._take_local_rows(rows)
         self._describe_local_rows()
         self._count_holders()
@@ -84,21 +81,25 @@ class GroupRows:
         messages = network.model.gather_bytes(news)
         return None if messages is None else [decode(message) for message in messages]
 
-    def arrange(self, local: RowValues, forward_groups: Sequence[Sequence[int]]) -> RowValues:
+    def arrange(self, step: LocalStep) -> GroupTables:
         """This rank's values in the group's order, marked so that copies are counted once."""
+        local = step.values
         scalars = Table.blank(local.scalars.fields, self._row_count)
         scalars.values[self._numbers] = local.scalars.values
         vectors = Table.blank(local.vectors.fields, self._vector_count)
         places = np.searchsorted(self._vector_rows, self._numbers[local.vector_rows])
         vectors.values[places] = local.vectors.values
-        vector_rows = np.pad(self._vector_rows, (0, self._vector_count - len(self._vector_rows)))
+        all_members = Table.blank(MEMBER_FIELDS, self._member_count)
+        for row, table in step.members.items():
+            start = self._first_members[self._numbers[row]]
+            all_members.values[start : start + len(table)] = table.values
 
         scalars[f.CHECKSUM] %= columns.CHECKSUM_MODULUS
         scalars[f.PREFERENCE] = self._preference(scalars)
-        imbalance = self._imbalance(scalars, self._place_in_sequence(forward_groups))
+        imbalance = self._imbalance(scalars, self._place_in_sequence(step.forward_groups))
         scalars[f.IMBALANCE] = np.where(scalars.has_elements(), imbalance, 0)
         self._note_local_rms(scalars)
-        return RowValues(scalars, vectors, vector_rows)
+        return GroupTables((scalars, vectors, all_members), self._rows_of_lines)
 
     def rows_with_pieces(self) -> tuple[Ints, Ints]:
         """This rank's number, or -1, for each row that has a ``whole_size``, and those sizes."""
@@ -107,13 +108,6 @@ class GroupRows:
     def number_of(self, local_row: int) -> int:
         """The group's number for one of this rank's rows."""
         return int(self._numbers[local_row])
-
-    def arrange_counts(self, counts: ExpertCounts) -> ExpertCounts:
-        """This rank's counts by the group's rows, except those that another rank is counted for."""
-        arranged = {self.number_of(row): tokens for row, tokens in counts.items()}
-        return {
-            row: tokens for row, tokens in arranged.items() if not self._copies["is_spare"][row]
-        }
 
     def piece_of(self, number: int) -> int:
         """Which piece of a row's tensor this rank holds."""
@@ -148,8 +142,13 @@ class GroupRows:
         local_numbers[self._numbers] = np.arange(len(self._numbers))
         self._local_rows_with_pieces: Ints = local_numbers[with_pieces]
         self._whole_sizes: Ints = self._traits["whole_size"][with_pieces]
-        experts = self._traits["experts"]
-        self.expert_rows = {row: int(experts[row]) for row in np.flatnonzero(experts).tolist()}
+        member_counts = self._traits["members"]
+        self._first_members = np.cumsum(member_counts) - member_counts
+        self._rows_of_lines = (
+            np.arange(self._row_count),
+            grown(self._vector_rows, self._vector_count, 0),
+            grown(np.repeat(np.arange(len(self.index)), member_counts), self._member_count, 0),
+        )
         copies = np.zeros((self._row_count, len(Copies._fields)), np.int32)
         copies[self._numbers] = self._local_copies
         self._copies = dict(zip(Copies._fields, copies.T, strict=True))
@@ -260,6 +259,8 @@ class RunRowsBuilder:
         self.rows = RunRows(RowIndex(), no_rows, no_rows, {}, no_traits())
         self.numbers: list[Ints] = [no_rows] * grid.model_size
         """The run's number for each row of each group."""
+        self._member_counts: list[dict[int, int]] = [{} for _ in self.numbers]
+        """How many members each group's rows have: by the run's numbers, in the group's order."""
         self._has_vectors = np.zeros(0, bool)
         self._places: Floats = np.zeros(0)
         """Each row's latest known place in its stage's order of calls."""
@@ -275,11 +276,23 @@ class RunRowsBuilder:
             pipeline_rank |= {spec.stage: model_index // self._tp for spec in specs}
             known, numbers = self.numbers[model_index], np.array(list(group_rows), np.int64)
             self.numbers[model_index] = np.concatenate([known, numbers[~np.isin(numbers, known)]])
+            self._count_members(model_index, index, specs)
         traits = updated_traits(self.rows.traits, index.specs, list(changed))
         self._places = grown(self._places, len(index), 0)
         order = listing_order(traits, self._places)
         self.rows = RunRows(index, order, np.argsort(order), pipeline_rank, traits)
         self._has_vectors = traits["has_histogram"].copy()
+
+    def _count_members(self, model_index: int, index: RowIndex, specs: Sequence[RowSpec]) -> None:
+        with_members = [spec for spec in specs if spec.members]
+        if not with_members:
+            return
+        counts, numbers = self._member_counts[model_index], self.numbers[model_index]
+        for spec in with_members:
+            number = index.number_of(spec.key)
+            counts[number] = max(spec.members, counts.get(number, 0))
+        in_order = numbers[np.isin(numbers, list(counts))].tolist()
+        self._member_counts[model_index] = {number: counts[number] for number in in_order}
 
     def follow_calls(self, shards: Table) -> None:
         """Bring the rows into the order in which a step has called them."""
@@ -295,14 +308,30 @@ class RunRowsBuilder:
             position = np.argsort(order)
             self.rows = dataclasses.replace(self.rows, index=index, order=order, position=position)
 
-    def align(self, groups: RowValues) -> RowValues:
+    def align(self, groups: GroupTables) -> RowValues:
         """Rearrange ``[model index, group's row]`` as ``[tensor-parallel rank, run's row]``."""
+        of_groups, vectors_of_groups, _ = groups.tables
         vector_rows = np.flatnonzero(self._has_vectors)
-        scalars = Table.blank(groups.scalars.fields, self._tp, len(self.rows.index))
-        vectors = Table.blank(groups.vectors.fields, self._tp, len(vector_rows))
+        scalars = Table.blank(of_groups.fields, self._tp, len(self.rows.index))
+        vectors = Table.blank(vectors_of_groups.fields, self._tp, len(vector_rows))
         for model_index, numbers in enumerate(self.numbers):
             tp_index = model_index % self._tp
-            scalars.values[tp_index, numbers] = groups.scalars.values[model_index, : len(numbers)]
+            scalars.values[tp_index, numbers] = of_groups.values[model_index, : len(numbers)]
             places = np.searchsorted(vector_rows, numbers[self._has_vectors[numbers]])
-            vectors.values[tp_index, places] = groups.vectors.values[model_index, : len(places)]
+            vectors.values[tp_index, places] = vectors_of_groups.values[model_index, : len(places)]
         return RowValues(scalars, vectors, vector_rows)
+
+    def align_members(self, groups: GroupTables) -> Members:
+        """Rearrange the members by the run's rows, as ``[tensor-parallel rank, member]``."""
+        aligned: dict[int, Table] = {}
+        for model_index, counts in enumerate(self._member_counts):
+            lines, start = groups.tables[2].values[model_index], 0
+            for number, count in counts.items():
+                if number not in aligned:
+                    most = self.rows.index[number].members
+                    aligned[number] = Table.blank(MEMBER_FIELDS, self._tp, most)
+                aligned[number].values[model_index % self._tp, :count] = lines[
+                    start : start + count
+                ]
+                start += count
+        return aligned

@@ -1,7 +1,5 @@
-"""Add up values element by element, where the terms' statistics say nothing about the sum's.
-
-There are two such cases, and in both the values themselves are sent: small partial sums, such as a
-norm's gradient under sequence parallelism, and each expert's count of tokens.
+"""Add up small partial sums element by element, since the terms' statistics say nothing about the
+sum's. An example is a norm's gradient under sequence parallelism.
 """
 
 from __future__ import annotations
@@ -13,7 +11,7 @@ import torch
 
 from shardscope.core import reduction
 from shardscope.core.rows import RowIndex
-from shardscope.core.table import ExpertCounts, Floats, Ints, RowValues, Table
+from shardscope.core.table import Floats, Ints, RowValues, Table
 from shardscope.exchange.network import Network
 from shardscope_hooks import fields as f
 from shardscope_hooks.devices import Device
@@ -74,74 +72,11 @@ def put_sums(shards: RowValues, sums: Mapping[int, Floats]) -> RowValues:
     return RowValues(scalars, vectors, shards.vector_rows)
 
 
-def gather_counts(
-    network: Network, sizes: Mapping[int, int], local: ExpertCounts, replicas: int
-) -> list[ExpertCounts] | None:
-    """Add up the experts' counts over the data axes. All ranks call this together.
-
-    ``sizes`` has the number of experts for each of the data-parallel group's rows that has any,
-    and ``replicas`` the number of replicas to keep apart, or 0.
-    The logging rank gets each group's counts, as ``[all replicas and then each, expert]``.
-    """
-    places = _places(sizes)
-    packed = np.zeros(max(sum(sizes.values()), 1))
-    for number, counts in local.items():
-        packed[places[number]][: len(counts)] = counts
-    totals = _add_up_counts(network, packed, replicas)
-    if totals is None:
-        return None
-    header = np.array([len(sizes), *sizes.keys(), *sizes.values()], np.float64)
-    messages = network.model.gather_bytes(header.tobytes() + totals.tobytes())
-    if messages is None:
-        return None
-    return [_decode_counts(message, 1 + replicas) for message in messages]
-
-
-def align_counts(
-    groups: Sequence[ExpertCounts], index: RowIndex, numbers: Sequence[Ints], tp: int, part: int
-) -> ExpertCounts:
-    """One part of what was gathered, by the run's rows, as ``[tensor-parallel rank, expert]``.
-
-    ``numbers`` has, for each group, the run's number of each of its rows.
-    """
-    aligned: dict[int, Floats] = {}
-    for model_index, group in enumerate(groups):
-        for group_number, counts in group.items():
-            number = int(numbers[model_index][group_number])
-            by_rank = aligned.setdefault(number, np.zeros((tp, index[number].experts)))
-            by_rank[model_index % tp, : counts.shape[1]] = counts[part]
-    return aligned
-
-
-def _add_up_counts(network: Network, packed: Floats, replicas: int) -> Floats | None:
-    """The leader of a data-parallel group gets the sum of all, and then each replica's."""
-    if not replicas:
-        total = network.data.total_at_root(packed)
-        return total[None] if network.leads_data_group else None
-    by_rank = network.data.gather(packed)
-    if by_rank is None:
-        return None
-    return np.stack([part.sum(axis=0) for part in (by_rank, *np.split(by_rank, replicas))])
-
-
-def _decode_counts(message: bytes, parts: int) -> ExpertCounts:
-    values = np.frombuffer(message, np.float64)
-    header_size = 1 + 2 * int(values[0])
-    numbers, sizes = values[1:header_size].astype(np.int64).reshape(2, -1).tolist()
-    totals = values[header_size:].reshape(parts, -1)
-    places = _places(dict(zip(numbers, sizes, strict=True)))
-    return {number: totals[:, place] for number, place in places.items()}
-
-
 def _term_places(index: RowIndex, numbers: Sequence[int]) -> dict[int, slice]:
-    specs = index.specs
-    return _places({row: specs[row].carried_size for row in numbers if specs[row].carried_size})
-
-
-def _places(sizes: Mapping[int, int]) -> dict[int, slice]:
-    """Where each row's values lie in a message, from the number of values of each."""
+    """Where each row's term lies in a message."""
     places, start = {}, 0
-    for number, size in sizes.items():
-        places[number] = slice(start, start + size)
-        start += size
+    for number in numbers:
+        if size := index.specs[number].carried_size:
+            places[number] = slice(start, start + size)
+            start += size
     return places

@@ -6,13 +6,17 @@ that were trained on, without the rollouts and the dropped batches between them.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from shardscope.capture.step.accumulator import Entries
+from shardscope.capture.step.accumulator import AllEntries, Entries
+from shardscope.capture.step.measurements import Measurements
+from shardscope.capture.step.passes import ForwardPass
 from shardscope.capture.step.state import Interval
-from shardscope.core import peaks
+from shardscope.core import inputs, peaks
+from shardscope.core.inputs import KeptInputs
 from shardscope.core.rows import RowSpec
 from shardscope.core.table import Floats, Table
 from shardscope_hooks import clock
@@ -27,30 +31,93 @@ def joined_entries(
     specs: Sequence[RowSpec],
     counted: Collection[int],
     loose: Sequence[HostBuffer] = (),
-) -> tuple[Entries, Entries]:
-    """Join the scalars and the vectors of all intervals.
+) -> AllEntries:
+    """Join the entries of all intervals.
 
     ``counted`` has the origins of the forward passes that count, and ``loose`` are further
     measurements of the last interval.
     """
-    all_scalars, all_vectors = [], []
-    earlier = 0
+    parts = []
+    for interval, by_chunk in zip(intervals, microbatch_numbers(intervals, counted), strict=True):
+        entries = interval.accumulator.entries(loose if interval is intervals[-1] else ())
+        scalars = entries.scalars
+        for chunk_clock, numbers in zip(interval.clocks, by_chunk, strict=True):
+            if numbers != list(range(len(numbers))):
+                rows = [row for row, spec in enumerate(specs) if spec.stage == chunk_clock.stage]
+                scalars = _renumbered(scalars, rows, np.array(numbers))
+        parts.append(entries._replace(scalars=scalars))
+    return parts[0] if len(parts) == 1 else AllEntries.join(fields, parts)
+
+
+def microbatch_numbers(
+    intervals: Sequence[Interval], counted: Collection[int]
+) -> list[list[list[int]]]:
+    """The user's number for each microbatch of a clock, as ``[interval][chunk][microbatch]``. One
+    that does not count has the number of the next that does.
+    """
+    by_interval, earlier = [], 0
     for interval in intervals:
-        scalars, vectors = interval.accumulator.entries(loose if interval is intervals[-1] else ())
         kept: list[set[int | None]] = [set() for _ in interval.clocks]
         for forward in interval.forwards:
             if forward.origin in counted:
                 kept[forward.chunk].add(forward.microbatch)
+        by_chunk = []
         for chunk_clock, microbatches in zip(interval.clocks, kept, strict=True):
-            if earlier or len(microbatches) <= chunk_clock.microbatch:
-                is_kept = [number in microbatches for number in range(chunk_clock.microbatch + 1)]
-                numbers = earlier + np.cumsum(is_kept) - is_kept
-                rows = [row for row, spec in enumerate(specs) if spec.stage == chunk_clock.stage]
-                scalars = _renumbered(scalars, rows, numbers)
+            is_kept = [number in microbatches for number in range(chunk_clock.microbatch)]
+            by_chunk.append(list(itertools.accumulate(is_kept, initial=earlier)))
+        by_interval.append(by_chunk)
         earlier += max(map(len, kept))
-        all_scalars.append(scalars)
-        all_vectors.append(vectors)
-    return Entries.join(fields, all_scalars), Entries.join(f.vector_fields(), all_vectors)
+    return by_interval
+
+
+def measurements_in(
+    intervals: Sequence[Interval],
+    row: int,
+    stage: int,
+    microbatch: int | None,
+    counted: Collection[int],
+    loose: Sequence[HostBuffer] = (),
+) -> Measurements:
+    """A row's single measurements in the microbatch of that number, or with None in all."""
+    found = []
+    for interval, by_chunk in zip(intervals, microbatch_numbers(intervals, counted), strict=True):
+        singles = interval.accumulator.measurements_of(
+            row, loose if interval is intervals[-1] else ()
+        )
+        if microbatch is not None:
+            numbers = np.array(by_chunk[[chunk.stage for chunk in interval.clocks].index(stage)])
+            as_counted = np.minimum(singles.times // clock.start_of(1), len(numbers) - 1)
+            singles = singles.at(numbers[as_counted] == microbatch)
+        found.append(singles)
+    return Measurements.join(found)
+
+
+def inputs_in(
+    intervals: Sequence[Interval], microbatch: int | None, counted: Collection[int]
+) -> bytes:
+    """Pack the kept inputs of the microbatch of that number, or with None of the only one."""
+    found: list[ForwardPass] = []
+    for interval, by_chunk in zip(intervals, microbatch_numbers(intervals, counted), strict=True):
+        for forward in interval.forwards:
+            is_entry = forward.is_root and forward.chunk == 0
+            if is_entry and microbatch in (None, by_chunk[0][forward.microbatch or 0]):
+                found.append(forward)
+    found = [forward for forward in found if forward.origin in counted] or found
+    if len(found) > 1 and microbatch is None:
+        reason = f"the alert names no microbatch, and the step had {len(found)}"
+        return inputs.pack(inputs.none_because(reason))
+    if not (found and found[-1].inputs):
+        reason = "no call of the model's root with a tensor was seen in that microbatch"
+        return inputs.pack(inputs.none_because(reason))
+    arrays, left_out = {}, {}
+    for name, kept in list(found[-1].inputs.items()):
+        if isinstance(kept, str):
+            left_out[name] = kept
+        elif kept.is_ready():
+            arrays[name] = kept.array()
+        else:
+            left_out[name] = "it had not reached the host when the job stopped"
+    return inputs.pack(KeptInputs(arrays, left_out))
 
 
 def _renumbered(entries: Entries, rows: Sequence[int], numbers: Floats) -> Entries:

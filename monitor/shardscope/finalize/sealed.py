@@ -11,19 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscope.capture.context import Context
-from shardscope.capture.step.accumulator import Entries
+from shardscope.capture.step.accumulator import MOST_EXPERTS, Entries
 from shardscope.capture.step.deferred import Deferred, InFlight, StepPasses, StepResult
 from shardscope.capture.step.passes import BackwardPass, ForwardPass, select_passes
 from shardscope.capture.step.state import Interval, Step, terms_of
 from shardscope.core import kinds, peaks, reduction
 from shardscope.core.call_order import CallOrder, Calls
 from shardscope.core.messages import name_some
+from shardscope.core.positions import Position
+from shardscope.core.rows import RowSpec
 from shardscope.core.steps import LocalStep
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope.core.withheld import Withheld
 from shardscope.finalize import doubts
 from shardscope.finalize.doubts import UnknownScale
-from shardscope.finalize.microbatches import joined_entries
+from shardscope.finalize.microbatches import inputs_in, joined_entries, measurements_in
 from shardscope_hooks import fields as f
 
 
@@ -61,6 +63,7 @@ class SealedStep:
         self._layout_evidence = step.layout_evidence
         self._rows = context.rows.snapshot()
         self._withheld = list(context.rows.withheld)
+        self._shards = context.rows.shards
         self._fields = context.meter.fields
         self._skips_overflows = context.scaling.skips_overflows
         scaling = context.scaling
@@ -115,10 +118,25 @@ class SealedStep:
             missed[f.MISSED] = 1
             return dataclasses.replace(step, values=RowValues.without_vectors(missed))
 
+    def position_in(self, row: int, microbatch: int | None, is_nonfinite: bool) -> Position | None:
+        counted, stage = self._sort_origins().divisors, self._rows.specs[row].stage
+        singles = measurements_in(self.intervals, row, stage, microbatch, counted)
+        singles = singles.at(singles.is_nonfinite() == is_nonfinite)
+        is_counted = np.isin(singles.origins, list(counted))
+        # A NaN is also reported from a pass that was dropped, or from a search of the weights.
+        if is_counted.any() or not is_nonfinite:
+            singles = singles.at(is_counted)
+        return self._shards.place(row, singles.position())
+
+    def inputs_of(self, microbatch: int | None) -> bytes:
+        return inputs_in(self.intervals, microbatch, self._sort_origins().divisors)
+
     def _with_values(self, step: LocalStep) -> LocalStep:
         origins = self._sort_origins()
         specs = self._rows.specs
-        scalars, vectors = joined_entries(self.intervals, self._fields, specs, origins.divisors)
+        scalars, vectors, experts = joined_entries(
+            self.intervals, self._fields, specs, origins.divisors
+        )
         kept, uncounted = _split(scalars, origins)
         del scalars  # With many rows, each copy of the table counts.
         table = self._merge(kept, uncounted, origins)
@@ -126,6 +144,7 @@ class SealedStep:
         self._mark_misses(table, origins)
         self._call_order.write_places(table, self._call_sequences())
         result = StepResult(table, specs, uncounted, origins.passes, terms_of(self.batches))
+        result.members = _merge_experts(experts, origins, specs)
         for work in self._all_deferred():
             work.finish(result)
         evidence = self._reduction_evidence
@@ -137,7 +156,7 @@ class SealedStep:
             terms=result.terms,
             unreduced_sums=result.unreduced_sums,
             batch=result.batch,
-            expert_counts=result.expert_counts,
+            members=result.members,
             float64_rows=float64_rows,
         )
         doubts.withhold_unclear_passes(step, origins.passes, self._contributions)
@@ -262,6 +281,24 @@ def _merge_vectors(entries: Entries, origins: _Origins) -> tuple[Table, Ints]:
     is_kept = _is_among(entries, origins.divisors.keys() - origins.wrongly_binned)
     rows, groups = np.unique(entries.rows[is_kept], return_inverse=True)
     return reduction.merge_groups(entries.table.at(is_kept), groups, len(rows)), rows
+
+
+def _merge_experts(
+    entries: Entries, origins: _Origins, specs: Sequence[RowSpec]
+) -> dict[int, Table]:
+    """The members of each row of stacked experts, unscaled."""
+    if not len(entries.rows):
+        return {}
+    entries = entries.at(_is_among(entries, origins.divisors))
+    with np.errstate(all="ignore"):
+        entries.table[f.SUM] /= _looked_up(entries.origins, origins.divisors, default=1.0) ** 2
+    rows, experts = np.divmod(entries.rows, MOST_EXPERTS)
+    by_row = {}
+    for row in np.unique(rows).tolist():
+        count = specs[row].members
+        is_chosen = (rows == row) & (experts < count)
+        by_row[row] = reduction.merge_groups(entries.table.at(is_chosen), experts[is_chosen], count)
+    return by_row
 
 
 def training_origins(intervals: Sequence[Interval]) -> set[int]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import FinalPlace, LocalRows, LocalStep
 from shardscope.core.table import Floats, Ints, RowValues, grown
 from shardscope_hooks import clock
+
+T = TypeVar("T")
 
 
 class Relocation:
@@ -44,10 +47,14 @@ class Relocation:
             rows=self._rows,
             values=RowValues(scalars, vectors, vector_rows[vector_rows >= 0]),
             terms=self._by_new_number(step.terms),
-            expert_counts=self._by_new_number(step.expert_counts),
+            members=self._by_new_number(step.members),
         )
 
-    def _by_new_number(self, by_row: Mapping[int, Floats]) -> dict[int, Floats]:
+    def given_number(self, row: int) -> int:
+        """The number that a row had before it was moved."""
+        return int(self._kept[row])
+
+    def _by_new_number(self, by_row: Mapping[int, T]) -> dict[int, T]:
         return {int(self._numbers[row]): values for row, values in by_row.items()}
 
     def _move_rows(self, rows: LocalRows) -> None:

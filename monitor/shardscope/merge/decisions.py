@@ -241,7 +241,8 @@ def _claim_taken_on_trust(row: RowFacts) -> ResolvedPlacement | None:
     """A partial sum is never checked, nor a shard that the user or DTensor declares."""
     hint = row.hint
     is_declared_shard = hint.placement is Placement.SHARDED and hint.is_declared
-    if is_declared_shard or hint.placement is Placement.PARTIAL:
+    is_of_experts = row.spec.kind == kinds.EXPERT_OUTPUT  # merge/members.py checks those.
+    if is_declared_shard or is_of_experts or hint.placement is Placement.PARTIAL:
         return as_claimed(hint, row.ranks)
     return None
 

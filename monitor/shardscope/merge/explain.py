@@ -70,11 +70,15 @@ def _describe_values(logged_row: int, step: MergedStep) -> list[str]:
         source = f"{calls:.0f} values" if calls else "the optimizer's first parameter group"
         return [f"mean = {_texts('mean', whole)[0]}, of {source}"]
 
-    loads = step.contents.values.loads.get(logged_row)
-    if loads is not None:
-        counts = ", ".join(f"{count:.0f}" for count in loads)
+    kind = step.plan.logged.rows[logged_row].kind
+    by_expert = step.contents.values.by_member.get(logged_row)
+    if by_expert is not None and kind in (kinds.EXPERT_LOAD, kinds.EXPERT_OUTPUT):
         stats = [f"{stat} = {_texts(stat, whole)[0]}" for stat in DEFAULT]
-        return [f"tokens of each expert, added up over the step: {counts}", *stats]
+        if kind == kinds.EXPERT_LOAD:
+            counts = ", ".join(f"{count:.0f}" for count in by_expert)
+            return [f"tokens of each expert, added up over the step: {counts}", *stats]
+        sizes = ", ".join("none" if np.isnan(rms) else f"{rms:.4g}" for rms in by_expert)
+        return [f"rms of each expert's outputs, over the step: {sizes}", *stats]
 
     # The formulas show one shard of each class. A replicated row shows all its copies instead.
     counted, replicas = [], []

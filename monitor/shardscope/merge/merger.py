@@ -11,11 +11,13 @@ import numpy as np
 from shardscope.core import call_order, kinds, reduction
 from shardscope.core.grid import RankGrid
 from shardscope.core.layout import RunLayout
+from shardscope.core.members import Members
 from shardscope.core.report import ReportContents, Tags
 from shardscope.core.rows import RowSpec, changed_places
 from shardscope.core.steps import GatheredStep, RunRows
-from shardscope.core.table import ExpertCounts, Floats, Ints, Mask, RowValues, Table, grown
+from shardscope.core.table import Ints, Mask, RowValues, Table
 from shardscope.core.withheld import Withheld
+from shardscope.merge import members as merging
 from shardscope.merge.copies import ReplicaCheck, SequenceCheck, TieFinder
 from shardscope.merge.decisions import ResolvedPlacement
 from shardscope.merge.naming import Findings, LoggedRows, RowNamer
@@ -142,6 +144,8 @@ class Merger:
             # A doubt about the layout comes first, since other doubts follow from it.
             if step.layout.doubt is None or number not in reasons:
                 reasons[number] = _why_missed(index[number], parts.scalars[f.WITHHELD][number])
+        members, *members_by_replica = step.members or [{}] * (1 + len(step.replicas))
+        reasons = merging.doubts(members, index, reasons) | reasons
         if grid.cp > 1:
             self._count_once_over_cp(parts, grid)
         if not reasons.items() <= self._reasons.items():
@@ -152,15 +156,14 @@ class Merger:
         is_unknown = np.zeros(len(index), bool)
         is_unknown[list(reasons)] = True
         is_left_out = is_unknown | parts.scalars.is_missed()
-        counts, *counts_by_replica = step.expert_counts or [{}] * (1 + len(step.replicas))
-        values = self._logged_values(step, parts, counts, plan, is_unknown)
+        values = self._logged_values(step, parts, members, plan, is_unknown)
         replicas = []
         # Each replica alone is merged by the same plan: its values decide nothing.
-        for shards, counts in zip(step.replicas, counts_by_replica, strict=True):
+        for shards, members in zip(step.replicas, members_by_replica, strict=True):
             replica = self._merge_shards(shards)
             self._count_once_over_cp(replica, grid)
             is_unknown = plan.is_withheld | plan.is_split_among_replicas
-            replicas.append(self._logged_values(step, replica, counts, plan, is_unknown))
+            replicas.append(self._logged_values(step, replica, members, plan, is_unknown))
         contents = ReportContents(
             step.wall_time, grid, plan.tags, values, replicas, (), step.due_steps, settings
         )
@@ -173,7 +176,7 @@ class Merger:
         self,
         step: GatheredStep,
         parts: RowValues,
-        counts: ExpertCounts,
+        members: Members,
         plan: MergePlan,
         is_unknown: Mask,
     ) -> RowValues:
@@ -184,7 +187,7 @@ class Merger:
         if step.settings.revision and not step.settings.watches_everything:
             is_kept = ~_is_no_longer_watched(step, parts.scalars, is_unknown)
             parts, is_unknown = reduction.only_rows(parts, is_kept), is_unknown & is_kept
-        return _merge_stages(parts, counts, plan, is_unknown)
+        return _merge_stages(parts, members, plan, is_unknown)
 
     def _take_placements(self, step: GatheredStep) -> None:
         self._placements_version = self._placements.version
@@ -275,7 +278,7 @@ def _why_missed(spec: RowSpec, withheld: float) -> str:
 
 
 def _merge_stages(
-    parts: RowValues, counts: ExpertCounts, plan: MergePlan, is_unknown: Mask
+    parts: RowValues, members: Members, plan: MergePlan, is_unknown: Mask
 ) -> RowValues:
     """Merge the stages and calls of each logged row. One unknown part leaves out the whole."""
     row_of = plan.logged.row_of
@@ -288,7 +291,7 @@ def _merge_stages(
     table[f.MISSED][left_out] = 1
     for row in np.unique(row_of[plan.is_scalar]).tolist():
         _replace_by_mean(table.at(row))
-    loads = _put_expert_loads(table, counts, plan)
+    by_member = merging.merge_members(members, plan.rows.index, plan.classes, row_of, table)
     table.values.setflags(write=False)
 
     owners = row_of[parts.vector_rows]
@@ -298,7 +301,7 @@ def _merge_stages(
     scalars = table.at(vector_rows)
     binned = vectors[f.HISTOGRAM][:, : columns.BIN_COUNT].sum(axis=1)
     is_complete = scalars.has_elements() & (binned == scalars[f.COUNT] - scalars.nonfinite_count())
-    return RowValues(table, vectors.at(is_complete), vector_rows[is_complete], loads)
+    return RowValues(table, vectors.at(is_complete), vector_rows[is_complete], by_member)
 
 
 def _replace_by_mean(row: Table) -> None:
@@ -318,28 +321,3 @@ def _replace_by_mean(row: Table) -> None:
         row[f.PIVOT] = mean
         for field in f.POWER_SUMS:
             row[field] = 0
-
-
-def _put_expert_loads(table: Table, by_rank: ExpertCounts, plan: MergePlan) -> ExpertCounts:
-    """Finish adding up each expert's tokens, put their statistics in ``table``, and return them.
-
-    Until here, a row of ``expert_load`` has held the statistics of its router's scores. Those show
-    whether tensor-parallel ranks have routed the same tokens, which equal counts would not.
-    ``by_rank`` has the counts of rows of the run's index, as ``[tensor-parallel rank, expert]``.
-    """
-    has_value = table.has_elements()
-    loads: dict[int, Floats] = {}
-    for number, counts in by_rank.items():
-        row = int(plan.logged.row_of[number])
-        if row < 0 or not has_value[row]:
-            continue
-        # Stages may give one name different numbers of experts.
-        experts, classes = counts.shape[1], plan.classes[:, number]
-        loads[row] = grown(loads.get(row, np.zeros(0)), experts, 0)
-        for first in set(classes.tolist()):
-            members = counts[classes == first]
-            # Each class counts once. Some of its ranks may not have run the router.
-            loads[row][:experts] += members[members.sum(axis=1).argmax()]
-    for row, counts in loads.items():
-        table.put_values(row, counts)
-    return loads

@@ -30,6 +30,10 @@ NO_ROWS = {
         "no watched router of Megatron, torchtitan, transformers or DeepSpeed has run, or kinds="
         " lacks it. In a router of your own, call monitor.observe(self, choices, experts=...)"
     ),
+    kinds.EXPERT_OUTPUT: (
+        "no watched experts of Megatron, torchtitan or transformers have run, nor any in a"
+        " ModuleList or ModuleDict that is named experts"
+    ),
 }
 """Why a kind may have no row at all."""
 
@@ -107,7 +111,7 @@ class RowWarnings:
     def _warn_of_kinds_without_rows(self, step: MergedStep, due: set[str]) -> None:
         missing = due - {spec.kind for spec in step.plan.rows.index}
         if not any(map(is_of_expert, _watched_modules(step))):  # One list may serve dense models.
-            missing.discard(kinds.EXPERT_LOAD)
+            missing -= {kinds.EXPERT_LOAD, kinds.EXPERT_OUTPUT}
         when = f"step {step.number}" if step.contents.settings.revision else "the first step"
         for kind, reason in NO_ROWS.items():
             if kind in missing:

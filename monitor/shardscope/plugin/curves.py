@@ -29,7 +29,7 @@ Curve = list[tuple[int, float]]
 def of_part(store: Store, part: Part, stats: Sequence[str], window: range) -> dict[str, Curve]:
     """A part's curve of each statistic, over the steps at the positions in ``window``."""
     found = {}
-    if part.expert is None and ranges.level_for(store, window.start, window.stop) is None:
+    if part.member is None and ranges.level_for(store, window.start, window.stop) is None:
         positions = np.arange(window.start, window.stop)
         columns = pictures.columns_of(store, [part], positions)  # One read serves them all.
         for stat in stats:

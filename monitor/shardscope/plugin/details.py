@@ -8,15 +8,17 @@ import posixpath
 
 import numpy as np
 
-from shardscope.core import kinds, statistics
+from shardscope.core import kinds, members, statistics
 from shardscope.core.messages import name_ranks
 from shardscope.core.patterns import module_of, path_to
+from shardscope.core.positions import bracketed
 from shardscope.core.report import Alert, RankValues
 from shardscope.core.rows import describe_merge
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Ints
 from shardscope.plugin import curves, encoding, pictures
 from shardscope.plugin.encoding import JsonObject
+from shardscope.plugin.heatmap import describe_members
 from shardscope.plugin.lines import Line, Part
 from shardscope.plugin.runs import Runs
 from shardscope.plugin.view import Query, View, stats_of, window_of
@@ -28,7 +30,11 @@ _FORMULAS = """Over shards and microbatches i, with replicas once:
 max = max(maxᵢ), min = min(minᵢ)
 mean = Σ countᵢ·meanᵢ / Σ countᵢ
 norm = sqrt(Σ normᵢ²)"""
-_TOKENS = "tokens"
+_BESIDE_MEMBER = {
+    kinds.EXPERT_LOAD: ("an even share", "mean"),
+    kinds.EXPERT_OUTPUT: ("the experts' mean", "mean"),
+}
+"""What a member's value is shown beside, and which statistic of its row that is."""
 _REPLICAS = 4
 """The most replicas whose curves are drawn, since each has a run of its own to open."""
 
@@ -51,7 +57,7 @@ def describe_cell(view: View, query: Query) -> JsonObject:
     return {
         "step": step,
         "row": view.name_of(line, part),
-        "isExpert": line.expert is not None,
+        "member": None if line.member is None else describe_members(view.kind),
         "exact": {name: [run.get(name) for run in exact] for name in exact[0]},
         "curves": {name: [run.get(name, []) for run in charts] for name in charts[0]},
         "profile": {"names": [other.name for other in beside], "values": by_depth[0]},
@@ -75,10 +81,10 @@ def _position(store: Store, step: int) -> Ints:
 
 
 def _lines_beside(view: View, line: Line) -> list[Line]:
-    """The lines to plot beside one: an expert's siblings, or else all that are no experts."""
-    if line.expert is None:
-        return [other for other in view.lines if other.expert is None]
-    return [other for other in view.lines if other.expert is not None and other.rows == line.rows]
+    """The lines to plot beside one: a head's or an expert's siblings, or else all other lines."""
+    if line.member is None:
+        return [other for other in view.lines if other.member is None]
+    return [other for other in view.lines if other.member is not None and other.rows == line.rows]
 
 
 def _profile(view: View, store: Store, lines: list[Line], step: int) -> pictures.Picture:
@@ -101,9 +107,11 @@ def _known_stats(view: View, store: Store, part: Part) -> list[str]:
 
 def _values_at(view: View, store: Store, part: Part, step: int) -> dict[str, object]:
     stored_part, at = part._replace(rows=view.rows_in(store, part.rows)), _position(store, step)
-    if part.expert is not None:
-        found = {_TOKENS: pictures.values_of(store, [stored_part], view.stat)(at)}
-        found["an even share"] = pictures.values_of(store, [Part(stored_part.rows)], "mean")(at)
+    if part.member is not None:
+        title = members.title_of(view.kind)
+        found = {title: pictures.values_of(store, [stored_part], view.stat)(at)}
+        beside, stat = _BESIDE_MEMBER.get(view.kind, (f"the layer's {title}", title))
+        found[beside] = pictures.values_of(store, [Part(stored_part.rows)], stat)(at)
     else:
         columns = pictures.columns_of(store, [stored_part], at)
         found = {stat: STATISTICS[stat](columns) for stat in _known_stats(view, store, part)}
@@ -118,10 +126,9 @@ def _curves(view: View, store: Store, part: Part, query: Query) -> dict[str, obj
     window = window_of(store.steps, query)
     if not window:
         return {}
-    if part.expert is not None:
-        return {
-            _TOKENS: encoding.points(curves.of_part(store, stored_part, ["max"], window)["max"])
-        }
+    if part.member is not None:
+        curve = curves.of_part(store, stored_part, ["max"], window)["max"]
+        return {members.title_of(view.kind): encoding.points(curve)}
     stats = [view.stat]
     for stat in statistics.DEFAULT:
         if stat != view.stat and {stat, view.stat} != {"norm", "rms"}:  # Those two look alike.
@@ -165,6 +172,15 @@ def _router_within(view: View, line: Line) -> str | None:
         if within:
             return within[0] if len(within) == 1 else None
     return None
+
+
+def describe_position(alert: Alert) -> list[str]:
+    if not (alert.position and alert.shape):
+        return []
+    line = f"position {bracketed(alert.position)} of {bracketed(alert.shape)}"
+    if alert.global_position is not None:
+        line += f", or {bracketed(alert.global_position)} of the joined shards"
+    return [line]
 
 
 def describe_peers(

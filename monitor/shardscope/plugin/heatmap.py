@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from shardscope.analysis.verdict import by_gravity
+from shardscope.core import members
 from shardscope.core.patterns import suggestion
 from shardscope.core.report import Alert
 from shardscope.core.table import Ints
@@ -48,7 +49,12 @@ def describe_heatmap(view: View, columns: int) -> JsonObject:
 
 def describe_alert(alert: Alert) -> JsonObject:
     keys = ("step", "rule", "kind", "name", "message", "handled")
-    return {key: getattr(alert, key) for key in keys}
+    has_details = alert.position is not None or alert.inputs_file is not None
+    return {**{key: getattr(alert, key) for key in keys}, "hasDetails": has_details}
+
+
+def describe_members(kind: str) -> JsonObject:
+    return {"noun": members.noun_of(kind), "title": members.title_of(kind)}
 
 
 def _describe_line(view: View, line: Line) -> JsonObject:
@@ -62,6 +68,8 @@ def _describe_line(view: View, line: Line) -> JsonObject:
     }
     if line.shows in (Shows.ROW, Shows.WORST):
         described["rows"] = [view.rows[row].name for row in line.rows]
+    if line.shows is Shows.MEMBER:
+        described["member"] = describe_members(view.kind)
     reasons = view.reasons_within(line)
     if reasons:
         name, reason = next(iter(reasons.items()))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardscope.core import kinds
+from shardscope.core import kinds, members
 from shardscope.core.patterns import Globs, path_to
 from shardscope.core.rows import Row
 from shardscope.plugin.tree import Node, further_outputs, tree_of
@@ -19,17 +19,17 @@ class Shows(str, enum.Enum):
     """Several weights as one tensor."""
     WORST = "worst"
     """The one of several rows that stands out most, chosen for each cell."""
-    EXPERT = "expert"
-    """The tokens of one of a router's experts."""
+    MEMBER = "member"
+    """One of a row's heads or experts."""
     NOTHING = "nothing"
     """The heading of an open module."""
 
 
 class Part(NamedTuple):
-    """A thing with one value at each step: a row, some merged rows, or an expert."""
+    """A thing with one value at each step: a row, some merged rows, a head or an expert."""
 
     rows: tuple[int, ...]
-    expert: int | None = None
+    member: int | None = None
 
 
 class Line(NamedTuple):
@@ -43,13 +43,13 @@ class Line(NamedTuple):
     """The open lines around this one, from the outermost."""
     can_open: bool = False
     is_open: bool = False
-    expert: int | None = None
+    member: int | None = None
 
     @property
     def parts(self) -> list[Part]:
         if self.shows is Shows.WORST:
             return [Part((row,)) for row in self.rows]
-        return [Part(self.rows, self.expert)] if self.rows else []
+        return [Part(self.rows, self.member)] if self.rows else []
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Lines:
     shows_worst: bool
     can_merge: Callable[[str], bool]
     """Says whether the weights within a module of this name can be read as one tensor."""
-    count_experts: Callable[[int], int] | None
-    """Counts the experts of the router at a row's position. None if routers do not open."""
+    member_counts: Mapping[int, int]
+    """The number of heads or experts of each row that opens into those, by its position."""
 
     def as_tree(self) -> list[Line]:
         """The lines from the model's input down to its output, for gradients too."""
@@ -82,7 +82,7 @@ class Lines:
 
     def _of_nodes(self, nodes: Sequence[Node], parents: tuple[str, ...]) -> Iterator[Line]:
         for node in nodes:
-            can_open = bool(node.children) or self.count_experts is not None
+            can_open = bool(node.children) or node.row in self.member_counts
             if can_open and node.name in self.opened:
                 yield from self._open(node, parents)
             else:
@@ -119,9 +119,9 @@ class Lines:
             yield from self._of_nodes(outputs, inside)
         else:
             yield heading._replace(shows=Shows.ROW, rows=(node.row,), covers=(node.row,))
-            for expert in range(self.count_experts(node.row) if self.count_experts else 0):
-                name = f"{node.name} expert {expert}"
-                yield Line(name, Shows.EXPERT, (node.row,), (), inside, expert=expert)
+            for member in range(self.member_counts.get(node.row, 0)):
+                name = f"{node.name} {members.noun_of(self.kind)} {member}"
+                yield Line(name, Shows.MEMBER, (node.row,), (), inside, member=member)
             yield from self._of_nodes(node.children, inside)
 
     def _merges(self, node: Node) -> bool:

@@ -99,20 +99,20 @@ def columns_of(store: Store, parts: Sequence[Part], positions: Ints) -> MergedCo
 
 
 def values_of(store: Store, parts: Sequence[Part], stat: str) -> Source:
-    """A reader of the parts' values. An expert's is its tokens, whatever the statistic."""
-    experts = {place: part for place, part in enumerate(parts) if part.expert is not None}
-    routers = sorted({part.rows[0] for part in experts.values()})
+    """A reader of the parts' values. A head or an expert has one, whatever the statistic."""
+    members = {place: part for place, part in enumerate(parts) if part.member is not None}
+    owners = sorted({part.rows[0] for part in members.values()})
 
     def source(positions: Ints) -> tuple[Floats, Mask]:
         values, present = STATISTICS[stat](columns_of(store, parts, positions))
-        if not experts:
+        if not members:
             return values, present
         values = values.copy()
-        loads = dict(zip(routers, store.read_loads(positions, routers), strict=True))
-        for place, ((router,), expert) in experts.items():
-            assert expert is not None
-            is_stored = expert < loads[router].shape[1]
-            values[:, place] = loads[router][:, expert] if is_stored else np.nan
+        by_owner = dict(zip(owners, store.read_members(positions, owners), strict=True))
+        for place, ((owner,), member) in members.items():
+            assert member is not None
+            is_stored = member < by_owner[owner].shape[1]
+            values[:, place] = by_owner[owner][:, member] if is_stored else np.nan
             present[:, place] = ~np.isnan(values[:, place])
         return values, present
 
@@ -166,16 +166,16 @@ def extremes_of(
         return into_columns(found, window, columns, level)
 
     edges, cells = summarised(parts, stat)
-    experts = [place for place, part in enumerate(parts) if part.expert is not None]
-    if experts:
-        # Experts have no summaries. Their routers' tell at which steps one had most, or fewest.
-        routers = list({Part(parts[place].rows) for place in experts})
-        most, fewest = summarised(routers, "max")[1], summarised(routers, "min")[1]
+    members = [place for place, part in enumerate(parts) if part.member is not None]
+    if members:
+        # Heads and experts have no summaries. They are read at the steps of their rows' extremes.
+        owners = list({Part(parts[place].rows) for place in members})
+        most, fewest = summarised(owners, "max")[1], summarised(owners, "min")[1]
         steps = np.union1d(most.high_step[most.steps > 0], fewest.low_step[fewest.steps > 0])
         positions = np.searchsorted(store.steps, steps)
-        read = _from_tables(store, [parts[place] for place in experts], stat, positions, edges)
+        read = _from_tables(store, [parts[place] for place in members], stat, positions, edges)
         for target, array in zip(cells.arrays, read.arrays, strict=True):
-            target[:, experts] = array
+            target[:, members] = array
     return edges, cells
 
 

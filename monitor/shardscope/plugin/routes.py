@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from shardscope.analysis import comparison_text
 from shardscope.analysis.compare import Comparison, Pair
+from shardscope.analysis.tokens import describe_inputs
 from shardscope.analysis.verdict import by_gravity
 from shardscope.core import kinds
 from shardscope.plugin import curves, encoding
-from shardscope.plugin.details import describe_cell, describe_peers
+from shardscope.plugin.details import describe_cell, describe_peers, describe_position
 from shardscope.plugin.encoding import JsonObject
 from shardscope.plugin.heatmap import describe_alert, describe_heatmap
 from shardscope.plugin.runs import Runs
@@ -112,6 +113,15 @@ class Routes:
         cell = describe_cell(view, query)
         peers = describe_peers(self._runs, view.store, query, cell["row"], cell["step"])
         return {**cell, "peers": peers}
+
+    def alert(self, query: Query) -> JsonObject:
+        """Describe an alert's position and its kept inputs."""
+        store = self._stores(query)[0]
+        wanted = (int(query["step"]), query["rule"], query.get("kind", ""), query.get("name", ""))
+        for alert in store.alerts:
+            if (alert.step, alert.rule, alert.kind, alert.name) == wanted:
+                return {"lines": [*describe_position(alert), *describe_inputs(store, alert)]}
+        return {"lines": []}
 
     def locate(self, query: Query) -> JsonObject:
         """The line of a row, and those that have to be open for it to be in view."""

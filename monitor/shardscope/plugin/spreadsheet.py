@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from shardscope.core import members
 from shardscope.core.spreadsheet import as_text, csv_lines
 from shardscope.plugin import curves
 from shardscope.plugin.view import Query, View, scalars_of, window_of
@@ -27,7 +28,7 @@ def _picture(view: View, columns: int) -> Iterator[_CsvRow]:
     for place, line in enumerate(view.lines):
         label = as_text(line.name)
         names = [as_text(view.name_of(line, part)) for part in line.parts]
-        stat = view.stat if line.expert is None else "tokens"
+        stat = view.stat if line.member is None else members.title_of(view.kind)
         tolerances = [""] * len(firsts)
         if picture.tolerances is not None:
             stat = "error"

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 
 import numpy as np
 
-from shardscope.analysis import vitals
 from shardscope.analysis.compare import Pair
-from shardscope.core import kinds, statistics
+from shardscope.analysis.members import count_members
+from shardscope.core import statistics
 from shardscope.core.patterns import is_layer
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Ints
@@ -48,14 +47,14 @@ class View:
         level = ranges.level_for(self.store, window.start, window.stop)
         self.is_summarised = self.pair is None and level is not None
 
-        opens_routers = self.kind == kinds.EXPERT_LOAD and self.pair is None
+        of_kind = [number for number, row in enumerate(self.rows) if row.kind == self.kind]
         lines = Lines(
             self.rows,
             self.kind,
             opened=set(query.get("expanded", "").split("\n")),
             shows_worst=bool(query.get("worst")),
             can_merge=self._can_merge,
-            count_experts=functools.partial(_count_experts, self.store) if opens_routers else None,
+            member_counts=count_members(self.store, of_kind) if self.pair is None else {},
         )
         self.pattern = query.get("pattern", "").strip()
         is_list = bool(self.pattern or query.get("all"))
@@ -96,7 +95,7 @@ class View:
 
     def name_of(self, line: Line, part: Part) -> str:
         """A part's name: that of its row if it is a single row, and else that of its line."""
-        if len(part.rows) == 1 and part.expert is None:
+        if len(part.rows) == 1 and part.member is None:
             return self.rows[part.rows[0]].name
         return line.name
 
@@ -142,13 +141,3 @@ def stats_of(store: Store, kind: str) -> list[str]:
         for name, statistic in STATISTICS.items()
         if statistic.kind in (None, kind) and (store.has_moments or not statistic.moments)
     ]
-
-
-def _count_experts(store: Store, router: int) -> int:
-    """Count a router's experts. It may have no value at most steps, so ever more are tried."""
-    count = _PROBED_STEPS
-    while True:
-        [loads] = store.read_loads(vitals.throughout(store, count), [router])
-        if loads.shape[1] or count >= len(store.steps):
-            return int(loads.shape[1])
-        count *= 8

@@ -13,15 +13,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardscope.capture.context import Context
-from shardscope.capture.step.accumulator import Entries
+from shardscope.capture.rows import ShardPlaces
 from shardscope.capture.step.deferred import InFlight
 from shardscope.capture.step.state import RECEIVED, Interval
 from shardscope.core import kinds
+from shardscope.core.grid import RankView
+from shardscope.core.placement import Placement, Source
+from shardscope.core.positions import Position
 from shardscope.core.rows import RowSpec
 from shardscope.core.steps import Feedback, FinalPlace
 from shardscope.core.table import Table
 from shardscope.core.waiting import wait_until
-from shardscope.finalize.microbatches import joined_entries
+from shardscope.finalize.microbatches import inputs_in, joined_entries, measurements_in
 from shardscope.finalize.sealed import SealedStep, training_origins
 from shardscope.layout.relocation import relocated
 from shardscope.postmortem.verdict import FirstNonFinite, RankNote, order_in_run
@@ -57,6 +60,9 @@ class LastSteps:
     place: FinalPlace | None
     last_stage: int | None
     """The number of the pipeline's last stage, once the layout is known."""
+    view: RankView
+    shards: ShardPlaces
+    keeps_inputs: bool
 
     def note(self, rank: int, ending: str, wall_time: float, *, finds_nonfinite: bool) -> RankNote:
         findings = self._findings() if finds_nonfinite else ()
@@ -64,35 +70,31 @@ class LastSteps:
         is_searched = finds_nonfinite and bool(self.intervals)
         return RankNote(rank, ending, wall_time, self.number, has_begun, is_searched, findings)
 
+    def inputs_of(self, step: int, microbatch: int) -> bytes:
+        """The file of a microbatch's kept inputs, in the open step or in one of the finished."""
+        by_number = {number: sealed.intervals for number, sealed in self.finished}
+        intervals = self.intervals if step == self.number else by_number.get(step, ())
+        return inputs_in(intervals, microbatch, _counted(intervals))
+
     def _findings(self) -> tuple[FirstNonFinite, ...]:
         wait_until(self._is_ready, _DEVICE_WAIT)
         search = _Search(self)
         findings = []
         for number, sealed in self.finished:
-            entries = self._entries(sealed.intervals)
             origins = training_origins(sealed.intervals)
             origins.update(sealed.searched_weights, (batch.origin for batch in sealed.batches))
-            finding = search.first_in(number, entries, origins, is_finished=True)
+            finding = search.first_in(number, sealed.intervals, (), origins, is_finished=True)
             if finding is not None:
                 findings.append(dataclasses.replace(finding, is_gathered=sealed.is_gathered))
-        entries = self._entries(self.intervals, self.loose)
         origins = training_origins(self.intervals)
         origins.update(self.gradient_origins, self.searched_weights)
-        finding = search.first_in(self.number, entries, origins, is_finished=False)
+        finding = search.first_in(
+            self.number, self.intervals, self.loose, origins, is_finished=False
+        )
         if finding is not None:
             is_in_doubt = finding.kind in kinds.FORWARD and not self.searched_weights
             findings.append(dataclasses.replace(finding, may_be_in_weights=is_in_doubt))
         return tuple(findings)
-
-    def _entries(self, intervals: Sequence[Interval], loose: Sequence[HostBuffer] = ()) -> Entries:
-        """Join a step's measurements. All passes but rollouts are taken to count."""
-        forwards = [forward for interval in intervals for forward in interval.forwards]
-        trained = {forward.chunk for forward in forwards if forward.is_grad_enabled}
-        counted = set()
-        for forward in forwards:
-            if forward.is_grad_enabled or forward.chunk not in trained:
-                counted.add(forward.origin)
-        return joined_entries(intervals, self.fields, self.specs, counted, loose)[0]
 
     def _is_ready(self) -> bool:
         intervals = list(self.intervals)
@@ -100,6 +102,17 @@ class LastSteps:
             intervals += sealed.intervals
         parts: list[InFlight] = [*self.loose, *(interval.accumulator for interval in intervals)]
         return all(part.is_ready() for part in parts)
+
+
+def _counted(intervals: Sequence[Interval]) -> set[int]:
+    """The origins of a step's forward passes. All but rollouts are taken to count."""
+    forwards = [forward for interval in intervals for forward in interval.forwards]
+    trained = {forward.chunk for forward in forwards if forward.is_grad_enabled}
+    counted = set()
+    for forward in forwards:
+        if forward.is_grad_enabled or forward.chunk not in trained:
+            counted.add(forward.origin)
+    return counted
 
 
 def read_last_steps(
@@ -135,6 +148,9 @@ def read_last_steps(
         skips_overflows=context.scaling.skips_overflows,
         place=feedback.place,
         last_stage=None if grid is None else grid.pp * len(context.names) - 1,
+        view=context.view if feedback.place is None else feedback.place.view,
+        shards=context.rows.shards,
+        keeps_inputs=context.options.keep_inputs,
     )
 
 
@@ -145,12 +161,22 @@ class _Search:
         self._steps = steps
         self._never_masked = np.zeros(len(steps.specs), bool)
         """Whether each row had no -inf in the latest healthy step."""
+        self._masked: set[int] = set()
+        """The rows that have had -inf in a healthy step."""
         self._is_gradient = np.array([spec.kind in kinds.GRADIENTS for spec in steps.specs], bool)
         self._is_derived = np.array([spec.kind in kinds.DERIVED for spec in steps.specs], bool)
 
     def first_in(
-        self, step: int, entries: Entries, origins: Collection[int], *, is_finished: bool
+        self,
+        step: int,
+        intervals: Sequence[Interval],
+        loose: Sequence[HostBuffer],
+        origins: Collection[int],
+        *,
+        is_finished: bool,
     ) -> FirstNonFinite | None:
+        steps, counted = self._steps, _counted(intervals)
+        entries = joined_entries(intervals, steps.fields, steps.specs, counted, loose).scalars
         is_counted = np.isin(entries.origins, list(origins))
         is_counted &= entries.rows < len(self._steps.specs)  # The training thread may add rows.
         is_counted[is_counted] = ~self._is_derived[entries.rows[is_counted]]
@@ -164,6 +190,7 @@ class _Search:
         if not is_bad.any():
             self._never_masked[rows] = True
             self._never_masked[rows[has_neginf]] = False
+            self._masked.update(rows[has_neginf].tolist())
             return None
 
         # -inf in the forward pass is an attention mask, unless it is new and worse has followed.
@@ -171,16 +198,41 @@ class _Search:
         times[f.FIRST_NEGINF] = np.where(is_blamed, times[f.FIRST_NEGINF], np.inf)
         is_bad |= (times[f.FIRST_NEGINF] < np.inf) & ~self._is_gradient[rows]
         received = _first_time(entries.table.at(entries.origins == RECEIVED))
-        candidates = []
+        candidates = {}
         for row in np.unique(rows[is_bad]).tolist():
             in_row = is_bad & (rows == row)
             first_times = {
                 word: times[field][in_row].min() for field, word in f.NONFINITE_NAMES.items()
             }
-            candidates.append(self._finding(step, self._steps.specs[row], first_times, received))
-        has_weight = any(kinds.belongs_to_weight(candidate.kind) for candidate in candidates)
-        first = min(candidates, key=_order_on_rank)
-        return dataclasses.replace(first, spoils_weights=is_finished and has_weight)
+            candidates[row] = self._finding(step, steps.specs[row], first_times, received)
+        has_weight = any(
+            kinds.belongs_to_weight(candidate.kind) for candidate in candidates.values()
+        )
+        row = min(candidates, key=lambda row: _order_on_rank(candidates[row]))
+        first = dataclasses.replace(candidates[row], spoils_weights=is_finished and has_weight)
+        if row in self._masked and has_neginf[rows == row].any():  # The first may be a mask's.
+            return first
+        singles = measurements_in(
+            intervals, row, steps.specs[row].stage, first.microbatch, counted, loose
+        )
+        singles = singles.at(singles.is_nonfinite() & np.isin(singles.origins, list(origins)))
+        return dataclasses.replace(first, position=self._in_layout(row, singles.position()))
+
+    def _in_layout(self, row: int, position: Position | None) -> Position | None:
+        """Add the index in the joined shards. No other rank can say how large its shard is, so
+        that takes layers which always split evenly.
+        """
+        position, view = self._steps.shards.place(row, position), self._steps.view
+        hint = self._steps.specs[row].hint
+        if position is None or hint is None or view.grid.tp == 1:
+            return position
+        is_even = hint.placement is Placement.SHARDED and hint.source is not Source.DTENSOR
+        is_flowing = self._steps.specs[row].kind in kinds.FLOWING
+        return (
+            position.as_shard(view.model_index % view.grid.tp)
+            if is_even and is_flowing
+            else position
+        )
 
     def _finding(
         self, step: int, spec: RowSpec, first_times: dict[str, float], received: float

@@ -12,6 +12,7 @@ from shardscope.storage import events, names
 from shardscope.storage import format as stored
 from shardscope.storage.catalog import Catalog
 from shardscope.storage.files import Folder
+from shardscope.storage.inputs import write_inputs
 from shardscope.storage.output import Record
 
 
@@ -29,6 +30,7 @@ class NotesFile:
         self._watch_id = watch_id
         self._rank = rank
         self._name: str | None = None
+        self.inputs_file = f"{watch_id}-unfinished.npz"
 
     def write_notes(self, notes: Sequence[RankNote], grid: RankGrid) -> None:
         step = min(note.step for note in notes)
@@ -39,6 +41,9 @@ class NotesFile:
         """Write the alert for the Text tab and ``alerts.jsonl``. Readers derive it from notes."""
         self._append(events.summary(time.time(), alert.step, events.text("alerts", [str(alert)])))
         Folder(self.logdir).append(names.ALERTS_FILE, stored.alert_lines([alert]))
+
+    def write_inputs(self, data: bytes) -> None:
+        write_inputs(Folder(self.logdir), self.inputs_file, data)
 
     def read_notes(self) -> list[RankNote]:
         """Read the notes that any rank of this ``watch`` has written."""

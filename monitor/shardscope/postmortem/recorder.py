@@ -8,6 +8,7 @@ another rank does. If the store is dead too, each rank stores its own note, for 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import time
@@ -97,6 +98,8 @@ class Postmortem:
         self._has_ended = threading.Event()
         self._note: RankNote | None = None
         """The note that this rank has left."""
+        self._steps_with_inputs: LastSteps | None = None
+        """The steps that the note is about, if this rank has kept their inputs."""
         self.worker: Worker[Callable[[], object]] = Worker("the last step", self._run, self._finish)
 
     def start(self, sources: Sources) -> None:
@@ -158,7 +161,7 @@ class Postmortem:
         if self._board is not None:
             self._run(functools.partial(self._leave_in_order, self._board))
             self._board.close(_SILENCE)
-        self._board = self._ending = None
+        self._board = self._ending = self._steps_with_inputs = None
         self.release_signal()
 
     def _leave_in_order(self, board: NoteBoard) -> None:
@@ -212,6 +215,28 @@ class Postmortem:
                 self._store(lambda: self._file.write_notes(notes, self._grid))
             if verdict is not None and is_first_collector:
                 self._announce(verdict, notes)
+            self._store_inputs(notes)
+        elif self._steps_with_inputs is not None:
+            self._store_inputs(self._collected_notes(board))
+
+    def _collected_notes(self, board: NoteBoard) -> Sequence[RankNote]:
+        """Wait for the collector. If it has gone with the store, the notes are in the folder."""
+        try:
+            wait_until(board.is_too_late, _COLLECTING)
+            return board.read()
+        except RuntimeError:
+            return self._file.read_notes()
+
+    def _store_inputs(self, notes: Sequence[RankNote]) -> None:
+        """Store the inputs of the verdict's microbatch, if this is the rank that has them."""
+        steps, self._steps_with_inputs = self._steps_with_inputs, None
+        verdict = None if steps is None else conclude(notes, self._grid)
+        if steps is None or verdict is None or verdict.alert is None:
+            return
+        alert = verdict.alert
+        if alert.inputs_file and self._grid.first_stage_of(alert.ranks[0]) == self._rank:
+            data = steps.inputs_of(alert.step, alert.microbatch or 0)
+            self._store(lambda: self._file.write_inputs(data))
 
     def _leave_in_folder(self, note: RankNote) -> None:
         """Store the note in a file. Only the rank that the verdict rests on announces that."""
@@ -223,12 +248,14 @@ class Postmortem:
             return
         notes = [note]
         is_stored = self._store(lambda: self._file.write_notes(notes, self._grid))
-        if is_stored and _has_lost_nan(note) and not is_alone:
+        needs_verdict = _has_lost_nan(note) or self._steps_with_inputs is not None
+        if is_stored and needs_verdict and not is_alone:
             self._wait_for_notes(lambda: len({other.rank for other in self._file.read_notes()}))
             notes = self._file.read_notes()
         verdict = conclude(notes, self._grid)
         if verdict is not None and (is_alone or self._is_speaker(verdict, notes)):
             self._announce(verdict, notes)
+        self._store_inputs(notes)
 
     def _is_speaker(self, verdict: UnfinishedStep, notes: Sequence[RankNote]) -> bool:
         if verdict.alert is None:
@@ -257,7 +284,11 @@ class Postmortem:
             return RankNote(self._rank, how, wall_time, 0, False, False, ())
         if steps.place is not None:
             self._grid = steps.place.view.grid
-        return steps.note(self._rank, how, wall_time, finds_nonfinite=self._raises_alerts)
+        note = steps.note(self._rank, how, wall_time, finds_nonfinite=self._raises_alerts)
+        if not steps.keeps_inputs:
+            return note
+        self._steps_with_inputs = steps if steps.view.pipeline_rank == 0 else None
+        return dataclasses.replace(note, inputs_file=self._file.inputs_file)
 
     def _wait_for_notes(self, count_notes: Callable[[], int]) -> None:
         """Wait until every rank has left a note, or no more are coming."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from shardscope.core import kinds
+from shardscope.core import kinds, positions
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import name_ranks
+from shardscope.core.positions import Position
 from shardscope.core.report import Alert
 from shardscope_hooks import clock
 
@@ -37,6 +39,7 @@ class FirstNonFinite:
     """Whether all ranks finished the step and merged it, so that the rules have seen it."""
     may_be_in_weights: bool = False
     """Whether it may have come through a weight, since the rank could not search those."""
+    position: Position | None = None
 
     @property
     def microbatch(self) -> int | None:
@@ -64,6 +67,8 @@ class RankNote:
     """Whether that step was measured, with the rule ``nonfinite`` on."""
     findings: tuple[FirstNonFinite, ...]
     """The first non-finite tensor of that step, and of the latest steps that the rank finished."""
+    inputs_file: str | None = None
+    """Where the inputs of the verdict's microbatch are to be stored, if inputs are kept."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +114,10 @@ def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None
 
     findings, spoilt_at = _sort_findings(notes, has_unheard=bool(unheard))
     if findings and not spoilt_at:
-        alert = _alert(findings, circumstances, bool(unheard))
+        alert = _alert(findings, circumstances, bool(unheard), grid)
+        files = [note.inputs_file for note in notes if note.inputs_file is not None]
+        if files and alert.ranks and alert.microbatch is not None:
+            alert = dataclasses.replace(alert, inputs_file=files[0])
         return UnfinishedStep(alert.step, alert.message, unheard, alert)
 
     begun = [note for note in notes if note.has_begun]
@@ -165,13 +173,17 @@ def _sort_findings(
 
 
 def _alert(
-    findings: Sequence[tuple[int, FirstNonFinite]], circumstances: str, has_unheard: bool
+    findings: Sequence[tuple[int, FirstNonFinite]],
+    circumstances: str,
+    has_unheard: bool,
+    grid: RankGrid,
 ) -> Alert:
     first = min((finding for _, finding in findings), key=order_in_run)
-    ranks = set()
+    by_rank = {}
     for rank, finding in findings:
         if (finding.place, finding.has_arrived) == (first.place, first.has_arrived):
-            ranks.add(rank)
+            by_rank[rank] = finding
+    ranks = tuple(sorted(by_rank))
     when = "" if first.microbatch is None else f", in microbatch {first.microbatch}"
     start = f"step {first.step} was not finished."
     if first.has_arrived and has_unheard:
@@ -192,10 +204,17 @@ def _alert(
     message += f"; {circumstances}"
     if has_unheard:
         message += ", and it may have begun there"
-    holders = tuple(sorted(ranks))
-    return Alert(
-        first.step, "nonfinite", first.kind, first.name, holders, message, first.microbatch
-    )
+    position = by_rank[ranks[0]].position
+    if position is not None and position.shape:
+        owner = f"rank {ranks[0]}'s {'tensor' if position.in_whole is None else 'shard'}"
+        message += ". " + positions.describe(
+            position,
+            is_nonfinite=True,
+            has_tokens=first.kind in kinds.FLOWING,
+            owner=owner if grid.size > 1 else "",
+        )
+    alert = Alert(first.step, "nonfinite", first.kind, first.name, ranks, message, first.microbatch)
+    return alert.at(position)
 
 
 def _describe_ending(stopped: Sequence[RankNote], unheard: Sequence[int]) -> str:

@@ -95,7 +95,7 @@ class Publisher:
         with self._messages.guard("a step could not be merged"):
             step = self._merger.merge(gathered)
             is_first, self._latest = self._latest is None, step
-            report = self._rules.check(step, gathered.skips_overflows, requests.fetch)
+            report = self._rules.check(step, gathered.skips_overflows, requests.fetch, requests.ask)
             self._alerts.extend(alert.with_plain_types() for alert in report.alerts)
             requests.finish()
             with self._messages.guard("a step's rows could not be described"):

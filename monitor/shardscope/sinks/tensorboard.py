@@ -263,6 +263,7 @@ class TensorBoardSink(Sink):
             self._own_scalars.update(tags.scalar_names())
         step, wall_time = report.step, contents.wall_time
         whole, *of_replicas = self._writers
+        whole.add_inputs(contents.input_files)
         whole.write(
             step,
             wall_time,

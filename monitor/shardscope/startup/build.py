@@ -158,7 +158,7 @@ def _build_parts(
             messages.warn(warning)
         trainer_logs = TrainerLogs(maxlen=_MAX_TRAINER_LOGS)
         sinks = _sinks(options, decision, _Outlets(run, webhook, trainer_logs, messages))
-        publisher = _publisher(local, decision, kernels, sinks, messages)
+        publisher = _publisher(local, decision, watch_id, kernels, sinks, messages)
 
     gatherer = Gatherer(
         network,
@@ -220,12 +220,14 @@ def _share_names(
 def _publisher(
     local: _Local,
     decision: handshake.Decision,
+    watch_id: str,
     kernels: Kernels,
     sinks: list[Sink],
     messages: Messages,
 ) -> Publisher:
     options, model, folder = local.options, local.frameworks.model, decision.folder
-    facts = RunFacts(folder.location, options.start_step, decision.hosts)
+    prefix = watch_id if options.keep_inputs else None
+    facts = RunFacts(folder.location, options.start_step, decision.hosts, inputs_prefix=prefix)
     start_up_line = StartUpLine(
         folder.label,
         options.charts,

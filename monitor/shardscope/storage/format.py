@@ -20,7 +20,7 @@ from shardscope.core.grid import RankGrid
 from shardscope.core.records import from_record
 from shardscope.core.report import Alert, RankValues
 from shardscope.core.settings import Settings
-from shardscope.core.table import ExpertCounts, Floats
+from shardscope.core.table import Floats, MemberValues
 from shardscope.postmortem.verdict import RankNote, conclude
 from shardscope.storage import limits
 from shardscope_hooks.fields import Field
@@ -155,18 +155,18 @@ def table_payload(
     count: int,
     by_field: Mapping[Field, Floats],
     unclipped_norm: float,
-    loads: ExpertCounts,
+    by_member: MemberValues,
 ) -> bytes:
-    """Encode a step's table. ``loads`` is keyed by row id, and ``unclipped_norm`` is NaN if the
-    gradients were not clipped.
+    """Encode a step's table. ``by_member`` is keyed by row id, and ``unclipped_norm`` is NaN if
+    the gradients were not clipped.
     """
     by_number = {field.stored: column for field, column in by_field.items()}
     columns = [by_number.get(number) for number in range(_COLUMN_COUNT)]
     ending = b""
-    if loads or not math.isnan(unclipped_norm):
+    if by_member or not math.isnan(unclipped_norm):
         ending = _NORM.pack(unclipped_norm)
-    if loads:
-        ending += _pack_loads(loads)
+    if by_member:
+        ending += _pack_members(by_member)
     return payload(TABLE, step, pack_columns(count, columns) + ending)
 
 
@@ -186,24 +186,24 @@ def unclipped_norm_in(ending: memoryview) -> float:
     return float(_NORM.unpack_from(ending)[0]) if len(ending) >= _NORM.size else float("nan")
 
 
-def _pack_loads(loads: ExpertCounts) -> bytes:
-    ids, sizes = np.array(list(loads)), np.array([len(layer) for layer in loads.values()])
-    counts = np.concatenate(list(loads.values()))
-    return pack_columns(len(ids), [ids, sizes]) + pack_columns(len(counts), [counts])
+def _pack_members(by_member: MemberValues) -> bytes:
+    ids, sizes = np.array(list(by_member)), np.array([len(row) for row in by_member.values()])
+    values = np.concatenate(list(by_member.values()))
+    return pack_columns(len(ids), [ids, sizes]) + pack_columns(len(values), [values])
 
 
-def loads_in(ending: memoryview) -> ExpertCounts:
-    """The experts' counts that follow a table's columns, by row id."""
+def members_in(ending: memoryview) -> MemberValues:
+    """The values of heads and experts that follow a table's columns, by row id."""
     if len(ending) <= _NORM.size:
         return {}
-    layers, (ids, sizes), rest = unpack_columns(ending[_NORM.size :], width=2)
-    experts, (counts,), _ = unpack_columns(rest, width=1)
-    if sizes is None or sizes.min() < 1 or sizes.sum() != experts:
-        raise ValueError("its experts' counts are not those of its layers")
-    ids = np.zeros(layers) if ids is None else ids
-    counts = np.zeros(experts) if counts is None else counts.astype(np.float64)
-    by_layer = np.split(counts, np.cumsum(sizes.astype(np.int64))[:-1])
-    return dict(zip(ids.astype(np.int64).tolist(), by_layer, strict=True))
+    rows, (ids, sizes), rest = unpack_columns(ending[_NORM.size :], width=2)
+    count, (values,), _ = unpack_columns(rest, width=1)
+    if sizes is None or sizes.min() < 1 or sizes.sum() != count:
+        raise ValueError("its heads and experts are not those of its rows")
+    ids = np.zeros(rows) if ids is None else ids
+    values = np.zeros(count) if values is None else values.astype(np.float64)
+    by_row = np.split(values, np.cumsum(sizes.astype(np.int64))[:-1])
+    return dict(zip(ids.astype(np.int64).tolist(), by_row, strict=True))
 
 
 def _narrowest(column: Column) -> tuple[int, bytes]:

@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 ALERTS_FILE: Final = "alerts.jsonl"
 INDEX_FOLDER: Final = "shardscope-index"
 REQUESTS_FOLDER: Final = "shardscope-requests"
+INPUTS_FOLDER: Final = "shardscope-inputs"
 RESUME_MARK: Final = ".resumed-"
 _REPLICA_PREFIX: Final = "replica_"
 

@@ -215,19 +215,22 @@ class Store:
             stretch.reader.read(tables, stretch.ids[rows], selection, places)
         return selection
 
-    def read_loads(self, steps: Ints, rows: Sequence[int]) -> list[Floats]:
-        """Read ``expert_load`` rows, each as ``[step, expert]``, with NaN for no value."""
-        loads = [np.full((len(steps), 0), np.nan) for _ in rows]
+    def read_members(self, steps: Ints, rows: Sequence[int]) -> list[Floats]:
+        """Read rows' heads or experts, each as ``[step, member]``, with NaN for no value."""
+        members = [np.full((len(steps), 0), np.nan) for _ in rows]
         for stretch, tables, places in self._tables_of(steps) if rows else ():
-            for place, by_id in zip(places, stretch.reader.read_loads(tables), strict=True):
-                for number, row in enumerate(rows):
-                    counts = by_id.get(int(stretch.ids[row]), np.zeros(0))
-                    missing = len(counts) - loads[number].shape[1]
-                    if missing > 0:  # At the first step, or if an attempt has more experts.
+            numbers = {
+                row_id: number for number, row_id in enumerate(stretch.ids[list(rows)].tolist())
+            }
+            for place, by_id in zip(places, stretch.reader.read_members(tables), strict=True):
+                for row_id in by_id.keys() & numbers.keys():
+                    number, values = numbers[row_id], by_id[row_id]
+                    missing = len(values) - members[number].shape[1]
+                    if missing > 0:  # At the first step, or if an attempt has more of them.
                         widths = ((0, 0), (0, missing))
-                        loads[number] = np.pad(loads[number], widths, constant_values=np.nan)
-                    loads[number][place, : len(counts)] = counts
-        return loads
+                        members[number] = np.pad(members[number], widths, constant_values=np.nan)
+                    members[number][place, : len(values)] = values
+        return members
 
     def read_rank_values(self, position: int) -> list[RankValues]:
         """Read the single ranks' values that are stored with the alerts of a step."""

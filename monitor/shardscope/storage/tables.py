@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardscope.core.rows import Row
-from shardscope.core.table import ExpertCounts, Floats, Ints, Mask, Table
+from shardscope.core.table import Floats, Ints, Mask, MemberValues, Table
 from shardscope.storage import format as stored
 from shardscope.storage import format1
 from shardscope.storage.attempts import StoredAttempt
@@ -115,15 +115,15 @@ class TableReader:
             else:
                 into.fill(step, count, columns, places)
 
-    def read_loads(self, tables: Entries) -> Iterator[ExpertCounts]:
-        """Yield each table's experts' counts, by row id. A damaged table has none."""
+    def read_members(self, tables: Entries) -> Iterator[MemberValues]:
+        """Yield each table's heads and experts, by row id. A damaged table has none."""
         width = _width_of(tables)
 
-        def unpack(body: memoryview) -> ExpertCounts:
-            return stored.loads_in(stored.unpack_columns(body, width)[2])
+        def unpack(body: memoryview) -> MemberValues:
+            return stored.members_in(stored.unpack_columns(body, width)[2])
 
-        for loads in self._catalog.fetch(tables, unpack):
-            yield loads or {}
+        for by_id in self._catalog.fetch(tables, unpack):
+            yield by_id or {}
 
     def _take_list(self, step: int, place: Place, body: bytes | None) -> Ints | None:
         if body is None:

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from shardscope.storage import format as stored
 from shardscope.storage.files import Folder
 from shardscope.storage.format import Gap, RunError
 from shardscope.storage.index import IndexWriter
+from shardscope.storage.inputs import write_inputs
 from shardscope.storage.output import BucketFiles, DiskFiles, Record
 from shardscope.storage.progress import AttemptProgress, Intervals
 from shardscope.storage.reader import Store
@@ -135,8 +136,8 @@ class RunWriter:
         columns = _columns_by_id(rows.scalars, tags)
         values, present = tags.values(rows.scalars)
         unclipped_norm = float(values[-1]) if present[-1] else math.nan  # The last tag.
-        loads = {int(tags.ids[row]): counts for row, counts in rows.loads.items()}
-        table = stored.table_payload(step, len(columns[f.COUNT]), columns, unclipped_norm, loads)
+        by_id = {int(tags.ids[row]): members for row, members in rows.by_member.items()}
+        table = stored.table_payload(step, len(columns[f.COUNT]), columns, unclipped_norm, by_id)
         records.append(Record.of_payload(wall_time, table))
         charts = self._template.fill(values[self._has_chart], present[self._has_chart])
         for_tensorboard = [charts + _histograms(tags, rows)]
@@ -169,6 +170,14 @@ class RunWriter:
         payload = stored.warnings_payload(self._last_step, texts)
         self._files.hold(self._last_step, [Record.of_payload(time.time(), payload)])
         self.write_if_due()
+
+    def add_inputs(self, files: Mapping[str, bytes]) -> None:
+        """Store kept inputs, ahead of the alerts that refer to them."""
+        for name, data in files.items():
+            try:
+                write_inputs(self._folder, name, data)
+            except OSError as error:
+                self._report_failure(names.INPUTS_FOLDER, error, "the alert is stored without them")
 
     def add_trainer_logs(self, logs: Sequence[trainer_logs.TrainerLog]) -> None:
         step = self._last_step

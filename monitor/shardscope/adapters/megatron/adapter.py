@@ -12,6 +12,7 @@ from torch import nn
 
 from shardscope.adapters.base import (
     Adapter,
+    ExpertListener,
     LoopListener,
     all_nodes,
     all_weights,
@@ -28,6 +29,11 @@ from shardscope.adapters.descriptions import (
 from shardscope.adapters.groups import Axes, ranks_of, world
 from shardscope.adapters.layers import tensor_placement
 from shardscope.adapters.megatron.attention import attention_modules
+from shardscope.adapters.megatron.expert_outputs import (
+    expert_taps,
+    follow_dispatchers,
+    stacked_experts,
+)
 from shardscope.adapters.megatron.experts import (
     ExpertGroups,
     describe_expert_layout,
@@ -128,6 +134,8 @@ class MegatronAdapter(Adapter):
             without_pre_hooks=without_pre_hooks(self._chunks) if self._is_in_use else (),
             attention=attention_modules(self._chunks),
             routers=self._routers.described,
+            expert_taps=expert_taps(self._chunks),
+            stacked_experts=stacked_experts(self._chunks),
             expert_layout=describe_expert_layout(self._config),
             gradient_divisor=self._gradient_divisor if self._ddp else None,
             hides_gradients=bool(self._ddp),  # It moves each one to main_grad at once.
@@ -162,6 +170,9 @@ class MegatronAdapter(Adapter):
         for schedule in self._schedules.values():
             handles += schedule.attach(listener)
         return handles
+
+    def attach_to_experts(self, listener: ExpertListener) -> list[Removable]:
+        return follow_dispatchers(self._chunks, listener)
 
     def describe_tensor(self, call: ModuleCall, view: RankView) -> TensorDescription:
         config = _nearest_config(call.node)
@@ -341,8 +352,9 @@ def _tensor_sharding(call: ModuleCall, config: Any, view: RankView) -> ShardingI
         return ShardingInfo.of(Placement.SHARDED, Source.MEGATRON)
     if not _is_in_residual_stream(call.node):
         return ShardingInfo()
-    placement = Placement.SHARDED if config.sequence_parallel else Placement.REPLICATED
-    return ShardingInfo.of(placement, Source.MEGATRON)
+    if config.sequence_parallel:
+        return ShardingInfo.split_along(0, Source.MEGATRON)
+    return ShardingInfo.of(Placement.REPLICATED, Source.MEGATRON)
 
 
 def _is_tensor_parallel(node: Node) -> bool:

@@ -60,14 +60,13 @@ class DTensorAdapter(Adapter):
         role = _role_of(call, view)
         if call.tensor is None or is_dtensor(call.tensor):  # A DTensor describes itself.
             return TensorDescription(role)
-        placement = Placement.SHARDED
+        sharding = ShardingInfo.split_along(-1, Source.DTENSOR)
         if role not in (Role.COLUMN_OUTPUT, Role.ROW_INPUT):
             global_shape = self._shapes[call.node].by_suffix.get(call.suffix)
             if call.is_input or global_shape is None:
                 return TensorDescription(role)
-            if call.tensor.shape == global_shape:
-                placement = Placement.REPLICATED
-        return TensorDescription.of(ShardingInfo.of(placement, Source.DTENSOR), role)
+            sharding = _sharding_by_shape(call.tensor.shape, global_shape)
+        return TensorDescription.of(sharding, role)
 
 
 class _GlobalShapes(Hook):
@@ -82,6 +81,15 @@ class _GlobalShapes(Hook):
             self.by_suffix = {
                 suffix: tensor.shape for suffix, tensor in found if is_dtensor(tensor)
             }
+
+
+def _sharding_by_shape(local: torch.Size, whole: torch.Size) -> ShardingInfo:
+    if local == whole:
+        return ShardingInfo.of(Placement.REPLICATED, Source.DTENSOR)
+    dims = [dim for dim, sizes in enumerate(zip(local, whole, strict=False)) if len(set(sizes)) > 1]
+    if len(dims) == 1 and len(local) == len(whole):
+        return ShardingInfo.split_along(dims[0], Source.DTENSOR)
+    return ShardingInfo.of(Placement.SHARDED, Source.DTENSOR)
 
 
 def _axes_by_name(mesh: Any, fsdp_ranks: set[int]) -> Axes:

@@ -123,7 +123,9 @@ class DTensorPlacements:
             copies = view.copies_of_shard(ranks_along(mesh, sharded))
         if len(on_tp) + len(on_data) < len(by_dim) or (copies is None and not is_flowing):
             return self._across_axes(mesh, by_dim, stage, is_flowing)
-        return ShardingInfo(self._hint_on_tp(mesh, on_tp), copies)
+        split_dims = [getattr(placements[dim], "dim", None) for dim in on_tp]
+        split_dim = split_dims[0] if is_flowing and len(split_dims) == 1 else None
+        return ShardingInfo(self._hint_on_tp(mesh, on_tp), copies, split_dim=split_dim)
 
     def _spans_tp(self, mesh: Any, dims: Collection[int]) -> bool:
         return len(ranks_along(mesh, dims)) == self._view.grid.tp

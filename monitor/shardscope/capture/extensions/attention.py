@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,9 +25,10 @@ from shardscope.adapters.descriptions import AttentionModule
 from shardscope.adapters.model import Node
 from shardscope.capture.activations.hooks import attach_hook, attach_pre_hook, is_torch_leaf
 from shardscope.capture.context import Closing, Context, Extension
-from shardscope.capture.extensions.derived import DerivedSite
+from shardscope.capture.extensions.derived import DerivedSite, RecordedCall
 from shardscope.capture.meter import Measurable
-from shardscope.capture.step.deferred import Deferred, StepResult
+from shardscope.capture.modes.base import Read
+from shardscope.capture.step.deferred import Deferred, StepResult, add_members
 from shardscope.capture.step.state import Interval, Step
 from shardscope.core import kinds
 from shardscope.core.placement import ShardingInfo
@@ -37,6 +38,8 @@ from shardscope_hooks.attachments import MethodHook, Removable
 from shardscope_hooks.attention.arguments import SPLIT_SEQUENCE
 from shardscope_hooks.attention.logits import Attention, Describe
 from shardscope_hooks.attention.unfused import OBSERVE_LINE
+from shardscope_hooks.buffers import HostCopy
+from shardscope_hooks.members import sums_by_head
 from shardscope_hooks.tensors import Unmeasurable
 
 # A name never gives a module a value, only a reason if it has none.
@@ -49,6 +52,7 @@ _NOT_SEEN = (
     f" anywhere, or outside compiled code call {OBSERVE_LINE} before the softmax. A kernel that is"
     " called directly, such as flash_attn_func or flex_attention, is not seen"
 )
+_BYTES_PER_HEADS = 2048
 _UNKNOWN_SINKS = "its softmax has sinks, which are applied after the attention call"
 
 
@@ -65,7 +69,8 @@ class _Frame:
     """Whether an adapter has described the attention, so that torch's operators are passed over."""
 
 
-class _Call(NamedTuple):
+@dataclass
+class _Call:
     """One attention call, and what its rows are named and split like."""
 
     site: DerivedSite
@@ -73,6 +78,8 @@ class _Call(NamedTuple):
     number: int
     """Its place among its module's calls."""
     sharding: ShardingInfo
+    recorded: RecordedCall | None = None
+    """Where its values go at this step. A replay sets that anew."""
 
 
 class _Stack(threading.local):
@@ -200,18 +207,27 @@ class AttentionLogits(Extension):
         if site.is_recomputed() or not is_watched:
             return
         call = _Call(site, name, number, sharding)
-        derive = functools.partial(self._reduce, call, describe)
+        with_heads: dict[int, torch.Tensor] = {}
+        derive = functools.partial(self._reduce, call, describe, with_heads)
         try:
-            self.context.mode.emit_derived(
-                self._measured_kinds, derive, functools.partial(self._record, call)
-            )
+            mode = self.context.mode
+            mode.emit_derived(self._measured_kinds, derive, functools.partial(self._record, call))
+            for row, per_query in with_heads.items():
+                record = functools.partial(self._record_heads, call, row)
+                mode.emit_copy(functools.partial(sums_by_head, per_query), record)
         except Exception as error:
             self.context.fault(error)
 
     def _reduce(
-        self, call: _Call, describe: Describe, switches: Sequence[torch.Tensor]
+        self,
+        call: _Call,
+        describe: Describe,
+        with_heads: dict[int, torch.Tensor],
+        switches: Sequence[torch.Tensor],
     ) -> dict[int, torch.Tensor]:
-        """Reduce a call's logits to a tensor for each of its rows that can have a value."""
+        """Reduce a call's logits to a tensor for each of its rows that can have a value. Those
+        whose heads are known also go into ``with_heads``.
+        """
         context = self.context
         wanted = self._measured_kinds if switches else self._due_kinds(context.steps.interval())
         with private.outside_dispatch_modes():
@@ -228,13 +244,16 @@ class AttentionLogits(Extension):
                 context.meter.float64_rows.add(row)  # Masked queries are -inf, and are counted.
                 if values is not None:
                     by_row[row] = values
+                if values is not None and values.numel() and attention.knows_heads:
+                    context.rows.expect_members(row, values.shape[1])
+                    with_heads[row] = values
         return by_row
 
     def _record(self, call: _Call, reduce: Callable[[], Mapping[int, Measurable]]) -> None:
         context, caller, frames = self.context, call.site, self._stack.frames
         if caller.node is None and frames and context.loop.calls.root_pass is None:
             caller = frames[-1].module.site  # The call counts if that module's pass does.
-        recorded = caller.recorded_call(kinds.ATTENTION, call.name)
+        recorded = call.recorded = caller.recorded_call(kinds.ATTENTION, call.name)
         if recorded is None:
             return
         interval = recorded.interval
@@ -251,6 +270,13 @@ class AttentionLogits(Extension):
             else:
                 context.meter.miss(interval, recorded.label(row), problem)
         del problem  # Its traceback holds this frame, and the model's tensors.
+
+    def _record_heads(self, call: _Call, row: int, read: Read) -> None:
+        recorded = call.recorded
+        if recorded is not None and self.context.rows.index[row].kind in recorded.interval.kinds:
+            with contextlib.suppress(Unmeasurable), private.outside_dispatch_modes():
+                work = add_members(row, recorded.origin, HostCopy(read()))
+                recorded.interval.defer(work, _BYTES_PER_HEADS)
 
     def _due_kinds(self, interval: Interval) -> list[str]:
         return [kind for kind in self._measured_kinds if kind in interval.kinds]

@@ -1,5 +1,5 @@
-"""What attention and routers share. Their values are *derived* from a module's call, and are not
-its input or output. A site gives them their rows, and finds the pass that the call belongs to.
+"""What attention, routers and experts share. Their values are *derived* from a module's call. A
+site gives them their rows, and finds the pass that the call belongs to.
 """
 
 from __future__ import annotations
@@ -85,10 +85,10 @@ class DerivedSite:
         name: str,
         like: torch.Tensor | None,
         sharding: ShardingInfo,
-        experts: int = 0,
+        members: int = 0,
     ) -> int:
         """Note a use of a row of this site, and return the row."""
-        row = self.find_row(kind, name, like, sharding, experts)
+        row = self.find_row(kind, name, like, sharding, members)
         step = self.context.steps.open_step
         if step is not None:
             step.interval.clocks[self.chunk.index].calls.append(row)
@@ -100,14 +100,14 @@ class DerivedSite:
         name: str,
         like: torch.Tensor | None,
         sharding: ShardingInfo,
-        experts: int = 0,
+        members: int = 0,
     ) -> int:
         """Look up a row of this site. The first time, it is added with the dtype of a tensor."""
         rows, stage = self.context.rows, self.context.names[self.chunk.index].stage
         row = rows.index.find(RowKey(kind, name, stage))
         if row is None:
             treatment = Treatment.ADDITIVE if self.node is None else Treatment.PLAIN
-            spec = RowSpec(kind, name, stage, treatment=treatment, experts=experts)
+            spec = RowSpec(kind, name, stage, treatment=treatment, members=members)
             row = rows.add(spec, torch.empty(1, device="cpu") if like is None else like, sharding)
         return row
 

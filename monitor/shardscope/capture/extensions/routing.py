@@ -11,6 +11,7 @@ import numbers
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -23,7 +24,7 @@ from shardscope.capture.extensions.derived import DerivedSite, ObservedSites
 from shardscope.capture.meter import Measurable
 from shardscope.capture.modes.base import Read
 from shardscope.capture.step.deferred import Deferred, StepResult
-from shardscope.core import kinds
+from shardscope.core import kinds, members
 from shardscope.core.placement import Placement, ShardingInfo, Source
 from shardscope_hooks import compiled, private, tensors
 from shardscope_hooks.attachments import MethodHook, Removable, attach_after
@@ -332,7 +333,8 @@ def _start_copy(read: Read) -> HostCopy:
 
 def _add_counts(row: int, origin: int, counts: HostCopy, result: StepResult) -> None:
     if origin in result.passes.counted:
-        result.expert_counts[row] = result.expert_counts.get(row, 0) + counts.numpy()
+        tokens = counts.numpy()
+        members.add(result.members, row, members.table_of(np.ones(len(tokens)), tokens))
 
 
 def _put_bias(row: int, bias: HostCopy, result: StepResult) -> None:

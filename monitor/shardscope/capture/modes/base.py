@@ -46,6 +46,10 @@ class Mode(abc.ABC):
     def may_measure_live(self, kinds: Collection[str]) -> bool:
         """Whether :meth:`emit_live` may now measure one of these kinds. Asking opens no step."""
 
+    def may_measure(self, kinds: Collection[str]) -> bool:
+        """Whether one of these kinds may be measured, now or at a replay."""
+        return self.may_measure_live(kinds)
+
     # Events of any kind, for extensions.
 
     @abc.abstractmethod

@@ -103,8 +103,7 @@ class GraphTape(Mode):
         if is_repeat and meter.may_share_reading(row, tensor):
             return self._latest[1]._replace(histograms=range(0))
         try:
-            _, values, histogram_divisor = meter.measurement((row, 0, 0), tensor, divisor)
-            captured = self.buffer.measure(kind, values, histogram_divisor)
+            captured = self.buffer.measure(kind, meter.measurement((row, 0, 0), tensor, divisor))
         except Exception as error:
             return Captured(problem=meter.reason_for(error))
         self._latest = (identity, kind), captured
@@ -117,6 +116,9 @@ class GraphTape(Mode):
 
     def may_measure_live(self, kinds: Collection[str]) -> bool:
         return False
+
+    def may_measure(self, kinds: Collection[str]) -> bool:
+        return True
 
     def emit(self, action: Action) -> None:
         self.actions.append(action)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.core import peaks, reduction
-from shardscope.core.table import Ints, Mask, Table
+from shardscope.capture.step.measurements import NO_MEASUREMENTS, Measurements
+from shardscope.core import members, peaks, reduction
+from shardscope.core.table import MEMBER_FIELDS, Ints, Mask, Table
 from shardscope_hooks import clock
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer
@@ -53,6 +55,24 @@ class Entries:
         return self.table.values.nbytes + 2 * self.rows.nbytes
 
 
+MOST_EXPERTS = 1 << 24
+
+
+class AllEntries(NamedTuple):
+    scalars: Entries
+    vectors: Entries
+    experts: Entries
+    """The experts in stacked weights. Each has ``row * MOST_EXPERTS + expert`` for its row."""
+
+    @classmethod
+    def join(cls, fields: FieldSet, parts: Sequence[AllEntries]) -> AllEntries:
+        return cls(
+            Entries.join(fields, [part.scalars for part in parts]),
+            Entries.join(f.vector_fields(), [part.vectors for part in parts]),
+            Entries.join(MEMBER_FIELDS, [part.experts for part in parts]),
+        )
+
+
 class Accumulator:
     """The buffers that one interval's measurements are copied to.
 
@@ -64,8 +84,9 @@ class Accumulator:
         self._fields = fields
         self._vector_fields = f.vector_fields()
         self._buffers: list[HostBuffer] = []
-        self._compacted: list[tuple[Entries, Entries]] = []
-        """The scalars and the vectors of the buffers that have been compacted."""
+        self._compacted: list[AllEntries] = []
+        self._singles = NO_MEASUREMENTS
+        """What is left of the buffers that have been compacted: their sums, and a few slots."""
         self.loose_bytes = 0
         self.compacted_bytes = 0
         self.keeps_earliest = False
@@ -79,14 +100,24 @@ class Accumulator:
     def is_ready(self) -> bool:
         return all(buffer.is_ready() for buffer in self._buffers)
 
-    def entries(self, more: Sequence[HostBuffer] = ()) -> tuple[Entries, Entries]:
-        """The scalars and the vectors that have reached the host."""
+    def entries(self, more: Sequence[HostBuffer] = ()) -> AllEntries:
+        """The entries that have reached the host."""
         return self._joined([buffer for buffer in (*self._buffers, *more) if buffer.is_ready()])
+
+    def measurements_of(self, row: int, more: Sequence[HostBuffer] = ()) -> Measurements:
+        """One row's single measurements that have reached the host, and have been kept."""
+        arrived = [buffer for buffer in (*self._buffers, *more) if buffer.is_ready()]
+        singles = Measurements.join([self._singles, Measurements.of(arrived)])
+        return singles.at(singles.rows == row)
 
     def earliest_entries(self) -> Entries:
         """The scalars of single tensors, from the start until the first compaction."""
         buffers = self._earliest if self._compacted else self._buffers
-        return self._read_scalars(buffers) if buffers else Entries.join(self._fields, [])
+        return (
+            self._read_scalars(Measurements.of(buffers))
+            if buffers
+            else Entries.join(self._fields, [])
+        )
 
     def rows_with_nans(self, more: Sequence[HostBuffer]) -> set[int]:
         """The rows in which a NaN or +inf has reached the host since the last compaction."""
@@ -104,25 +135,26 @@ class Accumulator:
         arrived = list(itertools.takewhile(HostBuffer.is_ready, self._buffers))
         if self.keeps_earliest and not self.compacted_bytes:
             self._earliest = arrived
-        scalars, vectors = (entries.merged(same_as) for entries in self._joined(arrived))
-        self._compacted = [(scalars, vectors)]
+        merged = AllEntries._make(entries.merged(same_as) for entries in self._joined(arrived))
+        self._compacted = [merged]
+        singles = Measurements.join([self._singles, Measurements.of(arrived)])
+        self._singles = singles.worth_keeping(same_as)
         self._buffers = self._buffers[len(arrived) :]
-        self.compacted_bytes = scalars.nbytes + vectors.nbytes
+        self.compacted_bytes = sum(entries.nbytes for entries in merged) + self._singles.nbytes
         self.loose_bytes = sum(buffer.nbytes for buffer in self._buffers)
 
-    def _joined(self, buffers: list[HostBuffer]) -> tuple[Entries, Entries]:
+    def _joined(self, buffers: list[HostBuffer]) -> AllEntries:
         parts = list(self._compacted)
         if buffers:
-            parts.append((self._read_scalars(buffers), self._read_vectors(buffers)))
-        return (
-            Entries.join(self._fields, [scalars for scalars, _ in parts]),
-            Entries.join(self._vector_fields, [vectors for _, vectors in parts]),
-        )
+            singles = Measurements.of(buffers)
+            scalars = self._read_scalars(singles)
+            experts = _read_experts(singles, scalars)
+            parts.append(AllEntries(scalars, self._read_vectors(buffers), experts))
+        return parts[0] if len(parts) == 1 else AllEntries.join(self._fields, parts)
 
-    def _read_scalars(self, buffers: list[HostBuffer]) -> Entries:
-        rows, origins, times = np.concatenate([buffer.labels for buffer in buffers]).T
-        slots = np.concatenate([buffer.slots.numpy() for buffer in buffers])
-        table = Table.from_slots(self._fields, slots, times.astype(float))
+    def _read_scalars(self, singles: Measurements) -> Entries:
+        rows, origins, times = singles.labels.T
+        table = Table.from_slots(self._fields, singles.slots, times.astype(float))
         table[f.PEAK] = peaks.encode(table, times)
         table[f.REPEAT_SQUARES] = np.where(_are_repeats(rows, times), table[f.SQUARES], 0)
         return Entries(rows, origins, table)
@@ -134,6 +166,18 @@ class Accumulator:
         if bins:
             table[f.HISTOGRAM] = np.concatenate(bins)
         return Entries(rows, origins, table)
+
+
+def _read_experts(singles: Measurements, scalars: Entries) -> Entries:
+    experts = np.array([frame.expert for frame in singles.frames], np.int64)
+    is_expert = experts >= 0
+    if not is_expert.any():
+        return Entries(experts[:0], experts[:0], Table.blank(MEMBER_FIELDS, 0))
+    rows, origins, table = scalars.rows, scalars.origins, scalars.table.at(is_expert)
+    squares = np.where(table.is_nonfinite(), np.inf, table[f.SQUARES])
+    squares[table[f.NANS] > 0] = np.nan
+    keys = rows[is_expert] * MOST_EXPERTS + experts[is_expert]
+    return Entries(keys, origins[is_expert], members.table_of(table[f.COUNT], squares))
 
 
 def _are_repeats(rows: Ints, times: Ints) -> Mask:

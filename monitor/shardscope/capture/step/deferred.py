@@ -19,7 +19,7 @@ import torch
 from shardscope.adapters.torch.dtensor_placements import local_part
 from shardscope.capture.step.accumulator import Entries
 from shardscope.capture.step.passes import BackwardPass, ForwardPass
-from shardscope.core import kinds
+from shardscope.core import kinds, members
 from shardscope.core.flags import Flags
 from shardscope.core.rows import RowSpec
 from shardscope.core.table import Floats, Table
@@ -109,8 +109,8 @@ class StepResult:
     passes: StepPasses
     terms: dict[int, Floats]
     """This rank's term of each small partial sum, by row."""
-    expert_counts: dict[int, Floats] = field(default_factory=dict)
-    """The tokens of each expert, by the row of its router."""
+    members: dict[int, Table] = field(default_factory=dict)
+    """The heads or experts of the rows that have any."""
     unreduced_sums: dict[int, float] = field(default_factory=dict)
     """The sum of each ``.grad`` that an optimizer has gone on to reduce itself, by row."""
     batch: float = 0.0
@@ -150,6 +150,20 @@ def add_flags(flags: Flags, rows: Sequence[int], where: HostCopy | float = 1.0) 
         column[places] = np.maximum(column[places], 0).astype(np.int64) | added
 
     return Deferred(in_flight(where), finish)
+
+
+def add_members(row: int, origin: int, sums: HostCopy, first: int = 0) -> Deferred:
+    """Add to a row's members from the number ``first`` on, if the origin counts. ``sums`` has a
+    line of their counts, one of their sums, and perhaps one of their maxima.
+    """
+
+    def finish(result: StepResult) -> None:
+        if origin in result.passes.counted:
+            counts, totals, *maxima = sums.numpy()
+            more = members.table_of(counts, totals, next(iter(maxima), None), first)
+            members.add(result.members, row, more)
+
+    return Deferred([sums], finish)
 
 
 def weight_rows(result: StepResult) -> list[int]:

@@ -43,6 +43,8 @@ class ForwardPass:
     batch: HostCopy | None = None
     """A fingerprint of the inputs. This field and the next are only for a root's pass."""
     input_needs_gradient: bool = False
+    inputs: dict[str, HostCopy | str] = field(default_factory=dict)
+    """With ``keep_inputs``, each of a root's arguments, or the reason why it is not kept."""
 
 
 @dataclass(eq=False, slots=True)

@@ -8,16 +8,21 @@ from typing import NamedTuple
 
 import torch
 
+from shardscope.adapters import private
 from shardscope.adapters.descriptions import GradientRoute, ValueReader, WeightDescription
 from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Weight
 from shardscope.adapters.optimizers import OptimizerAdapter, Piece
+from shardscope.adapters.torch.dtensor_placements import is_dtensor, local_part
 from shardscope.capture.rows import RowRegistry
 from shardscope.capture.step.state import Step
+from shardscope.core import kinds
 from shardscope.core.grid import RankView
 from shardscope.core.rows import RowSpec, Treatment
 from shardscope.core.stages import ChunkNames
 from shardscope.options import Options
+from shardscope_hooks.pieces import Stack
+from shardscope_hooks.private import outside_dispatch_modes
 
 NO_OPTIMIZER = OptimizerAdapter()
 """The owner of the weights that are in none of the optimizers given to ``watch``."""
@@ -147,7 +152,40 @@ class WatchedWeights:
             treatment = Treatment.TIED if description.is_tied_copy else Treatment.PLAIN
             spec = RowSpec(kind, name, stage, order=number, treatment=treatment)
             rows[number] = self._registry.add(spec, tensor, sharding)
+            if parameter is not None:
+                self._note_place(rows[number], weight, parameter, tensor, owner)
         return rows[number]
+
+    def _note_place(
+        self,
+        row: int,
+        weight: Weight,
+        parameter: torch.Tensor,
+        tensor: torch.Tensor,
+        owner: OptimizerAdapter | None,
+    ) -> None:
+        """Note which part of its weight a new row's tensor is, and which experts that holds."""
+        registry, local = self._registry, local_part(parameter)
+        corner: tuple[int, ...] | None = (0,)
+        if is_dtensor(parameter):
+            with outside_dispatch_modes():
+                corner = private.corner_of(parameter)
+            if corner is not None and local.shape != parameter.shape:
+                registry.shards.corners[row] = corner, local.shape
+        is_slice = local_part(tensor).shape != local.shape
+        if is_slice:
+            registry.shards.split_dims.pop(row, None)
+
+        stacked = self._frameworks.model.stacked_experts.get(weight)
+        if stacked is None or registry.index[row].kind not in (kinds.WEIGHT, kinds.WEIGHT_GRAD):
+            return
+        registry.expect_members(row, stacked.experts)
+        experts = stacked.local
+        if experts is None and corner is not None and parameter.shape[:1] == (stacked.experts,):
+            experts = range(corner[0], corner[0] + len(local))
+        if experts and local.numel():
+            skipped = owner.gradient_start(parameter) if is_slice and owner is not None else 0
+            registry.stacks[row] = Stack(experts.start, local.numel() // len(experts), skipped)
 
     def has_rows(self, kind: str) -> bool:
         return kind in self._rows

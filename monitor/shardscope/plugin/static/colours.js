@@ -27,7 +27,8 @@ export class Scale {
     this.scores = scoresOf(picture);
     const finite = this.scores.filter(Number.isFinite);
     let title = SIGNED.includes(stat) ? `|${stat}|` : stat;
-    if (picture.lines.some((line) => line.shows === "expert")) title += ", or an expert's tokens";
+    const member = picture.lines.find((line) => line.member)?.member;
+    if (member && member.title !== stat) title += `, or ${member.noun === "head" ? "a head" : "an expert"}'s ${member.title}`;
     if (picture.tolerances) Object.assign(this, ofErrors());
     else if (picture.baselines) Object.assign(this, ofHistory(finite, title));
     else Object.assign(this, ofValues(finite, title));

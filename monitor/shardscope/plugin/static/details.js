@@ -35,8 +35,8 @@ export function detailsOf(details, { name, kind, stat, runs }, actions) {
   ];
 }
 
-function readingOf({ step, exact, isExpert }, stat) {
-  const title = isExpert ? "tokens" : stat;
+function readingOf({ step, exact, member }, stat) {
+  const title = member?.title ?? stat;
   return `step ${step}: ${title} ${(exact[title] ?? []).map((value) => format(value)).join(" against ")}`;
 }
 
@@ -49,12 +49,12 @@ function keysOf(names, styles) {
   return element("p", { class: "keys" }, ...keys);
 }
 
-function profileOf({ profile, otherProfiles, step, isExpert }, name, stat, styles) {
+function profileOf({ profile, otherProfiles, step, member }, name, stat, styles) {
   const pointsOf = (values) => values.map((value, line) => [line, value]).filter(([, value]) => value != null);
   const series = [profile.values, ...otherProfiles].map(pointsOf);
   const lines = series.flat().map(([line]) => line).sort((a, b) => a - b);
   const ends = [lines[0], lines.at(-1)].map((line) => profile.names[line]);
-  const label = `${isExpert ? "tokens by expert" : `${stat} by depth`}, at step ${step}`;
+  const label = `${member ? `${member.title} by ${member.noun}` : `${stat} by depth`}, at step ${step}`;
   return [heading(label), chart(series, { height: TALL, styles, at: profile.names.lastIndexOf(name), ends, label })];
 }
 

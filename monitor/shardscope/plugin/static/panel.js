@@ -10,6 +10,7 @@ const keyOf = ({ step, rule, kind, name }) => JSON.stringify([step, rule, kind, 
 
 export class Panel {
   followed = null;
+  linesOfFollowed = []; // Its position and its kept inputs.
 
   /** `actions` has follow(alert), hideHandled(isHidden), deselect() and showExperts(router). */
   constructor(actions) {
@@ -75,11 +76,13 @@ export class Panel {
     const button = element("button", attributes, title, element("span", {}, message));
     button.classList.toggle("handled", Boolean(handled));
     button.classList.toggle("followed", keyOf(alert) === this.followed);
-    return element("li", {}, button);
+    const lines = keyOf(alert) === this.followed ? this.linesOfFollowed : [];
+    return element("li", {}, button, ...lines.map((line) => element("p", { class: "position" }, line)));
   }
 
   /** It takes effect when the alerts are next shown. */
-  markFollowed(alert) {
+  markFollowed(alert, lines) {
+    this.linesOfFollowed = lines;
     this.followed = keyOf(alert);
   }
 

@@ -7,6 +7,7 @@ import { Page } from "./page.js";
 import { download, pictureOf } from "./save.js";
 import { Updater } from "./updater.js";
 
+const WITH_MEMBERS = ["attention_logit", "expert_load", "expert_output"]; // Their alerts name a head or an expert.
 const AROUND_ALERT = 60; // Stored steps shown on each side of an alert.
 
 export class Tab {
@@ -82,7 +83,8 @@ export class Tab {
   async follow(alert) {
     const { first, last, count, kinds } = this.updater.run;
     const { panel } = this.page;
-    panel.markFollowed(alert);
+    const which = { step: alert.step, rule: alert.rule, kind: alert.kind, name: alert.name };
+    panel.markFollowed(alert, alert.hasDetails ? (await ask("alert", { ...runQuery(this.view), ...which })).lines : []);
     if (!count) return this.updater.update();
     const step = Math.min(alert.step, last); // An unfinished step has no column.
     const changes = { ...ALL_STEPS };
@@ -110,7 +112,7 @@ export class Tab {
     const { line, parents } = await ask("locate", { ...runQuery(this.view), kind, name: row });
     if (line == null) return { kind, ...NO_SELECTION };
     const open = [...openLines(this.view), ...parents];
-    if (kind === "expert_load") open.push(line);
+    if (WITH_MEMBERS.includes(kind)) open.push(line);
     return { kind, pattern: "", all: "", expanded: joinLines(open), name: line, row, step: String(step) };
   }
 

@@ -33,7 +33,7 @@ function readingOf({ line, value, baseline, tolerance }, picture, stat) {
   }
   const ratio = Math.abs(value) / baseline;
   const usual = baseline > 0 && Number.isFinite(ratio) ? ` (×${format(ratio, 3)} the usual)` : "";
-  return `${line.shows === "expert" ? "tokens" : stat} ${format(value)}${usual}`;
+  return `${line.member?.title ?? stat} ${format(value)}${usual}`;
 }
 
 /** As `shardscope compare` prints it. */
@@ -45,9 +45,9 @@ function formatError(error) {
 function notesOn({ line, value, first, last }, picture) {
   const notes = [];
   if (value != null && last > first) {
-    const isPicked = line.shows === "expert" && picture.isSummarised;
+    const isPicked = line.member && picture.isSummarised;
     const steps = `steps ${first} to ${last}`;
-    notes.push(isPicked ? `of ${steps}, only those are read where an expert had most or fewest` : `the extreme of ${steps}`);
+    notes.push(isPicked ? `of ${steps}, only those are read where its layer had an extreme` : `the extreme of ${steps}`);
   }
   if (value != null && line.shows === "worst") notes.push(`the worst of ${countOf(line.members, "row")} in ${line.name}`);
   if (value != null && line.shows === "merged") notes.push(`as one tensor: those of its ${countOf(line.members, "weight")} that have a value here`);
