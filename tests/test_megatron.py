@@ -144,7 +144,7 @@ def test_every_row_equals_the_one_process_value(megatron_ranks, expected, tmp_pa
         norms, rel=1e-5
     )
     warnings = [text for outcome in outcomes for text in outcome.warnings]
-    assert len(warnings) == bool(partial), warnings
+    assert len(warnings) == bool(partial) + bool(is_left_out("expert_output", "")), warnings
     assert ("left out: it is a partial sum" in explanation) == bool(partial)
 
 

@@ -6,7 +6,7 @@ import importlib.metadata
 import pytest
 
 import shardscope
-from support.attention import ATTENTION, assert_same_loads
+from support.attention import ATTENTION, assert_same_loads, assert_same_members
 from support.frameworks import ALL_KINDS
 from support.reference import assert_matches, read_scalars
 
@@ -64,7 +64,7 @@ def assert_like_one_process(pool, logdir, size, model, layout, without=None, **k
     # Packed documents are attended to one by one, and in bf16 Megatron rounds its logits.
     attention = not keywords.get("packed") and "--bf16" not in model
     expected = pool(1, in_loop, "reference", model, attention=attention, **keywords)[0].value
-    kinds = [kind for kind in ALL_KINDS if attention or kind not in ATTENTION]
+    kinds = [kind for kind in ALL_KINDS if attention or kind not in (*ATTENTION, "expert_output")]
     if keywords.pop("inputs", False):
         kinds += ["input", "input_grad"]
     state = keywords.pop("state", ())
@@ -76,6 +76,7 @@ def assert_like_one_process(pool, logdir, size, model, layout, without=None, **k
     )
     assert_matches(own_scalars(logdir), expected, without=without, noise=1e-7)
     assert_same_loads(logdir, expected)
+    assert_same_members(logdir, expected, without)
     assert_equals_megatrons_log(logdir, list(expected))
     assert not shardscope.load(logdir).alerts
     return outcomes

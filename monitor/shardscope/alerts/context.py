@@ -13,7 +13,7 @@ from shardscope.alerts.history import StoredRun
 from shardscope.alerts.weight_rows import WeightRows
 from shardscope.core import call_order, kinds, positions, records
 from shardscope.core.messages import name_ranks
-from shardscope.core.positions import Position
+from shardscope.core.positions import Lead, Position
 from shardscope.core.report import Alert, RankValues, Report
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.steps import AskRank, FetchRankRows, Question
@@ -105,6 +105,8 @@ class AlertContext:
     """What earlier rules have raised at this step."""
     rows_by_rank: dict[int, Table] = field(default_factory=dict, init=False)
     """Fetched rows, as ``[model index, data index]``. One that an alert names is stored with it."""
+    leads: dict[tuple[str, str], Lead] = field(default_factory=dict, init=False)
+    """Where in the batch an alert points, by its kind and name, if its own tensor does not say."""
     input_files: dict[str, bytes] = field(default_factory=dict, init=False)
 
     def report(self) -> Report:

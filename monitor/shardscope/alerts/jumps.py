@@ -46,6 +46,8 @@ _STEADY_DEVIATIONS = 20.0
 """A total that stands out by less has to jump by up to the square of its factor."""
 _TO_REST = math.log(30)
 _IN_MOTION = math.log(1.5)
+_LEAD = math.log(1.25)
+"""How far a gradient has to rise, at a step with a spike, to say where in the batch that lies."""
 _SLACK = 0.05
 """A norm that is doubled may have been a little below its median."""
 
@@ -207,6 +209,16 @@ class JumpFinder:
         self._update_norm.keep()
         if not jumps.large:
             self._was_massive |= self._is_massive
+
+    def most_risen(self, candidates: Mask, sizes: Floats) -> tuple[int, float] | None:
+        """Of some rows, the one that is furthest above its usual size, and that usual size."""
+        numbers = self._recent.may_have_jumped(np.where(candidates, sizes, np.nan), _LEAD / 2)
+        if not len(numbers):
+            return None
+        moves = self._recent.moves(numbers, sizes)
+        place = int(np.nan_to_num(moves.rise, nan=0.0).argmax())
+        has_risen = moves.rise[place] > _LEAD
+        return (int(numbers[place]), float(moves.usual[place])) if has_risen else None
 
     def was_in_motion(self, number: int) -> bool:
         """Whether a row had been changing quickly before this step, or had been all zeros."""

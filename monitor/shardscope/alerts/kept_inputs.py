@@ -6,6 +6,8 @@ import dataclasses
 
 from shardscope.alerts.context import AlertContext
 from shardscope.core import inputs, kinds
+from shardscope.core.grid import RankGrid
+from shardscope.core.positions import Lead
 from shardscope.core.report import Alert
 from shardscope.core.steps import Question
 
@@ -21,36 +23,36 @@ class InputFetcher:
 
     def fetch(self, context: AlertContext) -> None:
         """Give the step's alerts their ``inputs_file``, and the context those files."""
-        names: dict[Question | str, str] = {}
+        names: dict[tuple[Question | str, Lead | None], str] = {}
         for place, alert in enumerate(context.alerts):
             if alert.microbatch is None and alert.rule not in ("nonfinite", "spike"):
                 continue
-            source = self._source_of(alert, context)
-            if source not in names:
+            lead = context.leads.get((alert.kind, alert.name))
+            source = self._source_of(alert, lead, context.step.grid)
+            if (source, lead) not in names:
                 self._files += 1
-                names[source] = f"{self._watch_id}-{alert.step}-{self._files}.npz"
-                context.input_files[names[source]] = self._file_from(source, context)
-            context.alerts[place] = dataclasses.replace(alert, inputs_file=names[source])
+                names[source, lead] = f"{self._watch_id}-{alert.step}-{self._files}.npz"
+                context.input_files[names[source, lead]] = self._file_from(source, lead, context)
+            context.alerts[place] = dataclasses.replace(alert, inputs_file=names[source, lead])
 
-    def _source_of(self, alert: Alert, context: AlertContext) -> Question | str:
+    def _source_of(self, alert: Alert, lead: Lead | None, grid: RankGrid) -> Question | str:
         """The question that gets an alert's inputs, or the reason why it has none."""
-        grid = context.step.grid
         limit = inputs.DISK_BYTES // 2 if alert.handled else inputs.DISK_BYTES
-        if self._bytes + inputs.MICROBATCH_BYTES > limit:
-            return (
-                f"this run has stored {self._bytes >> 20} MiB of inputs, and the limit is reached"
-            )
+        if self._bytes + inputs.FILE_BYTES > limit:
+            return f"this launch has stored {self._bytes >> 20} MiB of inputs, which is the limit"
+        if lead is not None:
+            return Question(grid.first_stage_of(lead.rank), lead.microbatch)
         if not alert.ranks:
             return _MOVED_ON
         if grid.dp > 1 and kinds.belongs_to_weight(alert.kind):
             return _OF_ALL_REPLICAS
         return Question(grid.first_stage_of(min(alert.ranks)), alert.microbatch)
 
-    def _file_from(self, source: Question | str, context: AlertContext) -> bytes:
-        data = None if isinstance(source, str) else context.ask_rank(source)
-        if not data:
-            data = inputs.pack(
-                inputs.none_because(source if isinstance(source, str) else _MOVED_ON)
-            )
+    def _file_from(self, source: Question | str, lead: Lead | None, context: AlertContext) -> bytes:
+        if isinstance(source, str):
+            return inputs.pack(inputs.none_because(source))
+        data = context.ask_rank(source) or inputs.pack(inputs.none_because(_MOVED_ON))
+        if lead is not None:
+            data = inputs.pack(inputs.unpack(data)._replace(lead=lead))
         self._bytes += len(data)
         return data

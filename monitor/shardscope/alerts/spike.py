@@ -14,6 +14,7 @@ from shardscope.alerts.jumps import JumpFinder, Jumps, Thresholds, TotalJump, lo
 from shardscope.alerts.sizes import log_sizes
 from shardscope.core import call_order, kinds, peaks
 from shardscope.core.messages import count_of
+from shardscope.core.positions import Lead
 from shardscope.core.report import Alert
 from shardscope.core.table import Table
 from shardscope.merge.merger import MergedStep, MergePlan
@@ -168,6 +169,8 @@ class Spike:
         position, where = context.locate(first, ranks, microbatch, is_nonfinite=False)
         if jumps.sizes[first] > jumped.get(first, -math.inf):  # The largest says nothing of a fall.
             seen += where
+            if microbatch is None or (position is not None and not position.shape):
+                seen += self._follow_lead(context, jumps, first)
 
         if is_handled:
             message = f"one step's gradient has jumped, and clipping bounds it: {seen}"
@@ -178,6 +181,35 @@ class Spike:
         kind, name = plan.kind_of(first), plan.name_of(first)
         step = context.step.number
         return Alert(step, "spike", kind, name, ranks, message, microbatch, is_handled).at(position)
+
+    def _follow_lead(self, context: AlertContext, jumps: Jumps, first: int) -> str:
+        """A loss or a weight's gradient has no tokens. Look for the activation's gradient that has
+        risen most, and return a sentence on where that is largest.
+        """
+        plan = context.step.plan
+        traits = plan.rows.traits
+        if not (context.run.is_live and (traits["is_loss"] | traits["is_weight_grad"])[first]):
+            return ""
+        is_candidate = traits["is_flowing"] & traits["runs_backward"] & ~traits["is_of_expert"]
+        # A tensor with fewer dims than most may be one that all samples share.
+        dims = np.minimum([spec.dims for spec in plan.rows.index], 3)
+        is_candidate &= dims == max(dims[is_candidate].max(initial=0), 2)
+        found = self._finder.most_risen(is_candidate, jumps.sizes)
+        by_rank = None if found is None else context.fetch_row(found[0])
+        if found is None or by_rank is None:
+            return ""
+        (number, usual), peak = found, by_rank[f.PEAK]
+        rank = context.ranks_where(peak == peak.max())[0]
+        view = context.step.grid.locate(rank)
+        microbatch = _largest_microbatch(by_rank.at(view.model_index, view.data_index))
+        position, where = context.locate(number, (rank,), microbatch, is_nonfinite=False)
+        name = plan.name_of(number)
+        context.leads[plan.kind_of(first), plan.name_of(first)] = Lead(name, rank, microbatch, position)
+        return (
+            f". Of the gradients that have tokens, {plan.kind_of(number)} {name} has risen most:"
+            f" {math.exp(jumps.sizes[number] - usual):.2g} times, on rank {rank}, in microbatch"
+            f" {microbatch}{where}"
+        )
 
     def _advice(self, plan: MergePlan, number: int) -> tuple[str, str]:
         for (_, before), (step, rate) in zip(self._rates, list(self._rates)[1:], strict=False):

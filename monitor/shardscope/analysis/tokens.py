@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from shardscope.core import inputs, kinds
-from shardscope.core.positions import bracketed
+from shardscope.core.positions import Lead, Position, bracketed
 from shardscope.core.report import Alert
 from shardscope.core.rows import is_of_expert
 from shardscope.storage.inputs import read_inputs
@@ -30,7 +30,8 @@ def describe_inputs(store: Store, alert: Alert) -> list[str]:
     if name is not None:
         ids = kept.arrays[name]
         tp = 1 if store.layout is None else store.layout.tp
-        readings = dict(_token_indices(alert, ids.shape, tp))
+        lead = kept.lead or _lead_of(alert)
+        readings = {} if lead is None else dict(_token_indices(lead, ids.shape, tp))
         for index, condition in readings.items():
             lines.append(_tokens_around(name, ids, index))
             lines[-1] += f" (if {condition})" if len(readings) > 1 else ""
@@ -48,17 +49,24 @@ def _name_of_token_ids(arrays: inputs.Arrays) -> str | None:
     return None
 
 
+def _lead_of(alert: Alert) -> Lead | None:
+    if alert.kind not in kinds.FLOWING or alert.position is None or alert.shape is None:
+        return None
+    position = Position(alert.position, alert.shape, in_whole=alert.global_position)
+    return Lead(alert.name, min(alert.ranks, default=0), alert.microbatch, position)
+
+
 def _token_indices(
-    alert: Alert, ids: tuple[int, ...], tp: int
+    lead: Lead, ids: tuple[int, ...], tp: int
 ) -> Iterator[tuple[tuple[int, ...], str]]:
-    """Yield each index into the ids that the position may stand for, with the condition for it."""
-    position, shape = alert.global_position or alert.position, alert.shape
+    """Yield each index into the ids that a position may stand for, with the condition for it."""
     # An expert's tokens are those that were routed to it, from any sample.
-    if not (position and shape) or alert.kind not in kinds.FLOWING or is_of_expert(alert.name):
+    if lead.position is None or is_of_expert(lead.name):
         return
-    if len(position) != len(shape) or len(shape) > len(ids) + 1 or min(position) < 0:
+    position, shape = lead.position.in_whole or lead.position.element, lead.position.shape
+    if not 0 < len(position) == len(shape) <= len(ids) + 1 or min(position) < 0:
         return
-    shards = (1,) if alert.global_position is None else (1, tp)
+    shards = (1,) if lead.position.in_whole is None else (1, tp)
 
     def fits(lengths: tuple[int, ...]) -> bool:
         if len(shape) < len(lengths):

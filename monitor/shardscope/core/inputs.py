@@ -5,6 +5,7 @@ It is an ``.npz`` of plain arrays, so reading it runs no code.
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import json
 import zipfile
@@ -14,6 +15,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from shardscope.core.positions import Lead
 from shardscope.core.records import from_record
 
 MICROBATCH_BYTES: Final = 4 << 20
@@ -32,11 +34,15 @@ class KeptInputs(NamedTuple):
     arrays: Arrays
     left_out: Mapping[str, str]
     """Why each further argument is missing. The name "" stands for all."""
+    lead: Lead | None = None
+    """What has picked this microbatch, if the alert's own tensor does not."""
 
 
-class _Contents(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Contents:
     arguments: list[str]
     left_out: dict[str, str]
+    lead: Lead | None = None
 
 
 def none_because(reason: str) -> KeptInputs:
@@ -44,7 +50,8 @@ def none_because(reason: str) -> KeptInputs:
 
 
 def pack(kept: KeptInputs) -> bytes:
-    contents = json.dumps(_Contents(list(kept.arrays), dict(kept.left_out))._asdict())
+    described = _Contents(list(kept.arrays), dict(kept.left_out), kept.lead)
+    contents = json.dumps(dataclasses.asdict(described))
     file = io.BytesIO()
     np.savez_compressed(file, *kept.arrays.values(), contents=np.array(contents))
     return file.getvalue()
@@ -61,7 +68,7 @@ def unpack(data: bytes) -> KeptInputs:
             arrays = {name: file[f"arr_{place}"] for place, name in enumerate(contents.arguments)}
     except Exception as error:  # zipfile, zlib and numpy each have several kinds.
         raise ValueError(str(error)) from error
-    return KeptInputs(arrays, contents.left_out)
+    return KeptInputs(arrays, contents.left_out, contents.lead)
 
 
 def describe_left_out(kept: KeptInputs) -> list[str]:

@@ -40,9 +40,19 @@ class Position:
         return replace(self, in_whole=tuple(in_whole))
 
 
+@dataclass(frozen=True)
+class Lead:
+    """Where in the batch an alert points, through a tensor that has a value for each token."""
+
+    name: str
+    rank: int
+    microbatch: int | None
+    position: Position | None
+
+
 def describe(position: Position, *, is_nonfinite: bool, has_tokens: bool, owner: str = "") -> str:
     """A sentence on a position. ``owner`` names the rank's part, as in ``rank 1's shard``."""
-    text = f"The {'first' if is_nonfinite else 'largest'} is at {bracketed(position.element)}"
+    text = f"Its {'first such' if is_nonfinite else 'largest'} element is at {bracketed(position.element)}"
     text += f" of {owner + ', of ' if owner else ''}shape {bracketed(position.shape)}"
     if position.in_whole is not None:
         text += f", which is {bracketed(position.in_whole)} of the joined shards"

@@ -121,12 +121,11 @@ class SealedStep:
     def position_in(self, row: int, microbatch: int | None, is_nonfinite: bool) -> Position | None:
         counted, stage = self._sort_origins().divisors, self._rows.specs[row].stage
         singles = measurements_in(self.intervals, row, stage, microbatch, counted)
-        singles = singles.at(singles.is_nonfinite() == is_nonfinite)
         is_counted = np.isin(singles.origins, list(counted))
         # A NaN is also reported from a pass that was dropped, or from a search of the weights.
-        if is_counted.any() or not is_nonfinite:
+        if not is_nonfinite or singles.is_nonfinite()[is_counted].any():
             singles = singles.at(is_counted)
-        return self._shards.place(row, singles.position())
+        return self._shards.place(row, singles.position(is_nonfinite))
 
     def inputs_of(self, microbatch: int | None) -> bytes:
         return inputs_in(self.intervals, microbatch, self._sort_origins().divisors)

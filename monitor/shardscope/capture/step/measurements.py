@@ -79,9 +79,9 @@ class Measurements:
             is_kept |= passes == passes[best_of_group][groups]
         return Measurements(labels, self.slots, self.frames).at(is_kept)
 
-    def position(self) -> Position | None:
-        """Find the first non-finite element of one row's measurements, or else the largest."""
-        if not len(self.labels):
+    def position(self, is_nonfinite: bool) -> Position | None:
+        """Find the first non-finite element of one row's measurements, or the largest."""
+        if not len(self.labels) or self.is_nonfinite().any() != is_nonfinite:
             return None
         sizes, starts = c.sizes_at_index(self.slots), [frame.start for frame in self.frames]
         best = int(np.lexsort((np.array(starts), self.times, -sizes))[0])
