@@ -116,7 +116,9 @@ def random_rows(*shape):
         table[field] = np.random.default_rng(0).uniform(1, 2, shape)
     table[fields.PREFERENCE] = 0
     table[fields.IMBALANCE] = 1  # As for activations, which differ between replicas.
-    empty = [Table.blank(others, *shape[:-1], 0) for others in (fields.vector_fields(), MEMBER_FIELDS)]
+    empty = [
+        Table.blank(others, *shape[:-1], 0) for others in (fields.vector_fields(), MEMBER_FIELDS)
+    ]
     return algorithms.GroupTables((table, *empty), (np.arange(shape[-1]), *[np.arange(0)] * 2))
 
 

@@ -94,7 +94,9 @@ def count_collectives(logdir, kinds):
     calls, wait = [], channel.GlooGroup._wait
     channel.GlooGroup._wait = lambda *args: calls.append(1) or wait(*args)
     model, counts = DistributedDataParallel(Attend()), []
-    with shardscope.watch(model, logdir=logdir, kinds=kinds, alerts={"attention_logit": False}) as monitor:
+    with shardscope.watch(
+        model, logdir=logdir, kinds=kinds, alerts={"attention_logit": False}
+    ) as monitor:
         for step in range(4):
             model(*heads(step + dist.get_rank())).sum().backward()
             monitor.step()
@@ -154,7 +156,7 @@ def test_a_masked_head_has_no_value_and_a_batch_dim_is_no_head(watch, tmp_path):
 
 
 class Grouped(nn.Module):
-    """Returns the outputs that it is given, as Megatron's experts do: times the router's weights."""
+    """Returns the outputs that it is given, times the router's weights, as Megatron does."""
 
     def forward(self, outputs, tokens_per_expert, permuted_probs):
         return outputs * permuted_probs[:, None], None
@@ -258,7 +260,9 @@ def alerts_with_factors(logdir, factors, **options):
     return shardscope.load(logdir).alerts
 
 
-@pytest.mark.parametrize(("factor", "words"), [(50, "has run away"), (0.02, "has faded"), (0, "has faded")])
+@pytest.mark.parametrize(
+    ("factor", "words"), [(50, "has run away"), (0.02, "has faded"), (0, "has faded")]
+)
 def test_the_rule_names_an_expert_once(tmp_path, capsys, factor, words):
     [alert] = alerts_with_factors(tmp_path, [1] * 4 + [factor] + [1] * 10)
     assert (alert.step, alert.rule, alert.name) == (7, "expert_output", "experts")
@@ -361,7 +365,10 @@ def test_experts_with_a_weight_each(watch, tmp_path):
     with watch(model) as monitor:
         sum(model.experts[key](tokens()).sum() for key in "02").backward()
         monitor.step()
-    by_kind, weights = shardscope.load(tmp_path).per_expert, [e.weight for e in model.experts.values()]
+    by_kind, weights = (
+        shardscope.load(tmp_path).per_expert,
+        [e.weight for e in model.experts.values()],
+    )
     assert_close(by_kind["weight"]["experts.*.weight"], [[rms(weight) for weight in weights]])
     expected = [rms(weights[0].grad), NAN, rms(weights[2].grad), NAN]
     assert_close(by_kind["weight_grad"]["experts.*.weight"], [expected])

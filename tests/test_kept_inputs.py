@@ -77,7 +77,11 @@ def test_nothing_is_stored_by_default(tmp_path):
 
 @pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
 def test_the_arguments_of_the_alerts_microbatch(tmp_path, fresh_compiler, backend):
-    extras = {"weights": torch.tensor([1.5, 2]).bfloat16(), "name": "x", "big": torch.tensor(2**62 + 1)}
+    extras = {
+        "weights": torch.tensor([1.5, 2]).bfloat16(),
+        "name": "x",
+        "big": torch.tensor(2**62 + 1),
+    }
     step = [dict(arguments, extras=extras, file=torch.tensor([True])) for arguments in BAD_STEP]
     model = Model()
     compiled = backend and torch.compile(model, backend=backend, fullgraph=True)

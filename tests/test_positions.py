@@ -35,7 +35,9 @@ class Emitter(nn.Module):
 def alerts_of(logdir, steps, **options):
     """Each step is a list of microbatches."""
     model = Emitter()
-    with shardscope.watch(model, logdir=logdir, kinds="activation", strict=True, **options) as monitor:
+    with shardscope.watch(
+        model, logdir=logdir, kinds="activation", strict=True, **options
+    ) as monitor:
         for microbatches in steps:
             for x in microbatches:
                 model(x)
@@ -85,7 +87,9 @@ def test_the_first_of_equals_in_a_spike(tmp_path):
         ([(1, 0, 0), (0, 2, 3)], (0, 2, 3), "several tokens and channels"),
     ],
 )
-def test_the_message_says_how_far_it_reaches(tmp_path, dtype, arrange, value, places, position, words):
+def test_the_message_says_how_far_it_reaches(
+    tmp_path, dtype, arrange, value, places, position, words
+):
     steps = [[ones_with(1)]] * CALM_STEPS + [[ones_with(value, *places)]]
     [alert] = alerts_of(tmp_path, [[arrange(x.to(dtype))] for [x] in steps])
     assert (alert.position, alert.shape) == (position, SHAPE)

@@ -112,7 +112,7 @@ def test_whatever_the_names_each_row_is_in_one_line_and_can_be_opened_to(stored,
     rows = tuple(Row(kind, name) for name in stored)
 
     def lines(opened):
-        return Lines(rows, kind, opened, False, lambda _: True, None).as_tree()
+        return Lines(rows, kind, opened, False, lambda _: True, {}).as_tree()
 
     for position in range(len(rows)):
         *parents, leaf = nodes_around(tree_of(rows, kind), position)

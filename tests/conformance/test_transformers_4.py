@@ -26,6 +26,7 @@ import shardscope
 from support.conformance import assert_conforms
 from support.frameworks import ALL_KINDS
 from support.ranks import Ranks
+from support.reference import ReferenceStep
 from test_eager_attention import *  # noqa: F403  Each version has variants of its own.
 
 pytestmark = pytest.mark.skipif(
@@ -117,6 +118,7 @@ def test_plans_that_sum_the_experts_once(pool, tmp_path, model_type):
     assert_same_weights(outcomes, expected)
     steps = {}
     for step, tensors in expected.steps.items():
-        steps[step] = {key: tensor for key, tensor in tensors.items() if key[0] in kinds}
+        asked_for = {key: tensor for key, tensor in tensors.items() if key[0] in kinds}
+        steps[step] = ReferenceStep(asked_for, tensors.members)
     case = "TP with split shared experts, forward only"
     assert_conforms("transformers", case, tmp_path / "run", steps, outcomes)

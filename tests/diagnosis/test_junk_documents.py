@@ -17,4 +17,6 @@ def test_the_report_leads_to_each_junk_document(tmp_path, capsys):
     for alert, sample in zip(run.alerts, map(int, samples), strict=True):
         [(place, junk)] = [item for item in junk_documents.JUNK.items() if item[0][0] == alert.step]
         assert sample == place[2] and f"in microbatch {place[1]}" in alert.message
-        assert run.inputs(alert)["input_ids"][sample].tolist() == list(junk[: junk_documents.LENGTH])
+        assert run.inputs(alert)["input_ids"][sample].tolist() == list(
+            junk[: junk_documents.LENGTH]
+        )

@@ -83,7 +83,9 @@ def follow_experts(reference):
 
 def _note_output(reference, name, number, count, module, args, output):
     for other in range(count):
-        reference.add_member("expert_output", name, other, output if other == number else output[:0])
+        reference.add_member(
+            "expert_output", name, other, output if other == number else output[:0]
+        )
 
 
 def _split_output(reference, name, are_ends, module, args, output):

@@ -29,7 +29,9 @@ FORMULAS = {
 class ReferenceStep(dict):
     """Maps (kind, name) to a step's elements. ``members`` has each head's or expert's value."""
 
-    members = {}
+    def __init__(self, tensors=(), members=()):
+        super().__init__(tensors)
+        self.members = dict(members)
 
 
 class Reference:
@@ -85,14 +87,17 @@ class Reference:
         }
         members = {}
         for (kind, name), by_number in self._members.items():
-            formula = FORMULAS[{"attention_logit": "max", "attention_entropy": "mean"}.get(kind, "rms")]
+            formula = FORMULAS[
+                {"attention_logit": "max", "attention_entropy": "mean"}.get(kind, "rms")
+            ]
             elements = [torch.cat(by_number[number]) for number in sorted(by_number)]
-            values = members[kind, name] = [float(formula(x)) if len(x) else math.nan for x in elements]
+            values = members[kind, name] = [
+                float(formula(x)) if len(x) else math.nan for x in elements
+            ]
             if kind == "expert_output":
                 joined[kind, name] = torch.tensor([x for x in values if not math.isnan(x)]).double()
-        step = self.steps[len(self.steps) + 1] = ReferenceStep()
+        step = self.steps[len(self.steps) + 1] = ReferenceStep(members=members)
         step.update({key: x for key, x in joined.items() if x.numel()})
-        step.members = members
         self._members.clear()
         self._seen.clear()
 

@@ -224,12 +224,13 @@ def _quick_pass(
     is_in_range = (size <= 0) | ((size * scale > _SMALL) & (size * scale < _LARGE))
     is_valid = is_in_range & (tl.abs(all_total) < _INF)
 
-    has_largest = (tl.maximum(high, -low) == size) & (turn > 0)
+    # Without a whole block, the size is -inf, and no thread has it.
+    has_largest = tl.maximum(high, -low) == tl.maximum(size, 0.0)
     row = first_start + (mark >> 1) * step + tl.arange(0, THREADS) * ROW
     first = tl.full((THREADS,), 4 * TILE, tl.int32)
     seen = mark & 1
-    for index in tl.static_range(4):
-        places = index * TILE + tl.arange(0, ROW)[None, :]
+    for place in range(0, 4 * ROW, 4):  # Four at a time, to save registers.
+        places = place // ROW * TILE + place % ROW + tl.arange(0, 4)[None, :]
         rows = words + tl.multiple_of(row, ROW)[:, None] + places
         values = _decode(tl.load(rows, mask=has_largest[:, None], other=0), ENCODING)
         first = tl.minimum(first, tl.min(tl.where(tl.abs(values) == size, places, 4 * TILE), 1))
@@ -394,23 +395,25 @@ def _search(
     BLOCK: tl.constexpr,
     ENCODING: tl.constexpr,
 ) -> Any:
-    """Read this program's blocks again, for the lowest index that has the magnitude ``size``."""
-    ROW: tl.constexpr = 4
+    """Read this program's blocks again, for the lowest index that has the magnitude ``size``.
+
+    A thread takes one element at a time, since more would cost the quick pass registers.
+    """
     lowest = tl.full((THREADS,), _NO_INDEX, tl.int64)
     while start < stop:
         is_whole = (start >= head) & (start + BLOCK <= stop)
         end = tl.where(only_edges & is_whole, start, tl.minimum(stop, start + BLOCK))
         tile = start
         while tile < end:
-            offsets = tile + _tile(ROW)
+            offsets = tile + tl.arange(0, THREADS)
             is_inside = (offsets >= head) & (offsets < end)
             values = _decode(tl.load(words + offsets, mask=is_inside, other=0), ENCODING)
             index = _index_at(
                 offsets - head, size_1, size_2, size_3, step_0, step_1, step_2, step_3
             )
             index = tl.where(is_inside & (_magnitudes(values) == size), index, _NO_INDEX)
-            lowest = tl.minimum(lowest, tl.min(index, 1))
-            tile += THREADS * ROW
+            lowest = tl.minimum(lowest, index)
+            tile += THREADS
         start += step
     return tl.min(lowest)
 

@@ -204,7 +204,9 @@ class Spike:
         microbatch = _largest_microbatch(by_rank.at(view.model_index, view.data_index))
         position, where = context.locate(number, (rank,), microbatch, is_nonfinite=False)
         name = plan.name_of(number)
-        context.leads[plan.kind_of(first), plan.name_of(first)] = Lead(name, rank, microbatch, position)
+        context.leads[plan.kind_of(first), plan.name_of(first)] = Lead(
+            name, rank, microbatch, position
+        )
         return (
             f". Of the gradients that have tokens, {plan.kind_of(number)} {name} has risen most:"
             f" {math.exp(jumps.sizes[number] - usual):.2g} times, on rank {rank}, in microbatch"

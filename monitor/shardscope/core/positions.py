@@ -52,8 +52,10 @@ class Lead:
 
 def describe(position: Position, *, is_nonfinite: bool, has_tokens: bool, owner: str = "") -> str:
     """A sentence on a position. ``owner`` names the rank's part, as in ``rank 1's shard``."""
-    text = f"Its {'first such' if is_nonfinite else 'largest'} element is at {bracketed(position.element)}"
-    text += f" of {owner + ', of ' if owner else ''}shape {bracketed(position.shape)}"
+    which = "first such" if is_nonfinite else "largest"
+    within = f"{owner}, of shape" if owner else "shape"
+    text = f"Its {which} element is at {bracketed(position.element)}"
+    text += f" of {within} {bracketed(position.shape)}"
     if position.in_whole is not None:
         text += f", which is {bracketed(position.in_whole)} of the joined shards"
     extent = _describe_extent(position, has_tokens)

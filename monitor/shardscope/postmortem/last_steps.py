@@ -216,7 +216,9 @@ class _Search:
             intervals, row, steps.specs[row].stage, first.microbatch, counted, loose
         )
         singles = singles.at(np.isin(singles.origins, list(origins)))
-        return dataclasses.replace(first, position=self._in_layout(row, singles.position(is_nonfinite=True)))
+        return dataclasses.replace(
+            first, position=self._in_layout(row, singles.position(is_nonfinite=True))
+        )
 
     def _in_layout(self, row: int, position: Position | None) -> Position | None:
         """Add the index in the joined shards. No other rank can say how large its shard is, so

@@ -124,7 +124,8 @@ def _is_split(layer: Any) -> bool:
 
 def _weights_part(layer: Any) -> str:
     is_on_input = getattr(layer.config, "moe_apply_probs_on_input", False)
-    return (Part.USED_WEIGHTS if is_on_input else Part.WEIGHTS).value
+    part: str = Part.USED_WEIGHTS.value if is_on_input else Part.WEIGHTS.value
+    return part
 
 
 def _local_experts(layer: Any) -> range:
