@@ -97,6 +97,16 @@ def test_stored_expert_loads_stay_readable():
     assert run.series("expert_load.max/router")[1].tolist() == [2, 300]
 
 
+def test_stored_heads_experts_positions_and_inputs_stay_readable():
+    run = shardscope.load(DATA / "format-3-causes")
+    [alert] = run.alerts
+    assert run.per_head["attention_logit"]["attention"].tolist() == [[1, 5], [1, 5]]
+    outputs = run.per_expert["expert_output"]["experts"]
+    np.testing.assert_allclose(outputs, [[12.5**0.5, math.nan]] * 2, rtol=1e-6)
+    assert (alert.position, alert.shape) == ((0, 2, 1), (1, 3, 2))
+    assert run.inputs(alert)["input_ids"].tolist() == [[0, 1, 3]]
+
+
 def test_the_ranks_values_that_are_stored_with_an_alert_stay_readable():
     peers = ask_tab(DATA / "format-2-ranks", "details", name="0", step=2)["peers"]
     assert (peers["named"], peers["ranks"], peers["values"]) == ((1,), (0, 1), [3, "NaN"])

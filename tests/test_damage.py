@@ -490,7 +490,15 @@ def tables_by_file(name):
 
 @settings(max_examples=200)
 @given(
-    st.sampled_from(["format-1", "format-1-unfinished", "format-2-resumed", "format-3-configured"]),
+    st.sampled_from(
+        [
+            "format-1",
+            "format-1-unfinished",
+            "format-2-resumed",
+            "format-3-configured",
+            "format-3-causes",
+        ]
+    ),
     st.integers(0, 10**6),
     st.lists(st.integers(0, 30), min_size=3, max_size=6),
     st.integers(0, 6),

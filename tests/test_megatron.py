@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from unittest import mock
 
@@ -156,6 +157,39 @@ def test_low_precision_is_held_to_its_type(megatron_ranks, expected, tmp_path, d
     logged = read_scalars(tmp_path)
     assert_matches(logged, expected(4, fields, steps=1), tolerance=tolerance)
     assert logged[1]["model/weight_grad.norm"] == pytest.approx(norms[0], rel=1e-5)
+
+
+def with_a_nan_at_one_token(logdir, **fields):
+    """The second microbatch's sample 1 gets a NaN at position 11, in the last stage."""
+    import megatron_gpt
+
+    run, calls = build(**fields), []
+    stage, shard = divmod(dist.get_rank(), 2)
+
+    def spoil(module, args, output):
+        calls.append(1)
+        if len(calls) == 2 and (stage, shard) == (1, 1):
+            output = output.clone()
+            output[11 - len(output), 1, 5] = math.nan
+        return output
+
+    run.model[0].module.decoder.layers[0].pre_mlp_layernorm.register_forward_hook(spoil)
+    with shardscope.watch(run.model, run.optimizer, logdir=logdir, keep_inputs=True, strict=True):
+        run.train_step()
+    return megatron_gpt._local_microbatches(0, run.layout)[1]["input_ids"]
+
+
+def test_a_nan_in_a_sequence_shard_of_a_later_stage_leads_to_its_token(
+    megatron_ranks, tmp_path, capsys
+):
+    ids = megatron_ranks(4, with_a_nan_at_one_token, tmp_path, tp=2, pp=2, **SP)[0].value
+    run, half = shardscope.load(tmp_path), ids.shape[1] // 2
+    alert = run.alerts[0]
+    assert (alert.name, alert.ranks) == ("decoder.layers.2.pre_mlp_layernorm", (3,))
+    assert (alert.position, alert.global_position) == ((11 - half, 1, 5), (11, 1, 5))
+    assert run.inputs(alert)["input_ids"].tolist() == ids.tolist()
+    main(["report", str(tmp_path)])
+    assert f"{ids[1, 10]} >{ids[1, 11]}< {ids[1, 12]}" in capsys.readouterr().out
 
 
 def test_a_step_skipped_for_overflow_is_logged_and_noted(megatron_ranks, tmp_path):

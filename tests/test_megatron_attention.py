@@ -6,10 +6,12 @@ import types
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import shardscope
 from support.attention import ATTENTION, STATS, add_attention, causal, products
+from support.frameworks import follow_experts
 from support.reference import Reference, assert_matches, read_statistics
 from test_megatron import build
 
@@ -132,6 +134,35 @@ def test_tokens_are_counted_before_they_are_dropped_or_padded(megatron_ranks, tm
     )
     loads = shardscope.load(tmp_path).expert_loads["decoder.layers.0.mlp.router"]
     assert loads.tolist() == [expected.tolist()] and expected[2] == 0
+
+
+def with_padded_outputs(logdir, expert_tp):
+    """Returns the outputs of this rank's experts, and the rows that the experts were given."""
+    settings = {"moe_expert_capacity_factor": 2.0, "moe_pad_expert_input_to_capacity": True}
+    fields = {"moe": True, "idle_expert": True, "dispatcher": "alltoall", "expert_tp": expert_tp}
+    run, layers = build_with(settings, microbatches=4 // dist.get_world_size(), **fields)
+    rows = []
+    layers[0].mlp.experts.register_forward_pre_hook(lambda _, args: rows.append(args[1].tolist()))
+    if logdir is None:
+        reference = follow_experts(Reference(run.model[0].module))
+        run.forward_backward()
+        reference.end_step()
+        return reference.steps[1].members, rows
+    with shardscope.watch(run.model, run.optimizer, logdir=logdir, kinds="expert_output"):
+        run.train_step()
+
+
+@pytest.mark.parametrize("expert_tp", [1, 2])
+def test_the_padding_of_an_experts_capacity_is_not_in_its_output(
+    megatron_ranks, tmp_path, expert_tp
+):
+    expected, rows = megatron_ranks(1, with_padded_outputs, None, 1)[0].value
+    megatron_ranks(2, with_padded_outputs, tmp_path, expert_tp)
+    stored = shardscope.load(tmp_path).per_expert["expert_output"]
+    assert len(stored) == len(expected) > 0 and rows[0][2] > 0
+    for (_, name), values in expected.items():
+        assert math.isnan(values[2])
+        assert stored[name][0].tolist() == pytest.approx(values, rel=1e-4, nan_ok=True)
 
 
 class TEDotProductAttention(nn.Module):

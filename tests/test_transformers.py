@@ -11,8 +11,15 @@ from transformers.integrations import flash_attention
 from transformers.masking_utils import eager_mask
 
 import shardscope
-from support.attention import ATTENTION, STATS, add_attention, assert_same_loads, products
-from support.frameworks import follow_routers
+from support.attention import (
+    ATTENTION,
+    STATS,
+    add_attention,
+    assert_same_loads,
+    assert_same_members,
+    products,
+)
+from support.frameworks import follow_experts, follow_routers
 from support.reference import Reference, assert_matches, read_statistics
 
 TOKENS = torch.randint(3, 32, (2, 10), generator=torch.Generator().manual_seed(0))
@@ -144,6 +151,25 @@ def test_routers_are_found(watch, tmp_path, model_type):
     logged, steps = read_statistics(tmp_path), reference.steps
     assert_matches(logged, steps, stats=STATS, without=lambda kind, _: kind not in routing)
     assert any("router_bias" in tag for tag in logged[1]) == (model_type == "glm4_moe")
+
+
+@pytest.mark.parametrize(
+    ("implementation", "is_compiled"),
+    [("eager", False), ("batched_mm", False), ("grouped_mm", False), ("batched_mm", True)],
+)
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
+@pytest.mark.usefixtures("fresh_compiler")
+def test_each_experts_output(watch, tmp_path, model_type, implementation, is_compiled):
+    reference, model = follow_experts(Reference(build(model_type))), build(model_type)
+    expected_logits = reference.model(**PADDED).logits
+    reference.end_step()
+    model.set_experts_implementation(implementation)
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model
+    with watch(model, kinds="expert_output") as monitor:
+        torch.testing.assert_close(run(**PADDED).logits, expected_logits, atol=1e-4, rtol=1e-4)
+        monitor.step()
+    assert len(reference.steps[1].members) == 2
+    assert_same_members(tmp_path, reference.steps)
 
 
 def test_a_compiled_model_has_one_graph_and_the_same_rows(watch, tmp_path):
