@@ -103,7 +103,7 @@ def test_stored_heads_experts_positions_and_inputs_stay_readable():
     assert run.per_head["attention_logit"]["attention"].tolist() == [[1, 5], [1, 5]]
     outputs = run.per_expert["expert_output"]["experts"]
     np.testing.assert_allclose(outputs, [[12.5**0.5, math.nan]] * 2, rtol=1e-6)
-    assert (alert.position, alert.shape) == ((0, 2, 1), (1, 3, 2))
+    assert (alert.position, alert.shape) == ((3, 1), (4, 2))
     assert run.inputs(alert)["input_ids"].tolist() == [[0, 1, 3]]
 
 

@@ -64,7 +64,7 @@ def ones_with(value, *places, shape=SHAPE):
 def test_the_only_nan_of_a_transposed_output(tmp_path):
     [alert] = alerts_of(tmp_path, [[transposed(ones_with(math.nan, (1, 0, 2)))]])
     assert (alert.step, alert.position, alert.shape) == (1, (1, 0, 2), SHAPE)
-    assert "at [1, 0, 2] of shape [2, 3, 4], and it is in one element" in alert.message
+    assert "at [1, 0, 2] of shape [2, 3, 4], and the fault is in one element" in alert.message
     [line] = (tmp_path / "alerts.jsonl").read_text().splitlines()
     assert json.loads(line)["position"] == [1, 0, 2]
 

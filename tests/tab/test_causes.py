@@ -47,9 +47,13 @@ def test_a_stacked_weight_opens_into_its_experts(open_tab, tmp_path):
 
 
 def test_an_alert_shows_its_position_and_its_kept_tokens(open_tab, tmp_path):
-    train(tmp_path, BAD_STEP)
-    tab, ids = open_tab(), BAD_STEP[1]["input_ids"]
+    for name in ("a", "b"):
+        train(tmp_path / name, BAD_STEP)
+    tab, ids = open_tab(run="a"), BAD_STEP[1]["input_ids"]
     tab.follow("nonfinite")
     expect(tab.alerts.first).to_contain_text("[2, 12, 0]")
     expect(tab.alerts.first).to_contain_text("one token")
-    expect(tab.find(".alerts")).to_contain_text(f"{ids[2, 11]} >{BAD_TOKEN}< {ids[2, 13]}")
+    expect(tab.find(".kept p").last).to_be_in_viewport()
+    expect(tab.find(".kept")).to_contain_text(f"{ids[2, 11]} >{BAD_TOKEN}< {ids[2, 13]}")
+    tab.choose(run="b")
+    expect(tab.find(".kept")).to_be_empty()

@@ -61,7 +61,7 @@ def describe(position: Position, *, is_nonfinite: bool, has_tokens: bool, owner:
     extent = _describe_extent(position, has_tokens)
     if not extent:
         return text
-    return f"{text}, and {'it is' if is_nonfinite else 'the jump is'} in {extent}"
+    return f"{text}, and the {'fault' if is_nonfinite else 'jump'} is in {extent}"
 
 
 def bracketed(items: Sequence[object]) -> str:

@@ -10,7 +10,6 @@ const keyOf = ({ step, rule, kind, name }) => JSON.stringify([step, rule, kind, 
 
 export class Panel {
   followed = null;
-  linesOfFollowed = []; // Its position and its kept inputs.
 
   /** `actions` has follow(alert), hideHandled(isHidden), deselect() and showExperts(router). */
   constructor(actions) {
@@ -22,7 +21,8 @@ export class Panel {
     this.handledCount = element("span");
     this.handled = element("label", {}, this.hideHandled, this.handledCount);
     this.list = element("ul", { class: "alerts" });
-    this.alerts = element("section", { "aria-label": "Alerts" }, element("h2", {}, this.title, this.handled), this.list);
+    this.kept = element("div", { class: "kept" }); // Of the followed alert.
+    this.alerts = element("section", { "aria-label": "Alerts" }, element("h2", {}, this.title, this.handled), this.list, this.kept);
     this.warnings = element("details", { class: "warnings" });
     this.changes = element("details", { class: "changes" });
     this.details = element("section", { id: "details", "aria-label": "Details" });
@@ -31,7 +31,7 @@ export class Panel {
   }
 
   clear() {
-    for (const part of [this.summary, this.comparison, this.details]) part.replaceChildren();
+    for (const part of [this.summary, this.comparison, this.kept, this.details]) part.replaceChildren();
     this.alerts.hidden = this.warnings.hidden = this.changes.hidden = true;
   }
 
@@ -76,14 +76,18 @@ export class Panel {
     const button = element("button", attributes, title, element("span", {}, message));
     button.classList.toggle("handled", Boolean(handled));
     button.classList.toggle("followed", keyOf(alert) === this.followed);
-    const lines = keyOf(alert) === this.followed ? this.linesOfFollowed : [];
-    return element("li", {}, button, ...lines.map((line) => element("p", { class: "position" }, line)));
+    return element("li", {}, button);
   }
 
-  /** It takes effect when the alerts are next shown. */
+  /** `lines` tell its position and its kept inputs. The list changes when the alerts are next shown. */
   markFollowed(alert, lines) {
-    this.linesOfFollowed = lines;
+    refill(this.kept, ...lines.map((line) => element("p", {}, line)));
     this.followed = keyOf(alert);
+  }
+
+  forgetFollowed() {
+    this.kept.replaceChildren();
+    this.followed = null;
   }
 
   scrollToFollowed() {

@@ -182,6 +182,7 @@ export class Updater {
       // If a chosen attempt is gone, the latest ones tell which there are.
       const run = await current(ask("run", query).catch(() => ask("run", { ...query, attempt: "", otherAttempt: "" })));
       const { changes, notice, isNewPlace } = correctionsFor(this.view, run, this.run, this.isFromAddress);
+      if (this.runName !== this.view.run) this.page.panel.forgetFollowed();
       this.run = run;
       this.runName = this.view.run;
       this.correct(changes, { isNewPlace });
