@@ -1,4 +1,4 @@
-"""What the attention kinds and ``expert_load`` add to a step that is watched already.
+"""What the kinds of attention and experts add to a step that is watched already.
 
 The method is that of ``overhead.py``. The first line of each table is the baseline again, and so
 shows the noise.
@@ -71,7 +71,8 @@ class Mixtral(torch.nn.Module):
 def experts(rounds):
     width, layers, batch, sequence, vocabulary = SHAPES["small"]
     tokens = torch.randint(vocabulary, (batch, sequence))
-    contenders = {"expert_load": ours(kinds=[*DEFAULT_KINDS, "expert_load"])}
+    kinds = ("expert_load", "expert_output")
+    contenders = {kind: ours(kinds=[*DEFAULT_KINDS, kind]) for kind in kinds}
     title = f"A Mixtral of width {width}, {layers} layers and 8 experts"
     compare(title, contenders, Mixtral(width, layers, vocabulary), tokens, rounds)
 
