@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 import shardscope
@@ -88,6 +90,24 @@ def test_replicas_merge_head_by_head(ranks, tmp_path, limit):
     assert_heads(tmp_path, heads(0), heads(1))
     if limit:
         assert_heads(tmp_path / "replica_1", heads(1))
+
+
+def attend_on_dtensors(logdir, dim):
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=["tp"])
+    model, group = Attend(), shardscope.ProcessGroup(tp_degree=2)
+    with shardscope.watch(model, group=group, logdir=logdir, kinds=ATTENTION) as monitor:
+        # The CPU's fused kernel takes no DTensors.
+        with sdpa_kernel(SDPBackend.MATH), implicit_replication():
+            model(*(distribute_tensor(x, mesh, [Shard(dim)]) for x in heads()))
+        monitor.step()
+
+
+def test_ranks_that_split_the_batch_add_no_heads(ranks, tmp_path):
+    for dim in (0, 1):
+        ranks(2, attend_on_dtensors, tmp_path / str(dim), dim)
+    by_batch, by_heads = shardscope.load(tmp_path / "0"), assert_heads(tmp_path / "1", heads())
+    assert_close(by_batch.values["max"], by_heads.values["max"])
+    assert not by_batch.per_head
 
 
 def count_collectives(logdir, kinds):
@@ -226,6 +246,16 @@ def tokens(seed=0):
     return torch.randn(32, 4, generator=torch.Generator().manual_seed(seed))
 
 
+def test_rows_of_zeros_are_the_padding_of_a_listed_expert(watch, tmp_path):
+    model, x = Listed(), tokens()
+    x[3::4] = x[17::4] = 0
+    with watch(model, kinds="expert_output") as monitor:
+        outputs = model(x).chunk(4)
+        monitor.step()
+    expected = [rms(outputs[0]), rms(outputs[1][:4]), rms(outputs[2]), NAN]
+    assert_close(shardscope.load(tmp_path).per_expert["expert_output"]["experts"], [expected])
+
+
 def listed_on_ranks(logdir, case):
     rank = dist.get_rank()
     numbers = {"spread": [2 * rank, 2 * rank + 1], "local names": [0, 1]}.get(case, range(4))
@@ -274,6 +304,25 @@ def test_the_rule_names_an_expert_once(tmp_path, capsys, factor, words):
 @pytest.mark.parametrize("factors", [[1, 4, 1, 1, 1, 1], [1, 1, 50, 0.02, 1, 1]], ids=str)
 def test_the_rule_passes_over_a_moderate_expert_and_a_single_step(tmp_path, factors):
     assert alerts_with_factors(tmp_path, factors) == ()
+
+
+@pytest.mark.parametrize("rates", [(3, 3, 3, 1), (1, 1.5, 2, 4)], ids=["lagging", "spread"])
+def test_the_rule_passes_over_experts_that_grow_at_different_rates(watch, tmp_path, rates):
+    model = Listed()
+    with watch(model, kinds="expert_output") as monitor:
+        for step in range(10):
+            model(tokens(step))
+            monitor.step()
+            for expert, rate in zip(model.experts.values(), rates, strict=True):
+                expert.weight.data *= rate if step < 5 else 1
+    run = shardscope.load(tmp_path)
+    last = run.per_expert["expert_output"]["experts"][-1]
+    assert abs(np.log10(last / np.median(last))).max() > 1.2 and run.alerts == ()
+
+
+def test_the_rule_names_an_expert_that_is_silent_from_the_start(tmp_path):
+    [alert] = alerts_with_factors(tmp_path, [0.01, 1, 1, 1])
+    assert "has faded" in alert.message and "from the first measured step on" in alert.message
 
 
 def test_the_rule_passes_over_an_expert_with_next_to_no_tokens(watch, tmp_path):

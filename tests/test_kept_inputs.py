@@ -233,3 +233,71 @@ def test_they_come_from_the_first_stage_of_the_alerts_replica(ranks, tmp_path, d
     assert (alert.name, alert.ranks, alert.microbatch) == ("check", (3,), 1)
     assert alert.position == (2, 12, 0) and (run.unfinished is not None) == dies
     assert run.inputs(alert)["input"].tolist() == batch(5, (2, 12)).tolist()
+
+
+def skipping_loop(logdir, bad_steps, **options):
+    """Each batch is full of its number. One with a non-finite loss is passed over."""
+    model = Model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with shardscope.watch(model, optimizer, logdir=logdir, keep_inputs=True, strict=True):
+        for number in range(1, 7):
+            ids = torch.full((3, 20), number)
+            ids[1, 3] = BAD_TOKEN if number in bad_steps else number
+            if number == bad_steps[0] and options.get("has_rollout"):
+                with torch.no_grad():
+                    model(ids)
+                continue
+            loss = model(ids).sum()
+            if loss.isfinite() and number not in options.get("also_skipped", ()):
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    return shardscope.load(logdir)
+
+
+@pytest.mark.parametrize(("bad_steps", "also_skipped"), [([3], []), ([3, 4], []), ([3], [2, 4])])
+def test_a_batch_that_the_loop_has_skipped_is_the_one_kept(tmp_path, bad_steps, also_skipped):
+    run = skipping_loop(tmp_path, bad_steps, also_skipped=also_skipped)
+    ids = run.inputs(run.alerts[0])["input_ids"]
+    assert (ids[0, 0], ids[1, 3]) == (3, BAD_TOKEN)
+
+
+def test_a_rollouts_nan_is_not_blamed_on_the_next_batch(tmp_path):
+    run = skipping_loop(tmp_path, [3], has_rollout=True)
+    with pytest.warns(UserWarning, match="under no_grad"):
+        assert run.inputs(run.alerts[0]) == {}
+
+
+def test_a_weights_nan_is_not_blamed_on_a_later_batch(tmp_path):
+    model = Model()
+    model.head.weight.data[0, 0] = math.nan
+    run, alert = train(tmp_path, BAD_STEP[:1], model)
+    with pytest.warns(UserWarning, match="before this step's batch"):
+        assert alert.kind == "weight" and run.inputs(alert) == {}
+
+
+def test_a_dtype_that_numpy_lacks_costs_only_that_argument(tmp_path):
+    extras = torch.zeros(2, dtype=torch.uint8).view(torch.bits8)
+    run, alert = train(tmp_path, [{**BAD_STEP[1], "extras": extras}], strict=False)
+    with pytest.warns(UserWarning, match="extras was not kept: numpy"):
+        assert list(run.inputs(alert)) == ["input_ids"]
+
+
+@pytest.mark.parametrize(("lengths", "is_found"), [((32, 32, 32), True), ((2, 64, 64), False)])
+def test_a_short_microbatch_is_no_lead(tmp_path, lengths, is_found):
+    model = Model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with shardscope.watch(model, optimizer, logdir=tmp_path, keep_inputs=True) as monitor:
+        for step in range(1, 41):
+            optimizer.zero_grad()
+            for microbatch, length in enumerate(lengths):
+                target = torch.ones(4, length, 4)
+                target[1, 1] = 300 if (step, microbatch) == (40, 2) else 1
+                loss = (model(torch.randint(BAD_TOKEN, (4, length))) - target).square().mean()
+                monitor.scalar("loss", loss)
+                loss.backward()
+            optimizer.step()
+            monitor.flush()
+    [alert] = shardscope.load(tmp_path).alerts
+    assert ("in microbatch 2. Its largest element is at [1, 1, " in alert.message) == is_found
+    assert "microbatch 0" not in alert.message

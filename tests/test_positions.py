@@ -256,3 +256,17 @@ def test_the_microbatch_and_the_position_are_both_of_the_first_rank(ranks, tmp_p
     alert = shardscope.load(tmp_path).alerts[0]
     channel = np.argmax(mlp()[0](torch.full((4,), 1e3)).abs().detach().numpy())
     assert (alert.ranks, alert.microbatch, alert.position) == ((1, 2), 1, (1, 1, channel))
+
+
+def test_a_spike_in_a_microbatch_that_has_nearly_all_elements(watch, reports):
+    model = nn.Identity()
+    with watch(model, kinds="activation") as monitor:
+        for step in range(20):
+            long = torch.ones(2, 60, 4)
+            long[1, 3, 2] = 1e4 if step == 19 else 1
+            model(torch.ones(2, 4, 4))
+            model(long)
+            monitor.step()
+            monitor.flush()
+    [alert] = reports[-1].alerts
+    assert (alert.microbatch, alert.position, alert.shape) == (1, (1, 3, 2), (2, 60, 4))

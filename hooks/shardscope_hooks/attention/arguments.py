@@ -54,7 +54,8 @@ def of_scores(scores: torch.Tensor, mask: torch.Tensor | None = None) -> Attenti
     """Describe scaled logits ``[..., query, key]``, and a mask that is still to be applied."""
     masks = [] if mask is None else [edits.Mask(part_for_scores(mask, scores))]
     local_scores = _with_four_dims(readable(local_parts(scores, None)[0]))
-    return Attention(Scores(local_scores.flatten(0, -4)), masks, knows_heads=scores.dim() in (2, 4))
+    knows_heads = scores.dim() in (2, 4) and not _splits_batch(scores)
+    return Attention(Scores(local_scores.flatten(0, -4)), masks, knows_heads=knows_heads)
 
 
 def part_for_scores(tensor: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -146,6 +147,21 @@ def local_parts(
         if not (is_usual and _fits(keys, axis, queries) and _fits(mask, axis, queries)):
             raise Unmeasurable(f"its DTensors are redistributed first, from {queries.placements}")
     return _local(queries), _local(keys), _local(mask)
+
+
+def local_call(
+    queries: Any, keys: Any, mask: Any
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The ``local_parts`` of a fused call. A further batch dim says that its heads are unknown."""
+    local_queries, local_keys, local_mask = local_parts(queries, keys, mask)
+    return local_queries[None] if _splits_batch(queries) else local_queries, local_keys, local_mask
+
+
+def _splits_batch(tensor: Any) -> bool:
+    """Whether tensor-parallel ranks may hold the same heads of different samples."""
+    if not hasattr(tensor, "placements") or tensor.device_mesh.size(-1) == 1:
+        return False
+    return bool(tensor.placements[-1].is_shard(0))
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor:

@@ -112,7 +112,8 @@ class Attention:
     ``[head]``, or broadcasts to ``[batch, head, query, 1]``."""
     has_unknown_sinks: bool = False
     knows_heads: bool = True
-    """False if the model's own tensors had 3 dims or over 4, any of which may be the heads."""
+    """False if the model's own tensors had 3 dims or over 4, any of which may be the heads, or
+    if the ranks split the batch in place of the heads."""
 
     @property
     def sinks_by_query(self) -> torch.Tensor | None:

@@ -91,7 +91,7 @@ def _notify_listeners(
         return
 
     def describe() -> Attention:
-        local = arguments.local_parts(queries, keys, mask)
+        local = arguments.local_call(queries, keys, mask)
         return arguments.of_fused_attention(*local, is_causal, scale)
 
     for listener in list(listeners):
@@ -118,7 +118,7 @@ def _trace_attention(
     on_host = torch.zeros((), device="cpu")
     problem = ""
     try:
-        queries, keys, mask = arguments.local_parts(queries, keys, mask)
+        queries, keys, mask = arguments.local_call(queries, keys, mask)
     except Unmeasurable as error:
         problem = str(error)
     if not all(map(private_compiler.is_plain_in_trace, (queries, keys, mask))):

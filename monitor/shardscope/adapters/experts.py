@@ -106,7 +106,12 @@ def no_parts(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Expe
 def _pick_output(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> ExpertParts:
     given = [tensor for tensor in all_tensors((args, kwargs)) if tensor.is_floating_point()]
     outputs = output_tensors(output)
-    return [(Part.OUTPUTS.value, outputs[0][1])] if outputs and len(given) == 1 else []
+    if not outputs or len(given) != 1:
+        return []
+    parts = [(Part.OUTPUTS.value, outputs[0][1])]
+    if given[0].shape[:-1] == outputs[0][1].shape[:-1]:
+        parts.append((Part.INPUTS.value, given[0]))
+    return parts
 
 
 def _key_of(node: Node) -> str:

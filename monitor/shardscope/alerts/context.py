@@ -15,8 +15,9 @@ from shardscope.core import call_order, kinds, positions, records
 from shardscope.core.messages import name_ranks
 from shardscope.core.positions import Lead, Position
 from shardscope.core.report import Alert, RankValues, Report
+from shardscope.core.rows import RowKey
 from shardscope.core.statistics import STATISTICS
-from shardscope.core.steps import AskRank, FetchRankRows, Question
+from shardscope.core.steps import AskRank, FetchRankRows, MicrobatchSize, Question, Topic
 from shardscope.core.table import Ints, Mask, Table
 from shardscope.merge.merger import MergedStep, MergePlan
 from shardscope_hooks import fields as f
@@ -107,6 +108,8 @@ class AlertContext:
     """Fetched rows, as ``[model index, data index]``. One that an alert names is stored with it."""
     leads: dict[tuple[str, str], Lead] = field(default_factory=dict, init=False)
     """Where in the batch an alert points, by its kind and name, if its own tensor does not say."""
+    located: dict[tuple[str, str], RowKey] = field(default_factory=dict, init=False)
+    """The rows in which a position was looked for, by kind and name."""
     input_files: dict[str, bytes] = field(default_factory=dict, init=False)
 
     def report(self) -> Report:
@@ -160,7 +163,9 @@ class AlertContext:
         spec = self.step.plan.rows.index[number]
         if not ranks or spec.kind in (*kinds.DERIVED, kinds.SCALAR) or spec.carried_size:
             return None, ""
-        answer = self.ask_rank(Question(ranks[0], microbatch, spec.key, is_nonfinite))
+        self.located[self.step.plan.kind_of(number), self.step.plan.name_of(number)] = spec.key
+        question = Question(Topic.POSITION, ranks[0], microbatch, spec.key, is_nonfinite)
+        answer = self.ask_rank(question)
         if not answer:
             return None, ""
         position, owner = self._in_layout(number, ranks[0], records.decode(answer, Position))
@@ -170,6 +175,12 @@ class AlertContext:
         return position, ". " + positions.describe(
             position, is_nonfinite=is_nonfinite, has_tokens=has_tokens, owner=owner
         )
+
+    def microbatch_sizes(self, number: int, rank: int) -> list[MicrobatchSize]:
+        """Fetch a row's size in each microbatch of one rank. It is empty if that is not known."""
+        key = self.step.plan.rows.index[number].key
+        answer = self.ask_rank(Question(Topic.SIZES, rank, row=key))
+        return records.decode(answer, list[MicrobatchSize]) if answer else []
 
     def _in_layout(self, number: int, rank: int, position: Position) -> tuple[Position, str]:
         """Add a position's index in the joined shards, and name the rank's part of the tensor."""

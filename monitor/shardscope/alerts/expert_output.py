@@ -1,7 +1,8 @@
 """The rule ``expert_output``: an expert whose output runs away from its layer's, or fades.
 
 The loss may hide the first, and the counts of tokens hide both. An expert with next to no tokens is
-left to ``dead_experts``.
+left to ``dead_experts``. Early in training, healthy experts grow at very different rates. So an
+expert has to stand out from the others' spread too, and one that only lags has not faded.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from shardscope.core.table import Floats, Ints, Mask
 _NORMAL_LOAD = 0.1
 """The share of an even load from which an expert is judged."""
 _FEWEST_EXPERTS = 3
+_SPREADS = 3
+"""The limit widens by so many times the experts' median distance, which is two deviations."""
 _RUNS_AWAY = (
     "nothing bounds that expert's activations, and its weights keep growing",
     "its weights in Run.per_expert, and consider clamping the activations inside the experts",
@@ -46,6 +49,8 @@ class _Layer:
         self.streaks: Ints = np.zeros(experts, np.int64)
         self.since: Ints = np.zeros(experts, np.int64)
         self.is_reported: Mask = np.zeros(experts, bool)
+        self.highest: Floats = np.full(experts, np.nan)
+        """Each expert's largest rms. It starts at the first median, if that is higher."""
 
 
 class ExpertOutput:
@@ -96,10 +101,18 @@ class ExpertOutput:
         medians = np.full(len(rms), np.nan)
         medians[is_judged] = _medians_of_others(rms[is_judged])
         is_judged &= medians > 0  # Experts that start at zero all grow from there.
+        if not is_judged.any():
+            return None
+        if np.isnan(layer.highest).all():
+            layer.highest = medians.copy()
+        layer.highest[is_judged] = np.fmax(layer.highest, rms)[is_judged]
         with np.errstate(all="ignore"):
             distances = np.where(is_judged, np.log(rms / medians), 0.0)
+            has_fallen = ~(np.log(layer.highest / rms) <= self._limit)
 
-        is_far = abs(distances) > self._limit
+        spread = np.median(abs(distances[is_judged]))
+        is_far = abs(distances) > self._limit + _SPREADS * spread
+        is_far &= (distances > 0) | has_fallen
         layer.since[is_far & (layer.streaks == 0)] = step
         layer.streaks[is_judged] = np.where(is_far, layer.streaks + 1, 0)[is_judged]
         layer.is_reported &= ~is_judged | (abs(distances) > self._limit / 2)

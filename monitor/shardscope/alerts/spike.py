@@ -11,10 +11,10 @@ import numpy as np
 
 from shardscope.alerts.context import AlertContext, with_advice
 from shardscope.alerts.jumps import JumpFinder, Jumps, Thresholds, TotalJump, log_means
+from shardscope.alerts.leads import follow_lead
 from shardscope.alerts.sizes import log_sizes
 from shardscope.core import call_order, kinds, peaks
 from shardscope.core.messages import count_of
-from shardscope.core.positions import Lead
 from shardscope.core.report import Alert
 from shardscope.core.table import Table
 from shardscope.merge.merger import MergedStep, MergePlan
@@ -22,6 +22,8 @@ from shardscope_hooks import fields as f
 
 _STANDS_OUT = 1.05
 """The factor by which one microbatch's rms has to exceed that of all together."""
+_APART = 1.25
+"""Or else, the factor by which it has to exceed that of the first microbatch."""
 _AFTERMATH = 8
 """For so many measured steps after a spike, the rows that it has set in motion belong to it."""
 _RATE_JUMP = 3.0
@@ -170,7 +172,7 @@ class Spike:
         if jumps.sizes[first] > jumped.get(first, -math.inf):  # The largest says nothing of a fall.
             seen += where
             if microbatch is None or (position is not None and not position.shape):
-                seen += self._follow_lead(context, jumps, first)
+                seen += follow_lead(context, self._finder, jumps, first)
 
         if is_handled:
             message = f"one step's gradient has jumped, and clipping bounds it: {seen}"
@@ -181,37 +183,6 @@ class Spike:
         kind, name = plan.kind_of(first), plan.name_of(first)
         step = context.step.number
         return Alert(step, "spike", kind, name, ranks, message, microbatch, is_handled).at(position)
-
-    def _follow_lead(self, context: AlertContext, jumps: Jumps, first: int) -> str:
-        """A loss or a weight's gradient has no tokens. Look for the activation's gradient that has
-        risen most, and return a sentence on where that is largest.
-        """
-        plan = context.step.plan
-        traits = plan.rows.traits
-        if not (context.run.is_live and (traits["is_loss"] | traits["is_weight_grad"])[first]):
-            return ""
-        is_candidate = traits["is_flowing"] & traits["runs_backward"] & ~traits["is_of_expert"]
-        # A tensor with fewer dims than most may be one that all samples share.
-        dims = np.minimum([spec.dims for spec in plan.rows.index], 3)
-        is_candidate &= dims == max(dims[is_candidate].max(initial=0), 2)
-        found = self._finder.most_risen(is_candidate, jumps.sizes)
-        by_rank = None if found is None else context.fetch_row(found[0])
-        if found is None or by_rank is None:
-            return ""
-        (number, usual), peak = found, by_rank[f.PEAK]
-        rank = context.ranks_where(peak == peak.max())[0]
-        view = context.step.grid.locate(rank)
-        microbatch = _largest_microbatch(by_rank.at(view.model_index, view.data_index))
-        position, where = context.locate(number, (rank,), microbatch, is_nonfinite=False)
-        name = plan.name_of(number)
-        context.leads[plan.kind_of(first), plan.name_of(first)] = Lead(
-            name, rank, microbatch, position
-        )
-        return (
-            f". Of the gradients that have tokens, {plan.kind_of(number)} {name} has risen most:"
-            f" {math.exp(jumps.sizes[number] - usual):.2g} times, on rank {rank}, in microbatch"
-            f" {microbatch}{where}"
-        )
 
     def _advice(self, plan: MergePlan, number: int) -> tuple[str, str]:
         for (_, before), (step, rate) in zip(self._rates, list(self._rates)[1:], strict=False):
@@ -260,7 +231,9 @@ def _describe_row(
         if kind in kinds.FLOWING and ranks:
             view = context.step.grid.locate(ranks[0])
             on_first_rank = by_rank.at(view.model_index, view.data_index)
-            microbatch = _largest_microbatch(on_first_rank) if jump > 0 else 0
+            microbatch = 0
+            if jump > 0:
+                microbatch = _largest_microbatch(context, number, ranks[0], on_first_rank)
     seen = (
         f"{kind} {name} is the first to jump: its {'value' if kind == kinds.SCALAR else 'rms'} is"
         f" {math.exp(size):.3g}, or {math.exp(size - usual):.3g} times the usual"
@@ -282,12 +255,16 @@ def _describe_total(step: MergedStep, jump: TotalJump) -> str:
     )
 
 
-def _largest_microbatch(row: Table) -> int | None:
+def _largest_microbatch(context: AlertContext, number: int, rank: int, row: Table) -> int | None:
     """The largest microbatch of one rank's row, or 0 if all have jumped alike."""
     if not np.isfinite(row[f.PEAK]):
         return None
     rms, microbatch = peaks.decode(float(row[f.PEAK]))
-    return microbatch if rms > _STANDS_OUT * math.exp(log_sizes(row)) else 0
+    if not microbatch or rms > _STANDS_OUT * math.exp(log_sizes(row)):
+        return microbatch
+    # One that has nearly all elements cannot stand out from them, so look at the first itself.
+    sizes = {size.microbatch: size.rms for size in context.microbatch_sizes(number, rank)}
+    return microbatch if 0 in sizes and sizes.get(microbatch, 0) > _APART * sizes[0] else 0
 
 
 def _learning_rate(step: MergedStep) -> float:

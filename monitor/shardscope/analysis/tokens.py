@@ -32,9 +32,12 @@ def describe_inputs(store: Store, alert: Alert) -> list[str]:
         tp = 1 if store.layout is None else store.layout.tp
         lead = kept.lead or _lead_of(alert)
         readings = {} if lead is None else dict(_token_indices(lead, ids.shape, tp))
+        # Without a further dim for its channels, a tensor may only happen to have the ids' shape.
+        dims = len(lead.position.shape) if lead is not None and lead.position is not None else 0
+        is_certain = len(readings) == 1 and dims > ids.ndim
         for index, condition in readings.items():
             lines.append(_tokens_around(name, ids, index))
-            lines[-1] += f" (if {condition})" if len(readings) > 1 else ""
+            lines[-1] += "" if is_certain else f" (if {condition})"
     if kept.arrays:
         listing = [f"{name} {bracketed(array.shape)}" for name, array in kept.arrays.items()]
         lines.append(f"Run.inputs(alert) has {', '.join(listing)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
@@ -225,7 +226,9 @@ class PendingStep(Protocol):
     def position_in(self, row: int, microbatch: int | None, is_nonfinite: bool) -> Position | None:
         """Find the first non-finite element of one of the rank's rows, or the largest."""
 
-    def inputs_of(self, microbatch: int | None) -> bytes:
+    def sizes_of(self, row: int) -> list[MicrobatchSize]: ...
+
+    def inputs_of(self, microbatch: int | None, row: int | None, is_nonfinite: bool) -> bytes:
         """The file of a microbatch's kept inputs. None stands for the step's only microbatch."""
 
 
@@ -257,13 +260,29 @@ FetchRankRows = Callable[[Sequence[int]], RankRows | None]
 """A function that gets some rows from every rank, or None if the ranks have moved on."""
 
 
-class Question(NamedTuple):
-    """What a rule asks of one rank: the position in a row, or else a microbatch's inputs."""
+class Topic(str, enum.Enum):
+    POSITION = "position"
+    INPUTS = "inputs"
+    SIZES = "sizes"
 
+
+class Question(NamedTuple):
+    """What a rule asks of one rank."""
+
+    topic: Topic
     rank: int
-    microbatch: int | None
+    microbatch: int | None = None
     row: RowKey | None = None
     is_nonfinite: bool = False
+    """Whether it is about the pass in which the row was not finite, which may have been dropped."""
+
+
+class MicrobatchSize(NamedTuple):
+    """The size of a row in one microbatch of one rank."""
+
+    microbatch: int
+    rms: float
+    elements: float
 
 
 AskRank = Callable[[Question], bytes | None]

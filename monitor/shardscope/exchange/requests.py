@@ -19,7 +19,7 @@ from shardscope.core.messages import Messages
 from shardscope.core.positions import Position
 from shardscope.core.report import Alert
 from shardscope.core.rows import RowIndex, RowKey
-from shardscope.core.steps import LocalStep, PendingStep, Question, RankRows
+from shardscope.core.steps import LocalStep, MicrobatchSize, PendingStep, Question, RankRows, Topic
 from shardscope.core.table import Table
 from shardscope.exchange.algorithms import GroupTables
 from shardscope.exchange.network import Network
@@ -132,14 +132,18 @@ class RuleService:
         return self.network.collect_bytes(answer)
 
     def _answer(self, question: Question) -> bytes:
-        if question.row is None:
-            return self.pending.inputs_of(question.microbatch)
+        topic, _, microbatch, key, is_nonfinite = question
         keys = [spec.key for spec in self.step.rows.specs]
-        if question.row not in keys:
+        row = keys.index(key) if key is not None and key in keys else None
+        if row is not None and self.relocation is not None:
+            row = self.relocation.given_number(row)
+        if topic is Topic.INPUTS:
+            return self.pending.inputs_of(microbatch, row, is_nonfinite)
+        if row is None:
             return b""
-        row = keys.index(question.row)
-        row = row if self.relocation is None else self.relocation.given_number(row)
-        position = self.pending.position_in(row, question.microbatch, question.is_nonfinite)
+        if topic is Topic.SIZES:
+            return records.encode(self.pending.sizes_of(row), list[MicrobatchSize])
+        position = self.pending.position_in(row, microbatch, is_nonfinite)
         return b"" if position is None else records.encode(position, Position)
 
     def _send_rows(self, keys: list[RowKey]) -> RankRows | None:

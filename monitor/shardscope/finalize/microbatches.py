@@ -7,7 +7,8 @@ that were trained on, without the rollouts and the dropped batches between them.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -18,8 +19,10 @@ from shardscope.capture.step.state import Interval
 from shardscope.core import inputs, peaks
 from shardscope.core.inputs import KeptInputs
 from shardscope.core.rows import RowSpec
-from shardscope.core.table import Floats, Table
+from shardscope.core.steps import MicrobatchSize
+from shardscope.core.table import Floats, Ints, Table
 from shardscope_hooks import clock
+from shardscope_hooks import columns as c
 from shardscope_hooks import fields as f
 from shardscope_hooks.buffers import HostBuffer
 from shardscope_hooks.fields import FieldSet
@@ -79,45 +82,101 @@ def measurements_in(
     loose: Sequence[HostBuffer] = (),
 ) -> Measurements:
     """A row's single measurements in the microbatch of that number, or with None in all."""
-    found = []
+    numbered = _numbered_measurements(intervals, row, stage, counted, loose)
+    found = [
+        singles.at(numbers == microbatch) if microbatch is not None else singles
+        for singles, numbers in numbered
+    ]
+    return Measurements.join(found)
+
+
+def sizes_in(
+    intervals: Sequence[Interval], row: int, stage: int, counted: Collection[int]
+) -> list[MicrobatchSize]:
+    """A row's size in each microbatch that counts, and whose measurements are still there."""
+    sizes = []
+    for singles, numbers in _numbered_measurements(intervals, row, stage, counted):
+        is_counted = np.isin(singles.origins, list(counted))
+        for number in np.unique(numbers[is_counted]).tolist():
+            slots = singles.slots[is_counted & (numbers == number)]
+            elements = float(slots[:, c.COUNT].sum())
+            rms = math.sqrt(slots[:, c.SQUARES].sum() / elements)
+            sizes.append(MicrobatchSize(number, rms, elements))
+    return sizes
+
+
+def _numbered_measurements(
+    intervals: Sequence[Interval],
+    row: int,
+    stage: int,
+    counted: Collection[int],
+    loose: Sequence[HostBuffer] = (),
+) -> Iterator[tuple[Measurements, Ints]]:
+    """Yield a row's single measurements in each interval, and their microbatches' numbers."""
     for interval, by_chunk in zip(intervals, microbatch_numbers(intervals, counted), strict=True):
         singles = interval.accumulator.measurements_of(
             row, loose if interval is intervals[-1] else ()
         )
-        if microbatch is not None:
-            numbers = np.array(by_chunk[[chunk.stage for chunk in interval.clocks].index(stage)])
-            as_counted = np.minimum(singles.times // clock.start_of(1), len(numbers) - 1)
-            singles = singles.at(numbers[as_counted] == microbatch)
-        found.append(singles)
-    return Measurements.join(found)
+        stages = [chunk.stage for chunk in interval.clocks]
+        numbers = np.array(by_chunk[stages.index(stage) if stage in stages else 0])
+        yield singles, numbers[np.minimum(singles.times // clock.start_of(1), len(numbers) - 1)]
 
 
 def inputs_in(
-    intervals: Sequence[Interval], microbatch: int | None, counted: Collection[int]
+    intervals: Sequence[Interval],
+    microbatch: int | None,
+    counted: Collection[int],
+    row: int | None,
+    is_nonfinite: bool,
+    loose: Sequence[HostBuffer] = (),
 ) -> bytes:
-    """Pack the kept inputs of the microbatch of that number, or with None of the only one."""
+    """Pack the kept inputs of the microbatch of that number, or with None of the only one.
+
+    A NaN may be from a dropped pass, which has the number of the next. So among passes with one
+    number, it takes that in which ``row`` was not finite.
+    """
     found: list[ForwardPass] = []
+    spoilt: list[ForwardPass] = []
     for interval, by_chunk in zip(intervals, microbatch_numbers(intervals, counted), strict=True):
+        holders: list[int] = []
+        if is_nonfinite and row is not None:
+            more = loose if interval is intervals[-1] else ()
+            singles = interval.accumulator.measurements_of(row, more)
+            holders = (singles.times[singles.is_nonfinite()] // clock.start_of(1)).tolist()
         for forward in interval.forwards:
             is_entry = forward.is_root and forward.chunk == 0
-            if is_entry and microbatch in (None, by_chunk[0][forward.microbatch or 0]):
+            is_trained = forward.is_training or forward.was_reached or forward.origin in counted
+            number = by_chunk[0][forward.microbatch or 0] if is_entry else None
+            if is_entry and is_trained and microbatch in (None, number):
                 found.append(forward)
-    found = [forward for forward in found if forward.origin in counted] or found
-    if len(found) > 1 and microbatch is None:
-        reason = f"the alert names no microbatch, and the step had {len(found)}"
+                spoilt += [forward] if forward.microbatch in holders else []
+
+    if is_nonfinite and microbatch is not None:
+        found = [forward for forward in spoilt if forward.origin in counted] or spoilt[:1] or found
+    else:
+        found = [forward for forward in found if forward.origin in counted] or found
+    if len(found) > 1:
+        reason = f"the alert does not tell which of {len(found)} calls of the model it is about"
         return inputs.pack(inputs.none_because(reason))
-    if not (found and found[-1].inputs):
+    if not (found and found[0].inputs):
         reason = "no call of the model's root with a tensor was seen in that microbatch"
         return inputs.pack(inputs.none_because(reason))
+    return inputs.pack(_inputs_of(found[0]))
+
+
+def _inputs_of(forward: ForwardPass) -> KeptInputs:
     arrays, left_out = {}, {}
-    for name, kept in list(found[-1].inputs.items()):
+    for name, kept in list(forward.inputs.items()):
         if isinstance(kept, str):
             left_out[name] = kept
-        elif kept.is_ready():
-            arrays[name] = kept.array()
-        else:
+        elif not kept.is_ready():
             left_out[name] = "it had not reached the host when the job stopped"
-    return inputs.pack(KeptInputs(arrays, left_out))
+        else:
+            try:
+                arrays[name] = kept.array()
+            except (TypeError, RuntimeError):
+                left_out[name] = "numpy has no dtype for it"
+    return KeptInputs(arrays, left_out)
 
 
 def _renumbered(entries: Entries, rows: Sequence[int], numbers: Floats) -> Entries:

@@ -20,12 +20,12 @@ from shardscope.core.call_order import CallOrder, Calls
 from shardscope.core.messages import name_some
 from shardscope.core.positions import Position
 from shardscope.core.rows import RowSpec
-from shardscope.core.steps import LocalStep
+from shardscope.core.steps import LocalStep, MicrobatchSize
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope.core.withheld import Withheld
 from shardscope.finalize import doubts
 from shardscope.finalize.doubts import UnknownScale
-from shardscope.finalize.microbatches import inputs_in, joined_entries, measurements_in
+from shardscope.finalize.microbatches import inputs_in, joined_entries, measurements_in, sizes_in
 from shardscope_hooks import fields as f
 
 
@@ -127,8 +127,13 @@ class SealedStep:
             singles = singles.at(is_counted)
         return self._shards.place(row, singles.position(is_nonfinite))
 
-    def inputs_of(self, microbatch: int | None) -> bytes:
-        return inputs_in(self.intervals, microbatch, self._sort_origins().divisors)
+    def sizes_of(self, row: int) -> list[MicrobatchSize]:
+        counted, stage = self._sort_origins().divisors, self._rows.specs[row].stage
+        return sizes_in(self.intervals, row, stage, counted)
+
+    def inputs_of(self, microbatch: int | None, row: int | None, is_nonfinite: bool) -> bytes:
+        counted = self._sort_origins().divisors
+        return inputs_in(self.intervals, microbatch, counted, row, is_nonfinite)
 
     def _with_values(self, step: LocalStep) -> LocalStep:
         origins = self._sort_origins()

@@ -20,6 +20,7 @@ from shardscope.core import kinds
 from shardscope.core.grid import RankView
 from shardscope.core.placement import Placement, Source
 from shardscope.core.positions import Position
+from shardscope.core.report import Alert
 from shardscope.core.rows import RowSpec
 from shardscope.core.steps import Feedback, FinalPlace
 from shardscope.core.table import Table
@@ -70,11 +71,15 @@ class LastSteps:
         is_searched = finds_nonfinite and bool(self.intervals)
         return RankNote(rank, ending, wall_time, self.number, has_begun, is_searched, findings)
 
-    def inputs_of(self, step: int, microbatch: int) -> bytes:
-        """The file of a microbatch's kept inputs, in the open step or in one of the finished."""
-        by_number = {number: sealed.intervals for number, sealed in self.finished}
-        intervals = self.intervals if step == self.number else by_number.get(step, ())
-        return inputs_in(intervals, microbatch, _counted(intervals))
+    def inputs_of(self, alert: Alert) -> bytes:
+        """The file of an alert's kept inputs, in the open step or in one of the finished."""
+        by_number: dict[int, tuple[Sequence[Interval], Sequence[HostBuffer]]]
+        by_number = {number: (sealed.intervals, ()) for number, sealed in self.finished}
+        by_number[self.number] = (self.intervals, self.loose)
+        intervals, loose = by_number.get(alert.step, ((), ()))
+        keys = [(spec.kind, spec.name) for spec in self.specs]
+        row = keys.index((alert.kind, alert.name)) if (alert.kind, alert.name) in keys else None
+        return inputs_in(intervals, alert.microbatch or 0, _counted(intervals), row, True, loose)
 
     def _findings(self) -> tuple[FirstNonFinite, ...]:
         wait_until(self._is_ready, _DEVICE_WAIT)

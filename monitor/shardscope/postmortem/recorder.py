@@ -235,7 +235,7 @@ class Postmortem:
             return
         alert = verdict.alert
         if alert.inputs_file and self._grid.first_stage_of(alert.ranks[0]) == self._rank:
-            data = steps.inputs_of(alert.step, alert.microbatch or 0)
+            data = steps.inputs_of(alert)
             self._store(lambda: self._file.write_inputs(data))
 
     def _leave_in_folder(self, note: RankNote) -> None:

@@ -24,6 +24,7 @@ from shardscope_hooks.tensors import Unmeasurable
 
 _BEYOND_MICROBATCH = f"a microbatch's inputs are kept up to {inputs.MICROBATCH_BYTES >> 20} MiB"
 _BEYOND_STEP = f"a step's inputs are kept up to {inputs.STEP_BYTES >> 20} MiB on each rank"
+_UNDER_NO_GRAD = "the model was called under no_grad"
 _TOO_MANY = f"only {inputs.MOST_ARGUMENTS} tensors of a microbatch are kept"
 
 
@@ -89,6 +90,7 @@ class InputKeeper(Extension):
             return
         # Rollouts would use up the limit. A frozen first stage may train under no_grad, though.
         if not (forward.is_grad_enabled or context.layout.may_have_pp):
+            forward.inputs[""] = _UNDER_NO_GRAD
             return
         interval = context.steps.interval()
         if not interval.is_recorded:
