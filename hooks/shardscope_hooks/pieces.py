@@ -34,6 +34,12 @@ class Frame(NamedTuple):
 UNPLACED = Frame(None)
 
 
+@functools.lru_cache(maxsize=1024)
+def frame_of(shape: tuple[int, ...]) -> Frame:
+    """A whole tensor's frame. A new one for each weight would keep the garbage collector busy."""
+    return Frame(shape)
+
+
 class Stack(NamedTuple):
     """Says that a tensor holds the weights of several experts, one after the other."""
 

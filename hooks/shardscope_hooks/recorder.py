@@ -35,13 +35,7 @@ class Measurement(NamedTuple):
     def whole_frame(self) -> Frame:
         if self.tensor.layout is not torch.strided:
             return UNPLACED
-        return self.frame or Frame(self.tensor.shape)
-
-
-class _Piece(NamedTuple):
-    label: Label
-    tensor: torch.Tensor
-    frame: Frame
+        return self.frame or pieces.frame_of(self.tensor.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,20 +147,20 @@ class Recorder:
     ) -> list[tuple[Label, Exception]]:
         """Measure tensors that stay alive, in as few launches as possible. Returns the failures."""
         failures: list[tuple[Label, Exception]] = []
-        alike: dict[tuple[torch.device, torch.dtype], list[_Piece]] = {}
+        alike: dict[tuple[torch.device, torch.dtype], list[Measurement]] = {}
         with self._lock, private.outside_dispatch_modes():
             self._latest = None
             for measurement in measurements:
-                label, tensor, divisor, frame, stack = measurement
+                label, tensor, divisor, _, stack = measurement
                 try:
                     is_usual = divisor is None and label[0] not in self.difficult_rows
                     if is_usual and tensors.is_dense(tensor):
                         waiting = alike.setdefault((tensor.device, tensor.dtype), [])
-                        frame = frame or Frame(tensor.shape)
                         if stack is None:
-                            waiting.append(_Piece(label, tensor, frame))
+                            waiting.append(measurement)
                         else:
-                            waiting += [_Piece(label, *cut) for cut in stack.cut(tensor, frame)]
+                            cuts = stack.cut(tensor, measurement.whole_frame())
+                            waiting += [Measurement(label, cut, None, frame) for cut, frame in cuts]
                     else:
                         self._record_one(measurement, checksum)
                 except Exception as error:
@@ -276,7 +270,7 @@ class Recorder:
             buffer.histogram_labels.append(measurement.label)
         return buffer
 
-    def _record_batch(self, waiting: list[_Piece], checksum: bool) -> int:
+    def _record_batch(self, waiting: list[Measurement], checksum: bool) -> int:
         """Record as many alike dense tensors as there is room for, and return how many."""
         tensors.require_readable_now(waiting[0].tensor)
         tensors.require_floating_point(waiting[0].tensor)
@@ -284,8 +278,8 @@ class Recorder:
         batch = waiting[: buffers.SLOTS - buffer.used]
         contents = [piece.tensor for piece in batch]
         buffer.kernel.measure_many(contents, buffer, buffer.used, checksum)
-        for label, tensor, frame in batch:
-            self._finish_slot(label, tensor, frame, buffer)
+        for piece in batch:
+            self._finish_slot(piece.label, piece.tensor, piece.whole_frame(), buffer)
         return len(batch)
 
     def _finish_slot(
