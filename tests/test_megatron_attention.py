@@ -1,6 +1,7 @@
 """Options of Megatron's attention and routers, which the tests of its layouts do not set."""
 
 import dataclasses
+import functools
 import math
 import types
 
@@ -163,6 +164,58 @@ def test_the_padding_of_an_experts_capacity_is_not_in_its_output(
     for (_, name), values in expected.items():
         assert math.isnan(values[2])
         assert stored[name][0].tolist() == pytest.approx(values, rel=1e-4, nan_ok=True)
+
+
+def with_grouped_mlp(logdir):
+    """Megatron's own stacked experts, with a loop in place of their CUDA kernel.
+
+    Without a ``logdir``, it returns the tensors of this rank's experts, from a plain optimizer.
+    """
+    import megatron_gpt
+    from megatron.core.transformer.moe import grouped_gemm_util
+
+    def multiply(tokens, weights, counts, trans_b):
+        parts = zip(tokens.split(counts.tolist()), weights, strict=True)
+        return torch.cat([part @ weight for part, weight in parts])
+
+    def initial_shard(gpt, name, shape, std):
+        seed = len(name) + (dist.get_rank() % 2 if ".experts." in name else 0)
+        return std * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+    grouped_gemm_util.grouped_gemm = grouped_gemm_util.ops = types.SimpleNamespace(gmm=multiply)
+    spec = functools.partial(megatron_gpt.get_gpt_layer_local_spec, moe_grouped_gemm=True)
+    megatron_gpt.get_gpt_layer_local_spec, megatron_gpt.initial_shard = spec, initial_shard
+    fields = {"moe": True, "bf16": True, "ep": 2, "microbatches": 1}
+    run = build(distributed_optimizer=logdir is not None, **fields)
+    if logdir is not None:
+        kinds = ["weight", "weight_grad", "expert_output"]
+        with shardscope.watch(run.model, run.optimizer, logdir=logdir, kinds=kinds, strict=True):
+            run.train_step()
+        return None
+    experts, calls = run.model[0].module.module.decoder.layers[0].mlp.experts, []
+    handle = experts.register_forward_pre_hook(lambda _, args: calls.append(args))
+    run.forward_backward()
+    handle.remove()
+    [(tokens, counts, probs)] = calls
+    outputs = experts(tokens, counts, torch.ones_like(probs))[0].detach().split(counts.tolist())
+    return outputs, experts.weight1.detach().view(2, -1), experts.weight1.main_grad.view(2, -1)
+
+
+def test_stacked_experts_under_the_distributed_optimizer(megatron_ranks, tmp_path):
+    by_rank = [outcome.value for outcome in megatron_ranks(4, with_grouped_mlp, None)]
+    megatron_ranks(4, with_grouped_mlp, tmp_path)
+    stored, layer = shardscope.load(tmp_path).per_expert, "decoder.layers.0.mlp.experts"
+    for expert in range(4):
+        rank, local = divmod(expert, 2)
+        outputs, weights, gradients = by_rank[rank]
+        outputs = torch.cat([outputs[local], by_rank[rank + 2][0][local]])
+        for kind, name, tensor, tolerance in [
+            ("expert_output", layer, outputs, 2**-8),
+            ("weight", f"{layer}.weight1", weights[local], 1e-5),
+            ("weight_grad", f"{layer}.weight1", gradients[local], 1e-5),
+        ]:
+            expected = float(tensor.double().square().mean().sqrt())
+            assert stored[kind][name][0, expert] == pytest.approx(expected, rel=tolerance)
 
 
 class TEDotProductAttention(nn.Module):

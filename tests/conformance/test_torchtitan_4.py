@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+import torch.nn.functional as F
 from trainers import (
     LONGER_RUN,
     STOP_STEP,
@@ -15,6 +16,7 @@ from trainers import (
 
 import shardscope
 from shardscope.integrations.torchtitan import watch_trainer
+from support.attention import assert_same_members
 from support.conformance import assert_conforms
 from support.frameworks import ALL_KINDS
 from support.ranks import Ranks
@@ -131,6 +133,40 @@ def test_watching_changes_no_bit_of_training(titan_ranks, tmp_path, name):
     watched = titan_ranks(case.world_size, train, case, tmp_path)
     plain = titan_ranks(case.world_size, train, case, tmp_path, is_watched=False)
     assert_bitwise_equal(watched, plain)
+
+
+def train_with_padding(case, folder):
+    """Each expert gets two more tokens of zeros, as from the dispatcher for quantised experts."""
+    import titan_4
+
+    trainer = titan_4.build_trainer(case, folder)
+    [model] = trainer.engine.model_parts
+    dispatchers = [m.token_dispatcher for m in model.modules() if hasattr(m, "token_dispatcher")]
+
+    class PaddingDispatcher(type(dispatchers[0])):
+        def dispatch(self, *args):
+            tokens, counts, metadata = super().dispatch(*args)
+            parts = [F.pad(part, (0, 0, 0, 2)) for part in tokens.split(counts.tolist())]
+            return torch.cat(parts), counts + 2, (metadata, (counts + 2).tolist())
+
+        def combine(self, outputs, metadata, *args):
+            parts = [part[:-2] for part in outputs.split(metadata[1])]
+            return super().combine(torch.cat(parts), metadata[0], *args)
+
+    for dispatcher in dispatchers:
+        dispatcher.__class__ = PaddingDispatcher
+    watch_trainer(trainer, kinds=ALL_KINDS, strict=True)
+    trainer.train()
+
+
+def test_a_dispatchers_padding_is_in_no_value(titan_ranks, tmp_path):
+    case, logdir = Case(MOE, fsdp=2, ep=2, remat="none"), tmp_path / "tb" / "shardscope"
+    expected = titan_ranks(1, train_unsharded, case)[0].value[0]
+    titan_ranks(2, train_with_padding, case, tmp_path)
+    assert_same_members(logdir, expected)
+    for row in shardscope.load(logdir).rows:
+        is_inside = row.kind.startswith("activation") and ".routed_experts.w" in row.name
+        assert not is_inside or "padding" in row.reason
 
 
 def test_a_resumed_run_goes_on_with_the_trainers_numbers(titan_ranks, tmp_path):

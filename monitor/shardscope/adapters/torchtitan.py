@@ -36,6 +36,7 @@ from shardscope_hooks.tensors import Unmeasurable
 _ROUTER_PACKAGES = ("torchtitan", "deepspeed")
 """DeepSpeed's AutoEP has a router like torchtitan's."""
 _UNPADDED_DISPATCHERS = ("LocalTokenDispatcher", "AllToAllTokenDispatcher")
+_PADDED = "its token dispatcher may add rows of padding; the kind expert_output passes over those"
 _Describer = Callable[[Any, torch.Tensor, torch.Tensor, dict[str, Any]], Attention]
 """A function of a module, its queries and keys as ``[batch, position, head, width]``, and its other
 arguments.
@@ -71,6 +72,9 @@ class TorchTitanAdapter(Adapter):
         """Under ``spmd_types`` an output is a plain tensor. The last layer's shards would be taken
         for partial sums, because the final norm gathers them within its own call.
         """
+        for outer in call.node.ancestors():
+            if is_a(outer.module, "RoutedExperts", package="torchtitan") and _may_pad(outer.module):
+                return TensorDescription.of(ShardingInfo(withheld_because=_PADDED))
         if call.is_input or call.suffix or not _returns_share_of_tokens(call.node.module):
             return TensorDescription()
         return TensorDescription.of(ShardingInfo.of(Placement.SHARDED, Source.STRUCTURE))
@@ -86,6 +90,11 @@ def _returns_share_of_tokens(module: Any) -> bool:
         return False
     token_axes = layout.partition_spec[0]
     return isinstance(token_axes, tuple) and "tp" in token_axes
+
+
+def _may_pad(experts: object) -> bool:
+    """Whether the dispatcher may add tokens of zeros to each expert's, and count those."""
+    return type(getattr(experts, "token_dispatcher", None)).__name__ not in _UNPADDED_DISPATCHERS
 
 
 def _expert_tap(node: Node) -> ExpertTap | None:
@@ -111,8 +120,7 @@ def _expert_tap(node: Node) -> ExpertTap | None:
     picked = {}
     if is_first:
         picked[1] = (Part.COUNTS if is_whole else Part.ENDS).value
-        # Other dispatchers add tokens of zeros to each expert's, and count those.
-        if type(getattr(parent, "token_dispatcher", None)).__name__ not in _UNPADDED_DISPATCHERS:
+        if _may_pad(parent):
             picked[0] = Part.INPUTS.value
     pick = functools.partial(_pick_parts, picked, is_last)
     layer, total = node.parent if is_within else node, stack.shape[0]
