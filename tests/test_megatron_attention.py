@@ -171,8 +171,9 @@ def with_grouped_mlp(logdir):
 
     Without a ``logdir``, it returns the tensors of this rank's experts, from a plain optimizer.
     """
-    import megatron_gpt
     from megatron.core.transformer.moe import grouped_gemm_util
+
+    import megatron_gpt
 
     def multiply(tokens, weights, counts, trans_b):
         parts = zip(tokens.split(counts.tolist()), weights, strict=True)

@@ -205,9 +205,8 @@ class NonFinite:
                 when = f"between the measured steps {previous} and {step}"
             message += f". This step has not measured the weights, which may have it from {when}"
         position = None
-        if not (
-            self._is_mask[cause] and "-inf" in held
-        ):  # The first may be a mask's, and harmless.
+        first_may_be_mask = self._is_mask[cause] and "-inf" in held
+        if not first_may_be_mask:
             position, where = context.locate(cause, ranks, microbatch, is_nonfinite=True)
             message += where
         if is_handled:

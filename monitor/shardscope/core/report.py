@@ -75,8 +75,17 @@ class Alert:
             for indices in (self.position, self.shape, self.global_position)
         )
         return Alert(
-            *(int(self.step), rule, kind, name, ranks, message, microbatch, bool(self.handled)),
-            *(position, shape, global_position),
+            int(self.step),
+            rule,
+            kind,
+            name,
+            ranks,
+            message,
+            microbatch,
+            bool(self.handled),
+            position,
+            shape,
+            global_position,
             None if self.inputs_file is None else str(self.inputs_file),
         )
 

@@ -330,8 +330,7 @@ class RunRowsBuilder:
                 if number not in aligned:
                     most = self.rows.index[number].members
                     aligned[number] = Table.blank(MEMBER_FIELDS, self._tp, most)
-                aligned[number].values[model_index % self._tp, :count] = lines[
-                    start : start + count
-                ]
+                of_rank = aligned[number].values[model_index % self._tp]
+                of_rank[:count] = lines[start : start + count]
                 start += count
         return aligned

@@ -82,11 +82,9 @@ def measurements_in(
     loose: Sequence[HostBuffer] = (),
 ) -> Measurements:
     """A row's single measurements in the microbatch of that number, or with None in all."""
-    numbered = _numbered_measurements(intervals, row, stage, counted, loose)
-    found = [
-        singles.at(numbers == microbatch) if microbatch is not None else singles
-        for singles, numbers in numbered
-    ]
+    found = []
+    for singles, numbers in _numbered_measurements(intervals, row, stage, counted, loose):
+        found.append(singles if microbatch is None else singles.at(numbers == microbatch))
     return Measurements.join(found)
 
 

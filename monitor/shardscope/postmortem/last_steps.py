@@ -235,11 +235,9 @@ class _Search:
             return position
         is_even = hint.placement is Placement.SHARDED and hint.source is not Source.DTENSOR
         is_flowing = self._steps.specs[row].kind in kinds.FLOWING
-        return (
-            position.as_shard(view.model_index % view.grid.tp)
-            if is_even and is_flowing
-            else position
-        )
+        if is_even and is_flowing:
+            return position.as_shard(view.model_index % view.grid.tp)
+        return position
 
     def _finding(
         self, step: int, spec: RowSpec, first_times: dict[str, float], received: float

@@ -22,6 +22,7 @@ from shardscope_hooks.buffers import HostCopy
 from shardscope_hooks.outputs import Found, named_tensors
 from shardscope_hooks.tensors import Unmeasurable
 
+_OF_TOKEN_IDS = (torch.int64, torch.int32)
 _BEYOND_MICROBATCH = f"a microbatch's inputs are kept up to {inputs.MICROBATCH_BYTES >> 20} MiB"
 _BEYOND_STEP = f"a step's inputs are kept up to {inputs.STEP_BYTES >> 20} MiB on each rank"
 _UNDER_NO_GRAD = "the model was called under no_grad"
@@ -74,10 +75,8 @@ class InputKeeper(Extension):
             name = self._parameters[place] if place < len(self._parameters) else f"args.{place}"
             by_name[name] = value
         found = named_tensors({**by_name, **kwargs})
-        integers = [item for item in found if item[1].dtype in (torch.int64, torch.int32)]
-        return integers + [
-            item for item in found if item[1].dtype not in (torch.int64, torch.int32)
-        ]
+        integers = [item for item in found if item[1].dtype in _OF_TOKEN_IDS]
+        return integers + [item for item in found if item[1].dtype not in _OF_TOKEN_IDS]
 
     def _emit(self, name: str, tensor: torch.Tensor) -> None:
         if not private.in_backward():  # Otherwise a checkpoint is running the root again.

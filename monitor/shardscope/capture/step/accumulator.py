@@ -113,11 +113,9 @@ class Accumulator:
     def earliest_entries(self) -> Entries:
         """The scalars of single tensors, from the start until the first compaction."""
         buffers = self._earliest if self._compacted else self._buffers
-        return (
-            self._read_scalars(Measurements.of(buffers))
-            if buffers
-            else Entries.join(self._fields, [])
-        )
+        if not buffers:
+            return Entries.join(self._fields, [])
+        return self._read_scalars(Measurements.of(buffers))
 
     def rows_with_nans(self, more: Sequence[HostBuffer]) -> set[int]:
         """The rows in which a NaN or +inf has reached the host since the last compaction."""
