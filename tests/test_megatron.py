@@ -160,7 +160,7 @@ def test_low_precision_is_held_to_its_type(megatron_ranks, expected, tmp_path, d
 
 
 def with_a_nan_at_one_token(logdir, **fields):
-    """The second microbatch's sample 1 gets a NaN at position 11, in the last stage."""
+    """The second microbatch's sample 1 gets a NaN at position 17, in the last stage."""
     import megatron_gpt
 
     run, calls = build(**fields), []
@@ -170,7 +170,7 @@ def with_a_nan_at_one_token(logdir, **fields):
         calls.append(1)
         if len(calls) == 2 and (stage, shard) == (1, 1):
             output = output.clone()
-            output[11 - len(output), 1, 5] = math.nan
+            output[17 - len(output), 1, 5] = math.nan
         return output
 
     run.model[0].module.decoder.layers[0].pre_mlp_layernorm.register_forward_hook(spoil)
@@ -186,10 +186,10 @@ def test_a_nan_in_a_sequence_shard_of_a_later_stage_leads_to_its_token(
     run, half = shardscope.load(tmp_path), ids.shape[1] // 2
     alert = run.alerts[0]
     assert (alert.name, alert.ranks) == ("decoder.layers.2.pre_mlp_layernorm", (3,))
-    assert (alert.position, alert.global_position) == ((11 - half, 1, 5), (11, 1, 5))
+    assert (alert.position, alert.global_position) == ((17 - half, 1, 5), (17, 1, 5))
     assert run.inputs(alert)["input_ids"].tolist() == ids.tolist()
     main(["report", str(tmp_path)])
-    assert f"{ids[1, 10]} >{ids[1, 11]}< {ids[1, 12]}" in capsys.readouterr().out
+    assert f"{ids[1, 16]} >{ids[1, 17]}< {ids[1, 18]}" in capsys.readouterr().out
 
 
 def test_a_step_skipped_for_overflow_is_logged_and_noted(megatron_ranks, tmp_path):
