@@ -31,6 +31,7 @@ SLOT_WIDTH: Final = 13
 SUMS: Final = slice(0, MAX)
 EXTREMES: Final = slice(MAX, INDEX)
 MOST: Final = 0.9
+"""The share of the sum of squares from which a spike lies in one element, token or channel."""
 NOT_READ: Final = -1.0
 """What a kernel that never reads the token and the channel writes for them."""
 

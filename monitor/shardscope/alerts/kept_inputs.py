@@ -16,6 +16,8 @@ _OF_ALL_REPLICAS = "the alert is about all replicas' batches together"
 
 
 class InputFetcher:
+    """Names the files of one launch's kept inputs, and holds them to the limit on disk."""
+
     def __init__(self, watch_id: str) -> None:
         self._watch_id = watch_id
         self._files = 0

@@ -32,8 +32,8 @@ def follow_lead(context: AlertContext, finder: JumpFinder, jumps: Jumps, first: 
     if found is None:
         return ""
     number, usual = found
-    rank = _largest_rank(context, number)
-    microbatch = None if rank is None else _largest_microbatch(context, number, rank)
+    rank = _leading_rank(context, number)
+    microbatch = None if rank is None else _leading_microbatch(context, number, rank)
     if rank is None or microbatch is None:
         return ""
     position, where = context.locate(number, (rank,), microbatch, is_nonfinite=False)
@@ -46,7 +46,7 @@ def follow_lead(context: AlertContext, finder: JumpFinder, jumps: Jumps, first: 
     )
 
 
-def _largest_rank(context: AlertContext, number: int) -> int | None:
+def _leading_rank(context: AlertContext, number: int) -> int | None:
     by_rank = context.fetch_row(number)
     if by_rank is None:
         return None
@@ -60,7 +60,7 @@ def _largest_rank(context: AlertContext, number: int) -> int | None:
     return None if has_rival else rank
 
 
-def _largest_microbatch(context: AlertContext, number: int, rank: int) -> int | None:
+def _leading_microbatch(context: AlertContext, number: int, rank: int) -> int | None:
     sizes = context.microbatch_sizes(number, rank)
     if not sizes:
         return None

@@ -14,10 +14,8 @@ import numpy as np
 
 from shardscope.capture.step.accumulator import AllEntries, Entries
 from shardscope.capture.step.measurements import Measurements
-from shardscope.capture.step.passes import ForwardPass
 from shardscope.capture.step.state import Interval
-from shardscope.core import inputs, peaks
-from shardscope.core.inputs import KeptInputs
+from shardscope.core import peaks
 from shardscope.core.rows import RowSpec
 from shardscope.core.steps import MicrobatchSize
 from shardscope.core.table import Floats, Ints, Table
@@ -117,64 +115,7 @@ def _numbered_measurements(
         )
         stages = [chunk.stage for chunk in interval.clocks]
         numbers = np.array(by_chunk[stages.index(stage) if stage in stages else 0])
-        yield singles, numbers[np.minimum(singles.times // clock.start_of(1), len(numbers) - 1)]
-
-
-def inputs_in(
-    intervals: Sequence[Interval],
-    microbatch: int | None,
-    counted: Collection[int],
-    row: int | None,
-    is_nonfinite: bool,
-    loose: Sequence[HostBuffer] = (),
-) -> bytes:
-    """Pack the kept inputs of the microbatch of that number, or with None of the only one.
-
-    A NaN may be from a dropped pass, which has the number of the next. So among passes with one
-    number, it takes that in which ``row`` was not finite.
-    """
-    found: list[ForwardPass] = []
-    spoilt: list[ForwardPass] = []
-    for interval, by_chunk in zip(intervals, microbatch_numbers(intervals, counted), strict=True):
-        holders: list[int] = []
-        if is_nonfinite and row is not None:
-            more = loose if interval is intervals[-1] else ()
-            singles = interval.accumulator.measurements_of(row, more)
-            holders = (singles.times[singles.is_nonfinite()] // clock.start_of(1)).tolist()
-        for forward in interval.forwards:
-            is_entry = forward.is_root and forward.chunk == 0
-            is_trained = forward.is_training or forward.was_reached or forward.origin in counted
-            number = by_chunk[0][forward.microbatch or 0] if is_entry else None
-            if is_entry and is_trained and microbatch in (None, number):
-                found.append(forward)
-                spoilt += [forward] if forward.microbatch in holders else []
-
-    if is_nonfinite and microbatch is not None:
-        found = [forward for forward in spoilt if forward.origin in counted] or spoilt[:1] or found
-    else:
-        found = [forward for forward in found if forward.origin in counted] or found
-    if len(found) > 1:
-        reason = f"the alert does not tell which of {len(found)} calls of the model it is about"
-        return inputs.pack(inputs.none_because(reason))
-    if not (found and found[0].inputs):
-        reason = "no call of the model's root with a tensor was seen in that microbatch"
-        return inputs.pack(inputs.none_because(reason))
-    return inputs.pack(_inputs_of(found[0]))
-
-
-def _inputs_of(forward: ForwardPass) -> KeptInputs:
-    arrays, left_out = {}, {}
-    for name, kept in list(forward.inputs.items()):
-        if isinstance(kept, str):
-            left_out[name] = kept
-        elif not kept.is_ready():
-            left_out[name] = "it had not reached the host when the job stopped"
-        else:
-            try:
-                arrays[name] = kept.array()
-            except (TypeError, RuntimeError):
-                left_out[name] = "numpy has no dtype for it"
-    return KeptInputs(arrays, left_out)
+        yield singles, numbers[np.minimum(singles.microbatches, len(numbers) - 1)]
 
 
 def _renumbered(entries: Entries, rows: Sequence[int], numbers: Floats) -> Entries:

@@ -25,7 +25,8 @@ from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope.core.withheld import Withheld
 from shardscope.finalize import doubts
 from shardscope.finalize.doubts import UnknownScale
-from shardscope.finalize.microbatches import inputs_in, joined_entries, measurements_in, sizes_in
+from shardscope.finalize.kept_inputs import inputs_in
+from shardscope.finalize.microbatches import joined_entries, measurements_in, sizes_in
 from shardscope_hooks import fields as f
 
 

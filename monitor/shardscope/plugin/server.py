@@ -18,8 +18,16 @@ from shardscope.plugin.runs import Runs
 from shardscope.plugin.view import Query
 
 _ROUTES = (
-    *("runs", "launch", "run", "alert"),
-    *("heatmap", "context", "details", "locate", "divergence", "csv"),
+    "runs",
+    "launch",
+    "run",
+    "alert",
+    "heatmap",
+    "context",
+    "details",
+    "locate",
+    "divergence",
+    "csv",
 )
 _TYPES = {"js": "text/javascript", "css": "text/css"}
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}

@@ -25,7 +25,8 @@ from shardscope.core.rows import RowSpec
 from shardscope.core.steps import Feedback, FinalPlace
 from shardscope.core.table import Table
 from shardscope.core.waiting import wait_until
-from shardscope.finalize.microbatches import inputs_in, joined_entries, measurements_in
+from shardscope.finalize.kept_inputs import inputs_in
+from shardscope.finalize.microbatches import joined_entries, measurements_in
 from shardscope.finalize.sealed import SealedStep, training_origins
 from shardscope.layout.relocation import relocated
 from shardscope.postmortem.verdict import FirstNonFinite, RankNote, order_in_run

@@ -24,7 +24,7 @@ from shardscope_hooks.members import Part
 from shardscope_hooks.private import outside_dispatch_modes
 
 _ARGUMENTS = ("permuted_local_hidden_states", "tokens_per_expert", "permuted_probs")
-_ALL_RANKS_COUNT = ShardingInfo.of(Placement.SHARDED, Source.MEGATRON)
+_MERGE_ALL_RANKS = ShardingInfo.of(Placement.SHARDED, Source.MEGATRON)
 _PARTIAL = (
     "its experts return partial sums, which only the alltoall dispatcher shows added up, outside"
     " compiled code; use that, or --expert-tensor-parallel-size 1"
@@ -39,12 +39,12 @@ def expert_taps(chunks: Sequence[Chunk]) -> dict[Node, ExpertTap]:
         if _is_split(layer):
             local = fixed_experts(range(count))
             taps[experts.parent] = ExpertTap(
-                experts, count, no_parts, local, _PARTIAL, is_first=False, sharding=_ALL_RANKS_COUNT
+                experts, count, no_parts, local, _PARTIAL, is_first=False, sharding=_MERGE_ALL_RANKS
             )
         else:
             pick = functools.partial(_pick, _weights_part(layer))
             local = fixed_experts(_local_experts(layer))
-            taps[experts] = ExpertTap(experts, count, pick, local, sharding=_ALL_RANKS_COUNT)
+            taps[experts] = ExpertTap(experts, count, pick, local, sharding=_MERGE_ALL_RANKS)
     return taps
 
 

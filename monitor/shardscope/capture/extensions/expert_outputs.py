@@ -32,7 +32,7 @@ from shardscope_hooks.tensors import Unmeasurable
 _KINDS = (kinds.EXPERT_OUTPUT,)
 _BYTES_PER_SUMS = 4096
 # Ranks that repeat each other's tokens change no rms, so all of them count.
-_ALL_RANKS_COUNT = ShardingInfo.of(Placement.SHARDED, Source.STRUCTURE)
+_MERGE_ALL_RANKS = ShardingInfo.of(Placement.SHARDED, Source.STRUCTURE)
 
 
 class ExpertOutputs(Extension):
@@ -161,7 +161,7 @@ class _Tap:
         call = site.recorded_call(_KINDS, str(id(self)))
         if call is None:
             return
-        sharding = tap.sharding | _ALL_RANKS_COUNT
+        sharding = tap.sharding | _MERGE_ALL_RANKS
         row = site.row(kinds.EXPERT_OUTPUT, site.name, None, sharding, tap.experts)
         try:
             with private.outside_dispatch_modes(), torch.no_grad():

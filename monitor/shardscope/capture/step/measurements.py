@@ -53,6 +53,11 @@ class Measurements:
         return self.labels[:, 2]
 
     @property
+    def microbatches(self) -> Ints:
+        """Each one's microbatch among all that were run, including those that do not count."""
+        return self.times // clock.start_of(1)
+
+    @property
     def nbytes(self) -> int:
         return self.labels.nbytes + self.slots.nbytes
 
