@@ -36,8 +36,8 @@ def train(logdir: str, bug: str | None, layers: int, steps: int) -> None:
     if bug == "bias":
         layer.mlp.fc2.forward = bias_before_sum
 
-    with shardscope.watch(training.model, training.optimizer, logdir=logdir):
-        for step, _ in training.steps(steps):
+    with shardscope.watch(training.model, training.optimizer, logdir=logdir) as monitor:
+        for step, _ in training.steps(steps, monitor):
             now = step + 1
             if bug == "drift" and now == when and on_rank_1:
                 layer.norm2.weight.data.view(torch.int32)[5] ^= 1

@@ -147,7 +147,7 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-3, eps=1e-6)
         self.warm_up = torch.optim.lr_scheduler.LinearLR(self.optimizer, 0.1, total_iters=30)
 
-    def steps(self, count: int) -> Iterator[tuple[int, float]]:
+    def steps(self, count: int, monitor: shardscope.Monitor) -> Iterator[tuple[int, float]]:
         """Train, yielding each step's number and this replica's loss."""
         text = torch.tensor(list("".join(topics.values()).encode("ascii", "replace")))
         generator = torch.Generator().manual_seed(0)
@@ -156,6 +156,7 @@ class Training:
             starts = starts.chunk(self.dp_group.size())[self.dp_group.rank()]
             batch = text[starts + torch.arange(CONTEXT + 1)].to(self.device)
             loss = F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+            monitor.scalar("loss", loss)  # Optional: the report and the tab then show the loss.
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
@@ -172,9 +173,9 @@ def main() -> None:
     arguments = parser.parse_args()
     training = Training(arguments.tp, arguments.layers)
 
-    shardscope.watch(training.model, training.optimizer, logdir=arguments.logdir)
+    monitor = shardscope.watch(training.model, training.optimizer, logdir=arguments.logdir)
 
-    for step, loss in training.steps(arguments.steps):
+    for step, loss in training.steps(arguments.steps, monitor):
         if dist.get_rank() == 0 and (step == 1 or step % 20 == 0):
             print(f"step {step:4d}/{arguments.steps}  loss {loss:.3f}", flush=True)
     dist.destroy_process_group()

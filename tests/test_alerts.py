@@ -210,7 +210,8 @@ def test_a_script_that_stops_at_a_nan_is_still_told_where_it_began(tmp_path, cap
     with pytest.raises(ArithmeticError), shardscope.watch(model, logdir=tmp_path):
         if model(torch.full([2], -math.inf)).isnan().any():
             raise ArithmeticError
-    assert "step 1 was not finished. On rank 0, activation 1 is the first" in caplog.text
+    assert "step 1, nonfinite: activation 1 is the first to hold NaN, on rank 0" in caplog.text
+    assert "step 1 was not finished: rank 0 raised ArithmeticError" in caplog.text
 
 
 def test_an_overflow_that_no_loss_scale_cures_becomes_an_alarm(tmp_path):

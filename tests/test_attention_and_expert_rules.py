@@ -45,10 +45,14 @@ def growing(start, end, steps):
 @pytest.mark.parametrize(
     ("logits", "options", "expected"),
     [
-        ([50, 60, 101, 300, 90, 120], {}, {3: "is 101, above the threshold of 100; it was 50"}),
+        (
+            [50, 60, 101, 300, 90, 120],
+            {},
+            {3: "is 101, above the threshold of 100.\n    It was 50"},
+        ),
         ([120, 40, 40, 40, 130], {}, {1: "from the first measured step", 5: "is 130"}),
         ([5, 11], {"alerts": {"attention_logit": {"threshold": 10}}}, {2: "threshold of 10"}),
-        (growing(0.1, 39, 60) + [39] * 40, {}, {60: "keeps growing: from 0.1 at step 1 to 39"}),
+        (growing(0.1, 39, 60) + [39] * 40, {}, {60: "is now 39.\n    It was 0.1 at step 1."}),
         (growing(1, 400, 100), {"every": 10}, {80: "above the threshold"}),
         ([1] * 5 + [40] * 3 + [200], {}, {8: "keeps growing", 9: "above the threshold"}),
         (growing(0.01, 25, 100), {}, {}),
@@ -98,7 +102,7 @@ def test_the_worst_layers_are_named_and_the_others_counted(tmp_path):
 def test_a_resumed_run_goes_on_from_the_stored_logits(tmp_path):
     assert not attention_alerts(tmp_path, growing(1, 20, 20))
     [alert] = attention_alerts(tmp_path, [31, 33, 35], start_step=20)
-    assert alert.step == 23 and "from 1 at step 1" in alert.message
+    assert alert.step == 23 and "It was 1 at step 1." in alert.message
 
 
 def with_a_large_logit_on_rank_1(logdir):
@@ -137,7 +141,9 @@ IN_TURN = [[80 * (expert == step % 4) for expert in range(4)] for step in range(
         (
             [EVEN] * 5 + [WITHOUT_2] * 80,
             {},
-            {20: "in router, expert 2 of 4 had tokens, and has had none since step 6"},
+            {
+                20: "in router, 1 of 4 experts no longer gets tokens.\n    Here, expert 2 of 4 had tokens, and has had none since step 6"
+            },
         ),
         ([EVEN] * 5 + [FADING] + [WITHOUT_2] * 50, {}, {51: "none since step 7"}),
         ([EVEN] * 5 + [WITHOUT_2] * 70, {"every": 5}, {55: "none since step 10"}),
@@ -151,7 +157,7 @@ IN_TURN = [[80 * (expert == step % 4) for expert in range(4)] for step in range(
             {},
             {15: "gone to expert 1 of 4, and next to none to experts 0, 2, 3"},
         ),
-        ([EVEN] + [COLLAPSED] * 20, {}, {16: "collapsed: since step 2"}),
+        ([EVEN] + [COLLAPSED] * 20, {}, {16: "collapsed.\n    Since step 2"}),
         ([[30, 30, 19, 1, 20]] * 5 + [[40, 30, 0, 0, 30]] * 20, {}, {20: "experts 2, 3 of 5"}),
         ([EVEN] * 5 + [NEARLY_COLLAPSED] * 50, {}, {50: "gone to experts 1, 3 of 4"}),
         ([EVEN] * 5 + [WITHOUT_2] * 20 + [COLLAPSED] * 20, {}, {20: "expert 2", 40: "collapsed"}),

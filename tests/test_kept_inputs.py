@@ -299,5 +299,5 @@ def test_a_short_microbatch_is_no_lead(tmp_path, lengths, is_found):
             optimizer.step()
             monitor.flush()
     [alert] = shardscope.load(tmp_path).alerts
-    assert ("in microbatch 2. Its largest element is at [1, 1, " in alert.message) == is_found
+    assert ("in microbatch 2.\n    Its largest element is at [1, 1, " in alert.message) == is_found
     assert "microbatch 0" not in alert.message

@@ -52,8 +52,9 @@ def assert_is_secret(logdir, *texts):
 def test_each_alert_that_is_not_handled_is_posted_once(watch, webhook, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     train(watch, 6, notify=webhook.url, alerts=at_steps(2, 3, 5, handled=[3]))
-    assert [post["text"].splitlines()[0] for post in webhook.posts] == [
-        f"{tmp_path}: step {step}, mine: !" for step in (2, 5)
+    assert [post["text"].splitlines()[:2] for post in webhook.posts] == [
+        [f"...{str(tmp_path)[-24:]}: step {step}, mine: !", f"    Run: {tmp_path}"]
+        for step in (2, 5)
     ]
     assert [post["alert"]["step"] for post in webhook.posts] == [2, 5]
     assert webhook.requests[0][1]["Content-Type"] == "application/json"
@@ -67,7 +68,7 @@ def test_the_environment_gives_the_url_and_tensorboards(watch, webhook, monkeypa
     assert not webhook.requests
     train(watch, 2, alerts=at_steps(1))
     [post], [(_, headers)] = webhook.posts, webhook.requests
-    assert post["text"].splitlines()[1].startswith("https://boards.example/team/#shardscope&")
+    assert post["text"].splitlines()[-1].startswith("https://boards.example/team/#shardscope&")
     assert headers["Authorization"] == "Basic bWU6cEBzcw=="
 
 
@@ -79,7 +80,8 @@ def test_names_stay_text_and_the_link_finds_the_run(watch, webhook, tmp_path):
     with watch(model, optimizer, notify=webhook.url):
         take_step(model, optimizer, math.nan)
     [post] = webhook.posts
-    text, link = post["text"].split("\n")
+    text, *details, link = post["text"].split("\n")
+    assert all(line.startswith("    ") for line in details) and "Likely cause" not in text
     assert "&lt;!channel&gt; &amp; @\u2060here\\n&lt;a|b&gt;" in text and post["mrkdwn"] is False
     assert not {"<", ">", " "} & set(link)
     view = dict(urllib.parse.parse_qsl(link.partition("#")[2].replace("p.shardscope.", "")))
@@ -172,8 +174,8 @@ def die(logdir, url, how, value):
 @pytest.mark.parametrize(
     ("how", "value", "text"),
     [
-        ("exception", math.nan, "step 3, nonfinite: step 3 was not finished"),
-        ("SIGTERM", math.nan, "step 3, nonfinite: step 3 was not finished"),
+        ("exception", math.nan, "step 3, nonfinite: activation (root) is the first to hold NaN"),
+        ("SIGTERM", math.nan, "step 3 was not finished"),
         ("exception", 1.0, "raised RuntimeError (out of memory)"),
     ],
 )

@@ -301,7 +301,7 @@ def test_a_trend_is_followed_across_resumes(tmp_path):
         run = run.resumed()
     alert = only_alert(tmp_path)
     assert (alert.rule, alert.name) == ("trend", "body.0")
-    since = int(alert.message.split("since step ")[1].split(":")[0])
+    since = int(alert.message.split("since step ")[1].split(".")[0])
     assert 14 <= since <= 28 and alert.step < 90
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardscope
+from shardscope.alerts.rules import BUILT_IN
 from shardscope.cli import main
 from support.stored import DATA, checked
 
@@ -315,3 +316,13 @@ def test_gradients_that_the_loop_turns_to_zeros(tmp_path, wiped, first_step, exp
                 weight.grad.zero_()
 
     assert [alert[1:] for alert in train(tmp_path, 80, clip=wipe)] == expected
+
+
+@pytest.mark.parametrize("rule", BUILT_IN)
+def test_the_report_has_a_verdict_for_every_built_in_rule(watch, tmp_path, capsys, rule):
+    model, optimizer = unit()
+    with watch(model, optimizer, alerts={rule: lambda report: "something is wrong"}):
+        take_step(model, optimizer)
+    assert main(["report", str(tmp_path)]) == 0
+    verdict = capsys.readouterr().out.splitlines()[0]
+    assert f"({rule}: step 1)" in verdict and "of your own" not in verdict

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -70,8 +71,8 @@ def wait_for_living_ranks():
 
 
 def verdicts_logged(folder):
-    lines = [line for log in folder.glob("log-*") for line in log.read_text().splitlines()]
-    return [line for line in lines if "was not finished" in line]
+    logs = "".join(log.read_text() for log in folder.glob("log-*"))
+    return [record for record in re.split(r"\n(?! )", logs) if "was not finished" in record]
 
 
 def pipeline(folder, fault, *, step=2, dead=None, is_found=False, checks_last=False, **options):
@@ -399,7 +400,8 @@ def test_a_job_that_stops_between_steps_or_closes_with_passes_left_over_has_no_r
 def test_a_step_that_was_not_searched_is_not_called_healthy(tmp_path, options):
     run = stopped(tmp_path, 2, nan_forward, **options)
     assert (
-        not run.alerts and "step 3 was not finished. It was not searched" in run.unfinished.message
+        not run.alerts
+        and "step 3 was not finished.\n    It was not searched" in run.unfinished.message
     )
 
 

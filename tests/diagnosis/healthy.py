@@ -30,8 +30,9 @@ class TheTensorParallelExample:
     @classmethod
     def main(cls, logdir):
         training = tensor_parallel.Training(layers=2)
-        with shardscope.watch(training.model, training.optimizer, logdir=logdir, strict=True):
-            return [loss for _, loss in training.steps(cls.steps)]
+        monitor = shardscope.watch(training.model, training.optimizer, logdir=logdir, strict=True)
+        with monitor:
+            return [loss for _, loss in training.steps(cls.steps, monitor)]
 
 
 @healthy

@@ -33,8 +33,9 @@ def train_the_example(logdir):
         "exp_avg",
         "exp_avg_sq",
     ]
-    with shardscope.watch(training.model, training.optimizer, logdir=logdir, kinds=kinds):
-        return [loss for _, loss in training.steps(200)]
+    monitor = shardscope.watch(training.model, training.optimizer, logdir=logdir, kinds=kinds)
+    with monitor:
+        return [loss for _, loss in training.steps(200, monitor)]
 
 
 def test_the_example_learns_and_raises_no_alert_with_updates_and_state(ranks, tmp_path):

@@ -8,6 +8,7 @@ import warnings
 import pytest
 from planted import FAULTS, MISSED
 
+CHAT_PREVIEW = 140
 # Not read from the library, so that a rule which is added later may find any missed fault.
 RULES_WITH_KNOWN_SUBJECTS = {
     "attention_logit",
@@ -32,7 +33,9 @@ def test_a_planted_fault_is_named_once(run_job, name):
     assert found == [expected[:3]], "\n".join(map(str, alerts))
     [alert] = alerts
     assert expected.words in alert.message
-    assert "Likely cause: " in alert.message and "Check " in alert.message
+    headline, *_, cause, check = str(alert).splitlines()
+    assert len(headline) <= CHAT_PREVIEW
+    assert cause.startswith("    Likely cause: ") and check.startswith("    Check ")
     assert expected.begins <= alert.step <= (expected.by_step or job.steps)
 
 

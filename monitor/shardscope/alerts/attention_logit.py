@@ -49,6 +49,7 @@ class _Finding(NamedTuple):
     number: int
     largest: float
     seen: str
+    history: str
 
 
 class AttentionLogit:
@@ -76,11 +77,12 @@ class AttentionLogit:
         alerts = []
         for finding, others in worst_layers(findings):
             name = step.plan.name_of(finding.number)
-            seen = f"the largest attention logit of {name}{others} {finding.seen}"
+            headline = f"the largest attention logit of {name}{others} {finding.seen}"
+            details = [finding.history]
             heads = step.contents.values.by_member.get(step.plan.logged.row_of[finding.number])
             if heads is not None:
-                seen += f". It is in head {np.nanargmax(heads)} of {len(heads)}"
-            message = with_advice(seen, _LIKELY_CAUSE, _WHAT_TO_CHECK)
+                details.append(f"It is in head {np.nanargmax(heads)} of {len(heads)}")
+            message = with_advice(headline, _LIKELY_CAUSE, _WHAT_TO_CHECK, details)
             ranks = _ranks_with_largest(context, finding.number)
             alerts.append(context.alert("attention_logit", finding.number, ranks, message))
         return alerts
@@ -94,13 +96,13 @@ class AttentionLogit:
             numbers[present].tolist(), values[present].tolist(), strict=True
         ):
             if math.isfinite(largest):  # Others are for the rule `nonfinite`.
-                seen = self._add(self._layers[number], _Point(step, largest))
-                if seen is not None:
-                    findings.append(_Finding(number, largest, seen))
+                words = self._add(self._layers[number], _Point(step, largest))
+                if words is not None:
+                    findings.append(_Finding(number, largest, *words))
         return findings
 
-    def _add(self, layer: _Layer, point: _Point) -> str | None:
-        """Add a step's point, and return what has newly gone wrong, in words."""
+    def _add(self, layer: _Layer, point: _Point) -> tuple[str, str] | None:
+        """Add a step's point. Return words for what has newly gone wrong, and for its history."""
         is_first = not layer.latest
         self._keep(layer, point)
         highest = max(recent.largest for recent in layer.latest)
@@ -111,16 +113,17 @@ class AttentionLogit:
             layer.has_passed_threshold = layer.has_grown = True
             seen = f"is {point.largest:.4g}, above the threshold of {self._threshold:g}"
             if is_first:
-                return f"{seen} from the first measured step on, as in some pretrained models"
+                return (
+                    seen,
+                    "That is from the first measured step on, as in some pretrained models",
+                )
             start = layer.earlier[0]
-            return f"{seen}; it was {start.largest:.3g} at step {start.step}"
+            return seen, f"It was {start.largest:.3g} at step {start.step}"
         start = min(layer.earlier, key=lambda earlier: earlier.largest)
         if not layer.has_grown and self._keeps_growing(layer, start):
             layer.has_grown = True
-            return (
-                f"keeps growing: from {start.largest:.3g} at step {start.step} to"
-                f" {point.largest:.3g}"
-            )
+            history = f"It was {start.largest:.3g} at step {start.step}"
+            return f"keeps growing, and is now {point.largest:.3g}", history
         return None
 
     def _keep(self, layer: _Layer, point: _Point) -> None:

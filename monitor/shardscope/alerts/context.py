@@ -12,7 +12,7 @@ import numpy as np
 from shardscope.alerts.history import StoredRun
 from shardscope.alerts.weight_rows import WeightRows
 from shardscope.core import call_order, kinds, positions, records
-from shardscope.core.messages import name_ranks
+from shardscope.core.messages import in_lines, on_ranks
 from shardscope.core.positions import Lead, Position
 from shardscope.core.report import Alert, RankValues, Report
 from shardscope.core.rows import RowKey
@@ -158,7 +158,7 @@ class AlertContext:
         self, number: int, ranks: tuple[int, ...], microbatch: int | None, *, is_nonfinite: bool
     ) -> tuple[Position | None, str]:
         """Find a row's first non-finite element, or its largest, on the first of some ranks.
-        Also return a sentence on it, to follow another.
+        Also return a sentence on it, or an empty one.
         """
         spec = self.step.plan.rows.index[number]
         if not ranks or spec.kind in (*kinds.DERIVED, kinds.SCALAR) or spec.carried_size:
@@ -172,7 +172,7 @@ class AlertContext:
         if not position.shape:
             return position, ""
         has_tokens = spec.kind in kinds.FLOWING
-        return position, ". " + positions.describe(
+        return position, positions.describe(
             position, is_nonfinite=is_nonfinite, has_tokens=has_tokens, owner=owner
         )
 
@@ -231,14 +231,9 @@ class AlertContext:
         return list(found.values())
 
 
-def on_ranks(ranks: tuple[int, ...]) -> str:
-    """Words for where an alert's cause lies. Rules that lag far behind training cannot tell."""
-    return f"on {name_ranks(ranks)}" if ranks else "on ranks that could no longer be asked"
-
-
-def with_advice(seen: str, cause: str, check: str) -> str:
-    """Every built-in alert's message has these three parts."""
-    return f"{seen}. Likely cause: {cause}. Check {check}."
+def with_advice(headline: str, cause: str, check: str, details: Sequence[str] = ()) -> str:
+    """Make the message of an alert that needs action. See :func:`in_lines` for the headline."""
+    return in_lines(headline, *details, f"Likely cause: {cause}", f"Check {check}")
 
 
 def and_others(count: int, noun: str = "weight") -> str:

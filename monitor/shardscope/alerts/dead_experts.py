@@ -32,10 +32,10 @@ _LIKELY_CAUSE = "load balancing is off or too weak, or the router's learning rat
 _WHAT_TO_CHECK = "the balancing loss's coefficient, or the rate at which the router's bias moves"
 
 
-class _Finding(NamedTuple):
+class _Trouble(NamedTuple):
     idle_share: float
-    name: str
     seen: str
+    detail: str
 
 
 class _Streaks:
@@ -76,7 +76,7 @@ class _Layer:
         self._last_unsound = 0
         """The latest step at which the layer had dead experts, or had collapsed."""
 
-    def add(self, step: int, loads: Floats) -> tuple[float, str] | None:
+    def add(self, step: int, loads: Floats) -> _Trouble | None:
         """Return what has newly gone wrong: the share of experts that it concerns, and words."""
         self._follow_experts(step, loads)
         self._follow_collapse(step, loads)
@@ -103,7 +103,7 @@ class _Layer:
         if len(dead) > 2 * self._reported_dead and step >= self._quiet_until:
             self._reported_dead = len(dead)
             self._quiet_until = step + _FADING * self._patience
-            return len(dead) / self.experts, self._describe_dead(dead)
+            return self._describe_dead(dead)
         return None
 
     def _follow_experts(self, step: int, loads: Floats) -> None:
@@ -123,23 +123,27 @@ class _Layer:
         self._loads_since_collapse = added if holds else np.zeros(self.experts)
         self._collapsed.add(step, np.array([holds]), loads.mean())
 
-    def _describe_dead(self, dead: Ints) -> str:
-        verb = "has" if len(dead) == 1 else "have"
-        return (
-            f"{name_numbers('expert', dead.tolist())} of {self.experts} had tokens, and {verb} had"
-            f" none since step {self._idle.since[dead].max()}"
+    def _describe_dead(self, dead: Ints) -> _Trouble:
+        is_one = len(dead) == 1
+        return _Trouble(
+            len(dead) / self.experts,
+            f"{len(dead)} of {self.experts} experts no longer {'gets' if is_one else 'get'} tokens",
+            f"Here, {name_numbers('expert', dead.tolist())} of {self.experts} had tokens, and"
+            f" {'has' if is_one else 'have'} had none since step {self._idle.since[dead].max()}",
         )
 
-    def _describe_collapse(self) -> tuple[float, str]:
+    def _describe_collapse(self) -> _Trouble:
         shares = self._loads_since_collapse / self._loads_since_collapse.sum()
         least_first = np.argsort(shares, kind="stable")
         idle = least_first[np.cumsum(shares[least_first]) < _COLLAPSED_SHARE]
         busy = np.setdiff1d(least_first, idle)
-        return len(idle) / self.experts, (
-            f"the router has collapsed: since step {self._collapsed.since[0]},"
+        return _Trouble(
+            len(idle) / self.experts,
+            "the router has collapsed",
+            f"Since step {self._collapsed.since[0]},"
             f" {shares[busy].sum():.1%} of the tokens have gone to"
             f" {name_numbers('expert', busy.tolist())} of {self.experts}, and next to none to"
-            f" {name_numbers('expert', idle.tolist())}"
+            f" {name_numbers('expert', idle.tolist())}",
         )
 
 
@@ -177,14 +181,14 @@ class DeadExperts:
             layer = self._layers.get(name)
             if layer is None or layer.experts != len(loads):
                 layer = self._layers[name] = _Layer(len(loads), self._patience)
-            found = layer.add(step.number, loads) if loads.any() else None
-            if found is not None:
-                idle_share, seen = found
-                findings.append(_Finding(idle_share, name, seen))
+            trouble = layer.add(step.number, loads) if loads.any() else None
+            if trouble is not None:
+                findings.append((name, trouble))
 
-        findings.sort(key=lambda finding: -finding.idle_share)
+        findings.sort(key=lambda finding: -finding[1].idle_share)
         alerts = []
-        for (_, name, seen), others in worst_layers(findings):
-            message = with_advice(f"in {name}{others}, {seen}", _LIKELY_CAUSE, _WHAT_TO_CHECK)
+        for (name, trouble), others in worst_layers(findings):
+            headline = f"in {name}{others}, {trouble.seen}"
+            message = with_advice(headline, _LIKELY_CAUSE, _WHAT_TO_CHECK, [trouble.detail])
             alerts.append(Alert(step.number, "dead_experts", kinds.EXPERT_LOAD, name, (), message))
         return alerts

@@ -7,8 +7,8 @@ import enum
 
 import numpy as np
 
-from shardscope.alerts.context import AlertContext, on_ranks, with_advice
-from shardscope.core.messages import count_of
+from shardscope.alerts.context import AlertContext, with_advice
+from shardscope.core.messages import count_of, on_ranks
 from shardscope.core.report import Alert
 from shardscope.core.table import Ints, Mask
 from shardscope.merge.merger import MergedStep
@@ -61,14 +61,12 @@ class ReplicaDrift:
         for ranks, [(first, verdict), *rest] in by_ranks.items():
             name = context.step.plan.name_of(first)
             axes = " and ".join(axis.value for axis in new[first])
-            message = (
-                f"weight {name} should be identical across {axes}, but differs"
-                f" {on_ranks(ranks)} ({verdict})"
-            )
+            headline = f"weight {name} differs from its copies, {on_ranks(ranks)}"
+            details = [f"It should be identical across {axes} ({verdict})"]
             if rest or unexamined:
-                message += f"; {count_of(len(rest) + unexamined, 'more weight')} drifted too"
+                details.append(f"{count_of(len(rest) + unexamined, 'more weight')} drifted too")
             advice = _FROM_THE_START if context.step.plan.is_withheld[first] else _ADVICE
-            message = with_advice(message, *advice)
+            message = with_advice(headline, *advice, details)
             unexamined = 0
             alerts.append(context.alert("replica_drift", first, ranks, message))
         return alerts

@@ -38,6 +38,7 @@ class _Finding(NamedTuple):
     distance: float
     name: str
     seen: str
+    details: list[str]
     advice: tuple[str, str]
 
 
@@ -82,8 +83,8 @@ class ExpertOutput:
 
         findings.sort(key=lambda finding: -finding.distance)
         alerts = []
-        for (_, name, seen, advice), others in worst_layers(findings):
-            message = with_advice(f"in {name}{others}, {seen}", *advice)
+        for (_, name, seen, details, advice), others in worst_layers(findings):
+            message = with_advice(f"in {name}{others}, {seen}", *advice, details)
             alerts.append(
                 Alert(step.number, "expert_output", kinds.EXPERT_OUTPUT, name, (), message)
             )
@@ -125,21 +126,24 @@ class ExpertOutput:
         layer.is_reported |= is_new
 
         has_run_away = distances[worst] > 0
-        seen = (
-            f"the output of expert {worst} of {len(rms)} has"
-            f" {'run away' if has_run_away else 'faded'}: its rms is {rms[worst]:.3g}, or"
-            f" {rms[worst] / medians[worst]:.3g} times the other experts' median"
+        seen = f"the output of expert {worst} of {len(rms)} has"
+        seen += " run away" if has_run_away else " faded"
+        size = (
+            f"Its rms is {rms[worst]:.3g}, or {rms[worst] / medians[worst]:.3g} times the other"
+            " experts' median"
         )
         if layer.since[worst] == layer.first_step:
-            seen += " from the first measured step on, as in some pretrained models"
+            size += " from the first measured step on, as in some pretrained models"
         else:
-            seen += f", since step {layer.since[worst]}"
+            size += f", since step {layer.since[worst]}"
+        details = [size]
         if loads is not None:
-            seen += f", while it gets {loads[worst] / loads.mean():.2g} times an even load"
+            details.append(f"It gets {loads[worst] / loads.mean():.2g} times an even load")
         alike = [expert for expert in np.flatnonzero(is_new).tolist() if expert != worst]
         if alike:
-            seen += f"; the same goes for {name_numbers('expert', alike)}"
-        return _Finding(abs(distances[worst]), name, seen, _RUNS_AWAY if has_run_away else _FADES)
+            details.append(f"The same goes for {name_numbers('expert', alike)}")
+        advice = _RUNS_AWAY if has_run_away else _FADES
+        return _Finding(abs(distances[worst]), name, seen, details, advice)
 
 
 def _medians_of_others(values: Floats) -> Floats:

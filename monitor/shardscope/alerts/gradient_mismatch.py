@@ -14,13 +14,13 @@ from shardscope.alerts.balance import Balance, weigh
 from shardscope.alerts.context import (
     AlertContext,
     and_others,
-    on_ranks,
     require_patience,
     with_advice,
 )
 from shardscope.alerts.weight_rows import rows_or_blank
 from shardscope.core import kinds
 from shardscope.core.flags import Flags, has_flag
+from shardscope.core.messages import on_ranks
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, grown
 from shardscope_hooks import fields as f
@@ -182,7 +182,8 @@ def _explain(
     return _gradient_alert(
         context,
         is_off,
-        "is not the sum of what this step's backward passes produced",
+        "is wrong",
+        "It is not the sum of what this step's backward passes produced",
         "a microbatch or a replica is lost or counted twice, gradients are never cleared, or code"
         " edits them before the step",
         "everything that touches the gradients between backward() and the optimizer's step",
@@ -198,7 +199,8 @@ def _scaled_alert(context: AlertContext, scaled: Mask, factor: float) -> Alert:
     return _gradient_alert(
         context,
         scaled,
-        f"is {factor:.3g} times what this step's backward passes produced, unlike the other"
+        f"is scaled by {factor:.3g}",
+        f"It is {factor:.3g} times what this step's backward passes produced, unlike the other"
         " weights'",
         "it is summed where it should be averaged, or the reverse, or a hook scales it",
         "each reduction and hook of that gradient, and the sizes of their groups",
@@ -209,7 +211,8 @@ def _not_cleared_alert(context: AlertContext, chosen: Mask) -> Alert:
     return _gradient_alert(
         context,
         chosen,
-        "is never cleared: it still holds those of earlier steps",
+        "is never cleared",
+        "It still holds those of earlier steps",
         "zero_grad() is missing, clears other parameters, or comes before another network's"
         " backward pass",
         "that the gradients are cleared between the optimizer's step and the next backward pass",
@@ -221,7 +224,8 @@ def _lost_microbatch_alert(context: AlertContext, chosen: Mask) -> Alert:
     return _gradient_alert(
         context,
         chosen,
-        "loses a microbatch at every step: it is cleared between two backward passes",
+        "loses a microbatch",
+        "At every step, it is cleared between two backward passes",
         "zero_grad() is inside the loop over the microbatches",
         "that the gradients are cleared once for each optimizer step",
         Flags.LOST_MICROBATCH,
@@ -234,7 +238,7 @@ def _all_cleared_alert(context: AlertContext, chosen: Mask) -> Alert:
         context,
         context.step.plan.name_of(number),
         context.holders_of(number),
-        "the backward passes produce gradients, but all are cleared before the optimizer's step",
+        "gradients are produced, but all are cleared before the optimizer's step",
         "zero_grad() comes between backward() and step(), or they are clipped to a norm of 0",
         "the order of those three calls, and the limit of clipping",
     )
@@ -244,6 +248,7 @@ def _gradient_alert(
     context: AlertContext,
     chosen: Mask,
     fault: str,
+    detail: str,
     cause: str,
     check: str,
     flag: Flags | None = None,
@@ -256,13 +261,21 @@ def _gradient_alert(
         by_rank = context.fetch_row(number)
         ranks = () if by_rank is None else context.ranks_where(has_flag(by_rank, flag))
     name = context.step.plan.name_of(number)
-    return _alert(context, name, ranks, f"the gradient of {subject} {fault}", cause, check)
+    others = f"That is so for {subject}" if subject != name else ""
+    seen = f"the gradient of {name} {fault}"
+    return _alert(context, name, ranks, seen, cause, check, detail, others)
 
 
 def _alert(
-    context: AlertContext, name: str, ranks: tuple[int, ...], seen: str, cause: str, check: str
+    context: AlertContext,
+    name: str,
+    ranks: tuple[int, ...],
+    seen: str,
+    cause: str,
+    check: str,
+    *details: str,
 ) -> Alert:
-    message = with_advice(f"{seen}, {on_ranks(ranks)}", cause, check)
+    message = with_advice(f"{seen}, {on_ranks(ranks)}", cause, check, details)
     return Alert(context.step.number, "gradient_mismatch", kinds.WEIGHT_GRAD, name, ranks, message)
 
 
@@ -290,12 +303,10 @@ def _unequal_norms_alert(context: AlertContext) -> Alert | None:
         return None
     first = rows.first_of(differs, step)
     ranks = context.holders_of(int(rows.gradients[first]))
-    seen = (
-        "tensor-parallel ranks have clipped their gradients by different norms, from"
-        f" {lowest[first]:.5g} to {highest[first]:.5g}"
-    )
+    seen = "tensor-parallel ranks have clipped by different norms"
+    detail = f"The norms are from {lowest[first]:.5g} to {highest[first]:.5g}"
     cause = "each covers only this rank's shards, which also makes replicated weights drift apart"
-    return _alert(context, "", ranks, seen, cause, _CHECK_THE_NORM)
+    return _alert(context, "", ranks, seen, cause, _CHECK_THE_NORM, detail)
 
 
 def _find_wrong_norm(context: AlertContext) -> _WrongNorm | None:
@@ -325,22 +336,21 @@ def _find_wrong_norm(context: AlertContext) -> _WrongNorm | None:
 
 def _wrong_norm_alert(context: AlertContext, wrong: _WrongNorm) -> Alert:
     step, rows = context.step, context.weights
-    seen = f"gradients were clipped by a norm of {wrong.used:.5g}, but the exact one is"
-    seen += f" {wrong.exact:.5g}"
+    seen = f"gradients were clipped by a norm of {wrong.used:.5g}, and not {wrong.exact:.5g}"
     left_out = has_flag(rows.values_at(step), Flags.LEFT_OUT_OF_NORM) & wrong.covered
     missing = wrong.exact**2 - wrong.used**2
     if not left_out.any():  # One gradient may account for all that is missing.
         errors = np.where(wrong.covered, abs(wrong.squares - missing), np.inf)
         left_out[errors.argmin()] = errors.min() < 1e-4 * wrong.exact**2
 
-    name, ranks = "", context.all_ranks()
+    name, ranks, detail = "", context.all_ranks(), ""
     if left_out.any():
         number = int(rows.gradients[rows.first_of(left_out, step)])
         name, ranks = step.plan.name_of(number), context.holders_of(number)
-        seen += f"; it leaves out {name}{and_others(int(left_out.sum()))}"
+        detail = f"That norm is wrong because it leaves out {name}{and_others(int(left_out.sum()))}"
         cause = "the list of parameters that is clipped is not the optimizer's"
     elif missing > 0:
         cause = "it covers only this rank's shards or stage, or leaves some weights out"
     else:
         cause = "it counts copies of a weight twice, or was taken before the loss scale was undone"
-    return _alert(context, name, ranks, seen, cause, _CHECK_THE_NORM)
+    return _alert(context, name, ranks, seen, cause, _CHECK_THE_NORM, detail)

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardscope.alerts.context import AlertContext, and_others, require_patience, with_advice
 from shardscope.core import kinds
-from shardscope.core.messages import name_ranks
+from shardscope.core.messages import on_ranks
 from shardscope.core.report import Alert
 from shardscope.core.steps import RankRows
 from shardscope.core.table import Mask, Table
@@ -155,7 +155,7 @@ def _same_data_alert(context: AlertContext, twins: frozenset[int], numbers: list
     if len(twins) == grid.dp:
         seen = "each data-parallel replica sees the same data as another"
     message = with_advice(
-        f"{seen}, step after step, on {name_ranks(ranks)}",
+        f"{seen}, {on_ranks(ranks)}",
         "the data is not split by the data-parallel rank, so the batch is smaller than it seems",
         "the sampler's rank and number of replicas, and the seed of the data loader",
     )
@@ -178,10 +178,10 @@ def _are_copies_throughout(context: AlertContext) -> bool:
 def _copies_throughout_alert(context: AlertContext) -> Alert:
     ranks = context.all_ranks()
     message = with_advice(
-        f"the tensor-parallel ranks are copies of each other, on {name_ranks(ranks)}: they work on"
-        " one batch together, but all their weights and activations are equal",
+        f"the tensor-parallel ranks are copies of each other, {on_ranks(ranks)}",
         _ONE_SEED,
         _OWN_SEEDS,
+        ["They work on one batch together, but all their weights and activations are equal"],
     )
     return Alert(context.step.number, "identical_ranks", kinds.WEIGHT, "", ranks, message)
 
@@ -203,8 +203,8 @@ def _copied_shards(context: AlertContext) -> list[Alert]:
         return []
     first = min(numbers, key=step.plan.rows.position.__getitem__)
     message = with_advice(
-        f"the {axis} shards of weight {names[first]}{and_others(len(ranks_of))} are copies of each"
-        f" other, on {name_ranks(ranks_of[first])}",
+        f"the {axis} shards of weight {names[first]}{and_others(len(ranks_of))} are copies,"
+        f" {on_ranks(ranks_of[first])}",
         _ONE_SEED,
         _OWN_SEEDS,
     )

@@ -18,32 +18,33 @@ from shardscope.core.positions import Lead
 from shardscope_hooks import fields as f
 
 
-def follow_lead(context: AlertContext, finder: JumpFinder, jumps: Jumps, first: int) -> str:
-    """Note the lead of the row that has jumped first, and return any sentence on it."""
+def follow_lead(context: AlertContext, finder: JumpFinder, jumps: Jumps, first: int) -> list[str]:
+    """Note the lead of the row that has jumped first, and return any sentences on it."""
     plan = context.step.plan
     traits = plan.rows.traits
     if not (context.run.is_live and (traits["is_loss"] | traits["is_weight_grad"])[first]):
-        return ""
+        return []
     is_candidate = traits["is_flowing"] & traits["runs_backward"] & ~traits["is_of_expert"]
     # A tensor with fewer dims than most may be one that all samples share.
     dims = np.minimum([spec.dims for spec in plan.rows.index], 3)
     is_candidate &= dims == max(dims[is_candidate].max(initial=0), 2)
     found = finder.most_risen(is_candidate, jumps.sizes)
     if found is None:
-        return ""
+        return []
     number, usual = found
     rank = _leading_rank(context, number)
     microbatch = None if rank is None else _leading_microbatch(context, number, rank)
     if rank is None or microbatch is None:
-        return ""
+        return []
     position, where = context.locate(number, (rank,), microbatch, is_nonfinite=False)
     name = plan.name_of(number)
     context.leads[plan.kind_of(first), plan.name_of(first)] = Lead(name, rank, microbatch, position)
-    return (
-        f". Of the gradients that have tokens, {plan.kind_of(number)} {name} has risen most:"
+    lead = (
+        f"Of the gradients that have tokens, {plan.kind_of(number)} {name} has risen most:"
         f" {math.exp(jumps.sizes[number] - usual):.2g} times, on rank {rank}, in microbatch"
-        f" {microbatch}{where}"
+        f" {microbatch}"
     )
+    return [lead, where]
 
 
 def _leading_rank(context: AlertContext, number: int) -> int | None:

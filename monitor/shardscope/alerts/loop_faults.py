@@ -9,9 +9,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from shardscope.alerts.context import AlertContext, and_others, on_ranks, with_advice
+from shardscope.alerts.context import AlertContext, and_others, with_advice
 from shardscope.core import kinds
 from shardscope.core.flags import Flags, has_flag
+from shardscope.core.messages import on_ranks
 from shardscope.core.patterns import layer_around, parent_of
 from shardscope.core.report import Alert
 from shardscope.core.table import Mask, grown
@@ -28,6 +29,7 @@ class _FlaggedFault:
     steps_in_a_row: ClassVar[int] = 2
     seen: ClassVar[str]
     """What has been seen, with a place for the rows' ``names``."""
+    detail: ClassVar[str] = ""
     cause: ClassVar[str]
     advice: ClassVar[str]
 
@@ -73,16 +75,14 @@ class _FlaggedFault:
         ranks = ranks or context.holders_of(first)
         noun = "weight" if plan.kind_of(first) == kinds.WEIGHT else "module"
         seen = self.seen.format(names=plan.name_of(first) + and_others(len(numbers), noun))
-        message = with_advice(f"{seen}, {on_ranks(ranks)}", self.cause, self.advice)
+        message = with_advice(f"{seen}, {on_ranks(ranks)}", self.cause, self.advice, [self.detail])
         return context.alert(self.rule, first, ranks, message)
 
 
 class RecomputeDiffers(_FlaggedFault):
     rule, flag, evidence = "recompute_differs", Flags.RECOMPUTED_OTHERWISE, ("recomputation",)
-    seen = (
-        "a checkpoint recomputes {names} with other values than the forward pass had, so the"
-        " gradients are not those of the loss"
-    )
+    seen = "a checkpoint recomputes {names} with other values"
+    detail = "They differ from the forward pass's, so the gradients are not those of the loss"
     cause = (
         "it draws new random numbers, runs in another mode or precision, or reads a state that has"
         " changed; or a device computes wrongly"
@@ -93,7 +93,8 @@ class RecomputeDiffers(_FlaggedFault):
 class StaleAutocast(_FlaggedFault):
     rule, flag, evidence = "stale_autocast", Flags.STALE_CAST, ("stale_casts",)
     steps_in_a_row = 1
-    seen = "the forward pass uses weight {names} as it was before the latest update"
+    seen = "the forward pass uses a stale copy of weight {names}"
+    detail = "It has the weight as it was before the latest update"
     cause = "a torch.autocast stays open across optimizer.step(), and keeps its copy of each weight"
     advice = "that every autocast block ends before the next step, or pass cache_enabled=False"
 
@@ -101,10 +102,8 @@ class StaleAutocast(_FlaggedFault):
 class LeftInEval(_FlaggedFault):
     rule, flag, evidence = "left_in_eval", Flags.LEFT_IN_EVAL, ("eval_mode",)
     steps_in_a_row = 3
-    seen = (
-        "{names} was trained in train mode, and is now trained in eval mode, without dropout or"
-        " batch statistics"
-    )
+    seen = "{names} is now trained in eval mode"
+    detail = "It was trained in train mode before, and now has no dropout or batch statistics"
     cause = "a validation has called eval(), and nothing has called train() again"
     advice = "the end of the validation, and any early return from it"
 
@@ -121,6 +120,7 @@ class LeftInEval(_FlaggedFault):
 
 class LeakedGradient(_FlaggedFault):
     rule, flag, evidence = "leaked_gradient", Flags.LEAKED_INTO, ("leaked_gradients",)
-    seen = "the gradient of {names} also holds a backward pass that was meant for another optimizer"
+    seen = "another loss leaks into the gradient of {names}"
+    detail = "It also holds a backward pass that was meant for another optimizer"
     cause = "another network's loss goes through it, and its gradient is not cleared after that"
     advice = "that each optimizer's zero_grad() comes just before its own backward pass"

@@ -9,7 +9,7 @@ import numpy as np
 from shardscope.alerts.context import AlertContext, with_advice
 from shardscope.core import kinds
 from shardscope.core.flags import Flags, has_flag
-from shardscope.core.messages import count_of
+from shardscope.core.messages import count_of, in_lines
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, Table, grown
 from shardscope.merge.merger import MergedStep, MergePlan
@@ -190,32 +190,33 @@ class NonFinite:
         has_gap = previous is not None and step - previous > 1
         if has_gap and kind == kinds.WEIGHT:
             return _between_steps(context, suspects, held, ranks)
-        message = f"{kind} {name} is the first to hold {held}{context.on_ranks(ranks)}"
+        headline = f"{kind} {name} is the first to hold {held}{context.on_ranks(ranks)}"
         if microbatch is not None:
-            message += f", in microbatch {microbatch}"
+            headline += f", in microbatch {microbatch}"
+        details = []
         if suspects.is_dropped:
-            message += ", which the update did not come from"
-        if len(suspects.numbers) > 1:
-            message += f"; {count_of(len(suspects.numbers) - 1, 'later tensor')} followed"
+            details.append("That is a batch which the update did not come from")
         if kind == kinds.WEIGHT:
-            message += f". The weight has it from {update_before(step)}"
+            details.append(f"The weight has it from {update_before(step)}")
         elif kind in kinds.FORWARD and not (microbatch or _has_searched_weights(context.step)):
             when = update_before(step)
             if has_gap:
                 when = f"between the measured steps {previous} and {step}"
-            message += f". This step has not measured the weights, which may have it from {when}"
+            details.append(f"This step has not measured the weights, which may have it from {when}")
         position = None
         first_may_be_mask = self._is_mask[cause] and "-inf" in held
         if not first_may_be_mask:
             position, where = context.locate(cause, ranks, microbatch, is_nonfinite=True)
-            message += where
+            details.append(where)
+        if len(suspects.numbers) > 1:
+            details.append(f"{count_of(len(suspects.numbers) - 1, 'later tensor')} followed")
         if is_handled:
             start = "gradient overflow, which the loss scaler handles by skipping the step"
-            message = f"{start}: {message}"
+            message = in_lines(start, f"Here, {headline}", *details)
         else:
             if self._overflows >= _HOPELESS:
-                message = f"a lower loss scale has not helped in {self._overflows} steps: {message}"
-            message = with_advice(message, *_advice(kind))
+                details.insert(0, f"A lower loss scale has not helped in {self._overflows} steps")
+            message = with_advice(headline, *_advice(kind), details)
         alert = Alert(step, "nonfinite", kind, name, ranks, message, microbatch, is_handled)
         return alert.at(position)
 
@@ -229,10 +230,10 @@ def _between_steps(
     name = plan.name_of(weights[0]) if len(weights) == 1 else ""
     already = f"weight {name} already holds" if name else f"{len(weights):,} weights already hold"
     message = with_advice(
-        f"{held} arose between the measured steps {context.past.previous_number} and {step}, so"
-        f" where it began is not known: {already} it{context.on_ranks(ranks)}",
+        f"{held} arose between the measured steps {context.past.previous_number} and {step}",
         "a step in between had a non-finite gradient, and its update was not skipped",
         "those steps, by running them again from a checkpoint with every=1",
+        [f"Where it began is not known: {already} it{context.on_ranks(ranks)}"],
     )
     return Alert(step, "nonfinite", kinds.WEIGHT, name, ranks, message)
 

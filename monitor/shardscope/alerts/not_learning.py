@@ -280,42 +280,47 @@ def _alert(
     since = "from the start" if last_gradient is None else f"since step {last_gradient}"
     if cause is _Cause.CUT_OFF and gradient.has_elements():
         message = with_advice(
-            f"{subject} has had no gradient {since}: it is all zeros",
+            f"{subject} has had no gradient {since}",
             "a gate, a mask, dead units or a hook have shut it off, or the loss is flat, as when"
             " all rewards are equal or all labels are masked",
             "the loss and its mask, the rewards, and what comes after that weight",
+            ["There is one, but it is all zeros"],
         )
     elif cause in (_Cause.UNUSED, _Cause.CUT_OFF):
         lack = "never gets a gradient" if last_gradient is None else f"has had no gradient {since}"
         message = with_advice(
-            f"{subject} is trainable and its module runs, but it {lack}",
+            f"{subject} {lack}",
             "it is cut off from the loss, by detach(), no_grad(), an unused output, an input that"
             " is all zeros, or reentrant checkpointing of an input that needs no gradient",
             "the path from it to the loss, or set requires_grad=False if it is meant to be frozen",
+            ["It is trainable, and its module runs"],
         )
     elif cause is _Cause.BELOW_EPSILON:
+        sizes = f"Its rms is {_rms_of_nonzero(gradient):.2g} and eps is {gradient[f.EPSILON]:.2g}"
         message = with_advice(
-            f"the gradient of {subject} has sunk below Adam's eps: its rms is"
-            f" {_rms_of_nonzero(gradient):.2g} and eps is {gradient[f.EPSILON]:.2g}, so its updates"
-            " have all but stopped",
+            f"the gradient of {subject} has sunk below Adam's eps",
             "a vanishing gradient, a loss that is scaled down, or an eps that is too large",
             "the gradients of the layers after it, or lower eps",
+            [f"{sizes}, so its updates have all but stopped"],
         )
     elif cause is _Cause.NO_OPTIMIZER:
         message = with_advice(
-            f"{subject} has gradients, but is in no optimizer and does not change",
+            f"{subject} has gradients, but is in no optimizer",
             "it was left out of the parameter groups, or added or replaced after the optimizer was"
             " built, as wrapping a model can do",
             "how the optimizer is built, or set requires_grad=False if it is meant to be frozen",
         )
     elif cause is _Cause.ROUNDED_AWAY:
         short = {"bfloat16": " (bf16)", "float16": " (fp16)"}.get(dtype, "")
+        detail = (
+            f"It has gradients, but {dtype}{short} rounds its updates away, at a learning rate of"
+            f" {rate:.2g} and values of up to {_absmax(now.weights)[first]:.2g}"
+        )
         message = with_advice(
-            f"{subject} does not change although it has gradients: {dtype}{short} rounds its"
-            f" updates away, at a learning rate of {rate:.2g} and values of up to"
-            f" {_absmax(now.weights)[first]:.2g}",
+            f"{subject} does not change: its updates are too small",
             "the optimizer updates the weights in their own precision",
             "that there are float32 master weights, or use Kahan summation or stochastic rounding",
+            [detail],
         )
     else:
         message = with_advice(

@@ -10,7 +10,7 @@ import numpy as np
 from shardscope.alerts.context import AlertContext, require_patience, with_advice
 from shardscope.alerts.sizes import MASSIVE_MARGIN, have_a_size, have_massive_values
 from shardscope.core import kinds
-from shardscope.core.messages import name_ranks, name_some
+from shardscope.core.messages import name_ranks, name_some, on_ranks
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Ints, Mask, Table, grown
 from shardscope.merge.merger import MergedStep
@@ -177,18 +177,22 @@ def _alert(context: AlertContext, finding: _Finding, steps: int) -> Alert:
     kind, name = step.plan.kind_of(finding.number), step.plan.name_of(finding.number)
     ranks = context.ranks_where(np.repeat(finding.places, step.grid.cp, axis=1))
     hosts = list(dict.fromkeys(context.run.hosts.get(rank, "unknown") for rank in ranks))
-    where = f"{name_ranks(ranks)} ({'host' if len(hosts) == 1 else 'hosts'} {name_some(hosts)})"
     size = "all zeros"
     if finding.rms > 2 * _FLOOR:
         size = f"{finding.rms / finding.peers_rms:.3g} times as large as on its peers"
-    seen = f"{kind} {name} is {size} on {where}; the peers' rms is {finding.peers_rms:.3g}"
+    headline = f"{kind} {name} is {size}, {on_ranks(ranks)}"
+    noun = "host" if len(hosts) == 1 else "hosts"
+    details = [
+        f"That is on {name_ranks(ranks)} ({noun} {name_some(hosts)})",
+        f"The peers' rms is {finding.peers_rms:.3g}",
+    ]
     if steps > 1:
-        seen += f"; it has stood out for {steps} measured steps"
+        details[-1] += f", and it has stood out for {steps} measured steps"
     if step.grid.dp == 2:
-        seen += ". With two replicas, it may be the other one that is wrong"
+        details.append("With two replicas, it may be the other one that is wrong")
     cause = "bad data on that replica, or a machine that computes wrongly"
     if kind in kinds.BACKWARD:
         cause = "bad labels or another loss scale there, or a machine that computes wrongly"
     check = "its batches, and whether the fault stays with the host when the job is moved"
-    message = with_advice(seen, cause, check)
+    message = with_advice(headline, cause, check, details)
     return Alert(step.number, "rank_outlier", kind, name, ranks, message)

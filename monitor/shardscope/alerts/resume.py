@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.alerts.context import AlertContext, on_ranks, with_advice
+from shardscope.alerts.context import AlertContext, with_advice
 from shardscope.alerts.history import StoredRun
 from shardscope.alerts.weight_rows import COARSEST_ROUNDING, ROUNDING, rows_or_blank
 from shardscope.core.flags import Flags, has_flag
+from shardscope.core.messages import on_ranks
 from shardscope.core.report import Alert
 from shardscope.core.table import Floats, Mask, Table
 from shardscope_hooks import fields as f
@@ -184,21 +185,21 @@ def _weights_alert(context: AlertContext, found: _Break) -> Alert:
     step, rows = context.step, context.weights
     first = rows.first_of(found.chosen, step)
     number, names = context.first_weight(found.chosen)
-    seen = f"weight {names} does not continue the stored run: "
     if first in found.equals_step:
-        seen += f"it is back at its values of step {found.equals_step[first]}"
+        detail = f"It is back at its values of step {found.equals_step[first]}"
     else:
         which = 0 if found.excess[0, first] > 1 else int(found.excess[:, first].argmax())
-        seen += (
-            f"its {_STATISTICS[which]} is {found.now[which, first]:.4g}, and was"
+        detail = (
+            f"Its {_STATISTICS[which]} is {found.now[which, first]:.4g}, and was"
             f" {found.stored[which, first]:.4g} at step {found.stored_step}"
         )
     if has_flag(rows.values_at(step), Flags.HAD_NO_STATE)[found.chosen].all():
-        seen += "; the optimizer's state is empty too"
+        detail += "; the optimizer's state is empty too"
     message = with_advice(
-        seen,
+        f"weight {names} does not continue the stored run",
         "the checkpoint was not loaded in full, was converted wrongly, or is of another step",
         f"the keys that loading has skipped, and that the checkpoint is of step {step.number - 1}",
+        [detail],
     )
     return context.alert("resume", number, context.holders_of(number), message)
 
@@ -213,10 +214,9 @@ def _state_alert(context: AlertContext, chosen: Mask) -> Alert:
         had_none = has_flag(fetched.table, Flags.HAD_NO_STATE)
         ranks = context.ranks_where(np.asarray(had_none.any(axis=-1)))
     message = with_advice(
-        f"the run has resumed, but the optimizer's state was empty for weight {names},"
-        f" {on_ranks(ranks)}",
-        "it was not saved or not loaded, or the optimizer was built anew after loading, so its"
-        " moments start from zero",
+        f"the optimizer's state was empty for weight {names}, {on_ranks(ranks)}",
+        "the run has resumed, but the state was not saved or not loaded, or the optimizer was built"
+        " anew after loading, so its moments start from zero",
         "that every rank calls optimizer.load_state_dict() before its first step",
     )
     return context.alert("resume", number, ranks, message)

@@ -14,7 +14,7 @@ from shardscope.alerts.jumps import JumpFinder, Jumps, Thresholds, TotalJump, lo
 from shardscope.alerts.leads import follow_lead
 from shardscope.alerts.sizes import log_sizes
 from shardscope.core import call_order, kinds, peaks
-from shardscope.core.messages import count_of
+from shardscope.core.messages import count_of, in_lines
 from shardscope.core.report import Alert
 from shardscope.core.table import Table
 from shardscope.merge.merger import MergedStep, MergePlan
@@ -155,32 +155,35 @@ class Spike:
     def _alert(self, context: AlertContext, jumps: Jumps, first: int, is_handled: bool) -> Alert:
         plan = context.step.plan
         jumped = {**jumps.small, **jumps.large}
+        kind, name = plan.kind_of(first), plan.name_of(first)
         if first in jumped:
-            seen, ranks, microbatch = _describe_row(
-                context, first, jumped[first], jumps.sizes[first]
-            )
+            ranks, microbatch = _where_it_jumped(context, first, jumped[first], jumps.sizes[first])
+            headline = f"{kind} {name} is the first to jump{context.on_ranks(ranks)}"
+            if microbatch is not None:
+                headline += f", in microbatch {microbatch}"
+            details = [_describe_row(kind, jumped[first], jumps.sizes[first])]
             if len(jumped) > 1:
-                seen += f"; {count_of(len(jumped) - 1, 'later tensor')} jumped too"
+                details[0] += f"; {count_of(len(jumped) - 1, 'later tensor')} jumped too"
             if jumps.gradient_norm is not None:
-                seen += f"; {_describe_total(context.step, jumps.gradient_norm)}"
+                details.append(f"Also, {_describe_total(context.step, jumps.gradient_norm)}")
         else:
             assert jumps.total is not None
-            seen = _describe_total(context.step, jumps.total)
-            seen += f"; {plan.name_of(first)} has added most to it"
+            headline = _describe_total(context.step, jumps.total)
+            details = [f"The weight {name} has added most to it"]
             ranks, microbatch = context.holders_of(first), None
         position, where = context.locate(first, ranks, microbatch, is_nonfinite=False)
         if jumps.sizes[first] > jumped.get(first, -math.inf):  # The largest says nothing of a fall.
-            seen += where
+            details.append(where)
             if microbatch is None or (position is not None and not position.shape):
-                seen += follow_lead(context, self._finder, jumps, first)
+                details += follow_lead(context, self._finder, jumps, first)
 
         if is_handled:
-            message = f"one step's gradient has jumped, and clipping bounds it: {seen}"
+            start = "one step's gradient has jumped, and clipping bounds it"
+            message = in_lines(start, f"Here, {headline}", *details)
         else:
             if self._was_handled:
-                seen += ". The step before had a jump too"
-            message = with_advice(seen, *self._advice(plan, first))
-        kind, name = plan.kind_of(first), plan.name_of(first)
+                details.append("The step before had a jump too")
+            message = with_advice(headline, *self._advice(plan, first), details)
         step = context.step.number
         return Alert(step, "spike", kind, name, ranks, message, microbatch, is_handled).at(position)
 
@@ -212,12 +215,11 @@ def _first_to_jump(context: AlertContext, jumps: Jumps) -> int | None:
     return int(context.earliest_first(numbers, in_first_call | (least < usual_sizes))[0])
 
 
-def _describe_row(
+def _where_it_jumped(
     context: AlertContext, number: int, usual: float, size: float
-) -> tuple[str, tuple[int, ...], int | None]:
-    """Words for a row's jump, the ranks on which it has jumped, and its microbatch."""
-    plan = context.step.plan
-    kind, name = plan.kind_of(number), plan.name_of(number)
+) -> tuple[tuple[int, ...], int | None]:
+    """Find the ranks on which a row has jumped, and its microbatch."""
+    kind = context.step.plan.kind_of(number)
     ranks: tuple[int, ...] = ()
     microbatch = None
     by_rank = context.fetch_row(number)
@@ -234,14 +236,14 @@ def _describe_row(
             microbatch = 0
             if jump > 0:
                 microbatch = _largest_microbatch(context, number, ranks[0], on_first_rank)
-    seen = (
-        f"{kind} {name} is the first to jump: its {'value' if kind == kinds.SCALAR else 'rms'} is"
-        f" {math.exp(size):.3g}, or {math.exp(size - usual):.3g} times the usual"
-        f" {math.exp(usual):.2g}{context.on_ranks(ranks)}"
+    return ranks, microbatch
+
+
+def _describe_row(kind: str, usual: float, size: float) -> str:
+    return (
+        f"Its {'value' if kind == kinds.SCALAR else 'rms'} is {math.exp(size):.3g}, or"
+        f" {math.exp(size - usual):.3g} times the usual {math.exp(usual):.2g}"
     )
-    if microbatch is not None:
-        seen += f", in microbatch {microbatch}"
-    return seen, ranks, microbatch
 
 
 def _describe_total(step: MergedStep, jump: TotalJump) -> str:

@@ -309,17 +309,15 @@ class Trend:
                 break
 
         kind, name = plan.kind_of(trend.number), plan.name_of(trend.number)
-        seen = (
-            f"{kind} {name} has been {'growing' if direction > 0 else 'shrinking'} since step"
-            f" {trend.since}: its rms has gone from {math.exp(trend.start):.3g} to"
-            f" {math.exp(trend.size):.3g}"
-        )
+        verb, advice = ("growing", _GROWTH) if direction > 0 else ("shrinking", _COLLAPSE)
+        headline = f"{kind} {name} has been {verb} since step {trend.since}"
+        detail = f"Its rms has gone from {math.exp(trend.start):.3g} to {math.exp(trend.size):.3g}"
         if trend is not first:
-            seen += (
+            detail += (
                 f", and that of {plan.kind_of(first.number)} {plan.name_of(first.number)}"
                 f" from {math.exp(first.start):.3g} to {math.exp(first.size):.3g}"
             )
-        message = _message(seen, *(_GROWTH if direction > 0 else _COLLAPSE), since=trend.since)
+        message = _message(headline, detail, *advice, since=trend.since)
         self._note_reported(context, first.number, direction, trend.since, context.step.number)
         return context.alert("trend", trend.number, context.holders_of(trend.number), message)
 
@@ -328,18 +326,17 @@ class Trend:
         number = int(dead[plan.rows.position[dead].argmin()])
         kind, name = plan.kind_of(number), plan.name_of(number)
         since = self._dead_outputs.zero_since(number)
-        seen = f"{kind} {name} has been all zeros since step {since}"
-        if len(dead) > 1:
-            seen += f"; {count_of(len(dead) - 1, 'later tensor')} followed"
-        message = _message(seen, *_COLLAPSE, since=since)
+        headline = f"{kind} {name} has been all zeros since step {since}"
+        detail = f"{count_of(len(dead) - 1, 'later tensor')} followed" if len(dead) > 1 else ""
+        message = _message(headline, detail, *_COLLAPSE, since=since)
         self._note_reported(context, number, -1, context.step.number, since + _ZEROS_FOLLOW)
         return context.alert("trend", number, context.holders_of(number), message)
 
 
-def _message(seen: str, cause: str, check: str, since: int) -> str:
+def _message(headline: str, detail: str, cause: str, check: str, since: int) -> str:
     if since > 1:
         check += f", and keep a checkpoint from before step {since}"
-    return with_advice(seen, cause, check)
+    return with_advice(headline, cause, check, [detail])
 
 
 def _may_shrink(spec: RowSpec) -> bool:

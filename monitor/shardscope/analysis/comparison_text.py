@@ -8,7 +8,7 @@ import numpy as np
 
 from shardscope.analysis.compare import Comparison, Pair
 from shardscope.core import kinds
-from shardscope.core.messages import count_of
+from shardscope.core.messages import NEXT_LINE, count_of
 from shardscope.storage.reader import Store
 from shardscope_hooks import fields as f
 
@@ -37,7 +37,8 @@ def doubts(pair: Pair, result: Comparison, *, may_be_running: bool = False) -> l
         last, died = int(store.steps[-1]), store.unfinished
         may_be_killed = store.is_open and not (may_be_running or are_equally_long)
         if died is not None and pair.filters.takes_step(died.step):
-            found.append(f"{label} died: {died.message}")
+            how = died.message.replace(NEXT_LINE, " ").removesuffix(".")
+            found.append(f"{label} died: {how}")
         elif result.first_broken is None and _ends_in_nan(pair, store):
             found.append(f"{label} holds a NaN at its last step, {last}")
         elif store.has_failed and pair.filters.takes_step(last + 1):

@@ -25,6 +25,7 @@ _HEADLINES = {
     "not_learning": "some weights are not learning",
     "attention_logit": "attention logits are growing too large",
     "dead_experts": "some experts get no tokens",
+    "expert_output": "an expert's output has run away or faded",
     "rank_outlier": "one replica is far from its peers",
     "spike": "a value has jumped",
 }

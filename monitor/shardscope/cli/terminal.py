@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from shardscope.core.messages import count_of, printable
+from shardscope.core.messages import count_of, printable, printable_lines
 from shardscope.storage.catalog import Progress
 from shardscope.storage.reader import Store
 
@@ -108,7 +108,7 @@ def describe(store: Store) -> str:
 
 def say(text: str = "") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    print(printable_lines(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def table(lines: Sequence[Sequence[str]]) -> None:

@@ -9,6 +9,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 logger = logging.getLogger("shardscope")
 
+NEXT_LINE = "\n    "
+"""A message's later lines are indented, so that none can be taken for a message of its own."""
+
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot forge a line or steer a terminal."""
@@ -17,8 +20,22 @@ def printable(text: str) -> str:
     return "".join(ch if ch.isprintable() else ch.encode("unicode_escape").decode() for ch in text)
 
 
+def printable_lines(text: str) -> str:
+    """Like :func:`printable`, but keep the indented lines of :func:`in_lines`."""
+    return NEXT_LINE.join(map(printable, text.split(NEXT_LINE)))
+
+
+def in_lines(headline: str, *details: str) -> str:
+    """Make a message of sentences, a line each. Empty ones are passed over.
+
+    A chat's preview shows only the headline, so it says what happened and where, and no more.
+    """
+    sentences = [f"{printable(sentence)}." for sentence in (headline, *details) if sentence]
+    return NEXT_LINE.join(sentences)
+
+
 def _make_printable(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
+    record.msg, record.args = printable_lines(record.getMessage()), ()
     return True
 
 
@@ -68,7 +85,7 @@ class Messages:
         if logger.hasHandlers():
             logger.info("shardscope: %s", text)
         elif logger.isEnabledFor(logging.INFO):  # The handler of last resort drops this level.
-            record = logging.makeLogRecord({"msg": printable(f"shardscope: {text}")})
+            record = logging.makeLogRecord({"msg": printable_lines(f"shardscope: {text}")})
             logging.StreamHandler(sys.stderr).handle(record)
 
     def warn(self, text: str, key: Hashable = None) -> None:
@@ -132,7 +149,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return name_numbers("rank", ranks)
 
 
-def name_numbers(noun: str, numbers: Iterable[int]) -> str:
+def on_ranks(ranks: Sequence[int]) -> str:
+    """Words for where an alert's cause lies, short enough for its headline."""
+    if not ranks:  # Rules that lag far behind training cannot tell.
+        return "on ranks that could no longer be asked"
+    return "on " + name_numbers("rank", ranks, max_parts=3)
+
+
+def name_numbers(noun: str, numbers: Iterable[int], max_parts: int = 12) -> str:
     """Name numbered things in a message, with runs as ranges: ``experts 0-3, 8``."""
     ordered = sorted(numbers)
     runs: list[list[int]] = []
@@ -147,8 +171,8 @@ def name_numbers(noun: str, numbers: Iterable[int]) -> str:
             parts.append(f"{run[0]}-{run[-1]}")
         else:
             parts.append(", ".join(map(str, run)))
-    if len(parts) > 12:
-        parts[12:] = [f"... ({len(ordered)} in all)"]
+    if len(parts) > max_parts:
+        parts[max_parts:] = [f"... ({len(ordered)} in all)"]
     return (f"{noun} " if len(ordered) == 1 else f"{noun}s ") + ", ".join(parts)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardscope.core import kinds, reduction, statistics
 from shardscope.core.grid import RankGrid
-from shardscope.core.messages import printable
+from shardscope.core.messages import printable_lines
 from shardscope.core.positions import Position
 from shardscope.core.rows import Row
 from shardscope.core.settings import Settings
@@ -36,6 +36,7 @@ class Alert:
     name: str
     ranks: tuple[int, ...]
     message: str
+    """A short first line on what happened and where. Indented details and advice follow."""
     microbatch: int | None = None
     """The microbatch, counted from 0 within the step, where the rule can tell."""
     handled: bool = False
@@ -90,7 +91,7 @@ class Alert:
         )
 
     def __str__(self) -> str:
-        return printable(f"step {self.step}, {self.rule}: {self.message}")
+        return printable_lines(f"step {self.step}, {self.rule}: {self.message}")
 
 
 class RankValues(NamedTuple):

@@ -66,7 +66,8 @@ class Integration:
         for alert in self.monitor.new_alerts():
             if alert.rule in self._stop_on and not alert.handled:
                 self._is_stopping = True
-                warn_on_rank_0(f"training stops, as stop_on asks, for {alert}")
+                headline = str(alert).partition("\n")[0]
+                warn_on_rank_0(f"training stops, as stop_on asks, for {headline}")
                 break
         return self._is_stopping
 

@@ -9,7 +9,7 @@ from typing import Final
 
 from shardscope.core import kinds, positions
 from shardscope.core.grid import RankGrid
-from shardscope.core.messages import name_ranks
+from shardscope.core.messages import in_lines, name_ranks, on_ranks
 from shardscope.core.positions import Position
 from shardscope.core.report import Alert
 from shardscope_hooks import clock
@@ -134,7 +134,7 @@ def conclude(notes: Sequence[RankNote], grid: RankGrid) -> UnfinishedStep | None
         seen = "No NaN or infinity was seen in it"
     else:
         seen = "It was not searched for NaNs, as every= or alerts= asks"
-    message = f"step {step} was not finished. {seen}; {circumstances}"
+    message = in_lines(f"step {step} was not finished", f"{seen}; {circumstances}")
     return UnfinishedStep(step, message, unheard, None)
 
 
@@ -185,34 +185,31 @@ def _alert(
             by_rank[rank] = finding
     ranks = tuple(sorted(by_rank))
     when = "" if first.microbatch is None else f", in microbatch {first.microbatch}"
-    start = f"step {first.step} was not finished."
+    stopped = f"The job stopped, and step {first.step} was not finished: {circumstances}"
     if first.has_arrived and has_unheard:
-        message = (
-            f"{start} Where its {first.held} began is not known: it only arrived on"
-            f" {name_ranks(ranks)}{when}; {circumstances}"
-        )
+        headline = f"where the {first.held} began is not known: it only arrived {on_ranks(ranks)}"
+        message = in_lines(headline + when, stopped)
         return Alert(first.step, "nonfinite", "", "", (), message, first.microbatch)
 
-    message = f"{start} On {name_ranks(ranks)}, {first.kind} {first.name} is the first to hold"
-    message += f" {first.held}{when}"
+    headline = f"{first.kind} {first.name} is the first to hold {first.held}, {on_ranks(ranks)}"
+    details = [f"{stopped}, and it may have begun there" if has_unheard else stopped]
     if first.has_arrived:
-        message += ", but it arrived from something that is not watched"
+        details.append("It arrived from something that is not watched")
     elif first.kind == kinds.WEIGHT:
-        message += f", which it has from {update_before(first.step)}"
+        details.append(f"The weight has it from {update_before(first.step)}")
     elif first.may_be_in_weights and not first.microbatch:
-        message += f", unless a weight has it from {update_before(first.step)}"
-    message += f"; {circumstances}"
-    if has_unheard:
-        message += ", and it may have begun there"
+        details.append(f"It began there, unless a weight has it from {update_before(first.step)}")
     position = by_rank[ranks[0]].position
     if position is not None and position.shape:
         owner = f"rank {ranks[0]}'s {'tensor' if position.in_whole is None else 'shard'}"
-        message += ". " + positions.describe(
+        where = positions.describe(
             position,
             is_nonfinite=True,
             has_tokens=first.kind in kinds.FLOWING,
             owner=owner if grid.size > 1 else "",
         )
+        details.append(where)
+    message = in_lines(headline + when, *details)
     alert = Alert(first.step, "nonfinite", first.kind, first.name, ranks, message, first.microbatch)
     return alert.at(position)
 

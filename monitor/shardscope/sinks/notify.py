@@ -17,7 +17,7 @@ import urllib.parse
 import urllib.request
 from typing import Any
 
-from shardscope.core.messages import Messages, count_of, printable
+from shardscope.core.messages import NEXT_LINE, Messages, count_of, printable, printable_lines
 from shardscope.core.report import Alert, Report
 from shardscope.sinks.base import RunIdentity, Sink
 
@@ -31,6 +31,7 @@ _BURST = 10
 _SECONDS_PER_POST = 60.0
 """After a burst, one post a minute. An endpoint that has failed is left alone as long."""
 _MAX_TEXT = 3000
+_MAX_NAME = 24
 _MENTION = re.compile(r"@(?=(channel|here|everyone|all)\b)")
 
 
@@ -57,7 +58,7 @@ def parse_url(option: object) -> str | None:
 
 def as_chat_text(text: str) -> str:
     """Escape a text, so that no name in it becomes a link or a mention."""
-    return _MENTION.sub("@\u2060", html.escape(printable(text), quote=False))
+    return _MENTION.sub("@\u2060", html.escape(printable_lines(text), quote=False))
 
 
 class Webhook:
@@ -77,8 +78,13 @@ class Webhook:
     def post(self, text: str, step: int, alert: Alert | None, *, may_retry: bool = True) -> bool:
         """Post a text with the link to a step in the tab. Returns whether it has arrived."""
         link = self._link(step, alert)
+        name = printable(self._run.name)
+        if len(name) > _MAX_NAME:  # A long path would fill a chat's preview.
+            text = f"...{name[-_MAX_NAME:]}: {text[:_MAX_TEXT]}{NEXT_LINE}Run: {name}"
+        else:
+            text = f"{name}: {text[:_MAX_TEXT]}"
         content = {
-            "text": f"{as_chat_text(f'{self._run.name}: {text}'[:_MAX_TEXT])}\n{link}",
+            "text": f"{as_chat_text(text)}\n{link}",
             "mrkdwn": False,
             "run": self._run.name,
             "link": link,

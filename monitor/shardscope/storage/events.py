@@ -185,9 +185,8 @@ def histogram(tag: str, bins: Floats, row: Table) -> bytes:
 def text(tag: str, lines: Iterable[str]) -> bytes:
     """A value for the Text tab. That tab renders Markdown, so all markup is escaped."""
     escaped = (re.sub(r"[^\w ,;:=']|_", lambda m: f"&#{ord(m[0])};", line) for line in lines)
-    tensor = tensor_pb2.TensorProto(
-        dtype=types_pb2.DT_STRING, string_val=[_utf8("\n\n".join(escaped))]
-    )
+    markdown = "\n\n".join(escaped).replace("&#10;", "<br>")
+    tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[_utf8(markdown)])
     return _tensor_value(tag, "text", tensor)
 
 

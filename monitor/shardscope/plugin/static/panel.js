@@ -42,7 +42,7 @@ export class Panel {
     refill(
       this.summary,
       count ? `${layout}; ${countOf(rows, "row")}; steps ${first} to ${last}.` : `${layout}.`,
-      unfinished && element("strong", {}, ` Stopped: ${isListed ? `in step ${unfinished.step}` : unfinished.message}.`),
+      unfinished && element("strong", {}, ` Stopped: ${isListed ? `in step ${unfinished.step}.` : unfinished.message}`),
       damage.length > 0 && element("strong", { class: "damage" }, ` Damaged: ${damage.join("; ")}.`),
       notices.length > 0 && element("strong", { class: "damage" }, ` Note: ${notices.join("; ")}.`),
     );
