@@ -21,7 +21,7 @@ from shardscope.core.rows import Row
 from shardscope.core.settings import Settings
 from shardscope.core.statistics import DEFAULT
 from shardscope.core.table import RowValues, Table
-from shardscope.storage.charts import Charts
+from shardscope.sinks.charts import Charts
 from shardscope.storage.files import Folder
 from shardscope.storage.writer import RunWriter
 from shardscope_hooks import fields as f

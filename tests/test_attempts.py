@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import shardscope
 from shardscope.cli import main
-from shardscope.storage import other_jobs
+from shardscope.sinks import other_jobs
 from support.loops import means
 from support.stored import TAG, Job, counting, series, write_run
 from support.tensorboard import tensorboard

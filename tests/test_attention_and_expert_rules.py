@@ -142,7 +142,8 @@ IN_TURN = [[80 * (expert == step % 4) for expert in range(4)] for step in range(
             [EVEN] * 5 + [WITHOUT_2] * 80,
             {},
             {
-                20: "in router, 1 of 4 experts no longer gets tokens.\n    Here, expert 2 of 4 had tokens, and has had none since step 6"
+                20: "in router, 1 of 4 experts no longer gets tokens.\n"
+                "    Here, expert 2 of 4 had tokens, and has had none since step 6"
             },
         ),
         ([EVEN] * 5 + [FADING] + [WITHOUT_2] * 50, {}, {51: "none since step 7"}),

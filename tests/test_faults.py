@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
-from shardscope.alerts.spike import Spike
+from shardscope.alerts.builtin.spike import Spike
 from shardscope.exchange.network import Network
 from shardscope.merge.merger import Merger
 from shardscope.runtime import worker

@@ -1,5 +1,7 @@
 """An optimizer that reduces the gradients itself, and shards its state, gets exact rows."""
 
+import collections
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -119,6 +121,48 @@ def test_pieces_give_the_one_process_numbers(ranks, tmp_path, size, tp, how, set
     assert_matches(read_scalars(tmp_path), expected, stats=stats, tolerance=1e-3)
     assert [outcome.warnings for outcome in outcomes] == [[]] * size
     assert not shardscope.load(tmp_path).alerts
+
+
+def stage_of_pipeline(number):
+    torch.manual_seed(number)
+    return torch.nn.Sequential(collections.OrderedDict({f"stage{number}": torch.nn.Linear(4, 4)}))
+
+
+def tokens_of(step, replica):
+    return torch.randn(8, 4, generator=torch.Generator().manual_seed(10 * step + replica))
+
+
+def train_pipeline(logdir):
+    """Two replicas of two stages. The first stage is frozen, and the second adds its gradients."""
+    stage, replica = divmod(dist.get_rank(), 2)
+    replicas, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
+    model = stage_of_pipeline(stage)
+    optimizer = ReducingOptimizer(model.parameters(), "rows", replicas, adds=True)
+    if stage == 0:
+        optimizer = torch.optim.SGD(model.requires_grad_(False).parameters(), 0.01)
+    kinds = ["input", "activation", "activation_grad", "weight", "weight_grad"]
+    with shardscope.watch(model, optimizer, logdir=logdir, kinds=kinds) as optimizer.monitor:
+        for step in range(1, STEPS + 1):
+            optimizer.zero_grad()
+            received = torch.empty(8, 4)
+            if stage == 0:
+                output = model(tokens_of(step, replica).requires_grad_())
+                dist.send(output.detach(), 2 + replica)
+                dist.recv(received, 2 + replica)
+                output.backward(received)
+            else:
+                dist.recv(received, replica)
+                model(received.requires_grad_()).sum().backward()
+                dist.send(received.grad, replica)
+            optimizer.step()
+
+
+def test_added_pieces_are_noticed_in_a_pipeline_whose_layout_is_found(ranks, tmp_path):
+    """The later stage drops its root's input, and that renumbers its gradients' rows."""
+    ranks(4, train_pipeline, tmp_path)
+    run = shardscope.load(tmp_path)
+    assert (run.layout.pp, run.layout.dp) == (2, 2)
+    assert run.series("activation_grad.max/stage1")[1].tolist() == [1] * STEPS
 
 
 class StackingOptimizer(torch.optim.Optimizer):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import shardscope
+from shardscope.analysis import ranges
 from shardscope.cli import main
 from shardscope.core.grid import RankGrid
 from shardscope.core.messages import Messages
@@ -18,7 +19,7 @@ from shardscope.core.report import Tags
 from shardscope.core.rows import Row
 from shardscope.core.table import RowValues, Table
 from shardscope.plugin.runs import Runs
-from shardscope.storage import names, ranges
+from shardscope.storage import names
 from shardscope.storage.files import Folder
 from shardscope.storage.index import IndexPart
 from shardscope.storage.writer import RunWriter

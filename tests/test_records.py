@@ -9,10 +9,10 @@ import pytest
 
 from shardscope.core import records
 from shardscope.core.grid import RankGrid
+from shardscope.core.layout import ChunkNames
 from shardscope.core.placement import DataPlacement, Placement, PlacementHint, Source
 from shardscope.core.records import Packed, RecordError, Shared
 from shardscope.core.rows import RowKey, RowSpec, Treatment
-from shardscope.core.stages import ChunkNames
 from shardscope.postmortem.verdict import FirstNonFinite, RankNote
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import shardscope
+from shardscope.analysis import ranges
 from shardscope.cli import main
-from shardscope.storage import ranges
 from support.attention import Decoder, causal, products
 from support.loops import take_step, unit
 from support.stored import DATA

@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch import nn
 
 import shardscope
+from shardscope.analysis import ranges
 from shardscope.cli import main
 from shardscope.plugin.routes import Routes
 from shardscope.plugin.runs import Runs
-from shardscope.storage import names, ranges
+from shardscope.storage import names
 from shardscope.storage.files import Folder
 from support.stored import Job, ask_tab, cells, write_run
 

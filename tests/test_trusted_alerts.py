@@ -12,6 +12,7 @@ from torch import nn
 import shardscope
 from shardscope.alerts.rules import BUILT_IN
 from shardscope.cli import main
+from support.loops import take_step, unit
 from support.stored import DATA, checked
 
 

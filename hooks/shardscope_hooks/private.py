@@ -150,6 +150,11 @@ def has_users_hooks(leaf: torch.Tensor) -> bool:
     return not all(hasattr(hook, "__torch_unserializable__") for hook in hooks)
 
 
+def local(tensor: Any) -> Any:
+    """A DTensor's local part, without autograd or a collective. Anything else stays as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base

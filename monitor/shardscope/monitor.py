@@ -33,8 +33,8 @@ from shardscope.core.report import Alert, Report
 from shardscope.group import ProcessGroup
 from shardscope.options import Options, parse_placement
 from shardscope.postmortem import verdict
-from shardscope.sinks.tensorboard import PendingLog
 from shardscope.startup.build import Parts, build
+from shardscope.storage.trainer_logs import PendingLog
 from shardscope_hooks.attachments import stand_in
 
 _EXPLAIN_WAIT = 5.0
@@ -324,11 +324,10 @@ def store_trainers_log(monitor: Monitor, logged: Mapping[str, object]) -> None:
     context = monitor._context
     if context is None or monitor._trainer_logs is None:
         return
-    steps = context.steps
     with context.messages.guard("the trainer's log could not be read"):
         values = copy_numbers(logged)
         if values:
-            step = steps.counter.next_number(steps.feedback.calibration) - 1
+            step = context.steps.next_number() - 1
             monitor._trainer_logs.append(PendingLog(step, time.time(), values))
 
 

@@ -18,8 +18,7 @@ from shardscope.core import statistics
 from shardscope.core.patterns import Globs, list_of_strings, module_of, require_match, split_kind
 from shardscope.core.placement import Placement, PlacementHint, Source
 from shardscope.core.report import Report
-from shardscope.core.schedule import OTHERS, Schedule
-from shardscope.core.settings import CHANGEABLE, Settings
+from shardscope.core.settings import CHANGEABLE, OTHERS, Schedule, Settings
 from shardscope.sinks import notify, trainer_runs
 
 _LAYER_NUMBER = re.compile(r"(^|[.*\[])[0-9]")

@@ -1,7 +1,8 @@
 """Every patch that the monitor makes for the whole process, and the condition for making it.
 
 A patch is the last resort, for code that has no hook and that no object of the user's leads to.
-All are made by a call of the user's, never within a step, and are undone by ``close()``.
+All are made by a call of the user's, never within a step. ``close()`` undoes all but those
+of ``watch_pretrain``.
 
     What                                        Only if
     torch's five clipping helpers               a kind of gradient is among the kinds
@@ -19,7 +20,12 @@ All are made by a call of the user's, never within a step, and are undone by ``c
     Megatron's train and train_step             watch_pretrain() is called
     Megatron's checkpoint_and_decide_exit       stop_on= is given to that, or to Bridge's callback
 
-The only other process-wide change is the SIGTERM handler, in ``postmortem/sigterm.py``.
+These other changes are process-wide too:
+
+    What                                        Where
+    the SIGTERM handler, until close()          postmortem/sigterm.py
+    two handlers that tidy up after a fork      the same, and sinks/other_jobs.py
+    two rules of Inductor's for our operators   shardscope_hooks/private_compiler.py
 """
 
 from __future__ import annotations

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardscope.analysis.members import read_members
+from shardscope.analysis.totals import blocks_with_totals
 from shardscope.core import statistics
 from shardscope.core.grid import RankGrid
 from shardscope.core.inputs import Arrays, describe_left_out
@@ -29,7 +30,6 @@ from shardscope.storage.attempts import Attempt
 from shardscope.storage.files import Folder
 from shardscope.storage.inputs import read_inputs
 from shardscope.storage.reader import Store
-from shardscope.storage.totals import blocks_with_totals
 from shardscope_hooks.fields import scalar_fields
 
 TOTAL_TAGS = {f"model/{name}": name for name in ALL_TOTALS}

@@ -136,7 +136,8 @@ def test_steps_are_held_through_an_outage(logdir, monkeypatch, caplog):
 
 SCRIPT = """
 import os, signal, sys, time, torch, shardscope
-from shardscope.storage import other_jobs, output
+from shardscope.sinks import other_jobs
+from shardscope.storage import output
 output._UPLOAD_PAUSES, other_jobs._SHORTEST_PAUSE = (999, 999), 999
 model = torch.nn.ModuleDict({"0": torch.nn.Identity()})
 reports = []

@@ -146,7 +146,7 @@ def local_parts(
         )
         if not (is_usual and _fits(keys, axis, queries) and _fits(mask, axis, queries)):
             raise Unmeasurable(f"its DTensors are redistributed first, from {queries.placements}")
-    return _local(queries), _local(keys), _local(mask)
+    return private.local(queries), private.local(keys), private.local(mask)
 
 
 def local_call(
@@ -186,10 +186,6 @@ def _fits(other: Any, axis: int, queries: Any) -> bool:
     if is_replicated:
         return bool(dim < 0 or other.shape[dim] == 1)
     return placement is not None and bool(placement.is_shard(dim))
-
-
-def _local(tensor: Any) -> Any:
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def _with_four_dims(tensor: torch.Tensor) -> torch.Tensor:

@@ -106,3 +106,12 @@ def corner_of(dtensor: Any) -> tuple[int, ...] | None:
     except Exception:  # torch refuses placements of other libraries in several ways.
         return None
     return tuple(corner) if tuple(shape) == dtensor._local_tensor.shape else None
+
+
+def root_of(mesh: Any) -> Any:
+    """The device mesh that a mesh was sliced from."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    from torch.distributed import device_mesh
+
+    return device_mesh._mesh_resources.get_root_mesh(mesh)  # Older torch.

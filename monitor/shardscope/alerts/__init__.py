@@ -6,5 +6,5 @@ before their consequences, and a lasting condition is reported when it starts. A
 stretch of steps with no resume or rollback in it, and rules begin anew with each.
 
 Start reading at ``context.py``, which is what a rule sees, and ``rules.py``, which lists and runs
-them. Each rule has a module. A row's ``number`` is its place in the run's index.
+them. The rules themselves are in ``builtin/``. A row's ``number`` is its place in the run's index.
 """

@@ -6,28 +6,28 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from shardscope.alerts.attention_logit import AttentionLogit
-from shardscope.alerts.context import AlertContext, Past, Rule, RuleWithHistory, RunFacts
-from shardscope.alerts.dead_experts import DeadExperts
-from shardscope.alerts.drift import ReplicaDrift
-from shardscope.alerts.exclusion import Exclusion
-from shardscope.alerts.expert_output import ExpertOutput
-from shardscope.alerts.gradient_mismatch import GradientMismatch
-from shardscope.alerts.history import StoredRun, stored_runs
-from shardscope.alerts.identical import IdenticalRanks
-from shardscope.alerts.kept_inputs import InputFetcher
-from shardscope.alerts.loop_faults import (
+from shardscope.alerts.builtin.attention_logit import AttentionLogit
+from shardscope.alerts.builtin.dead_experts import DeadExperts
+from shardscope.alerts.builtin.expert_output import ExpertOutput
+from shardscope.alerts.builtin.gradient_mismatch import GradientMismatch
+from shardscope.alerts.builtin.identical_ranks import IdenticalRanks
+from shardscope.alerts.builtin.loop_faults import (
     LeakedGradient,
     LeftInEval,
     RecomputeDiffers,
     StaleAutocast,
 )
-from shardscope.alerts.nonfinite import NonFinite
-from shardscope.alerts.not_learning import NotLearning
-from shardscope.alerts.rank_outlier import RankOutlier
-from shardscope.alerts.resume import Resume
-from shardscope.alerts.spike import Spike
-from shardscope.alerts.trend import Trend
+from shardscope.alerts.builtin.nonfinite import NonFinite
+from shardscope.alerts.builtin.not_learning import NotLearning
+from shardscope.alerts.builtin.rank_outlier import RankOutlier
+from shardscope.alerts.builtin.replica_drift import ReplicaDrift
+from shardscope.alerts.builtin.resume import Resume
+from shardscope.alerts.builtin.spike import Spike
+from shardscope.alerts.builtin.trend import Trend
+from shardscope.alerts.context import AlertContext, Past, Rule, RuleWithHistory, RunFacts
+from shardscope.alerts.exclusion import Exclusion
+from shardscope.alerts.history import StoredRun, stored_runs
+from shardscope.alerts.kept_inputs import InputFetcher
 from shardscope.alerts.weight_rows import WeightRows
 from shardscope.core.messages import Messages
 from shardscope.core.patterns import list_of_strings

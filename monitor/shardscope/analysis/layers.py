@@ -112,7 +112,7 @@ def attention_by_layer(store: Store) -> tuple[Ints, list[LayerAttention]]:
 
 def loads_by_layer(store: Store) -> tuple[Ints, list[LayerLoads]]:
     """The recent steps, and first the layers with most idle experts, then the most uneven."""
-    rows = _rows_of(store, kinds.EXPERT_LOAD)
+    rows = store.rows_of(kinds.EXPERT_LOAD)
     # Scores that are NaN choose experts too, so the counts do not show which steps had any.
     is_forward = [row.kind in (kinds.ACTIVATION, kinds.ATTENTION_LOGIT) for row in store.rows]
     recent = _recent_positions(store, rows, np.flatnonzero(is_forward))
@@ -128,7 +128,7 @@ def loads_by_layer(store: Store) -> tuple[Ints, list[LayerLoads]]:
 def _first_and_recent(
     store: Store, kind: str, stat: str
 ) -> tuple[Ints, dict[str, tuple[float, float]]]:
-    rows = _rows_of(store, kind)
+    rows = store.rows_of(kind)
     recent = _recent_positions(store, rows, rows)
     values, present = STATISTICS[stat](store.read(np.append(0, recent), rows))
     values = np.where(present, values, np.nan)
@@ -139,10 +139,6 @@ def _first_and_recent(
             typical = known.max() if stat == "max" else known.mean()
             by_name[store.rows[row].name] = (float(first), float(typical))
     return recent, by_name
-
-
-def _rows_of(store: Store, kind: str) -> Ints:
-    return np.array([n for n, row in enumerate(store.rows) if row.kind == kind], np.int64)
 
 
 def _recent_positions(store: Store, rows: Ints, showing_nans: Ints) -> Ints:

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.analysis import vitals
+from shardscope.analysis import ranges, vitals
 from shardscope.core import kinds
 from shardscope.core.report import Alert
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
-from shardscope.storage import ranges
 from shardscope.storage.reader import Store
 from shardscope_hooks import fields as f
 
@@ -44,10 +43,6 @@ def summarise(store: Store) -> RunSummary:
     )
 
 
-def _rows_of(store: Store, kind: str) -> Ints:
-    return np.array([place for place, row in enumerate(store.rows) if row.kind == kind], np.int64)
-
-
 def _from_the_end(store: Store) -> list[Ints]:
     """The steps' positions in growing blocks, the latest first. A rare kind is in few steps."""
     blocks, stop, size = [], len(store.steps), _FIRST_BLOCK
@@ -67,7 +62,7 @@ def _last_loss(store: Store) -> float | None:
 
 
 def _update_ratio(store: Store) -> float | None:
-    rows = _rows_of(store, kinds.UPDATE)
+    rows = store.rows_of(kinds.UPDATE)
     for positions in _from_the_end(store) if len(rows) else ():
         ratios: list[float] = []
         for _, columns in store.blocks(positions, rows):
@@ -89,7 +84,7 @@ def _peak_gradient_norm(store: Store) -> float | None:
 
     window = range(len(store.steps))
     level = ranges.level_for(store, 0, len(window))
-    if level is None or not len(_rows_of(store, kinds.WEIGHT_GRAD)):
+    if level is None or not len(store.rows_of(kinds.WEIGHT_GRAD)):
         return _largest_finite(*read(np.array(window)))
     # A long run's summaries have each range's peak. One with an overflow has to be read in full.
     found = list(ranges.read_gradient_norms(store, window, level, read))
@@ -104,7 +99,7 @@ def _peak_gradient_norm(store: Store) -> float | None:
 
 
 def _peak_logit(store: Store) -> float | None:
-    rows, peaks = _rows_of(store, kinds.ATTENTION_LOGIT), []
+    rows, peaks = store.rows_of(kinds.ATTENTION_LOGIT), []
     for _, columns in store.blocks(np.arange(len(store.steps)), rows) if len(rows) else ():
         peaks.append(_largest_finite(*STATISTICS["max"](columns)))
     return max((peak for peak in peaks if peak is not None), default=None)

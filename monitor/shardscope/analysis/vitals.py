@@ -38,7 +38,7 @@ def find_rows(store: Store) -> VitalRows:
     loss = scalars.get(kinds.LOSS)
     if loss is None:
         loss = next((n for name, n in scalars.items() if kinds.LOSS in name.lower()), None)
-    gradients = [n for n, row in enumerate(store.rows) if row.kind == kinds.WEIGHT_GRAD]
+    gradients = store.rows_of(kinds.WEIGHT_GRAD).tolist()
     return VitalRows(loss, scalars.get(kinds.LEARNING_RATE), gradients)
 
 

@@ -142,7 +142,7 @@ class Configuration(Extension):
     def _apply(self) -> None:
         context, steps = self.context, self.context.steps
         measures_other_things = self._measures_other_things()
-        first_step = steps.counter.next_number(steps.feedback.calibration)
+        first_step = steps.next_number()
         if steps.open_step is not None:
             first_step += 1
         self.latest = dataclasses.replace(self.latest, first_step=first_step)
@@ -174,7 +174,7 @@ class Configuration(Extension):
 
     def _has_fixed_hooks(self) -> bool:
         context = self.context
-        if context.switch.is_traced or context.switch.has_captured_graph:
+        if context.switch.has_hooks_in_graphs():
             return True
         # Code that was compiled while it had none of our hooks has not shown itself.
         has_run = context.steps.counter.has_stepped

@@ -28,8 +28,8 @@ from shardscope.capture.weights.scaling import GradientScaling
 from shardscope.capture.weights.watched import WatchedWeights
 from shardscope.core import kinds
 from shardscope.core.grid import RankView
+from shardscope.core.layout import ChunkNames
 from shardscope.core.messages import Messages
-from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import Feedback
 from shardscope.options import Options
 from shardscope_hooks import private

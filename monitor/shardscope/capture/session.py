@@ -1,4 +1,8 @@
-"""Attach the extensions to the user's model and optimizers, and close them again."""
+"""Attach the extensions to the user's model and optimizers, and close them again.
+
+When the settings change, the session attaches the extensions that are newly needed. It removes
+none, so each has to ask at every step whether its kinds are still measured.
+"""
 
 from __future__ import annotations
 

@@ -10,8 +10,7 @@ from typing import Any
 
 from shardscope.cli import terminal
 from shardscope.cli.terminal import say
-from shardscope.core.schedule import OTHERS
-from shardscope.core.settings import Request, Settings
+from shardscope.core.settings import OTHERS, Request, Settings
 from shardscope.core.waiting import Backoff, wait_until
 from shardscope.storage.names import watch_id_of
 from shardscope.storage.reader import Store

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
+from shardscope.analysis.spreadsheet import as_text, csv_lines
+from shardscope.analysis.totals import blocks_with_totals
 from shardscope.cli import terminal
 from shardscope.core import statistics
 from shardscope.core.kinds import SCALAR
 from shardscope.core.messages import printable
 from shardscope.core.report import ALL_TOTALS
-from shardscope.core.spreadsheet import as_text, csv_lines
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints
 from shardscope.run import TOTAL_TAGS, select_logs, select_rows, select_stats, select_steps
 from shardscope.storage.reader import Store
-from shardscope.storage.totals import blocks_with_totals
 
 _MODEL = "model"
 """The kind under which the totals are listed."""

@@ -1,4 +1,6 @@
-"""What each rank's first step shows of the layout, and what is concluded from that."""
+"""Where a rank's chunks lie in the model, what its first step shows of the layout, and what is
+concluded from that.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +11,33 @@ from typing import NamedTuple
 
 from shardscope.core import kinds
 from shardscope.core.grid import RankGrid
-from shardscope.core.patterns import module_of, parent_of
+from shardscope.core.patterns import module_of, parent_of, split_number
 from shardscope.core.rows import RowSpec
+
+Offsets = dict[str, int]
+"""What to add to the numbers that follow each prefix, such as ``layers.``."""
+Stages = dict[int, tuple[int, ...]]
+"""The stage of each chunk of each rank."""
+
+
+@dataclass(frozen=True)
+class ChunkNames:
+    """Where one of a rank's chunks lies in the one-process model."""
+
+    stage: int
+    offsets: Offsets = field(default_factory=dict)
+    on_earlier_stages: frozenset[str] = frozenset()
+    """The global names of its modules that an earlier stage has too, and takes the input of."""
+
+    def global_name(self, name: str) -> str:
+        return renumber(name, self.offsets)
+
+
+def renumber(name: str, offsets: Offsets) -> str:
+    parts = split_number(name)
+    if parts is None or not offsets.get(parts[0]):
+        return name
+    return f"{parts[0]}{parts[1] + offsets[parts[0]]}{parts[2]}"
 
 
 class Fingerprint(NamedTuple):

@@ -1,19 +1,23 @@
-"""The options that can change while a job runs, as plain data that is sent and stored."""
+"""What is measured, and at which steps: the options that can change while a job runs.
+
+They are plain data, which is sent between ranks and stored.
+"""
 
 from __future__ import annotations
 
 import functools
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardscope.core import kinds as kinds_
 from shardscope.core.patterns import Globs
-from shardscope.core.schedule import OTHERS
 
 CHANGEABLE = ("every", "kinds", "include", "exclude", "histograms")
+OTHERS = "*"
+"""The key of ``every=`` for all kinds that it does not name."""
 
 
 class Request(NamedTuple):
@@ -111,3 +115,59 @@ class Settings:
     @functools.cached_property
     def _globs(self) -> tuple[Globs | None, Globs]:
         return None if self.include is None else Globs(self.include), Globs(self.exclude)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The steps at which each kind is measured."""
+
+    periods: Mapping[str, frozenset[int]]
+    """Each kind's periods. It is due at the multiples of any of them."""
+
+    @classmethod
+    def of(
+        cls, every: int | Mapping[str, int], logged: Collection[str], implied: Collection[str] = ()
+    ) -> Schedule:
+        """The schedule of a checked ``every=``. The ``implied`` kinds are logged unasked.
+
+        Unless they are given an interval, implied kinds and scalars go with any other kind. So they
+        cause no step to be measured. A router's bias goes with its experts' load.
+        """
+        given = every if isinstance(every, Mapping) else {OTHERS: every}
+        periods: dict[str, frozenset[int]] = {}
+        for kind in logged:
+            if kind in given or OTHERS in given or kind not in implied:
+                periods[kind] = frozenset([given.get(kind, given.get(OTHERS, 1))])
+        with_any: frozenset[int] = frozenset().union(*periods.values())
+        for kind in implied:
+            periods.setdefault(kind, with_any)
+        if kinds_.ROUTER_BIAS in implied and kinds_.ROUTER_BIAS not in given:
+            periods[kinds_.ROUTER_BIAS] = periods[kinds_.EXPERT_LOAD]
+        periods[kinds_.SCALAR] = with_any
+        if kinds_.SCALAR in given:
+            periods[kinds_.SCALAR] = frozenset([given[kinds_.SCALAR]])
+        return cls(periods)
+
+    def with_evidence(self, needed_for: Mapping[str, Iterable[str]]) -> Schedule:
+        """The schedule in which some kinds are also measured whenever others are."""
+        periods = dict(self.periods)
+        for kind, kind_periods in self.periods.items():
+            for needed in needed_for.get(kind, ()):
+                periods[needed] = periods.get(needed, frozenset()) | kind_periods
+        return Schedule(periods)
+
+    def kinds_at(self, number: int, or_up_to: int = 0) -> frozenset[str]:
+        """The kinds that are due at a step, or at one of so many steps after it."""
+        due = []
+        for kind, periods in self.periods.items():
+            if any(-number % period <= or_up_to for period in periods):
+                due.append(kind)
+        return frozenset(due)
+
+    def is_due(self, number: int, or_up_to: int = 0) -> bool:
+        return bool(self.kinds_at(number, or_up_to))
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all kinds are measured at the same steps."""
+        return len(set(self.periods.values())) == 1

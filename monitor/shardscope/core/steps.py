@@ -11,14 +11,12 @@ import numpy as np
 
 from shardscope.core import kinds, reduction
 from shardscope.core.grid import RankView
-from shardscope.core.layout import RankEvidence, RunLayout
+from shardscope.core.layout import ChunkNames, RankEvidence, RunLayout
 from shardscope.core.members import Members
 from shardscope.core.placement import Copies
 from shardscope.core.positions import Position
 from shardscope.core.rows import RowIndex, RowKey, RowSpec, Traits
-from shardscope.core.schedule import Schedule
-from shardscope.core.settings import Request, Settings
-from shardscope.core.stages import ChunkNames
+from shardscope.core.settings import Request, Schedule, Settings
 from shardscope.core.table import Floats, Ints, Mask, RowValues, Table
 from shardscope.core.withheld import Withheld
 from shardscope_hooks import fields as f
@@ -84,9 +82,11 @@ class SettingsChange(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """Everything that the later stages tell the training thread, which reads it between steps.
+    """What the later stages tell the training thread, which reads it between steps.
 
-    The gatherer replaces the whole value, and never edits one, so reading it needs no lock.
+    The gatherer replaces the whole value, and never edits one, so reading it needs no lock. Two
+    things take another way. ``new_alerts()`` may wait, so it reads a feed of its own. And a job of
+    one rank has nobody to agree with, so a request for settings goes straight to ``Configuration``.
     """
 
     calibration: Calibration = Calibration()

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from shardscope.core.layout import RunLayout
+from shardscope.core.layout import ChunkNames, RunLayout
 from shardscope.core.members import Members
 from shardscope.core.messages import Messages, count_of
 from shardscope.core.report import Alert
-from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import (
     Calibration,
     Feedback,
@@ -31,7 +30,7 @@ from shardscope.exchange.channel import ExchangeError
 from shardscope.exchange.network import Abandoned, Network, Notice, WarningRelay
 from shardscope.exchange.pairing import News, Pair, Pairing
 from shardscope.exchange.pieces import review_pieces
-from shardscope.exchange.requests import RankRowRequests, RuleService
+from shardscope.exchange.requests import RuleRequests, RuleService
 from shardscope.exchange.rows import GroupRows, RunRowsBuilder
 from shardscope.exchange.settings import SettingsAgreement
 from shardscope.layout.relocation import Relocation
@@ -46,7 +45,7 @@ _DEVICE_BACKOFF = Backoff(shortest=0.001, longest=0.001)
 class Receiver(Protocol):
     """The stage that takes gathered steps on the logging rank. None of its methods blocks."""
 
-    def offer(self, step: GatheredStep, requests: RankRowRequests) -> bool:
+    def offer(self, step: GatheredStep, requests: RuleRequests) -> bool:
         """Hand over a step. Returns whether there was room for it."""
 
     def take_alerts(self) -> list[Alert]:
@@ -98,7 +97,7 @@ class Gatherer:
         self._warnings = WarningRelay(network, messages)
         self.settings = SettingsAgreement(network, messages)
         self._run_rows = RunRowsBuilder(network.view.grid)
-        self._overdue: RankRowRequests | None = None
+        self._overdue: RuleRequests | None = None
         """The requests of a step that the rules did not finish in time."""
         self._number = -1
         """The number of the step that is being gathered."""
@@ -287,7 +286,7 @@ class Gatherer:
             step.due_steps,
             step.plan.settings,
         )
-        requests = RankRowRequests()
+        requests = RuleRequests()
         is_taken = self._receiver.offer(whole, requests)
         self._dropped += not is_taken
 

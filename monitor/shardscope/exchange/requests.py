@@ -30,7 +30,7 @@ _Request = Sequence[int] | Question
 """The numbers of the rows that are wanted from every rank, or a question to one rank."""
 
 
-class RankRowRequests:
+class RuleRequests:
     """The requests of one step. They are served until either side closes it."""
 
     def __init__(self) -> None:

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from shardscope.core import records
 from shardscope.core.grid import RankGrid
-from shardscope.core.layout import ChunkEvidence, RankEvidence, WeightEvidence
+from shardscope.core.layout import ChunkEvidence, ChunkNames, RankEvidence, WeightEvidence
 from shardscope.core.records import Packed, Shared
-from shardscope.core.stages import ChunkNames
 from shardscope.exchange.channel import join_messages, split_messages
 from shardscope.exchange.network import Network
 from shardscope.layout.review import ReviewResult

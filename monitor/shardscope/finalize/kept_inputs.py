@@ -2,39 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 
 from shardscope.capture.step.passes import ForwardPass
-from shardscope.capture.step.state import Interval
 from shardscope.core import inputs
 from shardscope.core.inputs import KeptInputs
-from shardscope.finalize.microbatches import microbatch_numbers
-from shardscope_hooks.buffers import HostBuffer
+from shardscope.finalize.microbatches import Microbatches, NumberedInterval
 
 
 def inputs_in(
-    intervals: Sequence[Interval],
-    microbatch: int | None,
-    counted: Collection[int],
-    row: int | None,
-    is_nonfinite: bool,
-    loose: Sequence[HostBuffer] = (),
+    step: Microbatches, microbatch: int | None, row: int | None, is_nonfinite: bool
 ) -> bytes:
     """Pack the kept inputs of the microbatch of that number, or with None of the only one.
 
     A NaN may be from a dropped pass, which has the number of the next. So among passes with one
     number, it takes that in which ``row`` was not finite.
     """
-    calls = list(_calls_of_root(intervals, microbatch, counted))
+    calls = list(_calls_of_root(step, microbatch))
     suspects = fallback = [forward for _, forward in calls]
     if is_nonfinite and microbatch is not None:
         suspects = []
         for interval, forward in calls:
-            more = loose if interval is intervals[-1] else ()
-            if row is not None and _was_nonfinite(row, forward, interval, more):
+            if row is not None and _was_nonfinite(row, forward, interval):
                 suspects.append(forward)
         fallback = suspects[:1] or fallback
-    found = [forward for forward in suspects if forward.origin in counted] or fallback
+    found = [forward for forward in suspects if forward.origin in step.counted] or fallback
 
     if len(found) > 1:
         reason = f"the alert does not tell which of {len(found)} calls of the model it is about"
@@ -46,22 +38,21 @@ def inputs_in(
 
 
 def _calls_of_root(
-    intervals: Sequence[Interval], microbatch: int | None, counted: Collection[int]
-) -> Iterator[tuple[Interval, ForwardPass]]:
+    step: Microbatches, microbatch: int | None
+) -> Iterator[tuple[NumberedInterval, ForwardPass]]:
     """Yield the training passes of the first chunk that have a microbatch's number, or any."""
-    for interval, by_chunk in zip(intervals, microbatch_numbers(intervals, counted), strict=True):
-        for forward in interval.forwards:
-            is_trained = forward.is_training or forward.was_reached or forward.origin in counted
+    for numbered in step.intervals:
+        for forward in numbered.interval.forwards:
+            is_counted = forward.origin in step.counted
+            is_trained = forward.is_training or forward.was_reached or is_counted
             if not (forward.is_root and forward.chunk == 0 and is_trained):
                 continue
-            if microbatch in (None, by_chunk[0][forward.microbatch or 0]):
-                yield interval, forward
+            if microbatch in (None, numbered.numbers[0][forward.microbatch or 0]):
+                yield numbered, forward
 
 
-def _was_nonfinite(
-    row: int, forward: ForwardPass, interval: Interval, loose: Sequence[HostBuffer]
-) -> bool:
-    singles = interval.accumulator.measurements_of(row, loose)
+def _was_nonfinite(row: int, forward: ForwardPass, numbered: NumberedInterval) -> bool:
+    singles = numbered.interval.accumulator.measurements_of(row, numbered.loose)
     return forward.microbatch in singles.microbatches[singles.is_nonfinite()].tolist()
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,96 +27,82 @@ from shardscope_hooks.buffers import HostBuffer
 from shardscope_hooks.fields import FieldSet
 
 
-def joined_entries(
-    intervals: Sequence[Interval],
-    fields: FieldSet,
-    specs: Sequence[RowSpec],
-    counted: Collection[int],
-    loose: Sequence[HostBuffer] = (),
-) -> AllEntries:
-    """Join the entries of all intervals.
-
-    ``counted`` has the origins of the forward passes that count, and ``loose`` are further
-    measurements of the last interval.
+class NumberedInterval(NamedTuple):
+    interval: Interval
+    numbers: list[list[int]]
+    """The user's number for each microbatch of a clock, as ``[chunk][microbatch]``. One that does
+    not count has the number of the next that does.
     """
-    parts = []
-    for interval, by_chunk in zip(intervals, microbatch_numbers(intervals, counted), strict=True):
-        entries = interval.accumulator.entries(loose if interval is intervals[-1] else ())
-        scalars = entries.scalars
-        for chunk_clock, numbers in zip(interval.clocks, by_chunk, strict=True):
-            if numbers != list(range(len(numbers))):
-                rows = [row for row, spec in enumerate(specs) if spec.stage == chunk_clock.stage]
-                scalars = _renumbered(scalars, rows, np.array(numbers))
-        parts.append(entries._replace(scalars=scalars))
-    return parts[0] if len(parts) == 1 else AllEntries.join(fields, parts)
+    loose: Sequence[HostBuffer]
 
 
-def microbatch_numbers(
-    intervals: Sequence[Interval], counted: Collection[int]
-) -> list[list[list[int]]]:
-    """The user's number for each microbatch of a clock, as ``[interval][chunk][microbatch]``. One
-    that does not count has the number of the next that does.
-    """
-    by_interval, earlier = [], 0
-    for interval in intervals:
-        kept: list[set[int | None]] = [set() for _ in interval.clocks]
-        for forward in interval.forwards:
-            if forward.origin in counted:
-                kept[forward.chunk].add(forward.microbatch)
-        by_chunk = []
-        for chunk_clock, microbatches in zip(interval.clocks, kept, strict=True):
-            is_kept = [number in microbatches for number in range(chunk_clock.microbatch)]
-            by_chunk.append(list(itertools.accumulate(is_kept, initial=earlier)))
-        by_interval.append(by_chunk)
-        earlier += max(map(len, kept))
-    return by_interval
+class Microbatches:
+    """A step's intervals, with the user's number for each of their microbatches."""
 
+    def __init__(
+        self,
+        intervals: Sequence[Interval],
+        counted: Collection[int],
+        loose: Sequence[HostBuffer] = (),
+    ) -> None:
+        """``counted`` has the origins of the forward passes that count, and ``loose`` has further
+        measurements of the last interval.
+        """
+        self.counted = counted
+        self.intervals: list[NumberedInterval] = []
+        earlier = 0
+        for interval in intervals:
+            kept: list[set[int | None]] = [set() for _ in interval.clocks]
+            for forward in interval.forwards:
+                if forward.origin in counted:
+                    kept[forward.chunk].add(forward.microbatch)
+            by_chunk = []
+            for chunk_clock, microbatches in zip(interval.clocks, kept, strict=True):
+                is_kept = [number in microbatches for number in range(chunk_clock.microbatch)]
+                by_chunk.append(list(itertools.accumulate(is_kept, initial=earlier)))
+            more = loose if interval is intervals[-1] else ()
+            self.intervals.append(NumberedInterval(interval, by_chunk, more))
+            earlier += max(map(len, kept))
 
-def measurements_in(
-    intervals: Sequence[Interval],
-    row: int,
-    stage: int,
-    microbatch: int | None,
-    counted: Collection[int],
-    loose: Sequence[HostBuffer] = (),
-) -> Measurements:
-    """A row's single measurements in the microbatch of that number, or with None in all."""
-    found = []
-    for singles, numbers in _numbered_measurements(intervals, row, stage, counted, loose):
-        found.append(singles if microbatch is None else singles.at(numbers == microbatch))
-    return Measurements.join(found)
+    def entries(self, fields: FieldSet, specs: Sequence[RowSpec]) -> AllEntries:
+        """Join the entries of all intervals."""
+        parts = []
+        for interval, by_chunk, loose in self.intervals:
+            entries = interval.accumulator.entries(loose)
+            scalars = entries.scalars
+            for chunk, numbers in zip(interval.clocks, by_chunk, strict=True):
+                if numbers != list(range(len(numbers))):
+                    rows = [row for row, spec in enumerate(specs) if spec.stage == chunk.stage]
+                    scalars = _renumbered(scalars, rows, np.array(numbers))
+            parts.append(entries._replace(scalars=scalars))
+        return parts[0] if len(parts) == 1 else AllEntries.join(fields, parts)
 
+    def measurements(self, row: int, stage: int, microbatch: int | None) -> Measurements:
+        """A row's single measurements in the microbatch of that number, or with None in all."""
+        found = []
+        for singles, numbers in self._numbered_measurements(row, stage):
+            found.append(singles if microbatch is None else singles.at(numbers == microbatch))
+        return Measurements.join(found)
 
-def sizes_in(
-    intervals: Sequence[Interval], row: int, stage: int, counted: Collection[int]
-) -> list[MicrobatchSize]:
-    """A row's size in each microbatch that counts, and whose measurements are still there."""
-    sizes = []
-    for singles, numbers in _numbered_measurements(intervals, row, stage, counted):
-        is_counted = np.isin(singles.origins, list(counted))
-        for number in np.unique(numbers[is_counted]).tolist():
-            slots = singles.slots[is_counted & (numbers == number)]
-            elements = float(slots[:, c.COUNT].sum())
-            rms = math.sqrt(slots[:, c.SQUARES].sum() / elements)
-            sizes.append(MicrobatchSize(number, rms, elements))
-    return sizes
+    def sizes(self, row: int, stage: int) -> list[MicrobatchSize]:
+        """A row's size in each microbatch that counts, and whose measurements are still there."""
+        sizes = []
+        for singles, numbers in self._numbered_measurements(row, stage):
+            is_counted = np.isin(singles.origins, list(self.counted))
+            for number in np.unique(numbers[is_counted]).tolist():
+                slots = singles.slots[is_counted & (numbers == number)]
+                elements = float(slots[:, c.COUNT].sum())
+                rms = math.sqrt(slots[:, c.SQUARES].sum() / elements)
+                sizes.append(MicrobatchSize(number, rms, elements))
+        return sizes
 
-
-def _numbered_measurements(
-    intervals: Sequence[Interval],
-    row: int,
-    stage: int,
-    counted: Collection[int],
-    loose: Sequence[HostBuffer] = (),
-) -> Iterator[tuple[Measurements, Ints]]:
-    """Yield a row's single measurements in each interval, and their microbatches' numbers."""
-    for interval, by_chunk in zip(intervals, microbatch_numbers(intervals, counted), strict=True):
-        singles = interval.accumulator.measurements_of(
-            row, loose if interval is intervals[-1] else ()
-        )
-        stages = [chunk.stage for chunk in interval.clocks]
-        numbers = np.array(by_chunk[stages.index(stage) if stage in stages else 0])
-        yield singles, numbers[np.minimum(singles.microbatches, len(numbers) - 1)]
+    def _numbered_measurements(self, row: int, stage: int) -> Iterator[tuple[Measurements, Ints]]:
+        """Yield a row's single measurements in each interval, and their microbatches' numbers."""
+        for interval, by_chunk, loose in self.intervals:
+            singles = interval.accumulator.measurements_of(row, loose)
+            stages = [chunk.stage for chunk in interval.clocks]
+            numbers = np.array(by_chunk[stages.index(stage) if stage in stages else 0])
+            yield singles, numbers[np.minimum(singles.microbatches, len(numbers) - 1)]
 
 
 def _renumbered(entries: Entries, rows: Sequence[int], numbers: Floats) -> Entries:

@@ -26,7 +26,7 @@ from shardscope.core.withheld import Withheld
 from shardscope.finalize import doubts
 from shardscope.finalize.doubts import UnknownScale
 from shardscope.finalize.kept_inputs import inputs_in
-from shardscope.finalize.microbatches import joined_entries, measurements_in, sizes_in
+from shardscope.finalize.microbatches import Microbatches
 from shardscope_hooks import fields as f
 
 
@@ -120,28 +120,28 @@ class SealedStep:
             return dataclasses.replace(step, values=RowValues.without_vectors(missed))
 
     def position_in(self, row: int, microbatch: int | None, is_nonfinite: bool) -> Position | None:
-        counted, stage = self._sort_origins().divisors, self._rows.specs[row].stage
-        singles = measurements_in(self.intervals, row, stage, microbatch, counted)
-        is_counted = np.isin(singles.origins, list(counted))
+        microbatches = self._microbatches()
+        singles = microbatches.measurements(row, self._rows.specs[row].stage, microbatch)
+        is_counted = np.isin(singles.origins, list(microbatches.counted))
         # A NaN is also reported from a pass that was dropped, or from a search of the weights.
         if not is_nonfinite or singles.is_nonfinite()[is_counted].any():
             singles = singles.at(is_counted)
         return self._shards.place(row, singles.position(is_nonfinite))
 
     def sizes_of(self, row: int) -> list[MicrobatchSize]:
-        counted, stage = self._sort_origins().divisors, self._rows.specs[row].stage
-        return sizes_in(self.intervals, row, stage, counted)
+        return self._microbatches().sizes(row, self._rows.specs[row].stage)
 
     def inputs_of(self, microbatch: int | None, row: int | None, is_nonfinite: bool) -> bytes:
-        counted = self._sort_origins().divisors
-        return inputs_in(self.intervals, microbatch, counted, row, is_nonfinite)
+        return inputs_in(self._microbatches(), microbatch, row, is_nonfinite)
+
+    def _microbatches(self) -> Microbatches:
+        return Microbatches(self.intervals, self._sort_origins().divisors)
 
     def _with_values(self, step: LocalStep) -> LocalStep:
         origins = self._sort_origins()
         specs = self._rows.specs
-        scalars, vectors, experts = joined_entries(
-            self.intervals, self._fields, specs, origins.divisors
-        )
+        microbatches = Microbatches(self.intervals, origins.divisors)
+        scalars, vectors, experts = microbatches.entries(self._fields, specs)
         kept, uncounted = _split(scalars, origins)
         del scalars  # With many rows, each copy of the table counts.
         table = self._merge(kept, uncounted, origins)

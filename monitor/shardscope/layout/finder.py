@@ -8,9 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from shardscope.core.grid import RankGrid
-from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence
+from shardscope.core.layout import ChunkEvidence, Fingerprint, RankEvidence, Stages
 from shardscope.core.messages import name_ranks
-from shardscope.core.stages import Stages
 from shardscope.layout import holdings
 
 DataGroups = list[tuple[int, ...]]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shardscope.core.layout import ChunkNames, Offsets, Stages, renumber
 from shardscope.core.patterns import layer_around, split_number
-from shardscope.core.stages import ChunkNames, Offsets, Stages, layer_offsets, renumber
 
 Names = dict[str, None]
 """A set that keeps its order."""
@@ -83,7 +84,7 @@ class ModelNames:
 
         offsets: dict[int, Offsets] = {stage: {} for stage in local}
         if renumbers:
-            offsets = layer_offsets(
+            offsets = _layer_offsets(
                 {stage: names.modules for stage, names in self._local.items()},
                 {stage: names.placeholders for stage, names in self._local.items()},
             )
@@ -117,3 +118,40 @@ class ModelNames:
         for stage in self._local.values():
             counts.update((stage.modules.keys() - stage.placeholders.keys()) | stage.weights.keys())
         return {name for name, count in counts.items() if count > 1}
+
+
+def _layer_offsets(
+    modules: Mapping[int, Collection[str]], placeholders: Mapping[int, Collection[str]]
+) -> dict[int, Offsets]:
+    """Each stage's offsets, from the names of its modules, and of those that do nothing."""
+    # Both hold the layer numbers by prefix and stage, but ``working`` has no placeholders.
+    numbers: dict[str, dict[int, set[int]]] = {}
+    working: dict[str, dict[int, set[int]]] = {}
+    for stage in sorted(modules):
+        for name in modules[stage]:
+            parts = split_number(name)
+            if parts is None:
+                continue
+            prefix, number, _ = parts
+            numbers.setdefault(prefix, {}).setdefault(stage, set()).add(number)
+            if name not in placeholders[stage]:
+                working.setdefault(prefix, {}).setdefault(stage, set()).add(number)
+    offsets: dict[int, Offsets] = {stage: {} for stage in modules}
+    for prefix, held in numbers.items():
+        pairs = itertools.combinations(working.get(prefix, {}).values(), 2)
+        if not any(one & other for one, other in pairs):
+            continue  # The numbers are global already.
+        firsts = {min(layers) for layers in held.values()}
+        if len(firsts) > 1:
+            listing = "; ".join(
+                f"stage {s} has {min(layers)} to {max(layers)}" for s, layers in held.items()
+            )
+            raise ValueError(
+                f"the stages do not form a pipeline: of {prefix}*, {listing}. Each stage must"
+                " either restart its numbers or hold numbers that no other stage has"
+            )
+        total = 0
+        for stage, layers in held.items():
+            offsets[stage][prefix] = total
+            total += max(layers) - min(layers) + 1
+    return offsets

@@ -12,8 +12,8 @@ from typing import TypeVar
 import numpy as np
 
 from shardscope.core import kinds
+from shardscope.core.layout import ChunkNames
 from shardscope.core.rows import RowSpec, Treatment, changed_places
-from shardscope.core.stages import ChunkNames
 from shardscope.core.steps import FinalPlace, LocalRows, LocalStep
 from shardscope.core.table import Floats, Ints, RowValues, grown
 from shardscope_hooks import clock
@@ -48,6 +48,7 @@ class Relocation:
             values=RowValues(scalars, vectors, vector_rows[vector_rows >= 0]),
             terms=self._by_new_number(step.terms),
             members=self._by_new_number(step.members),
+            unreduced_sums=self._by_new_number(step.unreduced_sums),
         )
 
     def given_number(self, row: int) -> int:

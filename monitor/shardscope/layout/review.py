@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardscope.core.grid import RankGrid
-from shardscope.core.layout import Doubt, Expected, RankEvidence, RunLayout
+from shardscope.core.layout import ChunkNames, Doubt, Expected, RankEvidence, RunLayout, Stages
 from shardscope.core.messages import name_ranks
-from shardscope.core.stages import ChunkNames, Stages
 from shardscope.layout import holdings
 from shardscope.layout.finder import (
     CandidateLayout,

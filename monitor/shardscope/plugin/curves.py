@@ -7,13 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardscope.analysis import vitals
+from shardscope.analysis import ranges, vitals
 from shardscope.core import kinds
 from shardscope.core.statistics import STATISTICS
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.plugin import pictures
 from shardscope.plugin.lines import Part
-from shardscope.storage import ranges
 from shardscope.storage.reader import Store
 from shardscope.storage.summaries import Extremes
 

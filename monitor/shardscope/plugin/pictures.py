@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.analysis import vitals
+from shardscope.analysis import ranges, vitals
 from shardscope.analysis.layers import finite_median
+from shardscope.analysis.ranges import Range, Source
 from shardscope.core import kinds
 from shardscope.core.statistics import STATISTICS, MergedColumns
 from shardscope.core.table import Floats, Ints, Mask
 from shardscope.plugin.lines import Line, Part
-from shardscope.storage import ranges
-from shardscope.storage.ranges import Range, Source
 from shardscope.storage.reader import Store
 from shardscope.storage.summaries import SPANS, Extremes
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from shardscope.analysis.spreadsheet import as_text, csv_lines
 from shardscope.core import members
-from shardscope.core.spreadsheet import as_text, csv_lines
 from shardscope.plugin import curves
 from shardscope.plugin.view import Query, View, scalars_of, window_of
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from shardscope.analysis import ranges
 from shardscope.analysis.compare import Pair
 from shardscope.analysis.members import count_members
 from shardscope.core import statistics
@@ -15,7 +16,6 @@ from shardscope.core.table import Ints
 from shardscope.plugin import differences, pictures
 from shardscope.plugin.lines import Line, Lines, Part
 from shardscope.plugin.pictures import Picture
-from shardscope.storage import ranges
 from shardscope.storage.reader import Store
 from shardscope_hooks import fields as f
 
@@ -87,7 +87,7 @@ class View:
         empty = picture.edges[:-1][(picture.steps < 0).all(axis=0)]
         steps = self.steps[empty[:: len(empty) // _PROBED_STEPS + 1]]
         for store in self.stores:
-            rows = np.flatnonzero([row.kind == self.kind for row in store.rows])
+            rows = store.rows_of(self.kind)
             columns = store.read(np.searchsorted(store.steps, steps), rows)
             if not (columns[f.COUNT].any() or columns[f.MISSED].any()):
                 return True

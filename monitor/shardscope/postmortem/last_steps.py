@@ -26,7 +26,7 @@ from shardscope.core.steps import Feedback, FinalPlace
 from shardscope.core.table import Table
 from shardscope.core.waiting import wait_until
 from shardscope.finalize.kept_inputs import inputs_in
-from shardscope.finalize.microbatches import joined_entries, measurements_in
+from shardscope.finalize.microbatches import Microbatches
 from shardscope.finalize.sealed import SealedStep, training_origins
 from shardscope.layout.relocation import relocated
 from shardscope.postmortem.verdict import FirstNonFinite, RankNote, order_in_run
@@ -80,7 +80,8 @@ class LastSteps:
         intervals, loose = by_number.get(alert.step, ((), ()))
         keys = [(spec.kind, spec.name) for spec in self.specs]
         row = keys.index((alert.kind, alert.name)) if (alert.kind, alert.name) in keys else None
-        return inputs_in(intervals, alert.microbatch or 0, _counted(intervals), row, True, loose)
+        microbatches = Microbatches(intervals, _counted(intervals), loose)
+        return inputs_in(microbatches, alert.microbatch or 0, row, is_nonfinite=True)
 
     def _findings(self) -> tuple[FirstNonFinite, ...]:
         wait_until(self._is_ready, _DEVICE_WAIT)
@@ -181,8 +182,8 @@ class _Search:
         *,
         is_finished: bool,
     ) -> FirstNonFinite | None:
-        steps, counted = self._steps, _counted(intervals)
-        entries = joined_entries(intervals, steps.fields, steps.specs, counted, loose).scalars
+        steps, microbatches = self._steps, Microbatches(intervals, _counted(intervals), loose)
+        entries = microbatches.entries(steps.fields, steps.specs).scalars
         is_counted = np.isin(entries.origins, list(origins))
         is_counted &= entries.rows < len(self._steps.specs)  # The training thread may add rows.
         is_counted[is_counted] = ~self._is_derived[entries.rows[is_counted]]
@@ -218,9 +219,7 @@ class _Search:
         first = dataclasses.replace(candidates[row], spoils_weights=is_finished and has_weight)
         if row in self._masked and has_neginf[rows == row].any():  # The first may be a mask's.
             return first
-        singles = measurements_in(
-            intervals, row, steps.specs[row].stage, first.microbatch, counted, loose
-        )
+        singles = microbatches.measurements(row, steps.specs[row].stage, first.microbatch)
         singles = singles.at(np.isin(singles.origins, list(origins)))
         return dataclasses.replace(
             first, position=self._in_layout(row, singles.position(is_nonfinite=True))

@@ -4,4 +4,5 @@
 
 Each arrow after the hand-over is a ``worker``'s bounded backlog, so no stage waits for a later one,
 and a slow stage costs steps and not training time. ``threads`` waits for them all, and ends them.
+``requests`` is the thread that reads what ``shardscope configure`` asks for.
 """

@@ -11,13 +11,13 @@ from shardscope.core.messages import Messages, count_of
 from shardscope.core.patterns import Globs
 from shardscope.core.report import Alert
 from shardscope.core.steps import GatheredStep
-from shardscope.exchange.requests import RankRowRequests
+from shardscope.exchange.requests import RuleRequests
 from shardscope.merge.explain import explain
 from shardscope.merge.merger import MergedStep, Merger
 from shardscope.merge.warnings import RowWarnings
 from shardscope.runtime.worker import Worker
 from shardscope.sinks.chain import SinkChain
-from shardscope.storage.charts import describe_choice
+from shardscope.sinks.charts import describe_choice
 
 
 class StartUpLine(NamedTuple):
@@ -71,10 +71,10 @@ class Publisher:
         self._messages = messages
         self._latest: MergedStep | None = None
         self._alerts: collections.deque[Alert] = collections.deque()
-        self.worker: Worker[tuple[GatheredStep, RankRowRequests]]
+        self.worker: Worker[tuple[GatheredStep, RuleRequests]]
         self.worker = Worker("the rules", self._publish, sinks.close)
 
-    def offer(self, step: GatheredStep, requests: RankRowRequests) -> bool:
+    def offer(self, step: GatheredStep, requests: RuleRequests) -> bool:
         return self.worker.offer((step, requests), step.nbytes)
 
     def take_alerts(self) -> list[Alert]:
@@ -90,7 +90,7 @@ class Publisher:
             return "No step has been measured yet."
         return explain(pattern, step, self._warnings.silent_modules(step))
 
-    def _publish(self, item: tuple[GatheredStep, RankRowRequests]) -> None:
+    def _publish(self, item: tuple[GatheredStep, RuleRequests]) -> None:
         gathered, requests = item
         with self._messages.guard("a step could not be merged"):
             step = self._merger.merge(gathered)

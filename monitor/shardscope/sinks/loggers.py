@@ -27,8 +27,8 @@ from shardscope.core.report import Alert, Report, ReportContents, contents_of
 from shardscope.core.table import Floats, Mask
 from shardscope.sinks import trainer_runs
 from shardscope.sinks.base import End, RunIdentity, Sink
-from shardscope.sinks.tensorboard import Thinning
-from shardscope.storage.charts import Charts
+from shardscope.sinks.charts import Charts
+from shardscope.sinks.thinning import Thinning
 
 # A step has at most 1,000 keys, since W&B advises at most 100,000 values a minute.
 _KEYS_OF_TENSORS = 900

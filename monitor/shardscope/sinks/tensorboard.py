@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import time
-from collections.abc import Collection, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,85 +11,22 @@ from shardscope.core.messages import Messages
 from shardscope.core.patterns import Globs
 from shardscope.core.report import ALL_TOTALS, Report, ReportContents, contents_of
 from shardscope.sinks.base import End, Sink
+from shardscope.sinks.charts import Charts
+from shardscope.sinks.other_jobs import OtherJobs
+from shardscope.sinks.thinning import Thinning
 from shardscope.storage import names
-from shardscope.storage.charts import Charts
 from shardscope.storage.files import Folder
 from shardscope.storage.format import Gap
-from shardscope.storage.other_jobs import OtherJobs
 from shardscope.storage.progress import Intervals
-from shardscope.storage.trainer_logs import TrainerLog
+from shardscope.storage.trainer_logs import TrainerLogs
 from shardscope.storage.writer import AlertTexts, RunWriter
 
 _MAX_ATTEMPTS = 100
 """The most attempts of one ``watch``. Each takes new files, and a step number that never rises
 would make one at every step.
 """
-_AROUND_ALERT = 4
-"""Measured steps that are kept on each side of an alert."""
-_HELD_BYTES = 128 << 20
 _LOG_PAUSE = 10.0
 """The seconds of a trainer's logs that share a record, so that a long run has few to read."""
-
-
-class Thinning:
-    """Chooses the measured steps to store, by ``store_every=`` and around alerts."""
-
-    def __init__(self, store_every: int) -> None:
-        self._store_every = store_every
-        self._skipped: collections.deque[Report] = collections.deque(maxlen=_AROUND_ALERT)
-        """The latest reports since the last one that was stored."""
-        self._to_keep = 1
-        """The number of coming steps that are stored whatever their numbers."""
-
-    def select(self, report: Report) -> list[Report]:
-        """The reports to store, now that this one has come."""
-        if report.alerts:
-            return [*self.keep_surroundings(), report]
-        if self._to_keep or report.step % self._store_every == 0:
-            self._to_keep = max(self._to_keep - 1, 0)
-            self._skipped.clear()
-            return [report]
-        self._skipped.append(report)
-        most = max(_HELD_BYTES // max(contents_of(report).nbytes, 1), 1)
-        while len(self._skipped) > most:
-            self._skipped.popleft()
-        return []
-
-    def keep_surroundings(self) -> list[Report]:
-        """Return the skipped steps before an incident, and keep the next few steps too."""
-        before = list(self._skipped)
-        self._skipped.clear()
-        self._to_keep = _AROUND_ALERT
-        return before
-
-
-class _Arriving(Protocol):
-    """A number on its way from a device."""
-
-    def is_ready(self) -> bool: ...
-
-    def item(self) -> float: ...
-
-
-class PendingLog(NamedTuple):
-    """What a trainer has logged, as the training thread hands it over."""
-
-    step: int
-    wall_time: float
-    values: Mapping[str, float | _Arriving]
-
-    def is_ready(self) -> bool:
-        return all(isinstance(value, float) or value.is_ready() for value in self.values.values())
-
-    def result(self, without: Collection[str]) -> TrainerLog:
-        numbers = {}
-        for name, value in self.values.items():
-            if name not in without:
-                numbers[name] = value if isinstance(value, float) else value.item()
-        return TrainerLog(self.step, self.wall_time, numbers)
-
-
-TrainerLogs = collections.deque[PendingLog]
 
 
 class StorageOptions(NamedTuple):

@@ -41,11 +41,12 @@ from shardscope.sinks.base import CallbackSink, LogSink, RunIdentity, Sink
 from shardscope.sinks.chain import SinkChain
 from shardscope.sinks.loggers import LoggerOptions, LoggerSink
 from shardscope.sinks.notify import NotifySink, Webhook
-from shardscope.sinks.tensorboard import StorageOptions, TensorBoardSink, TrainerLogs
+from shardscope.sinks.tensorboard import StorageOptions, TensorBoardSink
 from shardscope.startup import handshake
 from shardscope.startup.arrangement import Arrangement, arrange
 from shardscope.startup.rendezvous import Rendezvous
 from shardscope.storage.progress import Intervals
+from shardscope.storage.trainer_logs import TrainerLogs
 from shardscope_hooks import devices
 from shardscope_hooks.kernels.base import Features
 from shardscope_hooks.kernels.choice import Kernels

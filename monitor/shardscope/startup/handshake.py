@@ -18,10 +18,9 @@ from shardscope.adapters.frameworks import Frameworks
 from shardscope.adapters.model import Chunk
 from shardscope.adapters.private import direct_weight
 from shardscope.core.grid import RankGrid
-from shardscope.core.layout import RunLayout, UnsupportedLayout
+from shardscope.core.layout import ChunkNames, RunLayout, Stages, UnsupportedLayout
 from shardscope.core.messages import name_ranks
 from shardscope.core.records import Shared
-from shardscope.core.stages import ChunkNames, Stages
 from shardscope.group import Place, build_grid, degrees_of, place_of
 from shardscope.layout.finder import CandidateLayout
 from shardscope.layout.names import LocalNames, ModelNames

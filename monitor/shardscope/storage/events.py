@@ -31,14 +31,6 @@ FRAME: Final = HEAD.size + TAIL.size
 LEAD: Final = 128
 """The first bytes of an event, which hold its tag and, if it is ours, its payload's header."""
 
-_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
-_EVENT_START = re.compile(
-    rb"(?P<time_and_step>(?:\x09.{8})?(?:\x10%b)?)"  # Event.wall_time and Event.step
-    rb"\x2a%b\x0a%b"  # The lengths of Event.summary and of its one value
-    rb"\x0a.(?P<tag>shardscope/[a-z]+)\x42" % (_VARINT, _VARINT, _VARINT),  # Value.tag and .tensor
-    re.DOTALL,
-)
-
 
 def masked_crc(data: bytes) -> int:
     crc = google_crc32c.value(data)
@@ -79,32 +71,47 @@ class Peek(NamedTuple):
 
     header: stored.Header
     body_start: int
-    event: re.Match[bytes]
+    step: int
+    tag: bytes
 
     def is_consistent(self) -> bool:
         """Say whether the event's tag and step agree with the payload's header."""
-        try:
-            step = event_pb2.Event.FromString(self.event["time_and_step"]).step
-        except DecodeError:
-            return False
-        has_same_tag = self.event["tag"].decode() == stored.TAGS.get(self.header.type)
-        return has_same_tag and bool(step == self.header.step)
+        expected_tag = stored.TAGS.get(self.header.type, "").encode()
+        return (self.tag, self.step) == (expected_tag, self.header.step % 2**64)
 
 
 def peek(data: bytes) -> Peek | None:
     """Find the payload from the first bytes of an event. Returns None if the event is not ours.
 
-    Those bytes are matched by hand, since protobuf cannot parse a message that is cut short, and
+    Those bytes are read by hand, since protobuf cannot parse a message that is cut short, and
     finding the records of a large run must not take reading all of it.
     """
-    lead = data[:LEAD]
-    match = _EVENT_START.match(lead)
-    if match is None:
+    lead, offset, step = data[:LEAD], 0, 0
+    if lead.startswith(b"\x09"):  # Event.wall_time
+        offset = 9
+    if lead.startswith(b"\x10", offset):  # Event.step
+        step, offset = _read_varint(lead, offset + 1)
+    for key in (b"\x2a", b"\x0a", b"\x0a"):  # Event.summary, Summary.value and Value.tag
+        if not lead.startswith(key, offset):
+            return None
+        length, offset = _read_varint(lead, offset + 1)
+    tag = lead[offset : offset + length]
+    start = lead.find(stored.MAGIC, offset + length)
+    has_header = 0 <= start <= len(lead) - stored.HEADER.size
+    if not (has_header and tag.startswith(stored.TAG_PREFIX.encode())):
         return None
-    start = lead.find(stored.MAGIC, match.end())
-    if start < 0 or start + stored.HEADER.size > len(lead):
-        return None
-    return Peek(stored.header_of(lead, start), start + stored.HEADER.size, match)
+    return Peek(stored.header_of(lead, start), start + stored.HEADER.size, step, tag)
+
+
+def _read_varint(data: bytes, offset: int) -> tuple[int, int]:
+    """Read protobuf's unsigned integer of seven bits a byte. Also return where it ends."""
+    value = shift = 0
+    for byte in data[offset : offset + 10]:
+        value |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            break
+    return value, offset + shift // 7
 
 
 def peek_wall_time(record: bytes) -> float:

@@ -205,6 +205,10 @@ class Store:
                     self._trainer_logs.pop(row.name, None)
         return self._trainer_logs
 
+    def rows_of(self, kind: str) -> Ints:
+        """The positions of the rows of one kind."""
+        return np.flatnonzero([row.kind == kind for row in self.rows])
+
     def describe_steps(self) -> str:
         return f"{self.steps[0]} to {self.steps[-1]}" if len(self.steps) else "no finished step"
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from shardscope.storage import limits, names
 from shardscope.storage.files import Folder
 
+_OUR_FOLDERS = {names.INDEX_FOLDER, names.INPUTS_FOLDER, names.REQUESTS_FOLDER}
+
 
 def event_folders(root: Folder) -> Iterator[tuple[str, list[str]]]:
     """Yield the relative path of each folder with event files (``.`` for the root), and their
@@ -37,7 +39,7 @@ def event_folders(root: Folder) -> Iterator[tuple[str, list[str]]]:
         if place in searched or path.count("/") + 1 >= limits.MAX_FOLDER_DEPTH:
             continue
         searched.add(place)
-        for name in sorted(set(listing.folders) - {names.INDEX_FOLDER, names.REQUESTS_FOLDER}):
+        for name in sorted(set(listing.folders) - _OUR_FOLDERS):
             child = folder.child(name)
             entry = (posixpath.normpath(f"{path}/{name}"), child)
             if child.is_remote or not os.path.islink(child.location):

@@ -6,9 +6,10 @@ their own, each for several steps.
 
 from __future__ import annotations
 
+import collections
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -56,3 +57,32 @@ def as_series(logs: Iterable[TrainerLog]) -> dict[str, tuple[Ints, Floats]]:
         steps = sorted(by_step)
         series[name] = np.array(steps, np.int64), np.array([by_step[step] for step in steps])
     return series
+
+
+class _Arriving(Protocol):
+    """A number on its way from a device."""
+
+    def is_ready(self) -> bool: ...
+
+    def item(self) -> float: ...
+
+
+class PendingLog(NamedTuple):
+    """What a trainer has logged, as the training thread hands it over."""
+
+    step: int
+    wall_time: float
+    values: Mapping[str, float | _Arriving]
+
+    def is_ready(self) -> bool:
+        return all(isinstance(value, float) or value.is_ready() for value in self.values.values())
+
+    def result(self, without: Collection[str]) -> TrainerLog:
+        numbers = {}
+        for name, value in self.values.items():
+            if name not in without:
+                numbers[name] = value if isinstance(value, float) else value.item()
+        return TrainerLog(self.step, self.wall_time, numbers)
+
+
+TrainerLogs = collections.deque[PendingLog]

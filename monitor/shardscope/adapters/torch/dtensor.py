@@ -94,7 +94,7 @@ def _sharding_by_shape(local: torch.Size, whole: torch.Size) -> ShardingInfo:
 
 def _axes_by_name(mesh: Any, fsdp_ranks: set[int]) -> Axes:
     """The axes other than dp that the root mesh names, unless FSDP shards over what it calls tp."""
-    root = _root_of(mesh)
+    root = private.root_of(mesh)
     axes = mesh_axes(root, [axis_named(name) for name in root.mesh_dim_names or ()])
     if len(fsdp_ranks.intersection(axes.get("tp", ()))) > 1:
         return {}
@@ -108,14 +108,6 @@ def _axes_by_role(mesh: Any, fsdp_ranks: set[int]) -> Axes:
         if axis_named(name) in (None, "tp") and not fsdp_ranks.issuperset(ranks_along(mesh, [dim])):
             dims.append(dim)
     return {"tp": ranks_along(mesh, dims)} if dims else {}
-
-
-def _root_of(mesh: Any) -> Any:
-    if hasattr(mesh, "_get_root_mesh"):
-        return mesh._get_root_mesh()
-    from torch.distributed import device_mesh
-
-    return device_mesh._mesh_resources.get_root_mesh(mesh)  # Older torch.
 
 
 def _has_style(module: nn.Module) -> bool:

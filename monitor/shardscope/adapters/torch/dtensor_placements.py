@@ -15,7 +15,7 @@ import torch
 from shardscope.adapters.groups import ranks_along
 from shardscope.core.grid import RankView
 from shardscope.core.placement import Copies, Placement, PlacementHint, ShardingInfo, Source
-from shardscope_hooks import compiled
+from shardscope_hooks import compiled, private
 
 _COMPILED = {
     compiled.REPLICATE: Placement.REPLICATED,
@@ -35,7 +35,7 @@ def is_dtensor(tensor: object) -> bool:
 
 def local_part(tensor: Any) -> torch.Tensor:
     """This rank's part of a DTensor, or any other tensor as it is."""
-    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    local: torch.Tensor = private.local(tensor) if is_dtensor(tensor) else tensor
     return local
 
 

@@ -65,12 +65,10 @@ class GradientCheck(RuleEvidence):
         self.checkable_steps += 1
         if not (is_due and self._was_complete) or private.in_backward():
             return
-        for number, parameter in context.weights.parameters():
-            route = context.weights.route(number) if parameter.requires_grad else None
-            if route is not None and route.leaf.requires_grad:
-                hook = _ProjectionHook(parameter, route, context.view.grid.tp, context.messages)
-                self._hooks[number] = hook
-                interval.leaf_hooks.append(private.hook_leaf_first(route.leaf, hook))
+        for number, parameter, route in context.weights.trainable_routes():
+            hook = _ProjectionHook(parameter, route, context.view.grid.tp, context.messages)
+            self._hooks[number] = hook
+            interval.leaf_hooks.append(private.hook_leaf_first(route.leaf, hook))
 
     def post_gradients(self, step: Step, update: Update) -> None:
         """Record what the backward passes have produced for the optimizer's weights."""

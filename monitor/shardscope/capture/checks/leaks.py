@@ -61,10 +61,8 @@ class LeakCheck(OccasionalCheck):
         super().pre_step(step)
         self._written, self._uses = {}, []
         self.is_checking &= not (step.interval.backward_count or private.in_backward())
-        weights = self.context.weights
-        for number, parameter in weights.parameters() if self.is_checking else ():
-            route = weights.route(number) if parameter.requires_grad else None
-            if route is not None and route.leaf.requires_grad:
+        if self.is_checking:
+            for number, _, route in self.context.weights.trainable_routes():
                 hook = _WriteHook(number, self._written, self.context.loop)
                 step.interval.leaf_hooks.append(private.hook_leaf_first(route.leaf, hook))
 

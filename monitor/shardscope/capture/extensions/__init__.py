@@ -1,4 +1,4 @@
-"""What is measured beyond activations, weights and their gradients. Each file is one extension.
+"""What is measured beyond activations, weights and their gradients.
 
 An extension derives from ``Extension`` in ``capture/context.py``, and is listed in
 ``capture/session.py``. It attaches hooks that emit events to ``context.mode``, or acts at the named

@@ -116,7 +116,7 @@ class OtherOptimizerWarning(Extension):
             for adapter in context.optimizers
         )
         if has_replaced_one or extra_updates == _TOO_MANY_OTHER_UPDATES:
-            number = context.steps.counter.next_number(context.steps.feedback.calibration) - 1
+            number = context.steps.next_number() - 1
             context.messages.warn_for_run(
                 f"no step has been logged since step {number}: an optimizer that watch() was not"
                 f" given ({type(optimizer).__name__}) trains the model now. When you replace the"

@@ -210,6 +210,10 @@ class HookSwitch(Moments):
     def note_rounding(self) -> None:
         self._messages.add_to_start_up_line(_ROUNDING)
 
+    def has_hooks_in_graphs(self) -> bool:
+        """Whether compiled code or a CUDA graph holds the hooks, which then cannot be replaced."""
+        return self.is_traced or self.has_captured_graph
+
     def is_on(self) -> bool:
         if self._holds:
             return True

@@ -55,6 +55,10 @@ class StepTracker:
         self.is_idle = False
         """Whether the open interval is known to record nothing. Hooks then look no further."""
 
+    def next_number(self) -> int:
+        """The number of the next step to end."""
+        return self.counter.next_number(self.feedback.calibration)
+
     # Opening.
 
     def step(self) -> Step:
@@ -81,7 +85,7 @@ class StepTracker:
             self._meter.collect_filled(interval)
             interval.compact(self._ledger.passes_with_one_fate)
             if interval.nbytes > MAX_INTERVAL_BYTES:
-                number = self.counter.next_number(self.feedback.calibration)
+                number = self.next_number()
                 self._messages.warn(
                     f"step {number} is not logged: it has run {len(interval.forwards):,} passes"
                     " with no update, and they take too much memory to keep apart; run passes that"

@@ -18,8 +18,8 @@ from shardscope.capture.rows import RowRegistry
 from shardscope.capture.step.state import Step
 from shardscope.core import kinds
 from shardscope.core.grid import RankView
+from shardscope.core.layout import ChunkNames
 from shardscope.core.rows import RowSpec, Treatment
-from shardscope.core.stages import ChunkNames
 from shardscope.options import Options
 from shardscope_hooks.pieces import Stack
 from shardscope_hooks.private import outside_dispatch_modes
@@ -105,6 +105,13 @@ class WatchedWeights:
         if find_route is not None:
             return find_route()
         return None if weight.parameter is None else GradientRoute(weight.parameter)
+
+    def trainable_routes(self) -> Iterator[tuple[int, torch.Tensor, GradientRoute]]:
+        """Yield the weights whose gradients arrive at a leaf that can be hooked."""
+        for number, parameter in self.parameters():
+            route = self.route(number) if parameter.requires_grad else None
+            if route is not None and route.leaf.requires_grad:
+                yield number, parameter, route
 
     # Owners.
 

@@ -11,9 +11,9 @@ import math
 
 import numpy as np
 
+from shardscope.alerts.builtin.jumps import JumpFinder, Jumps
+from shardscope.alerts.builtin.sizes import log_sizes
 from shardscope.alerts.context import AlertContext
-from shardscope.alerts.jumps import JumpFinder, Jumps
-from shardscope.alerts.sizes import log_sizes
 from shardscope.core.positions import Lead
 from shardscope_hooks import fields as f
 

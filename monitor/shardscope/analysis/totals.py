@@ -21,8 +21,7 @@ def blocks_with_totals(
     store: Store, steps: Ints, rows: Ints
 ) -> Iterator[tuple[slice, Selection, Totals]]:
     """Like :meth:`Store.blocks`, with the totals over all weights, whichever rows are selected."""
-    kind_of_row = np.array([row.kind for row in store.rows], object)
-    members = {name: np.flatnonzero(kind_of_row == kind) for name, kind in TOTALS.items()}
+    members = {name: store.rows_of(kind) for name, kind in TOTALS.items()}
     others = np.setdiff1d(np.concatenate(list(members.values())), rows)
     needed = np.concatenate([rows, others])
     place_of = np.zeros(len(store.rows), np.int64)

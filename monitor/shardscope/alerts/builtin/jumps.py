@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.alerts.sizes import (
+from shardscope.alerts.builtin.sizes import (
     FEW_ELEMENTS,
     MASSIVE_MARGIN,
     BatchSizes,

@@ -9,10 +9,10 @@ from collections.abc import Collection
 
 import numpy as np
 
+from shardscope.alerts.builtin.jumps import JumpFinder, Jumps, Thresholds, TotalJump, log_means
+from shardscope.alerts.builtin.leads import follow_lead
+from shardscope.alerts.builtin.sizes import log_sizes
 from shardscope.alerts.context import AlertContext, with_advice
-from shardscope.alerts.jumps import JumpFinder, Jumps, Thresholds, TotalJump, log_means
-from shardscope.alerts.leads import follow_lead
-from shardscope.alerts.sizes import log_sizes
 from shardscope.core import call_order, kinds, peaks
 from shardscope.core.messages import count_of, in_lines
 from shardscope.core.report import Alert

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from shardscope.alerts.builtin.no_gradient import PAUSE, MissingGradients
 from shardscope.alerts.context import AlertContext, require_patience, with_advice
-from shardscope.alerts.no_gradient import PAUSE, MissingGradients
 from shardscope.alerts.weight_rows import ROUNDING, rows_or_blank
 from shardscope.core import kinds
 from shardscope.core.flags import Flags, has_flag

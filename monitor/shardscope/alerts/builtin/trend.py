@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from shardscope.alerts.builtin.dead_outputs import DeadOutputs
+from shardscope.alerts.builtin.sizes import FEW_ELEMENTS, have_a_size, log_sizes
 from shardscope.alerts.context import AlertContext, with_advice
-from shardscope.alerts.dead_outputs import DeadOutputs
-from shardscope.alerts.sizes import FEW_ELEMENTS, have_a_size, log_sizes
 from shardscope.core import kinds
 from shardscope.core.messages import count_of
 from shardscope.core.patterns import ROOT, module_of

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardscope.alerts.balance import Balance, weigh
+from shardscope.alerts.builtin.balance import Balance, weigh
 from shardscope.alerts.context import (
     AlertContext,
     and_others,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardscope.alerts.builtin.sizes import MASSIVE_MARGIN, have_a_size, have_massive_values
 from shardscope.alerts.context import AlertContext, require_patience, with_advice
-from shardscope.alerts.sizes import MASSIVE_MARGIN, have_a_size, have_massive_values
 from shardscope.core import kinds
 from shardscope.core.messages import name_ranks, name_some, on_ranks
 from shardscope.core.report import Alert
