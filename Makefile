@@ -36,7 +36,7 @@ CORE_TESTS := $(filter-out $(addprefix tests/test_,megatron%.py trainers.py tran
 
 .PHONY: demo test test-frameworks test-tab test-triton test-conformance test-megatron-lm test-newest
 .PHONY: test-all test-buckets test-loggers test-diagnosis test-megatron-bridge test-olmo-and-trl
-.PHONY: test-torchtitan lint bench gpu score corpus
+.PHONY: test-torchtitan test-docs test-release lint dist bench gpu score corpus
 
 demo: .venv/demo.installed
 	$(LAUNCH) 2 examples/tensor_parallel.py --logdir runs/demo
@@ -49,6 +49,16 @@ test: .venv/dev.installed
 
 test-frameworks: .venv/dev.installed
 	$(BIN)/pytest -q $(IN_PARALLEL) $(FRAMEWORK_TESTS)
+
+test-docs: .venv/dev.installed
+	$(BIN)/pytest -q --numprocesses 2 tests/docs/test_*.py
+
+test-release: .venv/dev.installed
+	$(BIN)/pytest -q tests/release/test_*.py
+
+dist: .venv/dev.installed
+	rm -rf dist shardscope.egg-info/SOURCES.txt
+	$(BIN)/python -m build
 
 test-tab: .venv/dev.installed
 	$(BIN)/pytest -q $(IN_PARALLEL) tests/tab/test_*.py
@@ -101,7 +111,7 @@ test-all: export TAB_MODELS := all
 test-all: MEGATRON_TESTS := megatron_lm
 test-all: TRAINER_CASES :=
 test-all: test test-frameworks test-diagnosis test-tab test-buckets test-conformance
-test-all: test-olmo-and-trl test-torchtitan
+test-all: test-olmo-and-trl test-torchtitan test-docs test-release
 test-all: test-loggers test-triton test-megatron-lm test-megatron-bridge test-newest
 	$(MAKE) test-megatron-lm MEGATRON=0.19.2 MEGATRON_TESTS=megatron_lm
 

@@ -107,7 +107,7 @@ def timed_step(contender, model, stack):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=40)
     rounds = parser.parse_args().rounds
     torch.set_num_threads(1)
     logging.getLogger("shardscope").setLevel(logging.ERROR)

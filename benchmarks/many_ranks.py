@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import logging
+import math
 import multiprocessing
 import os
 import socket
@@ -18,6 +19,7 @@ from torch import nn
 import shardscope
 import simulated_job
 from shardscope.exchange import private
+from shardscope.startup import rendezvous
 
 
 @dataclasses.dataclass
@@ -112,6 +114,8 @@ def store_costs():
 def simulate(tp, pp, dp):
     torch.set_num_threads(1)
     logging.getLogger("shardscope").setLevel(logging.ERROR)
+    # The simulated ranks share one process, so they would all warn that the others are late.
+    rendezvous._PATIENCE = math.inf
     simulated_job.Job(1, 1, 2).run(layers=1)  # Loads the code.
     result = simulated_job.Job(tp, pp, dp).run(layers=16)
     layout, store = result.run.layout, result.store

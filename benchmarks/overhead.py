@@ -194,7 +194,7 @@ def reduce_noise():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=["small", "wide"])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--no-extras", action="store_true")
     arguments = parser.parse_args()
     reduce_noise()

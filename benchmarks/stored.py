@@ -239,7 +239,7 @@ def measure(rows, steps, *, reads_all):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=5_000)
-    parser.add_argument("--steps", type=int, default=32_000, help="it takes 350 kB of disk a step")
+    parser.add_argument("--steps", type=int, default=10_000, help="it takes 350 kB of disk a step")
     options = parser.parse_args()
     rows, steps = made_up_rows(options.rows), options.steps
     short, long = measure(rows, steps // 10, reads_all=True), measure(rows, steps, reads_all=False)

@@ -1,8 +1,5 @@
 """Each kind of addition takes one place, as the development page says."""
 
-import pathlib
-import re
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,6 +16,7 @@ from shardscope.startup import build
 from shardscope_hooks import fields
 from support import models
 from support.loops import OUTPUT, forward, take_step, unit
+from support.manual import run_block
 from support.reference import Reference, read_scalars
 
 
@@ -95,11 +93,7 @@ def test_a_listed_sink_gets_every_report_and_cannot_harm_the_others(watch, repor
 
 def documented(name):
     """Run the development page's example of an extension, and list that."""
-    page = (pathlib.Path(__file__).parents[1] / "docs" / "development.md").read_text()
-    [code] = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if name in code]
-    names = {}
-    exec(code, names)
-    session.EXTENSIONS.append(names[name])
+    session.EXTENSIONS.append(run_block(f"class {name}")[name])
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import pytest
 import shardscope
 from support.attention import assert_same_loads
 from support.frameworks import ALL_KINDS
+from support.manual import run_block
 from support.pretraining import PP as PP_FLAG
 from support.pretraining import (
     assert_equals_megatrons_log,
@@ -177,3 +178,16 @@ def test_stop_on_lets_an_asynchronous_save_of_megatron_lm_finish(bridge_ranks, t
     job = ("with_slow_saves", "megatron_lm.with_nan", 4, tmp_path / "run", flags)
     outcomes = bridge_ranks(2, in_bridge, *job, stop_on=["nonfinite"])
     assert_stopped_for_nan(outcomes, tmp_path / "run", tmp_path / "saved")
+
+
+def follow_the_manual(logdir):
+    def pretrain(config, forward_step, callbacks):
+        in_bridge("unwatched", config, *callbacks)  # This builds the config, and calls Bridge's.
+
+    settings = {"logger.tensorboard_dir": str(logdir)}
+    run_block("integrations.megatron_bridge", pretrain=pretrain, config=settings, forward_step=None)
+
+
+def test_the_manuals_recipe_runs(bridge_ranks, tmp_path):
+    bridge_ranks(1, follow_the_manual, tmp_path)
+    assert shardscope.load(tmp_path).steps.tolist() == [1, 2]

@@ -10,6 +10,7 @@ import pytest
 
 import shardscope
 from shardscope.cli import main
+from support.manual import block_with
 from support.pretraining import (
     MLA,
     MOE,
@@ -120,9 +121,8 @@ def test_an_alert_of_another_rule_leaves_checkpoints_and_the_exit_to_megatron(
     assert saved == ["iter_0000006", "iter_0000007"]
 
 
-PLANTED = """
+PLANTED = f"""
 import itertools, sys, torch, pretrain_tiny
-from shardscope.integrations.megatron import watch_pretrain
 pretrain_tiny.enable()
 from megatron.core.transformer.mlp import MLP
 forward, calls = MLP.forward, itertools.count()
@@ -131,7 +131,7 @@ def spoilt(*args, **kwargs):
     is_fatal = torch.distributed.get_rank() == 0 and next(calls) == 2 * 4 + 2
     return output * torch.nan if is_fatal else output, bias
 MLP.forward = spoilt
-watch_pretrain()
+{block_with("watch_pretrain()")}
 pretrain_tiny.main(sys.argv[1:])
 """
 
@@ -166,8 +166,8 @@ def test_megatrons_nan_check_leaves_one_alert_for_the_stage_where_it_began(
     assert (alert.step, alert.ranks, alert.microbatch) == (5, (0,), 2)
     assert (alert.kind, alert.name) == ("activation", "decoder.layers.0.mlp")
     assert run.steps.tolist() == [1, 2] and run.unfinished.unheard_ranks == ()
-    [line] = [line for line in result.stdout.splitlines() if "is the first to hold" in line]
-    assert str(alert) in line and ending in line
+    assert result.stdout.count("is the first to hold") == 1
+    assert str(alert) in result.stdout and ending in alert.message
     assert json.loads((logdir / "alerts.jsonl").read_text()) == alert.as_dict()
     assert main(["report", str(logdir)]) == 0 and str(alert) in capsys.readouterr().out
 
@@ -208,7 +208,7 @@ def test_compare_tells_rerouting_from_a_wrong_epsilon_in_bf16(
 
 
 def test_compare_finds_the_missing_all_reduce_in_latent_attention(pretrain_ranks, tmp_path, capsys):
-    """The example in docs/diagnosis.md. If this fails, Megatron may have fixed it."""
+    """The example in docs/internals/compare.md. If this fails, Megatron may have fixed it."""
     for first in first_difference(pretrain_ranks, tmp_path, capsys, MLA, (2, TP), (2, SP)):
         assert (first["step"], first["kind"]) == (1, "activation_grad")
         assert first["name"] == "decoder.layers.1.self_attention.linear_kv_down_proj"

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from shardscope.monitor import Monitor, watch
     from shardscope.run import Run, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Alert", "Monitor", "ProcessGroup", "Report", "Run", "load", "watch"]
 
 _HOMES = {

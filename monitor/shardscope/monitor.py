@@ -85,9 +85,9 @@ def watch(
         include: Globs on global names; only these are watched.
         exclude: Globs on global names; these are not.
         kinds: Any of ``activation``, ``activation_grad``, ``weight``, ``weight_grad``, ``input``,
-            ``input_grad``, ``update``, ``attention_logit``, ``attention_entropy``, ``expert_load``
-            and keys of optimizer state such as ``exp_avg``. By default it is the first four, and
-            ``expert_load`` where there are routers.
+            ``input_grad``, ``update``, ``attention_logit``, ``attention_entropy``, ``expert_load``,
+            ``expert_output`` and keys of optimizer state such as ``exp_avg``. By default it is the
+            first four, and ``expert_load`` where there are routers.
         stats: The statistics that are drawn as scalar charts.
         charts: Globs for the rows that get scalar charts; by default up to 1,000 rows.
         histograms: Globs for the rows that get histograms. A glob may start with ``kind:``.

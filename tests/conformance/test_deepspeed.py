@@ -5,6 +5,7 @@ the unclipped ones.
 """
 
 import copy
+import os
 import re
 from itertools import pairwise
 from unittest import mock
@@ -39,6 +40,7 @@ from torch import nn
 
 import shardscope
 from support.conformance import assert_conforms, assert_long_run_is_quiet
+from support.manual import run_block
 from support.ranks import Ranks
 from support.reference import Reference, assert_matches, read_scalars
 
@@ -591,3 +593,20 @@ def test_a_scaled_gradient_is_found_among_zeros_pieces(pool, tmp_path, stage):
     [alert] = shardscope.load(tmp_path).alerts
     assert (alert.rule, alert.name) == ("gradient_mismatch", "layers.1.up.weight")
     assert "is 3 times" in alert.message
+
+
+def follow_the_manual(folder):
+    import deepspeed
+
+    os.chdir(folder)
+    start_deepspeed()
+    model = TinyModel()
+    names = {"model": model, "optimizer": adam(trainable(model)), "config": configuration(2)}
+    names = run_block("deepspeed.initialize", deepspeed=deepspeed, **names)
+    with names["monitor"]:
+        train_engine(names["engine"], loss_from_logits, own_microbatches())
+
+
+def test_the_manuals_recipe_runs(pool, tmp_path):
+    pool(2, follow_the_manual, tmp_path)
+    assert len(shardscope.load(tmp_path / "runs" / "gpt").steps) == STEPS

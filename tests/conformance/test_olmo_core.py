@@ -18,6 +18,7 @@ from trainers import (
 import shardscope
 from support.conformance import assert_conforms
 from support.frameworks import ALL_KINDS
+from support.manual import run_block
 from support.ranks import Ranks
 from support.reference import assert_bitwise_equal
 
@@ -251,3 +252,16 @@ def test_a_longer_healthy_run_raises_no_alert(olmo_ranks, tmp_path):
     """It is long enough for the rules that need a history, and for the later checks."""
     olmo_ranks(2, train, Case(skips_steps=True, steps=LONGER_RUN), tmp_path)
     assert_is_quiet(tmp_path / "shardscope")
+
+
+def follow_the_manual(folder):
+    import olmo
+
+    case = Case(replicas=1)
+    names = run_block("integrations.olmo_core", trainer_config=olmo.trainer_config(case, folder))
+    olmo.build_trainer(case, names["trainer_config"]).fit()
+
+
+def test_the_manuals_recipe_runs(olmo_ranks, tmp_path):
+    olmo_ranks(1, follow_the_manual, tmp_path)
+    assert shardscope.load(tmp_path / "shardscope").steps.tolist() == [1, 2, 3]

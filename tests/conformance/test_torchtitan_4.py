@@ -19,6 +19,7 @@ from shardscope.integrations.torchtitan import watch_trainer
 from support.attention import assert_same_members
 from support.conformance import assert_conforms
 from support.frameworks import ALL_KINDS
+from support.manual import run_block
 from support.ranks import Ranks
 from support.reference import assert_bitwise_equal, assert_matches, read_statistics
 
@@ -269,3 +270,14 @@ def test_a_longer_healthy_run_raises_no_alert(titan_ranks, tmp_path):
     case = Case(MOE, fsdp=2, ep=2, max_norm=1.0, steps=LONGER_RUN)
     titan_ranks(case.world_size, train, case, tmp_path)
     assert_is_quiet(tmp_path / "tb" / "shardscope")
+
+
+def follow_the_manual(folder):
+    import titan_4
+
+    run_block("watch_trainer(trainer)", trainer=titan_4.build_trainer(Case(), folder))
+
+
+def test_the_manuals_recipe_runs(titan_ranks, tmp_path):
+    titan_ranks(1, follow_the_manual, tmp_path)
+    assert shardscope.load(tmp_path / "tb" / "shardscope").steps.tolist() == [1, 2, 3]

@@ -22,6 +22,7 @@ import shardscope
 from shardscope.sinks import loggers
 from support import models
 from support.loops import OUTPUT, means, take_step, unit
+from support.manual import run_block
 from support.models import Net, Split
 from support.ranks import Ranks
 from support.reference import Reference, assert_matches, read_scalars
@@ -231,3 +232,12 @@ def test_the_last_steps_arrive_without_close(folder, ending):
     subprocess.run([sys.executable, "-c", SCRIPT, ending], capture_output=True)
     [run] = stores.in_wandb(folder)
     assert list(run.steps) == [1, 2, 3] and run.has_failed == (ending == "killed")
+
+
+def test_the_manuals_line_sends_the_charts_to_wandb(folder):
+    model, optimizer = unit()
+    with run_block('log_to="wandb"', model=model, optimizer=optimizer)["monitor"]:
+        take_step(model, optimizer, 3)
+    [run] = stores.in_wandb(folder)
+    assert run.steps[1][OUTPUT] == 3
+    assert list(folder.glob("wandb/offline-run-*-shardscope-*"))  # What the manual has users sync.

@@ -1,4 +1,4 @@
-"""Hold a third-party stack to the one-process reference, and to its line in ``docs/stacks.md``."""
+"""Hold a third-party stack to the one-process reference, and to its line in the manual's table."""
 
 import fnmatch
 import importlib.metadata
@@ -10,7 +10,7 @@ from support.attention import assert_same_loads, assert_same_members
 from support.jobs import draw_text
 from support.reference import assert_matches, read_scalars, without_trainer_logs
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "stacks.md"
+PAGE = pathlib.Path(__file__).parents[2] / "docs" / "internals" / "stacks.md"
 LONG_RUN = 300
 UNCLIPPED = "model/weight_grad.unclipped_norm"
 

@@ -39,7 +39,7 @@ _FEW = 1 / 64  # The most elements of a loss, as a share of the largest activati
 
 
 class _Noise(NamedTuple):
-    """A kind's errors at the first step, in units of rounding, as docs/diagnosis.md has them."""
+    """A kind's errors at the first step, in units of rounding. See docs/internals/compare.md."""
 
     lasting: float
     """The part of a sum's error that all elements share, as when a common factor is rounded."""

@@ -15,8 +15,7 @@ from shardscope.cli import check, compare, configure, doctor, export, index, rep
 from shardscope.core.messages import printable
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. Returns 0, 1 for runs that differ or a failed check, or 2 for bad input."""
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="shardscope",
         description="Look into runs, change a running job's settings, or check a machine.",
@@ -30,7 +29,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0, 1 for runs that differ or a failed check, or 2 for bad input."""
+    options = make_parser().parse_args(arguments)
     status = 0
     try:
         with terminal.unless_closed(sys.stdout):

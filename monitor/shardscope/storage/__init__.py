@@ -6,5 +6,6 @@ the *index* stores entries, and a *catalog* has all entries of a folder. A *summ
 extremes of many steps, so that a long run can be drawn without reading its tables. A damaged record
 is reported and skipped.
 
-Writing begins at ``writer.py``, and reading at ``reader.py``. ``docs/format.md`` has the bytes.
+Writing begins at ``writer.py``, and reading at ``reader.py``. ``docs/internals/format.md`` has the
+bytes.
 """

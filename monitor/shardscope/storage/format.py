@@ -1,4 +1,4 @@
-"""The stored format, as ``docs/format.md`` describes it. What is released stays readable.
+"""The stored format, as in ``docs/internals/format.md``. What is released stays readable.
 
 Whatever a parser here finds wrong is among ``PARSE_ERRORS``.
 """
