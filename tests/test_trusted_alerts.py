@@ -327,3 +327,20 @@ def test_the_report_has_a_verdict_for_every_built_in_rule(watch, tmp_path, capsy
     assert main(["report", str(tmp_path)]) == 0
     verdict = capsys.readouterr().out.splitlines()[0]
     assert f"({rule}: step 1)" in verdict and "of your own" not in verdict
+
+
+@pytest.mark.parametrize("bad_step", [7, 69])  # Within a summary, and after the last.
+def test_the_report_names_a_nan_loss_that_no_tensor_shows(watch, tmp_path, capsys, bad_step):
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch(model, optimizer) as monitor:
+        for step in range(1, 71):
+            labels = torch.full([8], -100 if step == bad_step else 1)
+            loss = F.cross_entropy(model(torch.ones(8, 4)), labels)
+            monitor.scalar("loss", loss)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    assert main(["report", str(tmp_path)]) == 0
+    verdict = capsys.readouterr().out.splitlines()[0]
+    assert verdict == f"Verdict: the loss is NaN or infinite at step {bad_step}"

@@ -8,7 +8,7 @@ import warnings
 import pytest
 from planted import FAULTS, MISSED
 
-CHAT_PREVIEW = 140
+CHAT_PREVIEW, WITHOUT_NAME = 160, 110
 # Not read from the library, so that a rule which is added later may find any missed fault.
 RULES_WITH_KNOWN_SUBJECTS = {
     "attention_logit",
@@ -34,7 +34,7 @@ def test_a_planted_fault_is_named_once(run_job, name):
     [alert] = alerts
     assert expected.words in alert.message
     headline, *_, cause, check = str(alert).splitlines()
-    assert len(headline) <= CHAT_PREVIEW
+    assert len(headline) <= CHAT_PREVIEW and len(headline) - len(alert.name) <= WITHOUT_NAME
     assert cause.startswith("    Likely cause: ") and check.startswith("    Check ")
     assert expected.begins <= alert.step <= (expected.by_step or job.steps)
 

@@ -240,4 +240,4 @@ def test_the_manuals_line_sends_the_charts_to_wandb(folder):
         take_step(model, optimizer, 3)
     [run] = stores.in_wandb(folder)
     assert run.steps[1][OUTPUT] == 3
-    assert list(folder.glob("wandb/offline-run-*-shardscope-*"))  # What the manual has users sync.
+    assert list(folder.glob("wandb/offline-run-*-shardscope-*"))  # As the manual says.

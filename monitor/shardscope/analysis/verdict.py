@@ -67,6 +67,11 @@ def verdict(store: Store) -> list[str]:
         lines.append(f"the job stopped within step {unfinished.step}")
     elif store.has_failed:
         lines.append(f"an exception ended the job after step {store.steps[-1]}")
+    # A loss can be NaN while every tensor is finite, as when all labels are masked.
+    if len(store.steps) and not any(alert.rule == "nonfinite" for alert in store.alerts):
+        step = vitals.nonfinite_loss_step(store)
+        if step is not None:
+            lines.append(f"the loss is NaN or infinite at step {step}")
     rise = _rise_of_loss(store) if len(store.steps) else None
     if rise is not None:
         lines.append(rise)

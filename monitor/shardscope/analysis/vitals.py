@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardscope.analysis import ranges
 from shardscope.core import kinds
 from shardscope.core.statistics import STATISTICS, total_gradient_norm
 from shardscope.core.table import Floats, Ints, Mask
@@ -56,6 +57,23 @@ def read_vitals(store: Store, positions: Ints) -> Vitals:
         total = total_gradient_norm(gradients, columns.unclipped_norms)
         norm.values[part], norm.present[part] = total
     return Vitals(store.steps[positions], loss, rate, norm)
+
+
+def nonfinite_loss_step(store: Store) -> int | None:
+    """A step whose loss is NaN or infinite, from the earliest range of steps that has any."""
+    row = find_rows(store).loss
+    if row is None:
+        return None
+
+    def read(positions: Ints) -> tuple[Floats, Mask]:
+        return STATISTICS["mean"](store.read(positions, np.array([row])))
+
+    window = range(len(store.steps))
+    level = ranges.level_for(store, 0, len(window)) or 0
+    for _, extremes in ranges.read_ranges(store, window, [[row]], "mean", level, read):
+        if not np.isfinite(extremes.high[0]):
+            return int(extremes.high_step[0])
+    return None
 
 
 def around(store: Store, step: int) -> Ints:

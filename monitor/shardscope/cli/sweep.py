@@ -19,8 +19,8 @@ _TITLES = (
 )
 _OF_A_PART = " (part of the model)"
 _LEGEND = (
-    '- is not stored: it takes monitor.scalar("loss", loss), or the kind weight_grad,'
-    " attention_logit or update."
+    'A - is not stored, or was left out. The columns need monitor.scalar("loss", loss), and the'
+    " kinds weight_grad, attention_logit and update."
 )
 
 

@@ -18,8 +18,8 @@ from shardscope_hooks import fields as f
 _EQUAL = 1e-6
 _UNREDUCED = (
     "it differs between data-parallel replicas, so it is not the global loss's; reduce gradients"
-    " before the step, and check that group= describes the run. If the optimizer reduces them, pass"
-    " the results to monitor.capture_grads({weight: piece})"
+    " before the step, which no_sync() prevents, and check any group=. If the optimizer reduces"
+    " them, pass the results to monitor.capture_grads({weight: piece})"
 )
 _UNEQUAL_BIASES = (
     "it differs between data-parallel replicas; update it from the counts of all of them together"

@@ -261,9 +261,7 @@ def _gradient_alert(
         by_rank = context.fetch_row(number)
         ranks = () if by_rank is None else context.ranks_where(has_flag(by_rank, flag))
     name = context.step.plan.name_of(number)
-    others = f"That is so for {subject}" if subject != name else ""
-    seen = f"the gradient of {name} {fault}"
-    return _alert(context, name, ranks, seen, cause, check, detail, others)
+    return _alert(context, name, ranks, f"the gradient of {subject} {fault}", cause, check, detail)
 
 
 def _alert(
@@ -273,9 +271,9 @@ def _alert(
     seen: str,
     cause: str,
     check: str,
-    *details: str,
+    detail: str = "",
 ) -> Alert:
-    message = with_advice(f"{seen}, {on_ranks(ranks)}", cause, check, details)
+    message = with_advice(f"{seen}, {on_ranks(ranks)}", cause, check, [detail])
     return Alert(context.step.number, "gradient_mismatch", kinds.WEIGHT_GRAD, name, ranks, message)
 
 

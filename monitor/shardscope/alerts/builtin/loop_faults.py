@@ -103,7 +103,7 @@ class LeftInEval(_FlaggedFault):
     rule, flag, evidence = "left_in_eval", Flags.LEFT_IN_EVAL, ("eval_mode",)
     steps_in_a_row = 3
     seen = "{names} is now trained in eval mode"
-    detail = "It was trained in train mode before, and now has no dropout or batch statistics"
+    detail = "For three measured steps, it has had no dropout or batch statistics"
     cause = "a validation has called eval(), and nothing has called train() again"
     advice = "the end of the validation, and any early return from it"
 

@@ -22,7 +22,8 @@ _HOPELESS = 48
 _MAX_DROPPED_IN_A_ROW = 5
 
 _ADVICE_FORWARD = (
-    "an overflow, a division by zero or a fully masked row in that module, or a bad input",
+    "an overflow, a division by zero or a fully masked row, in that module or in the code just"
+    " before it; or a bad batch",
     "that batch, and the sizes of the module's input and weights in the steps before",
 )
 _ADVICE_BACKWARD = (
@@ -209,7 +210,9 @@ class NonFinite:
             position, where = context.locate(cause, ranks, microbatch, is_nonfinite=True)
             details.append(where)
         if len(suspects.numbers) > 1:
-            details.append(f"{count_of(len(suspects.numbers) - 1, 'later tensor')} followed")
+            details.append(
+                f"It has spread to {count_of(len(suspects.numbers) - 1, 'later tensor')}"
+            )
         if is_handled:
             start = "gradient overflow, which the loss scaler handles by skipping the step"
             message = in_lines(start, f"Here, {headline}", *details)

@@ -7,8 +7,8 @@ import enum
 
 import numpy as np
 
-from shardscope.alerts.context import AlertContext, with_advice
-from shardscope.core.messages import count_of, on_ranks
+from shardscope.alerts.context import AlertContext, and_others, with_advice
+from shardscope.core.messages import on_ranks
 from shardscope.core.report import Alert
 from shardscope.core.table import Ints, Mask
 from shardscope.merge.merger import MergedStep
@@ -61,10 +61,9 @@ class ReplicaDrift:
         for ranks, [(first, verdict), *rest] in by_ranks.items():
             name = context.step.plan.name_of(first)
             axes = " and ".join(axis.value for axis in new[first])
-            headline = f"weight {name} differs from its copies, {on_ranks(ranks)}"
-            details = [f"It should be identical across {axes} ({verdict})"]
-            if rest or unexamined:
-                details.append(f"{count_of(len(rest) + unexamined, 'more weight')} drifted too")
+            others = and_others(1 + len(rest) + unexamined)
+            headline = f"weight {name}{others} differs from its copies, {on_ranks(ranks)}"
+            details = [f"It should be identical across {axes}, and {verdict}"]
             advice = _FROM_THE_START if context.step.plan.is_withheld[first] else _ADVICE
             message = with_advice(headline, *advice, details)
             unexamined = 0
@@ -157,5 +156,5 @@ def _odd_ranks(context: AlertContext, number: int) -> tuple[tuple[int, ...], str
             odd |= {rank for checksum, rank in group if checksum != usual}
         else:
             odd |= {rank for _, rank in group}
-            verdict = "there is no majority"
+            verdict = "no majority shows which copy is right"
     return (tuple(sorted(odd)), verdict) if odd else None

@@ -158,7 +158,10 @@ class Spike:
         kind, name = plan.kind_of(first), plan.name_of(first)
         if first in jumped:
             ranks, microbatch = _where_it_jumped(context, first, jumped[first], jumps.sizes[first])
-            headline = f"{kind} {name} is the first to jump{context.on_ranks(ranks)}"
+            factor = math.exp(jumps.sizes[first] - jumped[first])
+            headline = (
+                f"{kind} {name} is the first to jump (x{factor:.3g}){context.on_ranks(ranks)}"
+            )
             if microbatch is not None:
                 headline += f", in microbatch {microbatch}"
             details = [_describe_row(kind, jumped[first], jumps.sizes[first])]

@@ -327,7 +327,7 @@ class Trend:
         kind, name = plan.kind_of(number), plan.name_of(number)
         since = self._dead_outputs.zero_since(number)
         headline = f"{kind} {name} has been all zeros since step {since}"
-        detail = f"{count_of(len(dead) - 1, 'later tensor')} followed" if len(dead) > 1 else ""
+        detail = f"That is so for {count_of(len(dead), 'tensor')}" if len(dead) > 1 else ""
         message = _message(headline, detail, *_COLLAPSE, since=since)
         self._note_reported(context, number, -1, context.step.number, since + _ZEROS_FOLLOW)
         return context.alert("trend", number, context.holders_of(number), message)
