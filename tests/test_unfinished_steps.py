@@ -383,7 +383,7 @@ def test_a_healthy_step_is_recorded_and_is_no_alert(tmp_path, capsys):
     assert (run.unfinished.step, run.alerts, run.steps.tolist()) == (3, (), [1, 2])
     assert main(["report", str(tmp_path)]) == 0
     text = capsys.readouterr().out
-    assert "Stopped: step 3 was not finished. No NaN" in text and "Alerts: none" in text
+    assert "Stopped: step 3 was not finished.\n    No NaN" in text and "Alerts: none" in text
     assert "ArithmeticError (<b>\\x1b[31m)" in text
 
 

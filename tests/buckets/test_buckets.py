@@ -181,7 +181,7 @@ def test_the_tab_shows_a_run_in_a_bucket_and_follows_it(logdir):
         page.goto(f"{url}#shardscope")
         frame = page.frame_locator("iframe[src*=shardscope]")
         expect(frame.locator(".label")).to_have_count(3, timeout=90_000)
-        expect(frame.locator("body")).to_contain_text("its rms is 5e+03")
+        expect(frame.locator("body")).to_contain_text("Its rms is 5e+03")
         job.train([5, 5])
         expect(frame.locator("body")).to_contain_text("steps 1 to 43", timeout=60_000)
 

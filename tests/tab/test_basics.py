@@ -160,13 +160,13 @@ def test_the_step_that_a_job_stopped_in(page, tmp_path):
     with tensorboard(tmp_path) as url:
         tab = Tab(page, url)
         expect(tab.find(".summary")).to_contain_text("steps 1 to 3. Stopped: in step 4.")
-        tab.find(".alerts button", has_text="On rank 0, activation layers.2.1 is the first").click()
+        tab.find(".alerts button", has_text="activation layers.2.1 is the first").click()
         expect(tab.find(".label.current")).to_have_text("layers.2.1")
         tab.find("#run").select_option("healthy")
         expect(tab.find(".summary")).to_contain_text("step 4 was not finished. No NaN")
         expect(tab.find(".summary")).to_contain_text(MARKUP)
         tab.find("#run").select_option("early")
-        expect(tab.find(".message")).to_contain_text("step 1 was not finished. On rank 0")
+        expect(tab.find(".message")).to_contain_text("step 1 was not finished: rank 0")
         expect(tab.find(".alerts button")).to_have_count(1)
         expect(tab.find("img")).to_have_count(0)
 

@@ -66,8 +66,7 @@ class Integration:
         for alert in self.monitor.new_alerts():
             if alert.rule in self._stop_on and not alert.handled:
                 self._is_stopping = True
-                headline = str(alert).partition("\n")[0]
-                warn_on_rank_0(f"training stops, as stop_on asks, for {headline}")
+                warn_on_rank_0(f"training stops, as stop_on asks, for {alert}")
                 break
         return self._is_stopping
 

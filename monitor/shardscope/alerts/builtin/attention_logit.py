@@ -113,10 +113,7 @@ class AttentionLogit:
             layer.has_passed_threshold = layer.has_grown = True
             seen = f"is {point.largest:.4g}, above the threshold of {self._threshold:g}"
             if is_first:
-                return (
-                    seen,
-                    "That is from the first measured step on, as in some pretrained models",
-                )
+                return seen, "That is from the first measured step on, as in some pretrained models"
             start = layer.earlier[0]
             return seen, f"It was {start.largest:.3g} at step {start.step}"
         start = min(layer.earlier, key=lambda earlier: earlier.largest)

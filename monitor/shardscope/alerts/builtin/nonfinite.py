@@ -210,9 +210,8 @@ class NonFinite:
             position, where = context.locate(cause, ranks, microbatch, is_nonfinite=True)
             details.append(where)
         if len(suspects.numbers) > 1:
-            details.append(
-                f"It has spread to {count_of(len(suspects.numbers) - 1, 'later tensor')}"
-            )
+            later = count_of(len(suspects.numbers) - 1, "later tensor")
+            details.append(f"It has spread to {later}")
         if is_handled:
             start = "gradient overflow, which the loss scaler handles by skipping the step"
             message = in_lines(start, f"Here, {headline}", *details)

@@ -284,7 +284,7 @@ def _alert(
             "a gate, a mask, dead units or a hook have shut it off, or the loss is flat, as when"
             " all rewards are equal or all labels are masked",
             "the loss and its mask, the rewards, and what comes after that weight",
-            ["There is one, but it is all zeros"],
+            ["That is, it is all zeros"],
         )
     elif cause in (_Cause.UNUSED, _Cause.CUT_OFF):
         lack = "never gets a gradient" if last_gradient is None else f"has had no gradient {since}"

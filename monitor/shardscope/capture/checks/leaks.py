@@ -104,13 +104,13 @@ def _flag_leaks(written: _Written, uses: Sequence[_Use], result: StepResult) -> 
     for use in uses:
         if use.contributions.is_unclear() or use.contributions.sources.is_guessed:
             continue
-        own: set[int] = set()
+        intended: set[int] = set()
         foreign: set[int] = set()
         for origin in use.contributions.kept() & written.keys():
             owners = meant_for[origin]
             if len(owners) == 1 and owners[0] is use:
-                own |= written[origin] & use.rows.keys()
+                intended |= written[origin] & use.rows.keys()
             elif owners and not any(owner is use for owner in owners):
                 foreign |= written[origin]
-        if own and own <= foreign:
-            add_flags(Flags.LEAKED_INTO, [use.rows[number] for number in own]).finish(result)
+        if intended and intended <= foreign:
+            add_flags(Flags.LEAKED_INTO, [use.rows[number] for number in intended]).finish(result)
